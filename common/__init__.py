@@ -1,0 +1,1 @@
+"""Settings, errors and facts about the model and the machine, shared by every program."""

@@ -1,0 +1,37 @@
+"""Errors whose message is written for the user, who should never need the traceback."""
+
+
+class KvrelayError(Exception):
+    """The message names the cause and, where there is one, the way out."""
+
+
+class ConfigError(KvrelayError):
+    """A program cannot start with this model, these flags or this machine."""
+
+
+class InvalidRequestError(KvrelayError):
+    """The request is at fault, and sending it again cannot help."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class OverloadedError(KvrelayError):
+    """A queue is full. The same request may succeed later."""
+
+
+class UnavailableError(KvrelayError):
+    """A worker that the request needs is gone, or cannot take it."""
+
+
+class KVTransferError(KvrelayError):
+    """A handoff ended without its KV. `cancelled` means that one side chose to end it."""
+
+    def __init__(self, message: str, *, cancelled: bool = False) -> None:
+        super().__init__(message)
+        self.cancelled = cancelled
+
+
+class RestartNeededError(KvrelayError):
+    """A worker can get its quarantined pages back only as a new process."""

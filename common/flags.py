@@ -1,0 +1,67 @@
+"""Command-line flags made from the dataclasses in `settings.py`."""
+
+import argparse
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+from kvrelay.common.errors import ConfigError
+
+T = TypeVar("T")
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a bad flag in one line. Takes no abbreviations, which a new flag could break."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{**options, "allow_abbrev": False})
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+
+def flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Makes argparse show the parser's own message."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return convert
+
+
+def add_flags(parser: argparse.ArgumentParser, *groups: type, role: str | None = None) -> None:
+    """Adds each group's fields. With a `role`, adds their unlisted `--ROLE-` forms instead."""
+    prefix = f"{role}_" if role else ""
+    for group in groups:
+        for field in dataclasses.fields(group):
+            if not field.metadata:
+                continue
+            text = field.metadata["help"]
+            options: dict[str, Any] = {"action": "store_true", "default": None}
+            if parse := field.metadata.get("parse"):
+                options = {"type": flag_type(parse), "metavar": "X"}
+                text += "" if field.default is None else f" (default: {field.default})"
+            parser.add_argument(
+                "--" + (prefix + field.name).removesuffix("_s").replace("_", "-"),
+                dest=prefix + field.name,
+                help=argparse.SUPPRESS if role else text,
+                **options,
+            )
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+
+
+def read_flags(args: argparse.Namespace, group: type[T], role: str | None = None) -> T:
+    """Builds a group. A role's own flag beats the plain one, which beats the default."""
+    given = {name: value for name, value in vars(args).items() if value is not None}
+    values = {}
+    for field in dataclasses.fields(group):  # type: ignore[arg-type]
+        for name in (field.name, f"{role}_{field.name}"):
+            if name in given:
+                values[field.name] = given[name]
+    return group(**values)

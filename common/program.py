@@ -1,0 +1,44 @@
+"""How every kvrelay program logs and exits."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+from kvrelay.common.errors import KvrelayError
+
+
+def stop_signals() -> list[signal.Signals]:
+    """Those on which a server drains and ends. `nohup` has asked it to ignore SIGHUP."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+
+
+def configure_logging(name: str) -> None:
+    """Sends kvrelay's log to stderr, each line marked with `name`."""
+    # gRPC logs each refused connection by itself; we report the ones that matter.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        logging.Formatter(f"%(asctime)s {name} %(levelname)s %(message)s", "%H:%M:%S")
+    )
+    logger = logging.getLogger("kvrelay")
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def run_program(name: str, body: Callable[[], None]) -> None:
+    """Runs `body`. An error meant for the user becomes one line and exit status 1."""
+    configure_logging(name)
+    try:
+        body()
+    except KvrelayError as error:
+        sys.exit(f"{name}: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        # Whoever read our output has had enough. Python would try to flush it once more.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

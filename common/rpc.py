@@ -1,0 +1,49 @@
+"""What both ends of our gRPC calls agree on: options, and how errors travel."""
+
+import grpc
+
+from kvrelay.common.errors import (
+    InvalidRequestError,
+    KvrelayError,
+    KVTransferError,
+    OverloadedError,
+    UnavailableError,
+)
+
+_STATUS: dict[type[KvrelayError], grpc.StatusCode] = {
+    InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    KVTransferError: grpc.StatusCode.ABORTED,
+    UnavailableError: grpc.StatusCode.UNAVAILABLE,
+}
+
+# A call may rightly be silent for long. Pings end the calls of a peer that has stopped.
+_COMMON = [
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", 64 << 20),
+]
+SERVER_OPTIONS = [
+    *_COMMON,
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.so_reuseport", 0),  # Or a second worker would silently share the port.
+]
+CHANNEL_OPTIONS = [
+    *_COMMON,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+
+def status_of(error: KvrelayError) -> grpc.StatusCode:
+    return _STATUS.get(type(error), grpc.StatusCode.INTERNAL)
+
+
+def error_of(failure: grpc.aio.AioRpcError, worker_id: str) -> KvrelayError:
+    kind = next(
+        (kind for kind, code in _STATUS.items() if code == failure.code()), UnavailableError
+    )
+    return kind(f"{worker_id}: {failure.details()}")

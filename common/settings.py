@@ -1,0 +1,158 @@
+"""Every setting, declared once. `flags.py` turns the fields into command-line flags."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+LOOPBACK = "127.0.0.1"
+
+
+def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Any:
+    """A parser of numbers from `low` to `high`."""
+
+    def parse(text: str) -> float:
+        wanted = "a whole number" if kind is int else "a number"
+        wanted += f" of at least {low}" if high == math.inf else f" from {low} to {high}"
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and low <= value <= high):
+            raise ValueError(f"{text!r} is not {wanted}")
+        return value
+
+    return parse
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    """A parser that takes only these words."""
+
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+        return text
+
+    return parse
+
+
+def setting(default: Any, parse: Callable[[str], Any], text: str) -> Any:
+    """A dataclass field that is also a flag. `_s` at the end of its name stays off the flag."""
+    return field(default=default, metadata={"parse": parse, "help": text})
+
+
+def switch(text: str) -> Any:
+    """A flag that takes no value."""
+    return field(default=False, metadata={"help": text})
+
+
+COUNT = number(int, 1)
+PORT = number(int, 0, 65535)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    model: str
+    revision: str | None = setting(None, str, "branch, tag or commit of a hub model")
+    context_length: int | None = setting(
+        None, number(int, 2), "most tokens of prompt plus output (default: the model's)"
+    )
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    device: str = setting("auto", one_of("auto", "cpu", "cuda"), "auto, cpu or cuda")
+    dtype: str = setting(
+        "auto",
+        one_of("auto", "float32", "bfloat16", "float16"),
+        "float32, bfloat16, float16, or auto for the checkpoint's",
+    )
+    cpu_kernels: str = setting(
+        "auto",
+        one_of("auto", "avx512bf16", "avx512", "avx2", "portable", "torch"),
+        "avx512bf16, avx512, avx2, portable, torch, or auto for the best that runs here",
+    )
+    threads: int | None = setting(
+        None, number(int, 1, 1024), "CPU threads of a worker (default: its share of the cores)"
+    )
+    page_size: int = setting(16, number(int, 1, 4096), "tokens in a KV page")
+    max_total_tokens: int | None = setting(
+        None, COUNT, "tokens in a worker's KV pool (default: from free memory)"
+    )
+    mem_fraction_static: float = setting(
+        0.85, number(float, 0.01, 1), "share of a GPU for the weights and pools of its workers"
+    )
+    chunked_prefill_size: int | None = setting(
+        None, COUNT, "prompt tokens per step (default: 256 on CPU, 4096 on CUDA)"
+    )
+    max_running_requests: int = setting(128, COUNT, "requests that may hold pages on a worker")
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    transfer_backend: str = setting(
+        "auto", str, "shm, tcp, mooncake, nixl, fake, a plug-in, or auto for the best of each pair"
+    )
+    disaggregation_ib_device: str | None = setting(
+        None, str, "RDMA devices for mooncake and nixl, as in mlx5_0,mlx5_1 (default: all)"
+    )
+    kv_checksums: str = setting("on", one_of("on", "off"), "check received pages: on or off")
+    max_local_prefill_tokens: int | None = setting(
+        None,
+        number(int, 0),
+        "decode computes up to this many missing tokens itself (default: 32 on CPU, 256 on CUDA)",
+    )
+    advertise_host: str | None = setting(
+        None, str, "address at which other workers reach this one (default: where it listens)"
+    )
+    max_queued_requests: int = setting(1024, COUNT, "requests that may wait on a worker")
+    handoff_timeout_s: float = setting(
+        60.0, number(float, 2), "seconds that a handoff waits for a live peer's next step"
+    )
+    transfer_timeout_s: float = setting(
+        30.0, number(float, 1), "seconds that the bytes of one chunk may take to move"
+    )
+    enable_fault_injection: bool = switch("let callers arm fault points; never in production")
+
+
+@dataclass(frozen=True)
+class ListenSettings:
+    host: str = setting(LOOPBACK, str, "address to listen on")
+    port: int = setting(0, PORT, "port to listen on; 0 lets the system pick")
+    drain_timeout_s: float = setting(
+        30.0, number(float, 0), "seconds that requests in hand get after SIGTERM or Ctrl-C"
+    )
+
+
+@dataclass(frozen=True)
+class HttpSettings(ListenSettings):
+    port: int = setting(8000, PORT, "port of the OpenAI API")
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    served_model_name: str | None = setting(None, str, "the model's name in the API")
+    policy: str = setting("round_robin", one_of("round_robin"), "how workers are picked")
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """How many workers, this one included, share a machine's cores and memory, and one GPU."""
+
+    on_host: int = 1
+    on_gpu: int = 1
+
+
+ALONE = Neighbours()
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    """All that is needed to start one worker."""
+
+    role: str
+    model: ModelSettings
+    engine: EngineSettings = EngineSettings()
+    worker: WorkerSettings = WorkerSettings()
+    listen: ListenSettings = ListenSettings()
+    neighbours: Neighbours = ALONE

@@ -1,0 +1,69 @@
+"""Random attention problems, for comparing a kernel with the torch version."""
+
+import dataclasses
+from itertools import accumulate
+
+import torch
+
+from kvrelay.cache.layout import CacheGroup, pages_for
+from kvrelay.engine.kernels.base import AttentionInputs
+from kvrelay.engine.kernels.reference import TorchAttention
+from kvrelay.engine.pool import DevicePool
+
+LAYER = 1
+
+
+class Problem:
+    """Sequences on scattered pages. All of the pool that they have not written holds NaN."""
+
+    def __init__(self, lengths, heads, kv_heads, dim, page_size, dtype, device="cpu"):
+        generator = torch.Generator().manual_seed(0)
+        self.heads, self.device = heads, device
+        self.group = CacheGroup("full", 3, kv_heads, dim, page_size, dtype)
+        width = pages_for(max(lengths), page_size)
+        self.pool = DevicePool(self.group, len(lengths) * width, torch.device(device)).tensor
+        self.pool.fill_(torch.nan)
+        self.tables = torch.randperm(len(self.pool), generator=generator).view(-1, width).int()
+        self.qkv = [
+            torch.randn(n, (heads + 2 * kv_heads) * dim, generator=generator) for n in lengths
+        ]
+        self.angles = torch.rand(max(lengths), dim // 2, generator=generator) * 6
+
+    def step(self, spans, dtype=torch.float32):
+        """The inputs and the qkv of a step that computes `spans`: (sequence, start, stop)."""
+        sizes = [stop - start for _, start, stop in spans]
+        angles = torch.cat([self.angles[start:stop] for _, start, stop in spans]).double()
+        tensors = [
+            torch.tensor([0, *accumulate(sizes)]).int(),
+            torch.tensor([stop for _, _, stop in spans]).int(),
+            self.tables[[sequence for sequence, _, _ in spans]],
+            angles.cos().float(),
+            angles.sin().float(),
+        ]
+        on_device = (tensor.to(self.device) for tensor in tensors)
+        qkv = torch.cat([self.qkv[sequence][start:stop] for sequence, start, stop in spans])
+        inputs = AttentionInputs(self.pool, self.group, self.heads, *on_device, max(sizes))
+        return inputs, qkv.to(self.device, dtype)
+
+    def compare(self, make_attention, steps, window, tolerance, dtype=torch.float32):
+        """Each step's pages and output must equal the torch version's."""
+        twin = self.pool.clone()
+        for spans in steps:
+            inputs, qkv = self.step(spans, dtype)
+            results = []
+            oracle = TorchAttention(dataclasses.replace(inputs, pool=twin))
+            for attention in (make_attention(inputs), oracle):
+                attention.store(LAYER, qkv)
+                results.append(attention.attend(LAYER, qkv, window))
+            close = {"atol": tolerance, "rtol": tolerance}
+            torch.testing.assert_close(self.pool, twin, equal_nan=True, **close)
+            torch.testing.assert_close(*results, **close)
+
+
+def usual_steps(lengths):
+    """Half of each prompt, all but the last token together, then a decode step."""
+    cuts = [(0, n // 2, n - 1, n) for n in lengths]
+    return [
+        [(i, at[step], at[step + 1]) for i, at in enumerate(cuts) if at[step] < at[step + 1]]
+        for step in range(3)
+    ]

@@ -1,0 +1,117 @@
+"""Models to test with, and transformers as the oracle of their output."""
+
+import functools
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from kvrelay.common.checkpoint import fetch_weights, find_model
+from kvrelay.common.errors import ConfigError
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEAR_TIE = 2e-3
+VOCAB_SIZE = 259  # Every byte, and three special tokens.
+EOS = 258
+TEMPLATE = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+transformers.logging.disable_progress_bar()
+
+
+def random_tokens(count, seed):
+    return random.Random(f"{count} {seed}").choices(range(3, 256), k=count)
+
+
+@dataclass(frozen=True)
+class Model:
+    folder: Path
+
+    @functools.cached_property
+    def oracle(self):
+        return transformers.AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
+
+    def logits(self, prompt, output):
+        """For each token of `output`, the logits that it should have been chosen from."""
+        with torch.inference_mode():
+            ids = torch.tensor([[*prompt, *output[:-1]]])
+            return self.oracle(ids, logits_to_keep=len(output)).logits[0]
+
+    def assert_greedy(self, prompt, output, length):
+        """Each token is transformers' choice after those before it, or nearly ties with that."""
+        assert len(output) == length
+        for index, (token, logits) in enumerate(
+            zip(output, self.logits(prompt, output), strict=True)
+        ):
+            best = int(logits.argmax())
+            assert token == best or logits[best] - logits[token] < NEAR_TIE, (
+                f"output {index} after {len(prompt)} prompt tokens is {token}, not {best}"
+            )
+
+
+def byte_tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|pad|>", "<|start|>", "<|end|>"])
+    return tokenizer
+
+
+class TinyModels:
+    """`tiny("qwen3", head_dim=32)` is a folder with random weights, made once."""
+
+    def __init__(self, root):
+        self._root = root
+        self._made = {}
+
+    def __call__(self, family="llama", *, seed=0, shard="1GB", **changes):
+        key = json.dumps([family, seed, shard, changes], sort_keys=True)
+        if key not in self._made:
+            folder = self._root / f"{family}-{len(self._made)}"
+            _save(folder, family, seed, shard, changes)
+            self._made[key] = Model(folder)
+        return self._made[key]
+
+
+def _save(folder, family, seed, shard, changes):
+    shape = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 96,
+        "intermediate_size": 136,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 2048,
+        "bos_token_id": 257,
+        "eos_token_id": EOS,
+    }
+    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(shape | changes)))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    # With the usual small weights, unit norms and zero biases, wrong KV would change no token.
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15, generator=generator)
+    model.save_pretrained(folder, max_shard_size=shard)
+    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": "<|end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def real_model():
+    try:
+        folder = find_model(SMOLLM, None)
+        fetch_weights(SMOLLM, folder)
+    except ConfigError as error:
+        pytest.skip(f"needs {SMOLLM}: run once with huggingface.co in reach ({error})")
+    return Model(folder)

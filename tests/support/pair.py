@@ -1,0 +1,170 @@
+"""Workers in one process, on toy engines and real backends. The test moves messages and time."""
+
+import contextlib
+import sys
+from collections import deque
+from itertools import count
+
+import pytest
+
+from kvrelay.common.faults import Faults
+from kvrelay.common.settings import LOOPBACK, WorkerSettings
+from kvrelay.decode.role import DecodeRole
+from kvrelay.prefill.role import PrefillRole
+from kvrelay.proto.worker_pb2 import Generation, Handoff, Job, Update
+from kvrelay.transfer.backend import BackendContext
+from kvrelay.transfer.backends import plan_backends
+from kvrelay.transfer.handoffs import Handoffs
+from kvrelay.transfer.mail import Heartbeats, Mail
+from kvrelay.transfer.pairing import describe_kv
+from kvrelay.transfer.room import RoomContext
+from kvrelay.worker.role import Call
+from tests.support.needs import need_module
+from tests.support.toy import GROUP, toy_engine
+
+TIMEOUT_S = 10
+SPEC = describe_kv("toy", "1", "float16", GROUP, "xxh3")
+BACKENDS = ["shm", "tcp", "mooncake", "nixl"]
+ONE_SIDED = BACKENDS[2:]
+
+
+def need_backend(name):
+    if name == "shm" and sys.platform != "linux":
+        pytest.skip("needs the shm backend: run the tests on Linux")
+    if name in ONE_SIDED:
+        need_module({"nixl": "nixl_cu12"}.get(name, name), name)
+
+
+def assemble(name, role, engine, start_backends, post, in_background, clock, max_local=0):
+    """The real handoffs and role of one worker, on the test's own I/O and clock."""
+    settings = WorkerSettings(
+        max_local_prefill_tokens=max_local,
+        handoff_timeout_s=TIMEOUT_S,
+        transfer_timeout_s=TIMEOUT_S,
+    )
+    context = BackendContext(role, engine.memory, LOOPBACK, LOOPBACK, settings, lambda: None)
+    mail = Mail(name, name, post, Faults(enabled=True))
+    heartbeats = Heartbeats(mail, lambda: None)
+    rooms = RoomContext(mail, heartbeats, clock, in_background, engine.memory.checksums, settings)
+    handoffs = Handoffs(SPEC, start_backends(context), rooms)
+    handoffs.me.id = name
+    return handoffs, (PrefillRole if role == "prefill" else DecodeRole)(engine, handoffs, settings)
+
+
+def toy_job(prompt, length, room, peer, output=()):
+    handoff = Handoff(room=room, peer=peer.handoffs.me) if peer else None
+    how = Generation(max_new_tokens=length, top_p=1)
+    return Job(prompt_ids=prompt, output_ids=output, generation=how, handoff=handoff)
+
+
+class Side:
+    def __init__(self, world, role, max_local=0, **engine):
+        plan = plan_backends(world.backend, on_gpu=False, on_loopback=True, has_rdma=False)
+        self.engine = toy_engine(shared=plan.needs_shared_pool(role), **engine)
+        self.scheduler, self.memory = self.engine.scheduler, self.engine.memory
+
+        def start_backends(context):
+            backends = plan.start(context)
+            for backend in backends:
+                world.callback(backend.close)
+            return backends
+
+        self.handoffs, self.role = assemble(
+            f"{role}-{len(world.sides)}",
+            role,
+            self.engine,
+            start_backends,
+            lambda _, message: world.mail.append(message),
+            lambda _, task: world.in_background(task),
+            lambda: world.now_s,
+            max_local,
+        )
+        self.heartbeats = self.handoffs.context.heartbeats
+        self.faults = self.handoffs.context.mail.faults
+        world.sides.append(self)
+
+    @property
+    def quarantined(self):
+        return self.scheduler.cache.counts().quarantined
+
+    @property
+    def held(self):
+        return self.scheduler.cache.counts().held
+
+
+class Client:
+    """Does the router's part for one request."""
+
+    rooms = count(1)
+
+    def __init__(self, prefill, decode, prompt, length):
+        self.reports = []
+        room = next(self.rooms)
+
+        def job(peer):
+            return toy_job(prompt, length, room, peer)
+
+        self.calls = {decode: Call(job(prefill), self.reports.append)}
+        decode.role.submit(self.calls[decode])
+        if self.reports[0].awaits_handoff:
+            self.calls[prefill] = Call(job(decode), lambda _: None)
+            prefill.role.submit(self.calls[prefill])
+
+    @property
+    def tokens(self):
+        return [
+            t for report in self.reports if isinstance(report, Update) for t in report.token_ids
+        ]
+
+    @property
+    def error(self):
+        return next((report for report in self.reports if isinstance(report, Exception)), None)
+
+    @property
+    def ended(self):
+        return bool(self.error or self.reports[-1].finish_reason)
+
+    def cancel(self):
+        for side, call in self.calls.items():
+            side.role.cancel(call)
+
+
+class World(contextlib.ExitStack):
+    def __init__(self, backend):
+        super().__init__()
+        need_backend(backend)
+        self.backend = backend
+        self.now_s = 0.0
+        self.mail = deque()
+        self.delivered = []
+        self.sides = []
+        self.in_background = lambda task: task()
+
+    def deliver(self):
+        while self.mail:
+            self.delivered.append(message := self.mail.popleft())
+            for side in self.sides:
+                if side.heartbeats.hear(message):
+                    side.handoffs.dispatch(message)
+
+    def step(self, *sides):
+        for side in sides or self.sides:
+            self.deliver()
+            side.role.step()
+            side.scheduler.cache.counts().check()
+
+    def run_until(self, condition, *sides):
+        for _ in range(200_000):  # Bytes move on other threads.
+            if condition():
+                return
+            self.step(*sides)
+        raise AssertionError("the workers are stuck")
+
+    def run_until_clean(self):
+        self.run_until(lambda: not any(len(side.role) or side.quarantined for side in self.sides))
+        assert [(side.held, side.handoffs.rooms) for side in self.sides] == [(0, {})] * len(
+            self.sides
+        )
+
+    def sent(self, kind):
+        return [getattr(message, kind) for message in self.delivered if message.HasField(kind)]

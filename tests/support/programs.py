@@ -1,0 +1,229 @@
+"""Real kvrelay processes, on ports that the system picks."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import httpx
+import psutil
+
+from kvrelay.common.rpc import CHANNEL_OPTIONS
+from kvrelay.proto.worker_pb2 import FaultRequest, StateRequest
+from kvrelay.proto.worker_pb2_grpc import WorkerStub
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
+
+
+def wait_for(condition, what, timeout_s=120):
+    """Returns the first true result. The deadline only ends a test that would hang."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def flags(**settings):
+    named = {f"--{name.replace('_', '-')}": value for name, value in settings.items()}
+    return [flag if value is True else f"{flag}={value}" for flag, value in named.items()]
+
+
+def environment(**changes):
+    return {**{k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"}, **changes}
+
+
+def run(name, *arguments, **options):
+    command = [BIN / name, *map(str, arguments)]
+    options = {"env": environment(), "timeout": 120, "text": True, **options}
+    return subprocess.run(command, capture_output=True, **options)
+
+
+def only_error(result):
+    """The one line with which a program failed."""
+    assert result.returncode == 1, result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    [line] = [line for line in result.stderr.splitlines() if ": error: " in line]
+    return line
+
+
+def is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Program:
+    def __init__(self, *command, env=None, cwd=ROOT):
+        self._log = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            list(map(str, command)),
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            env=environment(**(env or {})),
+            cwd=cwd,
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGCONT)
+        self.process.terminate()
+        try:
+            self.process.wait(60)
+        finally:
+            self.process.kill()
+            print(self.log)  # pytest shows it if the test fails.
+            self._log.close()
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def wait_for_log(self, pattern):
+        def found():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, f"it ended without logging {pattern!r}:\n{self.log}"
+            return match
+
+        return wait_for(found, repr(pattern))
+
+    @property
+    def address(self):
+        return self.wait_for_log(r"INFO listening on (\S+)\n")[1]
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Api:
+    """A router, as its clients and operators see it."""
+
+    def __init__(self, url):
+        self.url = url
+        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
+
+    def wait_until_ready(self):
+        wait_for(lambda: self.http.get("/ready").status_code == 200, "/ready")
+        return self
+
+    def post(self, prompt, max_tokens=8, **fields):
+        return self.http.post("/v1/completions", json=self.body(prompt, max_tokens, **fields))
+
+    def stream(self, prompt, max_tokens, **fields):
+        body = self.body(prompt, max_tokens, stream=True, **fields)
+        return self.http.stream("POST", "/v1/completions", json=body)
+
+    @staticmethod
+    def body(prompt, max_tokens, **fields):
+        usual = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        return {"prompt": prompt, "max_tokens": max_tokens, **usual, **fields}
+
+    def send_raw(self, body):
+        """A connection with the request sent. Closing it is the client leaving."""
+        data = json.dumps(body).encode()
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(data)
+        connection = socket.create_connection((self.http.base_url.host, self.http.base_url.port))
+        connection.sendall(head + data)
+        return connection
+
+    def generate(self, prompt, max_tokens=8, **fields):
+        response = self.post(prompt, max_tokens, **fields)
+        assert response.status_code == 200, response.text
+        return response.json()["choices"][0]["token_ids"]
+
+    def generate_together(self, prompts, max_tokens, **fields):
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(lambda p: self.generate(p, max_tokens, **fields), prompts))
+
+    def workers(self):
+        return {worker["id"]: worker for worker in self.http.get("/cluster").json()["workers"]}
+
+    def total(self, worker, name):
+        return self.workers()[worker]["totals"][name]
+
+    def flush(self):
+        self.assert_clean()
+        self.http.post("/flush_cache").raise_for_status()
+
+    def assert_clean(self):
+        """Invariant 10, on every worker that is up."""
+
+        def idle():
+            workers = [w for w in self.workers().values() if w["state"] == "ready"]
+            left = 0
+            for worker in workers:
+                pages = worker["pages"]
+                lent = pages["held"] + pages["quarantined"]
+                assert pages["free"] + pages["cached"] + lent == pages["total"]
+                left += lent + worker["rooms"] + worker["running"] + worker["waiting"]
+            return workers and not left
+
+        wait_for(idle, "the workers to hold nothing", 30)
+
+
+class Cluster(contextlib.ExitStack):
+    """Role binaries. Leaving the `with` block ends them."""
+
+    def __init__(self, model, **settings):
+        super().__init__()
+        self.model = model
+        self._settings = {"device": "cpu", "max_total_tokens": 4096, "threads": 1, **settings}
+
+    def worker(self, role, *, command=None, model=None, env=None, **settings):
+        arguments = flags(**{"drain_timeout": 1, **self._settings, **settings})
+        command = command or [BIN / f"kvrelay-{role}"]
+        folder = (model or self.model).folder
+        return self.enter_context(Program(*command, folder, *arguments, env=env))
+
+    def route(self, prefills, decodes, **settings):
+        arguments = flags(port=0, drain_timeout=1, **settings)
+        for role, workers in (("--prefill", prefills), ("--decode", decodes)):
+            arguments += [x for worker in workers for x in (role, worker.address)]
+        self.router = self.enter_context(
+            Program(BIN / "kvrelay-router", self.model.folder, *arguments)
+        )
+        api = Api(self.router.address)
+        self.callback(api.http.close)
+        return api
+
+    def split(self, **decode_settings):
+        """One worker of each role, with every prefill sent to the prefill worker."""
+        self.prefill = self.worker("prefill")
+        self.decode = self.worker("decode", **{"max_local_prefill_tokens": 0, **decode_settings})
+        return self.route([self.prefill], [self.decode]).wait_until_ready()
+
+
+@contextlib.contextmanager
+def served(model, *arguments, program=BIN / "kvrelay", **options):
+    """`kvrelay serve`, once it is ready."""
+    with Program(program, "serve", model, "--port", 0, *arguments, **options) as server:
+        api = Api(server.wait_for_log(r"ready: .* is served at (\S+)/v1")[1])
+        with api.http:
+            yield server, api
+
+
+def arm(worker, point, action, times=1, delay_s=0):
+    with grpc.insecure_channel(worker.address, CHANNEL_OPTIONS) as channel:
+        request = FaultRequest(point=point, action=action, times=times, delay_s=delay_s)
+        WorkerStub(channel).ArmFault(request, timeout=30)
+
+
+def state_of(worker):
+    with grpc.insecure_channel(worker.address, CHANNEL_OPTIONS) as channel:
+        return WorkerStub(channel).GetState(StateRequest(), timeout=30)
