@@ -1,0 +1,112 @@
+"""KV events, and the recorder that turns a cache's changes into them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Protocol
+
+from kvrelay.cache.hashing import KeyItem, block_hash
+
+
+class Medium(StrEnum):
+    """Where a page is kept, in SGLang's words. `GPU` is the device pool, on a CPU too."""
+
+    GPU = "GPU"
+    CPU_PINNED = "CPU_PINNED"
+    DISK = "DISK"
+    EXTERNAL = "EXTERNAL"
+
+
+@dataclass
+class BlockStored:
+    block_hashes: list[int]
+    parent_block_hash: int | None
+    token_ids: list[KeyItem]
+    block_size: int
+    medium: Medium = Medium.GPU
+    cache_salt: str | None = None
+
+
+@dataclass
+class BlockRemoved:
+    block_hashes: list[int]
+    medium: Medium = Medium.GPU
+
+
+@dataclass
+class AllBlocksCleared:
+    pass
+
+
+KVCacheEvent = BlockStored | BlockRemoved | AllBlocksCleared
+
+
+class RecordedNode(Protocol):
+    """All that the recorder knows of a node: a run of pages below a parent."""
+
+    @property
+    def parent(self) -> "RecordedNode | None": ...
+    @property
+    def key(self) -> Sequence[KeyItem]: ...
+    @property
+    def digests(self) -> Sequence[bytes]: ...
+    @property
+    def cache_salt(self) -> str | None: ...
+
+
+class KVCacheEventRecorder:
+    """Queues events until they are taken. Whoever enables it must call `take` regularly."""
+
+    def __init__(self, enabled: bool, page_size: int) -> None:
+        self.enabled = enabled
+        self.page_size = page_size
+        self._events: list[KVCacheEvent] = []
+
+    def record_store(self, node: RecordedNode, medium: Medium = Medium.GPU) -> None:
+        if not self.enabled:
+            return
+        parent = node.parent
+        # A parent whose own parent is None is the root, which has no hash.
+        previous = (
+            None if parent is None or parent.parent is None else block_hash(parent.digests[-1])
+        )
+        for index, digest in enumerate(node.digests):
+            tokens = list(node.key[index * self.page_size : (index + 1) * self.page_size])
+            page = block_hash(digest)
+            self.enqueue(
+                BlockStored([page], previous, tokens, len(tokens), medium, node.cache_salt or None)
+            )
+            previous = page
+
+    def record_remove(self, node: RecordedNode, medium: Medium = Medium.GPU) -> None:
+        if self.enabled and node.digests:
+            self.enqueue(BlockRemoved([block_hash(digest) for digest in node.digests], medium))
+
+    def record_all_cleared(self) -> None:
+        self.enqueue(AllBlocksCleared())
+
+    def enqueue(self, event: KVCacheEvent) -> None:
+        """Takes over `event`, and merges it into the last one if it continues that."""
+        if not self.enabled:
+            return
+        match self._events[-1] if self._events else None, event:
+            case BlockRemoved() as last, BlockRemoved() as new if last.medium == new.medium:
+                last.block_hashes += new.block_hashes
+            case BlockStored() as last, BlockStored() as new if _continues(last, new):
+                last.block_hashes += new.block_hashes
+                last.token_ids += new.token_ids
+            case _:
+                self._events.append(event)
+
+    def take(self) -> list[KVCacheEvent]:
+        events, self._events = self._events, []
+        return events
+
+
+def _continues(last: BlockStored, new: BlockStored) -> bool:
+    return (
+        last.block_hashes[-1:] == [new.parent_block_hash]
+        and last.block_size == new.block_size
+        and last.medium == new.medium
+        and last.cache_salt == new.cache_salt
+    )

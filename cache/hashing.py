@@ -1,0 +1,39 @@
+"""Page hashes, equal to SGLang's so that any consumer of its KV events can read ours."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+# A token id, or with bigram keys a pair of neighbouring ids.
+KeyItem = int | tuple[int, int]
+
+
+def root_digest(cache_salt: str | None) -> bytes:
+    """What a sequence's first page chains from."""
+    if not cache_salt:
+        return b""
+    return hashlib.sha256(b"sglang-cache-salt-v1\0" + cache_salt.encode()).digest()
+
+
+def page_digests(key: Sequence[KeyItem], page_size: int, previous: bytes) -> list[bytes]:
+    """One SHA-256 digest for each page of `key`, a short last one included."""
+    digests = []
+    for start in range(0, len(key), page_size):
+        previous = hashlib.sha256(previous + _encode(key[start : start + page_size])).digest()
+        digests.append(previous)
+    return digests
+
+
+def block_hash(digest: bytes) -> int:
+    """The id under which a page is published. Chains always use the whole digest."""
+    return int.from_bytes(digest[:8], "big", signed=True)
+
+
+def _encode(page: Sequence[Any]) -> bytes:
+    ids = list(chain.from_iterable(page)) if isinstance(page[0], tuple) else page
+    try:
+        return struct.pack(f"<{len(ids)}I", *ids)
+    except struct.error:
+        return b"\xff" + struct.pack(f"<{len(ids)}Q", *ids)
