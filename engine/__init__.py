@@ -1,0 +1,1 @@
+"""All that touches tensors. Runs without Ray, ZMQ, msgspec or gRPC."""

@@ -1,0 +1,46 @@
+"""A step's batch, and the one function that says what each entry of it is."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from kvrelay.engine.request import Phase, Request
+
+
+class Kind(Enum):
+    PREFILL = auto()  # Computes KV, and never samples.
+    CONTINUATION = auto()  # The token that prefill left out. It samples.
+    DECODE = auto()  # The token that the last step sampled. It samples.
+
+
+def classify(request: Request) -> Kind:
+    """Goes by state, never by length: a prompt's last chunk may be one token long."""
+    match request.phase:
+        case Phase.PREFILLING:
+            return Kind.PREFILL
+        case Phase.ADMITTED:
+            return Kind.CONTINUATION
+        case Phase.DECODING:
+            return Kind.DECODE
+    raise RuntimeError(f"request {request.id} cannot run while it is {request.phase.name}")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The tokens from `start` up to `stop` of one request."""
+
+    request: Request
+    kind: Kind
+    start: int
+    stop: int
+
+    @classmethod
+    def next_of(cls, request: Request, num_tokens: int) -> "Entry":
+        start = request.num_computed
+        return cls(request, classify(request), start, start + num_tokens)
+
+    @property
+    def samples(self) -> bool:
+        return self.kind is not Kind.PREFILL
+
+
+Batch = list[Entry]

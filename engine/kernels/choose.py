@@ -1,0 +1,52 @@
+"""Picks the kernels for a device, once, at start-up."""
+
+import logging
+
+import torch
+
+from kvrelay.common.errors import ConfigError
+from kvrelay.engine.kernels.base import Kernels
+from kvrelay.engine.kernels.cpu.build import INSTRUCTION_SETS, build, runnable_instruction_sets
+from kvrelay.engine.kernels.cpu.kernels import CpuKernels
+from kvrelay.engine.kernels.reference import TorchKernels
+
+logger = logging.getLogger(__name__)
+
+
+def cuda_kernels(dtype: torch.dtype) -> Kernels:
+    try:
+        from kvrelay.engine.kernels.triton_attention import TritonAttention
+    except ImportError as error:
+        raise ConfigError(
+            f"--device cuda needs Triton ({error}). In a clone, run: pip install '.[cuda]'"
+        ) from error
+    return TorchKernels(dtype, "triton", TritonAttention)
+
+
+def cpu_kernels(wanted: str, num_threads: int) -> Kernels:
+    """Kernels asked for by name must work; `auto` falls back, in the end to torch."""
+    runnable = runnable_instruction_sets()
+    if wanted in INSTRUCTION_SETS and wanted not in runnable:
+        raise ConfigError(f"this CPU cannot run --cpu-kernels {wanted}, only {', '.join(runnable)}")
+    failure = None
+    for name in (name for name in runnable if wanted in ("auto", name)):
+        try:
+            kernels = CpuKernels(name, build(INSTRUCTION_SETS[name][1]), num_threads)
+        except ConfigError as error:
+            if wanted == name:
+                raise
+            failure = error  # An old compiler may still manage the next instruction set.
+            continue
+        if failure:
+            logger.warning("using the slower %s kernels, because %s", name, failure)
+        # Torch's own threads would spin on the cores that ours need.
+        torch.set_num_threads(1)
+        return kernels
+    if failure:
+        logger.warning(
+            "using plain torch, which is several times slower, because %s. "
+            "Install a C++ compiler as `c++`, or name one in CXX.",
+            failure,
+        )
+    torch.set_num_threads(num_threads)
+    return TorchKernels(torch.float32)

@@ -1,0 +1,1 @@
+"""The tuned CPU path: C++ kernels, their build and their Python face."""

@@ -1,0 +1,73 @@
+"""Compiles the C++ kernels, once for each version of their source and each instruction set."""
+
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import subprocess
+from pathlib import Path
+
+import filelock
+import torch
+
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.machine import cache_folder
+
+logger = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent
+# Without -ffp-contract=off the compiler could fuse a sum in one tile shape and not in another.
+FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-fPIC", "-pthread"]
+_TIMEOUT_S = 300
+
+_AVX512 = ["avx512_f", "avx512_bw", "avx512_dq", "avx512_vl", "fma3"]
+_AVX512_FLAGS = ["-DKV_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
+# Best first: what the CPU must have, and what the compiler is told.
+INSTRUCTION_SETS: dict[str, tuple[list[str], list[str]]] = {
+    "avx512bf16": ([*_AVX512, "avx512_bf16"], [*_AVX512_FLAGS, "-DKV_BF16_DOT", "-mavx512bf16"]),
+    "avx512": (_AVX512, _AVX512_FLAGS),
+    "avx2": (["avx2", "fma3", "f16c"], ["-DKV_AVX2", "-mavx2", "-mfma", "-mf16c"]),
+    "portable": ([], []),
+}
+
+
+def runnable_instruction_sets() -> list[str]:
+    """Those that this CPU runs, best first."""
+    has = torch.cpu.get_capabilities()
+    return [name for name, (needs, _) in INSTRUCTION_SETS.items() if all(map(has.get, needs))]
+
+
+def build(flags: list[str]) -> Path:
+    """The library for these compiler flags. Of several workers that ask at once, one builds."""
+    digest = hashlib.sha256(repr((FLAGS, flags, platform.machine(), platform.libc_ver())).encode())
+    for path in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
+        digest.update(path.read_bytes())
+    library = cache_folder() / "kvrelay" / f"kernels-{digest.hexdigest()[:16]}.so"
+    if library.exists():
+        return library
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(library.with_suffix(".lock"), timeout=_TIMEOUT_S):
+            if not library.exists():
+                _compile(flags, library)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ConfigError(f"the CPU kernels could not be built: {error}") from error
+    return library
+
+
+def _compile(flags: list[str], library: Path) -> None:
+    logger.info("building the CPU kernels, once, as %s", library)
+    # An interrupted build must not leave half a library under the real name.
+    partial = library.with_suffix(".partial")
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    sources = sorted(map(str, SOURCES.glob("*.cpp")))
+    result = subprocess.run(
+        [*compiler, *FLAGS, *flags, "-shared", *sources, "-o", str(partial)],
+        capture_output=True,
+        text=True,
+        timeout=_TIMEOUT_S,
+    )
+    if result.returncode != 0:
+        raise ConfigError(f"{compiler[0]} could not build the CPU kernels: {result.stderr[-1000:]}")
+    partial.replace(library)

@@ -1,0 +1,125 @@
+"""The C++ kernels behind the `Kernels` interface. Activations and sums are float32."""
+
+import ctypes
+import weakref
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kvrelay.engine.host_memory import HostArena
+from kvrelay.engine.kernels.base import AttentionInputs
+from kvrelay.engine.kernels.cpu.library import DTYPES, PagedBatch, Weights, load_library
+
+
+class CpuKernels:
+    """For use by one thread at a time."""
+
+    activation_dtype = torch.float32
+
+    def __init__(self, name: str, library: Path, num_threads: int) -> None:
+        self.name = name
+        self.library = load_library(library)
+        self.threads = self.library.kv_start_threads(num_threads)
+        # At exit the loop's thread may still be inside a kernel.
+        weakref.finalize(self, self.library.kv_stop_threads, self.threads).atexit = False
+        self._arena = HostArena()
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> "PackedLinear":
+        return PackedLinear(self, self._arena, weight, bias)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = torch.empty_like(x)
+        self.library.kv_rms_norm(
+            self.threads, _floats(x), _floats(weight), out.data_ptr(), *x.shape, eps
+        )
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        rows, width = gate_up.shape
+        out = torch.empty(rows, width // 2)
+        self.library.kv_silu_mul(self.threads, _floats(gate_up), out.data_ptr(), rows, width // 2)
+        return out
+
+    def attention(self, inputs: AttentionInputs) -> "PagedAttention":
+        return PagedAttention(self, inputs)
+
+
+class PackedLinear:
+    def __init__(
+        self, kernels: CpuKernels, arena: HostArena, weight: Tensor, bias: Tensor | None
+    ) -> None:
+        self._kernels = kernels
+        self._outputs, self._inputs = weight.shape
+        columns = kernels.library.kv_panel_columns()
+        per_step = 2 if weight.dtype == torch.bfloat16 else 1
+        shape = (-(-self._outputs // columns), -(-self._inputs // per_step), columns, per_step)
+        self._panels = arena.zeros(shape, weight.dtype)  # [panel][step][column][input of step]
+        for panel, rows in zip(self._panels, torch.split(weight, columns), strict=True):
+            for first in range(per_step):
+                inputs = rows[:, first::per_step].T
+                panel[: len(inputs), : len(rows), first] = inputs
+        self._bias = None if bias is None else bias.float().contiguous()
+        self._weights = Weights(
+            self._panels.data_ptr(),
+            None if self._bias is None else self._bias.data_ptr(),
+            DTYPES.index(weight.dtype),
+            self._inputs,
+            self._outputs,
+        )
+        self._address = ctypes.addressof(self._weights)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows = x.shape[0]
+        out = torch.empty(rows, self._outputs)
+        added = None if residual is None else _floats(residual)
+        kernels = self._kernels
+        kernels.library.kv_linear(
+            kernels.threads, self._address, _floats(x), rows, added, out.data_ptr()
+        )
+        return out
+
+    def rows(self, indices: Tensor) -> Tensor:
+        columns = self._panels.shape[2]
+        picked = self._panels[indices // columns, :, indices % columns]
+        return picked.flatten(1)[:, : self._inputs].float().contiguous()
+
+
+class PagedAttention:
+    def __init__(self, kernels: CpuKernels, inputs: AttentionInputs) -> None:
+        self._kernels = kernels
+        self._inputs = inputs  # Keeps alive what the struct points to.
+        group = inputs.group
+        self._width = inputs.num_heads * group.head_dim
+        self._batch = PagedBatch(
+            inputs.pool.data_ptr(),
+            inputs.query_starts.data_ptr(),
+            inputs.lengths.data_ptr(),
+            inputs.page_tables.data_ptr(),
+            _floats(inputs.cos),
+            _floats(inputs.sin),
+            DTYPES.index(inputs.pool.dtype),
+            *inputs.page_tables.shape,
+            group.num_layers,
+            inputs.num_heads,
+            group.num_kv_heads,
+            group.head_dim,
+            group.page_size,
+        )
+        self._address = ctypes.addressof(self._batch)
+
+    def store(self, layer: int, qkv: Tensor) -> None:
+        self._kernels.library.kv_store(self._kernels.threads, self._address, layer, _floats(qkv))
+
+    def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
+        out = torch.empty(qkv.shape[0], self._width)
+        self._kernels.library.kv_attend(
+            self._kernels.threads, self._address, layer, window, _floats(qkv), out.data_ptr()
+        )
+        return out
+
+
+def _floats(x: Tensor) -> int:
+    if x.dtype is not torch.float32 or not x.is_contiguous():
+        raise ValueError("the CPU kernels take contiguous float32 tensors")
+    return x.data_ptr()

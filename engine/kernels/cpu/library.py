@@ -1,0 +1,54 @@
+"""The C interface of the built kernels."""
+
+import ctypes
+from ctypes import c_float, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvrelay.common.errors import ConfigError
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def _fields(pointers: str, integers: str) -> list[tuple[str, Any]]:
+    return [(name, c_void_p) for name in pointers.split()] + [
+        (name, c_int64) for name in integers.split()
+    ]
+
+
+class Weights(ctypes.Structure):
+    _fields_ = _fields("panels bias", "dtype inputs outputs")
+
+
+class PagedBatch(ctypes.Structure):
+    _fields_ = _fields(
+        "pool query_starts lengths page_tables cos sin",
+        "dtype sequences max_pages layers heads kv_heads head_dim page_size",
+    )
+
+
+# The result, then the arguments.
+_SIGNATURES: dict[str, list[Any]] = {
+    "kv_start_threads": [c_void_p, c_int64],
+    "kv_stop_threads": [None, c_void_p],
+    "kv_panel_columns": [c_int64],
+    "kv_linear": [None, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p],
+    "kv_rms_norm": [None, c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float],
+    "kv_silu_mul": [None, c_void_p, c_void_p, c_void_p, c_int64, c_int64],
+    "kv_store": [None, c_void_p, c_void_p, c_int64, c_void_p],
+    "kv_attend": [None, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_void_p],
+}
+
+
+def load_library(path: Path) -> ctypes.CDLL:
+    """Calls into the library release the GIL."""
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise ConfigError(f"{error}. Delete that file to have it built again.") from error
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library

@@ -1,0 +1,110 @@
+"""Each kernel in plain torch: the oracle of the others, and the fallback without a compiler."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvrelay.cache.layout import pages_for
+from kvrelay.engine.kernels.base import Attention, AttentionInputs
+
+
+class TorchLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> None:
+        self._weight = weight
+        self._bias = bias
+        self._out_dtype = out_dtype
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        out = F.linear(x.to(self._weight.dtype), self._weight, self._bias).to(self._out_dtype)
+        return out if residual is None else out.add_(residual)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return self._weight[indices].to(self._out_dtype)
+
+
+class TorchAttention:
+    def __init__(self, inputs: AttentionInputs) -> None:
+        self._inputs = inputs
+        self._sequences = []  # Each one's rows, their positions, and its pages.
+        bounds = pairwise(inputs.query_starts.tolist())
+        for (first, last), length, table in zip(
+            bounds, inputs.lengths.tolist(), inputs.page_tables.long(), strict=True
+        ):
+            positions = torch.arange(length - (last - first), length, device=table.device)
+            pages = table[: pages_for(length, inputs.group.page_size)]
+            self._sequences.append((slice(first, last), positions, pages))
+
+    def store(self, layer: int, qkv: Tensor) -> None:
+        _, keys, values = self._heads(qkv)
+        key_pages, value_pages = self._pages(layer)
+        dtype, size = key_pages.dtype, self._inputs.group.page_size
+        largest = torch.finfo(dtype).max
+        keys = self._rotate(keys).clamp(-largest, largest).to(dtype)
+        values = values.clamp(-largest, largest).to(dtype)
+        for rows, positions, pages in self._sequences:
+            key_pages[pages[positions // size], positions % size] = keys[rows]
+            value_pages[pages[positions // size], positions % size] = values[rows]
+
+    def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
+        queries = self._rotate(self._heads(qkv)[0])
+        out = torch.empty_like(queries)
+        for rows, positions, pages in self._sequences:
+            length = int(positions[-1]) + 1
+            keys, values = (part[pages].flatten(0, 1)[:length] for part in self._pages(layer))
+            q, k, v = (x.float().transpose(0, 1)[None] for x in (queries[rows], keys, values))
+            age = positions[:, None] - torch.arange(length, device=positions.device)
+            visible = (age >= 0) & (age < (window or length))
+            attended = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+            out[rows] = attended[0].transpose(0, 1)
+        return out.flatten(1).to(qkv.dtype)
+
+    def _heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        """Queries, keys and values, each float32 [rows][head][dim]."""
+        group = self._inputs.group
+        heads = qkv.float().view(len(qkv), -1, group.head_dim)
+        return heads.split_with_sizes(
+            [self._inputs.num_heads, group.num_kv_heads, group.num_kv_heads], dim=1
+        )
+
+    def _rotate(self, heads: Tensor) -> Tensor:
+        cos, sin = self._inputs.cos[:, None], self._inputs.sin[:, None]
+        low, high = heads.chunk(2, dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+    def _pages(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Views of the pool's keys and values, each [page][token][head][dim]."""
+        group = self._inputs.group
+        keys, values = self._inputs.pool[:, :, layer].unbind(2)
+        keys = keys.view(*keys.shape[:2], group.head_dim, group.page_size)
+        values = values.view(*values.shape[:2], group.page_size, group.head_dim)
+        return keys.permute(0, 3, 1, 2), values.permute(0, 2, 1, 3)
+
+
+class TorchKernels:
+    """On CUDA these run too, around Triton's attention."""
+
+    def __init__(
+        self,
+        activation_dtype: torch.dtype,
+        name: str = "torch",
+        attention: Callable[[AttentionInputs], Attention] = TorchAttention,
+    ) -> None:
+        self.activation_dtype = activation_dtype
+        self.name = name
+        self._attention = attention
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> TorchLinear:
+        return TorchLinear(weight, bias, self.activation_dtype)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def attention(self, inputs: AttentionInputs) -> Attention:
+        return self._attention(inputs)

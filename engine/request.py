@@ -1,0 +1,73 @@
+"""A request, as a worker's scheduler sees it."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from kvrelay.cache.base import PageTable
+
+NO_TOKEN = -1  # What sampling gives when the logits are not numbers.
+
+
+@dataclass(frozen=True)
+class Generation:
+    """How a request's tokens are chosen, and when they end."""
+
+    max_new_tokens: int
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token.
+    top_p: float = 1.0
+    seed: int = 0
+    choice_index: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+
+
+class Phase(Enum):
+    WAITING = auto()  # Holds no pages.
+    RECEIVING = auto()  # Holds pages that a prefill worker fills.
+    PREFILLING = auto()  # Holds pages that this worker fills.
+    PREFILLED = auto()  # On a prefill worker: holds them until they are sent.
+    ADMITTED = auto()  # Has the KV of all its tokens but the last, and has yet to run.
+    DECODING = auto()
+    DONE = auto()
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    tokens: list[int]  # The prompt, then the outputs.
+    num_prompt_tokens: int
+    generation: Generation | None  # None on a prefill worker.
+    cache_salt: str | None = None
+    remote_prefill: bool = False
+
+    phase: Phase = Phase.WAITING
+    table: PageTable = field(default_factory=PageTable)
+    num_computed: int = 0  # Leading tokens whose KV is in the table's pages.
+    num_cached_tokens: int | None = None  # Prompt tokens that nobody had to compute.
+    finish_reason: str = ""  # Once it has finished: "stop", "length" or "error".
+
+    @property
+    def prefill_length(self) -> int:
+        """Prefill leaves the last token to the step that samples from it."""
+        return len(self.tokens) - 1
+
+    @property
+    def output_ids(self) -> list[int]:
+        return self.tokens[self.num_prompt_tokens :]
+
+    @property
+    def num_tokens_left(self) -> int:
+        if self.generation is None:
+            return 0
+        return self.num_prompt_tokens + self.generation.max_new_tokens - len(self.tokens)
+
+    def append(self, token: int) -> None:
+        assert self.generation is not None
+        if token == NO_TOKEN:
+            self.finish_reason = "error"
+            return
+        self.tokens.append(token)
+        if token in self.generation.stop_token_ids:
+            self.finish_reason = "stop"
+        elif self.num_tokens_left <= 0:
+            self.finish_reason = "length"

@@ -1,0 +1,64 @@
+"""Runs a batch on the model. The scheduler's side knows only `Runner`."""
+
+from itertools import accumulate
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay.engine.batch import Batch
+from kvrelay.engine.kernels.base import AttentionInputs, Kernels
+from kvrelay.engine.model import Transformer
+from kvrelay.engine.pool import KVPool
+from kvrelay.engine.rope import Rope
+from kvrelay.engine.sampler import sample
+
+
+class Runner(Protocol):
+    def forward(self, batch: Batch) -> list[int]:
+        """Writes the batch's KV into its pages. Returns a token for each entry that samples."""
+
+
+class TorchRunner:
+    def __init__(self, model: Transformer, kernels: Kernels, pool: KVPool) -> None:
+        self._model = model
+        self._kernels = kernels
+        self._pool = pool
+        self._device = pool.tensor.device
+        self._rope = Rope(model.config.rope, model.config.head_dim, self._device)
+
+    @torch.inference_mode()
+    def forward(self, batch: Batch) -> list[int]:
+        starts = [0, *accumulate(entry.stop - entry.start for entry in batch)]
+        token_ids = [token for e in batch for token in e.request.tokens[e.start : e.stop]]
+        rows = [end - 1 for entry, end in zip(batch, starts[1:], strict=True) if entry.samples]
+        attention = self._kernels.attention(self._attention_inputs(batch, starts))
+        logits = self._model.forward(self._integers(token_ids), attention, rows)
+        if logits is None:
+            return []
+        sampling = [entry for entry in batch if entry.samples]
+        generations = [e.request.generation for e in sampling if e.request.generation]
+        return sample(logits, generations, [entry.stop for entry in sampling])
+
+    def _attention_inputs(self, batch: Batch, starts: list[int]) -> AttentionInputs:
+        tables = [entry.request.table.pages for entry in batch]
+        page_tables = np.zeros((len(tables), max(map(len, tables))), dtype=np.int32)
+        for row, pages in zip(page_tables, tables, strict=True):
+            row[: len(pages)] = pages
+        self._pool.prepare(int(page_tables.max()))
+        cos, sin = self._rope(self._integers([p for e in batch for p in range(e.start, e.stop)]))
+        return AttentionInputs(
+            pool=self._pool.tensor,
+            group=self._pool.group,
+            num_heads=self._model.config.num_heads,
+            query_starts=self._integers(starts),
+            lengths=self._integers([entry.stop for entry in batch]),
+            page_tables=torch.from_numpy(page_tables).to(self._device),
+            cos=cos,
+            sin=sin,
+            max_query_rows=max(entry.stop - entry.start for entry in batch),
+        )
+
+    def _integers(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._device)

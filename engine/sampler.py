@@ -1,0 +1,74 @@
+"""Chooses tokens from logits. No random state is kept, so any worker can continue a stream."""
+
+import hashlib
+import struct
+
+import torch
+from torch import Tensor
+
+from kvrelay.engine.request import NO_TOKEN, Generation
+
+_GREEDY_BELOW = 1e-5
+_ROWS_AT_ONCE = 16  # Bounds the float64 copies of the vocabulary.
+_LIKELY_TOKENS = 256  # Sorting these few is nearly always enough to find the top-p cut.
+
+
+def noise(seed: int, choice_index: int, position: int) -> float:
+    """Uniform in [0, 1), and a function of these three alone."""
+    digest = hashlib.sha256(struct.pack("<3Q", seed, choice_index, position)).digest()
+    return (int.from_bytes(digest[:8], "little") >> 11) / 2**53
+
+
+def sample(logits: Tensor, generations: list[Generation], positions: list[int]) -> list[int]:
+    """One token for each row of `logits`. `positions` are those of the new tokens.
+
+    A row that holds NaN or infinity gives `NO_TOKEN`.
+    """
+    # On a CPU, numpy's argmax is many times faster than torch's.
+    tokens: list[int] = (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()
+    finite = logits[range(len(tokens)), tokens].isfinite().tolist()  # argmax stops at a NaN.
+    tokens = [token if ok else NO_TOKEN for token, ok in zip(tokens, finite, strict=True)]
+    random = [
+        r for r, how in enumerate(generations) if how.temperature >= _GREEDY_BELOW and finite[r]
+    ]
+    for first in range(0, len(random), _ROWS_AT_ONCE):
+        rows = random[first : first + _ROWS_AT_ONCE]
+        drawn = _draw(logits[rows], [generations[r] for r in rows], [positions[r] for r in rows])
+        for row, token in zip(rows, drawn, strict=True):
+            tokens[row] = token
+    return tokens
+
+
+def _draw(logits: Tensor, generations: list[Generation], positions: list[int]) -> list[int]:
+    def column(values: list[float]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float64, device=logits.device)[:, None]
+
+    vocab_size = logits.shape[1]
+    temperature = column([how.temperature for how in generations]).float()
+    probs = (logits.float() / temperature).softmax(-1)
+    top_k = [how.top_k if how.top_k < vocab_size else 0 for how in generations]
+    top_p = [how.top_p for how in generations]
+    if any(top_k) or min(top_p) < 1:
+        probs *= probs >= _least_kept(probs, column([*top_k]).long(), column(top_p))
+    cumulative = probs.cumsum(-1, dtype=torch.float64)
+    noises = [
+        noise(how.seed, how.choice_index, position)
+        for how, position in zip(generations, positions, strict=True)
+    ]
+    tokens = torch.searchsorted(cumulative, column(noises) * cumulative[:, -1:], right=True)
+    return tokens[:, 0].clamp(max=vocab_size - 1).tolist()
+
+
+def _least_kept(probs: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """Each row's smallest probability that top-k, and then top-p of what is left, keeps."""
+    vocab_size = probs.shape[1]
+    unfiltered = (top_k == 0) & (top_p >= 1)
+    width = max(int(top_k.max()), _LIKELY_TOKENS)
+    while True:
+        best = probs.topk(min(width, vocab_size)).values
+        mass = best.cumsum(-1, dtype=torch.float64)
+        wanted = top_p * torch.where(top_k > 0, mass.gather(1, (top_k - 1).clamp(min=0)), 1.0)
+        if width >= vocab_size or ((mass[:, -1:] >= wanted) | unfiltered).all():
+            last = torch.searchsorted(mass, wanted).clamp(max=best.shape[1] - 1)
+            return best.gather(1, last).masked_fill(unfiltered, 0)
+        width *= 16
