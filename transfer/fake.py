@@ -1,0 +1,49 @@
+"""The `fake` backend: decode runs on KV that nobody computed, to load it without prefill."""
+
+import logging
+from typing import NoReturn
+
+from kvrelay.common.errors import ConfigError
+from kvrelay.proto.handoff_pb2 import BackendOffer
+from kvrelay.transfer.backend import BackendContext
+from kvrelay.transfer.receiver import CommonKVReceiver
+from kvrelay.transfer.room import KVPoll, Room
+
+logger = logging.getLogger(__name__)
+
+WARNING = "THE OUTPUT IS MEANINGLESS: --transfer-backend fake computes no KV for prompts"
+
+
+class FakeKVReceiver(CommonKVReceiver):
+    def poll(self) -> KVPoll:
+        self.room.advance(KVPoll.WaitingForInput)
+        return self.room.status
+
+    def failure_exception(self) -> NoReturn:
+        self.room.raise_cause()
+
+    def send_destinations(self, first_page: int, pages: list[int]) -> None:
+        # Memory that was never written is all one page to the CPU, and too fast to read.
+        buffers, zeros = self.memory.landing(pages), bytes(self.memory.group.page_bytes)
+        for buffer in buffers:
+            buffer[:] = zeros
+        self.memory.commit(pages, buffers)
+        self.room.advance(KVPoll.Success)
+
+
+class FakeBackend:
+    def __init__(self, context: BackendContext) -> None:
+        if context.role != "decode":
+            raise ConfigError("the fake backend stands in for prefill. Start no prefill worker.")
+        self.offer = BackendOffer(name="fake")
+        self._memory = context.memory
+        logger.warning(WARNING)
+
+    def sender(self, room: Room, num_tokens: int) -> NoReturn:
+        raise RuntimeError("only decode workers have the fake backend")
+
+    def receiver(self, room: Room) -> FakeKVReceiver:
+        return FakeKVReceiver(room, self._memory)
+
+    def close(self) -> None:
+        """Holds nothing."""

@@ -1,0 +1,67 @@
+"""Whether two workers can hand KV over, and how. Both of them and the router reach one answer."""
+
+from collections.abc import Iterator
+
+from kvrelay.cache.layout import PAGE_ORDER, CacheGroup
+from kvrelay.common.errors import UnavailableError
+from kvrelay.proto.handoff_pb2 import GroupSpec, KVSpec, Peer
+
+PROTOCOL_VERSION = 1
+
+
+def describe_kv(
+    model: str, weights_revision: str, dtype: str, group: CacheGroup, checksums: str
+) -> KVSpec:
+    group_spec = GroupSpec(
+        name=group.name,
+        dtype=group.dtype,
+        order=PAGE_ORDER,
+        num_layers=group.num_layers,
+        num_kv_heads=group.num_kv_heads,
+        head_dim=group.head_dim,
+    )
+    return KVSpec(
+        protocol_version=PROTOCOL_VERSION,
+        model=model,
+        weights_revision=weights_revision,
+        dtype=dtype,
+        page_size=group.page_size,
+        groups=[group_spec],
+        checksums=checksums,
+    )
+
+
+def choose_backend(prefill: Peer, decode: Peer) -> str:
+    """The best backend that both offer. Raises if they differ in anything that shapes the KV."""
+    for (label, one), (_, other) in zip(_fields(prefill.spec), _fields(decode.spec), strict=False):
+        if one != other:
+            raise UnavailableError(
+                f"{prefill.id} uses {label} {one} but {decode.id} uses {other}. "
+                "Start both with the same value."
+            )
+    reachable = {(offer.name, offer.scope) for offer in decode.offers}
+    for offer in prefill.offers:
+        if (offer.name, offer.scope) in reachable:
+            return offer.name
+    raise UnavailableError(
+        f"{prefill.id} offers {_names(prefill)} and {decode.id} offers {_names(decode)}, but none "
+        "of these reaches from one to the other. Start both with --transfer-backend auto."
+    )
+
+
+def _fields(spec: KVSpec) -> Iterator[tuple[str, object]]:
+    yield "protocol version", spec.protocol_version
+    yield "the model", spec.model
+    yield "weights revision", spec.weights_revision
+    yield "--dtype", spec.dtype
+    yield "--page-size", spec.page_size
+    yield "the cache groups", [group.name for group in spec.groups]
+    for group in spec.groups:
+        yield "the KV dtype (set by --dtype and --device)", group.dtype
+        yield "the KV layout", group.order
+        yield "the KV shape", (group.num_layers, group.num_kv_heads, group.head_dim)
+    yield "the checksums (set by --kv-checksums and --device)", spec.checksums
+
+
+def _names(peer: Peer) -> str:
+    return ", ".join(offer.name for offer in peer.offers)

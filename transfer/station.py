@@ -1,0 +1,58 @@
+"""Puts a worker's handoffs together from real sockets, threads and backends."""
+
+import secrets
+import time
+from collections.abc import Callable
+
+from kvrelay.common.faults import Faults
+from kvrelay.common.network import join_address
+from kvrelay.transfer.backend import BackendContext
+from kvrelay.transfer.backends import BackendPlan
+from kvrelay.transfer.channel import Channel
+from kvrelay.transfer.handoffs import Handoffs
+from kvrelay.transfer.mail import Heartbeats, Mail
+from kvrelay.transfer.pairing import describe_kv
+from kvrelay.transfer.room import RoomContext
+from kvrelay.transfer.writers import Writers
+
+
+class Station:
+    def __init__(
+        self,
+        plan: BackendPlan,
+        context: BackendContext,
+        identity: tuple[str, str, str],
+        on_loop: Callable[[Callable[[], None]], object],
+    ) -> None:
+        """`identity` is the model, its weights revision and its dtype.
+
+        `on_loop` runs a command on the thread that uses `handoffs`.
+        """
+        settings, memory = context.settings, context.memory
+        self._backends = plan.start(context)
+        self._channel = Channel(context.host)
+        self._writers = Writers(context.wake, settings.transfer_timeout_s)
+        address = join_address(context.advertised_host, self._channel.port)
+        faults = Faults(settings.enable_fault_injection)
+        mail = Mail(secrets.token_hex(8), address, self._channel.post, faults)
+        heartbeats = Heartbeats(mail, context.wake)
+        checked = settings.kv_checksums == "on"
+        self.handoffs = handoffs = Handoffs(
+            describe_kv(*identity, memory.group, memory.checksum_kind if checked else "off"),
+            self._backends,
+            RoomContext(
+                mail,
+                heartbeats,
+                time.monotonic,
+                self._writers.submit,
+                memory.checksums if checked else lambda pages: b"",
+                settings,
+            ),
+        )
+        self._channel.start(heartbeats, lambda message: on_loop(lambda: handoffs.dispatch(message)))
+
+    def close(self) -> None:
+        self._writers.close()
+        self._channel.close()
+        for backend in self._backends:
+            backend.close()

@@ -1,0 +1,89 @@
+"""The `tcp` backend: one connection for each pair of workers, from pool to pool.
+
+A thread of the receiver does the final copy, under a lock that `clear` takes: that is the fence.
+"""
+
+from typing import NoReturn
+
+from kvrelay.cache.layout import PageMemory
+from kvrelay.common.network import join_address
+from kvrelay.proto.handoff_pb2 import BackendOffer, Destinations
+from kvrelay.transfer.backend import BackendContext
+from kvrelay.transfer.links import Links
+from kvrelay.transfer.receiver import CommonKVReceiver
+from kvrelay.transfer.room import KVPoll, Room
+from kvrelay.transfer.sender import CommonKVSender, Write
+from kvrelay.transfer.tcp_streams import Landing, PageConnection, PageListener
+
+
+class TcpKVSender(CommonKVSender):
+    def __init__(
+        self, room: Room, memory: PageMemory, num_tokens: int, connections: Links[PageConnection]
+    ) -> None:
+        super().__init__(room, memory, num_tokens)
+        self._connections = connections
+
+    def poll(self) -> KVPoll:
+        self.start_writes(self._move)
+        return self.status()
+
+    def failure_exception(self) -> NoReturn:
+        self.room.raise_cause()
+
+    def _move(self, write: Write) -> None:
+        connection = self._connections.get(write.endpoint.decode())
+        connection.write(self.room.id, write.first_page, self.memory.export(write.sources))
+
+
+class TcpKVReceiver(CommonKVReceiver):
+    def __init__(self, room: Room, memory: PageMemory, listener: PageListener, host: str) -> None:
+        super().__init__(room, memory)
+        self._listener = listener
+        self._host = host
+        self._buffers: list[memoryview] = []
+        self._landing = Landing(0, [])
+
+    def expect_writes(self, wanted: Destinations) -> None:
+        self._buffers = self.memory.landing(self.pages)
+        self._landing = Landing(self.first_page, self._buffers)
+        self._listener.open(self.room.id, self._landing)
+        wanted.endpoint = join_address(self._host, self._listener.port).encode()
+
+    def poll(self) -> KVPoll:
+        while (chunk := self.next_chunk()) and chunk.first_page < self._landing.next_page:
+            self.memory.commit(self.pages_of(chunk), self._buffers[self.span_of(chunk)])
+            self.landed(chunk)
+        if self._landing.error:
+            self.abort(f"the KV from {self.room.peer.id} was cut short: {self._landing.error}")
+        return self.status()
+
+    def failure_exception(self) -> NoReturn:
+        self.room.raise_cause()
+
+    def clear(self) -> None:
+        self._listener.fence(self.room.id)
+        super().clear()
+
+
+class TcpBackend:
+    def __init__(self, context: BackendContext) -> None:
+        self.offer = BackendOffer(name="tcp")
+        self._context = context
+        timeout_s, page_bytes = context.settings.transfer_timeout_s, context.memory.group.page_bytes
+        self._connections = Links(lambda address: PageConnection(address, timeout_s))
+        self._listener = None
+        if context.role == "decode":
+            self._listener = PageListener(context.host, page_bytes, timeout_s, context.wake)
+
+    def sender(self, room: Room, num_tokens: int) -> TcpKVSender:
+        return TcpKVSender(room, self._context.memory, num_tokens, self._connections)
+
+    def receiver(self, room: Room) -> TcpKVReceiver:
+        assert self._listener is not None
+        context = self._context
+        return TcpKVReceiver(room, context.memory, self._listener, context.advertised_host)
+
+    def close(self) -> None:
+        self._connections.close()
+        if self._listener:
+            self._listener.close()
