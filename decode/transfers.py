@@ -1,0 +1,77 @@
+"""Requests whose KV is to come from a prefill worker."""
+
+from collections.abc import Iterator
+from itertools import count
+
+from kvrelay.cache.base import BasePrefixCache
+from kvrelay.cache.layout import pages_for
+from kvrelay.common.errors import KVTransferError
+from kvrelay.engine.request import Phase, Request
+from kvrelay.proto.worker_pb2 import Handoff, Job
+from kvrelay.transfer.handoffs import Handoffs
+from kvrelay.transfer.receiver import CommonKVReceiver
+from kvrelay.transfer.room import KVPoll
+
+
+class TransferQueue:
+    def __init__(self, handoffs: Handoffs, cache: BasePrefixCache) -> None:
+        self._handoffs = handoffs
+        self._cache = cache
+        self._fake_rooms = count(1)
+        self._receivers: dict[Request, CommonKVReceiver] = {}  # Oldest first.
+        self._uninvited: set[Request] = set()
+
+    def handoff_of(self, job: Job) -> Handoff | None:
+        if self._handoffs.is_fake:
+            return Handoff(room=next(self._fake_rooms), peer=self._handoffs.me)
+        return job.handoff if job.HasField("handoff") else None
+
+    def open(self, request: Request, handoff: Handoff) -> None:
+        self._receivers[request] = self._handoffs.open_receiver(handoff.room, handoff.peer)
+        self._uninvited.add(request)
+        request.remote_prefill = True
+
+    def close(self, request: Request) -> None:
+        """Call this before the request's pages are freed or decoded."""
+        self._uninvited.discard(request)
+        if receiver := self._receivers.pop(request, None):
+            receiver.clear()
+            if receiver.may_be_written():
+                self._handoffs.quarantine.hold(receiver, self._cache.quarantine(request.table))
+
+    def poll(self) -> Iterator[tuple[Request, KVPoll]]:
+        """The requests that have just been invited, have succeeded or have failed."""
+        for request, receiver in list(self._receivers.items()):
+            status = receiver.poll()
+            if status is KVPoll.WaitingForInput and request in self._uninvited:
+                self._uninvited.remove(request)
+                yield request, status
+            elif status in (KVPoll.Success, KVPoll.Failed):
+                yield request, status
+
+    def ask_for_missing_pages(self, request: Request) -> None:
+        first, stop = (
+            request.table.num_shared,
+            pages_for(request.prefill_length, self._cache.page_size),
+        )
+        self._receivers[request].send_destinations(first, request.table.pages[first:stop])
+
+    def release(self, request: Request) -> None:
+        """Closes a room that succeeded."""
+        receiver = self._receivers[request]
+        if num_tokens := request.prefill_length - request.num_computed:
+            self._handoffs.count_received(receiver, num_tokens)
+            # Prefill computed all that its own cache lacked, whatever ours had.
+            request.num_cached_tokens = min(receiver.cached_tokens, request.num_prompt_tokens)
+        self.close(request)
+
+    def failure(self, request: Request) -> KVTransferError:
+        return self._handoffs.count_failure(self._receivers[request])
+
+    def abort_newest_unstarted(self) -> Request | None:
+        """Gives up a reservation for which nothing has been sent yet."""
+        for request, receiver in reversed(self._receivers.items()):
+            if request.phase is Phase.RECEIVING and receiver.room.is_open and not receiver.started:
+                receiver.abort("decode needs the pages for its streams", cancelled=True)
+                return request
+        return None

@@ -1,0 +1,9 @@
+"""`kvrelay-prefill`"""
+
+from kvrelay.common.program import run_program
+from kvrelay.prefill.role import PrefillRole
+from kvrelay.worker.program import run_worker
+
+
+def main() -> None:
+    run_program("kvrelay-prefill", lambda: run_worker("prefill", PrefillRole))

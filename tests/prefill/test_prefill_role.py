@@ -1,0 +1,65 @@
+import pytest
+
+from kvrelay.engine.batch import Kind
+from kvrelay.transfer.pages import count_pages
+from tests.support.pair import Client, Side, World
+from tests.support.toy import PAGE, toy_output
+
+
+@pytest.fixture
+def world():
+    with World("tcp") as world:
+        yield world
+
+
+def test_each_chunk_is_sent_before_the_next_is_computed(world):
+    prefill, decode = Side(world, "prefill", chunk=2 * PAGE), Side(world, "decode")
+    client = Client(prefill, decode, range(6 * PAGE + 2), 3)
+    for num_chunks in (1, 2, 3):
+        world.run_until(lambda n=num_chunks: len(world.sent("chunk")) == n)
+        assert prefill.scheduler.totals.prefill_tokens == num_chunks * 2 * PAGE
+    world.run_until_clean()
+    assert client.tokens == toy_output(range(6 * PAGE + 2), 3)
+    assert {e.kind for batch in prefill.engine.runner.batches for e in batch} == {Kind.PREFILL}
+    assert decode.scheduler.totals.prefill_tokens == 0
+
+
+def test_only_the_pages_that_decode_lacks_are_sent(world):
+    prefill, decode = Side(world, "prefill"), Side(world, "decode")
+    Client(None, decode, range(3 * PAGE + 1), 1)
+    world.run_until_clean()
+    client = Client(prefill, decode, range(5 * PAGE + 1), 2)
+    world.run_until_clean()
+    assert client.tokens == toy_output(range(5 * PAGE + 1), 2)
+    assert sum(count_pages(chunk.pages) for chunk in world.sent("chunk")) == 2
+    assert decode.handoffs.received_tokens == {"tcp": 2 * PAGE}
+    assert client.reports[-1].cached_tokens == 0, "prefill had to compute all of it"
+
+
+def test_a_prefix_that_prefill_has_cached_is_sent_without_computing(world):
+    prefill, first, second = Side(world, "prefill"), Side(world, "decode"), Side(world, "decode")
+    for decode, cached_tokens in ((first, 0), (second, 4 * PAGE)):
+        client = Client(prefill, decode, range(4 * PAGE + 1), 2)
+        world.run_until_clean()
+        assert client.tokens == toy_output(range(4 * PAGE + 1), 2)
+        assert client.reports[-1].cached_tokens == cached_tokens
+    assert prefill.scheduler.totals.prefill_tokens == 4 * PAGE
+
+
+def test_a_room_without_destinations_takes_no_pages_and_blocks_no_other_worker(world):
+    prefill, stalled, lively = Side(world, "prefill"), Side(world, "decode"), Side(world, "decode")
+    waiting = [Client(prefill, stalled, [seed] * 40, 1) for seed in range(3)]
+    client = Client(prefill, lively, range(20), 1)
+    world.run_until(lambda: client.ended and len(prefill.role) == 3, prefill, lively)
+    assert prefill.held == 0
+    world.run_until_clean()
+    assert all(client.tokens for client in waiting)
+
+
+def test_decode_reserves_nothing_for_rooms_far_back_in_the_queue(world):
+    prefill, decode = Side(world, "prefill", chunk=8), Side(world, "decode")
+    for seed in range(4):
+        Client(prefill, decode, [seed] * 10 * PAGE, 1)
+    world.run_until(lambda: world.sent("chunk"))
+    assert decode.held == 10
+    world.run_until_clean()

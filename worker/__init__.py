@@ -1,0 +1,1 @@
+"""What the two roles share: the loop's thread, the gRPC service and start-up."""

@@ -1,0 +1,57 @@
+"""The command line of a worker that runs without Ray."""
+
+import asyncio
+import os
+import sys
+
+from kvrelay.common.errors import RestartNeededError
+from kvrelay.common.flags import Parser, add_flags, add_model_argument, read_flags
+from kvrelay.common.program import stop_signals
+from kvrelay.common.settings import (
+    EngineSettings,
+    ListenSettings,
+    ModelSettings,
+    Neighbours,
+    WorkerPlan,
+    WorkerSettings,
+)
+from kvrelay.worker.role import RoleFactory
+from kvrelay.worker.worker import Worker
+
+
+def run_worker(role: str, make_role: RoleFactory) -> None:
+    parser = Parser(prog=f"kvrelay-{role}", description=f"One {role} worker; --port is for gRPC.")
+    add_model_argument(parser)
+    add_flags(parser, ListenSettings, ModelSettings, EngineSettings, WorkerSettings)
+    args = parser.parse_args()
+    plan = WorkerPlan(
+        role,
+        read_flags(args, ModelSettings),
+        read_flags(args, EngineSettings),
+        read_flags(args, WorkerSettings),
+        read_flags(args, ListenSettings),
+        # It cannot know, so it leaves room for one worker of the other role.
+        Neighbours(on_host=2),
+    )
+    worker = Worker(plan, make_role)
+    try:
+        asyncio.run(_serve(worker))
+    except RestartNeededError:
+        # The same command and port, so that its routers find it again.
+        os.execv(sys.executable, [*sys.orig_argv, "--port", str(worker.port)])
+
+
+async def _serve(worker: Worker) -> None:
+    signalled = asyncio.Event()
+    for number in stop_signals():
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    await worker.start()
+    ended = asyncio.create_task(worker.wait())
+    await asyncio.wait(
+        [ended, asyncio.create_task(signalled.wait())], return_when=asyncio.FIRST_COMPLETED
+    )
+    if signalled.is_set():
+        ended.cancel()
+        await worker.stop()
+    else:
+        ended.result()

@@ -1,0 +1,39 @@
+"""What a worker needs from its role. A role does no I/O, so tests can drive it step by step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from kvrelay.common.errors import KvrelayError
+from kvrelay.common.settings import WorkerSettings
+from kvrelay.engine.engine import Engine
+from kvrelay.proto.worker_pb2 import Job, Update
+from kvrelay.transfer.handoffs import Handoffs
+
+# After an update with a finish reason, or an error, the job is over.
+Report = Callable[[Update | KvrelayError], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A job, and the way back to whoever sent it."""
+
+    job: Job
+    report: Report
+
+
+class Role(Protocol):
+    def __len__(self) -> int:
+        """The calls in hand."""
+
+    def submit(self, call: Call) -> None:
+        """Reports that the job is accepted, or raises the `KvrelayError` that says why not."""
+
+    def cancel(self, call: Call) -> None:
+        """Frees all that the call holds. It may be over already."""
+
+    def step(self) -> bool:
+        """False if nothing can happen until a call, a message or a deadline comes."""
+
+
+RoleFactory = Callable[[Engine, Handoffs, WorkerSettings], Role]
