@@ -1,0 +1,72 @@
+"""The router's HTTP routes."""
+
+import asyncio
+import time
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from kvrelay.common.errors import KvrelayError
+from kvrelay.router.completions import Completions
+from kvrelay.router.registry import Registry
+from kvrelay.router.replies import HttpError, Json, error_response
+from kvrelay.router.schemas import ChatBody, CompletionBody
+
+
+def build_app(completions: Completions, registry: Registry, context_length: int) -> FastAPI:
+    app = FastAPI(title="kvrelay", openapi_url=None)
+    model = {
+        "id": completions.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "kvrelay",
+        "max_model_len": context_length,
+    }
+
+    @app.exception_handler(KvrelayError)
+    async def refuse(request: Request, error: KvrelayError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        message = f"{request.method} {request.url.path}: {error.detail}"
+        return error_response(HttpError(error.status_code, message), dict(error.headers or {}))
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        return await completions.handle(request, CompletionBody)
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await completions.handle(request, ChatBody)
+
+    @app.get("/v1/models")
+    async def list_models() -> Json:
+        return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Json:
+        completions.check_model(name)
+        return model
+
+    @app.get("/health")
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    @app.get("/ready")
+    async def ready() -> Json:
+        registry.check_ready()
+        return {"status": "ready"}
+
+    @app.get("/cluster")
+    async def cluster() -> Json:
+        await registry.refresh()
+        return {"workers": [worker.describe() for worker in registry.workers]}
+
+    @app.post("/flush_cache")
+    async def flush_cache() -> Json:
+        workers = [worker for worker in registry.workers if worker.status == "ready"]
+        await asyncio.gather(*(worker.flush_cache() for worker in workers))
+        return {"flushed": [worker.id for worker in workers]}
+
+    return app

@@ -1,0 +1,75 @@
+"""Token ids to text, one at a time, up to the first stop string."""
+
+from collections.abc import Callable, Sequence
+
+_UNFINISHED = "\ufffd"
+_CONTEXT_TOKENS = 4
+_MAX_PENDING_TOKENS = 16
+
+
+class Detokenizer:
+    """Decodes only the last few tokens each time, so a token costs the same however late."""
+
+    def __init__(self, decode: Callable[[list[int]], str], prompt_ids: Sequence[int] = ()) -> None:
+        """With `prompt_ids`, the text continues the prompt's, leading space and all."""
+        self._decode = decode
+        # Some tokenizers spell a token differently at the start, so earlier ones stay in view.
+        # They must start with a whole character, or some spoil every byte that follows.
+        tails = [list(prompt_ids[-count:]) for count in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS)]
+        self._window = next((t for t in tails if not decode(t).startswith(_UNFINISHED)), tails[0])
+        self._num_context = len(self._window)
+        self._emitted = len(decode(self._window))  # Characters of the window's text.
+
+    def add(self, token: int) -> str:
+        """Holds back a character whose bytes are not all here."""
+        self._window.append(token)
+        text = self._decode(self._window)
+        if not text.endswith(_UNFINISHED):
+            return self._advance(text)
+        if len(self._window) - self._num_context < _MAX_PENDING_TOKENS:
+            return ""
+        # A run of invalid bytes. Only its last three can still become a character.
+        new = text[self._emitted : -1]
+        self._window = self._window[-_CONTEXT_TOKENS:]
+        self._num_context = len(self._window)
+        self._emitted = len(self._decode(self._window)) - 1
+        return new
+
+    def flush(self) -> str:
+        return self._advance(self._decode(self._window))
+
+    def _advance(self, text: str) -> str:
+        new = text[self._emitted :]
+        if new:
+            del self._window[: self._num_context]
+            text = self._decode(self._window)
+        elif len(self._window) > self._num_context:
+            self._window.pop()  # A special token, which has no text.
+        self._num_context, self._emitted = len(self._window), len(text)
+        return new
+
+
+class StopStrings:
+    """Passes text on, but holds back an ending that may be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._held = ""
+        self.stopped = False
+
+    def add(self, text: str) -> str:
+        text = self._held + text
+        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found:
+            self.stopped, self._held = True, ""
+            return text[: min(found)]
+        safe = next(
+            (at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)),
+            len(text),
+        )
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

@@ -1,0 +1,94 @@
+"""Text to token ids, and the chat template. transformers' tokenizers would import torch."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import tokenizers
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from kvrelay.common.checkpoint import read_json, read_text
+from kvrelay.common.errors import ConfigError, InvalidRequestError
+
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        definition = read_text(folder / "tokenizer.json")
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+        except Exception as error:  # The library has no narrower class.
+            raise ConfigError(f"{folder / 'tokenizer.json'} is not a tokenizer: {error}") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.longest_token = max(map(len, self._tokenizer.get_vocab()), default=1)
+        config = {
+            **read_json(folder / "special_tokens_map.json", required=False),
+            **read_json(folder / "tokenizer_config.json", required=False),
+        }
+        try:
+            self._special = _special_tokens(config)
+            self._template = _chat_template(folder, config)
+            if self._template:
+                # With no conversation this only compiles it.
+                render_jinja_template([], chat_template=self._template)
+        except (LookupError, TypeError, jinja2.TemplateError) as error:
+            raise ConfigError(
+                f"the special tokens or the chat template in {folder} are malformed: {error!r}"
+            ) from error
+        self.eos_token_ids = self._find_eos_token_ids(folder)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        # Unlike `encode`, this releases the GIL.
+        encodings = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encodings[0].ids)
+
+    def decode(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
+
+    def render_chat(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None
+    ) -> str:
+        """The text has its special tokens already."""
+        if not self._template:
+            raise InvalidRequestError("this model has no chat template. Use /v1/completions.")
+        try:
+            rendered: Any = render_jinja_template(
+                [messages],
+                chat_template=self._template,
+                add_generation_prompt=True,
+                **{**self._special, **(variables or {})},
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InvalidRequestError(
+                f"the model's chat template refused the messages: {error}", "messages"
+            ) from error
+        return str(rendered[0][0])  # A text for each conversation comes first.
+
+    def _find_eos_token_ids(self, folder: Path) -> list[int]:
+        """Checkpoints name their last token in up to three places, which do not always agree."""
+        found = {self._tokenizer.token_to_id(self._special.get("eos_token", ""))}
+        for path in (folder / "generation_config.json", folder / "config.json"):
+            named = read_json(path, required=False).get("eos_token_id")
+            for token in named if isinstance(named, list) else [named]:
+                if token is not None and (type(token) is not int or token < 0):
+                    raise ConfigError(f"{path}: eos_token_id {token!r} is not a token id")
+                found.add(token)
+        return sorted(token for token in found if token is not None)
+
+
+def _special_tokens(config: dict[str, Any]) -> dict[str, Any]:
+    given = {name: config[name] for name in _SPECIAL_TOKENS if config.get(name)}
+    return {
+        name: token if isinstance(token, str) else token["content"] for name, token in given.items()
+    }
+
+
+def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_text(path)
+    template: str | list[dict[str, str]] | None = config.get("chat_template")
+    if isinstance(template, list):
+        return next((named["template"] for named in template if named["name"] == "default"), None)
+    return template
