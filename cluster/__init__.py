@@ -1,0 +1,1 @@
+"""Ray actors and their controller. The only package that imports Ray."""
