@@ -1,0 +1,89 @@
+"""What each backend's library moves by itself, in 1 MiB blocks, with none of kvrelay's handoff."""
+
+import socket
+import time
+from typing import Any
+
+from kvrelay.common.network import listen
+from kvrelay.common.settings import LOOPBACK
+from kvrelay.engine.pool import HostPool
+from kvrelay.transfer import BackendContext
+from kvrelay.transfer.mooncake import MooncakeLibrary
+from kvrelay.transfer.nixl import NixlLibrary
+
+BLOCK = 1 << 20
+
+
+class Bare:
+    """One end. The libraries are set up as the backends set them up."""
+
+    def __init__(self, backend: str, context: BackendContext) -> None:
+        self._backend, self._memory = backend, context.memory
+        self._bytes = _bytes_of(context.memory)
+        self.endpoint: Any = None
+        if backend == "shm":
+            other = HostPool(self._memory.group, len(self._bytes) // self._memory.group.page_bytes)
+            other.tensor.fill_(1)
+            self._other = _bytes_of(other)
+        elif backend == "tcp":
+            self._listener = listen(LOOPBACK)
+            self.endpoint = self._listener.getsockname()
+        else:
+            self._library: Any = (MooncakeLibrary if backend == "mooncake" else NixlLibrary)(
+                context
+            )
+            self._library.register(self._memory.address)
+            self.endpoint = self._library.endpoint(), self._memory.address
+
+    def connect(self, endpoint: Any) -> None:
+        self._peer = endpoint
+        if self._backend == "tcp":
+            self._socket = socket.create_connection(endpoint)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        elif self._backend == "nixl":
+            self._name = self._library.agent.add_remote_agent(endpoint[0].partition(b" ")[2])
+
+    def accept(self) -> None:
+        if self._backend == "tcp":
+            self._socket, _ = self._listener.accept()
+
+    def receive(self, offsets: list[int]) -> None:
+        if self._backend == "tcp":
+            for at in offsets:
+                self._socket.recv_into(self._bytes[at : at + BLOCK], BLOCK, socket.MSG_WAITALL)
+            self._socket.sendall(b".")
+
+    def send(self, sources: list[int], destinations: list[int]) -> float:
+        """Seconds until the sender knows that all has landed."""
+        started_s = time.monotonic()
+        if self._backend == "shm":
+            for source, at in zip(sources, destinations, strict=True):
+                self._other[at : at + BLOCK] = self._bytes[source : source + BLOCK]
+        elif self._backend == "tcp":
+            for at in sources:
+                self._socket.sendall(self._bytes[at : at + BLOCK])
+            self._socket.recv(1)
+        else:
+            local = [self._memory.address + at for at in sources]
+            self._write(local, [self._peer[1] + at for at in destinations])
+        return time.monotonic() - started_s
+
+    def _write(self, local: list[int], remote: list[int]) -> None:
+        if self._backend == "mooncake":
+            write = self._library.engine.batch_transfer_sync_write
+            if write(self._peer[0].decode(), local, remote, [BLOCK] * len(local)):
+                raise OSError("Mooncake's write failed")
+            return
+        agent = self._library.agent
+        lists = [
+            agent.get_xfer_descs([(at, BLOCK, 0) for at in side], "DRAM")
+            for side in (local, remote)
+        ]
+        state = agent.transfer(handle := agent.initialize_xfer("WRITE", *lists, self._name))
+        while state == "PROC":
+            state = agent.check_xfer_state(handle)
+        agent.release_xfer_handle(handle)
+
+
+def _bytes_of(pool: Any) -> memoryview:
+    return memoryview(pool.tensor.numpy()).cast("B")

@@ -1,0 +1,82 @@
+"""What the benchmarks share: the model, servers to measure, and the report."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import torch
+
+from kvrelay.common.machine import usable_cores
+from kvrelay.common.network import listen
+from kvrelay.common.settings import LOOPBACK
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+KVRELAY = Path(sys.executable).with_name("kvrelay")
+_START_TIMEOUT_S = 300
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int
+    start_up_s: float
+
+
+@contextlib.contextmanager
+def running(command: list[object], ready_path: str) -> Iterator[Server]:
+    """Starts `command` with a `--port`, and yields once `ready_path` answers 200."""
+    with listen(LOOPBACK) as probe:
+        port = probe.getsockname()[1]
+    url, started_s = f"http://{LOOPBACK}:{port}", time.perf_counter()
+    arguments = [str(part) for part in (*command, "--port", port)]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(arguments, stdout=log, stderr=log) as process,
+        httpx.Client(trust_env=False) as client,
+    ):
+        try:
+            while not _answers(client, url + ready_path):
+                if process.poll() is not None or time.perf_counter() - started_s > _START_TIMEOUT_S:
+                    log.seek(0)
+                    sys.exit(f"{arguments[0]} did not start:\n{log.read()[-2000:]}")
+                time.sleep(0.1)
+            yield Server(url, process.pid, time.perf_counter() - started_s)
+        finally:
+            process.terminate()
+
+
+def _answers(client: httpx.Client, url: str) -> bool:
+    try:
+        return client.get(url).is_success
+    except httpx.TransportError:
+        return False
+
+
+def print_table(headings: list[str], rows: list[list[str]]) -> None:
+    cpu = torch.cpu.get_capabilities()
+    bf16 = "with" if cpu.get("avx512_bf16") else "without"
+    print(f"\n{cpu['cpu_name']}, {usable_cores()} cores, {bf16} AVX-512 BF16\n")
+    for cells in (headings, ["---"] * len(headings), *rows):
+        print(f"| {' | '.join(cells)} |")
+
+
+def print_ratios(
+    peer: str, ours: dict[str, float], theirs: dict[str, float], targets: dict[str, float]
+) -> None:
+    rows = [
+        [
+            name,
+            f"{ours[name]:.1f}",
+            f"{theirs[name]:.1f}",
+            f"{ours[name] / theirs[name]:.2f}x",
+            f"{target}x",
+        ]
+        for name, target in targets.items()
+    ]
+    print_table(["Tokens per second", "kvrelay", peer, "Ratio", "Target with AVX-512 BF16"], rows)

@@ -1,0 +1,52 @@
+"""The peer: a native build of llama.cpp, with the same weights as a bf16 GGUF."""
+
+import argparse
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+# Which is faster depends on the CPU and the workload, so the peer gets the better of the two.
+FLASH_ATTENTION = ("on", "off")
+
+
+@dataclass(frozen=True)
+class LlamaCpp:
+    programs: Path
+    gguf: Path
+
+    def command(self, program: str, flash: str, threads: int, *more: object) -> list[object]:
+        return [self.programs / program, "-m", self.gguf, "-fa", flash, "-t", threads, *more]
+
+    def prefill_rate(self, flash: str, num_tokens: int) -> float:
+        options = ["-p", num_tokens, "-n", 0, "-r", 1, "-o", "jsonl"]
+        return float(_last_json(self.command("llama-bench", flash, 1, *options))["avg_ts"])
+
+    def decode_rate(self, flash: str, batch: int, context: int, steps: int) -> float:
+        # -pps computes the context once and copies its KV to each sequence, which is not timed.
+        shape = ["-npp", context, "-ntg", steps, "-npl", batch, "-c", batch * (context + 256)]
+        options = [*shape, "-pps", "-tb", 1, "--output-format", "jsonl"]
+        return float(
+            _last_json(self.command("llama-batched-bench", flash, 1, *options))["speed_tg"]
+        )
+
+
+def _last_json(command: list[object]) -> Any:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=3600)
+    if done.returncode:
+        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return json.loads([line for line in done.stdout.splitlines() if line.startswith("{")][-1])
+
+
+def parse_arguments(description: str | None) -> tuple[LlamaCpp, int]:
+    """The peer, and the number of rounds."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--llama-bin", type=Path, required=True, help="llama.cpp's build/bin")
+    parser.add_argument("--gguf", type=Path, required=True, help="the model, converted to bf16")
+    parser.add_argument("--rounds", type=int, default=3, help="the median round is reported")
+    args = parser.parse_args()
+    for path in (args.llama_bin / "llama-server", args.gguf):
+        if not path.is_file():
+            parser.error(f"{path} is missing. docs/performance.md says how to make it.")
+    return LlamaCpp(args.llama_bin, args.gguf), args.rounds
