@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvrelay.cache.events import KVCacheEvent, KVCacheEventRecorder
+from kvrelay.cache.events import BlockStored, KVCacheEvent, KVCacheEventRecorder
 
 
 @dataclass(eq=False)
@@ -46,6 +46,10 @@ class BasePrefixCache(ABC):
     def take_events(self) -> list[KVCacheEvent]:
         """The changes since the last call. Replaying all of them gives the cache's contents."""
         return self.recorder.take()
+
+    def contents(self) -> list[BlockStored]:
+        """Every page, as events without token ids or parents. Only a published cache needs it."""
+        raise NotImplementedError
 
     @abstractmethod
     def cached_length(self, tokens: Sequence[int], cache_salt: str | None) -> int:

@@ -1,7 +1,7 @@
 """KV events, and the recorder that turns a cache's changes into them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
@@ -31,6 +31,8 @@ class BlockStored:
 class BlockRemoved:
     block_hashes: list[int]
     medium: Medium = Medium.GPU
+    # By hash. They are not published, but the format `dynamo` derives its ids from them.
+    salts: dict[int, str] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass
@@ -80,7 +82,9 @@ class KVCacheEventRecorder:
 
     def record_remove(self, node: RecordedNode, medium: Medium = Medium.GPU) -> None:
         if self.enabled and node.digests:
-            self.enqueue(BlockRemoved([block_hash(digest) for digest in node.digests], medium))
+            hashes = [block_hash(digest) for digest in node.digests]
+            salts = dict.fromkeys(hashes, node.cache_salt) if node.cache_salt else {}
+            self.enqueue(BlockRemoved(hashes, medium, salts))
 
     def record_all_cleared(self) -> None:
         self.enqueue(AllBlocksCleared())
@@ -92,6 +96,7 @@ class KVCacheEventRecorder:
         match self._events[-1] if self._events else None, event:
             case BlockRemoved() as last, BlockRemoved() as new if last.medium == new.medium:
                 last.block_hashes += new.block_hashes
+                last.salts |= new.salts
             case BlockStored() as last, BlockStored() as new if _continues(last, new):
                 last.block_hashes += new.block_hashes
                 last.token_ids += new.token_ids

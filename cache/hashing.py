@@ -31,6 +31,16 @@ def block_hash(digest: bytes) -> int:
     return int.from_bytes(digest[:8], "big", signed=True)
 
 
+def published_ids(hashes: list[int], cache_salt: str | None, id_format: str) -> list[int]:
+    """The format `dynamo` hashes the ids of salted pages once more."""
+    if id_format != "dynamo" or not cache_salt:
+        return hashes
+    salt = cache_salt.encode()
+    namespace = b"sglang-kv-event-namespace-v1\0\1" + struct.pack("<Q", len(salt)) + salt
+    seed = hashlib.sha256(namespace).digest()
+    return [block_hash(hashlib.sha256(seed + struct.pack(">q", each)).digest()) for each in hashes]
+
+
 def _encode(page: Sequence[Any]) -> bytes:
     ids = list(chain.from_iterable(page)) if isinstance(page[0], tuple) else page
     try:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from kvrelay.cache.allocator import PageAllocator
 from kvrelay.cache.base import BasePrefixCache, PageCounts, PageTable
-from kvrelay.cache.events import KVCacheEventRecorder
-from kvrelay.cache.hashing import page_digests, root_digest
+from kvrelay.cache.events import BlockStored, KVCacheEventRecorder, Medium
+from kvrelay.cache.hashing import block_hash, page_digests, root_digest
 
 # A child's salt and the tokens of its first page.
 Edge = tuple[str | None, tuple[int, ...]]
@@ -45,6 +45,18 @@ class RadixCache(BasePrefixCache):
         self._num_held = 0
         self._num_quarantined = 0
         recorder.record_all_cleared()
+
+    def contents(self) -> list[BlockStored]:
+        by_salt: dict[str | None, list[int]] = {}
+        nodes = list(self.root.children.values())
+        while nodes:
+            node = nodes.pop()
+            nodes += node.children.values()
+            by_salt.setdefault(node.cache_salt, []).extend(map(block_hash, node.digests))
+        return [
+            BlockStored(hashes, None, [], self.page_size, Medium.GPU, salt)
+            for salt, hashes in by_salt.items()
+        ]
 
     def cached_length(self, tokens: Sequence[int], cache_salt: str | None) -> int:
         matches = self._matches(self.root, tuple(tokens), cache_salt or None)

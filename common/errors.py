@@ -17,12 +17,20 @@ class InvalidRequestError(KvrelayError):
         self.param = param
 
 
+class NotFoundError(InvalidRequestError):
+    """The request names something that does not exist."""
+
+
 class OverloadedError(KvrelayError):
     """A queue is full. The same request may succeed later."""
 
 
 class UnavailableError(KvrelayError):
     """A worker that the request needs is gone, or cannot take it."""
+
+
+class HandedBackError(UnavailableError):
+    """A worker that is alive and well wants the request to go elsewhere."""
 
 
 class KVTransferError(KvrelayError):

@@ -32,7 +32,7 @@ def flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:
     return convert
 
 
-def add_flags(parser: argparse.ArgumentParser, *groups: type, role: str | None = None) -> None:
+def add_flags(parser: argparse._ActionsContainer, *groups: type, role: str | None = None) -> None:
     """Adds each group's fields. With a `role`, adds their unlisted `--ROLE-` forms instead."""
     prefix = f"{role}_" if role else ""
     for group in groups:
@@ -45,7 +45,7 @@ def add_flags(parser: argparse.ArgumentParser, *groups: type, role: str | None =
                 options = {"type": flag_type(parse), "metavar": "X"}
                 text += "" if field.default is None else f" (default: {field.default})"
             parser.add_argument(
-                "--" + (prefix + field.name).removesuffix("_s").replace("_", "-"),
+                _flag(prefix + field.name),
                 dest=prefix + field.name,
                 help=argparse.SUPPRESS if role else text,
                 **options,
@@ -65,3 +65,18 @@ def read_flags(args: argparse.Namespace, group: type[T], role: str | None = None
             if name in given:
                 values[field.name] = given[name]
     return group(**values)
+
+
+def write_flags(args: argparse.Namespace, *groups: type) -> list[str]:
+    """Those of the groups' flags that were given, roles' own included, for another command."""
+    names = [field.name for group in groups for field in dataclasses.fields(group)]
+    given = {
+        name: value
+        for name, value in vars(args).items()
+        if value is not None and (name in names or name.partition("_")[2] in names)
+    }
+    return [_flag(name) + ("" if value is True else f"={value}") for name, value in given.items()]
+
+
+def _flag(name: str) -> str:
+    return "--" + name.removesuffix("_s").replace("_", "-")

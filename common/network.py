@@ -33,4 +33,4 @@ def listen(host: str, port: int = 0) -> socket.socket:
 
 
 def is_loopback(ip: str) -> bool:
-    return ipaddress.ip_address(ip).is_loopback
+    return ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback

@@ -3,6 +3,7 @@
 import grpc
 
 from kvrelay.common.errors import (
+    HandedBackError,
     InvalidRequestError,
     KvrelayError,
     KVTransferError,
@@ -14,7 +15,9 @@ _STATUS: dict[type[KvrelayError], grpc.StatusCode] = {
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     KVTransferError: grpc.StatusCode.ABORTED,
+    HandedBackError: grpc.StatusCode.FAILED_PRECONDITION,
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    KvrelayError: grpc.StatusCode.DATA_LOSS,  # gRPC itself uses INTERNAL for broken connections.
 }
 
 # A call may rightly be silent for long. Pings end the calls of a peer that has stopped.
@@ -39,7 +42,7 @@ CHANNEL_OPTIONS = [
 
 
 def status_of(error: KvrelayError) -> grpc.StatusCode:
-    return _STATUS.get(type(error), grpc.StatusCode.INTERNAL)
+    return _STATUS.get(type(error), _STATUS[KvrelayError])
 
 
 def error_of(failure: grpc.aio.AioRpcError, worker_id: str) -> KvrelayError:

@@ -5,7 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvrelay.common.events_config import EventsConfig
+
 LOOPBACK = "127.0.0.1"
+POLICY_NAMES = ("kv_aware", "round_robin", "random", "power_of_two")
 
 
 def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Any:
@@ -112,6 +115,9 @@ class WorkerSettings:
     transfer_timeout_s: float = setting(
         30.0, number(float, 1), "seconds that the bytes of one chunk may take to move"
     )
+    kv_events_config: EventsConfig | None = setting(  # noqa: RUF009
+        None, EventsConfig.parse, "SGLang's JSON for the KV event stream (default: on free ports)"
+    )
     enable_fault_injection: bool = switch("let callers arm fault points; never in production")
 
 
@@ -132,7 +138,24 @@ class HttpSettings(ListenSettings):
 @dataclass(frozen=True)
 class RouterSettings:
     served_model_name: str | None = setting(None, str, "the model's name in the API")
-    policy: str = setting("round_robin", one_of("round_robin"), "how workers are picked")
+    policy: str = setting("kv_aware", one_of(*POLICY_NAMES), ", ".join(POLICY_NAMES))
+    max_concurrent_requests: int = setting(4096, COUNT, "requests in the router; past this, 429")
+    hang_timeout_s: float = setting(
+        3.0, number(float, 0.5), "seconds of silence, or of a stuck step, that make a worker hung"
+    )
+    failover_timeout_s: float = setting(
+        60.0, number(float, 0), "seconds that a request waits for a decode worker to come back"
+    )
+    admin_key: str | None = setting(
+        None, str, "key of the admin routes (default: $KVRELAY_ADMIN_KEY, or loopback only)"
+    )
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    multi_node: bool = switch(
+        "also use Ray's nodes on other hosts; workers then listen on their nodes' addresses"
+    )
 
 
 @dataclass(frozen=True)

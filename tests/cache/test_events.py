@@ -1,5 +1,4 @@
 from itertools import pairwise
-from types import SimpleNamespace
 
 import pytest
 
@@ -11,19 +10,10 @@ from kvrelay.cache.events import (
     KVCacheEventRecorder,
     Medium,
 )
-from kvrelay.cache.hashing import page_digests, root_digest
 from kvrelay.cache.radix import RadixCache
+from tests.support.nodes import node
 
 FIRST, SECOND, THIRD = -3488128144981237669, 5674439469042975057, -1307369107475853156
-ROOT = SimpleNamespace(parent=None, digests=[b"a root's digest is never published"])
-
-
-def node(key, parent=ROOT, salt=None):
-    """No tree of ours: the recorder must need nothing but these four attributes."""
-    previous = root_digest(salt) if parent is ROOT else parent.digests[-1]
-    key = list(key)
-    digests = page_digests(key, 4, previous)
-    return SimpleNamespace(parent=parent, key=key, digests=digests, cache_salt=salt)
 
 
 @pytest.fixture

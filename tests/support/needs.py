@@ -2,6 +2,7 @@
 
 import importlib.util
 import shutil
+import subprocess
 
 import pytest
 
@@ -18,3 +19,10 @@ def need_module(name, extra):
 
 def need_compiler():
     need_program("c++", "install a C++ compiler (Debian: apt-get install g++)")
+
+
+def need_namespaces():
+    need_program("unshare", "on Linux, install util-linux")
+    need_program("ip", "on Linux, install iproute2")
+    if subprocess.run(["unshare", "-rnm", "true"], capture_output=True).returncode:
+        pytest.skip("needs a network namespace: allow unprivileged user namespaces, or be root")

@@ -25,12 +25,12 @@ BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
 
 
-def wait_for(condition, what, timeout_s=120):
+def wait_for(condition, what, timeout_s=120, interval_s=0.02):
     """Returns the first true result. The deadline only ends a test that would hang."""
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(interval_s)
     return result
 
 
@@ -55,6 +55,20 @@ def only_error(result):
     assert "Traceback" not in result.stderr, result.stderr
     [line] = [line for line in result.stderr.splitlines() if ": error: " in line]
     return line
+
+
+def chunks_of(lines):
+    return [json.loads(line[6:]) for line in lines if "{" in line]
+
+
+def tokens_of(lines):
+    choices = [choice for chunk in chunks_of(lines) for choice in chunk["choices"]]
+    return [token for choice in choices for token in choice["token_ids"]]
+
+
+def patched(module, patch):
+    """The command of one of our programs, with `patch` run first."""
+    return [sys.executable, "-P", "-c", f"{patch}\nfrom kvrelay.{module} import main\nmain()"]
 
 
 def is_running(process):
@@ -122,12 +136,13 @@ class Api:
         wait_for(lambda: self.http.get("/ready").status_code == 200, "/ready")
         return self
 
-    def post(self, prompt, max_tokens=8, **fields):
-        return self.http.post("/v1/completions", json=self.body(prompt, max_tokens, **fields))
+    def post(self, prompt, max_tokens=8, *, headers=None, **fields):
+        body = self.body(prompt, max_tokens, **fields)
+        return self.http.post("/v1/completions", json=body, headers=headers)
 
-    def stream(self, prompt, max_tokens, **fields):
+    def stream(self, prompt, max_tokens, *, headers=None, **fields):
         body = self.body(prompt, max_tokens, stream=True, **fields)
-        return self.http.stream("POST", "/v1/completions", json=body)
+        return self.http.stream("POST", "/v1/completions", json=body, headers=headers)
 
     @staticmethod
     def body(prompt, max_tokens, **fields):
@@ -157,16 +172,42 @@ class Api:
     def total(self, worker, name):
         return self.workers()[worker]["totals"][name]
 
+    def failovers(self):
+        return self.http.get("/cluster").json()["router"]["totals"]["failovers"]
+
+    def wait_for_state(self, worker, state):
+        wait_for(lambda: self.workers()[worker]["state"] == state, f"{worker} to be {state}")
+
+    def overlaps(self, prompt, **fields):
+        rows = self.http.post("/explain", json={"prompt": prompt, **fields}).json()["workers"]
+        return {row["id"]: row["overlap_tokens"]["device"] for row in rows}
+
+    def arm(self, worker, point, action, **fields):
+        body = {"point": point, "action": action, "lifetime_s": 600, **fields}
+        self.http.post(f"/workers/{worker}/faults", json=body).raise_for_status()
+
+    def pace(self, worker, step_s):
+        """Makes a tiny model's streams last."""
+        self.arm(worker, "step", "delay", times=1 << 30, delay_s=step_s)
+
+    def clear_faults(self, *workers):
+        for worker in workers:
+            self.http.delete(f"/workers/{worker}/faults").raise_for_status()
+
     def flush(self):
         self.assert_clean()
         self.http.post("/flush_cache").raise_for_status()
 
     def assert_clean(self):
-        """Invariant 10, on every worker that is up."""
+        """Invariant 10 on every worker that is up, and no load in the router."""
 
         def idle():
-            workers = [w for w in self.workers().values() if w["state"] == "ready"]
-            left = 0
+            cluster = self.http.get("/cluster").json()
+            workers = [w for w in cluster["workers"] if w["state"] == "ready"]
+            left = cluster["router"]["requests"]
+            for worker in cluster["workers"]:
+                left += abs(worker["load"]["requests"]) + abs(worker["load"]["tokens"])
+                left += worker["index"]["expected_pages"]
             for worker in workers:
                 pages = worker["pages"]
                 lent = pages["held"] + pages["quarantined"]
@@ -191,12 +232,12 @@ class Cluster(contextlib.ExitStack):
         folder = (model or self.model).folder
         return self.enter_context(Program(*command, folder, *arguments, env=env))
 
-    def route(self, prefills, decodes, **settings):
-        arguments = flags(port=0, drain_timeout=1, **settings)
+    def route(self, prefills, decodes, *, command=None, **settings):
+        arguments = flags(**{"port": 0, "drain_timeout": 1, **settings})
         for role, workers in (("--prefill", prefills), ("--decode", decodes)):
             arguments += [x for worker in workers for x in (role, worker.address)]
         self.router = self.enter_context(
-            Program(BIN / "kvrelay-router", self.model.folder, *arguments)
+            Program(*(command or [BIN / "kvrelay-router"]), self.model.folder, *arguments)
         )
         api = Api(self.router.address)
         self.callback(api.http.close)

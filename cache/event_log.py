@@ -1,0 +1,54 @@
+"""A worker's numbered batches of events: the newest are kept, for those who missed them."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from itertools import islice
+
+from kvrelay.cache.events import AllBlocksCleared, BlockStored, KVCacheEvent
+from kvrelay.cache.wire import encode_batch, in_format
+
+Numbered = tuple[int, bytes]  # A batch's sequence number and payload.
+
+_MAX_KEPT_BYTES = 32 << 20
+
+
+class EventLog:
+    """`since` is for any thread, and the rest for the cache's."""
+
+    def __init__(self, max_batches: int, id_format: str = "default") -> None:
+        self.next_sequence = 0
+        self._max_batches = max_batches
+        self._id_format = id_format
+        self._kept: deque[Numbered] = deque()
+        self._kept_bytes = 0
+        self._lock = threading.Lock()
+
+    def append(self, events: Sequence[KVCacheEvent]) -> Numbered:
+        batch = self.next_sequence, self._encode(events)
+        with self._lock:
+            self._kept.append(batch)
+            self._kept_bytes += len(batch[1])
+            self.next_sequence += 1
+            while len(self._kept) > self._max_batches or self._kept_bytes > _MAX_KEPT_BYTES:
+                self._kept_bytes -= len(self._kept.popleft()[1])
+        return batch
+
+    def since(self, sequence: int) -> list[Numbered]:
+        """Those that are still kept, from `sequence` on."""
+        with self._lock:
+            count = max(self.next_sequence - sequence, 0)
+            return list(islice(reversed(self._kept), count))[::-1]
+
+    def forget(self) -> None:
+        with self._lock:
+            self._kept.clear()
+            self._kept_bytes = 0
+
+    def snapshot(self, contents: Sequence[BlockStored]) -> Numbered:
+        """One batch that stands for all before its number. Append the cache's events first."""
+        return self.next_sequence, self._encode([AllBlocksCleared(), *contents])
+
+    def _encode(self, events: Sequence[KVCacheEvent]) -> bytes:
+        return encode_batch(time.time(), in_format(events, self._id_format))

@@ -1,0 +1,75 @@
+"""Publishes a cache's events over ZMQ, and replays them, with SGLang's frames."""
+
+import contextlib
+import threading
+
+import zmq
+
+from kvrelay.cache.base import BasePrefixCache
+from kvrelay.cache.event_log import EventLog
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.events_config import EventsConfig
+from kvrelay.common.faults import Faults
+from kvrelay.common.network import join_address
+
+END_OF_REPLAY = b"\xff" * 8
+_MAX_REQUEST_BYTES = 4096
+
+
+class Publisher:
+    """For the cache's thread. A thread of its own answers replays, even during a long step."""
+
+    def __init__(self, config: EventsConfig, host: str, faults: Faults) -> None:
+        """`host` serves for an endpoint that `config` leaves out."""
+        self.log = EventLog(config.buffer_steps, config.format)
+        self._topic = config.topic.encode()
+        self._faults = faults
+        self._context = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._context.setsockopt(zmq.MAXMSGSIZE, _MAX_REQUEST_BYTES)
+        try:
+            self._live, self.live_at = self._bind(zmq.PUB, config.endpoint or (host, 0), config.hwm)
+            # A reader that stalls holds one replay at most. It misses the rest, and the end marker.
+            replays, self.replay_at = self._bind(
+                zmq.ROUTER, config.replay_endpoint or (host, 0), 2 * config.buffer_steps + 2
+            )
+        except ConfigError:
+            self._context.destroy()
+            raise
+        threading.Thread(target=self._replay, args=[replays], name="kv-replay", daemon=True).start()
+
+    def publish(self, cache: BasePrefixCache) -> None:
+        if not (events := cache.take_events()):
+            return
+        sequence, payload = self.log.append(events)
+        if not (fault := self._faults.fire("events")):
+            self._live.send_multipart([self._topic, sequence.to_bytes(8), payload])
+        elif fault.action == "forget":
+            self.log.forget()
+
+    def close(self) -> None:
+        self._live.close()
+        self._context.term()
+
+    def _bind(
+        self, kind: int, at: tuple[str, int], max_queued: int
+    ) -> tuple[zmq.Socket[bytes], tuple[str, int]]:
+        socket: zmq.Socket[bytes] = self._context.socket(kind)
+        socket.setsockopt(zmq.IPV6, ":" in at[0])
+        socket.setsockopt(zmq.SNDHWM, max_queued)
+        try:
+            socket.bind(f"tcp://{join_address(*at)}")
+        except zmq.ZMQError as error:
+            socket.close()
+            raise ConfigError(f"--kv-events-config: cannot listen: {error}") from error
+        return socket, (at[0], int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]))
+
+    def _replay(self, socket: zmq.Socket[bytes]) -> None:
+        with socket, contextlib.suppress(zmq.ContextTerminated):
+            while True:
+                match socket.recv_multipart():
+                    case [reader, b"", start] if len(start) == 8:
+                        for sequence, payload in self.log.since(int.from_bytes(start)):
+                            frames = [reader, b"", self._topic, sequence.to_bytes(8), payload]
+                            socket.send_multipart(frames)
+                        socket.send_multipart([reader, b"", b"", END_OF_REPLAY, b""])
