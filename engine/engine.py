@@ -1,9 +1,10 @@
 """A scheduler and a runner, stepped together."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvrelay.cache.layout import PageMemory
+from kvrelay.common.pulse import Pulse
 from kvrelay.engine.batch import Batch
 from kvrelay.engine.runner import Runner
 from kvrelay.engine.scheduler import Scheduler
@@ -28,6 +29,7 @@ class Engine:
     runner: Runner
     memory: PageMemory
     info: EngineInfo
+    pulse: Pulse = field(default_factory=Pulse)  # The runner beats it as it goes.
 
     def run_batch(self, reclaim: Callable[[], bool] = lambda: False) -> Batch:
         """Runs one batch of the started requests. It is empty if none of them can run."""

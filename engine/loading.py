@@ -13,6 +13,7 @@ from kvrelay.common.checkpoint import fetch_weights
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.machine import available_memory_bytes, usable_cores
 from kvrelay.common.model_config import ModelSource
+from kvrelay.common.pulse import Pulse
 from kvrelay.common.settings import ALONE, EngineSettings, Neighbours
 from kvrelay.engine.batch import Entry, Kind
 from kvrelay.engine.engine import Engine, EngineInfo
@@ -39,6 +40,7 @@ def load_engine(
     *,
     prefill_only: bool = False,
     shared_pool: bool = False,
+    record_events: bool = False,
 ) -> Engine:
     """A `prefill_only` engine loads no output head. A `shared_pool` can be mapped again."""
     device = choose_device(settings.device)
@@ -64,7 +66,7 @@ def load_engine(
         pool = HostPool(group, num_pages, shared=shared_pool)
     else:
         pool = DevicePool(group, num_pages, device)
-    recorder = KVCacheEventRecorder(enabled=False, page_size=group.page_size)
+    recorder = KVCacheEventRecorder(enabled=record_events, page_size=group.page_size)
     cache = RadixCache(PageAllocator(num_pages), group.page_size, recorder)
     chunk_size = settings.chunked_prefill_size or _CHUNK_TOKENS[device.type]
     logger.info(
@@ -83,9 +85,10 @@ def load_engine(
         kernels=kernels.name,
     )
     scheduler = Scheduler(cache, chunk_size, settings.max_running_requests)
-    runner = TorchRunner(model, kernels, pool)
+    pulse = Pulse()
+    runner = TorchRunner(model, kernels, pool, pulse)
     _warm_up(runner)
-    return Engine(scheduler, runner, pool, info)
+    return Engine(scheduler, runner, pool, info, pulse)
 
 
 def _warm_up(runner: TorchRunner) -> None:

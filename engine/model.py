@@ -1,6 +1,7 @@
 """The decoder that Llama, Mistral, Qwen2 and Qwen3 share."""
 
 import logging
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -107,12 +108,19 @@ class Transformer:
             "full", config.num_layers, config.num_kv_heads, config.head_dim, page_size, dtype
         )
 
-    def forward(self, token_ids: Tensor, attention: Attention, rows: list[int]) -> Tensor | None:
+    def forward(
+        self,
+        token_ids: Tensor,
+        attention: Attention,
+        rows: list[int],
+        after_layer: Callable[[], object],
+    ) -> Tensor | None:
         """Stores the KV of every token. Returns the logits of `rows`, if there are any."""
         x = self._embedding.rows(token_ids)
         *layers, last = self._layers
         for layer in layers:
             x = layer.finish(x, layer.store_kv(x, attention), attention)
+            after_layer()
         qkv = last.store_kv(x, attention)
         if not rows:
             return None  # Only logits need the rest of the last layer.

@@ -19,6 +19,9 @@ class Generation:
     seed: int = 0
     choice_index: int = 0
     stop_token_ids: frozenset[int] = frozenset()
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
 
 
 class Phase(Enum):

@@ -112,9 +112,21 @@ class Scheduler:
         return pages_for(num_tokens, self.cache.page_size)
 
     def _has_turn(self, request: Request) -> bool:
-        # A prompt that started before its first chunk would miss what those ahead of it cache.
-        return len(self.started) < self._max_running and (
-            request.remote_prefill or self.prefill_backlog() < self.chunk_size
+        if len(self.started) >= self._max_running:
+            return False
+        # A prompt that started too early would miss what those ahead of it are about to cache.
+        return request.remote_prefill or (
+            self.prefill_backlog() < self.chunk_size
+            and not any(self._will_cache(r, request) for r in self._in_phase(Phase.PREFILLING))
+        )
+
+    def _will_cache(self, ahead: Request, request: Request) -> bool:
+        """Whether the next page that `ahead` completes is one of `request`'s too."""
+        stop = (ahead.table.num_shared + 1) * self.cache.page_size
+        return (
+            stop <= min(ahead.prefill_length, request.prefill_length)
+            and ahead.cache_salt == request.cache_salt
+            and ahead.tokens[:stop] == request.tokens[:stop]
         )
 
     def _reserve(self, request: Request) -> bool:

@@ -37,8 +37,9 @@ def test_streams_go_on_while_a_long_prompt_is_prefilled():
     assert history(engine)[1:3] == [[(Kind.DECODE, 1), (Kind.PREFILL, 8)]] * 2
 
 
-def test_a_burst_computes_its_shared_prefix_once():
-    engine = toy_engine(chunk=8)
+@pytest.mark.parametrize("chunk", [8, 12, 64])
+def test_a_burst_computes_its_shared_prefix_once(chunk):
+    engine = toy_engine(chunk=chunk)
     generate(engine, [[*range(32), 100 + i] for i in range(4)], 1)
     assert engine.scheduler.totals.prefill_tokens == 32
 

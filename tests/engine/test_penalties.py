@@ -1,0 +1,32 @@
+import pytest
+import torch
+from transformers import RepetitionPenaltyLogitsProcessor
+
+from kvrelay.engine.penalties import penalize
+from kvrelay.engine.request import Generation, Request
+
+PROMPT, OUTPUT = [1, 2, 2, 9], [2, 3, 3, 3]
+LOGITS = torch.linspace(-2, 2, 10).repeat(2, 1)
+
+
+def penalized(device="cpu", **penalties):
+    hows = Generation(9, **penalties), Generation(9)
+    requests = [Request("r", PROMPT + OUTPUT, len(PROMPT), how) for how in hows]
+    row, neighbour = penalize(LOGITS.to(device, copy=True), requests).cpu()
+    assert torch.equal(neighbour, LOGITS[1])
+    return row
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def test_repetition_equals_transformers(device):
+    expected = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([PROMPT + OUTPUT]), LOGITS[:1])
+    torch.testing.assert_close(penalized(device, repetition_penalty=1.5), expected[0])
+
+
+def test_frequency_and_presence_count_only_the_output(device):
+    change = penalized(device, frequency_penalty=0.5, presence_penalty=-0.25) - LOGITS[0]
+    torch.testing.assert_close(change, torch.tensor([0, 0, -0.25, -1.25, 0, 0, 0, 0, 0, 0]))
