@@ -47,7 +47,7 @@ class End:
         allocator.free(random.sample(allocator.allocate(POOL_PAGES), POOL_PAGES))
         self.checksums, self.checking = memory.checksums, False
         memory.checksums = lambda pages: self.checksums(pages) if self.checking else b""
-        self.loop = Loop()
+        self.loop = Loop(engine.pulse)
         context = BackendContext(role, memory, LOOPBACK, LOOPBACK, settings, self.loop.wake)
         self.handoffs = Station(plan, context, ("", "", ""), self.loop.call).handoffs
         self.role = (PrefillRole if role == "prefill" else DecodeRole)(

@@ -39,7 +39,8 @@ class DecodeRole:
         else:
             self._scheduler.add(request)
         self._requests[call], self._calls[request] = request, call
-        call.report(Update(awaits_handoff=request.remote_prefill))
+        budget = len(request.output_ids) + request.num_tokens_left
+        call.report(Update(awaits_handoff=request.remote_prefill, budget=budget))
 
     def cancel(self, call: Call) -> None:
         if request := self._requests.pop(call, None):

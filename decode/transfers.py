@@ -27,7 +27,8 @@ class TransferQueue:
         return job.handoff if job.HasField("handoff") else None
 
     def open(self, request: Request, handoff: Handoff) -> None:
-        self._receivers[request] = self._handoffs.open_receiver(handoff.room, handoff.peer)
+        receiver = self._handoffs.open_receiver(handoff.room, handoff.peer, request.id)
+        self._receivers[request] = receiver
         self._uninvited.add(request)
         request.remote_prefill = True
 

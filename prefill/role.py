@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.settings import WorkerSettings
+from kvrelay.engine.batch import Batch
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.request import Request
 from kvrelay.proto.worker_pb2 import Update
@@ -39,7 +40,9 @@ class PrefillRole:
         request, handoff = prefill_request(call.job, self._engine), call.job.handoff
         if not call.job.HasField("handoff"):
             raise InvalidRequestError("a prefill worker needs a decode worker to hand KV to")
-        sender = self._handoffs.open_sender(handoff.room, handoff.peer, request.prefill_length)
+        sender = self._handoffs.open_sender(
+            handoff.room, handoff.peer, request.prefill_length, request.id
+        )
         self._sends[call] = Send(request, sender)
         call.report(Update())
 
@@ -55,6 +58,7 @@ class PrefillRole:
             self._send_computed()  # What the cache had need not wait for the first chunk.
         if batch := self._engine.run_batch():
             self._send_computed()
+            self._report_progress(batch)
         return bool(started or batch)
 
     def _poll_rooms(self) -> None:
@@ -82,6 +86,12 @@ class PrefillRole:
                 send.sender.invite()
             if not send.scheduled:
                 unanswered[decode] += send.request.prefill_length
+
+    def _report_progress(self, batch: Batch) -> None:
+        computed = {entry.request for entry in batch}
+        for call, send in self._sends.items():
+            if (request := send.request) in computed:
+                call.report(Update(tokens_to_go=request.prefill_length - request.num_computed))
 
     def _send_computed(self) -> None:
         for send in self._sends.values():

@@ -30,10 +30,15 @@ class Job(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     HANDOFF_FIELD_NUMBER: _builtins.int
+    ROUTER_FIELD_NUMBER: _builtins.int
+    LOAD_TOKENS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     incarnation: _builtins.str
     """Of the worker that the router means."""
     cache_salt: _builtins.str
+    router: _builtins.str
+    """So that other routers can learn what this one has put on the worker."""
+    load_tokens: _builtins.int
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -58,10 +63,12 @@ class Job(_message.Message):
         cache_salt: _builtins.str = ...,
         generation: Global___Generation | None = ...,
         handoff: Global___Handoff | None = ...,
+        router: _builtins.str = ...,
+        load_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "handoff", b"handoff"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "generation", b"generation", "handoff", b"handoff", "incarnation", b"incarnation", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "generation", b"generation", "handoff", b"handoff", "incarnation", b"incarnation", "load_tokens", b"load_tokens", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "router", b"router"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -78,6 +85,10 @@ class Generation(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     CHOICE_INDEX_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    EARLIER_BUDGET_FIELD_NUMBER: _builtins.int
     max_new_tokens: _builtins.int
     """Unset: as many as fit."""
     temperature: _builtins.float
@@ -86,6 +97,12 @@ class Generation(_message.Message):
     top_p: _builtins.float
     seed: _builtins.int
     choice_index: _builtins.int
+    frequency_penalty: _builtins.float
+    presence_penalty: _builtins.float
+    repetition_penalty: _builtins.float
+    """0 is none, as 1 is."""
+    earlier_budget: _builtins.int
+    """Without max_new_tokens: what fitted on an earlier worker."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -98,10 +115,14 @@ class Generation(_message.Message):
         seed: _builtins.int = ...,
         choice_index: _builtins.int = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        frequency_penalty: _builtins.float = ...,
+        presence_penalty: _builtins.float = ...,
+        repetition_penalty: _builtins.float = ...,
+        earlier_budget: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens", "max_new_tokens", b"max_new_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens", "choice_index", b"choice_index", "max_new_tokens", b"max_new_tokens", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens", "choice_index", b"choice_index", "earlier_budget", b"earlier_budget", "frequency_penalty", b"frequency_penalty", "max_new_tokens", b"max_new_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_new_tokens: _TypeAlias = _typing.Literal["max_new_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_new_tokens: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens"]  # noqa: Y015
@@ -140,9 +161,18 @@ class Update(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
+    TOKENS_TO_GO_FIELD_NUMBER: _builtins.int
+    NEXT_EVENT_FIELD_NUMBER: _builtins.int
     awaits_handoff: _builtins.bool
     finish_reason: _builtins.str
     cached_tokens: _builtins.int
+    budget: _builtins.int
+    """In decode's first update: the most tokens that it will make."""
+    tokens_to_go: _builtins.int
+    """From prefill, after each chunk."""
+    next_event: _builtins.int
+    """The batches of KV events before this one tell of the job so far."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -152,10 +182,13 @@ class Update(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         finish_reason: _builtins.str = ...,
         cached_tokens: _builtins.int = ...,
+        budget: _builtins.int = ...,
+        tokens_to_go: _builtins.int = ...,
+        next_event: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_handoff", b"awaits_handoff", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_handoff", b"awaits_handoff", "budget", b"budget", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "next_event", b"next_event", "token_ids", b"token_ids", "tokens_to_go", b"tokens_to_go"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -165,12 +198,16 @@ Global___Update: _TypeAlias = Update  # noqa: Y015
 class StateRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    ROUTER_FIELD_NUMBER: _builtins.int
+    router: _builtins.str
     def __init__(
         self,
+        *,
+        router: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["router", b"router"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -214,6 +251,13 @@ class State(_message.Message):
     WARNING_FIELD_NUMBER: _builtins.int
     FAULTS_FIRED_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    EVENTS_FIELD_NUMBER: _builtins.int
+    NEXT_EVENT_FIELD_NUMBER: _builtins.int
+    OTHER_LOAD_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    OVERDUE_S_FIELD_NUMBER: _builtins.int
+    RSS_BYTES_FIELD_NUMBER: _builtins.int
+    ALARM_PORT_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     version: _builtins.str
     kernels: _builtins.str
@@ -224,6 +268,15 @@ class State(_message.Message):
     warning: _builtins.str
     """For every client of this worker."""
     device: _builtins.str
+    next_event: _builtins.int
+    other_load_tokens: _builtins.int
+    """From routers other than the one that asks."""
+    draining: _builtins.bool
+    overdue_s: _builtins.float
+    """How long its loop has been late with a sign of progress."""
+    rss_bytes: _builtins.int
+    alarm_port: _builtins.int
+    """If faults are enabled: a connection to it ends an injected pause."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -235,6 +288,10 @@ class State(_message.Message):
     @_builtins.property
     def faults_fired(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By "POINT:ACTION"."""
+
+    @_builtins.property
+    def events(self) -> Global___EventStream:
+        """Unset if it publishes none."""
 
     def __init__(
         self,
@@ -253,14 +310,184 @@ class State(_message.Message):
         warning: _builtins.str = ...,
         faults_fired: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         device: _builtins.str = ...,
+        events: Global___EventStream | None = ...,
+        next_event: _builtins.int = ...,
+        other_load_tokens: _builtins.int = ...,
+        draining: _builtins.bool = ...,
+        overdue_s: _builtins.float = ...,
+        rss_bytes: _builtins.int = ...,
+        alarm_port: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages", "peer", b"peer", "totals", b"totals"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "pages", b"pages", "peer", b"peer", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "faults_fired", b"faults_fired", "kernels", b"kernels", "last_error", b"last_error", "pages", b"pages", "peer", b"peer", "pids", b"pids", "role", b"role", "rooms", b"rooms", "running", b"running", "totals", b"totals", "version", b"version", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alarm_port", b"alarm_port", "device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "kernels", b"kernels", "last_error", b"last_error", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "overdue_s", b"overdue_s", "pages", b"pages", "peer", b"peer", "pids", b"pids", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "version", b"version", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___State: _TypeAlias = State  # noqa: Y015
+
+@_typing.final
+class EventStream(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    REPLAY_ADDRESS_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    replay_address: _builtins.str
+    format: _builtins.str
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        replay_address: _builtins.str = ...,
+        format: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "format", b"format", "replay_address", b"replay_address"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EventStream: _TypeAlias = EventStream  # noqa: Y015
+
+@_typing.final
+class SnapshotRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    incarnation: _builtins.str
+    def __init__(
+        self,
+        *,
+        incarnation: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["incarnation", b"incarnation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SnapshotRequest: _TypeAlias = SnapshotRequest  # noqa: Y015
+
+@_typing.final
+class Snapshot(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NEXT_EVENT_FIELD_NUMBER: _builtins.int
+    PAYLOAD_FIELD_NUMBER: _builtins.int
+    next_event: _builtins.int
+    payload: _builtins.bytes
+    """A batch of events that stands for all before `next_event`."""
+    def __init__(
+        self,
+        *,
+        next_event: _builtins.int = ...,
+        payload: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_event", b"next_event", "payload", b"payload"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Snapshot: _TypeAlias = Snapshot  # noqa: Y015
+
+@_typing.final
+class HoldingsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_PREFIX_FIELD_NUMBER: _builtins.int
+    request_prefix: _builtins.str
+    def __init__(
+        self,
+        *,
+        request_prefix: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_prefix", b"request_prefix"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HoldingsRequest: _TypeAlias = HoldingsRequest  # noqa: Y015
+
+@_typing.final
+class Holdings(_message.Message):
+    """What the requests whose ids start with the prefix hold."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALLS_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    ROOMS_FIELD_NUMBER: _builtins.int
+    HELD_PAGES_FIELD_NUMBER: _builtins.int
+    QUARANTINED_PAGES_FIELD_NUMBER: _builtins.int
+    calls: _builtins.int
+    requests: _builtins.int
+    rooms: _builtins.int
+    held_pages: _builtins.int
+    quarantined_pages: _builtins.int
+    def __init__(
+        self,
+        *,
+        calls: _builtins.int = ...,
+        requests: _builtins.int = ...,
+        rooms: _builtins.int = ...,
+        held_pages: _builtins.int = ...,
+        quarantined_pages: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "held_pages", b"held_pages", "quarantined_pages", b"quarantined_pages", "requests", b"requests", "rooms", b"rooms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Holdings: _TypeAlias = Holdings  # noqa: Y015
+
+@_typing.final
+class DrainRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    UNDO_FIELD_NUMBER: _builtins.int
+    timeout_s: _builtins.float
+    """Unset: the worker's --drain-timeout."""
+    undo: _builtins.bool
+    def __init__(
+        self,
+        *,
+        timeout_s: _builtins.float | None = ...,
+        undo: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "timeout_s", b"timeout_s"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s", "timeout_s", b"timeout_s", "undo", b"undo"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__timeout_s: _TypeAlias = _typing.Literal["timeout_s"]  # noqa: Y015
+    _WhichOneofArgType__timeout_s: _TypeAlias = _typing.Literal["_timeout_s", b"_timeout_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_s) -> _WhichOneofReturnType__timeout_s | None: ...
+
+Global___DrainRequest: _TypeAlias = DrainRequest  # noqa: Y015
+
+@_typing.final
+class DrainReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    timeout_s: _builtins.float
+    def __init__(
+        self,
+        *,
+        timeout_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["timeout_s", b"timeout_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrainReply: _TypeAlias = DrainReply  # noqa: Y015
 
 @_typing.final
 class Pages(_message.Message):
@@ -343,10 +570,12 @@ class Totals(_message.Message):
     RETRACTIONS_FIELD_NUMBER: _builtins.int
     HISPARSE_SWAPPED_BYTES_FIELD_NUMBER: _builtins.int
     HIT_TOKENS_FIELD_NUMBER: _builtins.int
+    QUARANTINED_PAGES_FIELD_NUMBER: _builtins.int
     prefill_tokens: _builtins.int
     failed_transfers: _builtins.int
     retractions: _builtins.int
     hisparse_swapped_bytes: _builtins.int
+    quarantined_pages: _builtins.int
     @_builtins.property
     def received_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By backend."""
@@ -364,10 +593,11 @@ class Totals(_message.Message):
         retractions: _builtins.int = ...,
         hisparse_swapped_bytes: _builtins.int = ...,
         hit_tokens: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        quarantined_pages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed_transfers", b"failed_transfers", "hisparse_swapped_bytes", b"hisparse_swapped_bytes", "hit_tokens", b"hit_tokens", "prefill_tokens", b"prefill_tokens", "received_tokens", b"received_tokens", "retractions", b"retractions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed_transfers", b"failed_transfers", "hisparse_swapped_bytes", b"hisparse_swapped_bytes", "hit_tokens", b"hit_tokens", "prefill_tokens", b"prefill_tokens", "quarantined_pages", b"quarantined_pages", "received_tokens", b"received_tokens", "retractions", b"retractions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -411,11 +641,19 @@ class FaultRequest(_message.Message):
     ACTION_FIELD_NUMBER: _builtins.int
     TIMES_FIELD_NUMBER: _builtins.int
     DELAY_S_FIELD_NUMBER: _builtins.int
+    SKIP_FIELD_NUMBER: _builtins.int
+    REQUEST_PREFIX_FIELD_NUMBER: _builtins.int
+    LIFETIME_S_FIELD_NUMBER: _builtins.int
+    SPARE_PAGES_FIELD_NUMBER: _builtins.int
     point: _builtins.str
     action: _builtins.str
     times: _builtins.int
     """0 disarms the point."""
     delay_s: _builtins.float
+    skip: _builtins.int
+    request_prefix: _builtins.str
+    lifetime_s: _builtins.float
+    spare_pages: _builtins.int
     def __init__(
         self,
         *,
@@ -423,14 +661,33 @@ class FaultRequest(_message.Message):
         action: _builtins.str = ...,
         times: _builtins.int = ...,
         delay_s: _builtins.float = ...,
+        skip: _builtins.int = ...,
+        request_prefix: _builtins.str = ...,
+        lifetime_s: _builtins.float = ...,
+        spare_pages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "delay_s", b"delay_s", "point", b"point", "times", b"times"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "delay_s", b"delay_s", "lifetime_s", b"lifetime_s", "point", b"point", "request_prefix", b"request_prefix", "skip", b"skip", "spare_pages", b"spare_pages", "times", b"times"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___FaultRequest: _TypeAlias = FaultRequest  # noqa: Y015
+
+@_typing.final
+class ClearRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClearRequest: _TypeAlias = ClearRequest  # noqa: Y015
 
 @_typing.final
 class FaultReply(_message.Message):

@@ -44,14 +44,34 @@ class WorkerStub:
                 request_serializer=kvrelay_dot_proto_dot_worker__pb2.StateRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_proto_dot_worker__pb2.State.FromString,
                 _registered_method=True)
+        self.GetSnapshot = channel.unary_unary(
+                '/kvrelay.Worker/GetSnapshot',
+                request_serializer=kvrelay_dot_proto_dot_worker__pb2.SnapshotRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_proto_dot_worker__pb2.Snapshot.FromString,
+                _registered_method=True)
+        self.GetHoldings = channel.unary_unary(
+                '/kvrelay.Worker/GetHoldings',
+                request_serializer=kvrelay_dot_proto_dot_worker__pb2.HoldingsRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_proto_dot_worker__pb2.Holdings.FromString,
+                _registered_method=True)
         self.FlushCache = channel.unary_unary(
                 '/kvrelay.Worker/FlushCache',
                 request_serializer=kvrelay_dot_proto_dot_worker__pb2.FlushRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_proto_dot_worker__pb2.FlushReply.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/kvrelay.Worker/Drain',
+                request_serializer=kvrelay_dot_proto_dot_worker__pb2.DrainRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_proto_dot_worker__pb2.DrainReply.FromString,
+                _registered_method=True)
         self.ArmFault = channel.unary_unary(
                 '/kvrelay.Worker/ArmFault',
                 request_serializer=kvrelay_dot_proto_dot_worker__pb2.FaultRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_proto_dot_worker__pb2.FaultReply.FromString,
+                _registered_method=True)
+        self.ClearFaults = channel.unary_unary(
+                '/kvrelay.Worker/ClearFaults',
+                request_serializer=kvrelay_dot_proto_dot_worker__pb2.ClearRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_proto_dot_worker__pb2.FaultReply.FromString,
                 _registered_method=True)
 
@@ -62,7 +82,8 @@ class WorkerServicer:
     def Run(self, request, context):
         """The first update says that the job is accepted. Cancelling the call cancels the job.
         Errors: INVALID_ARGUMENT, the job can never run here; RESOURCE_EXHAUSTED, the queue is full;
-        ABORTED, the handoff ended and a fresh room may succeed; UNAVAILABLE, try another worker.
+        ABORTED, the handoff ended and a fresh room may succeed; FAILED_PRECONDITION, the worker is
+        draining or has restarted; DATA_LOSS, the model failed. Any other means that the worker is lost.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -74,7 +95,26 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetSnapshot(self, request, context):
+        """The cache's contents, for a router that cannot get them from the event stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetHoldings(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def FlushCache(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -83,6 +123,12 @@ class WorkerServicer:
     def ArmFault(self, request, context):
         """Refused unless the worker was started with --enable-fault-injection.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ClearFaults(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -100,14 +146,34 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_proto_dot_worker__pb2.StateRequest.FromString,
                     response_serializer=kvrelay_dot_proto_dot_worker__pb2.State.SerializeToString,
             ),
+            'GetSnapshot': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSnapshot,
+                    request_deserializer=kvrelay_dot_proto_dot_worker__pb2.SnapshotRequest.FromString,
+                    response_serializer=kvrelay_dot_proto_dot_worker__pb2.Snapshot.SerializeToString,
+            ),
+            'GetHoldings': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHoldings,
+                    request_deserializer=kvrelay_dot_proto_dot_worker__pb2.HoldingsRequest.FromString,
+                    response_serializer=kvrelay_dot_proto_dot_worker__pb2.Holdings.SerializeToString,
+            ),
             'FlushCache': grpc.unary_unary_rpc_method_handler(
                     servicer.FlushCache,
                     request_deserializer=kvrelay_dot_proto_dot_worker__pb2.FlushRequest.FromString,
                     response_serializer=kvrelay_dot_proto_dot_worker__pb2.FlushReply.SerializeToString,
             ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=kvrelay_dot_proto_dot_worker__pb2.DrainRequest.FromString,
+                    response_serializer=kvrelay_dot_proto_dot_worker__pb2.DrainReply.SerializeToString,
+            ),
             'ArmFault': grpc.unary_unary_rpc_method_handler(
                     servicer.ArmFault,
                     request_deserializer=kvrelay_dot_proto_dot_worker__pb2.FaultRequest.FromString,
+                    response_serializer=kvrelay_dot_proto_dot_worker__pb2.FaultReply.SerializeToString,
+            ),
+            'ClearFaults': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearFaults,
+                    request_deserializer=kvrelay_dot_proto_dot_worker__pb2.ClearRequest.FromString,
                     response_serializer=kvrelay_dot_proto_dot_worker__pb2.FaultReply.SerializeToString,
             ),
     }
@@ -176,6 +242,60 @@ class Worker:
             _registered_method=True)
 
     @staticmethod
+    def GetSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.Worker/GetSnapshot',
+            kvrelay_dot_proto_dot_worker__pb2.SnapshotRequest.SerializeToString,
+            kvrelay_dot_proto_dot_worker__pb2.Snapshot.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetHoldings(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.Worker/GetHoldings',
+            kvrelay_dot_proto_dot_worker__pb2.HoldingsRequest.SerializeToString,
+            kvrelay_dot_proto_dot_worker__pb2.Holdings.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def FlushCache(request,
             target,
             options=(),
@@ -203,6 +323,33 @@ class Worker:
             _registered_method=True)
 
     @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.Worker/Drain',
+            kvrelay_dot_proto_dot_worker__pb2.DrainRequest.SerializeToString,
+            kvrelay_dot_proto_dot_worker__pb2.DrainReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ArmFault(request,
             target,
             options=(),
@@ -218,6 +365,33 @@ class Worker:
             target,
             '/kvrelay.Worker/ArmFault',
             kvrelay_dot_proto_dot_worker__pb2.FaultRequest.SerializeToString,
+            kvrelay_dot_proto_dot_worker__pb2.FaultReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClearFaults(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.Worker/ClearFaults',
+            kvrelay_dot_proto_dot_worker__pb2.ClearRequest.SerializeToString,
             kvrelay_dot_proto_dot_worker__pb2.FaultReply.FromString,
             options,
             channel_credentials,

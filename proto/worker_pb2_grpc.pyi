@@ -34,12 +34,18 @@ class WorkerStub:
     Run: _grpc.UnaryStreamMultiCallable[_worker_pb2.Job, _worker_pb2.Update]
     """The first update says that the job is accepted. Cancelling the call cancels the job.
     Errors: INVALID_ARGUMENT, the job can never run here; RESOURCE_EXHAUSTED, the queue is full;
-    ABORTED, the handoff ended and a fresh room may succeed; UNAVAILABLE, try another worker.
+    ABORTED, the handoff ended and a fresh room may succeed; FAILED_PRECONDITION, the worker is
+    draining or has restarted; DATA_LOSS, the model failed. Any other means that the worker is lost.
     """
     GetState: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StateRequest, _worker_pb2.State]
+    GetSnapshot: _grpc.UnaryUnaryMultiCallable[_worker_pb2.SnapshotRequest, _worker_pb2.Snapshot]
+    """The cache's contents, for a router that cannot get them from the event stream."""
+    GetHoldings: _grpc.UnaryUnaryMultiCallable[_worker_pb2.HoldingsRequest, _worker_pb2.Holdings]
     FlushCache: _grpc.UnaryUnaryMultiCallable[_worker_pb2.FlushRequest, _worker_pb2.FlushReply]
+    Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainReply]
     ArmFault: _grpc.UnaryUnaryMultiCallable[_worker_pb2.FaultRequest, _worker_pb2.FaultReply]
     """Refused unless the worker was started with --enable-fault-injection."""
+    ClearFaults: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ClearRequest, _worker_pb2.FaultReply]
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -47,12 +53,18 @@ class WorkerAsyncStub(WorkerStub):
     Run: _aio.UnaryStreamMultiCallable[_worker_pb2.Job, _worker_pb2.Update]  # type: ignore[assignment]
     """The first update says that the job is accepted. Cancelling the call cancels the job.
     Errors: INVALID_ARGUMENT, the job can never run here; RESOURCE_EXHAUSTED, the queue is full;
-    ABORTED, the handoff ended and a fresh room may succeed; UNAVAILABLE, try another worker.
+    ABORTED, the handoff ended and a fresh room may succeed; FAILED_PRECONDITION, the worker is
+    draining or has restarted; DATA_LOSS, the model failed. Any other means that the worker is lost.
     """
     GetState: _aio.UnaryUnaryMultiCallable[_worker_pb2.StateRequest, _worker_pb2.State]  # type: ignore[assignment]
+    GetSnapshot: _aio.UnaryUnaryMultiCallable[_worker_pb2.SnapshotRequest, _worker_pb2.Snapshot]  # type: ignore[assignment]
+    """The cache's contents, for a router that cannot get them from the event stream."""
+    GetHoldings: _aio.UnaryUnaryMultiCallable[_worker_pb2.HoldingsRequest, _worker_pb2.Holdings]  # type: ignore[assignment]
     FlushCache: _aio.UnaryUnaryMultiCallable[_worker_pb2.FlushRequest, _worker_pb2.FlushReply]  # type: ignore[assignment]
+    Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainReply]  # type: ignore[assignment]
     ArmFault: _aio.UnaryUnaryMultiCallable[_worker_pb2.FaultRequest, _worker_pb2.FaultReply]  # type: ignore[assignment]
     """Refused unless the worker was started with --enable-fault-injection."""
+    ClearFaults: _aio.UnaryUnaryMultiCallable[_worker_pb2.ClearRequest, _worker_pb2.FaultReply]  # type: ignore[assignment]
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -63,7 +75,8 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.Update], _abc.AsyncIterator[_worker_pb2.Update]]:
         """The first update says that the job is accepted. Cancelling the call cancels the job.
         Errors: INVALID_ARGUMENT, the job can never run here; RESOURCE_EXHAUSTED, the queue is full;
-        ABORTED, the handoff ended and a fresh room may succeed; UNAVAILABLE, try another worker.
+        ABORTED, the handoff ended and a fresh room may succeed; FAILED_PRECONDITION, the worker is
+        draining or has restarted; DATA_LOSS, the model failed. Any other means that the worker is lost.
         """
 
     @_abc_1.abstractmethod
@@ -74,11 +87,33 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_worker_pb2.State, _abc.Awaitable[_worker_pb2.State]]: ...
 
     @_abc_1.abstractmethod
+    def GetSnapshot(
+        self,
+        request: _worker_pb2.SnapshotRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Snapshot, _abc.Awaitable[_worker_pb2.Snapshot]]:
+        """The cache's contents, for a router that cannot get them from the event stream."""
+
+    @_abc_1.abstractmethod
+    def GetHoldings(
+        self,
+        request: _worker_pb2.HoldingsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Holdings, _abc.Awaitable[_worker_pb2.Holdings]]: ...
+
+    @_abc_1.abstractmethod
     def FlushCache(
         self,
         request: _worker_pb2.FlushRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.FlushReply, _abc.Awaitable[_worker_pb2.FlushReply]]: ...
+
+    @_abc_1.abstractmethod
+    def Drain(
+        self,
+        request: _worker_pb2.DrainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.DrainReply, _abc.Awaitable[_worker_pb2.DrainReply]]: ...
 
     @_abc_1.abstractmethod
     def ArmFault(
@@ -87,5 +122,12 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.FaultReply, _abc.Awaitable[_worker_pb2.FaultReply]]:
         """Refused unless the worker was started with --enable-fault-injection."""
+
+    @_abc_1.abstractmethod
+    def ClearFaults(
+        self,
+        request: _worker_pb2.ClearRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.FaultReply, _abc.Awaitable[_worker_pb2.FaultReply]]: ...
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -7,12 +7,12 @@ from functools import partial
 from typing import TypeVar
 
 from kvrelay.common.errors import InvalidRequestError, KVTransferError
-from kvrelay.proto.handoff_pb2 import Abort, Drained, KVSpec, Peer, RoomMessage
+from kvrelay.proto.handoff_pb2 import Drained, KVSpec, Peer, RoomMessage
 from kvrelay.transfer.backend import Backend
 from kvrelay.transfer.pairing import choose_backend
 from kvrelay.transfer.quarantine import Quarantine
 from kvrelay.transfer.receiver import CommonKVReceiver
-from kvrelay.transfer.room import Room, RoomContext
+from kvrelay.transfer.room import ROOM_IS_GONE, Room, RoomContext
 from kvrelay.transfer.sender import CommonKVSender
 
 logger = logging.getLogger(__name__)
@@ -44,13 +44,15 @@ class Handoffs:
         """Whether this worker stands in for its own prefill peer."""
         return "fake" in self._backends
 
-    def open_sender(self, room_id: int, decode: Peer, num_tokens: int) -> CommonKVSender:
+    def open_sender(
+        self, room_id: int, decode: Peer, num_tokens: int, request_id: str = ""
+    ) -> CommonKVSender:
         backend = self._backends[choose_backend(self.me, decode)]
-        return self._register(backend.sender(self._room(room_id, decode), num_tokens))
+        return self._register(backend.sender(self._room(room_id, decode, request_id), num_tokens))
 
-    def open_receiver(self, room_id: int, prefill: Peer) -> CommonKVReceiver:
+    def open_receiver(self, room_id: int, prefill: Peer, request_id: str = "") -> CommonKVReceiver:
         backend = self._backends[choose_backend(prefill, self.me)]
-        return self._register(backend.receiver(self._room(room_id, prefill)))
+        return self._register(backend.receiver(self._room(room_id, prefill, request_id)))
 
     def dispatch(self, message: RoomMessage) -> None:
         """No message makes a room, so a late one cannot revive it."""
@@ -60,7 +62,7 @@ class Handoffs:
         repeats = message.WhichOneof("body") in ("invite", "destinations", "working")
         if repeats and message.room not in self.rooms:
             # The other side has missed the end.
-            self.context.mail.reply(message, abort=Abort(cause="the room is gone", cancelled=True))
+            self.context.mail.reply(message, abort=ROOM_IS_GONE)
         write_failed = self.context.writes.drained.get(message.room)
         if message.HasField("abort") and write_failed is not None:
             self.context.mail.reply(message, drained=Drained(write_failed=write_failed))
@@ -79,10 +81,10 @@ class Handoffs:
                 logger.warning("a handoff failed: %s", error)
             return error
 
-    def _room(self, room_id: int, peer: Peer) -> Room:
+    def _room(self, room_id: int, peer: Peer, request_id: str) -> Room:
         if room_id in self.rooms or self.quarantine.receiver_of(room_id):
             raise InvalidRequestError(f"room {room_id} is already in use")
-        return Room(room_id, peer, self.context, partial(self._forget, room_id))
+        return Room(room_id, peer, self.context, partial(self._forget, room_id), request_id)
 
     def _register(self, side: Side) -> Side:
         self.rooms[side.room.id] = side

@@ -22,7 +22,7 @@ class Mail:
     post: Callable[[str, RoomMessage], None]  # Never blocks. The message may be lost.
     faults: Faults
 
-    def send(self, to: Peer, room: int, **body: Any) -> None:
+    def send(self, to: Peer, room: int, request_id: str = "", **body: Any) -> None:
         message = RoomMessage(
             room=room,
             from_incarnation=self.incarnation,
@@ -30,7 +30,7 @@ class Mail:
             to_incarnation=to.incarnation,
             **body,
         )
-        fault = self.faults.fire(f"send.{next(iter(body))}")
+        fault = self.faults.fire(f"send.{next(iter(body))}", [request_id])
         if fault is None:
             self.post(to.address, message)
         elif fault.action == "delay":

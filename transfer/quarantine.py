@@ -3,9 +3,8 @@
 import logging
 from dataclasses import dataclass
 
-from kvrelay.proto.handoff_pb2 import Abort
 from kvrelay.transfer.receiver import CommonKVReceiver
-from kvrelay.transfer.room import REPEAT_INTERVAL_S, RoomContext
+from kvrelay.transfer.room import REPEAT_INTERVAL_S, ROOM_IS_GONE, RoomContext
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +27,7 @@ class Quarantine:
     def __init__(self, context: RoomContext) -> None:
         self._context = context
         self._held: dict[int, _Held] = {}
+        self.total_pages = 0
 
     def __len__(self) -> int:
         return len(self._held)
@@ -35,6 +35,7 @@ class Quarantine:
     def hold(self, receiver: CommonKVReceiver, pages: list[int]) -> None:
         now_s = self._context.clock()
         self._held[receiver.room.id] = _Held(receiver, pages, now_s, now_s)
+        self.total_pages += len(pages)
         self._context.heartbeats.watch(receiver.room.peer)
 
     def receiver_of(self, room_id: int) -> CommonKVReceiver | None:
@@ -59,6 +60,13 @@ class Quarantine:
         """Those that only a restart, or a sender that comes back to life, can free."""
         return sum(len(held.pages) for held in self._held.values() if held.stranded)
 
+    def num_pages_of(self, request_prefix: str) -> int:
+        return sum(
+            len(held.pages)
+            for held in self._held.values()
+            if held.receiver.room.request_id.startswith(request_prefix)
+        )
+
     def _pursue(self, held: _Held) -> None:
         """Asks for the ack again, then tries the fence, and in the end gives up on both."""
         context, receiver, peer = self._context, held.receiver, held.receiver.room.peer
@@ -67,7 +75,7 @@ class Quarantine:
             _ASK_THE_SILENT_EVERY_S if held.stranded else REPEAT_INTERVAL_S
         ):
             held.asked_s = now_s
-            receiver.room.tell(abort=Abort(cause="the room is gone", cancelled=True))
+            receiver.room.tell(abort=ROOM_IS_GONE)
         if held.stranded or now_s - held.since_s < DRAIN_WAIT_S:
             return
         if not held.overdue:

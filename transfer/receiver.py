@@ -94,7 +94,7 @@ class CommonKVReceiver(ABC):
     def landed(self, chunk: Chunk) -> None:
         """Checks the bytes that are now in the chunk's pages."""
         room, pages = self.room, self.pages_of(chunk)
-        if fault := room.context.mail.faults.fire("land"):
+        if fault := room.context.mail.faults.fire("land", [room.request_id]):
             if fault.action == "fail":
                 room.fail("an injected fault")
                 return

@@ -12,6 +12,7 @@ from kvrelay.transfer.mail import Heartbeats, Mail
 from kvrelay.transfer.write_log import WriteLog
 
 REPEAT_INTERVAL_S = 0.5
+ROOM_IS_GONE = Abort(cause="the room is gone", cancelled=True)
 
 
 class KVPoll(IntEnum):
@@ -40,9 +41,15 @@ class RoomContext:
 
 class Room:
     def __init__(
-        self, room_id: int, peer: Peer, context: RoomContext, forget: Callable[[], object]
+        self,
+        room_id: int,
+        peer: Peer,
+        context: RoomContext,
+        forget: Callable[[], object],
+        request_id: str = "",
     ) -> None:
         self.id = room_id
+        self.request_id = request_id
         self.peer = peer
         self.context = context
         self._forget = forget
@@ -78,7 +85,7 @@ class Room:
 
     def tell(self, **body: Any) -> None:
         self._told_s = self.context.clock()
-        self.context.mail.send(self.peer, self.id, **body)
+        self.context.mail.send(self.peer, self.id, self.request_id, **body)
 
     def hear(self, message: RoomMessage) -> bool:
         """Handles what is the same for both sides. True if the caller should read on."""

@@ -1,6 +1,5 @@
 """The prefill side of a room."""
 
-import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -155,11 +154,12 @@ class CommonKVSender(ABC):
         if self._write_error or not self.room.is_open:
             return
         try:
-            fault = self.room.context.mail.faults.fire("write")
+            faults = self.room.context.mail.faults
+            fault = faults.fire("write", [self.room.request_id])
             if fault and fault.action == "fail":
                 raise OSError("an injected fault")
             if fault and fault.action == "delay":
-                time.sleep(fault.delay_s)
+                faults.sleep(fault.delay_s)
             if not fault or fault.action != "drop":
                 move(write)
         except Exception as error:  # Each library has exceptions of its own.

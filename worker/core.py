@@ -1,22 +1,25 @@
 """A role as other threads may use it: they submit and cancel calls, and read its state."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import asdict
 from functools import partial
-from importlib.metadata import version
+from typing import TypeVar
 
-from kvrelay.common.errors import KvrelayError, OverloadedError, UnavailableError
+import psutil
+
+from kvrelay.cache.publisher import Publisher
+from kvrelay.common.errors import HandedBackError, KvrelayError, OverloadedError
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.scheduler import Scheduler
-from kvrelay.proto.worker_pb2 import Pages, State, Totals
-from kvrelay.transfer import fake
+from kvrelay.proto.worker_pb2 import Holdings, Pages, Snapshot, State, Totals
 from kvrelay.transfer.handoffs import Handoffs
 from kvrelay.transfer.quarantine import Quarantine
 from kvrelay.transfer.room import REPEAT_INTERVAL_S
 from kvrelay.worker.loop import Loop
 from kvrelay.worker.role import Call, Role
+
+T = TypeVar("T")
 
 
 def starvation(scheduler: Scheduler, quarantine: Quarantine) -> str | None:
@@ -30,76 +33,125 @@ def starvation(scheduler: Scheduler, quarantine: Quarantine) -> str | None:
 
 class Core:
     def __init__(
-        self, name: str, role: Role, engine: Engine, handoffs: Handoffs, loop: Loop, max_queued: int
+        self,
+        identity: State,
+        role: Role,
+        engine: Engine,
+        handoffs: Handoffs,
+        publisher: Publisher | None,
+        loop: Loop,
     ) -> None:
+        """`identity` is the part of the state that never changes."""
+        self._identity = identity
         self._role = role
         self._engine = engine
+        self._cache = engine.scheduler.cache
         self._handoffs = handoffs
+        self._publisher = publisher
         self._loop = loop
-        self._max_queued = max_queued
-        self._identity = State(
-            role=name,
-            version=version("kvrelay"),
-            pids=[os.getpid()],
-            peer=handoffs.me,
-            kernels=engine.info.kernels,
-            device=engine.info.device,
-            warning=fake.WARNING if handoffs.is_fake else "",
-        )
+        self._process = psutil.Process()
         self.faults = handoffs.context.mail.faults
+        self.wake = loop.wake
         self.restart_needed: Future[str] = Future()  # Says why.
         self._after_step: list[Callable[[], object]] = []
-        self._take_snapshot()
+        self._publish()
 
     def state(self) -> State:
         """As of the last step or command, so it never waits for a long step."""
-        state = State(faults_fired=self.faults.fired())
+        state = State(
+            faults_fired=self.faults.fired(),
+            next_event=self.next_event,
+            overdue_s=self._engine.pulse.overdue_s(),
+            rss_bytes=self._process.memory_info().rss,
+        )
         state.MergeFrom(self._identity)
-        state.MergeFrom(self._snapshot)
+        state.MergeFrom(self._figures)
         return state
 
+    @property
+    def next_event(self) -> int:
+        return self._publisher.log.next_sequence if self._publisher else 0
+
+    def check_incarnation(self, incarnation: str) -> None:
+        if incarnation not in ("", self._handoffs.me.incarnation):
+            raise HandedBackError("the worker has restarted")
+
     def submit(self, call: Call) -> None:
-        if call.job.incarnation not in ("", self._handoffs.me.incarnation):
-            raise UnavailableError("the worker has restarted")
-        if not self._loop.call(partial(self._submit, call)):
-            raise OverloadedError("the worker's command queue is full")
+        self.check_incarnation(call.job.incarnation)
+        self._command(partial(self._submit, call))
 
     def cancel(self, call: Call) -> None:
         self._loop.insist(partial(self._role.cancel, call))
 
-    def flush_cache(self, done: Callable[[], object]) -> None:
-        def flush() -> None:
-            self._engine.scheduler.cache.flush()
-            self.defer(done)
+    def between_steps(self, task: Callable[[], T]) -> Future[T]:
+        result: Future[T] = Future()
 
-        self._loop.call(flush)
+        def run() -> None:
+            if result.set_running_or_notify_cancel():
+                self.defer(partial(result.set_result, task()))
+
+        self._command(run)
+        return result
+
+    # The rest is for the loop's thread.
 
     def defer(self, action: Callable[[], object]) -> None:
-        """On the loop's thread: runs `action` once `state` shows what led to it."""
+        """Runs `action` once `state` and the event stream show what led to it."""
         self._after_step.append(action)
+
+    def flush_cache(self) -> None:
+        self._cache.flush()
+
+    def snapshot(self) -> Snapshot:
+        if not self._publisher:
+            return Snapshot()
+        self._publisher.publish(self._cache)
+        sequence, payload = self._publisher.log.snapshot(self._cache.contents())
+        return Snapshot(next_event=sequence, payload=payload)
+
+    def holdings(self, request_prefix: str) -> Holdings:
+        scheduler, rooms = self._engine.scheduler, self._handoffs.rooms.values()
+        requests = [*scheduler.started, *scheduler.waiting]
+        requests = [request for request in requests if request.id.startswith(request_prefix)]
+        return Holdings(
+            requests=len(requests),
+            held_pages=sum(len(request.table.pages) for request in requests),
+            quarantined_pages=self._handoffs.quarantine.num_pages_of(request_prefix),
+            rooms=sum(side.room.request_id.startswith(request_prefix) for side in rooms),
+        )
+
+    def ask_for_restart(self, reason: str) -> None:
+        if not self.restart_needed.done():
+            self.restart_needed.set_result(reason)
 
     def step(self) -> float | None:
         if self._after_step:
             self._publish()
         busy = self._role.step()
         self._publish()
-        reason = starvation(self._engine.scheduler, self._handoffs.quarantine)
-        if reason and not self.restart_needed.done():
-            self.restart_needed.set_result(reason)
+        if reason := starvation(self._engine.scheduler, self._handoffs.quarantine):
+            self.ask_for_restart(reason)
         if busy:
             return 0
         return REPEAT_INTERVAL_S if self._handoffs.rooms or self._handoffs.quarantine else None
 
+    def _command(self, command: Callable[[], None]) -> None:
+        if not self._loop.call(command):
+            raise OverloadedError("the worker's command queue is full")
+
     def _submit(self, call: Call) -> None:
         try:
-            if (waiting := self._num_waiting()) >= self._max_queued:
+            waiting = self._num_waiting()
+            if waiting >= self._handoffs.context.settings.max_queued_requests:
                 raise OverloadedError(f"{waiting} requests are waiting (--max-queued-requests)")
             self._role.submit(call)
         except KvrelayError as error:
             call.report(error)
 
     def _publish(self) -> None:
-        self._take_snapshot()
+        if self._publisher:
+            self._publisher.publish(self._cache)
+        self._take_figures()
         actions, self._after_step = self._after_step, []
         for action in actions:
             action()
@@ -107,11 +159,11 @@ class Core:
     def _num_waiting(self) -> int:
         return len(self._role) - len(self._engine.scheduler.started)
 
-    def _take_snapshot(self) -> None:
+    def _take_figures(self) -> None:
         scheduler, handoffs = self._engine.scheduler, self._handoffs
-        pages = scheduler.cache.counts()
+        pages = self._cache.counts()
         pages.check()
-        self._snapshot = State(
+        self._figures = State(
             running=len(scheduler.started),
             waiting=self._num_waiting(),
             rooms=len(handoffs.rooms),
@@ -122,6 +174,7 @@ class Core:
                 failed_transfers=handoffs.failed_transfers,
                 retractions=scheduler.totals.retractions,
                 hit_tokens={"device": scheduler.totals.hit_tokens},
+                quarantined_pages=handoffs.quarantine.total_pages,
             ),
             last_error=handoffs.last_error,
         )

@@ -24,6 +24,7 @@ def decode_request(job: Job, engine: Engine) -> Request:
         max_new_tokens = how.max_new_tokens
     else:
         max_new_tokens = max(min(_limits(engine).values()) - num_prompt_tokens, 1)
+        max_new_tokens = min(max_new_tokens, how.earlier_budget or max_new_tokens)
     wanted = f"{num_prompt_tokens} prompt tokens and {max_new_tokens} more for the output"
     _check_fits(engine, "decode", num_prompt_tokens + max_new_tokens, wanted)
     if max_new_tokens <= len(job.output_ids):
@@ -36,6 +37,9 @@ def decode_request(job: Job, engine: Engine) -> Request:
         seed=how.seed,
         choice_index=how.choice_index,
         stop_token_ids=frozenset(how.stop_token_ids),
+        frequency_penalty=how.frequency_penalty,
+        presence_penalty=how.presence_penalty,
+        repetition_penalty=how.repetition_penalty or 1.0,
     )
     return request
 

@@ -5,11 +5,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from kvrelay.common.pulse import Pulse
+
 _MAX_COMMANDS = 1 << 16
 
 
 class Loop:
-    def __init__(self) -> None:
+    def __init__(self, pulse: Pulse) -> None:
+        self._pulse = pulse
         self.ended: Future[None] = Future()  # Holds the exception that ended it, if one did.
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._woken = threading.Event()
@@ -41,13 +44,16 @@ class Loop:
     def _run(self, step: Callable[[], float | None]) -> None:
         try:
             while True:
+                self._pulse.beat()
                 self._woken.clear()
                 stopping = self._stopping
                 for _ in range(self._commands.qsize()):
                     self._commands.get_nowait()()
                 if stopping:
                     break
-                self._woken.wait(step())
+                sleep_s = step()
+                self._pulse.rest()
+                self._woken.wait(sleep_s)
         except Exception as error:
             self.ended.set_exception(error)
         else:

@@ -1,48 +1,51 @@
 """The gRPC face of a worker. It runs on an event loop, and never waits for the model."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from functools import partial
-from typing import Any
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar
 
 import grpc
 
 from kvrelay.common.errors import KvrelayError
-from kvrelay.common.faults import Fault
+from kvrelay.common.faults import MAX_LIFETIME_S, Fault
 from kvrelay.common.rpc import status_of
-from kvrelay.proto.worker_pb2 import (
-    FaultReply,
-    FaultRequest,
-    FlushReply,
-    FlushRequest,
-    Job,
-    State,
-    StateRequest,
-    Update,
-)
+from kvrelay.proto import worker_pb2 as pb
 from kvrelay.proto.worker_pb2_grpc import WorkerServicer
+from kvrelay.worker.calls import OpenCalls
 from kvrelay.worker.core import Core
 from kvrelay.worker.role import Call
 
 Context = grpc.aio.ServicerContext[Any, Any]
+T = TypeVar("T")
 
 
 class Service(WorkerServicer):
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, calls: OpenCalls, drain_timeout_s: float) -> None:
         self._core = core
+        self._calls = calls
+        self._drain_timeout_s = drain_timeout_s
 
-    async def Run(self, request: Job, context: Context) -> AsyncIterator[Update]:
-        # Bounded by the job's max_new_tokens.
-        reports: asyncio.Queue[Update | KvrelayError] = asyncio.Queue()
+    async def Run(self, request: pb.Job, context: Context) -> AsyncIterator[pb.Update]:
         loop = asyncio.get_running_loop()
 
-        def deliver(report: Update | KvrelayError) -> None:
-            self._core.defer(lambda: loop.call_soon_threadsafe(reports.put_nowait, report))
+        def deliver(report: pb.Update | KvrelayError) -> None:
+            self._core.defer(lambda: send(report))
+
+        def send(report: pb.Update | KvrelayError) -> None:
+            if isinstance(report, pb.Update):
+                report.next_event = self._core.next_event
+            loop.call_soon_threadsafe(reports.put_nowait, report)
+
+        def end(_: object) -> None:
+            self._core.cancel(call)
+            self._calls.close(reports)
 
         call = Call(request, deliver)
-        # Unlike a `finally`, this also runs when the call is cancelled in the middle of a write.
-        context.add_done_callback(lambda _: self._core.cancel(call))  # type: ignore[arg-type]
-        try:
+        async with _explaining(context):
+            reports = self._calls.open(request)
+            # Unlike a `finally`, this also runs if the call is cancelled in the middle of a write.
+            context.add_done_callback(end)  # type: ignore[arg-type]
             self._core.submit(call)
             while True:
                 report = await reports.get()
@@ -51,24 +54,65 @@ class Service(WorkerServicer):
                 yield report
                 if report.finish_reason:
                     return
-        except KvrelayError as error:
-            await context.abort(status_of(error), str(error))
 
-    async def GetState(self, request: StateRequest, context: Context) -> State:
-        return self._core.state()
+    async def GetState(self, request: pb.StateRequest, context: Context) -> pb.State:
+        state = self._core.state()
+        state.draining = self._calls.draining
+        state.other_load_tokens = self._calls.load_of_other_routers(request.router)
+        return state
 
-    async def FlushCache(self, request: FlushRequest, context: Context) -> FlushReply:
-        flushed = asyncio.Event()
-        self._core.flush_cache(
-            partial(asyncio.get_running_loop().call_soon_threadsafe, flushed.set)
-        )
-        await flushed.wait()  # The caller's deadline ends this wait.
-        return FlushReply()
+    async def GetSnapshot(self, request: pb.SnapshotRequest, context: Context) -> pb.Snapshot:
+        async with _explaining(context):
+            self._core.check_incarnation(request.incarnation)
+            return await self._on_loop(self._core.snapshot)
 
-    async def ArmFault(self, request: FaultRequest, context: Context) -> FaultReply:
-        try:
-            fault = Fault(request.action, request.delay_s)
-            self._core.faults.arm(request.point, fault, request.times)
-        except KvrelayError as error:
-            await context.abort(status_of(error), str(error))
-        return FaultReply()
+    async def GetHoldings(self, request: pb.HoldingsRequest, context: Context) -> pb.Holdings:
+        async with _explaining(context):
+            holdings = await self._on_loop(lambda: self._core.holdings(request.request_prefix))
+        holdings.calls = self._calls.count(request.request_prefix)
+        return holdings
+
+    async def FlushCache(self, request: pb.FlushRequest, context: Context) -> pb.FlushReply:
+        async with _explaining(context):
+            await self._on_loop(self._core.flush_cache)
+        return pb.FlushReply()
+
+    async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainReply:
+        timeout_s = request.timeout_s if request.HasField("timeout_s") else self._drain_timeout_s
+        async with _explaining(context):
+            if request.undo:
+                self._calls.resume()
+            else:
+                self._calls.drain(timeout_s)
+        return pb.DrainReply(timeout_s=timeout_s)
+
+    async def ArmFault(self, request: pb.FaultRequest, context: Context) -> pb.FaultReply:
+        async with _explaining(context):
+            self._core.faults.arm(
+                request.point,
+                Fault(request.action, request.delay_s, request.spare_pages),
+                request.times,
+                skip=request.skip,
+                request_prefix=request.request_prefix,
+                lifetime_s=request.lifetime_s or MAX_LIFETIME_S,
+            )
+        # Later, so that this reply leaves before a fault kills or pauses an idle worker.
+        asyncio.get_running_loop().call_later(0.05, self._core.wake)
+        return pb.FaultReply()
+
+    async def ClearFaults(self, request: pb.ClearRequest, context: Context) -> pb.FaultReply:
+        self._core.faults.clear()
+        self._core.wake()
+        return pb.FaultReply()
+
+    async def _on_loop(self, task: Callable[[], T]) -> T:
+        """Runs it between two steps. The caller's deadline ends the wait."""
+        return await asyncio.wrap_future(self._core.between_steps(task))
+
+
+@contextlib.asynccontextmanager
+async def _explaining(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except KvrelayError as error:
+        await context.abort(status_of(error), str(error))
