@@ -20,6 +20,7 @@ from kvrelay.common.machine import cache_folder
 
 _MAX_TEMP_PATH = 24  # Ray's sockets lie some 70 characters deeper, and a socket's path has 103.
 _EXIT_TIMEOUT_S = 5
+OBJECT_STORE_BYTES = 80 << 20  # The least that Ray takes. We put nothing there.
 
 
 @contextlib.contextmanager
@@ -44,21 +45,28 @@ def _joined() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _private(num_actors: int) -> Iterator[None]:
+def private_home() -> Iterator[str]:
+    """Sets the environment that keeps a Ray on this machine. Yields the folder for its files."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported too early to be kept on this machine")
     parent = None if len(tempfile.gettempdir()) + 12 <= _MAX_TEMP_PATH else "/tmp"
     with tempfile.TemporaryDirectory(prefix="kv-", dir=parent, ignore_cleanup_errors=True) as home:
         os.environ.update(_private_environment(Path(home)))
+        yield home
+
+
+@contextlib.contextmanager
+def _private(num_actors: int) -> Iterator[None]:
+    with private_home() as home:
         import ray
 
         try:
-            with _signals_held_back():
+            with signals_held_back():
                 ray.init(
                     address="local",
                     num_cpus=num_actors,  # Ray starts this many workers ahead, for the actors.
                     include_dashboard=False,
-                    object_store_memory=80 << 20,  # The least it takes. We put nothing there.
+                    object_store_memory=OBJECT_STORE_BYTES,
                     logging_level=logging.ERROR,
                     _temp_dir=home,
                 )
@@ -67,13 +75,13 @@ def _private(num_actors: int) -> Iterator[None]:
             started = psutil.Process().children(recursive=True)
             # `shutdown` needs these two, and would wait a second on each of the others.
             daemons = psutil.Process().children()
-            _end([each for each in daemons if each.name() not in ("raylet", "gcs_server")])
+            end_processes([each for each in daemons if each.name() not in ("raylet", "gcs_server")])
             ray.shutdown()
-            _end(started)  # It does not wait for its workers and agents.
+            end_processes(started)  # It does not wait for its workers and agents.
 
 
 @contextlib.contextmanager
-def _signals_held_back() -> Iterator[None]:
+def signals_held_back() -> Iterator[None]:
     """Ray's processes inherit the mask, so a signal to our whole group leaves them to the drain."""
     handler = signal.getsignal(signal.SIGTERM)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGHUP])
@@ -108,7 +116,7 @@ def _private_environment(home: Path) -> dict[str, str]:
     }
 
 
-def _end(processes: list[psutil.Process]) -> None:
+def end_processes(processes: list[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

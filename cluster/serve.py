@@ -1,7 +1,6 @@
 """A whole cluster on one machine: the router in this process, and a Ray actor for each worker."""
 
 import asyncio
-import dataclasses
 import signal
 import socket
 
@@ -9,37 +8,56 @@ import uvloop
 
 from kvrelay.cluster.runtime import ray_runtime
 from kvrelay.common.checkpoint import fetch_weights
-from kvrelay.common.model_config import open_model
+from kvrelay.common.model_config import ModelSource, open_model
 from kvrelay.common.network import listen
 from kvrelay.common.program import stop_signals
-from kvrelay.common.settings import HttpSettings, ModelSettings, RouterSettings, WorkerPlan
+from kvrelay.common.settings import (
+    ClusterSettings,
+    HttpSettings,
+    ModelSettings,
+    RouterSettings,
+    WorkerPlan,
+)
 from kvrelay.router.router import Router
 
 
 def serve(
-    model: ModelSettings, http: HttpSettings, routing: RouterSettings, plans: list[WorkerPlan]
+    model: ModelSettings,
+    http: HttpSettings,
+    routing: RouterSettings,
+    plans: list[WorkerPlan],
+    counts: dict[str, int],
+    cluster: ClusterSettings,
 ) -> None:
-    """Until a signal. What can fail quickly is tried before Ray starts."""
+    """`plans` has one for each role. Until a signal.
+
+    What can fail quickly is tried before Ray starts.
+    """
     for number in stop_signals():  # Until the router takes over.
         signal.signal(number, signal.default_int_handler)
     with listen(http.host, http.port) as listener:
         source = open_model(model)
         router = Router(source, routing, http.drain_timeout_s)
         fetch_weights(source.name, source.folder)
-        # The workers get the folder: they have another HOME, and need no hub.
-        plans = [
-            dataclasses.replace(p, model=dataclasses.replace(p.model, model=str(source.folder)))
-            for p in plans
-        ]
-        with ray_runtime(len(plans)):
-            uvloop.run(_run(router, listener, plans))
+        with ray_runtime(sum(counts.values())):
+            uvloop.run(_run(router, listener, plans, counts, source, cluster))
 
 
-async def _run(router: Router, listener: socket.socket, plans: list[WorkerPlan]) -> None:
-    from kvrelay.cluster.controller import Controller  # Imports Ray.
+async def _run(
+    router: Router,
+    listener: socket.socket,
+    plans: list[WorkerPlan],
+    counts: dict[str, int],
+    source: ModelSource,
+    cluster: ClusterSettings,
+) -> None:
+    from kvrelay.cluster.controller import Controller  # These two import Ray.
+    from kvrelay.cluster.placement import Placer
 
-    controller = Controller(plans, router.registry)
-    controlling = asyncio.create_task(controller.run())
+    placer = Placer(source, cluster.multi_node)
+    controller = Controller(plans, router.registry, placer, router.settings.failover_timeout_s)
+    router.admin.scale_role = controller.scale
+    controlling = asyncio.create_task(controller.run(counts))
     controlling.add_done_callback(lambda _: router.stop())
     try:
         await router.serve(listener)

@@ -1,20 +1,28 @@
 """The router's HTTP routes."""
 
-import asyncio
 import time
+from collections.abc import Callable
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from kvrelay.common.errors import KvrelayError
 from kvrelay.router.completions import Completions
 from kvrelay.router.registry import Registry
 from kvrelay.router.replies import HttpError, Json, error_response
+from kvrelay.router.reports import describe
 from kvrelay.router.schemas import ChatBody, CompletionBody
 
 
-def build_app(completions: Completions, registry: Registry, context_length: int) -> FastAPI:
+def build_app(
+    completions: Completions,
+    registry: Registry,
+    context_length: int,
+    admin: APIRouter,
+    describe_router: Callable[[], Json],
+) -> FastAPI:
     app = FastAPI(title="kvrelay", openapi_url=None)
+    app.include_router(admin)
     model = {
         "id": completions.name,
         "object": "model",
@@ -61,12 +69,6 @@ def build_app(completions: Completions, registry: Registry, context_length: int)
     @app.get("/cluster")
     async def cluster() -> Json:
         await registry.refresh()
-        return {"workers": [worker.describe() for worker in registry.workers]}
-
-    @app.post("/flush_cache")
-    async def flush_cache() -> Json:
-        workers = [worker for worker in registry.workers if worker.status == "ready"]
-        await asyncio.gather(*(worker.flush_cache() for worker in workers))
-        return {"flushed": [worker.id for worker in workers]}
+        return {"workers": list(map(describe, registry.workers)), "router": describe_router()}
 
     return app

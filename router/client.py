@@ -1,141 +1,199 @@
 """The router's line to one worker, and what it last learned over it."""
 
+import asyncio
 import logging
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import grpc
 
+from kvrelay.cache.event_log import Numbered
 from kvrelay.common.errors import UnavailableError
-from kvrelay.common.network import split_address
 from kvrelay.common.rpc import CHANNEL_OPTIONS, error_of
-from kvrelay.proto.worker_pb2 import FlushRequest, Job, State, StateRequest, Update
+from kvrelay.proto.worker_pb2 import Job, SnapshotRequest, State, StateRequest
 from kvrelay.proto.worker_pb2_grpc import WorkerStub
+from kvrelay.router.follower import Follower
+from kvrelay.router.index import PageIndex
+from kvrelay.router.load import Claim, WorkerView
+from kvrelay.router.prompt import Paging
+from kvrelay.router.replica import Replica
+from kvrelay.router.running import JobFailedError, RunningJob
 
 logger = logging.getLogger(__name__)
 
-_STATE_TIMEOUT_S = 3
-_FLUSH_TIMEOUT_S = 120  # It waits for the step in progress.
+_CALL_TIMEOUT_S = 120  # Most calls wait for the step in progress.
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """What a router's clients share."""
+
+    router_id: str
+    hang_timeout_s: float
+    objection: Callable[["WorkerClient", State], str | None]  # To a worker that answers like this.
+    changed: Callable[[], None]  # A worker has come, gone or restarted.
 
 
 class WorkerClient:
-    def __init__(self, worker_id: str, role: str, model: str, changed: Callable[[], None]) -> None:
-        """`changed` is called when the worker comes, goes or restarts."""
+    def __init__(self, worker_id: str, role: str, fleet: Fleet) -> None:
         self.id = worker_id
         self.role = role
         self.status = "starting"
+        self.status_since_s = time.monotonic()
         self.state = State()
+        self.view = WorkerView(worker_id, role)
+        self.replica = Replica(self.view.index)
         self.restarts = 0
         self.last_error: str | None = None
         self.mismatch: str | None = None  # With a worker of the other role.
+        self.objection: str | None = None
         self.address: str | None = None
-        self._model = model
-        self._changed = changed
+        self.node: str | None = None  # Its Ray node.
+        self.leaving = False  # It is being removed from this router.
+        self.removed = asyncio.Event()
+        self._fleet = fleet
         self._channel: grpc.aio.Channel | None = None
+        self._follower: Follower | None = None
+        self._jobs: dict[RunningJob, str] = {}  # Each with its request's id.
+        self._polls: set[asyncio.Task[None]] = set()
+        self._heard_s = 0.0
+
+    @property
+    def is_up(self) -> bool:
+        return self.status in ("ready", "draining")
 
     def connect(self, address: str) -> None:
+        """The first time, and after `disconnect`."""
         self.address = address
         self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
         self._stub = WorkerStub(self._channel)
+        self.set_status("starting", self.last_error)
 
-    async def close(self) -> None:
-        if self._channel:
-            await self._channel.close(_STATE_TIMEOUT_S)  # Or a `refresh` would be cancelled.
+    async def disconnect(self, why: str) -> None:
+        channel, self._channel = self._channel, None
+        self._abort_jobs(why)
+        self._forget_cache()
+        for poll in self._polls:
+            poll.cancel()
+        if channel:
+            await channel.close(None)
 
-    async def refresh(self) -> None:
-        if self._channel is None or self.status == "dead":
-            return
-        try:
-            state = await self._stub.GetState(StateRequest(), timeout=_STATE_TIMEOUT_S)
-        except grpc.aio.UsageError:
-            return  # The channel is closed: the worker is about to have another address.
-        except grpc.aio.AioRpcError as failure:
-            status = "starting" if self.status == "starting" else "unreachable"
-            self.set_status(status, f"no answer from {self.address}: {failure.details()}")
-            return
-        if state.role != self.role:
-            self.set_status("unreachable", f"{self.address} is a {state.role} worker")
-        elif (model := state.peer.spec.model) != self._model:
-            problem = f"it serves the model {model}, but the router has {self._model}"
-            self.set_status("unreachable", problem)
-        else:
-            self._accept(state)
+    def refresh(self) -> asyncio.Task[None]:
+        """Asks for the state. Use `asyncio.wait` on the result, which `disconnect` may cancel."""
+        poll = asyncio.create_task(self._poll())
+        self._polls.add(poll)
+        poll.add_done_callback(self._polls.discard)
+        return poll
 
     def set_status(self, status: str, error: str | None) -> None:
-        if self.status == "dead":
-            return
         previous, self.status, self.last_error = self.status, status, error
+        if not self.is_up:
+            self._abort_jobs(f"is {status}: {error}")
         if status != previous:
-            level = logging.WARNING if error else logging.INFO
+            self.status_since_s = time.monotonic()
+            level = logging.WARNING if error and status != "starting" else logging.INFO
             logger.log(level, "%s is %s%s", self.id, status, f": {error}" if error else "")
-            self._changed()
+            self._fleet.changed()
 
-    def run(self, job: Job) -> "RunningJob":
+    def run(self, job: Job, claim: Claim) -> RunningJob:
+        """The result owns the claim, and must be closed."""
         job.incarnation = self.state.peer.incarnation
-        return RunningJob(self, self._stub.Run(job))
+        job.router, job.load_tokens = self._fleet.router_id, claim.tokens
+        if self._channel is None or not self.is_up:
+            error = UnavailableError(f"{self.id} is {self.status}")
+            raise JobFailedError(self.id, error, lost_worker=False)
+        connected = self._channel.get_state() == grpc.ChannelConnectivity.READY
+        closed = partial(self._close_job, claim, self.replica if self._follower else None)
+        running = RunningJob(self.id, self._stub.Run(job), connected, closed)
+        self._jobs[running] = job.request_id
+        return running
 
-    async def flush_cache(self) -> None:
+    def count_jobs(self, request_prefix: str) -> int:
+        return sum(request_id.startswith(request_prefix) for request_id in self._jobs.values())
+
+    async def call(self, method: str, request: Any, timeout_s: float = _CALL_TIMEOUT_S) -> Any:
+        """Any other call of the worker's service."""
+        if self._channel is None:
+            raise UnavailableError(f"{self.id} is {self.status}")
         try:
-            await self._stub.FlushCache(FlushRequest(), timeout=_FLUSH_TIMEOUT_S)
+            return await getattr(self._stub, method)(request, timeout=timeout_s)
         except grpc.aio.AioRpcError as failure:
             raise error_of(failure, self.id) from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise UnavailableError(f"{self.id} has gone") from None
 
-    def describe(self) -> dict[str, Any]:
-        """Its entry in `GET /cluster`."""
-        state = self.state
-        totals = {field.name: getattr(state.totals, field.name) for field in _TOTALS}
-        return {
-            "id": self.id,
-            "role": self.role,
-            "state": self.status,
-            "host": split_address(self.address)[0] if self.address else None,
-            "pids": list(state.pids),
-            "incarnation": state.peer.incarnation or None,
-            "version": state.version or None,
-            "kernels": state.kernels or None,
-            "restarts": self.restarts,
-            "last_error": self.last_error or self.mismatch or state.last_error or None,
-            "warning": state.warning or None,
-            "faults_fired": dict(state.faults_fired),
-            "running": state.running,
-            "waiting": state.waiting,
-            "rooms": state.rooms,
-            "pages": {field.name: getattr(state.pages, field.name) for field in _PAGES},
-            "totals": {k: v if isinstance(v, int) else dict(v) for k, v in totals.items()},
-        }
+    async def _poll(self) -> None:
+        if self._channel is None:
+            return
+        asked_s, timeout_s = time.monotonic(), self._fleet.hang_timeout_s
+        try:
+            request = StateRequest(router=self._fleet.router_id)
+            state = await self._stub.GetState(request, timeout=timeout_s)
+        except grpc.aio.AioRpcError as failure:
+            we_were_held_up = time.monotonic() - asked_s > timeout_s + 1
+            if self._heard_s < asked_s and not we_were_held_up:
+                silent = failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+                cause = f"silent for {timeout_s:g} s" if silent else failure.details()
+                status = "starting" if self.status == "starting" else "unreachable"
+                self.set_status(status, f"no answer from {self.address}: {cause}")
+            return
+        self._heard_s = time.monotonic()
+        self.objection = self._fleet.objection(self, state)
+        if self.objection:
+            self.set_status("unreachable", self.objection)
+        else:
+            self._accept(state)
 
     def _accept(self, state: State) -> None:
         restarted = self.state.peer.incarnation not in ("", state.peer.incarnation)
         state.peer.id = self.id
         self.state = state
-        if self.status != "ready":
-            self.set_status("ready", None)
         if restarted:
             self.restarts += 1
-            self._changed()
+            self._abort_jobs("has restarted")
+            self._forget_cache()
+        page_size = state.peer.spec.page_size
+        self.view.paging = Paging(page_size, state.events.format or "default")
+        self.view.capacity_tokens = state.pages.total * page_size
+        self.view.other_tokens = state.other_load_tokens
+        if state.HasField("events"):
+            self.replica.note_published(state.next_event)
+            self._follower = self._follower or Follower(self.replica, state.events, self._snapshot)
+            self._follower.check()
+        if state.overdue_s > self._fleet.hang_timeout_s:
+            self.set_status("unreachable", f"its step has been stuck for {state.overdue_s:.0f} s")
+        else:
+            self.set_status("draining" if state.draining or self.leaving else "ready", None)
+        if restarted:
+            self._fleet.changed()
 
+    async def _snapshot(self) -> Numbered:
+        request = SnapshotRequest(incarnation=self.state.peer.incarnation)
+        snapshot = await self.call("GetSnapshot", request)
+        return snapshot.next_event, snapshot.payload
 
-_PAGES = State().pages.DESCRIPTOR.fields
-_TOTALS = State().totals.DESCRIPTOR.fields
+    def _forget_cache(self) -> None:
+        if self._follower:
+            self._follower.close()
+        self._follower = None
+        self.view.index = PageIndex()
+        self.replica = Replica(self.view.index)
 
+    def _abort_jobs(self, why: str) -> None:
+        for job in self._jobs:
+            job.abort(UnavailableError(f"{self.id} {why}"))
 
-class RunningJob:
-    def __init__(self, worker: WorkerClient, call: "grpc.aio.UnaryStreamCall[Job, Update]") -> None:
-        self._worker = worker
-        self._call = call
-
-    async def read(self) -> Update:
-        """Raises the worker's error. Do not read past the update that has a finish reason."""
-        try:
-            update = await self._call.read()
-        except grpc.aio.AioRpcError as failure:
-            error = error_of(failure, self._worker.id)
-            if isinstance(error, UnavailableError):
-                await self._worker.refresh()  # So that the next attempt knows.
-            raise error from None
-        if not isinstance(update, Update):
-            raise UnavailableError(f"{self._worker.id} ended the job without finishing it")
-        return update
-
-    def cancel(self) -> None:
-        self._call.cancel()
+    def _close_job(self, claim: Claim, replica: Replica | None, job: RunningJob) -> None:
+        del self._jobs[job]
+        claim.release()
+        if replica is self.replica and self._follower:
+            # A job's updates can overtake the events that tell of its pages.
+            self.replica.when_reached(job.next_event, claim.forget_pages)
+            self._follower.check()
+        else:
+            claim.forget_pages()

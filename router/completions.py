@@ -16,7 +16,8 @@ from starlette.types import Receive, Scope, Send
 from kvrelay.common.errors import KvrelayError, UnavailableError
 from kvrelay.common.model_config import ModelSource
 from kvrelay.proto.worker_pb2 import Update
-from kvrelay.router.dispatch import Dispatcher, Placement
+from kvrelay.router.attempt import Placement
+from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.generation import Delta, JobMaker, Output
 from kvrelay.router.replies import HttpError, Json, Reply, error_body, error_response
 from kvrelay.router.schemas import ChatBody, CompletionBody
@@ -32,7 +33,7 @@ class Completions:
         self.name = name
         self.closing = asyncio.Event()  # Ends the requests in hand with an error.
         self._tokenizer = Tokenizer(source.folder)
-        self._jobs = JobMaker(source, self._tokenizer)
+        self.jobs = JobMaker(source, self._tokenizer)
         self._dispatcher = dispatcher
 
     def check_model(self, name: str) -> None:
@@ -45,16 +46,18 @@ class Completions:
         request_id = given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
         headers = {"x-request-id": request_id}
         try:
-            body = kind.parse(await _read_body(request))
-            self.check_model(body.model or self.name)
-            job = await self._jobs.make(request_id, body)
+            with self._dispatcher.counted():
+                body = kind.parse(await read_body(request))
+                self.check_model(body.model or self.name)
+                job = await self.jobs.make(request_id, body)
         except KvrelayError as error:
             return error_response(error, headers)
         output, reply = Output(self._tokenizer, job, body), Reply(request_id, self.name, body)
-        return Answer(self._dispatcher.run(job), output, reply, body, headers, self.closing)
+        events = self._dispatcher.run(job, request.headers.get("x-kvrelay-prefer", "").split(","))
+        return Answer(events, output, reply, body, headers, self.closing)
 
 
-async def _read_body(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     data = bytearray()
     try:
         async with asyncio.timeout(_BODY_TIMEOUT_S):

@@ -2,99 +2,98 @@
 
 import asyncio
 import logging
-import secrets
-from collections.abc import AsyncGenerator
-from contextlib import ExitStack, aclosing
-from dataclasses import dataclass
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Collection, Iterator
+from contextlib import AsyncExitStack, aclosing, contextmanager
 
-from kvrelay.common.errors import KVTransferError, UnavailableError
-from kvrelay.proto.worker_pb2 import Handoff, Job, Update
-from kvrelay.router.client import RunningJob, WorkerClient
-from kvrelay.router.policies import Policy
+from kvrelay.common.errors import KVTransferError, OverloadedError, UnavailableError
+from kvrelay.proto.worker_pb2 import Job, Update
+from kvrelay.router.attempt import Placement, Route, attempt
+from kvrelay.router.failover import Failover, GaveUpError
 from kvrelay.router.registry import Registry
+from kvrelay.router.routing import Routing
+from kvrelay.router.running import JobFailedError
 
 logger = logging.getLogger(__name__)
 
-MAX_ATTEMPTS = 3  # In the last, decode does the prefill itself.
-
-
-@dataclass(frozen=True)
-class Placement:
-    decode: str
-    prefill: str | None
-    warning: str
+Events = AsyncGenerator[Placement | Update]
 
 
 class Dispatcher:
-    def __init__(self, registry: Registry, policy: Policy) -> None:
+    def __init__(self, registry: Registry, routing: Routing, max_requests: int) -> None:
+        self.num_requests = 0
+        self.totals = Counter(failovers=0, given_up=0)
         self._registry = registry
-        self._policy = policy
+        self._routing = routing
+        self._max_requests = max_requests
+        self._trial = asyncio.Lock()
 
-    async def run(self, job: Job) -> AsyncGenerator[Placement | Update]:
+    @contextmanager
+    def counted(self) -> Iterator[None]:
+        """Bounds the requests that the router holds, in whatever stage."""
+        if self.num_requests >= self._max_requests:
+            raise OverloadedError(
+                f"{self.num_requests} requests are in the router (--max-concurrent-requests)"
+            )
+        self.num_requests += 1
+        try:
+            yield
+        finally:
+            self.num_requests -= 1
+
+    async def run(self, job: Job, preferred: Collection[str] = ()) -> Events:
         """Yields the first placement that the workers accept, then each token once.
 
         Closing the generator cancels the job. It appends the tokens to `job.output_ids`.
         """
-        placed = False
-        for attempt in range(1, MAX_ATTEMPTS + 1):
-            partners = self._registry.partners()
-            decode = self._policy.pick(list(partners), job)
-            prefills = partners[decode] if attempt < MAX_ATTEMPTS else []
-            prefill = self._policy.pick(prefills, job) if prefills else None
+        failover = Failover(time.monotonic)
+        with self.counted():
             try:
-                async with aclosing(_attempt(job, decode, prefill)) as events:
+                while not failover.finished:
+                    async with aclosing(self._try(job, failover, preferred)) as events:
+                        async for event in events:
+                            yield event
+            except GaveUpError as error:
+                self.totals["given_up"] += 1
+                logger.warning("request %s: %s", job.request_id, error)
+                raise
+
+    async def _try(self, job: Job, failover: Failover, preferred: Collection[str]) -> Events:
+        async with AsyncExitStack() as trial:
+            if failover.is_suspect:
+                await trial.enter_async_context(self._trial)
+            route, handing_off = await self._routing.route(job, failover, preferred), False
+            try:
+                async with aclosing(attempt(job, route)) as events:
                     async for event in events:
-                        if isinstance(event, Update):
+                        if isinstance(event, Placement):
+                            handing_off = bool(event.prefill)
+                            if failover.accepted:
+                                continue
+                            failover.accepted = True
+                        else:
+                            if handing_off:
+                                handing_off = False
+                                self._registry.pairs.note_handoff(route.pair, succeeded=True)
+                            await trial.aclose()
                             job.output_ids.extend(event.token_ids)
-                        elif placed:
-                            continue
-                        placed = True
+                            failover.note_update(event)
                         yield event
-                return
-            except (KVTransferError, UnavailableError) as error:
-                if attempt == MAX_ATTEMPTS:
-                    raise UnavailableError(f"gave up after {attempt} attempts: {error}") from None
-                logger.warning("trying request %s again: %s", job.request_id, error)
+            except JobFailedError as failure:
+                await self._recover(job, failover, route, failure)
 
-
-async def _attempt(
-    job: Job, decode: WorkerClient, prefill: WorkerClient | None
-) -> AsyncGenerator[Placement | Update]:
-    room, decode_peer = secrets.randbits(63) + 1, decode.state.peer
-    with ExitStack() as calls:
-
-        def start(worker: WorkerClient, handoff: Handoff | None) -> RunningJob:
-            own = Job(handoff=handoff)
-            own.MergeFrom(job)
-            running = worker.run(own)
-            calls.callback(running.cancel)
-            return running
-
-        # Decode goes first: it knows what it lacks, and its room must exist before the invitation.
-        decoding = start(decode, Handoff(room=room, peer=prefill.state.peer) if prefill else None)
-        split = (await decoding.read()).awaits_handoff and prefill
-        token = _reading(decoding, calls)
-        if split:
-            prefilling = start(split, Handoff(room=room, peer=decode_peer))
-            await _either(token, _reading(prefilling, calls))
-        yield Placement(decode.id, split.id if split else None, decode.state.warning)
-        if split and not token.done():
-            await _either(token, _reading(prefilling, calls))
-        update = await token
-        yield update
-        while not update.finish_reason:
-            update = await decoding.read()
-            yield update
-
-
-def _reading(job: RunningJob, calls: ExitStack) -> asyncio.Task[Update]:
-    task = asyncio.create_task(job.read())
-    # Looking at its exception keeps asyncio from logging it as forgotten.
-    calls.callback(lambda: task.cancel() or task.cancelled() or task.exception())
-    return task
-
-
-async def _either(token: asyncio.Task[Update], prefill: asyncio.Task[Update]) -> None:
-    """Until the first token, prefill's failure is the attempt's. Only decode notices its pause."""
-    await asyncio.wait([token, prefill], return_when=asyncio.FIRST_COMPLETED)
-    (token if token.done() else prefill).result()
+    async def _recover(
+        self, job: Job, failover: Failover, route: Route, failure: JobFailedError
+    ) -> None:
+        """Raises if there is to be no other attempt."""
+        failover.note_failure(failure, route.pair[0], route.cached_tokens)
+        if isinstance(failure.error, KVTransferError | UnavailableError):
+            self.totals["failovers"] += 1
+            logger.warning("trying request %s again: %s", job.request_id, failure)
+        if isinstance(failure.error, KVTransferError):
+            self._registry.pairs.note_handoff(route.pair, succeeded=False)
+        elif isinstance(failure.error, UnavailableError):
+            [worker] = [pick.worker for pick in route.picks if pick.worker.id == failure.worker_id]
+            if worker.status == "ready":
+                await self._registry.refresh([worker])  # So that no request tries it for nothing.

@@ -35,6 +35,9 @@ class JobMaker:
             # Fixed here, so that every attempt draws the same tokens.
             seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
             stop_token_ids=[] if body.ignore_eos else self._tokenizer.eos_token_ids,
+            frequency_penalty=body.frequency_penalty or 0,
+            presence_penalty=body.presence_penalty or 0,
+            repetition_penalty=body.repetition_penalty or 1,
         )
         return Job(
             request_id=request_id,

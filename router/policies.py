@@ -1,29 +1,54 @@
-"""How a worker is picked from those that could take a job."""
+"""How a worker is picked from those of one role that could take a prompt."""
 
-from collections.abc import Callable, Sequence
-from itertools import count
-from typing import Protocol
+from collections.abc import Callable
+from random import Random
 
-from kvrelay.proto.worker_pb2 import Job
-from kvrelay.router.client import WorkerClient
+from kvrelay.router.load import WorkerView, turnover_floor
+from kvrelay.router.prompt import Prompt
 
+Policy = Callable[[list[WorkerView], Prompt, Random], WorkerView]
 
-class Policy(Protocol):
-    def pick(self, candidates: Sequence[WorkerClient], job: Job) -> WorkerClient:
-        """`candidates` are of one role, and there is at least one."""
-
-
-class RoundRobin:
-    """Takes whoever has waited longest, which stays fair as the candidates change."""
-
-    def __init__(self) -> None:
-        self._turns = count()
-        self._last_turn: dict[str, int] = {}
-
-    def pick(self, candidates: Sequence[WorkerClient], job: Job) -> WorkerClient:
-        worker = min(candidates, key=lambda candidate: self._last_turn.get(candidate.id, -1))
-        self._last_turn[worker.id] = next(self._turns)
-        return worker
+# A queued token delays this request. A missing one also delays all that come after it, and
+# evicts something. Decode only has to receive it.
+_MISS_WEIGHTS = {"prefill": 8, "decode": 4}
+_EVICTION_WEIGHT = 4
+_EVICTION_SLACK = 0.25
 
 
-POLICIES: dict[str, Callable[[], Policy]] = {"round_robin": RoundRobin}
+def costs(workers: list[WorkerView], prompt: Prompt) -> list[float]:
+    """Each worker's queue, plus the work that its cache does not save, in tokens.
+
+    A cache that is overwritten faster than the others evicts younger pages, so its misses count
+    for more, up to a little over the coldest worker's. Without that, one shared system prompt
+    would draw all light traffic to one cache.
+    """
+    missing = [worker.missing_tokens(prompt) for worker in workers]
+    floor, coldest, result = turnover_floor(workers), max(missing), []
+    for worker, tokens in zip(workers, missing, strict=True):
+        lead = max((worker.turnover or 0) - floor, 0)
+        misses = min(tokens * (1 + _EVICTION_WEIGHT * lead), coldest + _EVICTION_SLACK * tokens)
+        result.append(worker.load_tokens + _MISS_WEIGHTS[worker.role] * misses)
+    return result
+
+
+def kv_aware(workers: list[WorkerView], prompt: Prompt, dice: Random) -> WorkerView:
+    cost_of = dict(zip(workers, costs(workers, prompt), strict=True))
+    return min(workers, key=lambda worker: (cost_of[worker], worker.last_turn))
+
+
+def round_robin(workers: list[WorkerView], prompt: Prompt, dice: Random) -> WorkerView:
+    """Takes whoever has waited longest, which stays fair as the workers change."""
+    return min(workers, key=lambda worker: worker.last_turn)
+
+
+def random(workers: list[WorkerView], prompt: Prompt, dice: Random) -> WorkerView:
+    return dice.choice(workers)
+
+
+def power_of_two(workers: list[WorkerView], prompt: Prompt, dice: Random) -> WorkerView:
+    return min(dice.sample(workers, min(len(workers), 2)), key=lambda worker: worker.load_tokens)
+
+
+POLICIES: dict[str, Policy] = {
+    policy.__name__: policy for policy in (kv_aware, round_robin, random, power_of_two)
+}

@@ -1,94 +1,152 @@
-"""The workers that a router knows, and which of them can work together."""
+"""The workers that a router knows, as they join and leave."""
 
 import asyncio
+import contextlib
 import logging
+import secrets
+import time
+from collections import Counter
 from typing import NoReturn
 
-from kvrelay.common.errors import UnavailableError
-from kvrelay.router.client import WorkerClient
-from kvrelay.transfer.pairing import choose_backend
+from kvrelay.common.errors import NotFoundError, UnavailableError
+from kvrelay.proto.worker_pb2 import State
+from kvrelay.router.client import Fleet, WorkerClient
+from kvrelay.router.pairs import Pairs
 
 logger = logging.getLogger(__name__)
 
 _POLL_INTERVAL_S = 1.0
 _JOIN_POLL_INTERVAL_S = 0.1
+_EAGER_POLLS_S = 30  # For this long after a worker has gone, its return is watched for closely.
+_MAX_REFRESH_S = 3.5
 
 
 class Registry:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, hang_timeout_s: float, drain_timeout_s: float) -> None:
         """`model` is the fingerprint that a worker's must equal."""
         self.workers: list[WorkerClient] = []
+        self.pairs = Pairs()
         self.all_joined = asyncio.Event()
+        self.has_served = False  # Some decode worker has been ready.
+        self._unresolved: list[str] = []
         self._model = model
-        self._partners: dict[WorkerClient, list[WorkerClient]] = {}
-        self._mismatch: str | None = None
-        self._pairings: dict[tuple[str, str], str] = {}  # As last logged.
+        self._drain_timeout_s = drain_timeout_s
+        self._fleet = Fleet(secrets.token_hex(8), hang_timeout_s, self._objection, self._update)
+        self._numbers: Counter[str] = Counter()
+        self._change = asyncio.Event()
+        self._removals: dict[WorkerClient, asyncio.Task[None]] = {}
 
     def add(self, role: str) -> WorkerClient:
-        """It is `starting` until it has been connected and has answered."""
-        number = sum(worker.role == role for worker in self.workers)
-        self.workers.append(WorkerClient(f"{role}-{number}", role, self._model, self._pair_up))
+        """It is `starting` until it has been connected and has answered. No id is used twice."""
+        self.workers.append(WorkerClient(f"{role}-{self._numbers[role]}", role, self._fleet))
+        self._numbers[role] += 1
         return self.workers[-1]
 
-    def partners(self) -> dict[WorkerClient, list[WorkerClient]]:
-        """The decode workers that can serve, each with the prefill workers that can feed it."""
-        if self._partners:
-            return self._partners
-        states = "; ".join(
-            f"{w.id} is {w.status}" + (f" ({w.last_error})" if w.last_error else "")
-            for w in self.workers
-            if w.role == "decode"
-        )
-        raise UnavailableError(self._mismatch or f"no decode worker is ready: {states}")
+    def find(self, name: str) -> WorkerClient:
+        for worker in self.workers:
+            if name in (worker.id, worker.address):
+                return worker
+        known = ", ".join(worker.id for worker in self.workers) or "none"
+        raise NotFoundError(f"there is no worker {name!r}. The workers are: {known}.")
+
+    def remove(self, worker: WorkerClient) -> None:
+        """It gets no more requests, and goes when ours have finished, or at the drain timeout."""
+        if not worker.leaving:
+            worker.leaving = True
+            if worker.status == "ready":
+                worker.set_status("draining", None)
+            self._removals[worker] = asyncio.create_task(self._remove(worker))
+
+    def await_names(self, names: list[str]) -> None:
+        """The DNS names, given at the start, that have had no address yet."""
+        self._unresolved = names
+        self._update()
+
+    def check_serving(self) -> None:
+        """Raises, saying why, unless a request can be served now."""
+        if not self.pairs.decodes:
+            states = "; ".join(
+                f"{w.id} is {w.status}" + (f" ({w.last_error})" if w.last_error else "")
+                for w in self.workers
+                if w.role == "decode"
+            )
+            cause = f"no decode worker is ready: {states or 'none has been added'}"
+            raise UnavailableError(self.pairs.mismatch or cause)
 
     def check_ready(self) -> None:
-        """Raises, saying why, unless all have joined once and a request can be served now."""
-        self.partners()
+        """Also raises until all that were asked for at the start have joined once."""
+        if self._unresolved and not self.all_joined.is_set():
+            raise UnavailableError(f"waiting for {', '.join(self._unresolved)} to have an address")
+        self.check_serving()
         if not self.all_joined.is_set():
             missing = ", ".join(w.id for w in self.workers if not w.state.role)
             raise UnavailableError(f"waiting for {missing} to join")
 
-    async def refresh(self) -> None:
-        await asyncio.gather(*(worker.refresh() for worker in self.workers))
+    async def wait_for_change(self, timeout_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._change.wait(), timeout_s)
+
+    async def refresh(self, workers: list[WorkerClient] | None = None) -> None:
+        """Does not wait long for those that are silent, and hardly for those known to be."""
+        polls = {w.refresh(): w.status for w in (self.workers if workers is None else workers)}
+        if polls:
+            await asyncio.wait(polls, timeout=_JOIN_POLL_INTERVAL_S * 2)
+        if awaited := [poll for poll, status in polls.items() if status != "unreachable"]:
+            await asyncio.wait(awaited, timeout=_MAX_REFRESH_S)
 
     async def watch(self) -> NoReturn:
+        """Polls each worker by itself, so that a silent one delays no news of the others."""
+        polls: dict[WorkerClient, tuple[asyncio.Task[None], float]] = {}
         while True:
-            await self.refresh()
-            joined = self.all_joined.is_set()
-            await asyncio.sleep(_POLL_INTERVAL_S if joined else _JOIN_POLL_INTERVAL_S)
+            now_s, sleep_s = time.monotonic(), _POLL_INTERVAL_S
+            polls = {worker: polls[worker] for worker in self.workers if worker in polls}
+            for worker in self.workers:
+                interval_s = self._poll_interval_s(worker, now_s)
+                poll, asked_s = polls.get(worker, (None, 0.0))
+                if not poll or (poll.done() and now_s - asked_s >= 0.9 * interval_s):
+                    polls[worker] = worker.refresh(), now_s
+                sleep_s = min(sleep_s, interval_s)
+            await asyncio.sleep(sleep_s)
 
     async def close(self) -> None:
-        await asyncio.gather(*(worker.close() for worker in self.workers))
+        for removal in self._removals.values():
+            removal.cancel()
+        await asyncio.gather(*(worker.disconnect("is out of reach") for worker in self.workers))
 
-    def _pair_up(self) -> None:
-        ready = [worker for worker in self.workers if worker.status == "ready"]
-        prefills = [worker for worker in ready if worker.role == "prefill"]
-        self._partners, self._mismatch = {}, None
-        for worker in self.workers:
-            worker.mismatch = None
-        for decode in (worker for worker in ready if worker.role == "decode"):
-            feeders = [prefill for prefill in prefills if self._can_feed(prefill, decode)]
-            # With no prefill worker up, decode prefills. With only unsuitable ones, doing so
-            # would hide a mistake in the flags.
-            if feeders or not prefills:
-                self._partners[decode] = feeders
-        if all(worker.state.role for worker in self.workers):
+    def _poll_interval_s(self, worker: WorkerClient, now_s: float) -> float:
+        if worker.is_up:
+            # In use, its load matters to other routers, and a hang to our requests.
+            return _POLL_INTERVAL_S / (4 if worker.view.load_tokens else 1)
+        eager = now_s - worker.status_since_s < _EAGER_POLLS_S
+        return _JOIN_POLL_INTERVAL_S if eager else _POLL_INTERVAL_S
+
+    async def _remove(self, worker: WorkerClient) -> None:
+        deadline_s = time.monotonic() + self._drain_timeout_s
+        while worker.view.requests and time.monotonic() < deadline_s:
+            await asyncio.sleep(0.05)
+        self.workers.remove(worker)
+        await worker.disconnect("was removed")
+        logger.info("%s was removed", worker.id)
+        self._update()
+        worker.removed.set()
+        del self._removals[worker]
+
+    def _objection(self, worker: WorkerClient, state: State) -> str | None:
+        if state.role != worker.role:
+            return f"{worker.address} is a {state.role} worker"
+        if (model := state.peer.spec.model) != self._model:
+            return f"it serves the model {model}, but the router has {self._model}"
+        for other in self.workers:
+            same = other.state.peer.incarnation == state.peer.incarnation
+            if same and other is not worker and not (other.leaving or worker.leaving):
+                return f"{worker.address} is another address of {other.id}"
+        return None
+
+    def _update(self) -> None:
+        self.pairs.update(self.workers)
+        self.has_served |= bool(self.pairs.decodes)
+        joined = all(w.state.role or "another address" in (w.objection or "") for w in self.workers)
+        if joined and not self._unresolved and any(w.role == "decode" for w in self.workers):
             self.all_joined.set()
-
-    def _can_feed(self, prefill: WorkerClient, decode: WorkerClient) -> bool:
-        one, other, usable = prefill.state.peer, decode.state.peer, True
-        try:
-            backend = choose_backend(one, other)
-        except UnavailableError as error:
-            news = self._mismatch = prefill.mismatch = decode.mismatch = str(error)
-            level, usable = logging.WARNING, False
-        else:
-            news = f"{prefill.id} sends KV to {decode.id} over {backend}, the best that both offer"
-            level = logging.INFO
-            if decode.state.device == "cuda" and backend == "tcp":
-                news += ". It is staged through the host: install the nixl extra to avoid that"
-                level = logging.WARNING
-        if self._pairings.get((prefill.id, decode.id)) != news:
-            self._pairings[prefill.id, decode.id] = news
-            logger.log(level, news)
-        return usable
+        self._change.set()
+        self._change = asyncio.Event()

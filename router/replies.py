@@ -5,7 +5,8 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from kvrelay.common.errors import InvalidRequestError, KvrelayError, OverloadedError
+from kvrelay.common.errors import InvalidRequestError, KvrelayError, NotFoundError, OverloadedError
+from kvrelay.router.failover import WorkerKillerError
 from kvrelay.router.generation import Delta, Output
 from kvrelay.router.schemas import ChatBody, CompletionBody
 
@@ -37,6 +38,8 @@ def error_body(error: KvrelayError) -> Json:
 def error_response(error: KvrelayError, headers: dict[str, str] | None = None) -> JSONResponse:
     status = _status(error)
     retry = {"retry-after": "1"} if status in (429, 503) else {}
+    if isinstance(error, WorkerKillerError):
+        retry = {"x-should-retry": "false"}  # OpenAI's clients would send it twice more.
     return JSONResponse(error_body(error), status, {**(headers or {}), **retry})
 
 
@@ -44,7 +47,7 @@ def _status(error: KvrelayError) -> int:
     if isinstance(error, HttpError):
         return error.status
     if isinstance(error, InvalidRequestError):
-        return 400
+        return 404 if isinstance(error, NotFoundError) else 400
     return 429 if isinstance(error, OverloadedError) else 503
 
 

@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import logging
 import math
+import os
 import signal
 import socket
 from collections.abc import Iterator
 
+import psutil
 import uvicorn
 
 from kvrelay.common.errors import UnavailableError
@@ -15,11 +17,14 @@ from kvrelay.common.model_config import ModelSource
 from kvrelay.common.network import join_address
 from kvrelay.common.program import stop_signals
 from kvrelay.common.settings import RouterSettings
+from kvrelay.router.admin import Admin
 from kvrelay.router.app import build_app
 from kvrelay.router.completions import Completions
+from kvrelay.router.discovery import Discovery
 from kvrelay.router.dispatch import Dispatcher
-from kvrelay.router.policies import POLICIES
 from kvrelay.router.registry import Registry
+from kvrelay.router.replies import Json
+from kvrelay.router.routing import Routing
 
 logger = logging.getLogger(__name__)
 
@@ -38,14 +43,29 @@ class Router:
     def __init__(
         self, source: ModelSource, settings: RouterSettings, drain_timeout_s: float
     ) -> None:
-        self.registry = Registry(source.config.fingerprint)
+        self.settings = settings
+        self.registry = Registry(
+            source.config.fingerprint, settings.hang_timeout_s, drain_timeout_s
+        )
+        self.discovery = Discovery(self.registry)
         self.model_name = settings.served_model_name or source.name
-        dispatcher = Dispatcher(self.registry, POLICIES[settings.policy]())
-        self._completions = Completions(self.model_name, source, dispatcher)
+        routing = Routing(self.registry, settings)
+        self._dispatcher = Dispatcher(self.registry, routing, settings.max_concurrent_requests)
+        self._completions = Completions(self.model_name, source, self._dispatcher)
+        key = settings.admin_key or os.environ.get("KVRELAY_ADMIN_KEY")
+        self.admin = Admin(self.registry, self.discovery, routing, self._completions, key)
+        app = build_app(
+            self._completions,
+            self.registry,
+            source.context_length,
+            self.admin.routes(),
+            self._describe,
+        )
         self._drain_timeout_s = drain_timeout_s
         self._server = _Server(
             uvicorn.Config(
-                build_app(self._completions, self.registry, source.context_length),
+                app,
+                proxy_headers=False,  # The admin routes go by the socket's own peer.
                 log_level="warning",
                 access_log=False,
                 lifespan="off",
@@ -59,7 +79,8 @@ class Router:
         """Until `stop` or a signal, and then the drain. Signals are ignored from then on."""
         url = f"http://{join_address(*listener.getsockname()[:2])}"
         logger.info("listening on %s", url)
-        tasks = [asyncio.create_task(job) for job in (self.registry.watch(), self._announce(url))]
+        jobs = self.registry.watch(), self.discovery.watch(), self._announce(url)
+        tasks = [asyncio.create_task(job) for job in jobs]
         loop, numbers = asyncio.get_running_loop(), stop_signals()
         for number in numbers:
             loop.add_signal_handler(number, self.stop)
@@ -78,6 +99,15 @@ class Router:
         delay_s = 0 if self._server.should_exit else self._drain_timeout_s
         asyncio.get_running_loop().call_later(delay_s, self._completions.closing.set)
         self._server.should_exit = True
+
+    def _describe(self) -> Json:
+        return {
+            "policy": self.settings.policy,
+            "hang_timeout_s": self.settings.hang_timeout_s,
+            "requests": self._dispatcher.num_requests,
+            "rss_bytes": psutil.Process().memory_info().rss,
+            "totals": dict(self._dispatcher.totals),
+        }
 
     async def _announce(self, url: str) -> None:
         await self.registry.all_joined.wait()

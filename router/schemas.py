@@ -20,9 +20,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "top_logprobs": (0,),
     "prompt_logprobs": (),
     "logit_bias": ({},),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
     "min_p": (0,),
     "min_tokens": (0,),
     "stop_token_ids": ([],),
@@ -48,7 +45,19 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class GenerationBody(BaseModel):
+class Body(BaseModel):
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            return cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
+        except ValidationError as failure:
+            error = failure.errors(include_input=False)[0]
+            param = ".".join(map(str, error["loc"]))
+            cause = error["msg"].removeprefix("Value error, ")
+            raise InvalidRequestError(f"{param or 'the body'}: {cause}", param or None) from None
+
+
+class GenerationBody(Body):
     """What completions and chat share. Null means the default. Unknown fields are ignored."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
@@ -59,6 +68,9 @@ class GenerationBody(BaseModel):
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] | None = Field(
         None, max_length=MAX_STOP_STRINGS
@@ -76,13 +88,7 @@ class GenerationBody(BaseModel):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        try:
-            body = cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
-        except ValidationError as failure:
-            error = failure.errors(include_input=False)[0]
-            param = ".".join(map(str, error["loc"]))
-            cause = error["msg"].removeprefix("Value error, ")
-            raise InvalidRequestError(f"{param or 'the body'}: {cause}", param or None) from None
+        body = super().parse(data)
         for name, value in (body.model_extra or {}).items():
             asks_for_logprobs = name == "logprobs" and type(value) is int  # 0 is not False here.
             if asks_for_logprobs or value not in (None, *_UNSUPPORTED.get(name, (value,))):

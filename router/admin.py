@@ -1,0 +1,189 @@
+"""The operators' routes: workers, drains, faults and explanations."""
+
+import asyncio
+import contextlib
+import hmac
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends, Request
+from pydantic import ConfigDict, Field
+
+from kvrelay.common.errors import InvalidRequestError
+from kvrelay.common.faults import MAX_LIFETIME_S
+from kvrelay.common.network import is_loopback, split_address
+from kvrelay.proto import worker_pb2 as pb
+from kvrelay.router.client import WorkerClient
+from kvrelay.router.completions import Completions, read_body
+from kvrelay.router.discovery import Discovery
+from kvrelay.router.prompt import Prompt
+from kvrelay.router.registry import Registry
+from kvrelay.router.replies import HttpError, Json
+from kvrelay.router.reports import describe, explain
+from kvrelay.router.routing import Routing
+from kvrelay.router.schemas import Body, ChatBody, CompletionBody
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+_QUICK_TIMEOUT_S = 10
+
+
+class _Strict(Body):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class NewWorker(_Strict):
+    role: Literal["prefill", "decode"]
+    address: str
+
+
+class Drain(_Strict):
+    timeout_s: float | None = Field(None, ge=0, le=86400)
+    undo: bool = False
+
+
+class Scale(_Strict):
+    prefill: int | None = Field(None, ge=0, le=256)
+    decode: int | None = Field(None, ge=1, le=256)
+
+
+class NewFault(_Strict):
+    point: str
+    action: str
+    times: Count = 1
+    skip: Count = 0
+    delay_s: float = 0
+    spare_pages: Count = 0
+    request_prefix: str = Field("", max_length=128)
+    lifetime_s: float = Field(60, gt=0, le=MAX_LIFETIME_S)
+
+
+class _Either(Body):
+    messages: object = None
+
+
+class Admin:
+    def __init__(
+        self,
+        registry: Registry,
+        discovery: Discovery,
+        routing: Routing,
+        completions: Completions,
+        key: str | None,
+    ) -> None:
+        self.scale_role: Callable[[str, int], None] | None = None  # Set by whoever starts workers.
+        self._registry = registry
+        self._discovery = discovery
+        self._routing = routing
+        self._completions = completions
+        self._key = key
+
+    def routes(self) -> APIRouter:
+        guarded = APIRouter(dependencies=[Depends(self._check_caller)])
+        guarded.post("/workers")(self._add)
+        guarded.delete("/workers/{name}")(self._remove)
+        guarded.post("/workers/{name}/drain")(self._drain)
+        guarded.post("/workers/{name}/faults")(self._arm)
+        guarded.delete("/workers/{name}/faults")(self._clear_faults)
+        guarded.get("/holdings")(self._holdings)
+        guarded.post("/explain")(self._explain)
+        guarded.post("/scale")(self._scale)
+        routes = APIRouter()
+        routes.post("/flush_cache", dependencies=[Depends(self._check_key)])(self._flush_cache)
+        routes.include_router(guarded)
+        return routes
+
+    async def _check_key(self, request: Request) -> None:
+        given = request.headers.get("authorization", "").encode("latin-1")
+        if self._key and not hmac.compare_digest(given, f"Bearer {self._key}".encode()):
+            raise HttpError(401, "this route needs the router's --admin-key")
+
+    async def _check_caller(self, request: Request) -> None:
+        await self._check_key(request)
+        # A web page in a local browser, and a local proxy, also connect from loopback.
+        relayed = {"origin", "forwarded", "x-forwarded-for"}.intersection(request.headers)
+        if not self._key and (
+            relayed or not request.client or not is_loopback(request.client.host)
+        ):
+            raise HttpError(
+                403, "only programs on the router's host may do this without --admin-key"
+            )
+
+    async def _add(self, request: Request) -> Json:
+        body = NewWorker.parse(await read_body(request))
+        try:
+            host, port = split_address(body.address)
+        except ValueError as error:
+            raise InvalidRequestError(str(error), "address") from None
+        return {"workers": list(map(describe, await self._discovery.add(body.role, host, port)))}
+
+    async def _remove(self, name: str) -> Json:
+        worker = self._registry.find(name)
+        self._registry.remove(worker)
+        await worker.removed.wait()  # For the drain timeout at most.
+        return {"removed": worker.id}
+
+    async def _drain(self, name: str, request: Request) -> Json:
+        body, worker = Drain.parse(await read_body(request) or b"{}"), self._registry.find(name)
+        reply = await worker.call("Drain", pb.DrainRequest(**body.model_dump()), _QUICK_TIMEOUT_S)
+        await self._registry.refresh([worker])
+        return {"worker": describe(worker), "timeout_s": reply.timeout_s}
+
+    async def _arm(self, name: str, request: Request) -> Json:
+        body, worker = NewFault.parse(await read_body(request)), self._registry.find(name)
+        await worker.call("ArmFault", pb.FaultRequest(**body.model_dump()), _QUICK_TIMEOUT_S)
+        return {"armed": worker.id}
+
+    async def _clear_faults(self, name: str) -> Json:
+        worker = self._registry.find(name)
+        await _end_pause(worker)
+        await worker.call("ClearFaults", pb.ClearRequest(), _QUICK_TIMEOUT_S)
+        return {"cleared": worker.id}
+
+    async def _holdings(self, request_prefix: str = "") -> Json:
+        async def of(worker: WorkerClient) -> Json:
+            held = await worker.call(
+                "GetHoldings", pb.HoldingsRequest(request_prefix=request_prefix)
+            )
+            counts = {field.name: getattr(held, field.name) for field in held.DESCRIPTOR.fields}
+            return {"id": worker.id, **counts, "claims": worker.count_jobs(request_prefix)}
+
+        return {"workers": await asyncio.gather(*map(of, self._up()))}
+
+    async def _explain(self, request: Request) -> Json:
+        data = await read_body(request)
+        kind = CompletionBody if _Either.parse(data).messages is None else ChatBody
+        body = kind.parse(data)
+        body.max_tokens = body.max_tokens or 1
+        job = await self._completions.jobs.make("explain", body)
+        await self._registry.refresh()
+        prompt = Prompt.of(list(job.prompt_ids), job.cache_salt)
+        workers = explain(prompt, self._registry, self._routing)
+        return {"prompt_tokens": len(job.prompt_ids), "workers": workers}
+
+    async def _scale(self, request: Request) -> Json:
+        counts = Scale.parse(await read_body(request)).model_dump(exclude_none=True)
+        if not self.scale_role:
+            raise InvalidRequestError(
+                "only `kvrelay serve` starts workers. Use `kvrelay-router workers add`."
+            )
+        for role, count in counts.items():
+            self.scale_role(role, count)
+        return {"workers": list(map(describe, self._registry.workers))}
+
+    async def _flush_cache(self, worker: str | None = None) -> Json:
+        workers = self._up() if worker is None else [self._registry.find(worker)]
+        await asyncio.gather(*(each.call("FlushCache", pb.FlushRequest()) for each in workers))
+        await self._registry.refresh(workers)
+        return {"flushed": [each.id for each in workers]}
+
+    def _up(self) -> list[WorkerClient]:
+        return [worker for worker in self._registry.workers if worker.is_up]
+
+
+async def _end_pause(worker: WorkerClient) -> None:
+    if worker.address and worker.state.alarm_port:
+        with contextlib.suppress(OSError):
+            alarm = asyncio.open_connection(
+                split_address(worker.address)[0], worker.state.alarm_port
+            )
+            (await asyncio.wait_for(alarm, 1))[1].close()

@@ -1,0 +1,80 @@
+"""Which prefill workers can feed which decode workers."""
+
+import logging
+import time
+from collections import Counter
+
+from kvrelay.common.errors import UnavailableError
+from kvrelay.router.client import WorkerClient
+from kvrelay.transfer.pairing import choose_backend
+
+logger = logging.getLogger(__name__)
+
+# One failed transfer says little. But a pair that fails them all has no load, and would draw every
+# request: so it rests, and after each rest one more failure renews that.
+_FAILURES_BEFORE_REST = 4
+_REST_S = 5.0
+
+Pair = tuple[str, str]
+
+
+class Pairs:
+    def __init__(self) -> None:
+        self.mismatch: str | None = None
+        self._feeders: dict[WorkerClient, list[WorkerClient]] = {}
+        self._logged: dict[Pair, str] = {}
+        self._failures: Counter[Pair] = Counter()  # In a row.
+        self._resting_until_s: dict[Pair, float] = {}
+
+    @property
+    def decodes(self) -> list[WorkerClient]:
+        """Those that can serve."""
+        return list(self._feeders)
+
+    def feeders(self, decode: WorkerClient) -> list[WorkerClient]:
+        now_s, resting = time.monotonic(), self._resting_until_s
+        return [p for p in self._feeders[decode] if resting.get((p.id, decode.id), 0) < now_s]
+
+    def note_handoff(self, pair: Pair, *, succeeded: bool) -> None:
+        if succeeded:
+            self._failures.pop(pair, None)
+            self._resting_until_s.pop(pair, None)
+            return
+        self._failures[pair] += 1
+        if self._failures[pair] >= _FAILURES_BEFORE_REST:
+            self._resting_until_s[pair] = time.monotonic() + _REST_S
+
+    def update(self, workers: list[WorkerClient]) -> None:
+        ready = [worker for worker in workers if worker.status == "ready"]
+        prefills = [worker for worker in ready if worker.role == "prefill"]
+        self._feeders, self.mismatch = {}, None
+        for worker in workers:
+            worker.mismatch = None
+        for decode in (worker for worker in ready if worker.role == "decode"):
+            feeders = [prefill for prefill in prefills if self._can_feed(prefill, decode)]
+            # With no prefill worker up, decode prefills. With only unsuitable ones, doing so
+            # would hide a mistake in the flags.
+            if feeders or not prefills:
+                self._feeders[decode] = feeders
+        up = {worker.id for worker in ready}
+        for table in (self._logged, self._failures, self._resting_until_s):
+            for pair in [pair for pair in table if not up.issuperset(pair)]:
+                del table[pair]
+
+    def _can_feed(self, prefill: WorkerClient, decode: WorkerClient) -> bool:
+        one, other, usable = prefill.state.peer, decode.state.peer, True
+        try:
+            backend = choose_backend(one, other)
+        except UnavailableError as error:
+            news = self.mismatch = prefill.mismatch = decode.mismatch = str(error)
+            level, usable = logging.WARNING, False
+        else:
+            news = f"{prefill.id} sends KV to {decode.id} over {backend}, the best that both offer"
+            level = logging.INFO
+            if decode.state.device == "cuda" and backend == "tcp":
+                news += ". It is staged through the host: install the nixl extra to avoid that"
+                level = logging.WARNING
+        if self._logged.get((prefill.id, decode.id)) != news:
+            self._logged[prefill.id, decode.id] = news
+            logger.log(level, news)
+        return usable

@@ -1,0 +1,96 @@
+"""What the router tells operators: its workers, and how it would route a prompt."""
+
+from typing import Any
+
+from kvrelay.cache.events import Medium
+from kvrelay.common.network import split_address
+from kvrelay.proto.worker_pb2 import State
+from kvrelay.router.client import WorkerClient
+from kvrelay.router.policies import costs
+from kvrelay.router.prompt import Prompt
+from kvrelay.router.registry import Registry
+from kvrelay.router.routing import Routing
+
+_PAGES = State().pages.DESCRIPTOR.fields
+_TOTALS = State().totals.DESCRIPTOR.fields
+_TIERS = dict(zip(Medium, ("device", "host", "disk", "external"), strict=True))
+
+
+def describe(worker: WorkerClient) -> dict[str, Any]:
+    """Its entry in `GET /cluster`."""
+    state, view, stream = worker.state, worker.view, worker.state.events
+    totals = {field.name: getattr(state.totals, field.name) for field in _TOTALS}
+    events = {
+        "endpoint": f"tcp://{stream.address}",
+        "replay_endpoint": f"tcp://{stream.replay_address}",
+        "format": stream.format,
+    }
+    return {
+        "id": worker.id,
+        "role": worker.role,
+        "state": worker.status,
+        "host": split_address(worker.address)[0] if worker.address else None,
+        "address": worker.address,
+        "node": worker.node,
+        "pids": list(state.pids),
+        "incarnation": state.peer.incarnation or None,
+        "version": state.version or None,
+        "kernels": state.kernels or None,
+        "dtype": state.peer.spec.dtype or None,
+        "page_size": state.peer.spec.page_size or None,
+        "restarts": worker.restarts,
+        "last_error": worker.last_error or worker.mismatch or state.last_error or None,
+        "warning": state.warning or None,
+        "fault_injection": bool(state.alarm_port),
+        "faults_fired": dict(state.faults_fired),
+        "rss_bytes": state.rss_bytes,
+        "running": state.running,
+        "waiting": state.waiting,
+        "rooms": state.rooms,
+        "load": {
+            "requests": view.requests,
+            "tokens": view.own_tokens,
+            "other_routers_tokens": view.other_tokens,
+        },
+        "kv_events": events if state.HasField("events") else None,
+        "index": {
+            "pages": {
+                _TIERS[tier]: len(pages) for tier, pages in view.index.tiers.items() if pages
+            },
+            "expected_pages": view.index.num_expected,
+            "in_sync": not worker.replica.is_behind,
+            "replays": worker.replica.replays,
+            "snapshots": worker.replica.snapshots,
+        },
+        "pages": {field.name: getattr(state.pages, field.name) for field in _PAGES},
+        "totals": {k: v if isinstance(v, int) else dict(v) for k, v in totals.items()},
+    }
+
+
+def explain(prompt: Prompt, registry: Registry, routing: Routing) -> list[dict[str, Any]]:
+    decodes = registry.pairs.decodes
+    chosen = [routing.choose(decodes, prompt)] if decodes else []
+    prefills = registry.pairs.feeders(chosen[0]) if chosen else []
+    chosen += [routing.choose(prefills, prompt)] if prefills else []
+    rows = []
+    cost_of: dict[WorkerClient, float] = {}
+    for rivals in filter(None, (decodes, prefills)):
+        cost_of |= dict(zip(rivals, costs([each.view for each in rivals], prompt), strict=True))
+    for worker in registry.workers:
+        view = worker.view
+        overlap = view.index.overlap(prompt.hashes(view.paging))
+        rows.append(
+            {
+                "id": worker.id,
+                "role": worker.role,
+                "state": worker.status,
+                "overlap_tokens": {
+                    _TIERS[tier]: pages * view.paging.page_size for tier, pages in overlap.items()
+                },
+                "missing_tokens": view.missing_tokens(prompt),
+                "load_tokens": view.load_tokens,
+                "cost": round(cost_of[worker]) if worker in cost_of else None,
+                "chosen": worker in chosen,
+            }
+        )
+    return rows

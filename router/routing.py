@@ -1,0 +1,76 @@
+"""Picks the workers of an attempt, and waits if there are none."""
+
+from collections.abc import Collection
+from random import Random
+
+from kvrelay.common.errors import KvrelayError, OverloadedError, UnavailableError
+from kvrelay.common.settings import RouterSettings
+from kvrelay.proto.worker_pb2 import Job
+from kvrelay.router.attempt import Pick, Route
+from kvrelay.router.client import WorkerClient
+from kvrelay.router.failover import Failover, GaveUpError
+from kvrelay.router.load import Claim
+from kvrelay.router.policies import POLICIES
+from kvrelay.router.prompt import Prompt
+from kvrelay.router.registry import Registry
+
+_ASK_AGAIN_S = 0.25
+
+
+class Routing:
+    def __init__(self, registry: Registry, settings: RouterSettings) -> None:
+        self._registry = registry
+        self._policy = POLICIES[settings.policy]
+        self._timeout_s = settings.failover_timeout_s
+        self._dice = Random()
+
+    async def route(self, job: Job, failover: Failover, preferred: Collection[str]) -> Route:
+        """The workers are claimed as they are picked, so the very next request sees the load."""
+        pairs = self._registry.pairs
+        while not (decodes := [w for w in pairs.decodes if w.id not in failover.refusals]):
+            await self._wait_for_decode(failover)
+        prompt = Prompt.of([*job.prompt_ids, *job.output_ids], job.cache_salt)
+
+        def pick(workers: list[WorkerClient]) -> Pick:
+            workers = [w for w in workers if w.id not in failover.failed_on] or workers
+            # Only a worker that takes faults can be asked for by name, as a drill does.
+            named = [w for w in workers if w.id in preferred and w.state.alarm_port]
+            worker = self.choose(named or workers, prompt)
+            return Pick(worker, Claim(worker.view, prompt, [each.view for each in workers]))
+
+        decode = pick(decodes)
+        feeders = pairs.feeders(decode.worker) if failover.may_hand_off else []
+        if willing := [worker for worker in feeders if worker.id not in failover.refusals]:
+            return Route(prompt, decode, pick(willing))
+        if feeders and not failover.accepted:
+            decode.claim.withdraw()
+            raise _most_hopeful([failover.refusals[worker.id] for worker in feeders])
+        return Route(prompt, decode, None)
+
+    def choose(self, workers: list[WorkerClient], prompt: Prompt) -> WorkerClient:
+        """Claims nothing."""
+        by_view = {worker.view: worker for worker in workers}
+        return by_view[self._policy(list(by_view), prompt, self._dice)]
+
+    async def _wait_for_decode(self, failover: Failover) -> None:
+        """Raises if waiting cannot help, or has lasted until the deadline."""
+        registry = self._registry
+        try:
+            registry.check_serving()
+        except UnavailableError as error:
+            cause: KvrelayError = error
+            hopeful = failover.accepted or (registry.has_served and not registry.pairs.mismatch)
+        else:
+            cause = _most_hopeful([failover.refusals[w.id] for w in registry.pairs.decodes])
+            hopeful = failover.accepted  # Room may come, or a larger worker may return.
+        if not hopeful:
+            raise cause
+        if (left_s := self._timeout_s - failover.note_stall()) <= 0:
+            raise GaveUpError(f"gave up after {self._timeout_s:g} s (--failover-timeout): {cause}")
+        await registry.wait_for_change(min(left_s, _ASK_AGAIN_S))
+        failover.refusals.clear()
+
+
+def _most_hopeful(refusals: list[KvrelayError]) -> KvrelayError:
+    """A request that one worker could run once it has room is not an invalid one."""
+    return next((error for error in refusals if isinstance(error, OverloadedError)), refusals[0])
