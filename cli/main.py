@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from kvrelay.cli import bench, chat, serve, status
+from kvrelay.cli import bench, chat, drain, drill, flush_cache, scale, serve, simulate, status
 from kvrelay.common.flags import Parser
 from kvrelay.common.program import run_program
 
@@ -11,7 +11,8 @@ def _run() -> None:
     parser = Parser(prog="kvrelay", description="Disaggregated LLM serving.")
     parser.add_argument("--version", action="version", version=version("kvrelay"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=Parser)
-    for name, module in {"serve": serve, "chat": chat, "status": status, "bench": bench}.items():
+    for module in (serve, chat, status, scale, drain, flush_cache, bench, simulate, drill):
+        name = module.__name__.rpartition(".")[2].replace("_", "-")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -1,8 +1,13 @@
-"""Flags that the commands for a running cluster share."""
+"""What the commands for a running cluster share: flags, and a call to its router."""
 
 import argparse
+import asyncio
+import os
+from contextlib import aclosing
+from typing import Any
+from urllib.parse import quote
 
-from kvrelay.drills.endpoint import DEFAULT_URL
+from kvrelay.drills.endpoint import DEFAULT_URL, Endpoint
 
 
 def add_url(parser: argparse.ArgumentParser) -> None:
@@ -11,3 +16,32 @@ def add_url(parser: argparse.ArgumentParser) -> None:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def add_admin(parser: argparse.ArgumentParser, *, with_url: bool = True) -> None:
+    if with_url:
+        add_url(parser)
+    parser.add_argument(
+        "--admin-key",
+        default=os.environ.get("KVRELAY_ADMIN_KEY"),
+        metavar="KEY",
+        help="the router's, if it has one (default: $KVRELAY_ADMIN_KEY)",
+    )
+
+
+def call_router(
+    args: argparse.Namespace,
+    method: str,
+    path: str,
+    body: dict[str, Any] | None = None,
+    timeout_s: float = 150,
+) -> Any:
+    async def call() -> Any:
+        async with aclosing(Endpoint(args.url, timeout_s, args.admin_key)) as endpoint:
+            return await endpoint.call(method, path, body)
+
+    return asyncio.run(call())
+
+
+def worker_path(name: str) -> str:
+    return f"/workers/{quote(name, safe='')}"

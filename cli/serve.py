@@ -5,6 +5,7 @@ import os
 
 from kvrelay.common.flags import add_flags, flag_type, read_flags
 from kvrelay.common.settings import (
+    ClusterSettings,
     EngineSettings,
     HttpSettings,
     ModelSettings,
@@ -32,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"{role} workers (default: 1)",
         )
         add_flags(parser, EngineSettings, WorkerSettings, role=role)
-    add_flags(parser, HttpSettings, ModelSettings, RouterSettings, EngineSettings, WorkerSettings)
+    add_flags(parser, HttpSettings, ModelSettings, RouterSettings, ClusterSettings)
+    add_flags(parser, EngineSettings, WorkerSettings)
     parser.epilog = (
         "Put prefill- or decode- before a flag from --device on to set it for that role alone, "
         "as in --decode-max-total-tokens."
@@ -45,6 +47,7 @@ def run(args: argparse.Namespace) -> None:
     model = read_flags(args, ModelSettings)
     if args.prefill is None:
         args.prefill = int(read_flags(args, WorkerSettings, "decode").transfer_backend != "fake")
+    counts = {"prefill": args.prefill, "decode": args.decode or 1}
     plans = [
         WorkerPlan(
             role,
@@ -52,6 +55,7 @@ def run(args: argparse.Namespace) -> None:
             read_flags(args, EngineSettings, role),
             read_flags(args, WorkerSettings, role),
         )
-        for role in ["prefill"] * args.prefill + ["decode"] * (args.decode or 1)
+        for role in counts
     ]
-    serve(model, read_flags(args, HttpSettings), read_flags(args, RouterSettings), plans)
+    http, routing = read_flags(args, HttpSettings), read_flags(args, RouterSettings)
+    serve(model, http, routing, plans, counts, read_flags(args, ClusterSettings))

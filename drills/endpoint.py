@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 import httpx
@@ -15,7 +15,7 @@ _JSON = {"content-type": "application/json"}
 
 
 class Endpoint:
-    def __init__(self, url: str, timeout_s: float = 600) -> None:
+    def __init__(self, url: str, timeout_s: float = 600, admin_key: str | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
             host = httpx.URL(self.url).host
@@ -23,6 +23,7 @@ class Endpoint:
             raise ConfigError(f"{url} is not a URL: {error}") from error
         self._client = httpx.AsyncClient(
             base_url=self.url,
+            headers={"authorization": f"Bearer {admin_key}".encode()} if admin_key else {},  # type: ignore[arg-type]
             timeout=httpx.Timeout(timeout_s, connect=_CONNECT_TIMEOUT_S),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=host not in ("127.0.0.1", "localhost", "::1"),  # A proxy cannot reach those.
@@ -32,8 +33,12 @@ class Endpoint:
         await self._client.aclose()
 
     async def get(self, path: str) -> Any:
+        return await self.call("GET", path)
+
+    async def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+        data = None if body is None else json.dumps(body)
         with self._explaining():
-            response = await self._client.get(path)
+            response = await self._client.request(method, path, content=data, headers=_JSON)
             await _check(response)
             return response.json()
 
@@ -42,11 +47,13 @@ class Endpoint:
         with self._explaining():
             return str(models["data"][0]["id"])
 
-    async def stream(self, path: str, body: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+    async def stream(
+        self, path: str, body: dict[str, Any], headers: dict[str, str] | None = None
+    ) -> AsyncGenerator[dict[str, Any]]:
         """The chunks of a streamed reply."""
-        data = json.dumps({**body, "stream": True})
+        data, headers = json.dumps({**body, "stream": True}), {**_JSON, **(headers or {})}
         with self._explaining():
-            async with self._client.stream("POST", path, content=data, headers=_JSON) as response:
+            async with self._client.stream("POST", path, content=data, headers=headers) as response:
                 await _check(response)
                 async for line in response.aiter_lines():
                     if not line.startswith("data:"):

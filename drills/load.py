@@ -13,7 +13,7 @@ from kvrelay.common.errors import KvrelayError
 from kvrelay.common.settings import COUNT, number, setting
 from kvrelay.drills.endpoint import Endpoint
 
-_TOKEN_IDS = range(10, 250)  # In every vocabulary, and clear of the usual special tokens.
+TOKEN_IDS = range(10, 250)  # In every vocabulary, and clear of the usual special tokens.
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Trace:
 
     start_s: float
     arrivals_s: list[float] = field(default_factory=list)  # Of its chunks.
+    input_tokens: int = 0
+    cached_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
 
@@ -61,20 +63,21 @@ async def apply_load(endpoint: Endpoint, model: str, load: LoadSettings) -> list
         async with slots:
             # At a given rate, waiting for a slot is part of what the user waits.
             trace = Trace(arrived_s if load.rate else time.perf_counter())
-            await _record(endpoint, model, prompt, load.output_tokens, trace)
+            await record(endpoint, model, prompt, load.output_tokens, trace)
             return trace
 
     tasks = []
     for _ in range(load.num_requests):
-        tasks.append(asyncio.create_task(send(generator.choices(_TOKEN_IDS, k=load.input_tokens))))
+        tasks.append(asyncio.create_task(send(generator.choices(TOKEN_IDS, k=load.input_tokens))))
         if load.rate and len(tasks) < load.num_requests:
             await asyncio.sleep(generator.expovariate(load.rate))
     return await asyncio.gather(*tasks)
 
 
-async def _record(
+async def record(
     endpoint: Endpoint, model: str, prompt: list[int], max_tokens: int, trace: Trace
 ) -> None:
+    trace.input_tokens = len(prompt)
     body = {
         "model": model,
         "prompt": prompt,
@@ -89,6 +92,8 @@ async def _record(
                 trace.arrivals_s.append(time.perf_counter())
             usage = chunk.get("usage") or {}
             trace.output_tokens = usage.get("completion_tokens", len(trace.arrivals_s))
+            details = usage.get("prompt_tokens_details") or {}
+            trace.cached_tokens = details.get("cached_tokens") or 0
         if not trace.arrivals_s:
             trace.error = "the stream held no token"
     except KvrelayError as error:
@@ -104,12 +109,14 @@ def summarize(traces: list[Trace], load: LoadSettings) -> dict[str, Any]:
         trace.ttft_s <= load.ttft_limit_s and _spread(trace.gaps_s)["p99"] <= load.gap_limit_s
         for trace in done
     )
+    input_tokens = sum(trace.input_tokens for trace in done)
     return {
         "requests": len(traces),
         "failed": len(traces) - len(done),
         "errors": sorted({trace.error for trace in traces if trace.error}),
         "duration_s": duration_s,
-        "input_tokens_per_s": len(done) * load.input_tokens / duration_s,
+        "input_tokens_per_s": input_tokens / duration_s,
+        "hit_rate": sum(trace.cached_tokens for trace in done) / input_tokens,
         "output_tokens_per_s": sum(trace.output_tokens for trace in done) / duration_s,
         "ttft_s": _spread([trace.ttft_s for trace in done]),
         "inter_token_latency_s": _spread([gap for trace in done for gap in trace.gaps_s]),

@@ -1,6 +1,5 @@
 """The role binaries: several workers, and what happens when one is wrong or goes."""
 
-import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -8,18 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.models import random_tokens
-from tests.support.programs import Cluster, only_error, run, wait_for
-
-
-def tokens_of(lines):
-    chunks = [json.loads(line[6:]) for line in lines if "{" in line]
-    return [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+from tests.support.programs import Cluster, only_error, run, tokens_of, wait_for
 
 
 def test_round_robin_then_requests_outlive_their_workers(tiny):
     with Cluster(tiny(), max_local_prefill_tokens=0) as cluster:
         prefill, decodes = cluster.worker("prefill"), [cluster.worker("decode") for _ in range(2)]
-        api = cluster.route([prefill], decodes).wait_until_ready()
+        settings = {"policy": "round_robin", "failover_timeout": 1}
+        api = cluster.route([prefill], decodes, **settings).wait_until_ready()
         responses = [api.post(random_tokens(40, seed)) for seed in range(4)]
         assert [r.headers["x-kvrelay-decode-worker"][-1] for r in responses] == list("0101")
 
@@ -51,7 +46,7 @@ def test_round_robin_then_requests_outlive_their_workers(tiny):
         decodes[1].kill()
         response = api.post("x")
         assert (response.status_code, api.http.get("/ready").status_code) == (503, 503)
-        assert "no decode worker is ready" in response.text
+        assert "1 s (--failover-timeout): no decode worker is ready" in response.text
         assert api.http.get("/health").status_code == 200
 
 

@@ -92,8 +92,7 @@ def test_a_request_for_a_paused_prefill_worker_is_served_all_the_same(cluster):
     finally:
         cluster.prefill.process.send_signal(signal.SIGCONT)
     assert decode_state(cluster).totals.failed_transfers > before
-    # Heartbeats ended the wait, and not gRPC's pings, which are ten times slower.
-    assert "prefill-0 is dead or cut off" in cluster.router.log.rpartition("trying request")[2]
+    assert "prefill-0 is dead or cut off" in decode_state(cluster).last_error
 
 
 def test_a_paused_sender_that_wakes_does_not_garble_reused_pages(cluster):
@@ -194,13 +193,13 @@ def test_a_worker_killed_in_a_transfer_leaves_the_other_clean_and_restarts_in_pl
         send = lambda: pool.submit(cluster.api.post, prompt)  # noqa: E731
         pending = fire(cluster, cluster.prefill, "write", "delay", send, delay_s=1)
         victim.kill()
-        response = pending.result()
-    if role == "prefill":
-        cluster.model.assert_greedy(prompt, response.json()["choices"][0]["token_ids"], 8)
-    else:
-        assert (response.status_code, "no decode worker is ready" in response.text) == (503, True)
+        survivor = cluster.decode if role == "prefill" else cluster.prefill
+        if role == "prefill":
+            pending.result()  # Decode does the prefill. Without decode, the request has to wait.
+        wait_for(lambda: not (state := state_of(survivor)).pages.held + state.rooms, "its pages")
+        port = victim.address.rpartition(":")[2]
+        setattr(cluster, role, cluster.worker(role, port=port, max_local_prefill_tokens=0))
+        cluster.model.assert_greedy(prompt, pending.result().json()["choices"][0]["token_ids"], 8)
     cluster.api.assert_clean()
-    port = victim.address.rpartition(":")[2]
-    setattr(cluster, role, cluster.worker(role, port=port, max_local_prefill_tokens=0))
     wait_for(lambda: cluster.api.workers()[f"{role}-0"]["restarts"], "the restart")
     assert_served_split(cluster, ("restarted", role))

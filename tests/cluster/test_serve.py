@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 from itertools import islice
 from pathlib import Path
@@ -15,7 +14,7 @@ import psutil
 import pytest
 
 from tests.support.models import SMOLLM, random_tokens
-from tests.support.needs import need_program
+from tests.support.needs import need_namespaces, need_program
 from tests.support.programs import BIN, Program, is_running, only_error, run, served, wait_for
 
 
@@ -78,7 +77,7 @@ def test_a_signal_to_the_whole_group_leaves_ray_running_for_the_drain(tiny, numb
         assert "Traceback" not in server.log
 
 
-def test_a_dead_actor_is_reported_and_a_killed_server_leaves_no_worker(tiny):
+def test_actors_restart_scale_and_leave_and_a_killed_server_leaves_no_worker(tiny):
     flags = ["--max-total-tokens", 1024, "--decode-max-total-tokens", 512]
     with served(tiny().folder, *flags) as (server, api):
         workers = api.workers()
@@ -86,9 +85,22 @@ def test_a_dead_actor_is_reported_and_a_killed_server_leaves_no_worker(tiny):
         os.kill(workers["prefill-0"]["pids"][0], signal.SIGKILL)
         prompt = random_tokens(300, 0)
         tiny().assert_greedy(prompt, api.generate(prompt), 8)
-        wait_for(lambda: api.workers()["prefill-0"]["state"] == "dead", "Ray to notice")
+        os.kill(workers["decode-0"]["pids"][0], signal.SIGKILL)
+        tiny().assert_greedy(prompt, api.generate(prompt), 8)  # It waits for the restart.
+        wait_for(lambda: [w["restarts"] for w in api.workers().values()] == [1, 1], "the restarts")
+        assert [w["address"] for w in api.workers().values()] == [
+            w["address"] for w in workers.values()
+        ]
+
+        leaving = psutil.Process(api.workers()["prefill-0"]["pids"][0])
+        scaled = run("kvrelay", "scale", "--url", api.url, "--prefill", 0, "--decode", 2)
+        assert scaled.stdout == "0 prefill and 2 decode workers\n"
+        assert_all_end([leaving])
+        served_by = {api.post([n]).headers["x-kvrelay-decode-worker"] for n in range(4)}
+        assert served_by == {"decode-0", "decode-1"}
+
         family = family_of(server)
-        home = psutil.Process(workers["decode-0"]["pids"][0]).environ()["HOME"]
+        home = psutil.Process(api.workers()["decode-0"]["pids"][0]).environ()["HOME"]
         agents = [p for p in filter(is_running, family) if "Agent" in p.cmdline()[0]]
         server.kill()
         assert_all_end(set(family) - set(agents))
@@ -147,10 +159,8 @@ def is_loopback(text):
 
 def test_a_private_ray_contacts_nothing_outside_the_machine(tiny, tmp_path):
     """In a network namespace with only loopback, so that even a failure sends nothing out."""
-    for program, package in (("strace", "strace"), ("unshare", "util-linux"), ("ip", "iproute2")):
-        need_program(program, f"on Linux, install {package}")
-    if subprocess.run(["unshare", "-rn", "true"], capture_output=True).returncode:
-        pytest.skip("needs a network namespace: allow unprivileged user namespaces, or be root")
+    need_program("strace", "on Linux, install strace")
+    need_namespaces()
     script = """
 import subprocess, sys
 from tests.support.programs import served

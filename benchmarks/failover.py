@@ -1,0 +1,77 @@
+"""The pause that a client sees when its decode worker is killed, stopped or stuck."""
+
+import asyncio
+import os
+import random
+import signal
+import time
+from contextlib import aclosing
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+from benchmarks.harness import KVRELAY, MODEL, print_table, running
+from kvrelay.drills.endpoint import Endpoint
+from kvrelay.drills.load import TOKEN_IDS, Trace, record
+
+PROMPT_TOKENS, CUT_AT, ROUNDS = 1024, 64, 3
+
+
+async def workers_when_ready(endpoint: Endpoint) -> dict[str, Any]:
+    async with asyncio.timeout(120):
+        while True:
+            workers = {each["id"]: each for each in (await endpoint.get("/cluster"))["workers"]}
+            if all(worker["state"] == "ready" for worker in workers.values()):
+                return workers
+            await asyncio.sleep(0.5)
+
+
+async def recompute_s(endpoint: Endpoint) -> float:
+    """The TTFT of a prompt that is cached but for as many tokens as the cut stream had made."""
+    prompt = random.choices(TOKEN_IDS, k=PROMPT_TOKENS + CUT_AT)
+    for tokens in (prompt[:PROMPT_TOKENS], prompt):
+        await record(endpoint, MODEL, tokens, 1, trace := Trace(time.perf_counter()))
+    return trace.ttft_s
+
+
+async def pause_s(endpoint: Endpoint, fault: str) -> float:
+    [pid] = (await workers_when_ready(endpoint))["decode-0"]["pids"]
+    if fault == "stuck":
+        body = {"point": "step", "action": "delay", "skip": CUT_AT, "delay_s": 60}
+        await endpoint.call("POST", "/workers/decode-0/faults", body)
+    prompt, arrivals_s = random.choices(TOKEN_IDS, k=PROMPT_TOKENS), []
+    body = {"prompt": prompt, "max_tokens": 2 * CUT_AT, "ignore_eos": True}
+    try:
+        async for _ in endpoint.stream("/v1/completions", body, {"x-kvrelay-prefer": "decode-0"}):
+            arrivals_s.append(time.perf_counter())
+            if len(arrivals_s) == CUT_AT and fault != "stuck":
+                os.kill(pid, signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
+    finally:
+        if fault == "stopped":
+            os.kill(pid, signal.SIGCONT)
+    if fault == "stuck":
+        await endpoint.call("DELETE", "/workers/decode-0/faults")
+    return max(later - earlier for earlier, later in pairwise(arrivals_s))
+
+
+async def measure(url: str) -> list[list[str]]:
+    rows = []
+    async with aclosing(Endpoint(url)) as endpoint:
+        recomputing_s = median([await recompute_s(endpoint) for _ in range(ROUNDS)])
+        for fault, target in (("killed", "1 s"), ("stopped", "5 s"), ("stuck", "5 s")):
+            worst_s = max([await pause_s(endpoint, fault) for _ in range(ROUNDS)])
+            seconds = (worst_s, recomputing_s, worst_s - recomputing_s)
+            rows.append([fault, *(f"{each:.2f}" for each in seconds), target])
+    return rows
+
+
+def main() -> None:
+    command: list[object] = [KVRELAY, "serve", MODEL, "--decode", 2, "--enable-fault-injection"]
+    with running(command, "/ready") as server:
+        rows = asyncio.run(measure(server.url))
+    headings = ["The worker is", "Longest pause, s", "Recomputing alone, s", "Difference, s"]
+    print_table([*headings, "Target"], rows)
+
+
+if __name__ == "__main__":
+    main()

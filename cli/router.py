@@ -1,0 +1,120 @@
+"""`kvrelay-router`: runs a router, or operates one that runs."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from kvrelay.cli.options import add_admin, add_json, call_router, worker_path
+from kvrelay.cli.tables import print_table
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.flags import Parser
+from kvrelay.common.program import run_program
+
+
+def _list(args: argparse.Namespace) -> None:
+    _show(args, call_router(args, "GET", "/cluster")["workers"])
+
+
+def _add(args: argparse.Namespace) -> None:
+    body = {"role": args.role, "address": args.address}
+    workers = call_router(args, "POST", "/workers", body)["workers"]
+    _show(args, workers)
+    for worker in workers:
+        if worker["last_error"]:
+            print(f"{worker['id']} was added, but: {worker['last_error']}", file=sys.stderr)
+
+
+def _remove(args: argparse.Namespace) -> None:
+    reply = call_router(args, "DELETE", worker_path(args.worker), timeout_s=3600)
+    print(json.dumps(reply) if args.json else f"removed {reply['removed']}")
+
+
+def _show(args: argparse.Namespace, workers: list[dict[str, Any]]) -> None:
+    if args.json:
+        print(json.dumps({"workers": workers}, indent=2))
+        return
+    rows = [
+        [
+            *(worker[name] for name in ("id", "address", "state")),
+            *(worker["load"][name] for name in ("requests", "tokens")),
+            sum(worker["index"]["pages"].values()),
+        ]
+        for worker in workers
+    ]
+    print_table(["worker", "address", "state", "requests", "load", "indexed pages"], rows)
+
+
+def _explain(args: argparse.Namespace) -> None:
+    reply = call_router(args, "POST", "/explain", _request(args))
+    if args.json:
+        print(json.dumps(reply, indent=2))
+        return
+    rows = [
+        [
+            worker["id"],
+            worker["state"],
+            ", ".join(f"{n} {tier}" for tier, n in worker["overlap_tokens"].items()),
+            *(worker[name] for name in ("missing_tokens", "load_tokens", "cost")),
+            "chosen" if worker["chosen"] else "",
+        ]
+        for worker in reply["workers"]
+    ]
+    print_table(["worker", "state", "overlap", "missing", "load", "cost", ""], rows)
+    print(f"In tokens, for a prompt of {reply['prompt_tokens']}. kv_aware takes the lowest cost.")
+
+
+def _request(args: argparse.Namespace) -> dict[str, Any]:
+    body: Any = {"prompt": args.prompt}
+    if args.chat:
+        body = {"messages": [{"role": "user", "content": args.chat}]}
+    elif args.request:
+        try:
+            from_pipe = args.request == "-"
+            body = json.loads(
+                sys.stdin.buffer.read() if from_pipe else Path(args.request).read_bytes()
+            )
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot read a JSON request from {args.request}: {error}") from error
+        if not isinstance(body, dict):
+            raise ConfigError(f"{args.request} must hold the JSON object of one request")
+    return {**body, "cache_salt": args.cache_salt} if args.cache_salt else dict(body)
+
+
+def _operate() -> None:
+    parser = Parser(prog="kvrelay-router")
+    commands = parser.add_subparsers(required=True, parser_class=Parser)
+    workers = commands.add_parser("workers", description="List, add and remove a router's workers.")
+    actions = workers.add_subparsers(required=True, metavar="ACTION", parser_class=Parser)
+    listing = actions.add_parser("list", help="each worker's address, state and load")
+    add = actions.add_parser("add", help="route to one more worker, or to all behind a DNS name")
+    add.add_argument("role", choices=["prefill", "decode"])
+    add.add_argument("address", metavar="HOST:PORT")
+    remove = actions.add_parser("remove", help="let its requests finish, then forget it")
+    remove.add_argument("worker", metavar="WORKER", help="its id or address")
+    explain = commands.add_parser(
+        "explain", description="Each worker's overlap, load and cost for a prompt. Runs nothing."
+    )
+    source = explain.add_mutually_exclusive_group(required=True)
+    source.add_argument("prompt", nargs="?", metavar="PROMPT", help="text, as for a completion")
+    source.add_argument("--chat", metavar="MESSAGE", help="a user's message")
+    source.add_argument("--request", metavar="FILE", help="a request's JSON body; - is stdin")
+    explain.add_argument("--cache-salt", metavar="SALT")
+    for command, run in ((listing, _list), (add, _add), (remove, _remove), (explain, _explain)):
+        add_admin(command)
+        add_json(command)
+        command.set_defaults(run=run)
+    args = parser.parse_args()
+    args.run(args)
+
+
+def main() -> None:
+    # With --decode, the first word is a model's folder, whatever its name.
+    serves = any(word.partition("=")[0] == "--decode" for word in sys.argv)
+    if sys.argv[1:2] in (["workers"], ["explain"]) and not serves:
+        run_program("kvrelay-router", _operate)
+    else:
+        from kvrelay.router.main import main as run_router  # Slow to import.
+
+        run_router()

@@ -1,0 +1,89 @@
+"""Every drill, and the choice of the workers that it strikes."""
+
+import difflib
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+
+from kvrelay.common.errors import ConfigError
+from kvrelay.drills import transfer_drills as transfers
+from kvrelay.drills import worker_drills as workers
+from kvrelay.drills.scene import Json, Scene
+
+
+@dataclass(frozen=True)
+class Drill:
+    script: Callable[[Scene, list[str]], Awaitable[None]]
+    role: str | None  # Of the one worker that it strikes. None strikes all.
+    does: str
+    lethal: bool = False  # It takes its worker out of service.
+    needs_own_cluster: bool = False
+    needs_handoff: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.script.__name__.replace("_", "-")
+
+    def victims(self, cluster: dict[str, Json], targets: Collection[str], force: bool) -> list[str]:
+        """Raises if it cannot, or must not, run on these workers."""
+        ready = [worker for worker in cluster.values() if worker["state"] == "ready"]
+        roles = [worker["role"] for worker in ready]
+        fit = [
+            w for w in ready if self.role in (None, w["role"]) and w["id"] in (targets or cluster)
+        ]
+        if not fit:
+            among = " among the targets" if targets else ""
+            raise ConfigError(f"there is no {self.role or 'such'} worker ready{among}")
+        if self.needs_handoff and "prefill" not in roles:
+            raise ConfigError("there is no prefill worker ready")
+        if not (victims := [worker for worker in fit if worker["fault_injection"]]):
+            raise ConfigError(f"{fit[0]['id']} was started without --enable-fault-injection")
+        for worker in (victims := victims[:1] if self.role else victims):
+            if self.lethal and roles.count(worker["role"]) == 1 and not force:
+                raise ConfigError(
+                    f"{worker['id']} is the last {worker['role']} worker, so this needs --force"
+                )
+        return [worker["id"] for worker in victims]
+
+
+DRILLS = {
+    drill.name: drill
+    for drill in (
+        Drill(workers.kill_prefill, "prefill", "kill -9 in the middle of a prompt", lethal=True),
+        Drill(workers.kill_decode, "decode", "kill -9 in the middle of streams", lethal=True),
+        Drill(workers.kill_during_transfer, "prefill", "kill -9 between two writes", lethal=True),
+        Drill(
+            transfers.pause_sender,
+            "prefill",
+            "stop before a write, and wake after its pages are reused",
+        ),
+        Drill(workers.hang_decode, "decode", "stick in a step, behind a live socket", lethal=True),
+        Drill(workers.restart_same_address, "prefill", "restart on the same port", lethal=True),
+        Drill(transfers.fail_transfer, "prefill", "fail two writes"),
+        Drill(transfers.delay_transfer, "prefill", "delay two writes by a second"),
+        Drill(transfers.corrupt_transfer, "decode", "flip a bit in two chunks", needs_handoff=True),
+        Drill(workers.lose_events, "prefill", "drop KV events, then the replay buffer too"),
+        Drill(
+            workers.restart_router,
+            "decode",
+            "kill -9 a router, and start it again",
+            needs_own_cluster=True,
+        ),
+        Drill(workers.cancel_storm, "decode", "48 clients leave, at every stage"),
+        Drill(
+            workers.memory_pressure,
+            "decode",
+            "take away its pool and cache, but for two requests' worth",
+        ),
+        Drill(workers.rolling_restart, None, "drain and restart each worker in turn", lethal=True),
+        Drill(workers.lose_node, None, "kill -9 a Ray node and all on it", needs_own_cluster=True),
+    )
+}
+
+
+def select(names: list[str]) -> list[Drill]:
+    for name in names:
+        if name not in DRILLS:
+            close = difflib.get_close_matches(name, DRILLS, 1)
+            hint = f"Did you mean {close[0]}?" if close else "See `kvrelay drill --list`."
+            raise ConfigError(f"there is no drill {name!r}. {hint}")
+    return [DRILLS[name] for name in dict.fromkeys(names)]

@@ -1,0 +1,43 @@
+"""Draws simulations side by side."""
+
+import io
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from kvrelay.drills.simulator import Outcome
+
+
+def draw(outcomes: list[Outcome], kind: str) -> bytes:
+    """`kind` is png, svg or pdf."""
+    runs = [outcome.figures for outcome in outcomes]
+    labels = [_label(run["policy"], run["workers"], run["decode_workers"]) for run in runs]
+    colours = [f"C{index}" for index in range(len(runs))]
+    bars = {"hit_rate": "Hit rate (| one pooled cache)", "ttft_mean_s": "Mean TTFT (s)"}
+    if "token_gap_mean_s" in runs[0]:
+        bars["token_gap_mean_s"] = "Mean gap between tokens (s)"
+    else:
+        bars["imbalance"] = "Busiest worker ÷ mean"
+    figure = Figure(figsize=(11, 5.5 + 0.3 * len(runs)), layout="constrained")
+    axes = figure.subplot_mosaic([list(bars), ["spread"] * len(bars)])
+    for key, title in bars.items():
+        drawn = axes[key].barh(range(len(runs)), [run[key] for run in runs], color=colours)
+        axes[key].bar_label(drawn, fmt="%.3g", padding=8)
+        axes[key].set_yticks(range(len(runs)), labels if key == "hit_rate" else [""] * len(runs))
+        axes[key].set_title(title)
+        axes[key].margins(x=0.25)
+        axes[key].invert_yaxis()
+    axes["hit_rate"].plot([run["pooled_hit_rate"] for run in runs], range(len(runs)), "k|", ms=18)
+    shares = np.linspace(0, 1, 501)
+    for outcome, label, colour in zip(outcomes, labels, colours, strict=True):
+        ttfts_s = np.maximum(np.quantile(outcome.ttfts_s, shares), 1e-3)
+        axes["spread"].plot(ttfts_s, shares, label=label, color=colour)
+    axes["spread"].set(xscale="log", xlabel="TTFT (s)", ylabel="Share of requests within it")
+    axes["spread"].grid(alpha=0.3)
+    axes["spread"].legend()
+    figure.savefig(image := io.BytesIO(), format=kind)
+    return image.getvalue()
+
+
+def _label(policy: str, prefill: int, decode: int) -> str:
+    return f"{policy}, {prefill}:{decode}" if decode else f"{policy}, {prefill} workers"

@@ -1,0 +1,204 @@
+"""The scripts of the drills that strike workers, routers and nodes."""
+
+import asyncio
+import random
+from contextlib import aclosing
+
+from kvrelay.drills.endpoint import Endpoint
+from kvrelay.drills.scene import Armed, Scene
+from kvrelay.drills.traffic import NUM_KINDS, OUTPUT_TOKENS, PROMPT_TOKENS
+
+_UNSUPERVISED_WAIT_S = 30
+_EVERY_STEP = 1 << 30
+
+
+async def strike(scene: Scene, worker: str, point: str, action: str, **options: float) -> Armed:
+    """Arms a fault under load, and expects it to fire and to make the router try again."""
+    armed = await scene.arm(worker, point, action, **options)
+    failovers = scene.failovers
+    scene.traffic.start()
+    await scene.expect_firing(armed)
+    await scene.expect_failover(failovers)
+    return armed
+
+
+async def expect_return(scene: Scene, armed: Armed) -> None:
+    def is_back() -> bool:
+        now = scene.workers[armed.worker]
+        return bool(now["state"] == "ready" and now["incarnation"] != armed.before["incarnation"])
+
+    if armed.before["node"] or armed.name.endswith(":restart"):
+        await scene.expect(f"{armed.worker} came back", is_back)
+    elif not await scene.eventually(is_back, min(scene.timeout_s, _UNSUPERVISED_WAIT_S)):
+        scene.note("it is not a Ray actor, and nothing else has restarted it", worker=armed.worker)
+
+
+async def _kill(scene: Scene, worker: str, point: str, skip: int) -> None:
+    armed = await strike(scene, worker, point, "kill", skip=skip)
+    await scene.traffic.finish(scene.timeout_s)  # The restart needs the cores more.
+    await expect_return(scene, armed)
+
+
+async def kill_prefill(scene: Scene, victims: list[str]) -> None:
+    await _kill(scene, victims[0], "step", skip=1)
+
+
+async def kill_during_transfer(scene: Scene, victims: list[str]) -> None:
+    await _kill(scene, victims[0], "write", skip=1)
+
+
+async def kill_decode(scene: Scene, victims: list[str]) -> None:
+    await _kill(scene, victims[0], "step", skip=OUTPUT_TOKENS // 2)
+
+
+async def hang_decode(scene: Scene, victims: list[str]) -> None:
+    [worker] = victims
+    await strike(scene, worker, "step", "delay", skip=OUTPUT_TOKENS // 2, delay_s=scene.lifetime_s)
+    await scene.expect(f"{worker} was bypassed", lambda: scene.workers[worker]["state"] != "ready")
+    await scene.clear(worker)
+    await scene.expect(f"{worker} rejoined", lambda: scene.workers[worker]["state"] == "ready")
+
+
+async def restart_same_address(scene: Scene, victims: list[str]) -> None:
+    [worker], traffic = victims, scene.traffic
+    warm = await traffic.send(traffic.new(0))
+    await scene.expect(f"{worker} had credit", lambda: scene.overlap(worker, warm))
+    # Outside Ray, nothing may be there to restart a killed worker.
+    armed = await scene.arm(worker, "loop", "kill" if scene.workers[worker]["node"] else "restart")
+    traffic.start()
+    await scene.expect_firing(armed)
+    await traffic.finish(scene.timeout_s)
+    await expect_return(scene, armed)
+    address = scene.workers[worker]["address"]
+    scene.check("its address is the same", address == armed.before["address"], f"it is {address}")
+    scene.check("it lost its credit", not await scene.overlap(worker, warm), "it still has some")
+    failovers = scene.failovers
+    await traffic.send(traffic.new(1))
+    computed = (await scene.look())[worker]["totals"]["prefill_tokens"]
+    worked = computed and (not scene.own or scene.failovers == failovers)
+    scene.check("it hands KV over again", worked, "the request went elsewhere")
+
+
+async def rolling_restart(scene: Scene, victims: list[str]) -> None:
+    for worker in victims:
+        scene.traffic.preferred = [worker]
+        scene.traffic.start()
+        await scene.eventually(lambda: scene.workers[worker]["load"]["requests"])  # noqa: B023
+        armed = await scene.arm(worker, "loop", "restart")
+        await scene.expect_firing(armed)
+        await expect_return(scene, armed)
+
+
+async def lose_events(scene: Scene, victims: list[str]) -> None:
+    [worker], traffic = victims, scene.traffic
+    page_size = scene.workers[worker]["page_size"]
+    whole_pages = (PROMPT_TOKENS - 1) // page_size * page_size
+
+    async def lose(action: str, repairs: str) -> None:
+        armed = await scene.arm(worker, "events", action, times=_EVERY_STEP)
+        probe = await traffic.send(traffic.new(0))
+        await scene.expect_firing(armed)
+
+        async def is_repaired() -> bool:
+            index = scene.workers[worker]["index"]
+            repaired = index[repairs] > armed.before["index"][repairs] and index["in_sync"]
+            known = not index["expected_pages"] or not scene.own
+            return bool(repaired and known and await scene.overlap(worker, probe) == whole_pages)
+
+        await scene.expect(f"{repairs} repaired the index", is_repaired)
+
+    await lose("drop", "replays")
+    await lose("forget", "snapshots")
+
+
+async def cancel_storm(scene: Scene, victims: list[str]) -> None:
+    traffic, dice = scene.traffic, random.Random(0)
+    paced = await scene.arm(victims[0], "step", "delay", times=_EVERY_STEP, delay_s=0.005)
+
+    async def leave(number: int) -> int:
+        exchange = traffic.new(number % NUM_KINDS)
+        exchange.doomed = True
+        sending = asyncio.create_task(traffic.send(exchange, leave=lambda: exchange.tokens[2:]))
+        try:  # One in eight stays for its first tokens. The rest leave while queued or in prefill.
+            await asyncio.wait(
+                [sending], timeout=dice.uniform(0, 0.6) if number % 8 else scene.timeout_s
+            )
+        finally:
+            sending.cancel()
+        return len(exchange.tokens)
+
+    traffic.start()
+    received = await asyncio.gather(*map(leave, range(48)))
+    await scene.expect_firing(paced)
+    early, late = received.count(0), sum(0 < count < OUTPUT_TOKENS for count in received)
+    scene.note_fault(f"{early} clients left before their first token, and {late} after it")
+    scene.check("clients left both early and late", early and late, f"{early} and {late} did")
+
+
+async def memory_pressure(scene: Scene, victims: list[str]) -> None:
+    [worker] = victims
+    await scene.arm(worker, "step", "delay", times=_EVERY_STEP, delay_s=0.01)
+    # Two requests can start in this, and cannot both finish.
+    spare = (2 * PROMPT_TOKENS + OUTPUT_TOKENS) // scene.workers[worker]["page_size"]
+    armed = await scene.arm(worker, "loop", "hoard", spare_pages=spare, delay_s=scene.lifetime_s)
+    await scene.expect_firing(armed)
+    scene.traffic.start()
+    await scene.expect(
+        "streams were retracted",
+        lambda: (
+            scene.workers[worker]["totals"]["retractions"] > armed.before["totals"]["retractions"]
+        ),
+    )
+
+
+async def restart_router(scene: Scene, victims: list[str]) -> None:
+    """Kills a second router, so that the first can see what becomes of its work."""
+    assert scene.own
+    [worker], traffic, workers = victims, scene.traffic, list(scene.workers.values())
+    # So slow that the streams cannot end by themselves before the deadline.
+    step_s = min(2 * scene.timeout_s / OUTPUT_TOKENS, scene.router["hang_timeout_s"] / 3)
+    await scene.arm(worker, "step", "delay", times=_EVERY_STEP, delay_s=step_s)
+    async with scene.own.router(workers) as router, aclosing(Endpoint(router.url)) as via:
+        cut = [traffic.new(kind) for kind in range(NUM_KINDS)]
+        async with asyncio.TaskGroup() as group:
+            for exchange in cut:
+                exchange.doomed = True
+                group.create_task(traffic.send(exchange, via=via))
+            await scene.eventually(lambda: all(each.tokens or each.error for each in cut))
+            router.kill()
+            scene.note_fault("killed the second router")
+    ended = all(each.tokens and each.error for each in cut)
+    scene.check("its streams ended with an error", ended, "some never began, or had finished")
+
+    freed = await scene.eventually(scene.holds_nothing, step_s * OUTPUT_TOKENS / 2)
+    scene.check("the workers dropped its work", freed, "they went on")
+    await scene.clear(worker)
+    async with scene.own.router(workers) as router, aclosing(Endpoint(router.url)) as via:
+        await scene.expect(
+            "the new router knows the caches", lambda: scene.overlap(worker, cut[0], via)
+        )
+        again = [traffic.new(each.kind, salt=each.salt) for each in cut]
+        await asyncio.gather(*(traffic.send(exchange, via=via) for exchange in again))
+
+
+async def lose_node(scene: Scene, victims: list[str]) -> None:
+    assert scene.own
+    node, traffic = scene.own.spare_node, scene.traffic
+    lost = {name: worker for name, worker in scene.workers.items() if worker["node"] == node.id}
+    scene.check("the node has workers", lost, "it has none")
+    traffic.preferred, failovers = list(lost), scene.failovers
+    for name in lost:
+        await scene.arm(name, "step", "delay", times=_EVERY_STEP, delay_s=0.02)
+    traffic.start()
+    await scene.eventually(
+        lambda: any(each.tokens and not each.end_s for each in traffic.exchanges)
+    )
+    node.kill()
+    scene.note_fault(f"killed the Ray node of {', '.join(lost)}")
+    await scene.expect_failover(failovers)
+    await traffic.finish(scene.timeout_s)
+    for name, before in lost.items():
+        await expect_return(scene, Armed(name, "node:kill", before))
+        scene.check(
+            f"{name} moved", scene.workers[name]["node"] != node.id, "it is on the old node"
+        )

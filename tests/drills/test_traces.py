@@ -1,0 +1,81 @@
+import gzip
+import json
+import random
+
+import pytest
+
+from kvrelay.common.errors import ConfigError
+from kvrelay.drills.replay import scaled
+from kvrelay.drills.traces import TraceRequest, read_trace
+from tests.support.traces import chat_trace, lines_of
+
+ROWS = chat_trace(num_chats=6, turns=3)
+TEXT = lines_of(ROWS)
+
+
+def read(tmp_path, data):
+    (path := tmp_path / "trace.jsonl").write_bytes(
+        data if isinstance(data, bytes) else data.encode()
+    )
+    return read_trace(path)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "\ufeff" + TEXT,
+        TEXT.replace("\n", "\r\n"),
+        TEXT.replace("\n", "\r"),
+        "\n" + TEXT.replace("\n", "\n \n").rstrip(),
+        TEXT.encode("utf-16"),
+        gzip.compress(("\ufeff" + TEXT.replace("\n", "\r\n")).encode()),
+        lines_of([{"note": "a\u2028é", **row} for row in ROWS]).encode("cp1252", "replace"),
+        lines_of(random.Random(0).sample(ROWS, len(ROWS))),
+        lines_of([{**row, "timestamp": row["timestamp"] + 1.7e12} for row in ROWS]),
+        lines_of([{**row, "hash_ids": [2**64 + n for n in row["hash_ids"]]} for row in ROWS]),
+    ],
+    ids=["bom", "crlf", "cr", "blank", "utf-16", "gzip", "extra", "unsorted", "epoch", "wide-ids"],
+)
+def test_a_trace_as_people_save_it_reads_the_same(tmp_path, data):
+    assert len({row["timestamp"] for row in ROWS}) < len(ROWS), "no ties, to test their order"
+    assert read(tmp_path, data) == read(tmp_path, TEXT)
+
+
+def broken(**changes):
+    return json.dumps({**ROWS[0], **changes})
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (broken()[:-9], "it is not JSON"),
+        ("[1]", "not a JSON object"),
+        ('{"timestamp": 1}', "it has no input_length"),
+        (broken(timestamp="noon"), 'timestamp must be a number of milliseconds, not "noon"'),
+        (broken(timestamp=float("nan")), "timestamp must be"),
+        (broken(output_length=-1), "output_length must be a whole number from 0"),
+        (broken(input_length=True), "input_length must be"),
+        (broken(hash_ids=[]), "hash_ids must be a list"),
+        (broken(input_length=600, hash_ids=[1, None]), "each hash id must be a whole number"),
+        (broken(input_length=32, hash_ids=[1, 2]), "2 hash_ids, but 32 tokens make 1 blocks"),
+    ],
+)
+def test_a_broken_line_is_named_by_its_number(tmp_path, line, message):
+    with pytest.raises(ConfigError, match=f"trace.jsonl, line 3: .*{message}"):
+        read(tmp_path, f"{broken()}\r\n\r\n{line}\r\n{TEXT}")
+
+
+def test_a_file_that_is_empty_cut_or_missing_says_so(tmp_path):
+    with pytest.raises(ConfigError, match="holds no requests"):
+        read(tmp_path, "\n")
+    with pytest.raises(ConfigError, match=r"cannot read .*ended before"):
+        read(tmp_path, gzip.compress(TEXT.encode())[:-20])
+    with pytest.raises(ConfigError, match="No such file"):
+        read_trace(tmp_path / "nothing")
+
+
+def test_scaled_prompts_share_what_their_blocks_share():
+    one, max_tokens = scaled(TraceRequest(0, 1500, 320, [0, 1, 2]), 16, seed=1)
+    other, least = scaled(TraceRequest(0, 1536, 0, [0, 1, 3]), 16, seed=1)
+    assert (len(one), len(other), max_tokens, least) == (47, 48, 10, 1)
+    assert (one[:32] == other[:32], one[32:] == other[32:47]) == (True, False)
