@@ -5,6 +5,9 @@ from typing import Protocol
 
 # A page is one contiguous range. Within it, K is [dim][token] and V is [token][dim].
 PAGE_ORDER = "page,head,layer,[K:dim,token;V:token,dim]"
+LATENT_ORDER = "page,layer,token,[latent,rope,index key]"
+
+Extent = tuple[int, int]  # An offset within a page, and a length, in bytes.
 
 _ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -15,7 +18,7 @@ def pages_for(num_tokens: int, page_size: int) -> int:
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """Layers whose KV shares a pool and a page table."""
+    """Layers whose KV shares a pool and a page table. In a "latent" group, V is part of K."""
 
     name: str
     num_layers: int
@@ -23,11 +26,25 @@ class CacheGroup:
     head_dim: int
     page_size: int
     dtype: str  # As stored.
+    first_layer: int = 0  # These two place a rank's share within the model.
+    first_head: int = 0
+
+    @property
+    def order(self) -> str:
+        return LATENT_ORDER if self.name == "latent" else PAGE_ORDER
+
+    @property
+    def vectors_per_token(self) -> int:
+        return 1 if self.name == "latent" else 2
+
+    @property
+    def block_items(self) -> int:
+        return self.vectors_per_token * self.page_size * self.head_dim
 
     @property
     def block_bytes(self) -> int:
         """K and V of one page, head and layer: the unit that has a checksum."""
-        return 2 * self.page_size * self.head_dim * _ITEM_BYTES[self.dtype]
+        return self.block_items * _ITEM_BYTES[self.dtype]
 
     @property
     def page_bytes(self) -> int:
@@ -58,8 +75,8 @@ class PageMemory(Protocol):
     @property
     def checksum_kind(self) -> str: ...
 
-    def checksums(self, pages: list[int]) -> bytes:
-        """Eight bytes for each page, KV head and layer, so that they hold however pages are cut."""
+    def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
+        """Eight bytes for each block of those extents, so that they hold however pages are cut."""
 
     def export(self, pages: list[int]) -> list[memoryview]:
         """The pages' bytes. They may be the pool itself, so keep the pages until sent."""
@@ -67,5 +84,5 @@ class PageMemory(Protocol):
     def landing(self, pages: list[int]) -> list[memoryview]:
         """Buffers to receive the pages into. They may be the pool itself."""
 
-    def commit(self, pages: list[int], buffers: list[memoryview]) -> None:
-        """Makes filled `landing` buffers visible to the model."""
+    def commit(self, pages: list[int], buffers: list[memoryview], extents: list[Extent]) -> None:
+        """Makes those extents of filled `landing` buffers visible to the model."""

@@ -33,10 +33,15 @@ class Node:
 
 class RadixCache(BasePrefixCache):
     def __init__(
-        self, allocator: PageAllocator, page_size: int, recorder: KVCacheEventRecorder
+        self,
+        allocator: PageAllocator,
+        page_size: int,
+        recorder: KVCacheEventRecorder,
+        medium: Medium = Medium.GPU,
     ) -> None:
         super().__init__(page_size, recorder)
         self.root = Node()
+        self._medium = medium
         self._allocator = allocator
         self._last_node: dict[PageTable, Node] = {}
         # Oldest first. Paths are unlocked from the leaf up, so the first node is always a leaf.
@@ -54,7 +59,7 @@ class RadixCache(BasePrefixCache):
             nodes += node.children.values()
             by_salt.setdefault(node.cache_salt, []).extend(map(block_hash, node.digests))
         return [
-            BlockStored(hashes, None, [], self.page_size, Medium.GPU, salt)
+            BlockStored(hashes, None, [], self.page_size, self._medium, salt)
             for salt, hashes in by_salt.items()
         ]
 
@@ -163,7 +168,7 @@ class RadixCache(BasePrefixCache):
         digests = page_digests(key, self.page_size, previous)
         leaf = Node(parent, table.cache_salt, key, pages, digests, locks=1)
         parent.children[self._edge(leaf)] = self._last_node[table] = leaf
-        self.recorder.record_store(leaf)
+        self.recorder.record_store(leaf, self._medium)
 
     def _split(self, node: Node, num_pages: int) -> Node:
         """Moves the first pages of `node` to a new parent, which the caller must lock or queue."""
@@ -187,7 +192,7 @@ class RadixCache(BasePrefixCache):
                 self._unlocked.move_to_end(head, last=False)
             assert leaf.parent is not None
             del leaf.parent.children[self._edge(leaf)]
-            self.recorder.record_remove(leaf)
+            self.recorder.record_remove(leaf, self._medium)
             self._allocator.free(leaf.pages)
             self._num_cached -= len(leaf.pages)
             num_pages -= len(leaf.pages)

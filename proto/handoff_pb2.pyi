@@ -20,7 +20,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Peer(_message.Message):
-    """All that one worker must know of another to hand KV over."""
+    """All that one worker must know of another to hand KV over. It describes the first rank."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -29,6 +29,8 @@ class Peer(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
     OFFERS_FIELD_NUMBER: _builtins.int
+    SHARD_FIELD_NUMBER: _builtins.int
+    FOLLOWERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """As the router knows it. Only for messages to people."""
     incarnation: _builtins.str
@@ -41,6 +43,12 @@ class Peer(_message.Message):
     def offers(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendOffer]:
         """Best first."""
 
+    @_builtins.property
+    def shard(self) -> Global___Shard: ...
+    @_builtins.property
+    def followers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Peer]:
+        """The other ranks."""
+
     def __init__(
         self,
         *,
@@ -49,14 +57,46 @@ class Peer(_message.Message):
         address: _builtins.str = ...,
         spec: Global___KVSpec | None = ...,
         offers: _abc.Iterable[Global___BackendOffer] | None = ...,
+        shard: Global___Shard | None = ...,
+        followers: _abc.Iterable[Global___Peer] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shard", b"shard", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "incarnation", b"incarnation", "offers", b"offers", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "followers", b"followers", "id", b"id", "incarnation", b"incarnation", "offers", b"offers", "shard", b"shard", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Peer: _TypeAlias = Peer  # noqa: Y015
+
+@_typing.final
+class Shard(_message.Message):
+    """The part of each page that a rank holds."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_LAYER_FIELD_NUMBER: _builtins.int
+    NUM_LAYERS_FIELD_NUMBER: _builtins.int
+    FIRST_HEAD_FIELD_NUMBER: _builtins.int
+    NUM_HEADS_FIELD_NUMBER: _builtins.int
+    first_layer: _builtins.int
+    num_layers: _builtins.int
+    first_head: _builtins.int
+    num_heads: _builtins.int
+    def __init__(
+        self,
+        *,
+        first_layer: _builtins.int = ...,
+        num_layers: _builtins.int = ...,
+        first_head: _builtins.int = ...,
+        num_heads: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_head", b"first_head", "first_layer", b"first_layer", "num_heads", b"num_heads", "num_layers", b"num_layers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Shard: _TypeAlias = Shard  # noqa: Y015
 
 @_typing.final
 class KVSpec(_message.Message):
@@ -164,18 +204,16 @@ Global___BackendOffer: _TypeAlias = BackendOffer  # noqa: Y015
 
 @_typing.final
 class GroupPages(_message.Message):
-    """Pages in the pool of one cache group on one rank, in token order."""
+    """Pages in the pool of one cache group on the rank that speaks, in token order."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     GROUP_FIELD_NUMBER: _builtins.int
-    RANK_FIELD_NUMBER: _builtins.int
     RANGES_FIELD_NUMBER: _builtins.int
     CHECKSUMS_FIELD_NUMBER: _builtins.int
     group: _builtins.int
-    rank: _builtins.int
     checksums: _builtins.bytes
-    """In a Chunk: 8 bytes for each page, KV head and layer."""
+    """In a Chunk: 8 bytes for each page, and KV head and layer of the lane."""
     @_builtins.property
     def ranges(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The first page and the count of each, in turn."""
@@ -184,13 +222,12 @@ class GroupPages(_message.Message):
         self,
         *,
         group: _builtins.int = ...,
-        rank: _builtins.int = ...,
         ranges: _abc.Iterable[_builtins.int] | None = ...,
         checksums: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums", "group", b"group", "ranges", b"ranges", "rank", b"rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums", "group", b"group", "ranges", b"ranges"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -164,6 +164,7 @@ class Update(_message.Message):
     BUDGET_FIELD_NUMBER: _builtins.int
     TOKENS_TO_GO_FIELD_NUMBER: _builtins.int
     NEXT_EVENT_FIELD_NUMBER: _builtins.int
+    REPLAYS_OUTPUTS_FIELD_NUMBER: _builtins.int
     awaits_handoff: _builtins.bool
     finish_reason: _builtins.str
     cached_tokens: _builtins.int
@@ -173,6 +174,8 @@ class Update(_message.Message):
     """From prefill, after each chunk."""
     next_event: _builtins.int
     """The batches of KV events before this one tell of the job so far."""
+    replays_outputs: _builtins.bool
+    """In decode's first update: prefill must compute only the prompt."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -185,10 +188,11 @@ class Update(_message.Message):
         budget: _builtins.int = ...,
         tokens_to_go: _builtins.int = ...,
         next_event: _builtins.int = ...,
+        replays_outputs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_handoff", b"awaits_handoff", "budget", b"budget", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "next_event", b"next_event", "token_ids", b"token_ids", "tokens_to_go", b"tokens_to_go"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_handoff", b"awaits_handoff", "budget", b"budget", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "next_event", b"next_event", "replays_outputs", b"replays_outputs", "token_ids", b"token_ids", "tokens_to_go", b"tokens_to_go"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -258,6 +262,9 @@ class State(_message.Message):
     OVERDUE_S_FIELD_NUMBER: _builtins.int
     RSS_BYTES_FIELD_NUMBER: _builtins.int
     ALARM_PORT_FIELD_NUMBER: _builtins.int
+    PP_SIZE_FIELD_NUMBER: _builtins.int
+    TP_SIZE_FIELD_NUMBER: _builtins.int
+    HISPARSE_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     version: _builtins.str
     kernels: _builtins.str
@@ -277,6 +284,8 @@ class State(_message.Message):
     rss_bytes: _builtins.int
     alarm_port: _builtins.int
     """If faults are enabled: a connection to it ends an injected pause."""
+    pp_size: _builtins.int
+    tp_size: _builtins.int
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -292,6 +301,10 @@ class State(_message.Message):
     @_builtins.property
     def events(self) -> Global___EventStream:
         """Unset if it publishes none."""
+
+    @_builtins.property
+    def hisparse(self) -> Global___HiSparse:
+        """Unset without it. With it, `pages` are the host pool's."""
 
     def __init__(
         self,
@@ -317,14 +330,48 @@ class State(_message.Message):
         overdue_s: _builtins.float = ...,
         rss_bytes: _builtins.int = ...,
         alarm_port: _builtins.int = ...,
+        pp_size: _builtins.int = ...,
+        tp_size: _builtins.int = ...,
+        hisparse: Global___HiSparse | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "pages", b"pages", "peer", b"peer", "totals", b"totals"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "hisparse", b"hisparse", "pages", b"pages", "peer", b"peer", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alarm_port", b"alarm_port", "device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "kernels", b"kernels", "last_error", b"last_error", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "overdue_s", b"overdue_s", "pages", b"pages", "peer", b"peer", "pids", b"pids", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "version", b"version", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alarm_port", b"alarm_port", "device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "overdue_s", b"overdue_s", "pages", b"pages", "peer", b"peer", "pids", b"pids", "pp_size", b"pp_size", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___State: _TypeAlias = State  # noqa: Y015
+
+@_typing.final
+class HiSparse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SELECTOR_FIELD_NUMBER: _builtins.int
+    TOP_K_FIELD_NUMBER: _builtins.int
+    BUFFER_TOKENS_FIELD_NUMBER: _builtins.int
+    DEVICE_PAGES_FIELD_NUMBER: _builtins.int
+    HELD_DEVICE_PAGES_FIELD_NUMBER: _builtins.int
+    selector: _builtins.str
+    top_k: _builtins.int
+    buffer_tokens: _builtins.int
+    device_pages: _builtins.int
+    held_device_pages: _builtins.int
+    def __init__(
+        self,
+        *,
+        selector: _builtins.str = ...,
+        top_k: _builtins.int = ...,
+        buffer_tokens: _builtins.int = ...,
+        device_pages: _builtins.int = ...,
+        held_device_pages: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["buffer_tokens", b"buffer_tokens", "device_pages", b"device_pages", "held_device_pages", b"held_device_pages", "selector", b"selector", "top_k", b"top_k"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HiSparse: _TypeAlias = HiSparse  # noqa: Y015
 
 @_typing.final
 class EventStream(_message.Message):
@@ -571,11 +618,17 @@ class Totals(_message.Message):
     HISPARSE_SWAPPED_BYTES_FIELD_NUMBER: _builtins.int
     HIT_TOKENS_FIELD_NUMBER: _builtins.int
     QUARANTINED_PAGES_FIELD_NUMBER: _builtins.int
+    HISPARSE_HIT_BYTES_FIELD_NUMBER: _builtins.int
+    HANDED_BACK_FIELD_NUMBER: _builtins.int
     prefill_tokens: _builtins.int
     failed_transfers: _builtins.int
     retractions: _builtins.int
     hisparse_swapped_bytes: _builtins.int
     quarantined_pages: _builtins.int
+    hisparse_hit_bytes: _builtins.int
+    """Selected KV that was in a hot buffer already."""
+    handed_back: _builtins.int
+    """Requests that a full HiSparse host pool sent back to the router."""
     @_builtins.property
     def received_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By backend."""
@@ -594,10 +647,12 @@ class Totals(_message.Message):
         hisparse_swapped_bytes: _builtins.int = ...,
         hit_tokens: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         quarantined_pages: _builtins.int = ...,
+        hisparse_hit_bytes: _builtins.int = ...,
+        handed_back: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed_transfers", b"failed_transfers", "hisparse_swapped_bytes", b"hisparse_swapped_bytes", "hit_tokens", b"hit_tokens", "prefill_tokens", b"prefill_tokens", "quarantined_pages", b"quarantined_pages", "received_tokens", b"received_tokens", "retractions", b"retractions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed_transfers", b"failed_transfers", "handed_back", b"handed_back", "hisparse_hit_bytes", b"hisparse_hit_bytes", "hisparse_swapped_bytes", b"hisparse_swapped_bytes", "hit_tokens", b"hit_tokens", "prefill_tokens", b"prefill_tokens", "quarantined_pages", b"quarantined_pages", "received_tokens", b"received_tokens", "retractions", b"retractions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -645,6 +700,7 @@ class FaultRequest(_message.Message):
     REQUEST_PREFIX_FIELD_NUMBER: _builtins.int
     LIFETIME_S_FIELD_NUMBER: _builtins.int
     SPARE_PAGES_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
     point: _builtins.str
     action: _builtins.str
     times: _builtins.int
@@ -654,6 +710,7 @@ class FaultRequest(_message.Message):
     request_prefix: _builtins.str
     lifetime_s: _builtins.float
     spare_pages: _builtins.int
+    rank: _builtins.int
     def __init__(
         self,
         *,
@@ -665,10 +722,11 @@ class FaultRequest(_message.Message):
         request_prefix: _builtins.str = ...,
         lifetime_s: _builtins.float = ...,
         spare_pages: _builtins.int = ...,
+        rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "delay_s", b"delay_s", "lifetime_s", b"lifetime_s", "point", b"point", "request_prefix", b"request_prefix", "skip", b"skip", "spare_pages", b"spare_pages", "times", b"times"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "delay_s", b"delay_s", "lifetime_s", b"lifetime_s", "point", b"point", "rank", b"rank", "request_prefix", b"request_prefix", "skip", b"skip", "spare_pages", b"spare_pages", "times", b"times"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

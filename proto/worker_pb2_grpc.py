@@ -83,7 +83,8 @@ class WorkerServicer:
         """The first update says that the job is accepted. Cancelling the call cancels the job.
         Errors: INVALID_ARGUMENT, the job can never run here; RESOURCE_EXHAUSTED, the queue is full;
         ABORTED, the handoff ended and a fresh room may succeed; FAILED_PRECONDITION, the worker is
-        draining or has restarted; DATA_LOSS, the model failed. Any other means that the worker is lost.
+        draining or has restarted; OUT_OF_RANGE, it needs a prefill worker; DATA_LOSS, the model failed.
+        Any other means that the worker is lost.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

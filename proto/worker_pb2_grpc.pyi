@@ -35,7 +35,8 @@ class WorkerStub:
     """The first update says that the job is accepted. Cancelling the call cancels the job.
     Errors: INVALID_ARGUMENT, the job can never run here; RESOURCE_EXHAUSTED, the queue is full;
     ABORTED, the handoff ended and a fresh room may succeed; FAILED_PRECONDITION, the worker is
-    draining or has restarted; DATA_LOSS, the model failed. Any other means that the worker is lost.
+    draining or has restarted; OUT_OF_RANGE, it needs a prefill worker; DATA_LOSS, the model failed.
+    Any other means that the worker is lost.
     """
     GetState: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StateRequest, _worker_pb2.State]
     GetSnapshot: _grpc.UnaryUnaryMultiCallable[_worker_pb2.SnapshotRequest, _worker_pb2.Snapshot]
@@ -54,7 +55,8 @@ class WorkerAsyncStub(WorkerStub):
     """The first update says that the job is accepted. Cancelling the call cancels the job.
     Errors: INVALID_ARGUMENT, the job can never run here; RESOURCE_EXHAUSTED, the queue is full;
     ABORTED, the handoff ended and a fresh room may succeed; FAILED_PRECONDITION, the worker is
-    draining or has restarted; DATA_LOSS, the model failed. Any other means that the worker is lost.
+    draining or has restarted; OUT_OF_RANGE, it needs a prefill worker; DATA_LOSS, the model failed.
+    Any other means that the worker is lost.
     """
     GetState: _aio.UnaryUnaryMultiCallable[_worker_pb2.StateRequest, _worker_pb2.State]  # type: ignore[assignment]
     GetSnapshot: _aio.UnaryUnaryMultiCallable[_worker_pb2.SnapshotRequest, _worker_pb2.Snapshot]  # type: ignore[assignment]
@@ -76,7 +78,8 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         """The first update says that the job is accepted. Cancelling the call cancels the job.
         Errors: INVALID_ARGUMENT, the job can never run here; RESOURCE_EXHAUSTED, the queue is full;
         ABORTED, the handoff ended and a fresh room may succeed; FAILED_PRECONDITION, the worker is
-        draining or has restarted; DATA_LOSS, the model failed. Any other means that the worker is lost.
+        draining or has restarted; OUT_OF_RANGE, it needs a prefill worker; DATA_LOSS, the model failed.
+        Any other means that the worker is lost.
         """
 
     @_abc_1.abstractmethod

@@ -27,7 +27,7 @@ class FakeKVReceiver(CommonKVReceiver):
         buffers, zeros = self.memory.landing(pages), bytes(self.memory.group.page_bytes)
         for buffer in buffers:
             buffer[:] = zeros
-        self.memory.commit(pages, buffers)
+        self.memory.commit(pages, buffers, self.room.cut.destinations)
         self.room.advance(KVPoll.Success)
 
 

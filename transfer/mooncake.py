@@ -8,8 +8,8 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.machine import rdma_devices
 from kvrelay.common.network import join_address
 from kvrelay.transfer.backend import Backend, BackendContext
+from kvrelay.transfer.lanes import Copy
 from kvrelay.transfer.one_sided import OneSidedBackend
-from kvrelay.transfer.pages import Copy
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ import numpy as np
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.network import is_loopback
 from kvrelay.transfer.backend import Backend, BackendContext
+from kvrelay.transfer.lanes import Copy
 from kvrelay.transfer.one_sided import OneSidedBackend
-from kvrelay.transfer.pages import Copy
 from kvrelay.transfer.windows import mapper_of
 
 # With these UCX transports the sender's kernel pins our pages and copies, past any fence.

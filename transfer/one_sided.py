@@ -7,7 +7,8 @@ from kvrelay.cache.layout import PageMemory
 from kvrelay.common.errors import ConfigError
 from kvrelay.proto.handoff_pb2 import BackendOffer, Destinations
 from kvrelay.transfer.backend import BackendContext
-from kvrelay.transfer.pages import Copy, plan_copies
+from kvrelay.transfer.lanes import Copy
+from kvrelay.transfer.pages import plan_copies
 from kvrelay.transfer.receiver import CommonKVReceiver
 from kvrelay.transfer.room import KVPoll, Room
 from kvrelay.transfer.sender import CommonKVSender, Write
@@ -48,8 +49,8 @@ class OneSidedKVSender(CommonKVSender):
         self.room.raise_cause()
 
     def _move(self, write: Write) -> None:
-        pools, page_bytes = (self.memory.address, write.pool_address), self.memory.group.page_bytes
-        copies = plan_copies(write.sources, write.destinations, pools, page_bytes)
+        pools = self.memory.address, write.pool_address
+        copies = plan_copies(write.sources, write.destinations, pools, self.room.cut)
         self._library.write(write.endpoint, copies)
 
 

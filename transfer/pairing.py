@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvrelay.cache.layout import PAGE_ORDER, CacheGroup
+from kvrelay.cache.layout import CacheGroup
 from kvrelay.common.errors import UnavailableError
 from kvrelay.proto.handoff_pb2 import GroupSpec, KVSpec, Peer
 
@@ -12,10 +12,11 @@ PROTOCOL_VERSION = 1
 def describe_kv(
     model: str, weights_revision: str, dtype: str, group: CacheGroup, checksums: str
 ) -> KVSpec:
+    """`group` is the whole model's, since the two sides may share it out differently."""
     group_spec = GroupSpec(
         name=group.name,
         dtype=group.dtype,
-        order=PAGE_ORDER,
+        order=group.order,
         num_layers=group.num_layers,
         num_kv_heads=group.num_kv_heads,
         head_dim=group.head_dim,

@@ -93,15 +93,15 @@ class CommonKVReceiver(ABC):
 
     def landed(self, chunk: Chunk) -> None:
         """Checks the bytes that are now in the chunk's pages."""
-        room, pages = self.room, self.pages_of(chunk)
+        room, pages, extents = self.room, self.pages_of(chunk), self.room.cut.destinations
         if fault := room.context.mail.faults.fire("land", [room.request_id]):
             if fault.action == "fail":
                 room.fail("an injected fault")
                 return
             [page] = self.memory.export(pages[:1])
-            page[1] ^= 0x40
-            self.memory.commit(pages[:1], [page])
-        if room.context.checksums(pages) != chunk.pages[0].checksums:
+            page[extents[0][0] + 1] ^= 0x40
+            self.memory.commit(pages[:1], [page], extents)
+        if room.context.checksums(pages, extents) != chunk.pages[0].checksums:
             room.fail(f"the KV from {room.peer.id} does not match its checksums")
             return
         del self._chunks[chunk.first_page]

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NoReturn
 
+from kvrelay.cache.layout import Extent
 from kvrelay.common.errors import KVTransferError
 from kvrelay.common.settings import WorkerSettings
 from kvrelay.proto.handoff_pb2 import Abort, Peer, RoomMessage
+from kvrelay.transfer.lanes import Cut
 from kvrelay.transfer.mail import Heartbeats, Mail
 from kvrelay.transfer.write_log import WriteLog
 
@@ -34,7 +36,7 @@ class RoomContext:
     clock: Callable[[], float]
     # Runs a task in the background, after the earlier tasks for that peer.
     in_background: Callable[[Peer, Callable[[], None]], None]
-    checksums: Callable[[list[int]], bytes]
+    checksums: Callable[[list[int], list[Extent]], bytes]
     settings: WorkerSettings
     writes: WriteLog = field(default_factory=WriteLog)
 
@@ -44,6 +46,7 @@ class Room:
         self,
         room_id: int,
         peer: Peer,
+        cut: Cut,
         context: RoomContext,
         forget: Callable[[], object],
         request_id: str = "",
@@ -51,6 +54,7 @@ class Room:
         self.id = room_id
         self.request_id = request_id
         self.peer = peer
+        self.cut = cut
         self.context = context
         self._forget = forget
         self._status = KVPoll.Bootstrapping

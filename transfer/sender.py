@@ -73,8 +73,10 @@ class CommonKVSender(ABC):
             return
         sources, destinations = pages[first:stop], self._destinations[: stop - first]
         write = Write(first, sources, destinations, wanted.endpoint, wanted.pool_address)
-        described = encode_pages(sources, self.room.context.checksums(sources))
-        chunk = Chunk(first_page=first, pages=described, cached_tokens=cached_tokens)
+        sums = self.room.context.checksums(sources, self.room.cut.sources)
+        chunk = Chunk(
+            first_page=first, pages=encode_pages(sources, sums), cached_tokens=cached_tokens
+        )
         self._unstarted.append((write, chunk))
         self._next_page = stop
         del self._destinations[: stop - first]

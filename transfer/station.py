@@ -1,9 +1,10 @@
-"""Puts a worker's handoffs together from real sockets, threads and backends."""
+"""Puts a rank's handoffs together from real sockets, threads and backends."""
 
 import secrets
 import time
 from collections.abc import Callable
 
+from kvrelay.cache.layout import CacheGroup
 from kvrelay.common.faults import Faults
 from kvrelay.common.network import join_address
 from kvrelay.transfer.backend import BackendContext
@@ -21,10 +22,10 @@ class Station:
         self,
         plan: BackendPlan,
         context: BackendContext,
-        identity: tuple[str, str, str],
+        identity: tuple[str, str, str, CacheGroup],
         on_loop: Callable[[Callable[[], None]], object],
     ) -> None:
-        """`identity` is the model, its weights revision and its dtype.
+        """`identity` is the model, its weights revision, its dtype and its whole cache group.
 
         `on_loop` runs a command on the thread that uses `handoffs`.
         """
@@ -38,14 +39,15 @@ class Station:
         heartbeats = Heartbeats(mail, context.wake)
         checked = settings.kv_checksums == "on"
         self.handoffs = handoffs = Handoffs(
-            describe_kv(*identity, memory.group, memory.checksum_kind if checked else "off"),
+            describe_kv(*identity, memory.checksum_kind if checked else "off"),
+            memory.group,
             self._backends,
             RoomContext(
                 mail,
                 heartbeats,
                 time.monotonic,
                 self._writers.submit,
-                memory.checksums if checked else lambda pages: b"",
+                memory.checksums if checked else lambda pages, extents: b"",
                 settings,
             ),
         )

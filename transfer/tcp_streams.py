@@ -1,4 +1,4 @@
-"""The sockets and threads of the `tcp` backend. A frame is a header, then whole pages."""
+"""The sockets and threads of the `tcp` backend. A frame is a header, then pages."""
 
 import contextlib
 import socket
@@ -6,12 +6,15 @@ import struct
 import threading
 import time
 from collections.abc import Callable
+from itertools import chain
 
 from kvrelay.common.network import listen, split_address
 
-# Magic, room, first page within the prompt, number of pages. Padded to a cache line: the kernel
-# packs frames end to end, and on some CPUs a misaligned copy runs at a quarter of the speed.
-HEADER = struct.Struct("<4sQII44x")
+Page = list[memoryview]  # The pieces of it that a room moves.
+
+# Magic, room, first page within the prompt, number of pages, bytes of each. Padded to a cache line:
+# the kernel packs frames end to end, and on some CPUs a misaligned copy takes four times as long.
+HEADER = struct.Struct("<4sQIII40x")
 MAGIC = b"KVR1"
 _MAX_CONNECTIONS = 512
 _READ_SLICE_S = 0.01  # The longest that a stalled sender can hold up a fence.
@@ -25,15 +28,16 @@ class PageConnection:
         self._timeout_s = timeout_s
         self._socket: socket.socket | None = None
 
-    def write(self, room: int, first_page: int, buffers: list[memoryview]) -> None:
+    def write(self, room: int, first_page: int, pages: list[Page]) -> None:
         try:
             if self._socket is None:
                 self._socket = socket.create_connection(self._address, self._timeout_s)
                 _block_for(self._socket, socket.SO_SNDTIMEO, self._timeout_s)
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._socket.sendall(HEADER.pack(MAGIC, room, first_page, len(buffers)))
-            for buffer in buffers:
-                self._socket.sendall(buffer)
+            size = sum(map(len, pages[0]))
+            self._socket.sendall(HEADER.pack(MAGIC, room, first_page, len(pages), size))
+            for piece in chain.from_iterable(pages):
+                self._socket.sendall(piece)
         except OSError as error:
             self.close()  # Half a frame spoils this connection, but not the next.
             if isinstance(error, BlockingIOError):
@@ -50,17 +54,19 @@ class PageConnection:
 class Landing:
     """A room's buffers. Each is written once, in order, and never after the fence."""
 
-    def __init__(self, first_page: int, buffers: list[memoryview]) -> None:
+    def __init__(self, first_page: int, pages: list[Page]) -> None:
         self.next_page = first_page  # The frames before it have landed whole.
         self.error: OSError | None = None
         self._lock = threading.Lock()  # Held while bytes land.
         self._fenced = False
-        self._unclaimed = buffers
+        self._unclaimed = pages
         self._first_unclaimed = first_page
 
-    def claim(self, first_page: int, count: int) -> list[memoryview] | None:
+    def claim(self, first_page: int, count: int, size: int) -> list[Page] | None:
         with self._lock:
-            if first_page != self._first_unclaimed or count > len(self._unclaimed):
+            if first_page != self._first_unclaimed or not 0 < count <= len(self._unclaimed):
+                return None
+            if size != sum(map(len, self._unclaimed[0])):
                 return None
             claimed, self._unclaimed = self._unclaimed[:count], self._unclaimed[count:]
             self._first_unclaimed += count
@@ -71,7 +77,7 @@ class Landing:
             with self._lock:
                 if not self._fenced:
                     return connection.recv_into(buffer, 0, socket.MSG_WAITALL)
-        return connection.recv_into(waste, 0, socket.MSG_WAITALL)
+        return connection.recv_into(waste, len(buffer), socket.MSG_WAITALL)
 
     def fence(self) -> None:
         self._fenced = True
@@ -131,21 +137,24 @@ class PageListener:
                 _block_for(connection, socket.SO_RCVTIMEO, 0)
                 if connection.recv_into(header, HEADER.size, socket.MSG_WAITALL) < HEADER.size:
                     break
-                magic, room, first_page, count = HEADER.unpack(header)
-                if magic != MAGIC:
+                magic, room, first_page, count, size = HEADER.unpack(header)
+                if magic != MAGIC or not 0 < size <= len(self._bin):
                     break
                 _block_for(connection, socket.SO_RCVTIMEO, _READ_SLICE_S)
-                self._land(connection, room, first_page, count)
+                self._land(connection, room, first_page, count, size)
         self._connections.discard(connection)
 
-    def _land(self, connection: socket.socket, room: int, first_page: int, count: int) -> None:
+    def _land(
+        self, connection: socket.socket, room: int, first_page: int, count: int, size: int
+    ) -> None:
         landing = self._landings.get(room)
-        buffers = landing.claim(first_page, count) if landing else None
-        if landing is None or buffers is None:
+        pages = landing.claim(first_page, count, size) if landing else None
+        if landing is None or pages is None:
             landing = Landing(0, [])
         try:
             for index in range(count):
-                self._fill(connection, landing, buffers[index] if buffers else self._bin)
+                for piece in pages[index] if pages else [self._bin[:size]]:
+                    self._fill(connection, landing, piece)
             landing.next_page = first_page + count
         except OSError as error:
             landing.error = error
@@ -159,7 +168,7 @@ class PageListener:
             if time.monotonic() > deadline_s:
                 raise TimeoutError(f"a page took over {self._timeout_s:g} s")
             with contextlib.suppress(BlockingIOError):
-                if not (count := landing.read(connection, page[filled:], self._bin[filled:])):
+                if not (count := landing.read(connection, page[filled:], self._bin)):
                     raise ConnectionError("the sender closed the connection")
                 filled += count
 

@@ -17,11 +17,14 @@ from itertools import count
 
 from kvrelay.common.errors import UnavailableError
 from kvrelay.transfer import KVPoll, OneSidedBackend
+from kvrelay.transfer.consensus import Consensus
+from kvrelay.transfer.desk import Desk
 from kvrelay.transfer.mail import HEARTBEAT_INTERVAL_S
+from kvrelay.transfer.pursuits import Hazard
 from kvrelay.transfer.shm import ShmBackend
 from kvrelay.worker.core import starvation
 from kvrelay.worker.role import Call
-from tests.support.pair import assemble, toy_job
+from tests.support.pair import assemble, make_role, toy_job
 from tests.support.toy import GROUP, toy_engine, toy_output
 
 NUM_PAGES = 9
@@ -76,16 +79,17 @@ class Node:
         self.alive, self.paused = True, False
         self.commands, self.tasks, self.writing = deque(), defaultdict(deque), set()
         self.mapped, self.sides, self.epochs = set(), {}, Counter()
-        self.handoffs, self.role = assemble(
+        self.handoffs = assemble(
             self.name,
             role,
-            self.engine,
+            self.engine.memory,
             self.start_backends,
             partial(world.post, self),
             lambda peer, task: self.tasks[peer.incarnation].append(task),
             lambda: world.now_s,
-            world.rng.choice([0, 0, 4]),
         )
+        self.consensus = Consensus(Desk(self.handoffs))
+        self.role = make_role(role, self.engine, self.consensus, world.rng.choice([0, 0, 4]))
         self.heartbeats = self.handoffs.context.heartbeats
         # A page's epoch counts the times that it has been freed.
         allocator = self.engine.scheduler.cache._allocator
@@ -110,7 +114,7 @@ class Node:
         busy = self.role.step()
         self.check_rooms()
         self.check_pages()
-        if starvation(self.engine.scheduler, self.handoffs.quarantine):
+        if starvation(self.engine.scheduler, self.consensus.quarantine):
             self.world.seen["restarts for pages"] += 1
             self.world.restart(self)
         return busy
@@ -143,7 +147,7 @@ class Node:
         counts = scheduler.cache.counts()
         counts.check()
         held = {page for request in scheduler.started for page in request.table.pages}
-        quarantined = [p for entry in self.handoffs.quarantine._held.values() for p in entry.pages]
+        quarantined = [p for entry in self.consensus.quarantine._held.values() for p in entry.pages]
         assert (counts.held, counts.quarantined) == (len(held), len(quarantined))
         assert held.isdisjoint(quarantined)
         self.world.seen["steps with pages in quarantine"] += bool(quarantined)
@@ -245,7 +249,7 @@ class World:
 
     def restart(self, node):
         node.alive = False
-        self.seen["tokens received"] += node.handoffs.received_tokens.total()
+        self.seen["tokens received"] += node.consensus.received_tokens.total()
         self.nodes[self.nodes.index(node)] = Node(self, node.kind)
         for client in self.clients:
             if node in client.calls:
@@ -301,7 +305,7 @@ class World:
             for node in list(self.nodes):
                 while self.mail:
                     self.deliver(*self.mail.pop(0))
-                if node.commands or len(node.role) or node.handoffs.quarantine:
+                if node.commands or len(node.role) or node.consensus.quarantine:
                     busy |= node.step()
                 while node.alive and (peers := node.ready_writers()):
                     node.write(peers[0])
@@ -314,15 +318,15 @@ class World:
             raise AssertionError("a request, a room or a page never ended")
         for piece in self.in_buffers:
             self.land(piece)
-        self.seen["tokens received"] += sum(n.handoffs.received_tokens.total() for n in self.nodes)
+        self.seen["tokens received"] += sum(n.consensus.received_tokens.total() for n in self.nodes)
 
     def is_clean(self, node):
         counts, handoffs = node.engine.scheduler.cache.counts(), node.handoffs
         # Without a fence, the pages of a dead sender or a failed write may be too few to restart.
         stranded = sum(
-            len(held.pages)
-            for held in handoffs.quarantine._held.values()
-            if held.stranded and self.mode == "unfenced"
+            len(node.consensus.quarantine._held[room].pages)
+            for room, held in handoffs.pursuits._held.items()
+            if held.hazard is Hazard.STRANDED and self.mode == "unfenced"
             if held.receiver.write_failed or not self.by_name[held.receiver.room.peer.id].alive
         )
         idle = not (len(node.role) or handoffs.rooms or node.heartbeats._watched or counts.held)

@@ -12,6 +12,7 @@ from kvrelay.common.faults import Fault
 from kvrelay.engine.pool import DevicePool
 from kvrelay.proto.handoff_pb2 import Chunk, RoomMessage
 from kvrelay.transfer import CommonKVReceiver, CommonKVSender, KVPoll
+from kvrelay.transfer.desk import cause_of
 from kvrelay.transfer.mail import HEARTBEAT_INTERVAL_S
 from kvrelay.transfer.pages import encode_pages
 from kvrelay.transfer.room import REPEAT_INTERVAL_S
@@ -199,7 +200,7 @@ def test_a_dead_peer_fails_the_room_within_3_s_and_a_stuck_one_at_its_deadline(r
             rig.world.deliver() if answering else rig.world.mail.clear()
         rig.receiver.clear()
         rig.sender.clear()
-        return rig.world.now_s - started_s, str(rig.decode.handoffs.count_failure(rig.receiver))
+        return rig.world.now_s - started_s, str(cause_of(rig.receiver))
 
     waited_s, cause = wait(answering=False)
     assert (waited_s < 3, "prefill-0 is dead" in cause) == (True, True)
@@ -292,8 +293,9 @@ def test_each_backends_classes_implement_the_contract(rig):
 
 
 def test_a_room_cannot_be_opened_twice(rig):
+    rig.decode.consensus.open_receiver(2, rig.prefill.consensus.me, "")
     with pytest.raises(InvalidRequestError, match="already in use"):
-        rig.open()
+        rig.decode.consensus.open_receiver(2, rig.prefill.consensus.me, "")
 
 
 def test_pools_on_a_device_are_staged_through_the_host(monkeypatch):
@@ -314,15 +316,16 @@ def test_pools_on_a_device_are_staged_through_the_host(monkeypatch):
 def test_a_device_checksum_sees_any_bit_and_any_swap_in_its_own_block():
     pool = DevicePool(dataclasses.replace(GROUP, num_layers=2), 2, torch.device("cpu"))
     pool.tensor.normal_()
-    clean, [page] = pool.checksums([1, 0]), pool.export([0])
+    whole = [(0, pool.group.page_bytes)]
+    clean, [page] = pool.checksums([1, 0], whole), pool.export([0])
     page = bytes(page)
     flips = [(int.from_bytes(page, "little") ^ 1 << bit) for bit in range(8 * GROUP.block_bytes)]
     changed = [flip.to_bytes(len(page), "little") for flip in flips] + [
         page[4:8] + page[:4] + page[8:]
     ]
     for data in changed:
-        pool.commit([0], [memoryview(bytearray(data))])
-        sums = pool.checksums([1, 0])
+        pool.commit([0], [memoryview(bytearray(data))], whole)
+        sums = pool.checksums([1, 0], whole)
         assert [sums[i : i + 8] == clean[i : i + 8] for i in (0, 8, 16, 24)] == [
             True,
             True,

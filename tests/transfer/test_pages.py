@@ -1,9 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvrelay.transfer.lanes import Copy, Cut
 from kvrelay.transfer.pages import count_pages, decode_pages, encode_pages, plan_copies
 
 PAGES = st.lists(st.integers(0, 12), unique=True)
+
+
+def whole(size):
+    return Cut([Copy(0, 0, size)], size, size)
 
 
 @given(PAGES)
@@ -17,7 +22,7 @@ def test_ranges_decode_to_the_same_pages(pages):
 @given(PAGES, PAGES)
 def test_the_copies_move_exactly_these_pages(sources, destinations):
     pairs = list(zip(sources, destinations, strict=False))
-    copies = plan_copies(sources[: len(pairs)], destinations[: len(pairs)], (1000, 5000), 10)
+    copies = plan_copies(sources[: len(pairs)], destinations[: len(pairs)], (1000, 5000), whole(10))
     moved = [
         (c.source + at, c.destination + at) for c in copies for at in range(0, c.num_bytes, 10)
     ]
@@ -25,5 +30,5 @@ def test_the_copies_move_exactly_these_pages(sources, destinations):
 
 
 def test_pages_merge_only_where_both_sides_are_adjacent():
-    copies = plan_copies([1, 2, 3, 7], [4, 5, 9, 10], (0, 0), 1)
+    copies = plan_copies([1, 2, 3, 7], [4, 5, 9, 10], (0, 0), whole(1))
     assert copies == [(1, 4, 2), (3, 9, 1), (7, 10, 1)]

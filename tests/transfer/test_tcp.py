@@ -22,16 +22,16 @@ def sender(listener):
 
 def expect(listener, room):
     page = bytearray(8)
-    listener.open(room, landing := Landing(0, [memoryview(page)]))
+    listener.open(room, landing := Landing(0, [[memoryview(page)]]))
     return page, landing
 
 
 def test_the_rest_of_a_frame_does_not_land_after_the_fence(listener, sender):
     (aborted, _), (later, landing) = expect(listener, 1), expect(listener, 2)
-    sender.sendall(HEADER.pack(MAGIC, 1, 0, 1) + b"half")
+    sender.sendall(HEADER.pack(MAGIC, 1, 0, 1, 8) + b"half")
     wait_for(lambda: aborted.startswith(b"half"), "half a page")
     listener.fence(1)
-    sender.sendall(b"late" + HEADER.pack(MAGIC, 2, 0, 1) + b"the next")
+    sender.sendall(b"late" + HEADER.pack(MAGIC, 2, 0, 1, 8) + b"the next")
     wait_for(lambda: landing.next_page == 1, "the next room")
     assert (aborted, later) == (b"half\0\0\0\0", b"the next")
 
@@ -39,14 +39,14 @@ def test_the_rest_of_a_frame_does_not_land_after_the_fence(listener, sender):
 def test_frames_for_unknown_rooms_and_pages_that_have_landed_are_dropped(listener, sender):
     (page, _), (_, last) = expect(listener, 1), expect(listener, 2)
     for room, data in ((9, b"nobody's"), (1, b"original"), (1, b"repeated"), (2, b"the last")):
-        sender.sendall(HEADER.pack(MAGIC, room, 0, 1) + data)
+        sender.sendall(HEADER.pack(MAGIC, room, 0, 1, 8) + data)
     wait_for(lambda: last.next_page == 1, "the last frame")
     assert page == b"original"
 
 
 def test_a_frame_that_is_cut_short_is_reported(listener, sender):
     _, landing = expect(listener, 1)
-    sender.sendall(HEADER.pack(MAGIC, 1, 0, 1) + b"half")
+    sender.sendall(HEADER.pack(MAGIC, 1, 0, 1, 8) + b"half")
     sender.close()
     assert "closed" in str(wait_for(lambda: landing.error, "the error"))
     assert landing.next_page == 0

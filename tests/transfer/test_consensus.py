@@ -1,0 +1,130 @@
+"""Invariant 8, and the copy plan between any two shapes."""
+
+import random
+from collections import Counter
+from itertools import product
+
+import pytest
+
+from kvrelay.common.errors import KVTransferError
+from kvrelay.common.faults import Fault
+from kvrelay.common.settings import EngineSettings
+from kvrelay.common.sharding import share_of
+from kvrelay.engine.request import Phase
+from kvrelay.proto.handoff_pb2 import Shard
+from kvrelay.transfer.lanes import plan_cut, plan_lanes
+from tests.support.pair import BACKENDS, ONE_SIDED, World
+from tests.support.teams import CONFIG, RetryingClient, ToyTeam, run_to_the_end, run_until
+from tests.support.toy import toy_output
+
+SHAPES = list(product((1, 2, 3), (1, 2, 4)))
+
+
+def test_each_block_of_each_rank_is_copied_once_from_its_own_place():
+    def ranks(pp, tp):
+        shares = [
+            share_of(CONFIG, EngineSettings(pp_size=pp, tp_size=tp), r) for r in range(pp * tp)
+        ]
+        shards = [
+            Shard(
+                first_layer=s.layers.start,
+                num_layers=len(s.layers),
+                first_head=s.kv_heads.start,
+                num_heads=len(s.kv_heads),
+            )
+            for s in shares
+        ]
+        return shards, [list(product(s.kv_heads, s.layers)) for s in shares]
+
+    for one, other in product(SHAPES, SHAPES):
+        (sources, held), (destinations, wanted) = ranks(*one), ranks(*other)
+        pages = [[[] for _ in blocks] for blocks in wanted]
+        lanes = plan_lanes(sources, destinations)
+        for source, destination in lanes:
+            cut = plan_cut(sources[source], destinations[destination], 1)
+            assert one != other or (source, len(cut.pieces)) == (destination, 1)
+            for start, to, size in cut.pieces:
+                for block in range(size):
+                    pages[destination][to + block].append(held[source][start + block])
+        assert pages == [[[block] for block in blocks] for blocks in wanted]
+
+
+def test_nothing_is_released_until_the_last_rank_has_its_kv():
+    with World("shm") as world:
+        teams = prefill, decode = ToyTeam(world, "prefill", 2), ToyTeam(world, "decode", 3)
+        clients, late = [RetryingClient(prefill, decode, range(30), 3)], decode.ranks[2]
+        run_until(world, teams, clients, lambda: prefill.scheduler.started)
+        turns = iter(range(100, -1, -1))
+        run_until(world, teams, clients, lambda: not next(turns), held_back=[late])
+        assert (len(world.sent("done")), decode.scheduler.started[0].phase) == (2, Phase.RECEIVING)
+        run_to_the_end(world, teams, clients)
+        assert (clients[0].tokens, clients[0].errors) == (toy_output(range(30), 3), [])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_one_ranks_failure_fails_the_request_on_all_and_leaks_on_none(backend):
+    with World(backend) as world:
+        teams = prefill, decode = ToyTeam(world, "prefill", 3), ToyTeam(world, "decode", 2, 2)
+        for number, rank in enumerate(decode.ranks):
+            rank.faults.arm("land", Fault("corrupt"), 1, skip=1)
+            prompt = [number] * 30
+            clients = [client := RetryingClient(prefill, decode, prompt, 3)]
+            run_until(world, teams, clients, lambda: client.errors)
+            assert decode.scheduler.cache.cached_length(prompt, None) == 0
+            run_to_the_end(world, teams, clients)
+            [error] = client.errors
+            assert (type(error), "checksums" in str(error)) == (KVTransferError, True)
+            assert client.tokens == toy_output(prompt, 3)
+        assert decode.consensus.failed_transfers == 4
+
+
+@pytest.mark.parametrize("backend", ONE_SIDED)
+def test_pages_stay_quarantined_while_one_rank_could_still_be_written(backend):
+    with World(backend) as world:
+        teams = prefill, decode = ToyTeam(world, "prefill", 2), ToyTeam(world, "decode", 2)
+        clients = [RetryingClient(prefill, decode, range(33), 3)]
+        run_until(world, teams, clients, lambda: world.sent("chunk"))
+        clients.pop().hang_up()
+        for slow in (decode, prefill):  # First it has not heard, and then it has no ack.
+            turns = iter(range(20, -1, -1))
+            held_back = [slow.ranks[1], prefill.ranks[1]]
+            run_until(world, teams, [], lambda: not next(turns), held_back=held_back)  # noqa: B023
+            assert decode.scheduler.cache.counts().quarantined == 9
+        assert not decode.ranks[0].desk.hazards()
+        run_to_the_end(world, teams, [])
+
+
+@pytest.mark.parametrize(
+    ("backend", "seeds"), [("shm", range(25)), *((name, range(2)) for name in BACKENDS[1:])]
+)
+def test_random_traffic_between_random_shapes_ends_right_and_clean(backend, seeds):
+    seen = Counter()
+    for seed in seeds:
+        dice = random.Random(seed)
+        with World(backend) as world:
+            shapes = SHAPES if backend == "shm" else SHAPES[1:5]
+            prefill = ToyTeam(
+                world, "prefill", *dice.choice(shapes), pages=24, chunk=dice.randint(1, 12)
+            )
+            sizes = {"pages": dice.choice([20, 60]), "hot_pages": dice.choice([0, 14, 20])}
+            decode = ToyTeam(
+                world, "decode", *dice.choice(shapes), max_local=dice.choice([0, 9]), **sizes
+            )
+            teams, clients = [prefill, decode], []
+            for _ in range(10):
+                prompt = dice.choices([1, 1, 1, 1, 2], k=dice.choice([2, 5, dice.randint(1, 30)]))
+                if clients and dice.random() < 0.3:  # A chat's next turn.
+                    prompt = (clients[-1].prompt + clients[-1].tokens)[:30]
+                clients.append(RetryingClient(prefill, decode, prompt, dice.randint(1, 50)))
+                dice.choice(decode.ranks).faults.arm("land", Fault("corrupt"), dice.random() < 0.3)
+                turns = iter(range(dice.randint(0, 25), -1, -1))
+                run_until(world, teams, clients, lambda: not next(turns), dice)  # noqa: B023
+                if dice.random() < 0.2:
+                    clients.pop(dice.randrange(len(clients))).hang_up()
+            run_to_the_end(world, teams, clients, dice)
+            assert [c.tokens for c in clients] == [toy_output(c.prompt, c.length) for c in clients]
+            seen.update(vars(decode.scheduler.totals), failed=decode.consensus.failed_transfers)
+            seen.update(received=decode.consensus.received_tokens[backend])
+            seen.update(kind.name for kind in decode.kinds)
+    events = ["retractions", "handed_back", "failed", "REPLAY", "PREFILL"] if len(seeds) > 3 else []
+    assert all(seen[event] for event in ["received", *events]), seen

@@ -1,0 +1,148 @@
+"""A worker's rooms, as its first rank decides them from the votes of all its ranks."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from kvrelay.common.errors import InvalidRequestError, KVTransferError
+from kvrelay.proto.handoff_pb2 import Peer
+from kvrelay.transfer.desk import Desk
+from kvrelay.transfer.lanes import lane_room, plan_lanes, ranks_of
+from kvrelay.transfer.orders import Clear, Expect, Invite, Open, Order, Rank, Send, Vote, tally
+from kvrelay.transfer.pairing import choose_backend
+from kvrelay.transfer.quarantine import Quarantine
+from kvrelay.transfer.room import KVPoll
+
+logger = logging.getLogger(__name__)
+
+_CANCELLED = Vote(KVPoll.Failed, cause="the request was cancelled", cancelled=True)
+
+
+class GroupRoom:
+    """A room on all the ranks that have a lane of it. Its methods are those of one lane."""
+
+    def __init__(
+        self,
+        opened: Open,
+        peer: Peer,
+        backend: str,
+        ranks: list[Rank],
+        forget: Callable[[], object],
+    ) -> None:
+        self.id = opened.room
+        self.request_id = opened.request_id
+        self.peer = peer
+        self.backend = backend
+        self.invited = False
+        self.verdict = Vote()  # As of the last poll.
+        self._ranks = ranks
+        self._forget = forget
+        self._num_sent = 0
+        self._expecting = False
+
+    @property
+    def is_open(self) -> bool:
+        return KVPoll.Failed < self.verdict.status < KVPoll.Success
+
+    def poll(self) -> KVPoll:
+        if self.is_open:
+            self.verdict = tally([rank.vote(self.id) or Vote() for rank in self._ranks])
+        return self.verdict.status
+
+    def is_on_every_rank(self) -> bool:
+        return all(rank.vote(self.id) for rank in self._ranks)
+
+    def invite(self) -> None:
+        self.invited = True
+        self._order(Invite(self.id))
+
+    def send(self, pages: list[int], num_computed: int, cached_tokens: int) -> None:
+        if num_computed > self._num_sent:
+            self._num_sent = num_computed
+            self._order(Send(self.id, list(pages), num_computed, cached_tokens))
+
+    def send_destinations(self, first_page: int, pages: list[int]) -> None:
+        self._expecting = True
+        self._order(Expect(self.id, first_page, pages))
+
+    def revoke(self, cause: str) -> None:
+        """Ends the room by choice. Call `clear` next."""
+        self.verdict = Vote(KVPoll.Failed, cause=cause, cancelled=True)
+
+    def clear(self) -> None:
+        if self.is_open:
+            self.verdict = _CANCELLED
+        self._order(Clear(self.id, self.verdict.cause, self.verdict.cancelled))
+        self._forget()
+
+    def may_be_written(self) -> bool:
+        """After `clear`."""
+        if not self._expecting or self.verdict.status is KVPoll.Success:
+            return False
+        return any(self.id in rank.hazards() for rank in self._ranks)
+
+    def _order(self, order: Order) -> None:
+        for rank in reversed(self._ranks):  # The followers work while this rank does.
+            rank.order(order)
+
+
+class Consensus:
+    def __init__(self, desk: Desk, followers: Sequence[tuple[Rank, Peer]] = ()) -> None:
+        self.me = Peer(followers=[peer for _, peer in followers])
+        self.me.MergeFrom(desk.handoffs.me)
+        self.context = desk.handoffs.context
+        self.rooms: dict[int, GroupRoom] = {}
+        self.received_tokens: Counter[str] = Counter()
+        self.failed_transfers = 0
+        self.last_error = ""
+        self._desk = desk
+        self._ranks: list[Rank] = [desk, *(rank for rank, _ in followers)]
+        self._own_peers = ranks_of(self.me)
+        self.quarantine = Quarantine(self._ranks)
+
+    @property
+    def is_fake(self) -> bool:
+        """Whether this worker stands in for its own prefill peer."""
+        return self.me.offers[0].name == "fake"
+
+    def open_sender(self, room: int, decode: Peer, num_tokens: int, request_id: str) -> GroupRoom:
+        return self._open(Open(room, request_id, [], num_tokens), decode)
+
+    def open_receiver(self, room: int, prefill: Peer, request_id: str) -> GroupRoom:
+        return self._open(Open(room, request_id, [], None), prefill)
+
+    def pop_safe_pages(self) -> list[int]:
+        self._desk.pursue()
+        return self.quarantine.pop_safe_pages()
+
+    def count_failure(self, room: GroupRoom) -> KVTransferError:
+        """Returns the cause of a failed room. One that was cancelled does not count."""
+        if not room.verdict.cancelled:
+            self.failed_transfers += 1
+            self.last_error = room.verdict.cause
+            logger.warning("a handoff failed: %s", room.verdict.cause)
+        return KVTransferError(room.verdict.cause, cancelled=room.verdict.cancelled)
+
+    def _open(self, order: Open, peer: Peer) -> GroupRoom:
+        """Raises, before any rank has heard of the room, if one of its lanes cannot work."""
+        if order.room in self.rooms or order.room in self.quarantine:
+            raise InvalidRequestError(f"room {order.room} is already in use")
+        sending, own, far = order.num_tokens is not None, self._own_peers, ranks_of(peer)
+        prefill, decode = (own, far) if sending else (far, own)
+        backend = choose_backend(prefill[0], decode[0])
+        lanes: dict[int, list[tuple[int, bytes]]] = {}
+        pairs = plan_lanes([rank.shard for rank in prefill], [rank.shard for rank in decode])
+        for lane, (source, destination) in enumerate(pairs):
+            choose_backend(prefill[source], decode[destination])
+            here, there = (source, destination) if sending else (destination, source)
+            described = lane_room(order.room, lane), far[there].SerializeToString()
+            lanes.setdefault(here, []).append(described)
+        for number, own_lanes in lanes.items():
+            self._ranks[number].order(
+                Open(order.room, order.request_id, own_lanes, order.num_tokens)
+            )
+        ranks = [self._ranks[number] for number in sorted(lanes)]
+        forget = partial(self.rooms.pop, order.room)
+        self.rooms[order.room] = GroupRoom(order, peer, backend, ranks, forget)
+        return self.rooms[order.room]

@@ -1,0 +1,108 @@
+"""The copy plan between two workers of any shapes: pure functions of their layouts.
+
+A *lane* joins a prefill rank to a decode rank that needs part of what it holds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvrelay.cache.layout import CacheGroup, Extent
+from kvrelay.proto.handoff_pb2 import Peer, Shard
+
+_ODD_64 = 0x9E3779B97F4A7C15
+
+
+class Copy(NamedTuple):
+    source: int  # Addresses, or offsets within a page.
+    destination: int
+    num_bytes: int
+
+
+@dataclass(frozen=True)
+class Cut:
+    """What a lane moves of each page."""
+
+    pieces: list[Copy]
+    source_page_bytes: int
+    destination_page_bytes: int
+
+    @property
+    def sources(self) -> list[Extent]:
+        return [(piece.source, piece.num_bytes) for piece in self.pieces]
+
+    @property
+    def destinations(self) -> list[Extent]:
+        return [(piece.destination, piece.num_bytes) for piece in self.pieces]
+
+
+def shard_of(group: CacheGroup) -> Shard:
+    return Shard(
+        first_layer=group.first_layer,
+        num_layers=group.num_layers,
+        first_head=group.first_head,
+        num_heads=group.num_kv_heads,
+    )
+
+
+def ranks_of(worker: Peer) -> list[Peer]:
+    """Each rank, as a peer of its own."""
+    ranks = [Peer() for _ in range(1 + len(worker.followers))]
+    for number, (rank, given) in enumerate(zip(ranks, [worker, *worker.followers], strict=True)):
+        rank.CopyFrom(given)
+        rank.ClearField("followers")
+        rank.id = f"{worker.id} (rank {number})" if worker.followers else worker.id
+    return ranks
+
+
+def plan_lanes(sources: Sequence[Shard], destinations: Sequence[Shard]) -> list[tuple[int, int]]:
+    """Pairs of a source's and a destination's rank. Ranks that hold the same KV take turns."""
+    twins: dict[tuple[range, range], list[int]] = {}
+    for rank, shard in enumerate(sources):
+        twins.setdefault((_layers(shard), _heads(shard)), []).append(rank)
+    return [
+        (ranks[destination % len(ranks)], destination)
+        for destination, wanted in enumerate(destinations)
+        for (layers, heads), ranks in twins.items()
+        if _common(layers, _layers(wanted)) and _common(heads, _heads(wanted))
+    ]
+
+
+def lane_room(room: int, lane: int) -> int:
+    """The id of a lane's own room. The first lane's is that of the whole."""
+    return (room + lane * _ODD_64) % 2**64
+
+
+def plan_cut(source: Shard, destination: Shard, block_bytes: int) -> Cut:
+    layers = _common(_layers(source), _layers(destination))
+
+    def offset(shard: Shard, head: int) -> int:
+        blocks = (head - shard.first_head) * shard.num_layers + layers.start - shard.first_layer
+        return blocks * block_bytes
+
+    pieces: list[Copy] = []
+    for head in _common(_heads(source), _heads(destination)):
+        piece = Copy(offset(source, head), offset(destination, head), len(layers) * block_bytes)
+        append_merged(pieces, piece)
+    return Cut(pieces, *(s.num_heads * s.num_layers * block_bytes for s in (source, destination)))
+
+
+def append_merged(copies: list[Copy], new: Copy) -> None:
+    """Extends the last copy instead, if `new` continues it on both sides."""
+    if copies:
+        source, destination, num_bytes = copies[-1]
+        if new.source - source == num_bytes == new.destination - destination:
+            new = copies.pop()._replace(num_bytes=num_bytes + new.num_bytes)
+    copies.append(new)
+
+
+def _layers(shard: Shard) -> range:
+    return range(shard.first_layer, shard.first_layer + shard.num_layers)
+
+
+def _heads(shard: Shard) -> range:
+    return range(shard.first_head, shard.first_head + shard.num_heads)
+
+
+def _common(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
