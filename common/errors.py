@@ -33,6 +33,10 @@ class HandedBackError(UnavailableError):
     """A worker that is alive and well wants the request to go elsewhere."""
 
 
+class NeedsPrefillError(UnavailableError):
+    """A decode worker can generate from this prompt, but cannot compute its KV."""
+
+
 class KVTransferError(KvrelayError):
     """A handoff ended without its KV. `cancelled` means that one side chose to end it."""
 
@@ -43,3 +47,7 @@ class KVTransferError(KvrelayError):
 
 class RestartNeededError(KvrelayError):
     """A worker can get its quarantined pages back only as a new process."""
+
+
+class RankLostError(RestartNeededError):
+    """A rank of the worker has died or is cut off, so the others cannot go on."""

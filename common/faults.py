@@ -16,7 +16,7 @@ POINTS: dict[str, tuple[str, ...]] = {
     "land": ("corrupt", "fail"),  # On decode, before a chunk is checked.
     "step": ("delay", "kill", "pause"),  # Before the model runs a batch.
     "events": ("drop", "forget"),  # Before a batch of KV events is published.
-    "loop": ("hoard", "kill", "pause", "restart"),  # Between steps, even on an idle worker.
+    "loop": ("hoard", "squeeze", "kill", "pause", "restart"),  # Between steps, even when idle.
 }
 MAX_DELAY_S = 300
 MAX_LIFETIME_S = 600
@@ -25,8 +25,8 @@ MAX_LIFETIME_S = 600
 @dataclass(frozen=True)
 class Fault:
     action: str
-    delay_s: float = 0  # How long a delay, a pause or a hoard lasts.
-    spare_pages: int = 0  # What a hoard leaves.
+    delay_s: float = 0  # How long a delay, a pause, a hoard or a squeeze lasts.
+    spare_pages: int = 0  # What a hoard leaves of the KV pool, or a squeeze of the hot buffers'.
 
 
 @dataclass

@@ -75,7 +75,11 @@ def write_flags(args: argparse.Namespace, *groups: type) -> list[str]:
         for name, value in vars(args).items()
         if value is not None and (name in names or name.partition("_")[2] in names)
     }
-    return [_flag(name) + ("" if value is True else f"={value}") for name, value in given.items()]
+    return [flag_for(name, value) for name, value in given.items()]
+
+
+def flag_for(name: str, value: object) -> str:
+    return _flag(name) + ("" if value is True else f"={value}")
 
 
 def _flag(name: str) -> str:

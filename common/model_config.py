@@ -6,7 +6,7 @@ router. The tests hold this one to its results.
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,12 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     },
     "qwen2": _QWEN,
     "qwen3": {**_QWEN, "head_dim": 128},
+    "deepseek_v32": {
+        "max_position_embeddings": 163840,
+        "first_k_dense_replace": 3,
+        "n_shared_experts": 1,
+        "norm_topk_prob": True,
+    },
 }
 # For each RoPE type, the parameters that have no default.
 _ROPE_TYPES = {
@@ -38,6 +44,42 @@ _ROPE_TYPES = {
 
 
 @dataclass(frozen=True)
+class LatentConfig:
+    """Multi-head latent attention and its indexer, under the names of `config.json`."""
+
+    q_lora_rank: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    index_n_heads: int
+    index_head_dim: int
+    index_topk: int
+
+    @property
+    def key_width(self) -> int:
+        """What attention reads of a token. The indexer's key follows it in the cache."""
+        return self.kv_lora_rank + self.qk_rope_head_dim
+
+    @property
+    def token_width(self) -> int:
+        return self.key_width + self.index_head_dim
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    layers: tuple[int, ...]  # Those that have experts.
+    count: int
+    per_token: int
+    shared: int
+    width: int
+    groups: int
+    groups_per_token: int
+    normalize: bool
+    scale: float
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     family: str
     vocab_size: int
@@ -45,13 +87,15 @@ class ModelConfig:
     intermediate_size: int
     num_heads: int
     num_kv_heads: int
-    head_dim: int
+    head_dim: int  # With latent attention, the part that RoPE turns.
     windows: tuple[int, ...]  # For each layer, the tokens that a query sees; 0 for all.
     norm_eps: float
     tied_embeddings: bool
     rope: dict[str, Any]
     max_positions: int
     dtype: str
+    latent: LatentConfig | None = None
+    experts: ExpertsConfig | None = None
 
     @property
     def num_layers(self) -> int:
@@ -112,8 +156,12 @@ def _refuse_unsupported(raw: dict[str, Any]) -> None:
 
 def _parse(raw: dict[str, Any]) -> ModelConfig:
     hidden_size, num_heads = _count(raw, "hidden_size"), _count(raw, "num_attention_heads")
-    num_kv_heads = _count(raw, "num_key_value_heads", num_heads)
-    head_dim = _count(raw, "head_dim", hidden_size // num_heads)
+    latent = _latent(raw) if raw["model_type"] == "deepseek_v32" else None
+    if latent:
+        num_kv_heads, head_dim = 1, latent.qk_rope_head_dim
+    else:
+        num_kv_heads = _count(raw, "num_key_value_heads", num_heads)
+        head_dim = _count(raw, "head_dim", hidden_size // num_heads)
     if num_heads % num_kv_heads or head_dim % 2:
         raise ValueError("num_key_value_heads must divide the heads, and head_dim must be even")
     tied = raw.get("tie_word_embeddings") or False
@@ -136,13 +184,44 @@ def _parse(raw: dict[str, Any]) -> ModelConfig:
         rope=rope,
         max_positions=max_positions,
         dtype=raw.get("dtype") or raw.get("torch_dtype") or "float32",
+        latent=latent,
+        experts=_experts(raw) if latent else None,
     )
+
+
+def _latent(raw: dict[str, Any]) -> LatentConfig:
+    latent = LatentConfig(*(_count(raw, field.name) for field in fields(LatentConfig)))
+    if latent.index_head_dim < latent.qk_rope_head_dim:
+        raise ValueError("index_head_dim must be at least qk_rope_head_dim")
+    return latent
+
+
+def _experts(raw: dict[str, Any]) -> ExpertsConfig:
+    layers = range(raw["first_k_dense_replace"], _count(raw, "num_hidden_layers"))
+    listed = [i for i, kind in enumerate(raw.get("mlp_layer_types") or []) if kind == "sparse"]
+    experts = ExpertsConfig(
+        layers=tuple(listed if raw.get("mlp_layer_types") else layers),
+        count=_count(raw, "n_routed_experts"),
+        per_token=_count(raw, "num_experts_per_tok"),
+        shared=_count(raw, "n_shared_experts"),
+        width=_count(raw, "moe_intermediate_size"),
+        groups=_count(raw, "n_group"),
+        groups_per_token=_count(raw, "topk_group"),
+        normalize=bool(raw["norm_topk_prob"]),
+        scale=_positive(raw, "routed_scaling_factor", None),
+    )
+    in_group, rest = divmod(experts.count, experts.groups)
+    if rest or in_group < 2 or experts.groups_per_token > experts.groups:
+        raise ValueError("n_group must divide the experts into topk_group groups of 2, or more")
+    if experts.per_token > in_group * experts.groups_per_token:
+        raise ValueError("num_experts_per_tok is more than topk_group groups hold")
+    return experts
 
 
 def _windows(raw: dict[str, Any]) -> tuple[int, ...]:
     num_layers = _count(raw, "num_hidden_layers")
     slides = raw["model_type"] == "mistral" or (
-        raw["model_type"] != "llama" and raw.get("use_sliding_window")
+        raw["model_type"].startswith("qwen") and raw.get("use_sliding_window")
     )
     if not slides or raw["sliding_window"] is None:
         return (0,) * num_layers

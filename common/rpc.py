@@ -7,6 +7,7 @@ from kvrelay.common.errors import (
     InvalidRequestError,
     KvrelayError,
     KVTransferError,
+    NeedsPrefillError,
     OverloadedError,
     UnavailableError,
 )
@@ -16,6 +17,7 @@ _STATUS: dict[type[KvrelayError], grpc.StatusCode] = {
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     KVTransferError: grpc.StatusCode.ABORTED,
     HandedBackError: grpc.StatusCode.FAILED_PRECONDITION,
+    NeedsPrefillError: grpc.StatusCode.OUT_OF_RANGE,
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
     KvrelayError: grpc.StatusCode.DATA_LOSS,  # gRPC itself uses INTERNAL for broken connections.
 }

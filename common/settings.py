@@ -76,7 +76,7 @@ class EngineSettings:
         "avx512bf16, avx512, avx2, portable, torch, or auto for the best that runs here",
     )
     threads: int | None = setting(
-        None, number(int, 1, 1024), "CPU threads of a worker (default: its share of the cores)"
+        None, number(int, 1, 1024), "CPU threads of a rank (default: its share of the cores)"
     )
     page_size: int = setting(16, number(int, 1, 4096), "tokens in a KV page")
     max_total_tokens: int | None = setting(
@@ -89,6 +89,25 @@ class EngineSettings:
         None, COUNT, "prompt tokens per step (default: 256 on CPU, 4096 on CUDA)"
     )
     max_running_requests: int = setting(128, COUNT, "requests that may hold pages on a worker")
+    pp_size: int = setting(1, number(int, 1, 256), "pipeline stages of a worker")
+    tp_size: int = setting(1, number(int, 1, 256), "ranks that share each stage's layers")
+    pp_layer_partition: str | None = setting(
+        None, str, "layers of each stage, as in 14,16 (default: even)"
+    )
+    enable_hisparse: bool = switch("decode keeps KV in host memory, and attends to its top k")
+    hisparse_top_k: int | None = setting(
+        None, COUNT, "tokens that a step attends to (default: the model's own, or 2048)"
+    )
+    hisparse_device_buffer_size: int | None = setting(
+        None, COUNT, "tokens in a request's hot buffer (default: twice the top k)"
+    )
+    hisparse_host_tokens: int | None = setting(
+        None, COUNT, "tokens in the host pool (default: from free memory)"
+    )
+
+    @property
+    def num_ranks(self) -> int:
+        return self.pp_size * self.tp_size
 
 
 @dataclass(frozen=True)
@@ -160,7 +179,7 @@ class ClusterSettings:
 
 @dataclass(frozen=True)
 class Neighbours:
-    """How many workers, this one included, share a machine's cores and memory, and one GPU."""
+    """How many ranks, this one included, share a machine's cores and memory, and one GPU."""
 
     on_host: int = 1
     on_gpu: int = 1

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from kvrelay.engine.request import Phase, Request
+from kvrelay.engine.step import Place
 
 
 class Kind(Enum):
     PREFILL = auto()  # Computes KV, and never samples.
+    REPLAY = auto()  # Tokens that are known, attending as they did when they were decoded.
     CONTINUATION = auto()  # The token that prefill left out. It samples.
     DECODE = auto()  # The token that the last step sampled. It samples.
 
@@ -17,6 +19,8 @@ def classify(request: Request) -> Kind:
     match request.phase:
         case Phase.PREFILLING:
             return Kind.PREFILL
+        case Phase.REPLAYING:
+            return Kind.REPLAY
         case Phase.ADMITTED:
             return Kind.CONTINUATION
         case Phase.DECODING:
@@ -32,15 +36,12 @@ class Entry:
     kind: Kind
     start: int
     stop: int
-
-    @classmethod
-    def next_of(cls, request: Request, num_tokens: int) -> "Entry":
-        start = request.num_computed
-        return cls(request, classify(request), start, start + num_tokens)
+    epoch: int = 0
+    place: Place = None
 
     @property
     def samples(self) -> bool:
-        return self.kind is not Kind.PREFILL
+        return self.kind in (Kind.CONTINUATION, Kind.DECODE)
 
 
 Batch = list[Entry]

@@ -1,13 +1,15 @@
 """A scheduler and a runner, stepped together."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvrelay.cache.layout import PageMemory
+from kvrelay.cache.layout import CacheGroup, PageMemory
 from kvrelay.common.pulse import Pulse
 from kvrelay.engine.batch import Batch
 from kvrelay.engine.runner import Runner
 from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.step import Swaps
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,12 @@ class EngineInfo:
     device: str
     dtype: str
     kernels: str
+    group: CacheGroup  # Of the whole model.
+
+    @property
+    def identity(self) -> tuple[str, str, str, CacheGroup]:
+        """What two workers must share to hand KV over."""
+        return self.model, self.weights_revision, self.dtype, self.group
 
 
 @dataclass(frozen=True)
@@ -30,10 +38,25 @@ class Engine:
     memory: PageMemory
     info: EngineInfo
     pulse: Pulse = field(default_factory=Pulse)  # The runner beats it as it goes.
+    swaps: Callable[[], Swaps] = Swaps  # HiSparse's totals on this rank.
+    _launched: deque[Batch] = field(default_factory=deque)
 
-    def run_batch(self, reclaim: Callable[[], bool] = lambda: False) -> Batch:
-        """Runs one batch of the started requests. It is empty if none of them can run."""
-        batch = self.scheduler.next_batch(reclaim)
-        if batch:
-            self.scheduler.complete(batch, self.runner.forward(batch))
-        return batch
+    def run_batch(self, reclaim: Callable[[], bool] = lambda: False) -> Batch | None:
+        """Launches a batch, or completes one, or both. Returns the entries that it completed.
+
+        None means that nothing can happen until a later stage finishes or a request starts.
+        """
+        if (completed := self._complete()) is not None:
+            return completed
+        if len(self._launched) == self.scheduler.num_stages:
+            return None
+        if not (batch := self.scheduler.next_batch(reclaim)):
+            return None
+        self._launched.append(batch)
+        self.runner.launch(batch)
+        return self._complete() or []
+
+    def _complete(self) -> Batch | None:
+        if not self._launched or (sampled := self.runner.collect()) is None:
+            return None
+        return self.scheduler.complete(self._launched.popleft(), sampled)

@@ -6,6 +6,7 @@ import mmap
 import os
 import sys
 import weakref
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from kvrelay.common.mapping import map_memory
 
 _HUGE_PAGE = 2 << 20
 _MADV_COLLAPSE = 25
+_CUDA_PORTABLE_AND_MAPPED = 3
 
 
 def map_private(num_bytes: int) -> mmap.mmap:
@@ -27,6 +29,15 @@ def map_private(num_bytes: int) -> mmap.mmap:
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def map_to_gpu(address: int, num_bytes: int, device: torch.device) -> Tensor:
+    """Pins host memory. Returns its bytes as a CUDA tensor, which kernels reach across the bus."""
+    runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    if code := int(runtime.cudaHostRegister(address, num_bytes, _CUDA_PORTABLE_AND_MAPPED)):
+        raise ConfigError(f"CUDA cannot pin {num_bytes >> 20} MiB of host memory (error {code})")
+    layout = {"shape": (num_bytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=device)
 
 
 class SharedMemory:

@@ -1,36 +1,53 @@
-"""Builds an engine: settles each `auto`, loads the weights and sizes the KV pool."""
+"""Builds a rank's part of an engine: settles each `auto`, loads the weights and makes the pools."""
 
 import logging
+from dataclasses import dataclass, replace
 
 import torch
 
 from kvrelay.cache.allocator import PageAllocator
-from kvrelay.cache.base import PageTable
-from kvrelay.cache.events import KVCacheEventRecorder
+from kvrelay.cache.events import KVCacheEventRecorder, Medium
 from kvrelay.cache.layout import CacheGroup
 from kvrelay.cache.radix import RadixCache
 from kvrelay.common.checkpoint import fetch_weights
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.machine import available_memory_bytes, usable_cores
+from kvrelay.common.machine import usable_cores
 from kvrelay.common.model_config import ModelSource
 from kvrelay.common.pulse import Pulse
 from kvrelay.common.settings import ALONE, EngineSettings, Neighbours
-from kvrelay.engine.batch import Entry, Kind
+from kvrelay.common.sharding import share_of
+from kvrelay.common.sparsity import Sparsity, sparsity_of
 from kvrelay.engine.engine import Engine, EngineInfo
+from kvrelay.engine.hisparse.buffers import HotBuffers
+from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.engine.kernels.choose import cpu_kernels, cuda_kernels
-from kvrelay.engine.model import Transformer
-from kvrelay.engine.pool import DevicePool, HostPool, KVPool
-from kvrelay.engine.request import Request
-from kvrelay.engine.runner import TorchRunner
+from kvrelay.engine.mesh import Mesh
+from kvrelay.engine.models.decoder import Ends, Layer, attention_of, cache_group
+from kvrelay.engine.models.parts import Parts
+from kvrelay.engine.paging import KVAccess, PagedKV
+from kvrelay.engine.pool import DevicePool, HostPool, KVPool, PinnedPool
+from kvrelay.engine.rope import Rope
+from kvrelay.engine.runner import Followers, TorchRunner
 from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.sizing import count_device_pages, count_host_pages
+from kvrelay.engine.stage import Stage
+from kvrelay.engine.step import HotBuffer, Span, Staging
 from kvrelay.engine.weights import Checkpoint
 
 logger = logging.getLogger(__name__)
 
 _CHUNK_TOKENS = {"cpu": 256, "cuda": 4096}
-_HOST_MEMORY_FOR_POOLS = 0.25
-# Small pages would otherwise be so many that keeping track of them outweighed the model.
-_MAX_DEFAULT_PAGES = 1 << 18
+_ONE_RANK = Mesh()
+
+
+@dataclass(frozen=True)
+class LoadedRank:
+    stage: Stage
+    ends: Ends | None  # On the first rank.
+    pool: KVPool  # Of the cache's pages, and so of transfers.
+    num_device_pages: int
+    sparsity: Sparsity | None
+    info: EngineInfo
 
 
 def load_engine(
@@ -42,9 +59,54 @@ def load_engine(
     shared_pool: bool = False,
     record_events: bool = False,
 ) -> Engine:
-    """A `prefill_only` engine loads no output head. A `shared_pool` can be mapped again."""
-    device = choose_device(settings.device)
-    dtype = source.config.dtype if settings.dtype == "auto" else settings.dtype
+    """An engine of one rank."""
+    rank = load_rank(
+        source, settings, neighbours, prefill_only=prefill_only, shared_pool=shared_pool
+    )
+    return build_engine(source, settings, rank, None, record_events=record_events)
+
+
+def build_engine(
+    source: ModelSource,
+    settings: EngineSettings,
+    rank: LoadedRank,
+    followers: Followers | None,
+    *,
+    record_events: bool,
+) -> Engine:
+    """Around the first rank."""
+    assert rank.ends is not None
+    pool, stage, max_running = rank.pool, rank.stage, settings.max_running_requests
+    medium, residency = Medium.GPU, None
+    if rank.sparsity:
+        medium = Medium.CPU_PINNED
+        residency = HiSparseCoordinator(rank.sparsity, rank.num_device_pages, max_running)
+    recorder = KVCacheEventRecorder(enabled=record_events, page_size=settings.page_size)
+    cache = RadixCache(PageAllocator(len(pool.tensor)), settings.page_size, recorder, medium)
+    chunk_size = settings.chunked_prefill_size or _CHUNK_TOKENS[rank.info.device]
+    scheduler = Scheduler(cache, chunk_size, max_running, settings.pp_size, residency)
+    runner = TorchRunner(source.config, rank.ends, stage, followers)
+    return Engine(scheduler, runner, pool, rank.info, stage.pulse, stage.kv.swaps)
+
+
+def load_rank(
+    source: ModelSource,
+    settings: EngineSettings,
+    neighbours: Neighbours = ALONE,
+    mesh: Mesh = _ONE_RANK,
+    *,
+    prefill_only: bool = False,
+    shared_pool: bool = False,
+) -> LoadedRank:
+    """All ranks call this together.
+
+    A `prefill_only` worker has no output head and no HiSparse. A `shared_pool` can be mapped again.
+    """
+    config, device = source.config, choose_device(settings.device)
+    share = share_of(config, settings, mesh.rank)
+    sparsity = None if prefill_only else sparsity_of(config, settings)
+    settings = replace(settings, enable_hisparse=sparsity is not None)
+    dtype = config.dtype if settings.dtype == "auto" else settings.dtype
     if dtype not in ("float32", "bfloat16", "float16"):
         raise ConfigError(f"the checkpoint's dtype {dtype} is not supported. Pass --dtype.")
     fetch_weights(source.name, source.folder)
@@ -55,47 +117,44 @@ def load_engine(
         kernels = cpu_kernels(settings.cpu_kernels, threads)
     else:
         kernels = cuda_kernels(getattr(torch, dtype))
-    model = Transformer(source.config, checkpoint, kernels, with_head=not prefill_only)
+    model = Parts(config, share, checkpoint, kernels)
+    ends = Ends(model, with_head=not prefill_only) if mesh.rank == 0 else None
+    layers = [Layer(model, number, mesh) for number in share.layers]
+    logger.info(
+        "loaded %s in %s on %s, with the %s kernels and %d CPU thread(s)",
+        *(source.name, dtype, device.type, kernels.name, threads),
+    )
 
     # On a CPU, float16 KV costs the same as bfloat16 and is eight times as precise.
-    kv_dtype = "float16" if on_cpu and dtype == "bfloat16" else dtype
-    group = model.cache_group(settings.page_size, kv_dtype)
-    num_pages = _count_pages(group, settings, device, neighbours)
-    pool: KVPool
-    if on_cpu:
-        pool = HostPool(group, num_pages, shared=shared_pool)
-    else:
-        pool = DevicePool(group, num_pages, device)
-    recorder = KVCacheEventRecorder(enabled=record_events, page_size=group.page_size)
-    cache = RadixCache(PageAllocator(num_pages), group.page_size, recorder)
-    chunk_size = settings.chunked_prefill_size or _CHUNK_TOKENS[device.type]
-    logger.info(
-        "loaded %s in %s on %s, with the %s kernels and %d CPU thread(s); "
-        "the KV pool holds %d tokens (%d MiB)",
-        *(source.name, dtype, device.type, kernels.name, threads),
-        *(num_pages * group.page_size, num_pages * group.page_bytes >> 20),
+    whole = cache_group(
+        config, settings.page_size, "float16" if on_cpu and dtype == "bfloat16" else dtype
     )
+    group = replace(
+        whole,
+        first_layer=share.layers.start,
+        num_layers=len(share.layers),
+        first_head=share.kv_heads.start,
+        num_kv_heads=len(share.kv_heads),
+    )
+    pools = _make_pools(group, settings, device, neighbours, mesh, shared_pool)
+    rope, pulse = Rope(config.rope, config.head_dim, device), Pulse()
+    paged = [PagedKV(pool, len(share.heads), rope, attention_of(config, kernels)) for pool in pools]
+    kv: KVAccess = paged[0]
+    if sparsity:
+        kv = HotBuffers(model, sparsity, paged[0], paged[1], settings.max_running_requests, pulse)
+    stage = Stage(model, layers, kv, mesh, device, pulse)
+    _warm_up(stage, sparse=sparsity is not None)
     info = EngineInfo(
-        model=source.config.fingerprint,
+        model=config.fingerprint,
         weights_revision=checkpoint.revision(),
-        vocab_size=source.config.vocab_size,
+        vocab_size=config.vocab_size,
         context_length=source.context_length,
         device=device.type,
         dtype=dtype,
         kernels=kernels.name,
+        group=whole,
     )
-    scheduler = Scheduler(cache, chunk_size, settings.max_running_requests)
-    pulse = Pulse()
-    runner = TorchRunner(model, kernels, pool, pulse)
-    _warm_up(runner)
-    return Engine(scheduler, runner, pool, info, pulse)
-
-
-def _warm_up(runner: TorchRunner) -> None:
-    """Has Triton compile its prefill and decode kernels now, and not under the first request."""
-    request = Request("warm-up", [0, 0], 2, None, table=PageTable(pages=[0, 0]))
-    for num_tokens in (2, 1):
-        runner.forward([Entry(request, Kind.PREFILL, 0, num_tokens)])
+    return LoadedRank(stage, ends, pools[-1], len(pools[0].tensor), sparsity, info)
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -106,27 +165,40 @@ def choose_device(wanted: str) -> torch.device:
     return torch.device("cpu")
 
 
-def _count_pages(
-    group: CacheGroup, settings: EngineSettings, device: torch.device, neighbours: Neighbours
-) -> int:
-    if device.type == "cpu":
-        free = available_memory_bytes()
-        budget = _HOST_MEMORY_FOR_POOLS * free / neighbours.on_host
-    else:
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(device)
-        share = settings.mem_fraction_static * total / neighbours.on_gpu
-        budget = min(share - torch.cuda.memory_reserved(device), 0.9 * free)
-    if settings.max_total_tokens is None:
-        if budget < group.page_bytes:
-            raise ConfigError("the weights leave no memory for a KV pool. Use a smaller model.")
-        return min(int(budget // group.page_bytes), _MAX_DEFAULT_PAGES)
-    num_pages = settings.max_total_tokens // group.page_size
-    if num_pages == 0:
-        raise ConfigError(f"--max-total-tokens must be at least one page of {group.page_size}")
-    if num_pages * group.page_bytes > free:
-        raise ConfigError(
-            f"--max-total-tokens {settings.max_total_tokens} needs "
-            f"{num_pages * group.page_bytes >> 20} MiB, but only {free >> 20} MiB is free"
+def _make_pools(
+    group: CacheGroup,
+    settings: EngineSettings,
+    device: torch.device,
+    neighbours: Neighbours,
+    mesh: Mesh,
+    shared: bool,
+) -> list[KVPool]:
+    """The device's, and then HiSparse's in host memory. A page has one number on all ranks."""
+    on_cpu, sparse = device.type == "cpu", settings.enable_hisparse
+    count = mesh.least("device pages", count_device_pages(group, settings, device, neighbours))
+    pools: list[KVPool] = [
+        HostPool(group, count, shared=shared and not sparse)
+        if on_cpu
+        else DevicePool(group, count, device)
+    ]
+    if sparse:
+        count = mesh.least("host pages", count_host_pages(group, settings, count, neighbours))
+        pools.append(
+            HostPool(group, count, shared=shared)
+            if on_cpu
+            else PinnedPool(group, count, device, shared=shared)
         )
-    return num_pages
+    for name, pool in zip(("KV pool", "host pool"), pools, strict=False):
+        num_tokens = len(pool.tensor) * group.page_size
+        logger.info("the %s holds %d tokens (%d MiB)", name, num_tokens, pool.num_bytes >> 20)
+    return pools
+
+
+def _warm_up(stage: Stage, *, sparse: bool) -> None:
+    """Has Triton compile its kernels and NCCL connect now, and not under the first request."""
+    pages = [0, 0]
+    staging = Staging(pages, is_new=False) if sparse else None
+    stage.run([Span("warm-up", 0, 2, pages, samples=True, staging=staging)])
+    hot = HotBuffer(0, 0, pages, pages) if sparse else None
+    stage.run([Span("warm-up", 0, 1, pages, samples=True, hot=hot)])
+    stage.pulse.rest()

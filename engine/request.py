@@ -29,8 +29,10 @@ class Phase(Enum):
     RECEIVING = auto()  # Holds pages that a prefill worker fills.
     PREFILLING = auto()  # Holds pages that this worker fills.
     PREFILLED = auto()  # On a prefill worker: holds them until they are sent.
+    REPLAYING = auto()  # Runs earlier outputs through a lossy selector again.
     ADMITTED = auto()  # Has the KV of all its tokens but the last, and has yet to run.
     DECODING = auto()
+    RETRACTED = auto()  # Under HiSparse: holds its host pages, and waits for a hot buffer.
     DONE = auto()
 
 
@@ -42,17 +44,21 @@ class Request:
     generation: Generation | None  # None on a prefill worker.
     cache_salt: str | None = None
     remote_prefill: bool = False
+    is_lossy: bool = False  # Decoding gives other KV than a prefill of the same tokens would.
 
     phase: Phase = Phase.WAITING
     table: PageTable = field(default_factory=PageTable)
     num_computed: int = 0  # Leading tokens whose KV is in the table's pages.
+    num_launched: int = 0  # Those, and the ones that are on their way through the stages.
+    last_turn: int = 0  # When a stream last had its turn in a batch.
+    epoch: int = 0  # Counts its retractions and its end, which void the steps on their way.
     num_cached_tokens: int | None = None  # Prompt tokens that nobody had to compute.
     finish_reason: str = ""  # Once it has finished: "stop", "length" or "error".
 
     @property
     def prefill_length(self) -> int:
         """Prefill leaves the last token to the step that samples from it."""
-        return len(self.tokens) - 1
+        return (self.num_prompt_tokens if self.is_lossy else len(self.tokens)) - 1
 
     @property
     def output_ids(self) -> list[int]:

@@ -21,6 +21,13 @@ class Rope:
         return (angles.cos() * self._magnitude).float(), (angles.sin() * self._magnitude).float()
 
 
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`heads` is [rows][head][dim]. Item i turns with item i + dim / 2."""
+    cos, sin = cos[:, None], sin[:, None]
+    low, high = heads.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
 def _slowdown(rope: dict[str, Any], frequencies: Tensor) -> Tensor | float:
     """What each frequency is multiplied by."""
     trained, factor = rope["original_max_position_embeddings"], float(rope["factor"])

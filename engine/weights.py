@@ -30,19 +30,23 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(
+        self, name: str, *shape: int, part: tuple[slice, ...] = (), exact: bool = False
+    ) -> Tensor:
+        """Only `part` of it is read. An `exact` tensor is float32, whatever the model's dtype."""
         if name not in self._files:
             raise ConfigError(f"the weights in {self._folder} lack {name}")
         # A file that stayed mapped would count as resident beside the packed weights.
         with safe_open(self._files[name], framework="pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+            stored = file.get_slice(name)
+            if (found := tuple(stored.get_shape())) != shape:
+                raise ConfigError(f"{name} has the shape {found}, but config.json implies {shape}")
+            tensor: Tensor = stored[part or slice(None)]
         if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
             raise ConfigError(f"{name} is {tensor.dtype}: quantized weights are not supported")
-        if tensor.shape != shape:
-            raise ConfigError(
-                f"{name} has the shape {tuple(tensor.shape)}, but config.json implies {shape}"
-            )
-        return tensor.to(self._device, self._dtype)
+        # A view of the part would keep the whole alive.
+        dtype = torch.float32 if exact else self._dtype
+        return tensor.to(self._device, dtype, copy=bool(part)).contiguous()
 
     def revision(self) -> str:
         """Tells checkpoints apart by the start and end of each tensor, wherever they are kept."""

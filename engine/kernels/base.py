@@ -1,5 +1,6 @@
 """What a model needs from a set of kernels. `reference.py` defines the right results."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -41,7 +42,75 @@ class Linear(Protocol):
         """Rows of the weight: a tied embedding then needs no second copy."""
 
 
+@dataclass(frozen=True)
+class HotSlots:
+    """One step's hot buffers. A *line* is one KV head of a request; a *unit* is a page or a token.
+
+    Integers are int64. Offsets count a pool's items, in its first layer.
+    """
+
+    host: Tensor  # Both pools, flat.
+    device: Tensor
+    layer_items: int  # From one layer to the next.
+    unit_items: int
+    sources: Tensor  # [lines][units]: where each unit is in the host pool.
+    slots: Tensor  # [lines][slots]: where each slot is in the device pool.
+    num_slots: Tensor  # [lines]
+    unfinished: Tensor  # [lines]: a unit that is fetched but not kept nor counted, or -1.
+    books: Tensor  # [lines]: each one's row in the next two, which outlive the step.
+    resident: Tensor  # [layers][rows][slots]: the unit in each slot, or -1.
+    used: Tensor  # [layers][rows][slots]: `clock` at its last selection, or 0.
+    clock: int
+    counts: Tensor  # [2]: hits and misses so far.
+
+
+class SparseKernels(Protocol):
+    """Scoring, selection, swap-in and attention to chosen tokens. Queries are float32."""
+
+    def score_pages(self, bounds: AttentionInputs, layer: int, qkv: Tensor, out: Tensor) -> None:
+        """Quest. Each sequence is one row and one KV head, and its "tokens" are pages' bounds.
+
+        K holds their minima and V their maxima, both as [dim][page]. A page's score is the sum over
+        the query heads of its softmaxed bound. Sets `out[row, 1:length]`.
+        """
+
+    def score_tokens(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        memory: Tensor,
+        keys: Tensor,
+        owners: Tensor,
+        lengths: Tensor,
+    ) -> Tensor:
+        """[rows][tokens]: over the heads, the sum of weight * relu(query . key), up to `lengths`.
+
+        `queries` is [rows][heads][dim]. A row's keys are at the offsets `keys[owners[row]]`.
+        """
+
+    def top(self, scores: Tensor, lengths: Tensor, count: int) -> Tensor:
+        """[rows][count]: the best of a row's first `length`, in order of place, then -1s.
+
+        A tie goes to the earlier place.
+        """
+
+    def swap_in(self, hot: HotSlots, layer: int, wanted: Tensor) -> Tensor:
+        """Each wanted unit's offset in the device pool, or -1 for -1.
+
+        A miss takes the slot that was least recently used, the first of several.
+        """
+
+    def attend_tokens(self, queries: Tensor, memory: Tensor, keys: Tensor, width: int) -> Tensor:
+        """[rows][heads][width]: attention to the keys at the offsets `keys[row]`, but for -1s.
+
+        `queries` is [rows][heads][dim], already scaled. A value is a key's first `width` items.
+        """
+
+
 class Kernels(Protocol):
+    @property
+    def sparse(self) -> SparseKernels: ...
+
     @property
     def name(self) -> str: ...
 
@@ -50,6 +119,9 @@ class Kernels(Protocol):
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Takes over `weight`, which is [outputs][inputs]."""
+
+    def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        """`weight` is [heads][outputs][inputs], for an input of [rows][heads][inputs]."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """`x` is [rows][width]; `weight` is float32."""

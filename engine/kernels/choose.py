@@ -16,11 +16,12 @@ logger = logging.getLogger(__name__)
 def cuda_kernels(dtype: torch.dtype) -> Kernels:
     try:
         from kvrelay.engine.kernels.triton_attention import TritonAttention
+        from kvrelay.engine.kernels.triton_sparse import TritonSparse
     except ImportError as error:
         raise ConfigError(
             f"--device cuda needs Triton ({error}). In a clone, run: pip install '.[cuda]'"
         ) from error
-    return TorchKernels(dtype, "triton", TritonAttention)
+    return TorchKernels(dtype, "triton", TritonAttention, TritonSparse)
 
 
 def cpu_kernels(wanted: str, num_threads: int) -> Kernels:

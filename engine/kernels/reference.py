@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay.cache.layout import pages_for
-from kvrelay.engine.kernels.base import Attention, AttentionInputs
+from kvrelay.engine.kernels.base import Attention, AttentionInputs, SparseKernels
+from kvrelay.engine.kernels.reference_sparse import TorchSparse
+from kvrelay.engine.rope import rotate
 
 
 class TorchLinear:
@@ -31,7 +33,7 @@ class TorchAttention:
         self._sequences = []  # Each one's rows, their positions, and its pages.
         bounds = pairwise(inputs.query_starts.tolist())
         for (first, last), length, table in zip(
-            bounds, inputs.lengths.tolist(), inputs.page_tables.long(), strict=True
+            bounds, inputs.lengths.tolist(), inputs.page_tables, strict=True
         ):
             positions = torch.arange(length - (last - first), length, device=table.device)
             pages = table[: pages_for(length, inputs.group.page_size)]
@@ -70,9 +72,7 @@ class TorchAttention:
         )
 
     def _rotate(self, heads: Tensor) -> Tensor:
-        cos, sin = self._inputs.cos[:, None], self._inputs.sin[:, None]
-        low, high = heads.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        return rotate(heads, self._inputs.cos, self._inputs.sin)
 
     def _pages(self, layer: int) -> tuple[Tensor, Tensor]:
         """Views of the pool's keys and values, each [page][token][head][dim]."""
@@ -91,13 +91,19 @@ class TorchKernels:
         activation_dtype: torch.dtype,
         name: str = "torch",
         attention: Callable[[AttentionInputs], Attention] = TorchAttention,
+        sparse: Callable[[], SparseKernels] = TorchSparse,
     ) -> None:
+        self.sparse = sparse()
         self.activation_dtype = activation_dtype
         self.name = name
         self._attention = attention
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> TorchLinear:
         return TorchLinear(weight, bias, self.activation_dtype)
+
+    def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        dtype = self.activation_dtype
+        return lambda x: torch.einsum("rhi,hoi->rho", x.to(weight.dtype), weight).to(dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)

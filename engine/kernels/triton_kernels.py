@@ -11,7 +11,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _load_rotated(
+def load_rotated(
     heads: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
@@ -50,7 +50,7 @@ def store_kv(
     dims = tl.arange(0, BLOCK_DIM)
     mask = dims < DIM
     key_head = qkv + (row * (HEADS + 2 * KV_HEADS) + HEADS + head) * DIM
-    key = _load_rotated(key_head, cos, sin, row, dims, mask, DIM)
+    key = load_rotated(key_head, cos, sin, row, dims, mask, DIM)
     value = tl.load(key_head + KV_HEADS * DIM + dims, mask, 0.0).to(tl.float32)
     slot = tl.load(slots + row)
     block = pool + ((slot // PAGE * KV_HEADS + head) * LAYERS + layer) * (2 * PAGE * DIM)
@@ -108,7 +108,7 @@ def attend(
     real = queries < num_rows * group
     mask = real[:, None] & (dims < DIM)[None, :]
     query_heads = qkv + (rows * (HEADS + 2 * KV_HEADS) + heads) * DIM
-    q = _load_rotated(query_heads[:, None], cos, sin, rows[:, None], dims[None, :], mask, DIM)
+    q = load_rotated(query_heads[:, None], cos, sin, rows[:, None], dims[None, :], mask, DIM)
     q = q.to(DOT)
 
     oldest = tl.maximum(first_position + block * BLOCK_QUERIES // group + 1 - window, 0)

@@ -8,8 +8,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from kvrelay.cache.layout import CacheGroup
-from kvrelay.engine.kernels import triton_kernels
+from kvrelay.engine.kernels import triton_kernels, triton_sparse
 from kvrelay.engine.kernels.triton_attention import TritonAttention, shape_constants, tile_constants
+from tests.support import sparse
 from tests.support.attention import Problem, usual_steps
 
 TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 3e-2}
@@ -26,6 +27,8 @@ def equal_torch(device, dtype):
         problem = Problem(lengths, *shape, dtype, device)
         steps = usual_steps(lengths)
         problem.compare(TritonAttention, steps, window, TOLERANCES[dtype], getattr(torch, dtype))
+    for check in sparse.CHECKS:
+        check(triton_sparse.TritonSparse(), dtype, device, 1e-4 if device == "cpu" else 1e-2)
 
 
 def compile_for_sm90(dtype):
@@ -34,13 +37,23 @@ def compile_for_sm90(dtype):
     types = dict.fromkeys(["cos", "sin", "log_totals", "parts"], "*fp32")
     types |= dict.fromkeys(["query_starts", "lengths", "page_tables"], "*i32")
     types |= {"qkv": data, "pool": data, "slots": "*i64", "scale": "fp32"}
+    types |= dict.fromkeys(["memory", "host", "device"], data)
+    types |= dict.fromkeys(["keys", "owners", "sources", "destinations"], "*i64")
+    types |= dict.fromkeys(["queries", "weights"], "*fp32")
     shape = shape_constants(group, 32)
+    tiles = {"BLOCK_KEYS": triton_sparse.BLOCK_KEYS, "BLOCK_HEADS": triton_sparse.BLOCK_HEADS}
+    tiles["PRECISION"] = "ieee" if dtype == "float32" else "tf32"
+    latent = {"HEADS": 128, "DIM": 576, "WIDTH": 512, "BLOCK_WIDTH": 512, "BLOCK_REST": 64}
     decode = tile_constants(group, 1, 16)
     for kernel, out, constants in [
         (triton_kernels.store_kv, None, {"LARGEST": torch.finfo(getattr(torch, dtype)).max}),
         (triton_kernels.attend, data, tile_constants(group, 512, 1)),
         (triton_kernels.attend, "*fp32", decode),
         (triton_kernels.merge_splits, data, decode),
+        (triton_sparse.bound_pages, "*fp32", tiles | {"HEADS": 4}),
+        (triton_sparse.score_tokens, "*fp32", tiles | {"HEADS": 64, "BLOCK_HEADS": 64}),
+        (triton_sparse.copy_units, None, {"WIDTH": 4096, "BLOCK_ITEMS": triton_sparse.BLOCK_ITEMS}),
+        (triton_sparse.attend_tokens, "*fp32", tiles | latent),
     ]:
         constants = {k: v for k, v in (shape | constants).items() if k in kernel.arg_names}
         known = types | {"out": out} | dict.fromkeys(constants, "constexpr")

@@ -9,25 +9,30 @@ from kvrelay.common.settings import EngineSettings, ModelSettings
 from kvrelay.engine import runner
 from kvrelay.engine.loading import load_engine
 from kvrelay.engine.request import Generation, Request
+from tests.support.ranks import ThreadedRanks
 
 
 def make_engine(model, *, prefill_only=False, **settings):
     settings = {"device": "cpu", "max_total_tokens": 4096, "threads": 1, **settings}
     source = open_model(ModelSettings(str(model.folder)))
-    return load_engine(source, EngineSettings(**settings), prefill_only=prefill_only)
+    settings = EngineSettings(**settings)
+    if settings.num_ranks > 1:
+        return ThreadedRanks(source, settings).engine
+    return load_engine(source, settings, prefill_only=prefill_only)
 
 
-def generate(engine, prompts, length, **how):
-    """Runs the prompts together. Each one's seed is its place in the list."""
+def generate(engine, prompts, length, earlier=(), **how):
+    """Runs the prompts together, after the `earlier` outputs. Each one's seed is its place."""
     requests = [
-        Request(str(seed), list(prompt), len(prompt), Generation(length, **{"seed": seed, **how}))
-        for seed, prompt in enumerate(prompts)
+        Request(str(seed), [*p, *earlier], len(p), Generation(length, **{"seed": seed, **how}))
+        for seed, p in enumerate(prompts)
     ]
     for request in requests:
+        request.is_lossy = engine.scheduler.residency.is_lossy
         engine.scheduler.add(request)
     while not all(request.finish_reason for request in requests):
         engine.scheduler.start_waiting()
-        assert engine.run_batch(), "the engine is stuck"
+        assert engine.run_batch() is not None, "the engine is stuck"
     assert engine.scheduler.cache.counts().held == 0
     return [request.output_ids for request in requests]
 
@@ -46,9 +51,9 @@ def tapped_logits(tap):
         yield
 
 
-def logits_of(engine, prompts, length):
-    """The outputs, and for each the rows of logits that it was chosen from."""
-    rows = defaultdict(list)
-    with tapped_logits(lambda seed, _, row: rows[seed].append(row)):
-        outputs = generate(engine, prompts, length)
-    return outputs, [rows[seed] for seed in range(len(prompts))]
+def logits_of(engine, prompts, length, earlier=()):
+    """The outputs, and for each the rows of logits that its new tokens were chosen from."""
+    rows = defaultdict(dict)  # By position, since a step that a retraction voids is run again.
+    with tapped_logits(lambda seed, position, row: rows[seed].update({position: row})):
+        outputs = generate(engine, prompts, length, earlier)
+    return outputs, [list(rows[seed].values()) for seed in range(len(prompts))]

@@ -23,6 +23,24 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 
+_DEEPSEEK = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "index_n_heads": 20,  # With few, tokens tie at a score of 0, and transformers takes any.
+    "index_head_dim": 14,
+    "index_topk": 24,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 20,
+}
+
 transformers.logging.disable_progress_bar()
 
 
@@ -44,12 +62,11 @@ class Model:
             ids = torch.tensor([[*prompt, *output[:-1]]])
             return self.oracle(ids, logits_to_keep=len(output)).logits[0]
 
-    def assert_greedy(self, prompt, output, length):
+    def assert_greedy(self, prompt, output, length, logits=None):
         """Each token is transformers' choice after those before it, or nearly ties with that."""
         assert len(output) == length
-        for index, (token, logits) in enumerate(
-            zip(output, self.logits(prompt, output), strict=True)
-        ):
+        rows = self.logits(prompt, output) if logits is None else logits
+        for index, (token, logits) in enumerate(zip(output, rows, strict=True)):
             best = int(logits.argmax())
             assert token == best or logits[best] - logits[token] < NEAR_TIE, (
                 f"output {index} after {len(prompt)} prompt tokens is {token}, not {best}"
@@ -96,12 +113,17 @@ def _save(folder, family, seed, shard, changes):
         "bos_token_id": 257,
         "eos_token_id": EOS,
     }
+    if family == "deepseek_v32":
+        shape |= _DEEPSEEK
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(shape | changes)))
     model = transformers.AutoModelForCausalLM.from_config(config)
     # With the usual small weights, unit norms and zero biases, wrong KV would change no token.
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15, generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.normal_(0.0, 0.15, generator=generator)
     model.save_pretrained(folder, max_shard_size=shard)
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"eos_token": "<|end|>", "chat_template": TEMPLATE}

@@ -14,6 +14,8 @@ from kvrelay.prefill.role import PrefillRole
 from kvrelay.proto.worker_pb2 import Generation, Handoff, Job, Update
 from kvrelay.transfer.backend import BackendContext
 from kvrelay.transfer.backends import plan_backends
+from kvrelay.transfer.consensus import Consensus
+from kvrelay.transfer.desk import Desk
 from kvrelay.transfer.handoffs import Handoffs
 from kvrelay.transfer.mail import Heartbeats, Mail
 from kvrelay.transfer.pairing import describe_kv
@@ -35,20 +37,41 @@ def need_backend(name):
         need_module({"nixl": "nixl_cu12"}.get(name, name), name)
 
 
-def assemble(name, role, engine, start_backends, post, in_background, clock, max_local=0):
-    """The real handoffs and role of one worker, on the test's own I/O and clock."""
-    settings = WorkerSettings(
-        max_local_prefill_tokens=max_local,
-        handoff_timeout_s=TIMEOUT_S,
-        transfer_timeout_s=TIMEOUT_S,
-    )
-    context = BackendContext(role, engine.memory, LOOPBACK, LOOPBACK, settings, lambda: None)
+def assemble(name, role, memory, start_backends, post, in_background, clock, whole=GROUP):
+    """The real handoffs of one rank, on the test's own I/O and clock."""
+    settings = WorkerSettings(handoff_timeout_s=TIMEOUT_S, transfer_timeout_s=TIMEOUT_S)
+    context = BackendContext(role, memory, LOOPBACK, LOOPBACK, settings, lambda: None)
     mail = Mail(name, name, post, Faults(enabled=True))
     heartbeats = Heartbeats(mail, lambda: None)
-    rooms = RoomContext(mail, heartbeats, clock, in_background, engine.memory.checksums, settings)
-    handoffs = Handoffs(SPEC, start_backends(context), rooms)
+    rooms = RoomContext(mail, heartbeats, clock, in_background, memory.checksums, settings)
+    spec = describe_kv("toy", "1", "float16", whole, "xxh3")
+    handoffs = Handoffs(spec, memory.group, start_backends(context), rooms)
     handoffs.me.id = name
-    return handoffs, (PrefillRole if role == "prefill" else DecodeRole)(engine, handoffs, settings)
+    return handoffs
+
+
+def make_handoffs(world, role, plan, memory, whole=GROUP):
+    def start_backends(context):
+        backends = plan.start(context)
+        for backend in backends:
+            world.callback(backend.close)
+        return backends
+
+    return assemble(
+        f"{role}-{len(world.sides)}",
+        role,
+        memory,
+        start_backends,
+        lambda _, message: world.mail.append(message),
+        lambda _, task: world.in_background(task),
+        lambda: world.now_s,
+        whole,
+    )
+
+
+def make_role(role, engine, consensus, max_local):
+    settings = WorkerSettings(max_local_prefill_tokens=max_local)
+    return (PrefillRole if role == "prefill" else DecodeRole)(engine, consensus, settings)
 
 
 def toy_job(prompt, length, room, peer, output=()):
@@ -62,23 +85,9 @@ class Side:
         plan = plan_backends(world.backend, on_gpu=False, on_loopback=True, has_rdma=False)
         self.engine = toy_engine(shared=plan.needs_shared_pool(role), **engine)
         self.scheduler, self.memory = self.engine.scheduler, self.engine.memory
-
-        def start_backends(context):
-            backends = plan.start(context)
-            for backend in backends:
-                world.callback(backend.close)
-            return backends
-
-        self.handoffs, self.role = assemble(
-            f"{role}-{len(world.sides)}",
-            role,
-            self.engine,
-            start_backends,
-            lambda _, message: world.mail.append(message),
-            lambda _, task: world.in_background(task),
-            lambda: world.now_s,
-            max_local,
-        )
+        self.handoffs = make_handoffs(world, role, plan, self.memory)
+        self.consensus = Consensus(Desk(self.handoffs))
+        self.role = make_role(role, self.engine, self.consensus, max_local)
         self.heartbeats = self.handoffs.context.heartbeats
         self.faults = self.handoffs.context.mail.faults
         world.sides.append(self)

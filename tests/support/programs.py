@@ -212,6 +212,7 @@ class Api:
                 pages = worker["pages"]
                 lent = pages["held"] + pages["quarantined"]
                 assert pages["free"] + pages["cached"] + lent == pages["total"]
+                left += (worker["hisparse"] or {}).get("held_device_pages", 0)
                 left += lent + worker["rooms"] + worker["running"] + worker["waiting"]
             return workers and not left
 

@@ -34,7 +34,13 @@ def toy_output(prompt, length):
 class ToyRunner:
     def __init__(self, pool):
         self._pool = pool
-        self.batches = []
+        self.batches, self.launched = [], []
+
+    def launch(self, batch):
+        self.launched.append(self.forward(batch))
+
+    def collect(self):
+        return self.launched.pop(0)
 
     def forward(self, batch):
         self.batches.append(batch)
@@ -57,5 +63,5 @@ class ToyRunner:
 def toy_engine(num_pages=64, chunk=8, max_running=8, shared=False):
     pool = HostPool(GROUP, num_pages, shared=shared)
     cache = RadixCache(PageAllocator(num_pages), PAGE, KVCacheEventRecorder(False, PAGE))
-    info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy")
+    info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", GROUP)
     return Engine(Scheduler(cache, chunk, max_running), ToyRunner(pool), pool, info)

@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from kvrelay.engine.host_memory import HostArena
 from kvrelay.engine.kernels.base import AttentionInputs
-from kvrelay.engine.kernels.cpu.library import DTYPES, PagedBatch, Weights, load_library
+from kvrelay.engine.kernels.cpu.library import DTYPES, Weights, floats, load_library, paged_batch
+from kvrelay.engine.kernels.cpu.sparse import CpuSparse
 
 
 class CpuKernels:
@@ -24,21 +26,31 @@ class CpuKernels:
         # At exit the loop's thread may still be inside a kernel.
         weakref.finalize(self, self.library.kv_stop_threads, self.threads).atexit = False
         self._arena = HostArena()
+        self.sparse = CpuSparse(self)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> "PackedLinear":
         return PackedLinear(self, self._arena, weight, bias)
 
+    def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        products = [self.linear(of_head, None) for of_head in weight]
+
+        def apply(x: Tensor) -> Tensor:
+            heads = x.transpose(0, 1).contiguous()
+            return torch.stack([f(head) for f, head in zip(products, heads, strict=True)], 1)
+
+        return apply
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(x)
         self.library.kv_rms_norm(
-            self.threads, _floats(x), _floats(weight), out.data_ptr(), *x.shape, eps
+            self.threads, floats(x), floats(weight), out.data_ptr(), *x.shape, eps
         )
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         rows, width = gate_up.shape
         out = torch.empty(rows, width // 2)
-        self.library.kv_silu_mul(self.threads, _floats(gate_up), out.data_ptr(), rows, width // 2)
+        self.library.kv_silu_mul(self.threads, floats(gate_up), out.data_ptr(), rows, width // 2)
         return out
 
     def attention(self, inputs: AttentionInputs) -> "PagedAttention":
@@ -72,10 +84,10 @@ class PackedLinear:
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
         out = torch.empty(rows, self._outputs)
-        added = None if residual is None else _floats(residual)
+        added = None if residual is None else floats(residual)
         kernels = self._kernels
         kernels.library.kv_linear(
-            kernels.threads, self._address, _floats(x), rows, added, out.data_ptr()
+            kernels.threads, self._address, floats(x), rows, added, out.data_ptr()
         )
         return out
 
@@ -89,37 +101,16 @@ class PagedAttention:
     def __init__(self, kernels: CpuKernels, inputs: AttentionInputs) -> None:
         self._kernels = kernels
         self._inputs = inputs  # Keeps alive what the struct points to.
-        group = inputs.group
-        self._width = inputs.num_heads * group.head_dim
-        self._batch = PagedBatch(
-            inputs.pool.data_ptr(),
-            inputs.query_starts.data_ptr(),
-            inputs.lengths.data_ptr(),
-            inputs.page_tables.data_ptr(),
-            _floats(inputs.cos),
-            _floats(inputs.sin),
-            DTYPES.index(inputs.pool.dtype),
-            *inputs.page_tables.shape,
-            group.num_layers,
-            inputs.num_heads,
-            group.num_kv_heads,
-            group.head_dim,
-            group.page_size,
-        )
+        self._width = inputs.num_heads * inputs.group.head_dim
+        self._batch = paged_batch(inputs)
         self._address = ctypes.addressof(self._batch)
 
     def store(self, layer: int, qkv: Tensor) -> None:
-        self._kernels.library.kv_store(self._kernels.threads, self._address, layer, _floats(qkv))
+        self._kernels.library.kv_store(self._kernels.threads, self._address, layer, floats(qkv))
 
     def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
         out = torch.empty(qkv.shape[0], self._width)
         self._kernels.library.kv_attend(
-            self._kernels.threads, self._address, layer, window, _floats(qkv), out.data_ptr()
+            self._kernels.threads, self._address, layer, window, floats(qkv), out.data_ptr()
         )
         return out
-
-
-def _floats(x: Tensor) -> int:
-    if x.dtype is not torch.float32 or not x.is_contiguous():
-        raise ValueError("the CPU kernels take contiguous float32 tensors")
-    return x.data_ptr()

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kvrelay.common.errors import ConfigError
+from kvrelay.engine.kernels.base import AttentionInputs
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
@@ -29,6 +31,39 @@ class PagedBatch(ctypes.Structure):
     )
 
 
+class Slots(ctypes.Structure):
+    _fields_ = _fields(
+        "host device sources slots num_slots unfinished books resident used counts",
+        "lines max_units max_slots book_width item_bytes unit_items clock",
+    )
+
+
+def floats(x: Tensor) -> int:
+    if x.dtype is not torch.float32 or not x.is_contiguous():
+        raise ValueError("the CPU kernels take contiguous float32 tensors")
+    return x.data_ptr()
+
+
+def paged_batch(inputs: AttentionInputs) -> PagedBatch:
+    """It points into `inputs`, so keep those."""
+    group = inputs.group
+    return PagedBatch(
+        inputs.pool.data_ptr(),
+        inputs.query_starts.data_ptr(),
+        inputs.lengths.data_ptr(),
+        inputs.page_tables.data_ptr(),
+        floats(inputs.cos),
+        floats(inputs.sin),
+        DTYPES.index(inputs.pool.dtype),
+        *inputs.page_tables.shape,
+        group.num_layers,
+        inputs.num_heads,
+        group.num_kv_heads,
+        group.head_dim,
+        group.page_size,
+    )
+
+
 # The result, then the arguments.
 _SIGNATURES: dict[str, list[Any]] = {
     "kv_start_threads": [c_void_p, c_int64],
@@ -39,6 +74,11 @@ _SIGNATURES: dict[str, list[Any]] = {
     "kv_silu_mul": [None, c_void_p, c_void_p, c_void_p, c_int64, c_int64],
     "kv_store": [None, c_void_p, c_void_p, c_int64, c_void_p],
     "kv_attend": [None, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_void_p],
+    "kv_score_pages": [None, *[c_void_p] * 4, *[c_int64] * 2],
+    "kv_top": [None, *[c_void_p] * 4, *[c_int64] * 3],
+    "kv_swap_in": [None, *[c_void_p] * 4, c_int64],
+    "kv_score_tokens": [None, *[c_void_p] * 8, *[c_int64] * 5],
+    "kv_attend_tokens": [None, *[c_void_p] * 5, *[c_int64] * 6],
 }
 
 

@@ -1,0 +1,103 @@
+"""Who has which pages of a HiSparse worker's device pool. It touches no tensor."""
+
+from bisect import bisect_right
+from dataclasses import replace
+from itertools import count
+
+from kvrelay.cache.allocator import PageAllocator
+from kvrelay.cache.layout import pages_for
+from kvrelay.common.sparsity import Sparsity
+from kvrelay.engine.batch import Kind
+from kvrelay.engine.request import Request
+from kvrelay.engine.residency import Residency
+from kvrelay.engine.scheduler import HEADROOM_TOKENS
+from kvrelay.engine.step import HotBuffer, Place, Staging
+
+
+class HiSparseCoordinator(Residency):
+    uses_host = True
+
+    def __init__(self, sparsity: Sparsity, num_pages: int, max_running: int) -> None:
+        self.sparsity = sparsity
+        self.allocator = PageAllocator(num_pages)
+        self.is_lossy = sparsity.is_lossy
+        lengths = range(num_pages * sparsity.summaries_per_page + 1)
+        self.max_tokens = bisect_right(lengths, num_pages, key=sparsity.device_pages) - 1
+        self._pages: dict[Request, list[int]] = {}  # All that each has.
+        self._buffers: dict[Request, HotBuffer] = {}
+        self._staged: set[Request] = set()
+        self._free_rows = list(reversed(range(max_running)))
+        self._serials = count(1)
+
+    def can_prefill(self, request: Request, *, at_once: bool) -> bool:
+        room = self._spare_pages() if at_once else self.allocator.num_pages
+        return self._staging_pages(request) <= room
+
+    def reserve(self, request: Request, *, prefills_here: bool) -> bool:
+        staging = self._staging_pages(request) if prefills_here else 0
+        if max(staging, self._pages_with_headroom(request)) > self._spare_pages():
+            return False
+        needed = max(staging, self.sparsity.device_pages(len(request.tokens)))
+        self._pages[request] = self.allocator.allocate(needed)
+        return True
+
+    def admit_request_direct(self, request: Request) -> None:
+        """The buffer starts empty on every rank, and fills from the host as tokens are selected."""
+        if request in self._buffers:
+            raise RuntimeError(f"request {request.id} was admitted to HiSparse twice")
+        pages, num_tokens = self._pages[request], len(request.tokens)
+        slots, needed = self.sparsity.slot_pages(num_tokens), self.sparsity.device_pages(num_tokens)
+        self.allocator.free(pages[needed:])  # What only its prefill needed.
+        del pages[needed:]
+        self._staged.discard(request)
+        row, serial = self._free_rows.pop(), next(self._serials)
+        self._buffers[request] = HotBuffer(row, serial, pages[:slots], pages[slots:])
+
+    def grow(self, request: Request) -> bool:
+        buffer, num_tokens = self._buffer_of(request), len(request.tokens)
+        missing = self.sparsity.device_pages(num_tokens) - len(self._pages[request])
+        if missing > self.allocator.num_free:
+            return False
+        if new := self.allocator.allocate(missing):
+            self._pages[request] += new
+            cut = self.sparsity.slot_pages(num_tokens) - len(buffer.slots)
+            slots, summaries = buffer.slots + new[:cut], buffer.summaries + new[cut:]
+            self._buffers[request] = replace(buffer, slots=slots, summaries=summaries)
+        return True
+
+    def replay_stop(self, start: int) -> int:
+        """A later token could choose among pages that this step has yet to fill."""
+        size = self.sparsity.page_size
+        return (start // size + self.sparsity.newest_pages) * size
+
+    def place(self, request: Request, kind: Kind) -> Place:
+        if kind is not Kind.PREFILL:
+            return self._buffer_of(request)
+        is_new = request not in self._staged
+        self._staged.add(request)
+        return Staging(list(self._pages[request]), is_new)
+
+    def release(self, request: Request) -> None:
+        self.allocator.free(self._pages.pop(request, []))
+        self._staged.discard(request)
+        if buffer := self._buffers.pop(request, None):
+            self._free_rows.append(buffer.row)
+
+    def num_pages_of(self, request: Request) -> int:
+        return len(self._pages.get(request, ()))
+
+    def _buffer_of(self, request: Request) -> HotBuffer:
+        if request not in self._buffers:
+            raise RuntimeError(f"request {request.id} was not admitted to HiSparse")
+        return self._buffers[request]
+
+    def _staging_pages(self, request: Request) -> int:
+        return pages_for(request.prefill_length, self.sparsity.page_size)
+
+    def _pages_with_headroom(self, request: Request) -> int:
+        reach = len(request.tokens) + min(request.num_tokens_left, HEADROOM_TOKENS)
+        return self.sparsity.device_pages(reach)
+
+    def _spare_pages(self) -> int:
+        wanted = (self._pages_with_headroom(r) - len(own) for r, own in self._pages.items())
+        return self.allocator.num_free - sum(max(pages, 0) for pages in wanted)

@@ -1,0 +1,83 @@
+"""The selector of a model that has an indexer. Its keys stay on the device, and nothing is lost."""
+
+import torch
+from torch import Tensor
+
+from kvrelay.common.model_config import LatentConfig
+from kvrelay.common.sparsity import Sparsity
+from kvrelay.engine.hisparse.books import Books, hot_of
+from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
+from kvrelay.engine.models.latent import LatentAttention, item_offsets, write_items
+from kvrelay.engine.paging import PagedKV, padded
+from kvrelay.engine.step import Span, Step
+
+
+class Indexer:
+    def __init__(
+        self,
+        latent: LatentConfig,
+        kernels: Kernels,
+        sparsity: Sparsity,
+        device: PagedKV,
+        host: PagedKV,
+        num_rows: int,
+    ) -> None:
+        self.latent = latent
+        self.kernels = kernels.sparse
+        self.sparsity = sparsity
+        self.pool = device.pool
+        self._host = host
+        num_slots = min(sparsity.buffer_size, len(self.pool.tensor) * sparsity.slots_per_page)
+        self.books = Books(self.pool, host.pool, num_rows, num_slots, latent.key_width)
+
+    def summarize(self, span: Span, start: int, stop: int) -> None:
+        size, per_page = self.sparsity.page_size, self.sparsity.summaries_per_page
+        width, tokens = self.latent.index_head_dim, range(start, stop)
+        # Each becomes [page][layer][token][index key].
+        host = torch.unflatten(self._host.pool.tensor[:, 0, :, 0], -1, (size, -1))[..., -width:]
+        device = torch.unflatten(
+            self.pool.tensor[:, 0, :, 0, : per_page * width], -1, (per_page, width)
+        )
+        keys = host[[span.pages[t // size] for t in tokens], :, [t % size for t in tokens]]
+        pages = [hot_of(span).summaries[t // per_page] for t in tokens]
+        device[pages, :, [t % per_page for t in tokens]] = keys
+
+    def begin(self, step: Step) -> Attention:
+        return _IndexerAttention(self, step, self._host.inputs(step))
+
+
+class _IndexerAttention:
+    """Nothing is ever replayed, so each span has one row."""
+
+    def __init__(self, indexer: Indexer, step: Step, on_host: AttentionInputs) -> None:
+        latent, sparsity, group = indexer.latent, indexer.sparsity, indexer.pool.group
+        self._indexer = indexer
+        self._on_host = LatentAttention(latent, indexer.kernels, on_host)
+
+        def offsets(lists: list[list[int]], per_page: int, width: int) -> Tensor:
+            page_items = group.num_layers * group.block_items
+            return item_offsets(padded(lists, on_host.pool.device), page_items, per_page, width)
+
+        slots, summaries = [hot_of(s).slots for s in step], [hot_of(s).summaries for s in step]
+        self._index_keys = offsets(summaries, sparsity.summaries_per_page, latent.index_head_dim)
+        self._own = self._index_keys[self._on_host.owners, self._on_host.lengths - 1]
+        self._hot = indexer.books.open(
+            step,
+            sources=self._on_host.offsets,
+            slots=offsets(slots, sparsity.slots_per_page, latent.key_width),
+            num_slots=[len(pages) * sparsity.slots_per_page for pages in slots],
+            unfinished=[-1] * len(step),
+        )
+
+    def store(self, layer: int, qkv: Tensor) -> None:
+        self._on_host.store(layer, qkv)
+        index_keys = self._on_host.rows.cached[:, self._indexer.latent.key_width :]
+        write_items(self._memory(layer), self._own, index_keys)
+
+    def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
+        wanted = self._on_host.select(self._memory(layer), self._index_keys)
+        keys = self._indexer.kernels.swap_in(self._hot, layer, wanted)
+        return self._on_host.attend_to(self._memory(layer), keys)
+
+    def _memory(self, layer: int) -> Tensor:
+        return self._hot.device[layer * self._hot.layer_items :]

@@ -1,0 +1,125 @@
+"""The lossy selector for dense models: the pages whose keys could score highest, for each KV head.
+
+Each KV head of each row becomes a sequence of its own, made of the selected pages, in a pool that
+is taken to have one head. The ordinary attention kernel does the rest.
+"""
+
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvrelay.common.sparsity import Sparsity
+from kvrelay.engine.hisparse.books import Books, hot_of
+from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
+from kvrelay.engine.paging import PagedKV, integers, padded
+from kvrelay.engine.step import Span, Step
+
+
+class Quest:
+    def __init__(
+        self, kernels: Kernels, sparsity: Sparsity, device: PagedKV, host: PagedKV, num_rows: int
+    ) -> None:
+        self.kernels = kernels
+        self.sparsity = sparsity
+        self.device = device
+        self._host = host
+        num_slots = min(sparsity.buffer_size // sparsity.page_size, len(device.pool.tensor))
+        self.books = Books(
+            device.pool, host.pool, num_rows, num_slots, device.pool.group.block_items
+        )
+
+    def summarize(self, span: Span, start: int, stop: int) -> None:
+        """Takes the bounds of the pages that those tokens complete."""
+        size, dim = self.sparsity.page_size, self.device.pool.group.head_dim
+        first, stop = start // size, stop // size
+        while first < stop:
+            summary, at = divmod(first, size)
+            pages = span.pages[first : min(stop, (summary + 1) * size)]
+            keys = self._host.pool.tensor[pages, :, :, 0].view(len(pages), -1, dim, size)
+            bounds = self.device.pool.tensor[hot_of(span).summaries[summary]].view(-1, 2, dim, size)
+            for side, bound in enumerate((keys.amin(-1), keys.amax(-1))):
+                bounds[:, side, :, at : at + len(pages)] = bound.permute(1, 2, 0)
+            first += len(pages)
+
+    def begin(self, step: Step) -> Attention:
+        return _QuestAttention(self, step, self._host.inputs(step))
+
+
+class _QuestAttention:
+    def __init__(self, quest: Quest, step: Step, on_host: AttentionInputs) -> None:
+        self.store = quest.kernels.attention(on_host).store
+        self._num_heads, self._group = on_host.num_heads, on_host.group
+        # The rows of a replay share one buffer, so they take turns.
+        self._rounds = [
+            _Round(quest, step, on_host, turn) for turn in range(on_host.max_query_rows)
+        ]
+
+    def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
+        dim, kv_heads = self._group.head_dim, self._group.num_kv_heads
+        queries = qkv[:, : self._num_heads * dim].view(len(qkv), kv_heads, -1)
+        queries = F.pad(queries, (0, 2 * dim))  # The kernels expect room for a key and a value.
+        if len(self._rounds) == 1:
+            return self._rounds[0].attend(layer, queries)
+        out = qkv.new_empty(len(qkv), self._num_heads * dim)
+        for each in self._rounds:
+            out[each.rows] = each.attend(layer, queries[each.rows])
+        return out
+
+
+class _Round:
+    """At most one row of each span."""
+
+    def __init__(self, quest: Quest, step: Step, on_host: AttentionInputs, turn: int) -> None:
+        sparsity, pool, device = quest.sparsity, quest.device.pool, on_host.pool.device
+        group, size, heads = pool.group, sparsity.page_size, pool.group.num_kv_heads
+        self._kernels = quest.kernels.sparse
+        self._page_items = group.num_layers * group.block_items
+        starts = accumulate((span.num_rows for span in step), initial=0)
+        self.rows = [at + turn for at, s in zip(starts, step, strict=False) if turn < s.num_rows]
+        spans = [span for span in step if turn < span.num_rows]
+        counts = [(span.start + turn) // size + 1 for span in spans]  # Of pages.
+        self._top = top = min(sparsity.top_k // size, max(counts))
+
+        def by_head(values: list[int]) -> Tensor:
+            return integers(values, device).repeat_interleave(heads)
+
+        def tables(lists: list[list[int]]) -> Tensor:
+            own = padded(lists, device)[:, None] * heads
+            return (own + integers(range(heads), device)[:, None]).flatten(0, 1)
+
+        self._bounds = AttentionInputs(
+            pool=pool.tensor.flatten(0, 1)[:, None],
+            group=replace(group, num_kv_heads=1),
+            num_heads=on_host.num_heads // heads,
+            query_starts=integers(range(len(spans) * heads + 1), device),
+            lengths=by_head([n - sparsity.newest_pages if n > top else 0 for n in counts]),
+            page_tables=tables([hot_of(span).summaries for span in spans]),
+            cos=on_host.cos[self.rows].repeat_interleave(heads, 0),
+            sin=on_host.sin[self.rows].repeat_interleave(heads, 0),
+            max_query_rows=1,
+        )
+        # The first page and the newest are never scored, so they always win.
+        self._scores = torch.full((len(spans) * heads, max(counts)), torch.inf, device=device)
+        self._counts = by_head(counts).long()
+        self._hot = quest.books.open(
+            spans,
+            sources=tables([span.pages for span in spans]).long() * self._page_items,
+            slots=tables([hot_of(span).slots for span in spans]).long() * self._page_items,
+            num_slots=[len(hot_of(span).slots) for span in spans],
+            unfinished=[count - 1 for count in counts],
+        )
+        left_out = [max(count - top, 0) * size for count in counts]
+        lengths = [s.start + turn + 1 - n for s, n in zip(spans, left_out, strict=True)]
+        self._selected = self._bounds.page_tables.new_zeros(len(self._scores), top)
+        selection = replace(self._bounds, lengths=by_head(lengths), page_tables=self._selected)
+        self._attention = quest.kernels.attention(selection)
+
+    def attend(self, layer: int, queries: Tensor) -> Tensor:
+        lines = queries.flatten(0, 1)
+        self._kernels.score_pages(self._bounds, layer, lines, self._scores)
+        wanted = self._kernels.top(self._scores, self._counts, self._top)
+        self._selected.copy_(self._kernels.swap_in(self._hot, layer, wanted) // self._page_items)
+        return self._attention.attend(layer, lines, 0).view(len(queries), -1)

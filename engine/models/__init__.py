@@ -1,0 +1,1 @@
+"""The model families, each cut to one rank's share."""

@@ -1,0 +1,72 @@
+"""The pieces that layers are made of, read from a checkpoint and cut to a rank's share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kvrelay.common.model_config import ModelConfig
+from kvrelay.common.sharding import Share
+from kvrelay.engine.kernels.base import Kernels, Linear
+from kvrelay.engine.weights import Checkpoint
+
+# From the input and the residual to this rank's term of their sum. One rank has the residual.
+Mlp = Callable[[Tensor, Tensor | None], Tensor]
+
+
+@dataclass(frozen=True)
+class Parts:
+    config: ModelConfig
+    share: Share
+    checkpoint: Checkpoint
+    kernels: Kernels
+    prefix: str = "model"
+
+    def at(self, name: object) -> "Parts":
+        return replace(self, prefix=f"{self.prefix}.{name}")
+
+    def read(
+        self, name: str, *shape: int, rows: range | None = None, exact: bool = False
+    ) -> Tensor:
+        part = () if rows in (None, range(shape[0])) else (_slice(rows),)
+        return self.checkpoint.read(f"{self.prefix}.{name}", *shape, part=part, exact=exact)
+
+    def norm(self, name: str, width: int, eps: float | None = None) -> Callable[[Tensor], Tensor]:
+        weight = self.read(f"{name}.weight", width).to(torch.float32, copy=True)
+        return partial(self.kernels.rms_norm, weight=weight, eps=eps or self.config.norm_eps)
+
+    def fan_out(self, inputs: int, outputs: dict[str, tuple[int, range | None]]) -> Linear:
+        """Projections of one input, fused: each with its size, and this rank's part if not all."""
+        weights = [
+            self.read(f"{n}.weight", size, inputs, rows=r) for n, (size, r) in outputs.items()
+        ]
+        bias = None
+        if any(self._has_bias(name) for name in outputs):
+            bias = torch.cat([self.read(f"{n}.bias", s, rows=r) for n, (s, r) in outputs.items()])
+        return self.kernels.linear(torch.cat(weights), bias)
+
+    def fan_in(self, name: str, inputs: int, own: range) -> Linear:
+        """A projection back to the hidden size, from this rank's part of its inputs."""
+        hidden, part = self.config.hidden_size, (slice(None), _slice(own))
+        weight = self.checkpoint.read(f"{self.prefix}.{name}.weight", hidden, inputs, part=part)
+        adds_bias = self._has_bias(name) and self.share.tp_rank == 0
+        return self.kernels.linear(weight, self.read(f"{name}.bias", hidden) if adds_bias else None)
+
+    def mlp(self, width: int) -> Mlp:
+        own = width, self.share.of(width)
+        gate_up = self.fan_out(self.config.hidden_size, {"gate_proj": own, "up_proj": own})
+        down, silu_mul = self.fan_in("down_proj", *own), self.kernels.silu_mul
+        return lambda x, residual: down(silu_mul(gate_up(x)), residual)
+
+    def _has_bias(self, name: str) -> bool:
+        return f"{self.prefix}.{name}.bias" in self.checkpoint
+
+
+def columns_of(heads: range, width: int) -> range:
+    return range(heads.start * width, heads.stop * width)
+
+
+def _slice(part: range | None) -> slice:
+    return slice(None) if part is None else slice(part.start, part.stop)

@@ -1,0 +1,44 @@
+"""What the scheduler asks about device memory beyond the cache's pages."""
+
+import sys
+
+from kvrelay.engine.batch import Kind
+from kvrelay.engine.request import Request
+from kvrelay.engine.step import Place
+
+
+class Residency:
+    """Without HiSparse the cache's pages are on the device, and nothing else is needed."""
+
+    uses_host = False  # Whether the cache's pages are in host memory instead.
+    is_lossy = False
+    max_tokens = sys.maxsize  # Of one request.
+
+    def can_prefill(self, request: Request, *, at_once: bool) -> bool:
+        """Whether its prompt fits on the device: now, or else once that is empty."""
+        return True
+
+    def reserve(self, request: Request, *, prefills_here: bool) -> bool:
+        """Sets aside all that it needs until it has been admitted, or nothing."""
+        return True
+
+    def admit_request_direct(self, request: Request) -> None:
+        """Makes a request decodable whose KV is in its pages."""
+
+    def grow(self, request: Request) -> bool:
+        """Makes room for the newest token of an admitted request."""
+        return True
+
+    def replay_stop(self, start: int) -> int:
+        """How far one step may replay."""
+        return sys.maxsize
+
+    def place(self, request: Request, kind: Kind) -> Place:
+        """For the request's next entry."""
+        return None
+
+    def num_pages_of(self, request: Request) -> int:
+        return 0
+
+    def release(self, request: Request) -> None:
+        """Takes back what `reserve` and `grow` gave."""

@@ -1,0 +1,50 @@
+"""A batch as every rank sees it: plain data, with no requests and no tokens."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Device pages in which a HiSparse worker prefills."""
+
+    pages: list[int]
+    is_new: bool  # They do not hold the cached prefix yet.
+
+
+@dataclass(frozen=True)
+class HotBuffer:
+    """A request's pages in the device pool of a HiSparse worker."""
+
+    row: int  # No two buffers have the same at one time.
+    serial: int  # New at each admission, so that no rank trusts what the slots held before.
+    slots: list[int]
+    summaries: list[int]
+
+
+Place = Staging | HotBuffer | None
+
+
+@dataclass(frozen=True)
+class Span:
+    request_id: str
+    start: int
+    stop: int
+    pages: list[int]
+    samples: bool = False
+    staging: Staging | None = None
+    hot: HotBuffer | None = None
+
+    @property
+    def num_rows(self) -> int:
+        return self.stop - self.start
+
+
+Step = list[Span]
+
+
+class Swaps(NamedTuple):
+    """Bytes of selected KV that were in a hot buffer, and that had to be swapped in."""
+
+    hit_bytes: int = 0
+    swapped_bytes: int = 0

@@ -1,0 +1,205 @@
+"""Toy workers of any shape, in one process: real roles, consensus, lanes and backends.
+
+The test decides when each rank runs, so followers lag behind their first rank as far as it likes.
+A token's KV is a hash of its prefix, layer and head, and every step reads all of it back.
+"""
+
+import dataclasses
+from collections import deque
+from itertools import count
+from types import SimpleNamespace
+
+import msgspec
+import torch
+
+from kvrelay.cache.allocator import PageAllocator
+from kvrelay.cache.events import KVCacheEventRecorder
+from kvrelay.cache.radix import RadixCache
+from kvrelay.common.errors import KvrelayError
+from kvrelay.common.settings import EngineSettings
+from kvrelay.common.sharding import share_of
+from kvrelay.common.sparsity import Sparsity
+from kvrelay.engine.batch import Kind
+from kvrelay.engine.engine import Engine, EngineInfo
+from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
+from kvrelay.engine.pool import HostPool
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.proto.worker_pb2 import Generation, Handoff, Job
+from kvrelay.transfer.backends import plan_backends
+from kvrelay.transfer.consensus import Consensus
+from kvrelay.transfer.desk import Desk
+from kvrelay.worker.link import Message, Report
+from kvrelay.worker.role import Call
+from kvrelay.worker.team import RemoteRank
+from tests.support.pair import make_handoffs, make_role
+from tests.support.toy import GROUP, PAGE, VOCAB_SIZE, prefix_hashes
+
+CONFIG = SimpleNamespace(num_layers=3, num_heads=4, num_kv_heads=2)
+WHOLE = dataclasses.replace(GROUP, num_layers=3, num_kv_heads=2)
+QUEST = Sparsity("quest", 3 * PAGE, 5 * PAGE, PAGE, PAGE, PAGE * PAGE)
+
+
+class ToyRank:
+    def __init__(self, world, role, share, num_pages):
+        plan = plan_backends(world.backend, on_gpu=False, on_loopback=True, has_rdma=False)
+        group = dataclasses.replace(
+            WHOLE,
+            first_layer=share.layers.start,
+            num_layers=len(share.layers),
+            first_head=share.kv_heads.start,
+            num_kv_heads=len(share.kv_heads),
+        )
+        self.pool = HostPool(group, num_pages, shared=plan.needs_shared_pool(role))
+        self._salts = torch.tensor(share.kv_heads)[:, None] * 100 + torch.tensor(share.layers)
+        self.handoffs = make_handoffs(world, role, plan, self.pool, WHOLE)
+        self.heartbeats, self.faults = (
+            self.handoffs.context.heartbeats,
+            self.handoffs.context.mail.faults,
+        )
+        self.desk, self.inbox, self.remote = Desk(self.handoffs), deque(), RemoteRank(0, 0, self)
+        self.steps_done = self._orders_done = 0
+        world.sides.append(self)
+
+    def send(self, order):
+        self.inbox.append(msgspec.msgpack.decode(msgspec.msgpack.encode(order), type=Message))
+
+    def follow(self, most=None):
+        for _ in range(len(self.inbox))[:most]:
+            if isinstance(message := self.inbox.popleft(), list):
+                self.compute(message)
+            else:
+                self.desk.order(message)
+                self._orders_done += 1
+        self.desk.pursue()
+        self.remote.report = Report(self._orders_done, self.desk.votes(), self.desk.hazards())
+
+    def compute(self, step):
+        memory = self.pool.tensor.flatten(3).view(torch.int64)  # [page][head][layer][token]
+        for pages, start, kv in step:
+            at = torch.arange(len(kv))
+            pages, right = (
+                torch.tensor(pages)[at // PAGE],
+                torch.tensor(kv)[:, None, None] ^ self._salts,
+            )
+            memory[pages[start:], :, :, at[start:] % PAGE] = right[start:]
+            assert torch.equal(memory[pages, :, :, at % PAGE], right), "wrong KV"
+        self.steps_done += 1
+
+
+class ToyTeam:
+    def __init__(self, world, role, pp=1, tp=1, *, pages=64, hot_pages=0, chunk=8, max_local=0):
+        shape = EngineSettings(pp_size=pp, tp_size=tp)
+        self.ranks = [
+            ToyRank(world, role, share_of(CONFIG, shape, r), pages) for r in range(pp * tp)
+        ]
+        first, *self.followers = self.ranks
+        self.consensus = Consensus(first.desk, [(r.remote, r.handoffs.me) for r in self.followers])
+        self.coordinator = HiSparseCoordinator(QUEST, hot_pages, 8) if hot_pages else None
+        cache = RadixCache(PageAllocator(pages), PAGE, KVCacheEventRecorder(False, PAGE))
+        self.scheduler = Scheduler(cache, chunk, 8, pp, self.coordinator)
+        info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", WHOLE)
+        engine = Engine(self.scheduler, self, first.pool, info)
+        self.role = make_role(role, engine, self.consensus, max_local)
+        self.kinds, self._sampled = set(), deque()
+
+    def launch(self, batch):
+        step, sampled = [], []
+        for entry in batch:
+            request, hashes = entry.request, prefix_hashes(entry.request.tokens[: entry.stop])
+            sampled += [hashes[-1] % VOCAB_SIZE] * entry.samples
+            exact = request.prefill_length if request.is_lossy else entry.stop
+            assert not request.is_lossy or (entry.kind is Kind.PREFILL) == (entry.stop <= exact)
+            kv = hashes[:exact] + [~value for value in hashes[exact:]]
+            step.append((list(request.table.pages), entry.start, kv))
+            self.kinds.add(entry.kind)
+        self.ranks[0].compute(step)
+        for rank in self.followers:
+            rank.inbox.append(step)
+        self._sampled.append((self.ranks[0].steps_done, sampled))
+
+    def collect(self):
+        done = all(rank.steps_done >= self._sampled[0][0] for rank in self.ranks)
+        return self._sampled.popleft()[1] if done else None
+
+    def step(self):
+        self.role.step()
+        self.scheduler.cache.counts().check()
+        if coordinator := self.coordinator:
+            held = [page for pages in coordinator._pages.values() for page in pages]
+            assert (
+                len(set(held)) == coordinator.allocator.num_pages - coordinator.allocator.num_free
+            )
+            assert set(coordinator._pages) <= set(self.scheduler.started)
+
+    @property
+    def is_clean(self):
+        counts = self.scheduler.cache.counts()
+        busy = any(
+            r.inbox or len(r.desk) or r.handoffs.rooms or r.heartbeats._watched for r in self.ranks
+        )
+        return not (
+            busy or len(self.role) or counts.held or counts.quarantined or self.consensus.rooms
+        )
+
+
+class RetryingClient:
+    """Does the router's part, failover included. Call `pump` between steps."""
+
+    rooms = count(1)
+
+    def __init__(self, prefill, decode, prompt, length, earlier=()):
+        self.prefill, self.decode, self.prompt, self.length = prefill, decode, list(prompt), length
+        self.tokens, self.errors, self.calls, self.ended = list(earlier), [], {}, False
+        self._attempt()
+
+    def pump(self):
+        while self._reports and not self.ended:
+            if isinstance(report := self._reports.popleft(), KvrelayError):
+                self.errors.append(report)
+                self.hang_up()
+                self._attempt()
+            elif report.awaits_handoff:
+                self._call(self.prefill, self.decode, [] if report.replays_outputs else self.tokens)
+            else:
+                self.tokens += report.token_ids
+                self.ended = len(self.tokens) == self.length
+
+    def hang_up(self):
+        while self.calls:
+            team, call = self.calls.popitem()
+            team.role.cancel(call)
+
+    def _attempt(self):
+        self._room, self._reports = next(self.rooms), deque()
+        self._call(self.decode, self.prefill, self.tokens)
+
+    def _call(self, team, peer, output):
+        handoff = Handoff(room=self._room, peer=peer.consensus.me) if peer else None
+        how = Generation(max_new_tokens=self.length, top_p=1)
+        job = Job(prompt_ids=self.prompt, output_ids=output, generation=how, handoff=handoff)
+        self.calls[team] = Call(job, self._reports.append)
+        team.role.submit(self.calls[team])
+
+
+def run_until(world, teams, clients, condition, dice=None, held_back=()):
+    """With `dice`, ranks run in a random order, and some fall behind."""
+    for _ in range(20_000):  # Bytes move on other threads.
+        if condition():
+            return
+        for team in teams:
+            world.deliver()
+            if not dice or dice.random() < 0.6:
+                team.step()
+            for rank in team.followers:
+                if rank not in held_back and (not dice or dice.random() < 0.5):
+                    rank.follow(dice and dice.randint(0, 4))
+        for client in clients:
+            client.pump()
+    raise AssertionError("the workers are stuck")
+
+
+def run_to_the_end(world, teams, clients, dice=None):
+    def is_over():
+        return all(client.ended for client in clients) and all(team.is_clean for team in teams)
+
+    run_until(world, teams, clients, is_over, dice)
