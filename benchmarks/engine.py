@@ -30,7 +30,7 @@ def new_request(engine: Engine, num_tokens: int, max_new_tokens: int) -> Request
 
 def step(engine: Engine) -> int:
     engine.scheduler.start_waiting()
-    return len(engine.run_batch())
+    return len(engine.run_batch() or [])
 
 
 def prefill_rate(engine: Engine, num_tokens: int) -> float:

@@ -21,6 +21,8 @@ from kvrelay.proto.handoff_pb2 import Peer
 from kvrelay.proto.worker_pb2 import Generation, Handoff, Job
 from kvrelay.transfer import BackendContext, KVPoll
 from kvrelay.transfer.backends import plan_backends
+from kvrelay.transfer.consensus import Consensus
+from kvrelay.transfer.desk import Desk, cause_of
 from kvrelay.transfer.station import Station
 from kvrelay.worker.loop import Loop
 from kvrelay.worker.role import Call
@@ -46,12 +48,13 @@ class End:
         allocator = self.engine.scheduler.cache._allocator
         allocator.free(random.sample(allocator.allocate(POOL_PAGES), POOL_PAGES))
         self.checksums, self.checking = memory.checksums, False
-        memory.checksums = lambda pages: self.checksums(pages) if self.checking else b""
+        memory.checksums = lambda *pages: self.checksums(*pages) if self.checking else b""
         self.loop = Loop(engine.pulse)
         context = BackendContext(role, memory, LOOPBACK, LOOPBACK, settings, self.loop.wake)
-        self.handoffs = Station(plan, context, ("", "", ""), self.loop.call).handoffs
+        self.handoffs = Station(plan, context, engine.info.identity, self.loop.call).handoffs
+        self.consensus = Consensus(Desk(self.handoffs))
         self.role = (PrefillRole if role == "prefill" else DecodeRole)(
-            self.engine, self.handoffs, settings
+            self.engine, self.consensus, settings
         )
         self.bare = Bare(backend, context)
         self.step: Callable[[], bool] = lambda: False
@@ -69,7 +72,7 @@ class End:
 
     def time_checksums(self) -> float:
         started_s = time.monotonic()
-        self.checksums(scattered(PAGES, POOL_PAGES))
+        self.checksums(scattered(PAGES, POOL_PAGES), [(0, self.engine.memory.group.page_bytes)])
         return time.monotonic() - started_s
 
     def open_receiver(self, room: int, peer: bytes) -> None:
@@ -110,7 +113,7 @@ class End:
         self.checking, self.outcome, self.step = True, Future[float](), self.role.step
         is_prefill = isinstance(self.role, PrefillRole)
         owner, name = (
-            (self.engine.runner, "forward") if is_prefill else (self.engine.scheduler, "admit")
+            (self.engine.runner, "launch") if is_prefill else (self.engine.scheduler, "admit")
         )
         original, times_s = partial(getattr(type(owner), name), owner), []
 
@@ -130,7 +133,7 @@ class End:
             how = Generation(max_new_tokens=1, top_p=1)
             self.role.submit(Call(Job(prompt_ids=prompt, generation=how, handoff=handoff), report))
             if is_prefill and all_at_the_end:
-                sender: Any = self.handoffs.rooms[room]
+                sender: Any = self.consensus.rooms[room]
                 send = sender.send
                 sender.send = lambda pages, n, cached: n == TOKENS and send(pages, n, cached)
 
@@ -145,7 +148,7 @@ class End:
             self.step, outcome = lambda: False, when()
             side.clear()
             if status is KVPoll.Failed:
-                self.outcome.set_exception(self.handoffs.count_failure(side))
+                self.outcome.set_exception(cause_of(side))
             else:
                 self.outcome.set_result(outcome)
         return False

@@ -2,30 +2,33 @@
 
 import argparse
 import asyncio
-import json
 import os
 import signal
 import sys
 import time
 from contextlib import aclosing
 from pathlib import Path
+from typing import Any
 
+from kvrelay.cli.drill_output import print_list, print_plans, print_report
 from kvrelay.cli.options import add_admin, add_json, call_router
-from kvrelay.cli.tables import print_table
+from kvrelay.cluster.nodes import two_nodes
 from kvrelay.common.checkpoint import fetch_weights
-from kvrelay.common.errors import ConfigError, KvrelayError
-from kvrelay.common.files import check_writable, write_whole
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.files import check_writable
 from kvrelay.common.flags import add_flags, flag_type, read_flags, write_flags
-from kvrelay.common.model_config import open_model
+from kvrelay.common.model_config import ModelSource, open_model
 from kvrelay.common.program import stop_signals
 from kvrelay.common.settings import EngineSettings, ModelSettings, WorkerSettings, number
-from kvrelay.drills.catalog import DRILLS, select
+from kvrelay.drills.catalog import select
 from kvrelay.drills.endpoint import Endpoint
 from kvrelay.drills.own_cluster import OwnCluster, own_cluster
 from kvrelay.drills.scene import Json
 from kvrelay.drills.session import Plan, run_plan
+from kvrelay.drills.shapes import Shape, plan_shapes
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ROLES = "prefill", "decode"
 _POOL_TOKENS = 4096
 _WORKERS_OF_A_ROLE = 2
 
@@ -62,44 +65,67 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if args.list:
-        return _list(as_json=args.json)
+        return print_list(as_json=args.json)
     targets = [name.strip() for names in args.target for name in names.split(",")]
     options = args.force, args.timeout, args.soak, args.interval, args.seed
     plan = Plan(select(args.names), bool(args.url), targets, *options)
     flags = write_flags(args, EngineSettings, WorkerSettings)
     if args.url and (flags or args.model or args.prefill is not None or args.decode):
         raise ConfigError("--model and the workers' flags are for a new cluster, not for --url")
-    workers = _live_workers(args) if args.url else _planned_workers(args)
-    if args.dry_run:
-        return _print_plan(plan, workers, as_json=args.json)
-    plan.check(workers)
     folder = args.out or Path(time.strftime("drill-%Y%m%d-%H%M%S"))
     if args.url:
-        _prepare(folder)
+        workers = {w["id"]: w for w in call_router(args, "GET", "/cluster")["workers"]}
+        plans = [(plan, workers)]
+    else:
+        args.model = args.model or os.environ.get("KVRELAY_MODEL") or _MODEL
+        source = open_model(read_flags(args, ModelSettings))
+        roles = {
+            role: (_count(args, role), read_flags(args, EngineSettings, role)) for role in _ROLES
+        }
+        shapes = plan_shapes(plan, source.config, roles)
+        plans = [(shape.plan, shape.workers) for shape in shapes]
+    if args.dry_run:
+        return print_plans(plans, as_json=args.json)
+    for each, workers in plans:
+        each.check(workers)
+    _prepare(folder)
+    if args.url:
         report = asyncio.run(_run(plan, args.url, args.admin_key, None))
     else:
-        report = _run_on_own_cluster(args, plan, flags, folder)
-    return _report(report, folder, as_json=args.json)
+        report = _run_on_own_clusters(source, shapes, flags, folder)
+    return print_report(report, folder, as_json=args.json)
 
 
-def _run_on_own_cluster(
-    args: argparse.Namespace, plan: Plan, flags: list[str], folder: Path
+def _run_on_own_clusters(
+    source: ModelSource, shapes: list[Shape], flags: list[str], folder: Path
 ) -> Json:
-    args.model = args.model or os.environ.get("KVRELAY_MODEL") or _MODEL
-    source = open_model(read_flags(args, ModelSettings))
     fetch_weights(source.name, source.folder)
-    _prepare(folder)
-    model = [str(source.folder), f"--context-length={source.context_length}"]
-    counts = [f"--{role}={count}" for role, count in _counts(args).items()]
-    flags = [*counts, f"--max-total-tokens={_POOL_TOKENS}", *flags]  # The last of a flag counts.
-    for number_ in stop_signals():
-        signal.signal(number_, signal.default_int_handler)
-    print(f"starting a cluster, whose log is {folder / 'cluster.log'}", file=sys.stderr)
-    with own_cluster(model, flags, folder) as own:
-        report = asyncio.run(_run(plan, own.url, None, own))
-        for number_ in stop_signals():
-            signal.signal(number_, signal.SIG_IGN)  # Until every process has been ended.
-    return report
+    model, reports = [str(source.folder), f"--context-length={source.context_length}"], []
+    _on_signals(signal.default_int_handler)
+    with two_nodes() as ray:
+        for shape, name in zip(shapes, ("cluster.log", "second-cluster.log"), strict=False):
+            _on_signals(signal.default_int_handler)
+            print(f"starting a cluster, whose log is {folder / name}", file=sys.stderr)
+            all_flags = [
+                f"--max-total-tokens={_POOL_TOKENS}",
+                *flags,
+                *shape.flags,
+            ]  # The last counts.
+            with own_cluster(ray, model, all_flags, folder / name) as own:
+                reports.append(asyncio.run(_run(shape.plan, own.url, None, own)))
+                _on_signals(signal.SIG_IGN)  # Until every process has been ended.
+            if reports[-1]["interrupted"]:
+                break
+    return reports[-1] | {
+        "passed": all(report["passed"] for report in reports),
+        "compared": "; then ".join(dict.fromkeys(report["compared"] for report in reports)),
+        "drills": [drill for report in reports for drill in report["drills"]],
+    }
+
+
+def _on_signals(handler: Any) -> None:
+    for each in stop_signals():
+        signal.signal(each, handler)
 
 
 async def _run(plan: Plan, url: str, admin_key: str | None, own: OwnCluster | None) -> Json:
@@ -107,18 +133,9 @@ async def _run(plan: Plan, url: str, admin_key: str | None, own: OwnCluster | No
         return await run_plan(plan, endpoint, own)
 
 
-def _counts(args: argparse.Namespace) -> dict[str, int]:
-    given = {"prefill": args.prefill, "decode": args.decode}
-    return {role: _WORKERS_OF_A_ROLE if n is None else n for role, n in given.items()}
-
-
-def _planned_workers(args: argparse.Namespace) -> dict[str, Json]:
-    ids = [(f"{role}-{n}", role) for role, count in _counts(args).items() for n in range(count)]
-    return {i: {"id": i, "role": r, "state": "ready", "fault_injection": True} for i, r in ids}
-
-
-def _live_workers(args: argparse.Namespace) -> dict[str, Json]:
-    return {worker["id"]: worker for worker in call_router(args, "GET", "/cluster")["workers"]}
+def _count(args: argparse.Namespace, role: str) -> int:
+    given: int | None = getattr(args, role)
+    return _WORKERS_OF_A_ROLE if given is None else given
 
 
 def _prepare(folder: Path) -> None:
@@ -127,84 +144,3 @@ def _prepare(folder: Path) -> None:
     except OSError as error:
         raise ConfigError(f"cannot make the folder {folder}: {error.strerror}") from error
     check_writable(folder / "report.json")
-
-
-def _list(*, as_json: bool) -> None:
-    rows = [
-        {
-            "name": d.name,
-            "strikes": d.role or "all",
-            "live": not d.needs_own_cluster,
-            "does": d.does,
-        }
-        for d in DRILLS.values()
-    ]
-    if as_json:
-        print(json.dumps({"drills": rows}, indent=2))
-    else:
-        cells = [[r["name"], r["strikes"], "yes" if r["live"] else "no", r["does"]] for r in rows]
-        print_table(["drill", "strikes", "with --url", "does"], cells)
-
-
-def _print_plan(plan: Plan, workers: dict[str, Json], *, as_json: bool) -> None:
-    steps: list[Json] = []
-    for drill in plan.drills(workers):
-        steps.append({"name": drill.name, "victims": [], "does": drill.does, "refused": None})
-        try:
-            steps[-1]["victims"] = plan.victims(drill, workers)
-        except ConfigError as error:
-            steps[-1]["refused"] = str(error)
-    if as_json:
-        print(json.dumps({"plan": steps}, indent=2))
-        return
-    rows = [
-        [
-            s["name"],
-            ", ".join(s["victims"]),
-            f"REFUSED: {s['refused']}" if s["refused"] else s["does"],
-        ]
-        for s in steps
-    ]
-    print_table(["drill", "would strike", "and"], rows)
-
-
-def _report(report: Json, folder: Path, *, as_json: bool) -> None:
-    from kvrelay.drills.timeline import render  # Only this needs jinja2.
-
-    text = json.dumps(report, indent=2)
-    if as_json:
-        print(text)
-    else:
-        _print_results(report)
-    write_whole(folder / "report.json", f"{text}\n".encode())
-    write_whole(folder / "timeline.html", render(report).encode())
-    print(f"wrote report.json and timeline.html in {folder}", file=sys.stderr)
-    if report["interrupted"]:
-        print("interrupted: the faults were undone", file=sys.stderr)
-        sys.exit(130)
-    if not report["passed"]:
-        failed = [drill["name"] for drill in report["drills"] if not drill["passed"]]
-        raise KvrelayError(f"{', '.join(failed)} failed" if failed else "memory grew in the soak")
-
-
-def _print_results(report: Json) -> None:
-    rows = [
-        [
-            drill["name"],
-            "passed" if drill["passed"] else "FAILED",
-            "yes" if drill["fired"] else "NO",
-            len(drill["requests"]),
-            sum(request["outcome"] == "lost" for request in drill["requests"]),
-            f"{drill['longest_stall_s']:.2f} s",
-            f"{drill['duration_s']:.1f} s",
-        ]
-        for drill in report["drills"]
-    ]
-    print_table(["drill", "result", "fired", "requests", "lost", "longest stall", "took"], rows)
-    for drill in report["drills"]:
-        for check in (check for check in drill["checks"] if not check["passed"]):
-            print(f"{drill['name']}: not true that {check['name']}. {check['detail']}".rstrip())
-    for role, peak in (report["memory"] or {}).get("peak_rss", {}).items():
-        earlier, last = (peak[key] >> 20 for key in ("earlier_bytes", "last_third_bytes"))
-        print(f"peak RSS of {role}: {earlier} MiB, and {last} MiB in the last third")
-    print(f"Compared: {report['compared']}.")

@@ -29,6 +29,13 @@ def run(args: argparse.Namespace) -> None:
     print_table([*headings, "received"], rows)
     print("held, cached and free count pages; prefilled and received, tokens")
     for worker in cluster["workers"]:
+        if sparse := worker["hisparse"]:
+            hit, swapped = (worker["totals"][f"hisparse_{k}_bytes"] for k in ("hit", "swapped"))
+            print(
+                f"{worker['id']}: HiSparse holds {sparse['held_device_pages']} of "
+                f"{sparse['device_pages']} device pages, hits {hit / max(hit + swapped, 1):.0%} "
+                f"and has swapped in {swapped >> 20} MiB"
+            )
         if worker["warning"]:
             print(f"{worker['id']}: {worker['warning']}")
         if worker["last_error"]:

@@ -1,8 +1,14 @@
-"""A worker as a Ray actor. Ray starts and stops it; no token or KV byte passes through Ray."""
+"""A rank as a Ray actor. Ray starts and stops it; no token or KV byte passes through Ray.
+
+The router's process imports this module to name the class, and must stay free of torch.
+"""
 
 import asyncio
-from dataclasses import replace
-from typing import TYPE_CHECKING
+import importlib
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+import ray
 
 from kvrelay.common.errors import ConfigError, KvrelayError, RestartNeededError
 from kvrelay.common.network import listen
@@ -10,23 +16,54 @@ from kvrelay.common.program import configure_logging
 from kvrelay.common.settings import WorkerPlan
 
 if TYPE_CHECKING:
+    from kvrelay.worker.team import Team
     from kvrelay.worker.worker import Worker
 
 
-class WorkerActor:
-    def __init__(self, worker_id: str) -> None:
-        configure_logging(worker_id)
+class RankActor:
+    """The first rank gets `invite` and then `start`. The others get `prepare` and `follow`.
+
+    An error is returned, since Ray would log a raised one whole.
+    """
+
+    def __init__(self, name: str) -> None:
+        configure_logging(name)
+
+    async def invite(self, plan: WorkerPlan) -> list[dict[str, Any]] | KvrelayError:
+        from kvrelay.worker.team import Team
+
+        try:
+            self._team = Team(_on_this_node(plan))
+        except KvrelayError as error:
+            return type(error)(str(error))
+        return [asdict(invitation) for invitation in self._team.invitations]
 
     async def start(self, plan: WorkerPlan) -> str | KvrelayError:
-        """The worker's address. An error is returned, since Ray would log a raised one whole."""
+        """The worker's address."""
         try:
-            self._worker = await asyncio.to_thread(_build, _on_a_free_port(plan))
+            self._worker = await asyncio.to_thread(_build, _on_this_node(plan), self._team)
             return await self._worker.start()
         except KvrelayError as error:
             return type(error)(str(error))
 
+    async def prepare(self) -> None:
+        """Imports torch while the first rank does."""
+        importlib.import_module("kvrelay.worker.follower")
+
+    async def follow(self, plan: WorkerPlan, invitation: dict[str, Any]) -> KvrelayError | None:
+        from kvrelay.worker.follower import Follower
+        from kvrelay.worker.link import Invitation
+
+        # When the first rank ends, its slot ends this actor too.
+        arguments = _on_this_node(plan), Invitation(**invitation), lambda: None
+        try:
+            self._follower = await asyncio.to_thread(Follower, *arguments)
+        except KvrelayError as error:
+            return type(error)(str(error))
+        return None
+
     async def wait_for_restart(self) -> str:
-        """Returns why, once the worker has drained and wants a new process. Raises on a crash."""
+        """Returns why, once the worker wants new processes. Raises on a crash."""
         try:
             await self._worker.wait()
         except RestartNeededError as error:
@@ -34,19 +71,20 @@ class WorkerActor:
         return "it has stopped"
 
 
-def _on_a_free_port(plan: WorkerPlan) -> WorkerPlan:
+def _on_this_node(plan: WorkerPlan) -> WorkerPlan:
     """A restarted worker asks for its old port, so that other routers find it again."""
+    host = plan.listen.host or ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    port = plan.listen.port
     try:
-        listen(plan.listen.host, plan.listen.port).close()
+        listen(host, port).close()
     except ConfigError:
-        return replace(plan, listen=replace(plan.listen, port=0))
-    return plan
+        port = 0
+    return replace(plan, listen=replace(plan.listen, host=host, port=port))
 
 
-def _build(plan: WorkerPlan) -> "Worker":
-    # The router's process imports this module to name the class, and must stay free of torch.
+def _build(plan: WorkerPlan, team: "Team") -> "Worker":
     from kvrelay.decode.role import DecodeRole
     from kvrelay.prefill.role import PrefillRole
     from kvrelay.worker.worker import Worker
 
-    return Worker(plan, PrefillRole if plan.role == "prefill" else DecodeRole)
+    return Worker(plan, PrefillRole if plan.role == "prefill" else DecodeRole, team)

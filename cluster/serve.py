@@ -1,4 +1,4 @@
-"""A whole cluster on one machine: the router in this process, and a Ray actor for each worker."""
+"""A whole cluster on one machine: the router in this process, and a Ray actor for each rank."""
 
 import asyncio
 import signal
@@ -18,6 +18,8 @@ from kvrelay.common.settings import (
     RouterSettings,
     WorkerPlan,
 )
+from kvrelay.common.sharding import share_of
+from kvrelay.common.sparsity import sparsity_of
 from kvrelay.router.router import Router
 
 
@@ -37,9 +39,13 @@ def serve(
         signal.signal(number, signal.default_int_handler)
     with listen(http.host, http.port) as listener:
         source = open_model(model)
+        for plan in (plan for plan in plans if counts[plan.role]):
+            share_of(source.config, plan.engine, 0)
+            if plan.role == "decode":
+                sparsity_of(source.config, plan.engine)
         router = Router(source, routing, http.drain_timeout_s)
         fetch_weights(source.name, source.folder)
-        with ray_runtime(sum(counts.values())):
+        with ray_runtime(sum(counts[plan.role] * plan.engine.num_ranks for plan in plans)):
             uvloop.run(_run(router, listener, plans, counts, source, cluster))
 
 

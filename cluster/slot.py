@@ -1,24 +1,21 @@
-"""One worker of a cluster, and the actors that run it, one after another."""
+"""One worker of a cluster, and the groups of actors that run it, one after another."""
 
 import asyncio
 import logging
 import time
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import ray
 from ray.exceptions import RayError, RayTaskError
 
-from kvrelay.cluster.actor import WorkerActor
+from kvrelay.cluster.group import Group, last_line
 from kvrelay.cluster.placement import Placer
-from kvrelay.common.errors import ConfigError, KvrelayError
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.network import split_address
 from kvrelay.common.settings import WorkerPlan
 from kvrelay.router.client import WorkerClient
 
 logger = logging.getLogger(__name__)
 
-_START_TIMEOUT_S = 1800  # A large model on a slow disk.
-_SCHEDULING_TIMEOUT_S = 120
 _MAX_BACKOFF_S = 30
 _STABLE_AFTER_S = 30
 _LEAST_PATIENCE_S = 30
@@ -33,31 +30,23 @@ class Slot:
     def __init__(
         self, client: WorkerClient, plan: WorkerPlan, placer: Placer, patience_s: float
     ) -> None:
-        """An actor that has not answered the router for `patience_s` is replaced."""
+        """A group that has not answered the router for `patience_s` is replaced."""
         self.client = client
         self._plan = plan
         self._placer = placer
         self._patience_s = max(patience_s, _LEAST_PATIENCE_S)
         self._node = placer.place(client.id, plan)
-        self._actor: Any = None
+        self._group: Group | None = None
         self._port = 0
 
     async def start(self) -> None:
         client = self.client
-        plan, options = self._placer.fit(client.id, self._port)
-        self._actor = ray.remote(WorkerActor).options(**options).remote(client.id)
-        client.node = self._node.id
-        address: str | KvrelayError = ConfigError("its Ray node has no room for it")
         try:
-            await asyncio.wait_for(self._actor.__ray_ready__.remote(), _SCHEDULING_TIMEOUT_S)
-            address = ConfigError(f"it took over {_START_TIMEOUT_S} s")
-            address = await asyncio.wait_for(self._actor.start.remote(plan), _START_TIMEOUT_S)
-        except RayError as error:
-            address = ConfigError(_last_line(error))
-        except TimeoutError:
-            pass
-        if isinstance(address, KvrelayError):
-            raise ConfigError(f"{client.id} could not start: {address}")
+            plan, bundles = self._placer.fit(client.id, self._port)
+            self._group, client.node = Group(client.id, bundles), self._node.id
+            address = await self._group.start(plan)
+        except ConfigError as error:
+            raise ConfigError(f"{client.id} could not start: {error}") from None
         self._port = split_address(address)[1]
         client.connect(address)
 
@@ -83,13 +72,14 @@ class Slot:
             self.client.set_status("starting", cause)
 
     def kill(self) -> None:
-        if self._actor is not None:
-            ray.kill(self._actor)
-        self._actor = None
+        if self._group:
+            self._group.kill()
+        self._group = None
 
     async def _wait_for_end(self) -> str:
-        """Returns why the actor has to be replaced."""
-        client, ended = self.client, asyncio.ensure_future(self._actor.wait_for_restart.remote())
+        """Returns why the group has to be replaced."""
+        assert self._group is not None
+        client, ended = self.client, self._group.wait_for_restart()
         connected_s = time.monotonic()
         try:
             while not (await asyncio.wait([ended], timeout=1))[0]:
@@ -99,12 +89,8 @@ class Slot:
             return str(ended.result())
         except RayTaskError as error:
             logger.error("%s crashed: %s", client.id, error)
-            return f"it crashed: {_last_line(error)}"
+            return f"it crashed: {last_line(error)}"
         except RayError:
             return "its process or its Ray node has died"
         finally:
             ended.cancel()
-
-
-def _last_line(error: RayError) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()[:300]

@@ -1,13 +1,13 @@
 """The decode worker's loop: release transfers, reserve pages, run a batch, deliver its tokens."""
 
-from kvrelay.common.errors import KvrelayError
+from kvrelay.common.errors import HandedBackError, KvrelayError, NeedsPrefillError
 from kvrelay.common.settings import WorkerSettings
 from kvrelay.decode.transfers import TransferQueue
 from kvrelay.engine.batch import Batch
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.request import Phase, Request
 from kvrelay.proto.worker_pb2 import Update
-from kvrelay.transfer.handoffs import Handoffs
+from kvrelay.transfer.consensus import Consensus
 from kvrelay.transfer.room import KVPoll
 from kvrelay.worker.jobs import decode_request
 from kvrelay.worker.role import Call
@@ -18,15 +18,16 @@ _NOT_FINITE = "the model's logits are NaN or infinite. Check its weights, or try
 
 
 class DecodeRole:
-    def __init__(self, engine: Engine, handoffs: Handoffs, settings: WorkerSettings) -> None:
+    def __init__(self, engine: Engine, consensus: Consensus, settings: WorkerSettings) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._transfers = TransferQueue(handoffs, engine.scheduler.cache)
-        self._quarantine = handoffs.quarantine
+        self._transfers = TransferQueue(consensus, engine.scheduler.cache)
+        self._consensus = consensus
         limit = settings.max_local_prefill_tokens
         self._max_local = _LOCAL_PREFILL_TOKENS[engine.info.device] if limit is None else limit
         self._requests: dict[Call, Request] = {}
         self._calls: dict[Request, Call] = {}
+        self._unanswered: list[Request] = []
 
     def __len__(self) -> int:
         return len(self._calls)
@@ -34,13 +35,20 @@ class DecodeRole:
     def submit(self, call: Call) -> None:
         request = decode_request(call.job, self._engine)
         handoff = self._transfers.handoff_of(call.job)
-        if handoff and self._missing_tokens(request) > self._max_local:
+        missing, residency = self._scheduler.missing_tokens(request), self._scheduler.residency
+        fits = not missing or residency.can_prefill(request, at_once=bool(handoff))
+        if handoff and (missing > self._max_local or not fits):
             self._transfers.open(request, handoff)
+        elif not fits:
+            raise NeedsPrefillError(
+                f"{request.prefill_length + 1} prompt tokens are more than its HiSparse device "
+                "pool (--max-total-tokens) can prefill, so they need a prefill worker"
+            )
         else:
             self._scheduler.add(request)
         self._requests[call], self._calls[request] = request, call
-        budget = len(request.output_ids) + request.num_tokens_left
-        call.report(Update(awaits_handoff=request.remote_prefill, budget=budget))
+        self._unanswered.append(request)
+        self._accept_jobs()
 
     def cancel(self, call: Call) -> None:
         if request := self._requests.pop(call, None):
@@ -49,19 +57,35 @@ class DecodeRole:
             self._scheduler.remove(request)
 
     def step(self) -> bool:
+        self._accept_jobs()
         self._poll_transfers()
-        self._scheduler.cache.end_quarantine(self._quarantine.pop_safe_pages())
+        self._scheduler.cache.end_quarantine(self._consensus.pop_safe_pages())
         started = self._scheduler.start_waiting()
         for request in started:
             if request.phase is Phase.RECEIVING:
                 self._transfers.ask_for_missing_pages(request)
-        batch = self._engine.run_batch(self._reclaim_pages)
-        self._deliver(batch)
-        return bool(started or batch)
+        completed = self._engine.run_batch(self._reclaim_pages)
+        self._deliver(completed or [])
+        handed_back, self._scheduler.handed_back = self._scheduler.handed_back, []
+        for request, why in handed_back:
+            self._return_to_router(request, HandedBackError(why))
+        return bool(started or handed_back) or completed is not None
 
-    def _missing_tokens(self, request: Request) -> int:
-        prefix = request.tokens[: request.prefill_length]
-        return len(prefix) - self._scheduler.cache.cached_length(prefix, request.cache_salt)
+    def _accept_jobs(self) -> None:
+        """The router calls prefill when it hears of this."""
+        unanswered, self._unanswered = self._unanswered, []
+        for request in (request for request in unanswered if request in self._calls):
+            awaits, budget = (
+                request.remote_prefill,
+                len(request.output_ids) + request.num_tokens_left,
+            )
+            if awaits and not self._transfers.can_be_invited(request):
+                self._unanswered.append(request)
+            else:
+                update = Update(
+                    awaits_handoff=awaits, budget=budget, replays_outputs=request.is_lossy
+                )
+                self._calls[request].report(update)
 
     def _poll_transfers(self) -> None:
         for request, status in self._transfers.poll():
@@ -71,18 +95,18 @@ class DecodeRole:
                 self._transfers.release(request)
                 self._scheduler.admit(request)
             else:
-                self._return_to_router(request)
+                self._return_to_router(request, self._transfers.failure(request))
 
     def _reclaim_pages(self) -> bool:
-        if self._quarantine.expects_pages_soon():
+        if self._consensus.quarantine.expects_pages_soon():
             return True
         if request := self._transfers.abort_newest_unstarted():
-            self._return_to_router(request)
+            self._return_to_router(request, self._transfers.failure(request))
         return request is not None
 
-    def _return_to_router(self, request: Request) -> None:
+    def _return_to_router(self, request: Request, error: KvrelayError) -> None:
         call = self._calls[request]
-        call.report(self._transfers.failure(request))
+        call.report(error)
         self.cancel(call)
 
     def _deliver(self, batch: Batch) -> None:

@@ -8,29 +8,32 @@ from kvrelay.cache.layout import pages_for
 from kvrelay.common.errors import KVTransferError
 from kvrelay.engine.request import Phase, Request
 from kvrelay.proto.worker_pb2 import Handoff, Job
-from kvrelay.transfer.handoffs import Handoffs
-from kvrelay.transfer.receiver import CommonKVReceiver
+from kvrelay.transfer.consensus import Consensus, GroupRoom
 from kvrelay.transfer.room import KVPoll
 
 
 class TransferQueue:
-    def __init__(self, handoffs: Handoffs, cache: BasePrefixCache) -> None:
-        self._handoffs = handoffs
+    def __init__(self, consensus: Consensus, cache: BasePrefixCache) -> None:
+        self._consensus = consensus
         self._cache = cache
         self._fake_rooms = count(1)
-        self._receivers: dict[Request, CommonKVReceiver] = {}  # Oldest first.
+        self._receivers: dict[Request, GroupRoom] = {}  # Oldest first.
         self._uninvited: set[Request] = set()
 
     def handoff_of(self, job: Job) -> Handoff | None:
-        if self._handoffs.is_fake:
-            return Handoff(room=next(self._fake_rooms), peer=self._handoffs.me)
+        if self._consensus.is_fake:
+            return Handoff(room=next(self._fake_rooms), peer=self._consensus.me)
         return job.handoff if job.HasField("handoff") else None
 
     def open(self, request: Request, handoff: Handoff) -> None:
-        receiver = self._handoffs.open_receiver(handoff.room, handoff.peer, request.id)
+        receiver = self._consensus.open_receiver(handoff.room, handoff.peer, request.id)
         self._receivers[request] = receiver
         self._uninvited.add(request)
         request.remote_prefill = True
+
+    def can_be_invited(self, request: Request) -> bool:
+        """A rank that has yet to open the room would answer that it is gone."""
+        return self._receivers[request].is_on_every_rank()
 
     def close(self, request: Request) -> None:
         """Call this before the request's pages are freed or decoded."""
@@ -38,7 +41,8 @@ class TransferQueue:
         if receiver := self._receivers.pop(request, None):
             receiver.clear()
             if receiver.may_be_written():
-                self._handoffs.quarantine.hold(receiver, self._cache.quarantine(request.table))
+                pages = self._cache.quarantine(request.table)
+                self._consensus.quarantine.hold(receiver.id, request.id, pages)
 
     def poll(self) -> Iterator[tuple[Request, KVPoll]]:
         """The requests that have just been invited, have succeeded or have failed."""
@@ -61,18 +65,24 @@ class TransferQueue:
         """Closes a room that succeeded."""
         receiver = self._receivers[request]
         if num_tokens := request.prefill_length - request.num_computed:
-            self._handoffs.count_received(receiver, num_tokens)
+            self._consensus.received_tokens[receiver.backend] += num_tokens
             # Prefill computed all that its own cache lacked, whatever ours had.
-            request.num_cached_tokens = min(receiver.cached_tokens, request.num_prompt_tokens)
+            request.num_cached_tokens = min(
+                receiver.verdict.cached_tokens, request.num_prompt_tokens
+            )
         self.close(request)
 
     def failure(self, request: Request) -> KVTransferError:
-        return self._handoffs.count_failure(self._receivers[request])
+        return self._consensus.count_failure(self._receivers[request])
 
     def abort_newest_unstarted(self) -> Request | None:
         """Gives up a reservation for which nothing has been sent yet."""
         for request, receiver in reversed(self._receivers.items()):
-            if request.phase is Phase.RECEIVING and receiver.room.is_open and not receiver.started:
-                receiver.abort("decode needs the pages for its streams", cancelled=True)
+            if (
+                request.phase is Phase.RECEIVING
+                and receiver.is_open
+                and not receiver.verdict.started
+            ):
+                receiver.revoke("decode needs the pages for its streams")
                 return request
         return None

@@ -9,6 +9,20 @@ from kvrelay.drills import transfer_drills as transfers
 from kvrelay.drills import worker_drills as workers
 from kvrelay.drills.scene import Json, Scene
 
+ANY_ROLE = "any"
+
+
+@dataclass(frozen=True)
+class Feature:
+    """Something that only some workers have."""
+
+    flag: str
+    is_on: Callable[[Json], object]
+
+
+STAGES = Feature("--pp-size 2 or more", lambda worker: (worker["pp_size"] or 1) > 1)
+HISPARSE = Feature("--enable-hisparse", lambda worker: worker["hisparse"])
+
 
 @dataclass(frozen=True)
 class Drill:
@@ -18,21 +32,29 @@ class Drill:
     lethal: bool = False  # It takes its worker out of service.
     needs_own_cluster: bool = False
     needs_handoff: bool = False
+    feature: Feature | None = None
 
     @property
     def name(self) -> str:
         return self.script.__name__.replace("_", "-")
 
+    def suits(self, worker: Json) -> bool:
+        has_role = self.role in (None, ANY_ROLE, worker["role"])
+        return has_role and (not self.feature or bool(self.feature.is_on(worker)))
+
     def victims(self, cluster: dict[str, Json], targets: Collection[str], force: bool) -> list[str]:
         """Raises if it cannot, or must not, run on these workers."""
         ready = [worker for worker in cluster.values() if worker["state"] == "ready"]
         roles = [worker["role"] for worker in ready]
-        fit = [
-            w for w in ready if self.role in (None, w["role"]) and w["id"] in (targets or cluster)
-        ]
+        fit = [w for w in ready if self.suits(w) and w["id"] in (targets or cluster)]
         if not fit:
             among = " among the targets" if targets else ""
-            raise ConfigError(f"there is no {self.role or 'such'} worker ready{among}")
+            kind = (
+                f"worker with {self.feature.flag}"
+                if self.feature
+                else f"{self.role or 'such'} worker"
+            )
+            raise ConfigError(f"there is no {kind} ready{among}")
         if self.needs_handoff and "prefill" not in roles:
             raise ConfigError("there is no prefill worker ready")
         if not (victims := [worker for worker in fit if worker["fault_injection"]]):
@@ -76,6 +98,19 @@ DRILLS = {
         ),
         Drill(workers.rolling_restart, None, "drain and restart each worker in turn", lethal=True),
         Drill(workers.lose_node, None, "kill -9 a Ray node and all on it", needs_own_cluster=True),
+        Drill(
+            workers.kill_stage,
+            ANY_ROLE,
+            "kill -9 the last pipeline stage",
+            lethal=True,
+            feature=STAGES,
+        ),
+        Drill(
+            workers.hisparse_pressure,
+            "decode",
+            "take away its host pool, then its device pool",
+            feature=HISPARSE,
+        ),
     )
 }
 

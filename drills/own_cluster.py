@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvrelay.cluster.nodes import SpareNode, two_nodes
+from kvrelay.cluster.nodes import SpareNode
 from kvrelay.common.errors import ConfigError
 
 _START_TIMEOUT_S = 1800
@@ -82,11 +82,13 @@ class OwnCluster:
 
 
 @contextlib.contextmanager
-def own_cluster(model_arguments: list[str], flags: list[str], logs: Path) -> Iterator[OwnCluster]:
-    """Enter it on the main thread."""
-    with two_nodes() as (address, spare):
-        arguments = ["serve", *model_arguments, *flags, "--enable-fault-injection"]
-        server = Server("kvrelay.cli.main", arguments, logs / "cluster.log", RAY_ADDRESS=address)
-        with contextlib.closing(server):
-            server.wait_until_ready()
-            yield OwnCluster(server.url, spare, model_arguments, logs)
+def own_cluster(
+    ray: tuple[str, SpareNode], model_arguments: list[str], flags: list[str], log: Path
+) -> Iterator[OwnCluster]:
+    """`ray` is what `two_nodes` yields."""
+    arguments = ["serve", *model_arguments, *flags, "--enable-fault-injection"]
+    with contextlib.closing(
+        Server("kvrelay.cli.main", arguments, log, RAY_ADDRESS=ray[0])
+    ) as server:
+        server.wait_until_ready()
+        yield OwnCluster(server.url, ray[1], model_arguments, log.parent)

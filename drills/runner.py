@@ -18,8 +18,8 @@ STALL_S = 0.5
 _WATCH_INTERVAL_S = 0.2
 _EXACT = "tokens, text and usage, with those of the same requests before any fault"
 _INEXACT = (
-    "only the number of tokens and the usage: with these kernels and this dtype, a token "
-    "depends on the batch that made it"
+    "only the number of tokens and the usage: with these kernels, shapes and dtype, a token "
+    "depends on the batch or the worker that made it"
 )
 
 
@@ -46,8 +46,10 @@ class Runner:
         tuned = all(
             worker["kernels"] in ("avx512bf16", "avx512", "avx2", "portable") for worker in up
         )
-        alike = len({worker["kernels"] for worker in up}) == 1
-        if not (alike and tuned) and {worker["dtype"] for worker in up} != {"float32"}:
+        alike = len({(worker["kernels"], worker["tp_size"]) for worker in up}) == 1
+        precise = {worker["dtype"] for worker in up} == {"float32"}
+        selections = {_lossy_top_k(worker) for worker in up if worker["role"] == "decode"}
+        if len(selections) > 1 or not (precise or (alike and tuned)):
             self.compared = _INEXACT
         self._references = [scene.traffic.new(kind) for kind in range(NUM_KINDS)]
         await asyncio.gather(*map(scene.traffic.send, self._references))
@@ -97,7 +99,7 @@ class Runner:
         partners = [
             name
             for name, worker in workers.items()
-            if worker["state"] == "ready" and worker["role"] != drill.role
+            if worker["state"] == "ready" and worker["role"] != workers[victims[0]]["role"]
         ]
         partners.sort(key=lambda name: name not in self._targets)
         scene.traffic.preferred = [*victims, *partners[:1]]
@@ -125,6 +127,11 @@ class Runner:
         if self.compared == _EXACT and exchange.text != reference.text:
             return "its tokens are right, but its text is not"
         return None
+
+
+def _lossy_top_k(worker: Json) -> int | None:
+    sparse = worker["hisparse"]
+    return sparse["top_k"] if sparse and sparse["selector"] == "quest" else None
 
 
 async def _watch(scene: Scene) -> None:
@@ -163,6 +170,7 @@ def _in_use(scene: Scene) -> dict[str, int]:
         if worker["state"] == "ready":
             figures |= {key: worker[key] for key in ("running", "waiting", "rooms")}
             figures |= {f"{key} pages": worker["pages"][key] for key in ("held", "quarantined")}
+            figures["held device pages"] = (worker["hisparse"] or {}).get("held_device_pages", 0)
         counts |= {f"{name} {key}": n for key, n in figures.items()}
     return {key: n for key, n in counts.items() if n}
 

@@ -134,10 +134,10 @@ class Scene:
         await self.expect("requests failed over", lambda: self.failovers > before)
 
     async def overlap(self, worker: str, exchange: Exchange, via: Endpoint | None = None) -> int:
-        """The tokens of a request's prompt that the router credits to a worker's device."""
+        """The tokens of a request's prompt that the router credits to a worker."""
         body = {"prompt": prompt_of(exchange.kind), "cache_salt": exchange.salt}
         rows = (await (via or self.endpoint).call("POST", "/explain", body))["workers"]
-        return int(next(row for row in rows if row["id"] == worker)["overlap_tokens"]["device"])
+        return sum(next(row for row in rows if row["id"] == worker)["overlap_tokens"].values())
 
     async def holdings(self) -> dict[str, int]:
         """What the drill's own requests hold, where that is not nothing."""

@@ -29,12 +29,11 @@ class Plan:
     def drills(self, workers: dict[str, Json]) -> list[Drill]:
         if unknown := [name for name in self.targets if name not in workers]:
             raise ConfigError(f"--target {unknown[0]} is not one of {', '.join(workers)}")
-        roles = {None, *(workers[name]["role"] for name in self.targets or workers)}
         split = any(worker["role"] == "prefill" for worker in workers.values())
         return self.named or [
             drill
             for drill in DRILLS.values()
-            if drill.role in roles
+            if any(drill.suits(workers[name]) for name in self.targets or workers)
             and (split or not drill.needs_handoff)
             and not (self.live and drill.needs_own_cluster)
             and not (self.soak_s and (drill.role is None or drill.needs_own_cluster))

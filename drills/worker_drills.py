@@ -33,8 +33,8 @@ async def expect_return(scene: Scene, armed: Armed) -> None:
         scene.note("it is not a Ray actor, and nothing else has restarted it", worker=armed.worker)
 
 
-async def _kill(scene: Scene, worker: str, point: str, skip: int) -> None:
-    armed = await strike(scene, worker, point, "kill", skip=skip)
+async def _kill(scene: Scene, worker: str, point: str, skip: int, rank: int = 0) -> None:
+    armed = await strike(scene, worker, point, "kill", skip=skip, rank=rank)
     await scene.traffic.finish(scene.timeout_s)  # The restart needs the cores more.
     await expect_return(scene, armed)
 
@@ -49,6 +49,15 @@ async def kill_during_transfer(scene: Scene, victims: list[str]) -> None:
 
 async def kill_decode(scene: Scene, victims: list[str]) -> None:
     await _kill(scene, victims[0], "step", skip=OUTPUT_TOKENS // 2)
+
+
+async def kill_stage(scene: Scene, victims: list[str]) -> None:
+    before = scene.workers[victims[0]]
+    skip = OUTPUT_TOKENS // 2 if before["role"] == "decode" else 1
+    await _kill(scene, victims[0], "step", skip, rank=len(before["pids"]) - 1)
+    if (now := scene.workers[victims[0]])["state"] == "ready":
+        old = set(now["pids"][1:]) & set(before["pids"])
+        scene.check("all its ranks are new", not old, f"{old} are not")
 
 
 async def hang_decode(scene: Scene, victims: list[str]) -> None:
@@ -143,12 +152,33 @@ async def memory_pressure(scene: Scene, victims: list[str]) -> None:
     armed = await scene.arm(worker, "loop", "hoard", spare_pages=spare, delay_s=scene.lifetime_s)
     await scene.expect_firing(armed)
     scene.traffic.start()
-    await scene.expect(
-        "streams were retracted",
-        lambda: (
-            scene.workers[worker]["totals"]["retractions"] > armed.before["totals"]["retractions"]
-        ),
-    )
+    if armed.before["hisparse"]:
+        await _expect_growth(scene, armed, "handed_back", "streams went back to the router")
+    else:
+        await _expect_growth(scene, armed, "retractions", "streams were retracted")
+
+
+async def hisparse_pressure(scene: Scene, victims: list[str]) -> None:
+    [worker], traffic = victims, scene.traffic
+    await memory_pressure(scene, victims)
+    await scene.clear(worker)
+    await traffic.finish(scene.timeout_s)
+    step_s = min(0.1, scene.router["hang_timeout_s"] / 10)
+    await scene.arm(worker, "step", "delay", times=_EVERY_STEP, delay_s=step_s)
+    traffic.start()
+    await scene.eventually(lambda: any(e.tokens and not e.end_s for e in traffic.exchanges))
+    armed = await scene.arm(worker, "loop", "squeeze", delay_s=scene.lifetime_s)
+    await scene.expect_firing(armed)
+    await _expect_growth(scene, armed, "hisparse_hit_bytes", "streams read their hot buffers")
+    if armed.before["hisparse"]["buffer_tokens"] >= PROMPT_TOKENS + OUTPUT_TOKENS:
+        await _expect_growth(scene, armed, "retractions", "streams lost their hot buffers")
+    else:
+        scene.note("these hot buffers never grow, so no stream can lose one", worker=worker)
+
+
+async def _expect_growth(scene: Scene, armed: Armed, total: str, claim: str) -> None:
+    before = armed.before["totals"][total]
+    await scene.expect(claim, lambda: scene.workers[armed.worker]["totals"][total] > before)
 
 
 async def restart_router(scene: Scene, victims: list[str]) -> None:

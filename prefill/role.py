@@ -9,9 +9,8 @@ from kvrelay.engine.batch import Batch
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.request import Request
 from kvrelay.proto.worker_pb2 import Update
-from kvrelay.transfer.handoffs import Handoffs
+from kvrelay.transfer.consensus import Consensus, GroupRoom
 from kvrelay.transfer.room import KVPoll
-from kvrelay.transfer.sender import CommonKVSender
 from kvrelay.worker.jobs import prefill_request
 from kvrelay.worker.role import Call
 
@@ -22,15 +21,15 @@ _LOOKAHEAD_CHUNKS = 2
 @dataclass
 class Send:
     request: Request
-    sender: CommonKVSender
+    sender: GroupRoom
     scheduled: bool = False  # Only a room with destinations may take pages.
 
 
 class PrefillRole:
-    def __init__(self, engine: Engine, handoffs: Handoffs, settings: WorkerSettings) -> None:
+    def __init__(self, engine: Engine, consensus: Consensus, settings: WorkerSettings) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._handoffs = handoffs
+        self._consensus = consensus
         self._sends: dict[Call, Send] = {}  # Oldest first.
 
     def __len__(self) -> int:
@@ -40,7 +39,7 @@ class PrefillRole:
         request, handoff = prefill_request(call.job, self._engine), call.job.handoff
         if not call.job.HasField("handoff"):
             raise InvalidRequestError("a prefill worker needs a decode worker to hand KV to")
-        sender = self._handoffs.open_sender(
+        sender = self._consensus.open_sender(
             handoff.room, handoff.peer, request.prefill_length, request.id
         )
         self._sends[call] = Send(request, sender)
@@ -56,10 +55,10 @@ class PrefillRole:
         self._invite_next()
         if started := self._scheduler.start_waiting():
             self._send_computed()  # What the cache had need not wait for the first chunk.
-        if batch := self._engine.run_batch():
+        if completed := self._engine.run_batch():
             self._send_computed()
-            self._report_progress(batch)
-        return bool(started or batch)
+            self._report_progress(completed)
+        return bool(started) or completed is not None
 
     def _poll_rooms(self) -> None:
         for call, send in list(self._sends.items()):
@@ -71,7 +70,7 @@ class PrefillRole:
                     call.report(Update(finish_reason="sent"))
                     self.cancel(call)
                 case KVPoll.Failed:
-                    call.report(self._handoffs.count_failure(send.sender))
+                    call.report(self._consensus.count_failure(send.sender))
                     self.cancel(call)
 
     def _invite_next(self) -> None:
@@ -81,7 +80,7 @@ class PrefillRole:
         backlog += sum(request.prefill_length for request in self._scheduler.waiting)
         unanswered: Counter[str] = Counter()
         for send in self._sends.values():
-            decode = send.sender.room.peer.incarnation
+            decode = send.sender.peer.incarnation
             if not send.sender.invited and backlog + unanswered[decode] < lookahead:
                 send.sender.invite()
             if not send.scheduled:
@@ -99,4 +98,3 @@ class PrefillRole:
                 send.sender.send(
                     request.table.pages, request.num_computed, request.num_cached_tokens or 0
                 )
-                send.sender.poll()  # Starts the writes before the next chunk is computed.

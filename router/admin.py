@@ -53,6 +53,7 @@ class NewFault(_Strict):
     skip: Count = 0
     delay_s: float = 0
     spare_pages: Count = 0
+    rank: Count = 0
     request_prefix: str = Field("", max_length=128)
     lifetime_s: float = Field(60, gt=0, le=MAX_LIFETIME_S)
 

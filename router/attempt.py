@@ -61,9 +61,11 @@ async def attempt(job: Job, route: Route) -> AsyncGenerator[Placement | Update]:
         unused = route.picks  # A job that has started gives back its own claim.
         stack.callback(_withdraw, unused)
 
-        def start(pick: Pick, handoff: Handoff | None) -> RunningJob:
+        def start(pick: Pick, handoff: Handoff | None, prompt_only: bool = False) -> RunningJob:
             own = Job(handoff=handoff)
             own.MergeFrom(job)
+            if prompt_only:
+                own.ClearField("output_ids")
             running = pick.worker.run(own, pick.claim)
             unused.remove(pick)
             stack.callback(running.close)
@@ -77,7 +79,9 @@ async def attempt(job: Job, route: Route) -> AsyncGenerator[Placement | Update]:
         token, stream_tokens = _reading(decoding, stack), decode.claim.tokens
         warning = decode.worker.state.warning
         if prefill and accepted.awaits_handoff:
-            prefilling = start(prefill, Handoff(room=room, peer=decode_peer))
+            prefilling = start(
+                prefill, Handoff(room=room, peer=decode_peer), accepted.replays_outputs
+            )
             await _unless_done(token, prefilling)
             yield Placement(decode.worker.id, prefill.worker.id, warning)
             while (

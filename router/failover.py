@@ -6,6 +6,7 @@ from kvrelay.common.errors import (
     InvalidRequestError,
     KvrelayError,
     KVTransferError,
+    NeedsPrefillError,
     OverloadedError,
     UnavailableError,
 )
@@ -74,7 +75,10 @@ class Failover:
         """Raises if there is to be no other attempt."""
         error, on_trial = failure.error, self.is_suspect and self._running_since_s is None
         self._running_since_s = None
-        if isinstance(error, InvalidRequestError | OverloadedError):
+        if isinstance(error, NeedsPrefillError) and not self.may_hand_off:
+            self._failed_handoffs = 0  # It has no other way, so go on trying that.
+            return
+        if isinstance(error, InvalidRequestError | OverloadedError | NeedsPrefillError):
             self.refusals[failure.worker_id] = error
             return
         if self._most_cached_tokens is None:

@@ -13,6 +13,7 @@ from kvrelay.router.routing import Routing
 
 _PAGES = State().pages.DESCRIPTOR.fields
 _TOTALS = State().totals.DESCRIPTOR.fields
+_HISPARSE = State().hisparse.DESCRIPTOR.fields
 _TIERS = dict(zip(Medium, ("device", "host", "disk", "external"), strict=True))
 
 
@@ -20,6 +21,7 @@ def describe(worker: WorkerClient) -> dict[str, Any]:
     """Its entry in `GET /cluster`."""
     state, view, stream = worker.state, worker.view, worker.state.events
     totals = {field.name: getattr(state.totals, field.name) for field in _TOTALS}
+    hisparse = {field.name: getattr(state.hisparse, field.name) for field in _HISPARSE}
     events = {
         "endpoint": f"tcp://{stream.address}",
         "replay_endpoint": f"tcp://{stream.replay_address}",
@@ -33,6 +35,8 @@ def describe(worker: WorkerClient) -> dict[str, Any]:
         "address": worker.address,
         "node": worker.node,
         "pids": list(state.pids),
+        "pp_size": state.pp_size or None,
+        "tp_size": state.tp_size or None,
         "incarnation": state.peer.incarnation or None,
         "version": state.version or None,
         "kernels": state.kernels or None,
@@ -63,6 +67,7 @@ def describe(worker: WorkerClient) -> dict[str, Any]:
             "snapshots": worker.replica.snapshots,
         },
         "pages": {field.name: getattr(state.pages, field.name) for field in _PAGES},
+        "hisparse": hisparse if state.HasField("hisparse") else None,
         "totals": {k: v if isinstance(v, int) else dict(v) for k, v in totals.items()},
     }
 

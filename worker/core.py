@@ -1,6 +1,7 @@
 """A role as other threads may use it: they submit and cancel calls, and read its state."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import asdict
 from functools import partial
@@ -11,13 +12,15 @@ import psutil
 from kvrelay.cache.publisher import Publisher
 from kvrelay.common.errors import HandedBackError, KvrelayError, OverloadedError
 from kvrelay.engine.engine import Engine
+from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.engine.scheduler import Scheduler
-from kvrelay.proto.worker_pb2 import Holdings, Pages, Snapshot, State, Totals
-from kvrelay.transfer.handoffs import Handoffs
+from kvrelay.proto.worker_pb2 import HiSparse, Holdings, Pages, Snapshot, State, Totals
+from kvrelay.transfer.consensus import Consensus
 from kvrelay.transfer.quarantine import Quarantine
 from kvrelay.transfer.room import REPEAT_INTERVAL_S
 from kvrelay.worker.loop import Loop
 from kvrelay.worker.role import Call, Role
+from kvrelay.worker.team import RemoteRank
 
 T = TypeVar("T")
 
@@ -37,20 +40,22 @@ class Core:
         identity: State,
         role: Role,
         engine: Engine,
-        handoffs: Handoffs,
+        consensus: Consensus,
         publisher: Publisher | None,
         loop: Loop,
+        followers: Sequence[RemoteRank],
     ) -> None:
         """`identity` is the part of the state that never changes."""
         self._identity = identity
         self._role = role
         self._engine = engine
         self._cache = engine.scheduler.cache
-        self._handoffs = handoffs
+        self._consensus = consensus
         self._publisher = publisher
         self._loop = loop
+        self.followers = followers
         self._process = psutil.Process()
-        self.faults = handoffs.context.mail.faults
+        self.faults = consensus.context.mail.faults
         self.wake = loop.wake
         self.restart_needed: Future[str] = Future()  # Says why.
         self._after_step: list[Callable[[], object]] = []
@@ -58,11 +63,19 @@ class Core:
 
     def state(self) -> State:
         """As of the last step or command, so it never waits for a long step."""
+        others = [rank.health for rank in self.followers]
+        swaps = [self._engine.swaps(), *(health.swaps for health in others)]
         state = State(
-            faults_fired=self.faults.fired(),
+            faults_fired=sum(
+                (Counter(h.faults_fired) for h in others), Counter(self.faults.fired())
+            ),
             next_event=self.next_event,
-            overdue_s=self._engine.pulse.overdue_s(),
-            rss_bytes=self._process.memory_info().rss,
+            overdue_s=max([self._engine.pulse.overdue_s(), *(r.overdue_s for r in self.followers)]),
+            rss_bytes=self._process.memory_info().rss + sum(health.rss_bytes for health in others),
+            totals=Totals(
+                hisparse_hit_bytes=sum(each.hit_bytes for each in swaps),
+                hisparse_swapped_bytes=sum(each.swapped_bytes for each in swaps),
+            ),
         )
         state.MergeFrom(self._identity)
         state.MergeFrom(self._figures)
@@ -73,7 +86,7 @@ class Core:
         return self._publisher.log.next_sequence if self._publisher else 0
 
     def check_incarnation(self, incarnation: str) -> None:
-        if incarnation not in ("", self._handoffs.me.incarnation):
+        if incarnation not in ("", self._consensus.me.incarnation):
             raise HandedBackError("the worker has restarted")
 
     def submit(self, call: Call) -> None:
@@ -110,14 +123,16 @@ class Core:
         return Snapshot(next_event=sequence, payload=payload)
 
     def holdings(self, request_prefix: str) -> Holdings:
-        scheduler, rooms = self._engine.scheduler, self._handoffs.rooms.values()
+        scheduler, rooms = self._engine.scheduler, self._consensus.rooms.values()
         requests = [*scheduler.started, *scheduler.waiting]
         requests = [request for request in requests if request.id.startswith(request_prefix)]
         return Holdings(
             requests=len(requests),
-            held_pages=sum(len(request.table.pages) for request in requests),
-            quarantined_pages=self._handoffs.quarantine.num_pages_of(request_prefix),
-            rooms=sum(side.room.request_id.startswith(request_prefix) for side in rooms),
+            held_pages=sum(
+                len(r.table.pages) + scheduler.residency.num_pages_of(r) for r in requests
+            ),
+            quarantined_pages=self._consensus.quarantine.num_pages_of(request_prefix),
+            rooms=sum(room.request_id.startswith(request_prefix) for room in rooms),
         )
 
     def ask_for_restart(self, reason: str) -> None:
@@ -129,11 +144,11 @@ class Core:
             self._publish()
         busy = self._role.step()
         self._publish()
-        if reason := starvation(self._engine.scheduler, self._handoffs.quarantine):
+        if reason := starvation(self._engine.scheduler, self._consensus.quarantine):
             self.ask_for_restart(reason)
         if busy:
             return 0
-        return REPEAT_INTERVAL_S if self._handoffs.rooms or self._handoffs.quarantine else None
+        return REPEAT_INTERVAL_S if self._consensus.rooms or self._consensus.quarantine else None
 
     def _command(self, command: Callable[[], None]) -> None:
         if not self._loop.call(command):
@@ -142,7 +157,7 @@ class Core:
     def _submit(self, call: Call) -> None:
         try:
             waiting = self._num_waiting()
-            if waiting >= self._handoffs.context.settings.max_queued_requests:
+            if waiting >= self._consensus.context.settings.max_queued_requests:
                 raise OverloadedError(f"{waiting} requests are waiting (--max-queued-requests)")
             self._role.submit(call)
         except KvrelayError as error:
@@ -160,21 +175,37 @@ class Core:
         return len(self._role) - len(self._engine.scheduler.started)
 
     def _take_figures(self) -> None:
-        scheduler, handoffs = self._engine.scheduler, self._handoffs
+        scheduler, consensus = self._engine.scheduler, self._consensus
         pages = self._cache.counts()
         pages.check()
+        tier = "host" if scheduler.residency.uses_host else "device"
         self._figures = State(
             running=len(scheduler.started),
             waiting=self._num_waiting(),
-            rooms=len(handoffs.rooms),
+            rooms=len(consensus.rooms),
             pages=Pages(**asdict(pages)),
             totals=Totals(
                 prefill_tokens=scheduler.totals.prefill_tokens,
-                received_tokens=handoffs.received_tokens,
-                failed_transfers=handoffs.failed_transfers,
+                received_tokens=consensus.received_tokens,
+                failed_transfers=consensus.failed_transfers,
                 retractions=scheduler.totals.retractions,
-                hit_tokens={"device": scheduler.totals.hit_tokens},
-                quarantined_pages=handoffs.quarantine.total_pages,
+                handed_back=scheduler.totals.handed_back,
+                hit_tokens={tier: scheduler.totals.hit_tokens},
+                quarantined_pages=consensus.quarantine.total_pages,
             ),
-            last_error=handoffs.last_error,
+            last_error=consensus.last_error,
+            hisparse=_describe_hisparse(scheduler),
         )
+
+
+def _describe_hisparse(scheduler: Scheduler) -> HiSparse | None:
+    if not isinstance(coordinator := scheduler.residency, HiSparseCoordinator):
+        return None
+    sparsity, allocator = coordinator.sparsity, coordinator.allocator
+    return HiSparse(
+        selector=sparsity.selector,
+        top_k=sparsity.top_k,
+        buffer_tokens=sparsity.buffer_size,
+        device_pages=allocator.num_pages,
+        held_device_pages=allocator.num_pages - allocator.num_free,
+    )

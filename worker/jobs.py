@@ -29,6 +29,7 @@ def decode_request(job: Job, engine: Engine) -> Request:
     _check_fits(engine, "decode", num_prompt_tokens + max_new_tokens, wanted)
     if max_new_tokens <= len(job.output_ids):
         raise InvalidRequestError("max_tokens leaves no token to generate")
+    request.is_lossy = engine.scheduler.residency.is_lossy
     request.generation = Generation(
         max_new_tokens=max_new_tokens,
         temperature=how.temperature,
@@ -56,10 +57,12 @@ def _request(job: Job, engine: Engine) -> Request:
 
 
 def _limits(engine: Engine) -> dict[str, int]:
-    cache = engine.scheduler.cache
+    cache, residency = engine.scheduler.cache, engine.scheduler.residency
+    pool = "--hisparse-host-tokens" if residency.uses_host else "--max-total-tokens"
     return {
         "--context-length": engine.info.context_length,
-        "--max-total-tokens": cache.counts().total * cache.page_size,
+        pool: cache.counts().total * cache.page_size,
+        "longest context under --max-total-tokens": residency.max_tokens,
     }
 
 

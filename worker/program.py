@@ -1,6 +1,7 @@
 """The command line of a worker that runs without Ray."""
 
 import asyncio
+import contextlib
 import os
 import sys
 
@@ -15,6 +16,7 @@ from kvrelay.common.settings import (
     WorkerPlan,
     WorkerSettings,
 )
+from kvrelay.worker.processes import follow, followers, own_invitation
 from kvrelay.worker.role import RoleFactory
 from kvrelay.worker.worker import Worker
 
@@ -24,21 +26,25 @@ def run_worker(role: str, make_role: RoleFactory) -> None:
     add_model_argument(parser)
     add_flags(parser, ListenSettings, ModelSettings, EngineSettings, WorkerSettings)
     args = parser.parse_args()
+    engine = read_flags(args, EngineSettings)
     plan = WorkerPlan(
         role,
         read_flags(args, ModelSettings),
-        read_flags(args, EngineSettings),
+        engine,
         read_flags(args, WorkerSettings),
         read_flags(args, ListenSettings),
-        # It cannot know, so it leaves room for one worker of the other role.
-        Neighbours(on_host=2),
+        # It cannot know, so it leaves room for one rank of the other role.
+        Neighbours(on_host=engine.num_ranks + 1),
     )
-    worker = Worker(plan, make_role)
-    try:
-        asyncio.run(_serve(worker))
-    except RestartNeededError:
-        # The same command and port, so that its routers find it again.
-        os.execv(sys.executable, [*sys.orig_argv, "--port", str(worker.port)])
+    if invitation := own_invitation():
+        follow(plan, invitation)
+    with followers(plan) as team:
+        worker = Worker(plan, make_role, team)
+        with contextlib.suppress(RestartNeededError):
+            asyncio.run(_serve(worker))
+            return
+    # The same command and port, so that its routers find it again.
+    os.execv(sys.executable, [*sys.orig_argv, "--port", str(worker.port)])
 
 
 async def _serve(worker: Worker) -> None:

@@ -8,7 +8,7 @@ from kvrelay.common.errors import KvrelayError
 from kvrelay.common.settings import WorkerSettings
 from kvrelay.engine.engine import Engine
 from kvrelay.proto.worker_pb2 import Job, Update
-from kvrelay.transfer.handoffs import Handoffs
+from kvrelay.transfer.consensus import Consensus
 
 # After an update with a finish reason, or an error, the job is over.
 Report = Callable[[Update | KvrelayError], None]
@@ -27,7 +27,7 @@ class Role(Protocol):
         """The calls in hand."""
 
     def submit(self, call: Call) -> None:
-        """Reports that the job is accepted, or raises the `KvrelayError` that says why not."""
+        """Accepts the job, and reports that first. Or raises the `KvrelayError` that says why not."""
 
     def cancel(self, call: Call) -> None:
         """Frees all that the call holds. It may be over already."""
@@ -36,4 +36,4 @@ class Role(Protocol):
         """False if nothing can happen until a call, a message or a deadline comes."""
 
 
-RoleFactory = Callable[[Engine, Handoffs, WorkerSettings], Role]
+RoleFactory = Callable[[Engine, Consensus, WorkerSettings], Role]

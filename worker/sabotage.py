@@ -7,16 +7,21 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 
-from kvrelay.cache.base import BasePrefixCache, PageTable
-from kvrelay.common.faults import Fault, Faults
+from kvrelay.common.errors import InvalidRequestError
+from kvrelay.common.faults import MAX_LIFETIME_S, Fault, Faults
 from kvrelay.common.network import listen
 from kvrelay.engine.batch import Batch
+from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.engine.runner import Runner
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.proto.worker_pb2 import FaultRequest
 
 logger = logging.getLogger(__name__)
 
+_FOR_THE_FIRST_RANK = {"events", "hoard", "squeeze", "restart"}
 # A stopped process cannot wake itself. This one does, when the time is up or anybody connects.
 # Its input closes once the worker runs again, or has died.
 _WAKER = """
@@ -28,49 +33,32 @@ while not select.select([0], [], [], 0.05)[0]:
 """
 
 
-class Sabotage:
-    """Stands in for the runner on a worker that was started with --enable-fault-injection."""
+def arm(faults: Faults, request: FaultRequest) -> None:
+    if request.rank and {request.point, request.action} & _FOR_THE_FIRST_RANK:
+        raise InvalidRequestError(f"only rank 0 can {request.action} at {request.point}")
+    faults.arm(
+        request.point,
+        Fault(request.action, request.delay_s, request.spare_pages),
+        request.times,
+        skip=request.skip,
+        request_prefix=request.request_prefix,
+        lifetime_s=request.lifetime_s or MAX_LIFETIME_S,
+    )
 
-    def __init__(
-        self,
-        faults: Faults,
-        runner: Runner,
-        cache: BasePrefixCache,
-        host: str,
-        restart: Callable[[str], object],
-    ) -> None:
+
+class Sabotage:
+    """On each rank of a worker that was started with --enable-fault-injection."""
+
+    def __init__(self, faults: Faults, host: str) -> None:
         self._faults = faults
-        self._runner = runner
-        self._cache = cache
         self._alarm = listen(host)
         self._alarm.setblocking(False)
         self.alarm_port: int = self._alarm.getsockname()[1]
-        self._hoard: PageTable | None = None
-        self._hoard_until_s = 0.0
-        faults.handlers = {
-            "kill": self._kill,
-            "pause": self._pause,
-            "restart": lambda _: restart("an injected fault"),
-        }
+        faults.handlers |= {"kill": self._kill, "pause": self._pause}
 
-    def forward(self, batch: Batch) -> list[int]:
-        if fault := self._faults.fire("step", (entry.request.id for entry in batch)):
+    def before_step(self, request_ids: Iterable[str]) -> None:
+        if fault := self._faults.fire("step", request_ids):
             self._faults.sleep(fault.delay_s)
-        return self._runner.forward(batch)
-
-    def between_steps(self) -> bool:
-        """True while it has to be called again."""
-        fault = self._faults.fire("loop")
-        over = time.monotonic() > self._hoard_until_s or not self._faults.is_armed("loop")
-        if self._hoard and (fault or over):
-            self._cache.release(self._hoard)
-            self._hoard = None
-        if fault:
-            self._hoard = self._cache.acquire([], None)
-            self._hoard_until_s = time.monotonic() + fault.delay_s
-            pages = self._cache.counts()
-            self._cache.grow(self._hoard, pages.free + pages.cached - fault.spare_pages)
-        return self._hoard is not None
 
     def _kill(self, fault: Fault) -> None:
         logger.warning("an injected fault kills this worker")
@@ -89,3 +77,51 @@ class Sabotage:
         ):
             os.kill(os.getpid(), signal.SIGSTOP)
             time.sleep(0.05)  # From another thread than the main one, the stop is not instant.
+
+
+class SabotagedRunner:
+    def __init__(self, runner: Runner, sabotage: Sabotage) -> None:
+        self._runner = runner
+        self._sabotage = sabotage
+
+    def launch(self, batch: Batch) -> None:
+        self._sabotage.before_step(entry.request.id for entry in batch)
+        self._runner.launch(batch)
+
+    def collect(self) -> list[int] | None:
+        return self._runner.collect()
+
+
+class Hoarder:
+    """Fires the faults between the first rank's steps, and keeps the pages that they take."""
+
+    def __init__(self, faults: Faults, scheduler: Scheduler) -> None:
+        self._faults = faults
+        self._cache = scheduler.cache
+        self._residency = scheduler.residency
+        self._give_back: Callable[[], None] | None = None
+        self._until_s = 0.0
+
+    def between_steps(self) -> bool:
+        """True while it has to be called again."""
+        fault = self._faults.fire("loop")
+        over = time.monotonic() > self._until_s or not self._faults.is_armed("loop")
+        if self._give_back and (fault or over):
+            self._give_back()
+            self._give_back = None
+        if fault:
+            self._until_s = time.monotonic() + fault.delay_s
+            take = self._hoard if fault.action == "hoard" else self._squeeze
+            self._give_back = take(fault.spare_pages)
+        return self._give_back is not None
+
+    def _hoard(self, spare_pages: int) -> Callable[[], None]:
+        table, pages = self._cache.acquire([], None), self._cache.counts()
+        self._cache.grow(table, pages.free + pages.cached - spare_pages)
+        return partial(self._cache.release, table)
+
+    def _squeeze(self, spare_pages: int) -> Callable[[], None] | None:
+        if not isinstance(self._residency, HiSparseCoordinator):
+            return None
+        allocator = self._residency.allocator
+        return partial(allocator.free, allocator.allocate(allocator.num_free - spare_pages))

@@ -7,14 +7,16 @@ from typing import Any, TypeVar
 
 import grpc
 
-from kvrelay.common.errors import KvrelayError
-from kvrelay.common.faults import MAX_LIFETIME_S, Fault
+from kvrelay.common.errors import InvalidRequestError, KvrelayError
+from kvrelay.common.faults import Faults
 from kvrelay.common.rpc import status_of
 from kvrelay.proto import worker_pb2 as pb
 from kvrelay.proto.worker_pb2_grpc import WorkerServicer
 from kvrelay.worker.calls import OpenCalls
 from kvrelay.worker.core import Core
+from kvrelay.worker.link import Arm
 from kvrelay.worker.role import Call
+from kvrelay.worker.sabotage import arm
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
@@ -88,14 +90,13 @@ class Service(WorkerServicer):
 
     async def ArmFault(self, request: pb.FaultRequest, context: Context) -> pb.FaultReply:
         async with _explaining(context):
-            self._core.faults.arm(
-                request.point,
-                Fault(request.action, request.delay_s, request.spare_pages),
-                request.times,
-                skip=request.skip,
-                request_prefix=request.request_prefix,
-                lifetime_s=request.lifetime_s or MAX_LIFETIME_S,
-            )
+            if request.rank > len(followers := self._core.followers):
+                raise InvalidRequestError(f"the worker's last rank is {len(followers)}")
+            # For a follower, this only checks it.
+            arm(Faults(self._core.faults.enabled) if request.rank else self._core.faults, request)
+        if request.rank:
+            message = Arm(request.SerializeToString())
+            await asyncio.to_thread(followers[request.rank - 1].link.send, message)
         # Later, so that this reply leaves before a fault kills or pauses an idle worker.
         asyncio.get_running_loop().call_later(0.05, self._core.wake)
         return pb.FaultReply()
@@ -103,6 +104,8 @@ class Service(WorkerServicer):
     async def ClearFaults(self, request: pb.ClearRequest, context: Context) -> pb.FaultReply:
         self._core.faults.clear()
         self._core.wake()
+        for rank in self._core.followers:
+            await asyncio.to_thread(rank.link.send, Arm(None))
         return pb.FaultReply()
 
     async def _on_loop(self, task: Callable[[], T]) -> T:

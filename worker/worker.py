@@ -1,38 +1,34 @@
-"""A whole worker. A Ray actor and a role binary both wrap this."""
+"""A whole worker, from its first rank. A Ray actor and a role binary both wrap this."""
 
 import asyncio
 import contextlib
 import dataclasses
 import logging
 import os
-import socket
 from importlib.metadata import version
 from typing import Any
 
 import grpc
 
 from kvrelay.cache.publisher import Publisher
-from kvrelay.common.errors import ConfigError, RestartNeededError
+from kvrelay.common.errors import ConfigError, RankLostError, RestartNeededError
 from kvrelay.common.events_config import EventsConfig
-from kvrelay.common.machine import rdma_devices
-from kvrelay.common.model_config import open_model
-from kvrelay.common.network import WILDCARDS, is_loopback, join_address, listen
+from kvrelay.common.network import WILDCARDS, join_address, listen
 from kvrelay.common.rpc import SERVER_OPTIONS
 from kvrelay.common.settings import WorkerPlan
-from kvrelay.engine.loading import choose_device, load_engine
+from kvrelay.engine.loading import build_engine
 from kvrelay.proto.worker_pb2 import EventStream, State
 from kvrelay.proto.worker_pb2_grpc import add_WorkerServicer_to_server
 from kvrelay.transfer import fake
-from kvrelay.transfer.backend import BackendContext
-from kvrelay.transfer.backends import plan_backends
+from kvrelay.transfer.consensus import Consensus
 from kvrelay.transfer.room import REPEAT_INTERVAL_S
-from kvrelay.transfer.station import Station
 from kvrelay.worker.calls import OpenCalls
 from kvrelay.worker.core import Core
-from kvrelay.worker.loop import Loop
+from kvrelay.worker.rank import Rank
 from kvrelay.worker.role import RoleFactory
-from kvrelay.worker.sabotage import Sabotage
+from kvrelay.worker.sabotage import Hoarder, Sabotage, SabotagedRunner
 from kvrelay.worker.service import Service
+from kvrelay.worker.team import Team
 
 logger = logging.getLogger(__name__)
 
@@ -43,60 +39,38 @@ _LAST_WORDS_S = 2  # After the drain, for handing back the jobs that are left.
 class Worker:
     """Building it loads the model. Then, on one event loop: `start`, `wait`, `stop`."""
 
-    def __init__(self, plan: WorkerPlan, make_role: RoleFactory) -> None:
+    def __init__(self, plan: WorkerPlan, make_role: RoleFactory, team: Team) -> None:
         self._listen = plan.listen
-        with listen(plan.listen.host, plan.listen.port) as probe:  # Fail before the slow part.
-            host = self._host = probe.getsockname()[0]
-        self._advertised = plan.worker.advertise_host or (
-            socket.gethostname() if host in WILDCARDS else host
-        )
-        on_gpu = choose_device(plan.engine.device).type == "cuda"
-        backends = plan_backends(
-            plan.worker.transfer_backend,
-            on_gpu=on_gpu,
-            on_loopback=is_loopback(host),
-            has_rdma=bool(plan.worker.disaggregation_ib_device or rdma_devices()),
-        )
-        events = plan.worker.kv_events_config or EventsConfig()
-        engine = load_engine(
-            open_model(plan.model),
-            plan.engine,
-            plan.neighbours,
-            prefill_only=plan.role == "prefill",
-            shared_pool=backends.needs_shared_pool(plan.role),
-            record_events=events.publisher == "zmq",
-        )
-        self._loop = loop = Loop(engine.pulse)
-        self._station = Station(
-            backends,
-            BackendContext(
-                plan.role, engine.memory, host, self._advertised, plan.worker, loop.wake
-            ),
-            (engine.info.model, engine.info.weights_revision, engine.info.dtype),
-            loop.call,
-        )
-        handoffs = self._station.handoffs
-        faults, cache = handoffs.context.mail.faults, engine.scheduler.cache
-        self._publisher = Publisher(events, host, faults) if cache.recorder.enabled else None
-        self._sabotage = None
-        if faults.enabled:
-            self._sabotage = Sabotage(
-                faults, engine.runner, cache, host, lambda why: self._core.ask_for_restart(why)
-            )
-            engine = dataclasses.replace(engine, runner=self._sabotage)
+        self._team = team
+        listen(plan.listen.host, plan.listen.port).close()  # Fail before the slow part.
+        team.gather()
+        rank = Rank(plan, 0, team.board)
+        self._host, self._advertised = rank.host, rank.advertised_host
+        self._loop, self._station, team.wake = rank.loop, rank.station, rank.loop.wake
+        events, faults = plan.worker.kv_events_config or EventsConfig(), rank.faults
+        published = events.publisher == "zmq"
+        engine = build_engine(rank.source, plan.engine, rank.loaded, team, record_events=published)
+        consensus = Consensus(rank.desk, team.peers())
+        self._publisher = Publisher(events, rank.host, faults) if published else None
+        self._hoarder = Hoarder(faults, engine.scheduler)
+        if sabotage := Sabotage(faults, rank.host) if faults.enabled else None:
+            faults.handlers["restart"] = lambda _: self._core.ask_for_restart("an injected fault")
+            engine = dataclasses.replace(engine, runner=SabotagedRunner(engine.runner, sabotage))
         identity = State(
             role=plan.role,
             version=version("kvrelay"),
-            pids=[os.getpid()],
-            peer=handoffs.me,
+            pids=[os.getpid(), *(follower.pid for follower in team.ranks)],
+            pp_size=plan.engine.pp_size,
+            tp_size=plan.engine.tp_size,
+            peer=consensus.me,
             kernels=engine.info.kernels,
             device=engine.info.device,
-            warning=fake.WARNING if handoffs.is_fake else "",
+            warning=fake.WARNING if consensus.is_fake else "",
             events=self._describe_events(events.format),
-            alarm_port=self._sabotage.alarm_port if self._sabotage else 0,
+            alarm_port=sabotage.alarm_port if sabotage else 0,
         )
-        role = make_role(engine, handoffs, plan.worker)
-        self._core = Core(identity, role, engine, handoffs, self._publisher, loop)
+        role = make_role(engine, consensus, plan.worker)
+        self._core = Core(identity, role, engine, consensus, self._publisher, rank.loop, team.ranks)
         self._calls = OpenCalls()
 
     async def start(self) -> str:
@@ -115,10 +89,16 @@ class Worker:
         return address
 
     async def wait(self) -> None:
-        """Returns after `stop`. Raises if the loop crashed, or after draining for a restart."""
+        """Returns after `stop`. Raises if the loop crashed, or if it needs a restart."""
         ended: asyncio.Future[Any] = asyncio.wrap_future(self._loop.ended)
         needed = asyncio.wrap_future(self._core.restart_needed)
-        await asyncio.wait([ended, needed], return_when=asyncio.FIRST_COMPLETED)
+        lost = asyncio.wrap_future(self._team.lost)
+        await asyncio.wait([ended, needed, lost], return_when=asyncio.FIRST_COMPLETED)
+        error = lost.result() if lost.done() else ended.done() and ended.exception()
+        if isinstance(error, RankLostError):
+            logger.warning("restarting all ranks: %s", error)
+            await self._server.stop(0)  # Nothing in hand can finish, so let it fail over now.
+            raise error
         if needed.done():
             logger.warning("draining, to restart: %s", needed.result())
             await self.stop()
@@ -136,6 +116,7 @@ class Worker:
         self._loop.stop()
         ended = asyncio.wrap_future(self._loop.ended)
         await asyncio.wait([ended], timeout=_LAST_STEP_TIMEOUT_S)
+        self._team.close()
         if ended.done():  # Until then the sockets are the loop's.
             ended.exception()  # `wait` reports it.
             self._station.close()
@@ -143,7 +124,7 @@ class Worker:
                 self._publisher.close()
 
     def _step(self) -> float | None:
-        must_return = self._sabotage and self._sabotage.between_steps()
+        must_return = self._hoarder.between_steps()
         sleep_s = self._core.step()
         return REPEAT_INTERVAL_S if sleep_s is None and must_return else sleep_s
 

@@ -53,7 +53,7 @@ def test_an_unstarted_reservation_is_revoked_before_a_stream_is_retracted(world)
     assert decode.held == 16
     world.run_until(lambda: stream.ended, decode)
     assert isinstance(reserved.error, KVTransferError)
-    assert (decode.scheduler.totals.retractions, decode.handoffs.failed_transfers) == (0, 0)
+    assert (decode.scheduler.totals.retractions, decode.consensus.failed_transfers) == (0, 0)
     world.run_until_clean()
 
 
@@ -64,7 +64,7 @@ def test_a_failed_transfer_is_counted_and_leaves_nothing_in_the_cache(world):
     next(iter(prefill.handoffs.rooms.values())).abort("a broken wire")
     world.run_until_clean()
     assert (str(client.error), client.tokens) == ("a broken wire", [])
-    assert decode.handoffs.failed_transfers == 1
+    assert decode.consensus.failed_transfers == 1
     assert decode.scheduler.cache.counts().cached == 0
 
 
@@ -108,5 +108,5 @@ def test_random_traffic_on_small_pools_ends_right_and_clean(backend, seed):
         world.run_until_clean()
         for client, tokens in wanted.items():
             assert client.tokens == tokens or client.error.cancelled
-        assert all(decode.handoffs.received_tokens[backend] for decode in decodes)
-        assert not any(side.handoffs.failed_transfers for side in world.sides)
+        assert all(decode.consensus.received_tokens[backend] for decode in decodes)
+        assert not any(side.consensus.failed_transfers for side in world.sides)

@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay.common.faults import Fault
-from kvrelay.transfer.quarantine import DRAIN_WAIT_S
+from kvrelay.transfer.pursuits import DRAIN_WAIT_S
 from kvrelay.transfer.windows import FileMapper
 from kvrelay.worker.core import starvation
 from tests.support.pair import ONE_SIDED, Client, Side, World
@@ -91,7 +91,7 @@ def test_if_the_fence_breaks_a_slow_ack_is_awaited_and_a_lost_one_asked_for(worl
     abort_during_a_write(world, prefill, decode)
     world.now_s += 2 * DRAIN_WAIT_S
     world.step(decode)
-    assert (decode.quarantined, starvation(decode.scheduler, decode.handoffs.quarantine)) == (
+    assert (decode.quarantined, starvation(decode.scheduler, decode.consensus.quarantine)) == (
         3,
         None,
     )

@@ -32,7 +32,7 @@ def test_only_the_pages_that_decode_lacks_are_sent(world):
     world.run_until_clean()
     assert client.tokens == toy_output(range(5 * PAGE + 1), 2)
     assert sum(count_pages(chunk.pages) for chunk in world.sent("chunk")) == 2
-    assert decode.handoffs.received_tokens == {"tcp": 2 * PAGE}
+    assert decode.consensus.received_tokens == {"tcp": 2 * PAGE}
     assert client.reports[-1].cached_tokens == 0, "prefill had to compute all of it"
 
 

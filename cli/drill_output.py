@@ -1,0 +1,93 @@
+"""What `kvrelay drill` prints and writes."""
+
+import json
+import sys
+from pathlib import Path
+
+from kvrelay.cli.tables import print_table
+from kvrelay.common.errors import ConfigError, KvrelayError
+from kvrelay.common.files import write_whole
+from kvrelay.drills.catalog import DRILLS
+from kvrelay.drills.scene import Json
+from kvrelay.drills.session import Plan
+
+
+def print_list(*, as_json: bool) -> None:
+    rows = [
+        {
+            "name": d.name,
+            "strikes": d.role or "all",
+            "live": not d.needs_own_cluster,
+            "does": d.does,
+        }
+        for d in DRILLS.values()
+    ]
+    if as_json:
+        print(json.dumps({"drills": rows}, indent=2))
+    else:
+        cells = [[r["name"], r["strikes"], "yes" if r["live"] else "no", r["does"]] for r in rows]
+        print_table(["drill", "strikes", "with --url", "does"], cells)
+
+
+def print_plans(plans: list[tuple[Plan, dict[str, Json]]], *, as_json: bool) -> None:
+    steps: list[Json] = []
+    for plan, workers, drill in ((p, w, drill) for p, w in plans for drill in p.drills(w)):
+        steps.append({"name": drill.name, "victims": [], "does": drill.does, "refused": None})
+        try:
+            steps[-1]["victims"] = plan.victims(drill, workers)
+        except ConfigError as error:
+            steps[-1]["refused"] = str(error)
+    if as_json:
+        print(json.dumps({"plan": steps}, indent=2))
+        return
+    rows = [
+        [
+            s["name"],
+            ", ".join(s["victims"]),
+            f"REFUSED: {s['refused']}" if s["refused"] else s["does"],
+        ]
+        for s in steps
+    ]
+    print_table(["drill", "would strike", "and"], rows)
+
+
+def print_report(report: Json, folder: Path, *, as_json: bool) -> None:
+    from kvrelay.drills.timeline import render  # Only this needs jinja2.
+
+    text = json.dumps(report, indent=2)
+    if as_json:
+        print(text)
+    else:
+        _print_results(report)
+    write_whole(folder / "report.json", f"{text}\n".encode())
+    write_whole(folder / "timeline.html", render(report).encode())
+    print(f"wrote report.json and timeline.html in {folder}", file=sys.stderr)
+    if report["interrupted"]:
+        print("interrupted: the faults were undone", file=sys.stderr)
+        sys.exit(130)
+    if not report["passed"]:
+        failed = [drill["name"] for drill in report["drills"] if not drill["passed"]]
+        raise KvrelayError(f"{', '.join(failed)} failed" if failed else "memory grew in the soak")
+
+
+def _print_results(report: Json) -> None:
+    rows = [
+        [
+            drill["name"],
+            "passed" if drill["passed"] else "FAILED",
+            "yes" if drill["fired"] else "NO",
+            len(drill["requests"]),
+            sum(request["outcome"] == "lost" for request in drill["requests"]),
+            f"{drill['longest_stall_s']:.2f} s",
+            f"{drill['duration_s']:.1f} s",
+        ]
+        for drill in report["drills"]
+    ]
+    print_table(["drill", "result", "fired", "requests", "lost", "longest stall", "took"], rows)
+    for drill in report["drills"]:
+        for check in (check for check in drill["checks"] if not check["passed"]):
+            print(f"{drill['name']}: not true that {check['name']}. {check['detail']}".rstrip())
+    for role, peak in (report["memory"] or {}).get("peak_rss", {}).items():
+        earlier, last = (peak[key] >> 20 for key in ("earlier_bytes", "last_third_bytes"))
+        print(f"peak RSS of {role}: {earlier} MiB, and {last} MiB in the last third")
+    print(f"Compared: {report['compared']}.")

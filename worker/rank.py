@@ -1,0 +1,52 @@
+"""What every rank of a worker has: its share of the model, a loop, and its side of transfers."""
+
+import socket
+
+from kvrelay.common.machine import rdma_devices
+from kvrelay.common.model_config import open_model
+from kvrelay.common.network import WILDCARDS, is_loopback, listen
+from kvrelay.common.settings import WorkerPlan
+from kvrelay.engine.loading import choose_device, load_rank
+from kvrelay.engine.mesh import Board, DistributedMesh, Mesh
+from kvrelay.transfer.backend import BackendContext
+from kvrelay.transfer.backends import plan_backends
+from kvrelay.transfer.desk import Desk
+from kvrelay.transfer.station import Station
+from kvrelay.worker.loop import Loop
+
+
+def hosts_of(plan: WorkerPlan) -> tuple[str, str]:
+    """The address to listen on, and the one to tell others."""
+    with listen(plan.listen.host) as probe:
+        host = probe.getsockname()[0]
+    return host, plan.worker.advertise_host or (socket.gethostname() if host in WILDCARDS else host)
+
+
+class Rank:
+    def __init__(self, plan: WorkerPlan, number: int, board: Board) -> None:
+        """All ranks build theirs together."""
+        self.host, self.advertised_host = host, advertised = hosts_of(plan)
+        device = choose_device(plan.engine.device)
+        backends = plan_backends(
+            plan.worker.transfer_backend,
+            on_gpu=device.type == "cuda",
+            on_loopback=is_loopback(host),
+            has_rdma=bool(plan.worker.disaggregation_ib_device or rdma_devices()),
+        )
+        self.source, mesh = open_model(plan.model), Mesh()
+        if plan.engine.num_ranks > 1:
+            reachable = advertised if host in WILDCARDS else host
+            mesh = DistributedMesh(number, plan.engine, board, reachable, device)
+        self.loaded = loaded = load_rank(
+            self.source,
+            plan.engine,
+            plan.neighbours,
+            mesh,
+            prefill_only=plan.role == "prefill",
+            shared_pool=backends.needs_shared_pool(plan.role),
+        )
+        self.loop = loop = Loop(loaded.stage.pulse)
+        context = BackendContext(plan.role, loaded.pool, host, advertised, plan.worker, loop.wake)
+        self.station = Station(backends, context, loaded.info.identity, loop.call)
+        self.desk = Desk(self.station.handoffs)
+        self.faults = self.station.handoffs.context.mail.faults
