@@ -27,7 +27,7 @@ class Role(Protocol):
         """The calls in hand."""
 
     def submit(self, call: Call) -> None:
-        """Accepts the job, and reports that first. Or raises the `KvrelayError` that says why not."""
+        """Its first report accepts the job. Or it raises the `KvrelayError` that says why not."""
 
     def cancel(self, call: Call) -> None:
         """Frees all that the call holds. It may be over already."""
