@@ -1,6 +1,7 @@
 """What the scheduler asks about device memory beyond the cache's pages."""
 
 import sys
+from collections.abc import Iterable
 
 from kvrelay.engine.batch import Kind
 from kvrelay.engine.request import Request
@@ -14,8 +15,12 @@ class Residency:
     is_lossy = False
     max_tokens = sys.maxsize  # Of one request.
 
-    def can_prefill(self, request: Request, *, at_once: bool) -> bool:
-        """Whether its prompt fits on the device: now, or else once that is empty."""
+    def can_prefill(self, request: Request) -> bool:
+        """Whether its prompt fits on the device when that is empty."""
+        return True
+
+    def can_start_at_once(self, requests: Iterable[Request]) -> bool:
+        """Whether the device has room now for all of these, and for their prefills."""
         return True
 
     def reserve(self, request: Request, *, prefills_here: bool) -> bool:

@@ -181,7 +181,7 @@ class Scheduler:
     def _can_get_its_kv(self, request: Request) -> bool:
         return (
             request.remote_prefill
-            or self.residency.can_prefill(request, at_once=False)
+            or self.residency.can_prefill(request)
             or not self.missing_tokens(request)
         )
 

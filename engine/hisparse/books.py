@@ -17,11 +17,18 @@ def hot_of(span: Span) -> HotBuffer:
 
 class Books:
     def __init__(
-        self, device: KVPool, host: KVPool, num_rows: int, num_slots: int, unit_items: int
+        self,
+        device: KVPool,
+        host: KVPool,
+        num_rows: int,
+        num_slots: int,
+        unit_items: int,
+        stride: int,
     ) -> None:
         self._pools = host.tensor.view(-1), device.tensor.view(-1)
         self._group = group = device.group
         self._unit_items = unit_items
+        self._stride = stride
         # Each row is emptied before its first use, so host memory is touched only as needed.
         shape = group.num_layers, num_rows * group.num_kv_heads, num_slots
         self._resident, self._used = (
@@ -57,6 +64,7 @@ class Books:
             *self._pools,
             layer_items=self._group.block_items,
             unit_items=self._unit_items,
+            stride=self._stride,
             sources=sources.contiguous(),
             slots=slots[:, :width].contiguous(),
             num_slots=columns[0],

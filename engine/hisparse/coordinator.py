@@ -1,6 +1,7 @@
 """Who has which pages of a HiSparse worker's device pool. It touches no tensor."""
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
 
@@ -29,9 +30,15 @@ class HiSparseCoordinator(Residency):
         self._free_rows = list(reversed(range(max_running)))
         self._serials = count(1)
 
-    def can_prefill(self, request: Request, *, at_once: bool) -> bool:
-        room = self._spare_pages() if at_once else self.allocator.num_pages
-        return self._staging_pages(request) <= room
+    def can_prefill(self, request: Request) -> bool:
+        return self._staging_pages(request) <= self.allocator.num_pages
+
+    def can_start_at_once(self, requests: Iterable[Request]) -> bool:
+        needs = (
+            max(0 if r.remote_prefill else self._staging_pages(r), self._pages_with_headroom(r))
+            for r in requests
+        )
+        return sum(needs) <= self._spare_pages()
 
     def reserve(self, request: Request, *, prefills_here: bool) -> bool:
         staging = self._staging_pages(request) if prefills_here else 0

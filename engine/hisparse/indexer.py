@@ -28,7 +28,7 @@ class Indexer:
         self.pool = device.pool
         self._host = host
         num_slots = min(sparsity.buffer_size, len(self.pool.tensor) * sparsity.slots_per_page)
-        self.books = Books(self.pool, host.pool, num_rows, num_slots, latent.key_width)
+        self.books = Books(self.pool, host.pool, num_rows, num_slots, latent.key_width, 1)
 
     def summarize(self, span: Span, start: int, stop: int) -> None:
         size, per_page = self.sparsity.page_size, self.sparsity.summaries_per_page

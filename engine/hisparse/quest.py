@@ -8,7 +8,6 @@ from dataclasses import replace
 from itertools import accumulate
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay.common.sparsity import Sparsity
@@ -27,8 +26,11 @@ class Quest:
         self.device = device
         self._host = host
         num_slots = min(sparsity.buffer_size // sparsity.page_size, len(device.pool.tensor))
+        group = device.pool.group
+        # An offset is then a page's number, in the pool that is taken to have one head.
+        page_items = group.num_layers * group.block_items
         self.books = Books(
-            device.pool, host.pool, num_rows, num_slots, device.pool.group.block_items
+            device.pool, host.pool, num_rows, num_slots, group.block_items, page_items
         )
 
     def summarize(self, span: Span, start: int, stop: int) -> None:
@@ -60,7 +62,6 @@ class _QuestAttention:
     def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
         dim, kv_heads = self._group.head_dim, self._group.num_kv_heads
         queries = qkv[:, : self._num_heads * dim].view(len(qkv), kv_heads, -1)
-        queries = F.pad(queries, (0, 2 * dim))  # The kernels expect room for a key and a value.
         if len(self._rounds) == 1:
             return self._rounds[0].attend(layer, queries)
         out = qkv.new_empty(len(qkv), self._num_heads * dim)
@@ -76,7 +77,6 @@ class _Round:
         sparsity, pool, device = quest.sparsity, quest.device.pool, on_host.pool.device
         group, size, heads = pool.group, sparsity.page_size, pool.group.num_kv_heads
         self._kernels = quest.kernels.sparse
-        self._page_items = group.num_layers * group.block_items
         starts = accumulate((span.num_rows for span in step), initial=0)
         self.rows = [at + turn for at, s in zip(starts, step, strict=False) if turn < s.num_rows]
         spans = [span for span in step if turn < span.num_rows]
@@ -106,8 +106,8 @@ class _Round:
         self._counts = by_head(counts).long()
         self._hot = quest.books.open(
             spans,
-            sources=tables([span.pages for span in spans]).long() * self._page_items,
-            slots=tables([hot_of(span).slots for span in spans]).long() * self._page_items,
+            sources=tables([span.pages for span in spans]).long(),
+            slots=tables([hot_of(span).slots for span in spans]).long(),
             num_slots=[len(hot_of(span).slots) for span in spans],
             unfinished=[count - 1 for count in counts],
         )
@@ -116,10 +116,18 @@ class _Round:
         self._selected = self._bounds.page_tables.new_zeros(len(self._scores), top)
         selection = replace(self._bounds, lengths=by_head(lengths), page_tables=self._selected)
         self._attention = quest.kernels.attention(selection)
+        # The kernels expect a key and a value after the queries.
+        width = self._bounds.num_heads * group.head_dim
+        shape, dtype = (
+            (len(self._scores), width + 2 * group.head_dim),
+            quest.kernels.activation_dtype,
+        )
+        self._lines = torch.zeros(shape, dtype=dtype, device=device)
+        self._queries = self._lines.view(len(spans), heads, -1)[..., :width]
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
-        lines = queries.flatten(0, 1)
-        self._kernels.score_pages(self._bounds, layer, lines, self._scores)
+        self._queries.copy_(queries)
+        self._kernels.score_pages(self._bounds, layer, self._lines, self._scores)
         wanted = self._kernels.top(self._scores, self._counts, self._top)
-        self._selected.copy_(self._kernels.swap_in(self._hot, layer, wanted) // self._page_items)
-        return self._attention.attend(layer, lines, 0).view(len(queries), -1)
+        self._selected.copy_(self._kernels.swap_in(self._hot, layer, wanted))
+        return self._attention.attend(layer, self._lines, 0).view(len(queries), -1)

@@ -46,13 +46,14 @@ class Linear(Protocol):
 class HotSlots:
     """One step's hot buffers. A *line* is one KV head of a request; a *unit* is a page or a token.
 
-    Integers are int64. Offsets count a pool's items, in its first layer.
+    Integers are int64. Offsets count `stride` of a pool's items, in its first layer.
     """
 
     host: Tensor  # Both pools, flat.
     device: Tensor
     layer_items: int  # From one layer to the next.
     unit_items: int
+    stride: int
     sources: Tensor  # [lines][units]: where each unit is in the host pool.
     slots: Tensor  # [lines][slots]: where each slot is in the device pool.
     num_slots: Tensor  # [lines]

@@ -99,7 +99,8 @@ class TorchKernels:
         self._attention = attention
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> TorchLinear:
-        return TorchLinear(weight, bias, self.activation_dtype)
+        """A float32 weight in a 16-bit model is one whose results must stay exact."""
+        return TorchLinear(weight, bias, torch.promote_types(weight.dtype, self.activation_dtype))
 
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         dtype = self.activation_dtype

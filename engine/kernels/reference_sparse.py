@@ -32,7 +32,7 @@ class TorchSparse:
         queries = rotate(queries, bounds.cos, bounds.sin) / math.sqrt(dim)
         blocks = torch.unflatten(bounds.pool[bounds.page_tables, 0, layer].float(), -1, (dim, -1))
         low, high = blocks.permute(2, 0, 3, 1, 4).flatten(3)  # Each [rows][dim][pages].
-        return queries.clamp(min=0) @ high + queries.clamp(max=0) @ low
+        return queries.clamp(min=0).bmm(high) + queries.clamp(max=0).bmm(low)
 
     def score_tokens(
         self,
@@ -79,13 +79,14 @@ class TorchSparse:
         offsets = hot.slots.gather(1, slots.clamp(max=width - 1)).where(is_wanted, -1)
         sources = hot.sources.gather(1, wanted.clamp(min=0)).where(missed, -1)
         first = layer * hot.layer_items
-        self.copy_units(hot.host[first:], hot.device[first:], sources, offsets, hot.unit_items)
+        ends = sources * hot.stride, offsets * hot.stride
+        self.copy_units(hot.host[first:], hot.device[first:], *ends, hot.unit_items)
         return offsets
 
     def copy_units(
         self, host: Tensor, device: Tensor, sources: Tensor, destinations: Tensor, width: int
     ) -> None:
-        """But for those whose source is -1."""
+        """But for those whose source is negative."""
         at = destinations[sources >= 0][:, None] + torch.arange(width, device=device.device)
         device[at] = _gather(host, sources[sources >= 0], width)
 

@@ -5,6 +5,7 @@ never expanded.
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -46,7 +47,9 @@ class LatentProjections:
             parts.read(f"indexer.k_norm.{name}", latent.index_head_dim, exact=True).clone()
             for name in ("weight", "bias")
         ]
-        self._index_norm = lambda x: F.layer_norm(x, bias.shape, weight, bias, _INNER_NORM_EPS)
+        self._index_norm = partial(
+            F.layer_norm, normalized_shape=bias.shape, weight=weight, bias=bias, eps=_INNER_NORM_EPS
+        )
         size, rows = of_heads(latent.qk_nope_head_dim + latent.v_head_dim)
         expansion = parts.read("kv_b_proj.weight", size, latent.kv_lora_rank, rows=rows)
         expansion = expansion.view(len(heads), -1, latent.kv_lora_rank)

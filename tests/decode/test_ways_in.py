@@ -99,3 +99,12 @@ def test_streams_take_turns_even_when_later_stages_answer_at_once(world):
     clients = [RetryingClient(None, decode, [token], 20) for token in range(3)]
     run_until(world, [decode], clients, lambda: clients[0].ended)
     assert min(len(client.tokens) for client in clients) >= 19
+
+
+def test_a_burst_of_long_cached_prompts_does_not_queue_for_the_device(world):
+    decode, _ = serve(world, [range(101)], 1, hot_pages=45, pages=200, max_local=9)
+    teams = [prefill := ToyTeam(world, "prefill"), decode]
+    clients = [RetryingClient(prefill, decode, [*range(101), n], 30) for n in range(3)]
+    run_until(world, teams, clients, lambda: any(client.ended for client in clients))
+    assert all(client.tokens for client in clients)
+    assert decode.scheduler.totals.prefill_tokens == 1

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kvrelay.common.errors import ConfigError
+from kvrelay.engine.kernels.reference import TorchKernels
 from kvrelay.engine.step import Span
 from tests.support.engines import generate, logits_of, make_engine
 from tests.support.models import NEAR_TIE, random_tokens
@@ -130,3 +131,8 @@ def test_a_rank_never_decodes_without_a_hot_buffer(tiny):
 def test_what_cannot_work_is_refused_by_name(tiny, family, changes, settings, message):
     with pytest.raises(ConfigError, match=message):
         sparse_engine(tiny(family, **changes), **settings)
+
+
+def test_a_float32_gate_stays_float32_among_bfloat16_activations():
+    x, gate = torch.randn(3, 64).bfloat16(), torch.randn(5, 64)
+    assert torch.equal(TorchKernels(torch.bfloat16).linear(gate, None)(x), x.float() @ gate.T)

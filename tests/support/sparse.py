@@ -66,7 +66,7 @@ def swap_in_evicts_the_least_recently_used(kernels, dtype, device, tolerance):
         return torch.tensor(values, device=device)
 
     state = [longs([[[value] * 9] * 3] * 2) for value in (-1, 0)]
-    places = (torch.randperm(2 * units) * width).view(2, units).to(device)
+    places = torch.randperm(2 * units).view(2, units).to(device)
     models, expected, counts = (
         [[(0, s, -1) for s in range(n)] for n in sizes],
         [0, 0],
@@ -87,14 +87,14 @@ def swap_in_evicts_the_least_recently_used(kernels, dtype, device, tolerance):
                 model[slot] = (clock, slot, unit) if kept else (0, slot, -1)
                 expected[unit not in held] += kept
         hot = HotSlots(
-            *(host.view(-1), pool.view(-1), host[0].numel(), width),
+            *(host.view(-1), pool.view(-1), host[0].numel(), width, width),
             *(places, places.flip(0)[:, :7].contiguous(), longs(sizes), longs(unfinished)),
             *(longs(books), *state, clock, counts),
         )
         asked = longs([own + [-1] * (4 - len(own)) for own in wanted])
         offsets, real = kernels.swap_in(hot, 1, asked), asked >= 0
         sources = places.gather(1, asked.clamp(min=0))
-        assert torch.equal(pool[1, offsets[real] // width], host[1, sources[real] // width])
+        assert torch.equal(pool[1, offsets[real]], host[1, sources[real]])
         assert (offsets[~real] == -1).all()
         for model, book in zip(models, books, strict=True):
             assert state[0][1, book, : len(model)].tolist() == [unit for _, _, unit in model]

@@ -34,7 +34,7 @@ class PagedBatch(ctypes.Structure):
 class Slots(ctypes.Structure):
     _fields_ = _fields(
         "host device sources slots num_slots unfinished books resident used counts",
-        "lines max_units max_slots book_width item_bytes unit_items clock",
+        "lines max_units max_slots book_width stride_bytes unit_bytes clock",
     )
 
 

@@ -11,7 +11,7 @@ struct Slots {  // Mirrored in library.py, and explained by `HotSlots`. All of i
   char* device;
   const int64_t *sources, *slots, *num_slots, *unfinished, *books;
   int64_t *resident, *used, *counts;
-  int64_t lines, max_units, max_slots, book_width, item_bytes, unit_items, clock;
+  int64_t lines, max_units, max_slots, book_width, stride_bytes, unit_bytes, clock;
 };
 
 namespace {
@@ -131,13 +131,12 @@ std::pair<int64_t, int64_t> swap_line(const Slots& hot, int64_t line, const int6
   std::partial_sort(oldest.begin(), oldest.begin() + missed.size(), oldest.end(),
                     [&](int64_t a, int64_t b) { return used[a] != used[b] ? used[a] < used[b] : a < b; });
 
-  int64_t bytes = hot.unit_items * hot.item_bytes;
   for (size_t n = 0; n < missed.size(); ++n) {
     int64_t unit = wanted[missed[n]], slot = oldest[n];
     bool kept = unit != hot.unfinished[line];
     resident[slot] = kept ? unit : -1, used[slot] = kept ? hot.clock : 0, misses += kept;
     out[missed[n]] = slots[slot];
-    std::memcpy(hot.device + slots[slot] * hot.item_bytes, hot.host + sources[unit] * hot.item_bytes, bytes);
+    std::memcpy(hot.device + slots[slot] * hot.stride_bytes, hot.host + sources[unit] * hot.stride_bytes, hot.unit_bytes);
   }
   return {hits, misses};
 }

@@ -57,7 +57,7 @@ class CpuSparse:
             *map(_longs, (hot.sources, hot.slots, hot.num_slots, hot.unfinished, hot.books)),
             *map(_longs, (hot.resident[layer], hot.used[layer], hot.counts)),
             *(*hot.sources.shape, hot.slots.shape[1], hot.resident.shape[2]),
-            *(item_bytes, hot.unit_items, hot.clock),
+            *(hot.stride * item_bytes, hot.unit_items * item_bytes, hot.clock),
         )
         pointers = ctypes.byref(slots), _longs(wanted), out.data_ptr()
         self._library.kv_swap_in(self._threads, *pointers, wanted.shape[1])
