@@ -7,6 +7,7 @@ import zmq
 
 from kvrelay.cache.base import BasePrefixCache
 from kvrelay.cache.event_log import EventLog
+from kvrelay.common.curve import protect
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.events_config import EventsConfig
 from kvrelay.common.faults import Faults
@@ -19,11 +20,14 @@ _MAX_REQUEST_BYTES = 4096
 class Publisher:
     """For the cache's thread. A thread of its own answers replays, even during a long step."""
 
-    def __init__(self, config: EventsConfig, host: str, faults: Faults) -> None:
+    def __init__(
+        self, config: EventsConfig, host: str, faults: Faults, secret: str | None = None
+    ) -> None:
         """`host` serves for an endpoint that `config` leaves out."""
         self.log = EventLog(config.buffer_steps, config.format)
         self._topic = config.topic.encode()
         self._faults = faults
+        self._secret = secret
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.MAXMSGSIZE, _MAX_REQUEST_BYTES)
@@ -57,6 +61,7 @@ class Publisher:
         socket: zmq.Socket[bytes] = self._context.socket(kind)
         socket.setsockopt(zmq.IPV6, ":" in at[0])
         socket.setsockopt(zmq.SNDHWM, max_queued)
+        protect(socket, self._secret, is_server=True)
         try:
             socket.bind(f"tcp://{join_address(*at)}")
         except zmq.ZMQError as error:

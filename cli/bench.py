@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
 
 async def _apply(args: argparse.Namespace, load: LoadSettings) -> list[Trace]:
     requests = read_trace(args.trace)[: args.num_requests] if args.trace else None
-    async with aclosing(Endpoint(args.url)) as endpoint:
+    async with aclosing(Endpoint(args.url, api_key=args.api_key)) as endpoint:
         model = args.model or await endpoint.model_name()
         if requests:
             return await replay(endpoint, model, requests, load, read_flags(args, ReplaySettings))
@@ -81,6 +81,6 @@ async def _apply(args: argparse.Namespace, load: LoadSettings) -> list[Trace]:
 
 
 async def _calibrate(args: argparse.Namespace) -> Costs:
-    async with aclosing(Endpoint(args.url)) as endpoint:
+    async with aclosing(Endpoint(args.url, api_key=args.api_key)) as endpoint:
         model = args.model or await endpoint.model_name()
         return await calibrate(endpoint, model, args.input_tokens or 1024)

@@ -27,12 +27,12 @@ def run(args: argparse.Namespace) -> None:
 
     def ask(text: str) -> None:
         question = {"role": "user", "content": text}
-        answer = asyncio.run(_answer(args.url, {**options, "messages": [*messages, question]}))
+        answer = asyncio.run(_answer(args, {**options, "messages": [*messages, question]}))
         messages.extend([question, {"role": "assistant", "content": answer}])
 
     if args.message is not None:
         return ask(args.message)
-    model = asyncio.run(_model_name(args.url))
+    model = asyncio.run(_model_name(args))
     if at_terminal := sys.stdin.isatty():
         print(f"Talking to {model}. Ctrl-C cuts an answer short; Ctrl-D leaves.")
     while True:
@@ -49,14 +49,14 @@ def run(args: argparse.Namespace) -> None:
             print(f"\n{error}", file=sys.stderr)  # The conversation so far is kept.
 
 
-async def _model_name(url: str) -> str:
-    async with aclosing(Endpoint(url, timeout_s=15)) as endpoint:
+async def _model_name(args: argparse.Namespace) -> str:
+    async with aclosing(Endpoint(args.url, timeout_s=15, api_key=args.api_key)) as endpoint:
         return await endpoint.model_name()
 
 
-async def _answer(url: str, body: dict[str, Any]) -> str:
+async def _answer(args: argparse.Namespace, body: dict[str, Any]) -> str:
     answer = ""
-    async with aclosing(Endpoint(url)) as endpoint:
+    async with aclosing(Endpoint(args.url, api_key=args.api_key)) as endpoint:
         async for chunk in endpoint.stream("/v1/chat/completions", body):
             for choice in chunk["choices"]:
                 text = choice["delta"].get("content") or ""

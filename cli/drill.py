@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
         each.check(workers)
     _prepare(folder)
     if args.url:
-        report = asyncio.run(_run(plan, args.url, args.admin_key, None))
+        report = asyncio.run(_run(plan, args.url, None, args.admin_key, args.api_key))
     else:
         report = _run_on_own_clusters(source, shapes, flags, folder)
     return print_report(report, folder, as_json=args.json)
@@ -112,7 +112,7 @@ def _run_on_own_clusters(
                 *shape.flags,
             ]  # The last counts.
             with own_cluster(ray, model, all_flags, folder / name) as own:
-                reports.append(asyncio.run(_run(shape.plan, own.url, None, own)))
+                reports.append(asyncio.run(_run(shape.plan, own.url, own)))
                 _on_signals(signal.SIG_IGN)  # Until every process has been ended.
             if reports[-1]["interrupted"]:
                 break
@@ -128,8 +128,8 @@ def _on_signals(handler: Any) -> None:
         signal.signal(each, handler)
 
 
-async def _run(plan: Plan, url: str, admin_key: str | None, own: OwnCluster | None) -> Json:
-    async with aclosing(Endpoint(url, plan.timeout_s + 60, admin_key)) as endpoint:
+async def _run(plan: Plan, url: str, own: OwnCluster | None, *keys: str | None) -> Json:
+    async with aclosing(Endpoint(url, plan.timeout_s + 60, *keys)) as endpoint:
         return await run_plan(plan, endpoint, own)
 
 

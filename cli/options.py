@@ -12,6 +12,7 @@ from kvrelay.drills.endpoint import DEFAULT_URL, Endpoint
 
 def add_url(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", default=DEFAULT_URL, help=f"the router (default: {DEFAULT_URL})")
+    _add_key(parser, "api")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -21,11 +22,18 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 def add_admin(parser: argparse.ArgumentParser, *, with_url: bool = True) -> None:
     if with_url:
         add_url(parser)
+    else:
+        _add_key(parser, "api")
+    _add_key(parser, "admin")
+
+
+def _add_key(parser: argparse.ArgumentParser, kind: str) -> None:
+    variable = f"KVRELAY_{kind.upper()}_KEY"
     parser.add_argument(
-        "--admin-key",
-        default=os.environ.get("KVRELAY_ADMIN_KEY"),
+        f"--{kind}-key",
+        default=os.environ.get(variable, "").strip() or None,
         metavar="KEY",
-        help="the router's, if it has one (default: $KVRELAY_ADMIN_KEY)",
+        help=f"the router's, if it has one (default: ${variable})",
     )
 
 
@@ -37,7 +45,9 @@ def call_router(
     timeout_s: float = 150,
 ) -> Any:
     async def call() -> Any:
-        async with aclosing(Endpoint(args.url, timeout_s, args.admin_key)) as endpoint:
+        async with aclosing(
+            Endpoint(args.url, timeout_s, args.admin_key, args.api_key)
+        ) as endpoint:
             return await endpoint.call(method, path, body)
 
     return asyncio.run(call())

@@ -1,10 +1,17 @@
 """Start a whole cluster: the router, and Ray actors for prefill and decode."""
 
 import argparse
-import os
 
-from kvrelay.common.flags import add_flags, flag_type, read_flags
+from kvrelay.common.flags import (
+    add_flags,
+    add_model_argument,
+    flag_type,
+    read_flags,
+    read_router_plan,
+    settle_model_argument,
+)
 from kvrelay.common.settings import (
+    AccessSettings,
     ClusterSettings,
     EngineSettings,
     HttpSettings,
@@ -17,14 +24,7 @@ from kvrelay.common.settings import (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    default = os.environ.get("KVRELAY_MODEL")
-    parser.add_argument(
-        "model",
-        metavar="MODEL",
-        nargs="?" if default else None,
-        default=default,
-        help="a hub name or a folder (default: $KVRELAY_MODEL)",
-    )
+    add_model_argument(parser)
     for role, least in (("prefill", 0), ("decode", 1)):
         parser.add_argument(
             f"--{role}",
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"{role} workers (default: 1)",
         )
         add_flags(parser, EngineSettings, WorkerSettings, role=role)
-    add_flags(parser, HttpSettings, ModelSettings, RouterSettings, ClusterSettings)
+    add_flags(parser, HttpSettings, ModelSettings, RouterSettings, AccessSettings, ClusterSettings)
     add_flags(parser, EngineSettings, WorkerSettings)
     parser.epilog = (
         "Put prefill- or decode- before a flag from --device on to set it for that role alone, "
@@ -44,18 +44,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from kvrelay.cluster.serve import serve  # Slow to import, and no other command needs it.
 
-    model = read_flags(args, ModelSettings)
+    settle_model_argument(args)
+    front = read_router_plan(args)
     if args.prefill is None:
         args.prefill = int(read_flags(args, WorkerSettings, "decode").transfer_backend != "fake")
     counts = {"prefill": args.prefill, "decode": args.decode or 1}
     plans = [
         WorkerPlan(
             role,
-            model,
+            front.model,
             read_flags(args, EngineSettings, role),
             read_flags(args, WorkerSettings, role),
         )
         for role in counts
     ]
-    http, routing = read_flags(args, HttpSettings), read_flags(args, RouterSettings)
-    serve(model, http, routing, plans, counts, read_flags(args, ClusterSettings))
+    serve(front, plans, counts, read_flags(args, ClusterSettings))

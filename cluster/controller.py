@@ -1,6 +1,7 @@
 """Keeps the wanted number of workers running as Ray actors, and tells the router who they are."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from kvrelay.cluster.placement import Placer
@@ -14,8 +15,15 @@ _JOIN_TIMEOUT_S = 30
 
 class Controller:
     def __init__(
-        self, plans: list[WorkerPlan], registry: Registry, placer: Placer, patience_s: float
+        self,
+        plans: list[WorkerPlan],
+        registry: Registry,
+        placer: Placer,
+        patience_s: float,
+        before_end: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
+        """A worker that has left `registry` is ended once `before_end` has returned for its id."""
+        self._before_end = before_end
         self._plans = {plan.role: plan for plan in plans}
         self._registry = registry
         self._placer = placer
@@ -40,7 +48,7 @@ class Controller:
                 keepers.create_task(self._keep(slot, started=True))
             await asyncio.Future()  # With no worker left, `scale` may still add some.
 
-    def scale(self, role: str, count: int) -> None:
+    async def scale(self, role: str, count: int) -> None:
         """Returns at once. Those that are not up leave first, then the newest."""
         if self._keepers is None:
             raise UnavailableError("the cluster is still starting")
@@ -68,6 +76,8 @@ class Controller:
         async with asyncio.TaskGroup() as group:
             keeping = group.create_task(slot.keep_alive(started=started))
             await slot.client.removed.wait()
+            if self._before_end:
+                await self._before_end(slot.client.id)
             keeping.cancel()
         slot.kill()
         await slot.client.disconnect("was removed")  # It may have connected while it was leaving.

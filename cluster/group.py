@@ -19,8 +19,9 @@ _SCHEDULING_TIMEOUT_S = 120
 
 class Group:
     def __init__(self, worker_id: str, bundles: Bundles) -> None:
-        # The ranks divide the cores among themselves, but a bundle has to ask for something.
-        resources = {"GPU": bundles.gpus} if bundles.gpus else {"memory": 1.0}
+        asked = {"CPU": bundles.cpus, "GPU": bundles.gpus}
+        # A bundle has to ask for something.
+        resources = {name: amount for name, amount in asked.items() if amount} or {"memory": 1.0}
         labels = [{"ray.io/node-id": bundles.node}] * bundles.count if bundles.node else None
         options: dict[str, Any] = {"bundle_label_selector": labels}
         self._node = bundles.node
@@ -28,7 +29,7 @@ class Group:
         self._actors: list[Any] = [
             ray.remote(RankActor)
             .options(
-                num_cpus=0,
+                num_cpus=bundles.cpus,
                 num_gpus=bundles.gpus,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank),
             )
@@ -38,7 +39,7 @@ class Group:
 
     async def start(self, plan: WorkerPlan) -> str:
         """Returns the worker's address."""
-        (first, *others), late = self._actors, "Ray has no room for it"
+        (first, *others), late = self._actors, "other jobs hold the CPUs or GPUs that it needs"
         try:
             async with asyncio.timeout(_SCHEDULING_TIMEOUT_S):
                 await self._wait_for_actors()
@@ -85,5 +86,5 @@ async def _results(calls: list[Any]) -> list[Any]:
     return await asyncio.gather(*map(result, calls))
 
 
-def last_line(error: RayError) -> str:
+def last_line(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()[:300]

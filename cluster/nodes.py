@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -38,6 +39,9 @@ class SpareNode:
 @contextlib.contextmanager
 def two_nodes() -> Iterator[tuple[str, SpareNode]]:
     """Yields the address. Enter it on the main thread. It changes our environment, as it must."""
+    # Under `ray job submit` these would tie it to the job's own Ray.
+    for name in [name for name in os.environ if re.match("RAY_(ADDRESS|JOB|AUTH|RAYLET)", name)]:
+        del os.environ[name]
     with private_home() as home:
         # Ray notes the address in its temporary folder, where a user's own may be noted.
         os.environ["RAY_TMPDIR"] = home

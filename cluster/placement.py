@@ -1,88 +1,172 @@
-"""Chooses each worker's Ray node, and fits its plan to that node."""
+"""Chooses each worker's and router's Ray node, and fits its plan to that node."""
 
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
 import ray
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model_config import ModelSource
-from kvrelay.common.settings import LOOPBACK, Neighbours, WorkerPlan
+from kvrelay.common.settings import (
+    LOOPBACK,
+    ClusterSettings,
+    ModelSettings,
+    Neighbours,
+    RouterPlan,
+    WorkerPlan,
+)
+
+_RANKS_THAT_ALWAYS_FIT = 8  # On a node with fewer CPUs, a rank asks for part of one.
 
 
 @dataclass(frozen=True)
 class Node:
     id: str
     ip: str
+    num_cpus: float
     num_gpus: int
+    is_head: bool
+    roles: frozenset[str]  # From its custom resources, as in `kvrelay-decode`.
 
 
 @dataclass(frozen=True)
 class Bundles:
+    """What each rank of a worker asks of Ray."""
+
     count: int
-    gpus: float  # Of each.
+    cpus: float
+    gpus: float
     node: str | None  # None lets Ray pack them onto as few nodes as it can.
 
 
 class Placer:
-    def __init__(self, source: ModelSource, multi_node: bool) -> None:
+    def __init__(self, source: ModelSource, settings: ClusterSettings) -> None:
         self._source = source
-        self._multi_node = multi_node
+        self._settings = settings
         self._placed: dict[str, tuple[WorkerPlan, Node]] = {}  # By worker.
+        self._granted: dict[str, Bundles] = {}
+        self._routers: dict[str, tuple[Node, int]] = {}  # With its number on its host.
         own_id = ray.get_runtime_context().get_node_id()
         self._home = next(node for node in live_nodes() if node.id == own_id)
 
     def place(self, worker_id: str, plan: WorkerPlan, *, avoid: Node | None = None) -> Node:
-        """Its old node if that lives, else the one with the fewest workers of its role."""
-        nodes = [node for node in live_nodes() if self._multi_node or node.ip == self._home.ip]
+        """Of the nodes with room: its old one, or else the one with the fewest of its role."""
+        nodes = self._nodes_for(plan.role)
         if plan.engine.device != "cpu":
             nodes = [node for node in nodes if node.num_gpus] or nodes
-        nodes = [node for node in nodes if node != avoid] or nodes or [self._home]
+        nodes = [node for node in nodes if node.num_cpus] or nodes  # A head is often given none.
         _, old = self._placed.pop(worker_id, (None, None))
+        self._granted.pop(worker_id, None)
         of_role = Counter(node for other, node in self._placed.values() if other.role == plan.role)
         of_all = Counter(node for _, node in self._placed.values())
-        node = min(nodes, key=lambda n: (n != old, of_role[n], of_all[n], n != self._home))
-        self._placed[worker_id] = plan, node
-        return node
+
+        def order(node: Node) -> tuple[int, ...]:
+            likes = node == avoid, node != old, of_role[node], of_all[node], node != self._home
+            return not self._has_room(node, plan), *likes
+
+        self._placed[worker_id] = plan, min(nodes, key=order)
+        return self._placed[worker_id][1]
 
     def forget(self, worker_id: str) -> None:
         self._placed.pop(worker_id, None)
+        self._granted.pop(worker_id, None)
 
     def fit(self, worker_id: str, port: int) -> tuple[WorkerPlan, Bundles]:
-        """The worker's plan, and what each of its ranks asks of Ray. Place its neighbours first."""
+        """Place its neighbours first. Raises if Ray could never start it beside them."""
         plan, node = self._placed[worker_id]
         placed, num_ranks = self._placed.values(), plan.engine.num_ranks
         on_host = sum(p.engine.num_ranks for p, other in placed if other.ip == node.ip)
         on_node = [p.engine.num_ranks for p, n in placed if n == node and p.engine.device != "cpu"]
-        on_gpu, per_gpu = bool(node.num_gpus) and plan.engine.device != "cpu", 1
-        if on_gpu and num_ranks == 1:  # NCCL needs a whole GPU for each rank. The rest are shared.
-            shared = max(node.num_gpus - sum(count for count in on_node if count > 1), 1)
+        on_gpu = plan.engine.device == "cuda" or (plan.engine.device == "auto" and node.num_gpus)
+        per_gpu = 1
+        if node.num_gpus and on_gpu and num_ranks == 1:  # NCCL needs a whole GPU for each rank.
+            shared = max(node.num_gpus - sum(ranks for ranks in on_node if ranks > 1), 1)
             per_gpu = math.ceil(on_node.count(1) / shared)
-        spans_nodes = on_gpu and num_ranks > node.num_gpus
-        if spans_nodes and not self._multi_node:
-            raise ConfigError(
-                f"{worker_id} needs {num_ranks} GPUs (--pp-size and --tp-size), but its node has "
-                f"{node.num_gpus}. With --multi-node its ranks may lie on several."
-            )
+        spans_nodes = self._settings.multi_node and on_gpu and num_ranks > node.num_gpus
         gpus = math.floor(1000 / per_gpu) / 1000 if on_gpu else 0
-        bundles = Bundles(num_ranks, gpus, None if spans_nodes else node.id)
-        folder = self._source.folder
-        if (node.ip == self._home.ip and not spans_nodes) or Path(self._source.name).is_dir():
-            # Ray's processes may have another HOME, and the folder needs no hub.
-            model = replace(plan.model, model=str(folder))
-        else:
-            model = replace(plan.model, revision=folder.name)  # The commit that the router has.
+        bundles = Bundles(num_ranks, self._cpus(plan, node), gpus, None if spans_nodes else node.id)
+        self._grant(worker_id, bundles)
         # With no host, each rank takes its node's address.
-        listen = replace(plan.listen, host="" if self._multi_node else LOOPBACK, port=port)
+        listen = replace(plan.listen, host="" if self._settings.multi_node else LOOPBACK, port=port)
         neighbours = Neighbours(on_host, per_gpu)
-        return replace(plan, model=model, listen=listen, neighbours=neighbours), bundles
+        return replace(
+            plan, model=self._model(plan.model), listen=listen, neighbours=neighbours
+        ), bundles
+
+    def place_router(self, name: str, plan: RouterPlan) -> tuple[Node, RouterPlan]:
+        """Off the head if it can be. Routers on one host take consecutive ports."""
+        old, _ = self._routers.pop(name, (None, 0))
+        others = self._routers.values()
+        node = min(
+            self._nodes_for("router"),
+            key=lambda n: (n.is_head, n != old, sum(other == n for other, _ in others)),
+        )
+        taken = {number for other, number in others if other.ip == node.ip}
+        number = next(number for number in count() if number not in taken)
+        self._routers[name] = node, number
+        return node, replace(
+            plan,
+            model=self._model(plan.model),
+            http=replace(plan.http, port=plan.http.port and plan.http.port + number),
+            router=replace(
+                plan.router, served_model_name=plan.router.served_model_name or self._source.name
+            ),
+        )
+
+    def _nodes_for(self, role: str) -> list[Node]:
+        """Those that are marked for the role, or else those that are marked for none."""
+        nodes = [n for n in live_nodes() if self._settings.multi_node or n.ip == self._home.ip]
+        marked, unmarked = [n for n in nodes if role in n.roles], [n for n in nodes if not n.roles]
+        return marked or unmarked or nodes or [self._home]
+
+    def _cpus(self, plan: WorkerPlan, node: Node) -> float:
+        if self._settings.cpus_per_rank is not None:
+            return self._settings.cpus_per_rank
+        return plan.engine.threads or min(node.num_cpus / _RANKS_THAT_ALWAYS_FIT, 1)
+
+    def _has_room(self, node: Node, plan: WorkerPlan) -> bool:
+        """Without sharing a GPU."""
+        plans = [plan, *(other for other, its in self._placed.values() if its == node)]
+        cpus = sum(self._cpus(each, node) * each.engine.num_ranks for each in plans)
+        gpus = sum(each.engine.num_ranks for each in plans if each.engine.device != "cpu")
+        return cpus <= node.num_cpus and (gpus <= node.num_gpus or not node.num_gpus)
+
+    def _grant(self, worker_id: str, bundles: Bundles) -> None:
+        nodes = [node for node in live_nodes() if bundles.node in (None, node.id)]
+        others = [b for b in self._granted.values() if bundles.node in (None, b.node)]
+        for kind in ("cpus", "gpus"):
+            total = sum(getattr(node, f"num_{kind}") for node in nodes)
+            taken = sum(getattr(other, kind) * other.count for other in others)
+            if nodes and (wanted := getattr(bundles, kind) * bundles.count) > total - taken + 1e-6:
+                hint = "" if self._settings.multi_node else " Other hosts count with --multi-node."
+                raise ConfigError(
+                    f"it needs {wanted:g} {kind[:3].upper()}(s), but "
+                    f"{'the best Ray node' if bundles.node else 'Ray'} has {total:g}, of which "
+                    f"other workers hold {taken:g}. Add nodes, or ask for less.{hint}"
+                )
+        self._granted[worker_id] = bundles
+
+    def _model(self, settings: ModelSettings) -> ModelSettings:
+        folder = self._source.folder
+        if self._settings.multi_node and not Path(self._source.name).expanduser().is_dir():
+            return replace(settings, revision=folder.name)  # The commit that this process has.
+        # Ray's processes may have another HOME, and the folder needs no hub.
+        return replace(settings, model=str(folder))
 
 
 def live_nodes() -> list[Node]:
     return [
-        Node(node["NodeID"], node["NodeManagerAddress"], int(node["Resources"].get("GPU", 0)))
+        Node(
+            node["NodeID"],
+            node["NodeManagerAddress"],
+            (resources := node["Resources"]).get("CPU", 0),
+            int(resources.get("GPU", 0)),
+            "node:__internal_head__" in resources,
+            frozenset(r for r in ("prefill", "decode", "router") if f"kvrelay-{r}" in resources),
+        )
         for node in ray.nodes()  # type: ignore[no-untyped-call]
         if node["Alive"]
     ]

@@ -24,10 +24,14 @@ OBJECT_STORE_BYTES = 80 << 20  # The least that Ray takes. We put nothing there.
 
 
 @contextlib.contextmanager
-def ray_runtime(num_actors: int) -> Iterator[None]:
-    """Enter it on the main thread: Ray's processes die with the thread that started them."""
-    with _joined() if os.environ.get("RAY_ADDRESS", "local") != "local" else _private(num_actors):
-        yield
+def ray_runtime(num_actors: int) -> Iterator[bool]:
+    """Yields whether it is private.
+
+    Enter it on the main thread: Ray's processes die with the thread that started them.
+    """
+    is_private = os.environ.get("RAY_ADDRESS", "local") == "local"
+    with _private(num_actors) if is_private else _joined():
+        yield is_private
 
 
 @contextlib.contextmanager

@@ -1,35 +1,33 @@
-"""A whole cluster on one machine: the router in this process, and a Ray actor for each rank."""
+"""A whole cluster: a Ray actor for each rank, and a router in this process or several as actors."""
 
 import asyncio
+import contextlib
+import secrets
 import signal
 import socket
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import uvloop
 
 from kvrelay.cluster.runtime import ray_runtime
 from kvrelay.common.checkpoint import fetch_weights
+from kvrelay.common.exposure import check_router, check_worker
 from kvrelay.common.model_config import ModelSource, open_model
 from kvrelay.common.network import listen
-from kvrelay.common.program import stop_signals
-from kvrelay.common.settings import (
-    ClusterSettings,
-    HttpSettings,
-    ModelSettings,
-    RouterSettings,
-    WorkerPlan,
-)
+from kvrelay.common.program import on_stop_signals, stop_signals
+from kvrelay.common.settings import ClusterSettings, RouterPlan, WorkerPlan
 from kvrelay.common.sharding import share_of
 from kvrelay.common.sparsity import sparsity_of
+from kvrelay.router.registry import Registry
 from kvrelay.router.router import Router
+
+if TYPE_CHECKING:  # It imports Ray, as do the modules that the functions import.
+    from kvrelay.cluster.placement import Placer
 
 
 def serve(
-    model: ModelSettings,
-    http: HttpSettings,
-    routing: RouterSettings,
-    plans: list[WorkerPlan],
-    counts: dict[str, int],
-    cluster: ClusterSettings,
+    front: RouterPlan, plans: list[WorkerPlan], counts: dict[str, int], cluster: ClusterSettings
 ) -> None:
     """`plans` has one for each role. Until a signal.
 
@@ -37,37 +35,96 @@ def serve(
     """
     for number in stop_signals():  # Until the router takes over.
         signal.signal(number, signal.default_int_handler)
-    with listen(http.host, http.port) as listener:
-        source = open_model(model)
-        for plan in (plan for plan in plans if counts[plan.role]):
-            share_of(source.config, plan.engine, 0)
-            if plan.role == "decode":
-                sparsity_of(source.config, plan.engine)
-        router = Router(source, routing, http.drain_timeout_s)
-        fetch_weights(source.name, source.folder)
-        with ray_runtime(sum(counts[plan.role] * plan.engine.num_ranks for plan in plans)):
-            uvloop.run(_run(router, listener, plans, counts, source, cluster))
+    access = front.access
+    if cluster.multi_node and not (access.cluster_secret or access.allow_insecure):
+        access = replace(access, cluster_secret=secrets.token_hex(32))  # Ray hands it round.
+    front, plans = replace(front, access=access), [replace(plan, access=access) for plan in plans]
+    check_router(front.http.host, front.router, access)
+    with contextlib.ExitStack() as stack:
+        if not cluster.routers:
+            listener = stack.enter_context(listen(front.http.host, front.http.port))
+        source = open_model(front.model)
+        for plan in plans:
+            _check(plan, source)
+        router = Router(source, front)  # With --routers, only its registry is used.
+        if not cluster.multi_node:
+            fetch_weights(source.name, source.folder)
+        num_ranks = sum(counts[plan.role] * plan.engine.num_ranks for plan in plans)
+        if stack.enter_context(ray_runtime(num_ranks + (cluster.routers or 0))):
+            cluster = replace(cluster, cpus_per_rank=0)  # Nothing else runs on a private Ray.
+        from kvrelay.cluster.placement import Placer
+
+        placer = Placer(source, cluster)
+        if cluster.routers:
+            uvloop.run(
+                _run_beside_routers(front, cluster.routers, router.registry, plans, counts, placer)
+            )
+        else:
+            uvloop.run(_run_with_router(router, listener, plans, counts, placer))
 
 
-async def _run(
+def _check(plan: WorkerPlan, source: ModelSource) -> None:
+    check_worker(plan)
+    share_of(source.config, plan.engine, 0)
+    if plan.role == "decode":
+        sparsity_of(source.config, plan.engine)
+
+
+async def _run_with_router(
     router: Router,
     listener: socket.socket,
     plans: list[WorkerPlan],
     counts: dict[str, int],
-    source: ModelSource,
-    cluster: ClusterSettings,
+    placer: "Placer",
 ) -> None:
-    from kvrelay.cluster.controller import Controller  # These two import Ray.
-    from kvrelay.cluster.placement import Placer
+    from kvrelay.cluster.controller import Controller
 
-    placer = Placer(source, cluster.multi_node)
     controller = Controller(plans, router.registry, placer, router.settings.failover_timeout_s)
     router.admin.scale_role = controller.scale
     controlling = asyncio.create_task(controller.run(counts))
     controlling.add_done_callback(lambda _: router.stop())
     try:
-        await router.serve(listener)
+        with on_stop_signals(router.stop):
+            await router.serve(listener)
         if not controlling.cancel():
             controlling.result()
     finally:
         controller.stop()
+
+
+async def _run_beside_routers(
+    front: RouterPlan,
+    num_routers: int,
+    registry: Registry,
+    plans: list[WorkerPlan],
+    counts: dict[str, int],
+    placer: "Placer",
+) -> None:
+    from kvrelay.cluster.controller import Controller
+    from kvrelay.cluster.routers import Routers
+
+    registry.follow_no_events()
+    routers = Routers(num_routers, front, registry, placer)
+    patience_s = front.router.failover_timeout_s
+    controller = Controller(plans, registry, placer, patience_s, routers.wait_until_unused)
+    # In this order, so that the routers know from the start which workers to wait for.
+    jobs = controller.run(counts), registry.watch(), routers.run(controller.scale)
+    tasks = [asyncio.create_task(job) for job in jobs]
+    drains: list[asyncio.Task[None]] = []
+    ended = asyncio.Event()
+
+    def drain() -> None:
+        drains.append(asyncio.create_task(routers.drain()))
+        drains[-1].add_done_callback(lambda _: ended.set())
+
+    for task in tasks:
+        task.add_done_callback(lambda _: ended.set())
+    try:
+        with on_stop_signals(drain):
+            await ended.wait()
+        for task in [task for task in tasks if not task.cancel()]:
+            task.result()
+    finally:
+        routers.stop()
+        controller.stop()
+        await registry.close()

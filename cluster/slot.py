@@ -17,7 +17,7 @@ from kvrelay.router.client import WorkerClient
 logger = logging.getLogger(__name__)
 
 _MAX_BACKOFF_S = 30
-_STABLE_AFTER_S = 30
+STABLE_AFTER_S = 30
 _LEAST_PATIENCE_S = 30
 
 
@@ -61,7 +61,7 @@ class Slot:
                 cause = await self._wait_for_end()
             except ConfigError as error:
                 cause, avoid = str(error), self._node
-            stable = avoid is None and time.monotonic() - began_s > _STABLE_AFTER_S
+            stable = avoid is None and time.monotonic() - began_s > STABLE_AFTER_S
             failures, started = 0 if stable else failures + 1, False
             self.kill()  # If only its loop crashed, its calls would wait for ever.
             self.client.set_status("dead", cause)
@@ -84,7 +84,7 @@ class Slot:
         try:
             while not (await asyncio.wait([ended], timeout=1))[0]:
                 silent_s = time.monotonic() - max(client.status_since_s, connected_s)
-                if not client.is_up and silent_s > self._patience_s:
+                if not (client.is_up or client.leaving) and silent_s > self._patience_s:
                     return f"it has not recovered in {self._patience_s:g} s: {client.last_error}"
             return str(ended.result())
         except RayTaskError as error:

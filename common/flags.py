@@ -2,10 +2,19 @@
 
 import argparse
 import dataclasses
+import os
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
+from kvrelay.common.config_file import add_config, apply_config
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.settings import (
+    AccessSettings,
+    HttpSettings,
+    ModelSettings,
+    RouterPlan,
+    RouterSettings,
+)
 
 T = TypeVar("T")
 
@@ -17,6 +26,9 @@ class Parser(argparse.ArgumentParser):
         super().__init__(**{**options, "allow_abbrev": False})
 
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized"):  # What follows a misspelt flag may be a key.
+            flags = [word.partition("=")[0] for word in message.split() if word.startswith("-")]
+            message = f"unrecognized arguments: {' '.join(flags)}" if flags else message
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
 
@@ -53,18 +65,42 @@ def add_flags(parser: argparse._ActionsContainer, *groups: type, role: str | Non
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument(
+        "model", metavar="MODEL", nargs="?", help="a hub name or a folder (default: $KVRELAY_MODEL)"
+    )
+    add_config(parser)
+
+
+def settle_model_argument(args: argparse.Namespace) -> None:
+    """Applies the config file too."""
+    apply_config(args)
+    args.model = args.model or os.environ.get("KVRELAY_MODEL")
+    if not args.model:
+        args.flag_parser.error("the following arguments are required: MODEL")
 
 
 def read_flags(args: argparse.Namespace, group: type[T], role: str | None = None) -> T:
-    """Builds a group. A role's own flag beats the plain one, which beats the default."""
+    """Builds a group. A role's own flag beats the plain one, which beats the environment."""
     given = {name: value for name, value in vars(args).items() if value is not None}
     values = {}
     for field in dataclasses.fields(group):  # type: ignore[arg-type]
         for name in (field.name, f"{role}_{field.name}"):
             if name in given:
                 values[field.name] = given[name]
+        variable = field.metadata.get("variable", "")
+        if field.name not in values and (text := os.environ.get(variable, "").strip()):
+            try:
+                values[field.name] = field.metadata["parse"](text)
+            except ValueError as error:
+                raise ConfigError(f"{variable}: {error}") from None
     return group(**values)
+
+
+def read_router_plan(args: argparse.Namespace) -> RouterPlan:
+    model, http = read_flags(args, ModelSettings), read_flags(args, HttpSettings)
+    return RouterPlan(
+        model, http, read_flags(args, RouterSettings), read_flags(args, AccessSettings)
+    )
 
 
 def write_flags(args: argparse.Namespace, *groups: type) -> list[str]:

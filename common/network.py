@@ -20,16 +20,25 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def listen(host: str, port: int = 0) -> socket.socket:
+def listen(host: str, port: int = 0, flag: str = "--port") -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise ConfigError(
-                f"port {port} on {host} is already in use. Choose another with --port."
+                f"port {port} on {host} is already in use. Choose another with {flag}."
             ) from error
         raise ConfigError(f"cannot listen on {join_address(host, port)}: {error}") from error
+
+
+def resolve(host: str) -> str:
+    """The address that a socket bound to `host` would have. Nothing is opened."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return str(socket.getaddrinfo(host or WILDCARDS[0], None, family)[0][4][0])
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot listen on {host}: {error}") from error
 
 
 def is_loopback(ip: str) -> bool:

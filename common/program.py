@@ -1,10 +1,12 @@
 """How every kvrelay program logs and exits."""
 
+import asyncio
+import contextlib
 import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kvrelay.common.errors import KvrelayError
 
@@ -13,6 +15,20 @@ def stop_signals() -> list[signal.Signals]:
     """Those on which a server drains and ends. `nohup` has asked it to ignore SIGHUP."""
     hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGINT, signal.SIGTERM, *hang_up]
+
+
+@contextlib.contextmanager
+def on_stop_signals(handler: Callable[[], object]) -> Iterator[None]:
+    """On the running loop. Afterwards they are ignored, so that none cuts the clean-up short."""
+    loop, numbers = asyncio.get_running_loop(), stop_signals()
+    for number in numbers:
+        loop.add_signal_handler(number, handler)
+    try:
+        yield
+    finally:
+        for number in numbers:
+            loop.remove_signal_handler(number)
+            signal.signal(number, signal.SIG_IGN)
 
 
 def configure_logging(name: str) -> None:

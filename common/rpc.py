@@ -43,6 +43,27 @@ CHANNEL_OPTIONS = [
 ]
 
 
+def open_channel(address: str, secret: str | None) -> grpc.aio.Channel:
+    if not secret:
+        return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+    from kvrelay.common.certificates import NAME, certificates
+
+    options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", NAME)]
+    return grpc.aio.secure_channel(
+        address, grpc.ssl_channel_credentials(*certificates(secret)), options
+    )
+
+
+def open_port(server: grpc.aio.Server, address: str, secret: str | None) -> int:
+    if not secret:
+        return server.add_insecure_port(address)
+    from kvrelay.common.certificates import certificates
+
+    authority, key, own = certificates(secret)
+    credentials = grpc.ssl_server_credentials([(key, own)], authority, require_client_auth=True)
+    return server.add_secure_port(address, credentials)
+
+
 def status_of(error: KvrelayError) -> grpc.StatusCode:
     return _STATUS.get(type(error), _STATUS[KvrelayError])
 

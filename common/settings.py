@@ -44,6 +44,18 @@ def setting(default: Any, parse: Callable[[str], Any], text: str) -> Any:
     return field(default=default, metadata={"parse": parse, "help": text})
 
 
+def key(variable: str, text: str, least: int = 1) -> Any:
+    """A flag that may also come from the environment, and that no message or repr shows."""
+
+    def parse(given: str) -> str:
+        if len(given) < least or not given.isprintable() or given != given.strip():
+            raise ValueError(f"it must have {least} or more characters, and no blank at its ends")
+        return given
+
+    metadata = {"parse": parse, "help": f"{text} (default: ${variable})", "variable": variable}
+    return field(default=None, repr=False, metadata=metadata)
+
+
 def switch(text: str) -> Any:
     """A flag that takes no value."""
     return field(default=False, metadata={"help": text})
@@ -165,8 +177,30 @@ class RouterSettings:
     failover_timeout_s: float = setting(
         60.0, number(float, 0), "seconds that a request waits for a decode worker to come back"
     )
-    admin_key: str | None = setting(
-        None, str, "key of the admin routes (default: $KVRELAY_ADMIN_KEY, or loopback only)"
+    api_key: str | None = key("KVRELAY_API_KEY", "key of the OpenAI API")
+    admin_key: str | None = key("KVRELAY_ADMIN_KEY", "key of the admin routes; else loopback only")
+    ssl_certfile: str | None = setting(None, str, "serve HTTPS with this PEM certificate chain")
+    ssl_keyfile: str | None = setting(None, str, "its private key, unless that is in the same file")
+    allow_plaintext: bool = switch("listen beyond loopback without TLS, as behind a proxy")
+    log_requests: bool = switch("log each request's id, status, tokens and times; never its text")
+    otlp_traces_endpoint: str | None = setting(
+        None, str, "send spans to this OTLP/HTTP collector, as in localhost:4318"
+    )
+
+
+@dataclass(frozen=True)
+class AccessSettings:
+    cluster_secret: str | None = key(
+        "KVRELAY_CLUSTER_SECRET", "shared by all routers and workers, which refuse others", 16
+    )
+    metrics_key: str | None = key("KVRELAY_METRICS_KEY", "key of /metrics alone")
+    allow_insecure: bool = switch("listen beyond loopback without keys, secret or TLS")
+
+
+@dataclass(frozen=True)
+class ProbeSettings:
+    metrics_port: int | None = setting(
+        None, PORT, "serve /health, /ready and /metrics on this port"
     )
 
 
@@ -174,6 +208,14 @@ class RouterSettings:
 class ClusterSettings:
     multi_node: bool = switch(
         "also use Ray's nodes on other hosts; workers then listen on their nodes' addresses"
+    )
+    routers: int | None = setting(
+        None, number(int, 1, 64), "run this many routers as actors (default: one, in this process)"
+    )
+    cpus_per_rank: float | None = setting(
+        None,
+        number(float, 0),
+        "what a rank asks of an existing Ray (default: --threads, or up to 1)",
     )
 
 
@@ -198,3 +240,15 @@ class WorkerPlan:
     worker: WorkerSettings = WorkerSettings()
     listen: ListenSettings = ListenSettings()
     neighbours: Neighbours = ALONE
+    access: AccessSettings = AccessSettings()
+    probes: ProbeSettings = ProbeSettings()
+
+
+@dataclass(frozen=True)
+class RouterPlan:
+    """All that is needed to start one router."""
+
+    model: ModelSettings
+    http: HttpSettings = HttpSettings()
+    router: RouterSettings = RouterSettings()
+    access: AccessSettings = AccessSettings()

@@ -1,5 +1,7 @@
 """The decode worker's loop: release transfers, reserve pages, run a batch, deliver its tokens."""
 
+from itertools import chain
+
 from kvrelay.common.errors import HandedBackError, KvrelayError, NeedsPrefillError
 from kvrelay.common.settings import WorkerSettings
 from kvrelay.decode.transfers import TransferQueue
@@ -28,6 +30,8 @@ class DecodeRole:
         self._requests: dict[Call, Request] = {}
         self._calls: dict[Request, Call] = {}
         self._unanswered: list[Request] = []
+        self._queued_since_s: dict[Request, float] = {}
+        self._queued_s: dict[Request, float] = {}  # From its start until its first token.
 
     def __len__(self) -> int:
         return len(self._calls)
@@ -36,16 +40,20 @@ class DecodeRole:
         request = decode_request(call.job, self._engine)
         handoff = self._transfers.handoff_of(call.job)
         missing, residency = self._scheduler.missing_tokens(request), self._scheduler.residency
-        fits = not missing or residency.can_prefill(request, at_once=bool(handoff))
-        if handoff and (missing > self._max_local or not fits):
+        in_line = chain(self._scheduler.waiting, [request])
+        if (
+            handoff
+            and missing
+            and (missing > self._max_local or not residency.can_start_at_once(in_line))
+        ):
             self._transfers.open(request, handoff)
-        elif not fits:
+        elif missing and not residency.can_prefill(request):
             raise NeedsPrefillError(
                 f"{request.prefill_length + 1} prompt tokens are more than its HiSparse device "
                 "pool (--max-total-tokens) can prefill, so they need a prefill worker"
             )
         else:
-            self._scheduler.add(request)
+            self._enqueue(request)
         self._requests[call], self._calls[request] = request, call
         self._unanswered.append(request)
         self._accept_jobs()
@@ -53,6 +61,8 @@ class DecodeRole:
     def cancel(self, call: Call) -> None:
         if request := self._requests.pop(call, None):
             del self._calls[request]
+            self._queued_since_s.pop(request, None)
+            self._queued_s.pop(request, None)
             self._transfers.close(request)
             self._scheduler.remove(request)
 
@@ -62,6 +72,8 @@ class DecodeRole:
         self._scheduler.cache.end_quarantine(self._consensus.pop_safe_pages())
         started = self._scheduler.start_waiting()
         for request in started:
+            if (since_s := self._queued_since_s.pop(request, None)) is not None:
+                self._queued_s[request] = self._consensus.context.clock() - since_s
             if request.phase is Phase.RECEIVING:
                 self._transfers.ask_for_missing_pages(request)
         completed = self._engine.run_batch(self._reclaim_pages)
@@ -70,6 +82,10 @@ class DecodeRole:
         for request, why in handed_back:
             self._return_to_router(request, HandedBackError(why))
         return bool(started or handed_back) or completed is not None
+
+    def _enqueue(self, request: Request) -> None:
+        self._queued_since_s[request] = self._consensus.context.clock()
+        self._scheduler.add(request)
 
     def _accept_jobs(self) -> None:
         """The router calls prefill when it hears of this."""
@@ -90,7 +106,7 @@ class DecodeRole:
     def _poll_transfers(self) -> None:
         for request, status in self._transfers.poll():
             if status is KVPoll.WaitingForInput:
-                self._scheduler.add(request)
+                self._enqueue(request)
             elif status is KVPoll.Success:
                 self._transfers.release(request)
                 self._scheduler.admit(request)
@@ -116,6 +132,7 @@ class DecodeRole:
                 token_ids=request.tokens[-1:],
                 finish_reason=request.finish_reason,
                 cached_tokens=request.num_cached_tokens or 0,
+                queued_s=self._queued_s.pop(request, 0),
             )
             call.report(KvrelayError(_NOT_FINITE) if request.finish_reason == "error" else update)
             if request.finish_reason:

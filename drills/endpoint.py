@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import ssl
 from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
@@ -15,7 +16,14 @@ _JSON = {"content-type": "application/json"}
 
 
 class Endpoint:
-    def __init__(self, url: str, timeout_s: float = 600, admin_key: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        timeout_s: float = 600,
+        admin_key: str | None = None,
+        api_key: str | None = None,
+    ) -> None:
+        self._admin_key, self._api_key = admin_key, api_key
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
             host = httpx.URL(self.url).host
@@ -23,7 +31,7 @@ class Endpoint:
             raise ConfigError(f"{url} is not a URL: {error}") from error
         self._client = httpx.AsyncClient(
             base_url=self.url,
-            headers={"authorization": f"Bearer {admin_key}".encode()} if admin_key else {},  # type: ignore[arg-type]
+            verify=ssl.create_default_context() if self.url.startswith("https") else False,
             timeout=httpx.Timeout(timeout_s, connect=_CONNECT_TIMEOUT_S),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=host not in ("127.0.0.1", "localhost", "::1"),  # A proxy cannot reach those.
@@ -38,7 +46,9 @@ class Endpoint:
     async def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
         data = None if body is None else json.dumps(body)
         with self._explaining():
-            response = await self._client.request(method, path, content=data, headers=_JSON)
+            response = await self._client.request(
+                method, path, content=data, headers=self._headers(path)
+            )
             await _check(response)
             return response.json()
 
@@ -51,9 +61,10 @@ class Endpoint:
         self, path: str, body: dict[str, Any], headers: dict[str, str] | None = None
     ) -> AsyncGenerator[dict[str, Any]]:
         """The chunks of a streamed reply."""
-        data, headers = json.dumps({**body, "stream": True}), {**_JSON, **(headers or {})}
+        data, sent = json.dumps({**body, "stream": True}), self._headers(path)
+        sent.update(headers)
         with self._explaining():
-            async with self._client.stream("POST", path, content=data, headers=headers) as response:
+            async with self._client.stream("POST", path, content=data, headers=sent) as response:
                 await _check(response)
                 async for line in response.aiter_lines():
                     if not line.startswith("data:"):
@@ -65,6 +76,15 @@ class Endpoint:
                         raise KvrelayError(chunk["error"]["message"])
                     yield chunk
                 raise UnavailableError(f"{self.url} ended the stream before it was done")
+
+    def _headers(self, path: str) -> httpx.Headers:
+        key = self._api_key if path.startswith("/v1/") else self._admin_key or self._api_key
+        headers = httpx.Headers(_JSON, encoding="utf-8")
+        if key:
+            if not key.isprintable() or key != key.strip():  # httpx's own error would show it.
+                raise ConfigError("a key must be printable, with no blank at its ends")
+            headers["authorization"] = f"Bearer {key}"
+        return headers
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -26,7 +26,9 @@ class Server:
         self.url = ""
         self._log = log
         command = [sys.executable, "-P", "-c", f"from {module} import main; main()", *arguments]
-        environment = {k: v for k, v in os.environ.items() if k != "KVRELAY_ADMIN_KEY"} | env
+        environment = {
+            k: v for k, v in os.environ.items() if not re.match("KVRELAY_.*_KEY", k)
+        } | env
         with log.open("wb") as output:
             self._process = subprocess.Popen(
                 [*command, "--port=0", "--drain-timeout=1"],
@@ -86,7 +88,7 @@ def own_cluster(
     ray: tuple[str, SpareNode], model_arguments: list[str], flags: list[str], log: Path
 ) -> Iterator[OwnCluster]:
     """`ray` is what `two_nodes` yields."""
-    arguments = ["serve", *model_arguments, *flags, "--enable-fault-injection"]
+    arguments = ["serve", *model_arguments, *flags, "--enable-fault-injection", "--cpus-per-rank=0"]
     with contextlib.closing(
         Server("kvrelay.cli.main", arguments, log, RAY_ADDRESS=ray[0])
     ) as server:

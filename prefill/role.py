@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.settings import WorkerSettings
-from kvrelay.engine.batch import Batch
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.request import Request
+from kvrelay.engine.request import Phase, Request
 from kvrelay.proto.worker_pb2 import Update
 from kvrelay.transfer.consensus import Consensus, GroupRoom
 from kvrelay.transfer.room import KVPoll
@@ -22,6 +21,10 @@ _LOOKAHEAD_CHUNKS = 2
 class Send:
     request: Request
     sender: GroupRoom
+    accepted_s: float
+    idle_before_s: float  # The worker's idle time so far, when it came.
+    queued_s: float = 0
+    idle_s: float = 0
     scheduled: bool = False  # Only a room with destinations may take pages.
 
 
@@ -31,6 +34,8 @@ class PrefillRole:
         self._scheduler = engine.scheduler
         self._consensus = consensus
         self._sends: dict[Call, Send] = {}  # Oldest first.
+        self._idle_s = 0.0
+        self._idle_since_s: float | None = None
 
     def __len__(self) -> int:
         return len(self._sends)
@@ -42,7 +47,7 @@ class PrefillRole:
         sender = self._consensus.open_sender(
             handoff.room, handoff.peer, request.prefill_length, request.id
         )
-        self._sends[call] = Send(request, sender)
+        self._sends[call] = Send(request, sender, self._keep_time(), self._idle_s)
         call.report(Update())
 
     def cancel(self, call: Call) -> None:
@@ -51,14 +56,28 @@ class PrefillRole:
             self._scheduler.remove(send.request)
 
     def step(self) -> bool:
+        self._keep_time()
+        self._idle_since_s = None
         self._poll_rooms()
         self._invite_next()
         if started := self._scheduler.start_waiting():
+            self._note_starts(started)
             self._send_computed()  # What the cache had need not wait for the first chunk.
         if completed := self._engine.run_batch():
             self._send_computed()
-            self._report_progress(completed)
+            self._report_progress({entry.request for entry in completed})
+        computing = any(request.phase is Phase.PREFILLING for request in self._scheduler.started)
+        if not computing and not self._scheduler.waiting:
+            self._idle_since_s = self._keep_time()
         return bool(started) or completed is not None
+
+    def _keep_time(self) -> float:
+        """Brings the idle time up to date. Returns the time."""
+        now_s = self._consensus.context.clock()
+        if self._idle_since_s is not None:
+            self._idle_s += now_s - self._idle_since_s
+            self._idle_since_s = now_s
+        return now_s
 
     def _poll_rooms(self) -> None:
         for call, send in list(self._sends.items()):
@@ -86,11 +105,18 @@ class PrefillRole:
             if not send.scheduled:
                 unanswered[decode] += send.request.prefill_length
 
-    def _report_progress(self, batch: Batch) -> None:
-        computed = {entry.request for entry in batch}
+    def _note_starts(self, started: list[Request]) -> None:
+        for send in self._sends.values():
+            if send.request in started:
+                send.queued_s = self._keep_time() - send.accepted_s
+                send.idle_s = self._idle_s - send.idle_before_s
+        self._report_progress({request for request in started if request.phase is Phase.PREFILLED})
+
+    def _report_progress(self, computed: set[Request]) -> None:
         for call, send in self._sends.items():
             if (request := send.request) in computed:
-                call.report(Update(tokens_to_go=request.prefill_length - request.num_computed))
+                to_go = request.prefill_length - request.num_computed
+                call.report(Update(tokens_to_go=to_go, queued_s=send.queued_s, idle_s=send.idle_s))
 
     def _send_computed(self) -> None:
         for send in self._sends.values():

@@ -165,6 +165,8 @@ class Update(_message.Message):
     TOKENS_TO_GO_FIELD_NUMBER: _builtins.int
     NEXT_EVENT_FIELD_NUMBER: _builtins.int
     REPLAYS_OUTPUTS_FIELD_NUMBER: _builtins.int
+    QUEUED_S_FIELD_NUMBER: _builtins.int
+    IDLE_S_FIELD_NUMBER: _builtins.int
     awaits_handoff: _builtins.bool
     finish_reason: _builtins.str
     cached_tokens: _builtins.int
@@ -176,6 +178,10 @@ class Update(_message.Message):
     """The batches of KV events before this one tell of the job so far."""
     replays_outputs: _builtins.bool
     """In decode's first update: prefill must compute only the prompt."""
+    queued_s: _builtins.float
+    """With prefill's progress and with tokens: how long it waited to start."""
+    idle_s: _builtins.float
+    """For how much of that prefill had nothing to do, waiting for decode."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -189,10 +195,12 @@ class Update(_message.Message):
         tokens_to_go: _builtins.int = ...,
         next_event: _builtins.int = ...,
         replays_outputs: _builtins.bool = ...,
+        queued_s: _builtins.float = ...,
+        idle_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_handoff", b"awaits_handoff", "budget", b"budget", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "next_event", b"next_event", "replays_outputs", b"replays_outputs", "token_ids", b"token_ids", "tokens_to_go", b"tokens_to_go"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_handoff", b"awaits_handoff", "budget", b"budget", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "idle_s", b"idle_s", "next_event", b"next_event", "queued_s", b"queued_s", "replays_outputs", b"replays_outputs", "token_ids", b"token_ids", "tokens_to_go", b"tokens_to_go"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -265,6 +273,7 @@ class State(_message.Message):
     PP_SIZE_FIELD_NUMBER: _builtins.int
     TP_SIZE_FIELD_NUMBER: _builtins.int
     HISPARSE_FIELD_NUMBER: _builtins.int
+    QUARANTINE_S_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     version: _builtins.str
     kernels: _builtins.str
@@ -283,9 +292,11 @@ class State(_message.Message):
     """How long its loop has been late with a sign of progress."""
     rss_bytes: _builtins.int
     alarm_port: _builtins.int
-    """If faults are enabled: a connection to it ends an injected pause."""
+    """If faults are enabled: `alarm_word` sent to it ends an injected pause."""
     pp_size: _builtins.int
     tp_size: _builtins.int
+    quarantine_s: _builtins.float
+    """The age of its oldest."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -333,10 +344,11 @@ class State(_message.Message):
         pp_size: _builtins.int = ...,
         tp_size: _builtins.int = ...,
         hisparse: Global___HiSparse | None = ...,
+        quarantine_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "hisparse", b"hisparse", "pages", b"pages", "peer", b"peer", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alarm_port", b"alarm_port", "device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "overdue_s", b"overdue_s", "pages", b"pages", "peer", b"peer", "pids", b"pids", "pp_size", b"pp_size", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alarm_port", b"alarm_port", "device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "overdue_s", b"overdue_s", "pages", b"pages", "peer", b"peer", "pids", b"pids", "pp_size", b"pp_size", "quarantine_s", b"quarantine_s", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -620,6 +632,8 @@ class Totals(_message.Message):
     QUARANTINED_PAGES_FIELD_NUMBER: _builtins.int
     HISPARSE_HIT_BYTES_FIELD_NUMBER: _builtins.int
     HANDED_BACK_FIELD_NUMBER: _builtins.int
+    CHECKSUM_MISMATCHES_FIELD_NUMBER: _builtins.int
+    BUSY_S_FIELD_NUMBER: _builtins.int
     prefill_tokens: _builtins.int
     failed_transfers: _builtins.int
     retractions: _builtins.int
@@ -629,6 +643,8 @@ class Totals(_message.Message):
     """Selected KV that was in a hot buffer already."""
     handed_back: _builtins.int
     """Requests that a full HiSparse host pool sent back to the router."""
+    checksum_mismatches: _builtins.int
+    busy_s: _builtins.float
     @_builtins.property
     def received_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By backend."""
@@ -649,10 +665,12 @@ class Totals(_message.Message):
         quarantined_pages: _builtins.int = ...,
         hisparse_hit_bytes: _builtins.int = ...,
         handed_back: _builtins.int = ...,
+        checksum_mismatches: _builtins.int = ...,
+        busy_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed_transfers", b"failed_transfers", "handed_back", b"handed_back", "hisparse_hit_bytes", b"hisparse_hit_bytes", "hisparse_swapped_bytes", b"hisparse_swapped_bytes", "hit_tokens", b"hit_tokens", "prefill_tokens", b"prefill_tokens", "quarantined_pages", b"quarantined_pages", "received_tokens", b"received_tokens", "retractions", b"retractions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "checksum_mismatches", b"checksum_mismatches", "failed_transfers", b"failed_transfers", "handed_back", b"handed_back", "hisparse_hit_bytes", b"hisparse_hit_bytes", "hisparse_swapped_bytes", b"hisparse_swapped_bytes", "hit_tokens", b"hit_tokens", "prefill_tokens", b"prefill_tokens", "quarantined_pages", b"quarantined_pages", "received_tokens", b"received_tokens", "retractions", b"retractions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,9 +1,7 @@
 """The operators' routes: workers, drains, faults and explanations."""
 
 import asyncio
-import contextlib
-import hmac
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Request
@@ -11,6 +9,7 @@ from pydantic import ConfigDict, Field
 
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.faults import MAX_LIFETIME_S
+from kvrelay.common.http import bears_one_of
 from kvrelay.common.network import is_loopback, split_address
 from kvrelay.proto import worker_pb2 as pb
 from kvrelay.router.client import WorkerClient
@@ -71,7 +70,7 @@ class Admin:
         completions: Completions,
         key: str | None,
     ) -> None:
-        self.scale_role: Callable[[str, int], None] | None = None  # Set by whoever starts workers.
+        self.scale_role: Callable[[str, int], Awaitable[None]] | None = None  # By a controller.
         self._registry = registry
         self._discovery = discovery
         self._routing = routing
@@ -95,7 +94,7 @@ class Admin:
 
     async def _check_key(self, request: Request) -> None:
         given = request.headers.get("authorization", "").encode("latin-1")
-        if self._key and not hmac.compare_digest(given, f"Bearer {self._key}".encode()):
+        if self._key and not bears_one_of(given, [self._key]):
             raise HttpError(401, "this route needs the router's --admin-key")
 
     async def _check_caller(self, request: Request) -> None:
@@ -136,7 +135,7 @@ class Admin:
 
     async def _clear_faults(self, name: str) -> Json:
         worker = self._registry.find(name)
-        await _end_pause(worker)
+        await worker.end_pause()
         await worker.call("ClearFaults", pb.ClearRequest(), _QUICK_TIMEOUT_S)
         return {"cleared": worker.id}
 
@@ -168,7 +167,7 @@ class Admin:
                 "only `kvrelay serve` starts workers. Use `kvrelay-router workers add`."
             )
         for role, count in counts.items():
-            self.scale_role(role, count)
+            await self.scale_role(role, count)
         return {"workers": list(map(describe, self._registry.workers))}
 
     async def _flush_cache(self, worker: str | None = None) -> Json:
@@ -179,12 +178,3 @@ class Admin:
 
     def _up(self) -> list[WorkerClient]:
         return [worker for worker in self._registry.workers if worker.is_up]
-
-
-async def _end_pause(worker: WorkerClient) -> None:
-    if worker.address and worker.state.alarm_port:
-        with contextlib.suppress(OSError):
-            alarm = asyncio.open_connection(
-                split_address(worker.address)[0], worker.state.alarm_port
-            )
-            (await asyncio.wait_for(alarm, 1))[1].close()

@@ -4,9 +4,10 @@ import time
 from collections.abc import Callable
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from kvrelay.common.errors import KvrelayError
+from kvrelay.common.errors import KvrelayError, UnavailableError
 from kvrelay.router.completions import Completions
 from kvrelay.router.registry import Registry
 from kvrelay.router.replies import HttpError, Json, error_response
@@ -20,7 +21,10 @@ def build_app(
     context_length: int,
     admin: APIRouter,
     describe_router: Callable[[], Json],
+    render_metrics: Callable[[], bytes],
+    is_private: bool,
 ) -> FastAPI:
+    """If it `is_private`, the routes that need no key tell nothing of the cluster."""
     app = FastAPI(title="kvrelay", openapi_url=None)
     app.include_router(admin)
     model = {
@@ -63,8 +67,15 @@ def build_app(
 
     @app.get("/ready")
     async def ready() -> Json:
-        registry.check_ready()
+        try:
+            registry.check_ready()
+        except UnavailableError as error:
+            raise (UnavailableError("not ready; see /cluster") if is_private else error) from None
         return {"status": "ready"}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(render_metrics(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/cluster")
     async def cluster() -> Json:

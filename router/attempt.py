@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from kvrelay.proto.worker_pb2 import Handoff, Job, Update
 from kvrelay.router.client import WorkerClient
+from kvrelay.router.journey import Journey
 from kvrelay.router.load import Claim
 from kvrelay.router.prompt import Prompt
 from kvrelay.router.running import JobFailedError, RunningJob
@@ -50,7 +51,7 @@ class Placement:
     warning: str
 
 
-async def attempt(job: Job, route: Route) -> AsyncGenerator[Placement | Update]:
+async def attempt(job: Job, route: Route, journey: Journey) -> AsyncGenerator[Placement | Update]:
     """Yields the placement once the workers have accepted it, then the tokens.
 
     Raises `JobFailedError`. However it ends, the jobs are cancelled and the claims given back.
@@ -77,24 +78,32 @@ async def attempt(job: Job, route: Route) -> AsyncGenerator[Placement | Update]:
         accepted = await decoding.read()
         job.generation.earlier_budget = accepted.budget
         token, stream_tokens = _reading(decoding, stack), decode.claim.tokens
-        warning = decode.worker.state.warning
+        warning, idle_s = decode.worker.state.warning, 0.0
         if prefill and accepted.awaits_handoff:
             prefilling = start(
                 prefill, Handoff(room=room, peer=decode_peer), accepted.replays_outputs
             )
+            journey.enter("prefill_queue", prefill.worker.id)
             await _unless_done(token, prefilling)
             yield Placement(decode.worker.id, prefill.worker.id, warning)
             while (
                 progress := await _unless_done(token, prefilling)
             ) and not progress.finish_reason:
                 prefill.claim.resize(progress.tokens_to_go)
+                journey.enter("prefill", prefill.worker.id, after_s=progress.queued_s)
+                idle_s = progress.idle_s
+                if not progress.tokens_to_go:
+                    journey.enter("transfer", prefill.worker.id)
             prefilling.close()
         else:
             if prefill:
                 prefill.claim.withdraw()
             decode.claim.resize(stream_tokens + _LOCAL_PREFILL_WEIGHT * decode.claim.missing_tokens)
+            journey.enter("decode_queue", decode.worker.id)
             yield Placement(decode.worker.id, None, warning)
         update = await token
+        # While decode is full, prefill also puts off inviting the requests further back.
+        journey.note_first_token(decode.worker.id, max(update.queued_s, idle_s))
         while True:
             stream_tokens += len(update.token_ids)
             decode.claim.resize(stream_tokens)

@@ -1,10 +1,12 @@
 """The router's line to one worker, and what it last learned over it."""
 
 import asyncio
+import contextlib
 import logging
+import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,7 +14,9 @@ import grpc
 
 from kvrelay.cache.event_log import Numbered
 from kvrelay.common.errors import UnavailableError
-from kvrelay.common.rpc import CHANNEL_OPTIONS, error_of
+from kvrelay.common.network import split_address
+from kvrelay.common.rpc import error_of, open_channel
+from kvrelay.common.secret import alarm_word
 from kvrelay.proto.worker_pb2 import Job, SnapshotRequest, State, StateRequest
 from kvrelay.proto.worker_pb2_grpc import WorkerStub
 from kvrelay.router.follower import Follower
@@ -25,6 +29,7 @@ from kvrelay.router.running import JobFailedError, RunningJob
 logger = logging.getLogger(__name__)
 
 _CALL_TIMEOUT_S = 120  # Most calls wait for the step in progress.
+_UNREACHED = re.compile("refused|unreachable|no route|timed? ?out", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Fleet:
     hang_timeout_s: float
     objection: Callable[["WorkerClient", State], str | None]  # To a worker that answers like this.
     changed: Callable[[], None]  # A worker has come, gone or restarted.
+    secret: str | None = field(default=None, repr=False)
+    follows_events: bool = True
 
 
 class WorkerClient:
@@ -68,7 +75,7 @@ class WorkerClient:
     def connect(self, address: str) -> None:
         """The first time, and after `disconnect`."""
         self.address = address
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._channel = open_channel(address, self._fleet.secret)
         self._stub = WorkerStub(self._channel)
         self.set_status("starting", self.last_error)
 
@@ -127,6 +134,17 @@ class WorkerClient:
                 raise
             raise UnavailableError(f"{self.id} has gone") from None
 
+    async def end_pause(self) -> None:
+        """Wakes a worker that an injected fault has stopped."""
+        if self.address and self.state.alarm_port:
+            with contextlib.suppress(OSError):
+                host = split_address(self.address)[0]
+                _, alarm = await asyncio.wait_for(
+                    asyncio.open_connection(host, self.state.alarm_port), 1
+                )
+                alarm.write(alarm_word(self._fleet.secret))
+                alarm.close()
+
     async def _poll(self) -> None:
         if self._channel is None:
             return
@@ -139,6 +157,8 @@ class WorkerClient:
             if self._heard_s < asked_s and not we_were_held_up:
                 silent = failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED
                 cause = f"silent for {timeout_s:g} s" if silent else failure.details()
+                if not (silent or self.state.role or _UNREACHED.search(cause or "")):
+                    cause = f"{cause} (has it the router's --cluster-secret?)"
                 status = "starting" if self.status == "starting" else "unreachable"
                 self.set_status(status, f"no answer from {self.address}: {cause}")
             return
@@ -161,9 +181,11 @@ class WorkerClient:
         self.view.paging = Paging(page_size, state.events.format or "default")
         self.view.capacity_tokens = state.pages.total * page_size
         self.view.other_tokens = state.other_load_tokens
-        if state.HasField("events"):
+        if state.HasField("events") and self._fleet.follows_events:
             self.replica.note_published(state.next_event)
-            self._follower = self._follower or Follower(self.replica, state.events, self._snapshot)
+            self._follower = self._follower or Follower(
+                self.replica, state.events, self._snapshot, self._fleet.secret
+            )
             self._follower.check()
         if state.overdue_s > self._fleet.hang_timeout_s:
             self.set_status("unreachable", f"its step has been stuck for {state.overdue_s:.0f} s")

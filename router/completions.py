@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
@@ -19,8 +20,10 @@ from kvrelay.proto.worker_pb2 import Update
 from kvrelay.router.attempt import Placement
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.generation import Delta, JobMaker, Output
-from kvrelay.router.replies import HttpError, Json, Reply, error_body, error_response
+from kvrelay.router.journey import Journey
+from kvrelay.router.replies import HttpError, Json, Reply, error_body, error_response, status_of
 from kvrelay.router.schemas import ChatBody, CompletionBody
+from kvrelay.router.telemetry import CLIENT_LEFT, Telemetry
 from kvrelay.router.tokenizer import Tokenizer
 
 MAX_BODY_BYTES = 16 << 20
@@ -29,12 +32,15 @@ _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
 class Completions:
-    def __init__(self, name: str, source: ModelSource, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, name: str, source: ModelSource, dispatcher: Dispatcher, telemetry: Telemetry
+    ) -> None:
         self.name = name
         self.closing = asyncio.Event()  # Ends the requests in hand with an error.
         self._tokenizer = Tokenizer(source.folder)
         self.jobs = JobMaker(source, self._tokenizer)
         self._dispatcher = dispatcher
+        self._telemetry = telemetry
 
     def check_model(self, name: str) -> None:
         if name != self.name:
@@ -45,16 +51,19 @@ class Completions:
         given = request.headers.get("x-request-id", "")
         request_id = given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
         headers = {"x-request-id": request_id}
+        journey = Journey(request_id, request.headers.get("traceparent", ""))
         try:
             with self._dispatcher.counted():
                 body = kind.parse(await read_body(request))
                 self.check_model(body.model or self.name)
                 job = await self.jobs.make(request_id, body)
         except KvrelayError as error:
+            self._telemetry.finish(journey, status_of(error), {})
             return error_response(error, headers)
         output, reply = Output(self._tokenizer, job, body), Reply(request_id, self.name, body)
-        events = self._dispatcher.run(job, request.headers.get("x-kvrelay-prefer", "").split(","))
-        return Answer(events, output, reply, body, headers, self.closing)
+        preferred = request.headers.get("x-kvrelay-prefer", "").split(",")
+        events = self._dispatcher.run(job, journey, preferred)
+        return Answer(events, output, reply, body, headers, self.closing, journey, self._telemetry)
 
 
 async def read_body(request: Request) -> bytes:
@@ -81,6 +90,8 @@ class Answer(Response):
         body: CompletionBody | ChatBody,
         headers: dict[str, str],
         closing: asyncio.Event,
+        journey: Journey,
+        telemetry: Telemetry,
     ) -> None:
         super().__init__()
         self._events = events
@@ -89,6 +100,8 @@ class Answer(Response):
         self._request = body
         self._extra_headers = headers
         self._closing = closing
+        self._journey = journey
+        self._telemetry = telemetry
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -102,12 +115,15 @@ class Answer(Response):
             for task in tasks:
                 task.cancel()
         if leaving in done and answering not in done:
+            self._record(CLIENT_LEFT)
             return
         try:
             if answering not in done:
                 raise UnavailableError("the router is shutting down")
             response = answering.result()
+            self._record(200)
         except KvrelayError as error:
+            self._record(status_of(error))
             response = error_response(error, self._extra_headers)
             if self._streaming:
                 await _send_event(send, error_body(error))
@@ -115,6 +131,12 @@ class Answer(Response):
             await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
         elif response:
             await response(scope, receive, send)
+
+    def _record(self, status: int) -> None:
+        output = self._output
+        tokens = {"prompt": output.prompt_tokens, "cached": output.cached_tokens}
+        made = output.completion_tokens
+        self._telemetry.finish(self._journey, status, {**tokens, "output": made} if made else {})
 
     async def _answer(self, send: Send) -> Response | None:
         """Streams the answer, or returns it whole."""
@@ -134,8 +156,11 @@ class Answer(Response):
         return JSONResponse(self._reply.whole(deltas, self._output), headers=headers)
 
     async def _deltas(self) -> AsyncIterator[Delta]:
+        waits, last_s = self._telemetry.first_token, self._journey.start_s
         async for update in self._events:
             assert isinstance(update, Update)
+            waits.observe((now_s := time.monotonic()) - last_s)
+            waits, last_s = self._telemetry.token_gap, now_s
             delta = self._output.add(update)
             if delta.finish_reason:
                 await self._events.aclose()  # After a stop string the worker would go on.

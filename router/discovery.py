@@ -66,6 +66,7 @@ class Discovery:
         for name, addresses in zip(names, await asyncio.gather(*map(_resolve, names)), strict=True):
             if addresses is not None:  # A resolver that is down takes no worker with it.
                 self._apply(name, addresses)
+        self._registry.named_roles = {n.role for n in self._names if not _is_address(n.host)}
         self._registry.await_names([name.host for name in self._names if not name.resolved_once])
 
     def _apply(self, name: _Name, addresses: list[str]) -> None:

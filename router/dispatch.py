@@ -11,6 +11,7 @@ from kvrelay.common.errors import KVTransferError, OverloadedError, UnavailableE
 from kvrelay.proto.worker_pb2 import Job, Update
 from kvrelay.router.attempt import Placement, Route, attempt
 from kvrelay.router.failover import Failover, GaveUpError
+from kvrelay.router.journey import Journey
 from kvrelay.router.registry import Registry
 from kvrelay.router.routing import Routing
 from kvrelay.router.running import JobFailedError
@@ -23,7 +24,7 @@ Events = AsyncGenerator[Placement | Update]
 class Dispatcher:
     def __init__(self, registry: Registry, routing: Routing, max_requests: int) -> None:
         self.num_requests = 0
-        self.totals = Counter(failovers=0, given_up=0)
+        self.totals = Counter(failovers=0, given_up=0, prefill_fallbacks=0)
         self._registry = registry
         self._routing = routing
         self._max_requests = max_requests
@@ -42,7 +43,7 @@ class Dispatcher:
         finally:
             self.num_requests -= 1
 
-    async def run(self, job: Job, preferred: Collection[str] = ()) -> Events:
+    async def run(self, job: Job, journey: Journey, preferred: Collection[str] = ()) -> Events:
         """Yields the first placement that the workers accept, then each token once.
 
         Closing the generator cancels the job. It appends the tokens to `job.output_ids`.
@@ -51,7 +52,7 @@ class Dispatcher:
         with self.counted():
             try:
                 while not failover.finished:
-                    async with aclosing(self._try(job, failover, preferred)) as events:
+                    async with aclosing(self._try(job, failover, journey, preferred)) as events:
                         async for event in events:
                             yield event
             except GaveUpError as error:
@@ -59,13 +60,16 @@ class Dispatcher:
                 logger.warning("request %s: %s", job.request_id, error)
                 raise
 
-    async def _try(self, job: Job, failover: Failover, preferred: Collection[str]) -> Events:
+    async def _try(
+        self, job: Job, failover: Failover, journey: Journey, preferred: Collection[str]
+    ) -> Events:
         async with AsyncExitStack() as trial:
             if failover.is_suspect:
                 await trial.enter_async_context(self._trial)
             route, handing_off = await self._routing.route(job, failover, preferred), False
+            self.totals["prefill_fallbacks"] += not route.prefill and self._registry.expects_prefill
             try:
-                async with aclosing(attempt(job, route)) as events:
+                async with aclosing(attempt(job, route, journey)) as events:
                     async for event in events:
                         if isinstance(event, Placement):
                             handing_off = bool(event.prefill)
@@ -81,6 +85,7 @@ class Dispatcher:
                             failover.note_update(event)
                         yield event
             except JobFailedError as failure:
+                journey.enter("failover", failure.worker_id)
                 await self._recover(job, failover, route, failure)
 
     async def _recover(

@@ -34,6 +34,7 @@ class Failover:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.accepted = False  # Workers have taken it once, so no refusal may end it lightly.
         self.finished = False
+        self.needs_prefill = False  # Decode cannot do that itself, so even a failing pair is tried.
         self.refusals: dict[str, KvrelayError] = {}  # By worker. These are out of the running.
         self.failed_on: set[str] = set()  # These are taken only if there are no others.
         self.stalled_since_s: float | None = None  # The first setback since its last token.
@@ -46,7 +47,7 @@ class Failover:
 
     @property
     def may_hand_off(self) -> bool:
-        return self._failed_handoffs < MAX_FAILED_HANDOFFS
+        return self.needs_prefill or self._failed_handoffs < MAX_FAILED_HANDOFFS
 
     @property
     def is_suspect(self) -> bool:
@@ -75,8 +76,8 @@ class Failover:
         """Raises if there is to be no other attempt."""
         error, on_trial = failure.error, self.is_suspect and self._running_since_s is None
         self._running_since_s = None
-        if isinstance(error, NeedsPrefillError) and not self.may_hand_off:
-            self._failed_handoffs = 0  # It has no other way, so go on trying that.
+        if isinstance(error, NeedsPrefillError) and not self.needs_prefill:
+            self.needs_prefill = True
             return
         if isinstance(error, InvalidRequestError | OverloadedError | NeedsPrefillError):
             self.refusals[failure.worker_id] = error

@@ -11,6 +11,7 @@ import zmq.asyncio
 
 from kvrelay.cache.event_log import Numbered
 from kvrelay.cache.publisher import END_OF_REPLAY
+from kvrelay.common.curve import protect
 from kvrelay.common.errors import KvrelayError
 from kvrelay.proto.worker_pb2 import EventStream
 from kvrelay.router.replica import Replica
@@ -25,10 +26,15 @@ _MAX_BATCH_BYTES = 64 << 20
 
 class Follower:
     def __init__(
-        self, replica: Replica, stream: EventStream, snapshot: Callable[[], Awaitable[Numbered]]
+        self,
+        replica: Replica,
+        stream: EventStream,
+        snapshot: Callable[[], Awaitable[Numbered]],
+        secret: str | None = None,
     ) -> None:
         self._replica = replica
         self._stream = stream
+        self._secret = secret
         self._snapshot = snapshot
         self._behind = asyncio.Event()
         self._tasks = [asyncio.create_task(job) for job in (self._listen(), self._mend())]
@@ -50,7 +56,10 @@ class Follower:
         batches = []
         # A socket for each replay, so that no late reply is taken for the next one's.
         address = self._stream.replay_address
-        with _connected(zmq.DEALER, address) as socket, contextlib.suppress(TimeoutError):
+        with (
+            _connected(zmq.DEALER, address, self._secret) as socket,
+            contextlib.suppress(TimeoutError),
+        ):
             async with asyncio.timeout(_REPLAY_TIMEOUT_S):
                 await socket.send_multipart([b"", sequence.to_bytes(8)])
                 while batch := _numbered(await socket.recv_multipart()):
@@ -58,7 +67,7 @@ class Follower:
         return batches
 
     async def _listen(self) -> NoReturn:
-        with _connected(zmq.SUB, self._stream.address) as socket:
+        with _connected(zmq.SUB, self._stream.address, self._secret) as socket:
             socket.subscribe(b"")
             while True:
                 if batch := _numbered(await socket.recv_multipart()):
@@ -93,11 +102,12 @@ def _numbered(frames: list[bytes]) -> Numbered | None:
 
 
 @contextlib.contextmanager
-def _connected(kind: int, address: str) -> Iterator[zmq.asyncio.Socket]:
+def _connected(kind: int, address: str, secret: str | None) -> Iterator[zmq.asyncio.Socket]:
     with zmq.asyncio.Context.instance().socket(kind) as socket:
         socket.setsockopt(zmq.LINGER, 0)
         socket.setsockopt(zmq.MAXMSGSIZE, _MAX_BATCH_BYTES)
         socket.setsockopt(zmq.RECONNECT_IVL_MAX, 1000)
         socket.setsockopt(zmq.IPV6, address.startswith("["))
+        protect(socket, secret, is_server=False)
         socket.connect(f"tcp://{address}")
         yield socket

@@ -4,11 +4,19 @@ import logging
 
 import uvloop
 
-from kvrelay.common.flags import Parser, add_flags, add_model_argument, flag_type, read_flags
+from kvrelay.common.exposure import check_router
+from kvrelay.common.flags import (
+    Parser,
+    add_flags,
+    add_model_argument,
+    flag_type,
+    read_router_plan,
+    settle_model_argument,
+)
 from kvrelay.common.model_config import open_model
 from kvrelay.common.network import listen, split_address
-from kvrelay.common.program import run_program
-from kvrelay.common.settings import HttpSettings, ModelSettings, RouterSettings
+from kvrelay.common.program import on_stop_signals, run_program
+from kvrelay.common.settings import AccessSettings, HttpSettings, ModelSettings, RouterSettings
 from kvrelay.router.router import Router
 
 logger = logging.getLogger(__name__)
@@ -27,12 +35,12 @@ def _run() -> None:
             metavar="HOST:PORT",
             help=f"a {role} worker, or a DNS name of several; may be repeated",
         )
-    add_flags(parser, HttpSettings, ModelSettings, RouterSettings)
-    args = parser.parse_args()
-    http = read_flags(args, HttpSettings)
-    listener = listen(http.host, http.port)
-    source = open_model(read_flags(args, ModelSettings))
-    router = Router(source, read_flags(args, RouterSettings), http.drain_timeout_s)
+    add_flags(parser, HttpSettings, ModelSettings, RouterSettings, AccessSettings)
+    settle_model_argument(args := parser.parse_args())
+    plan = read_router_plan(args)
+    check_router(plan.http.host, plan.router, plan.access)
+    listener = listen(plan.http.host, plan.http.port)
+    router = Router(open_model(plan.model), plan)
 
     async def serve() -> None:
         given = [
@@ -41,7 +49,8 @@ def _run() -> None:
         if not args.decode:
             logger.warning("no --decode was given: add one with `kvrelay-router workers add`")
         await router.discovery.start(given)
-        await router.serve(listener)
+        with on_stop_signals(router.stop):
+            await router.serve(listener)
 
     uvloop.run(serve())
 

@@ -31,9 +31,10 @@ class Pairs:
         """Those that can serve."""
         return list(self._feeders)
 
-    def feeders(self, decode: WorkerClient) -> list[WorkerClient]:
-        now_s, resting = time.monotonic(), self._resting_until_s
-        return [p for p in self._feeders[decode] if resting.get((p.id, decode.id), 0) < now_s]
+    def feeders(self, decode: WorkerClient, *, or_resting: bool = False) -> list[WorkerClient]:
+        now_s, resting, feeders = time.monotonic(), self._resting_until_s, self._feeders[decode]
+        rested = [p for p in feeders if resting.get((p.id, decode.id), 0) < now_s]
+        return rested or (feeders if or_resting else [])
 
     def note_handoff(self, pair: Pair, *, succeeded: bool) -> None:
         if succeeded:

@@ -6,6 +6,7 @@ import logging
 import secrets
 import time
 from collections import Counter
+from dataclasses import replace
 from typing import NoReturn
 
 from kvrelay.common.errors import NotFoundError, UnavailableError
@@ -22,23 +23,43 @@ _MAX_REFRESH_S = 3.5
 
 
 class Registry:
-    def __init__(self, model: str, hang_timeout_s: float, drain_timeout_s: float) -> None:
+    def __init__(
+        self,
+        model: str,
+        hang_timeout_s: float,
+        drain_timeout_s: float,
+        secret: str | None = None,
+        first_number: int = 0,
+    ) -> None:
         """`model` is the fingerprint that a worker's must equal."""
         self.workers: list[WorkerClient] = []
         self.pairs = Pairs()
         self.all_joined = asyncio.Event()
         self.has_served = False  # Some decode worker has been ready.
+        self.named_roles: set[str] = set()  # Of the DNS names that are followed.
         self._unresolved: list[str] = []
         self._model = model
         self._drain_timeout_s = drain_timeout_s
-        self._fleet = Fleet(secrets.token_hex(8), hang_timeout_s, self._objection, self._update)
+        self._fleet = Fleet(
+            secrets.token_hex(8), hang_timeout_s, self._objection, self._update, secret
+        )
+        self._first_number = first_number
         self._numbers: Counter[str] = Counter()
         self._change = asyncio.Event()
         self._removals: dict[WorkerClient, asyncio.Task[None]] = {}
 
-    def add(self, role: str) -> WorkerClient:
+    @property
+    def expects_prefill(self) -> bool:
+        return "prefill" in self.named_roles or any(w.role == "prefill" for w in self.workers)
+
+    def follow_no_events(self) -> None:
+        """For a registry that routes nothing. Call it before `add`."""
+        self._fleet = replace(self._fleet, follows_events=False)
+
+    def add(self, role: str, worker_id: str | None = None) -> WorkerClient:
         """It is `starting` until it has been connected and has answered. No id is used twice."""
-        self.workers.append(WorkerClient(f"{role}-{self._numbers[role]}", role, self._fleet))
+        worker_id = worker_id or f"{role}-{self._first_number + self._numbers[role]}"
+        self.workers.append(WorkerClient(worker_id, role, self._fleet))
         self._numbers[role] += 1
         return self.workers[-1]
 

@@ -23,7 +23,7 @@ class HttpError(InvalidRequestError):
 
 
 def error_body(error: KvrelayError) -> Json:
-    status = _status(error)
+    status = status_of(error)
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {
         "error": {
@@ -36,14 +36,14 @@ def error_body(error: KvrelayError) -> Json:
 
 
 def error_response(error: KvrelayError, headers: dict[str, str] | None = None) -> JSONResponse:
-    status = _status(error)
+    status = status_of(error)
     retry = {"retry-after": "1"} if status in (429, 503) else {}
     if isinstance(error, WorkerKillerError):
         retry = {"x-should-retry": "false"}  # OpenAI's clients would send it twice more.
     return JSONResponse(error_body(error), status, {**(headers or {}), **retry})
 
 
-def _status(error: KvrelayError) -> int:
+def status_of(error: KvrelayError) -> int:
     if isinstance(error, HttpError):
         return error.status
     if isinstance(error, InvalidRequestError):

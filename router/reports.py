@@ -51,6 +51,7 @@ def describe(worker: WorkerClient) -> dict[str, Any]:
         "running": state.running,
         "waiting": state.waiting,
         "rooms": state.rooms,
+        "oldest_quarantine_s": state.quarantine_s,
         "load": {
             "requests": view.requests,
             "tokens": view.own_tokens,
@@ -68,7 +69,7 @@ def describe(worker: WorkerClient) -> dict[str, Any]:
         },
         "pages": {field.name: getattr(state.pages, field.name) for field in _PAGES},
         "hisparse": hisparse if state.HasField("hisparse") else None,
-        "totals": {k: v if isinstance(v, int) else dict(v) for k, v in totals.items()},
+        "totals": {k: v if isinstance(v, int | float) else dict(v) for k, v in totals.items()},
     }
 
 

@@ -4,27 +4,26 @@ import asyncio
 import contextlib
 import logging
 import math
-import os
-import signal
 import socket
-from collections.abc import Iterator
 
 import psutil
 import uvicorn
 
 from kvrelay.common.errors import UnavailableError
+from kvrelay.common.http import QuietServer
 from kvrelay.common.model_config import ModelSource
 from kvrelay.common.network import join_address
-from kvrelay.common.program import stop_signals
-from kvrelay.common.settings import RouterSettings
+from kvrelay.common.settings import RouterPlan
 from kvrelay.router.admin import Admin
 from kvrelay.router.app import build_app
 from kvrelay.router.completions import Completions
 from kvrelay.router.discovery import Discovery
 from kvrelay.router.dispatch import Dispatcher
+from kvrelay.router.guard import Guard
 from kvrelay.router.registry import Registry
 from kvrelay.router.replies import Json
 from kvrelay.router.routing import Routing
+from kvrelay.router.telemetry import Telemetry
 
 logger = logging.getLogger(__name__)
 
@@ -32,39 +31,42 @@ logger = logging.getLogger(__name__)
 _LAST_WORDS_S = 2  # After the drain, for telling the clients that are left.
 
 
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """uvicorn's own raises the signal again at the end, which would skip our clean-up."""
-        yield
-
-
 class Router:
-    def __init__(
-        self, source: ModelSource, settings: RouterSettings, drain_timeout_s: float
-    ) -> None:
-        self.settings = settings
+    def __init__(self, source: ModelSource, plan: RouterPlan, first_number: int = 0) -> None:
+        """`first_number` is that of the first worker that it names itself."""
+        self.settings = settings = plan.router
+        drain_timeout_s, secret = plan.http.drain_timeout_s, plan.access.cluster_secret
         self.registry = Registry(
-            source.config.fingerprint, settings.hang_timeout_s, drain_timeout_s
+            source.config.fingerprint,
+            settings.hang_timeout_s,
+            drain_timeout_s,
+            secret,
+            first_number,
         )
         self.discovery = Discovery(self.registry)
-        self.model_name = settings.served_model_name or source.name
+        self.model_name = name = settings.served_model_name or source.name
         routing = Routing(self.registry, settings)
         self._dispatcher = Dispatcher(self.registry, routing, settings.max_concurrent_requests)
-        self._completions = Completions(self.model_name, source, self._dispatcher)
-        key = settings.admin_key or os.environ.get("KVRELAY_ADMIN_KEY")
-        self.admin = Admin(self.registry, self.discovery, routing, self._completions, key)
+        self._telemetry = Telemetry(name, settings, self.registry, self._dispatcher)
+        self._completions = Completions(name, source, self._dispatcher, self._telemetry)
+        self.admin = Admin(
+            self.registry, self.discovery, routing, self._completions, settings.admin_key
+        )
         app = build_app(
             self._completions,
             self.registry,
             source.context_length,
             self.admin.routes(),
             self._describe,
+            self._telemetry.render,
+            is_private=bool(settings.api_key),
         )
         self._drain_timeout_s = drain_timeout_s
-        self._server = _Server(
+        self._server = QuietServer(
             uvicorn.Config(
-                app,
+                Guard(app, settings, plan.access.metrics_key),
+                ssl_certfile=settings.ssl_certfile,
+                ssl_keyfile=settings.ssl_keyfile,
                 proxy_headers=False,  # The admin routes go by the socket's own peer.
                 log_level="warning",
                 access_log=False,
@@ -76,23 +78,20 @@ class Router:
         )
 
     async def serve(self, listener: socket.socket) -> None:
-        """Until `stop` or a signal, and then the drain. Signals are ignored from then on."""
-        url = f"http://{join_address(*listener.getsockname()[:2])}"
+        """Until `stop`, and then the drain."""
+        scheme = "https" if self.settings.ssl_certfile else "http"
+        url = f"{scheme}://{join_address(*listener.getsockname()[:2])}"
         logger.info("listening on %s", url)
         jobs = self.registry.watch(), self.discovery.watch(), self._announce(url)
         tasks = [asyncio.create_task(job) for job in jobs]
-        loop, numbers = asyncio.get_running_loop(), stop_signals()
-        for number in numbers:
-            loop.add_signal_handler(number, self.stop)
         try:
             await self._server.serve([listener])
         finally:
-            for number in numbers:
-                loop.remove_signal_handler(number)
-                signal.signal(number, signal.SIG_IGN)
             for task in tasks:
                 task.cancel()
             await self.registry.close()
+            if self._telemetry.tracing:
+                self._telemetry.tracing.close()
 
     def stop(self) -> None:
         """Starts the drain. A second call ends it."""
@@ -107,6 +106,7 @@ class Router:
             "requests": self._dispatcher.num_requests,
             "rss_bytes": psutil.Process().memory_info().rss,
             "totals": dict(self._dispatcher.totals),
+            "stages": self._telemetry.stages(),
         }
 
     async def _announce(self, url: str) -> None:

@@ -39,7 +39,8 @@ class Routing:
             return Pick(worker, Claim(worker.view, prompt, [each.view for each in workers]))
 
         decode = pick(decodes)
-        feeders = pairs.feeders(decode.worker) if failover.may_hand_off else []
+        feeders = pairs.feeders(decode.worker, or_resting=failover.needs_prefill)
+        feeders = feeders if failover.may_hand_off else []
         if willing := [worker for worker in feeders if worker.id not in failover.refusals]:
             return Route(prompt, decode, pick(willing))
         if feeders and not failover.accepted:

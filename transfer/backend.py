@@ -1,7 +1,7 @@
 """What a transfer backend provides. The handshake, deadlines and checksums are not its concern."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvrelay.cache.layout import PageMemory
@@ -20,6 +20,7 @@ class BackendContext:
     advertised_host: str
     settings: WorkerSettings
     wake: Callable[[], None]  # From any thread: has the worker poll its rooms soon.
+    secret: str | None = field(default=None, repr=False)  # The cluster's.
 
 
 class Backend(Protocol):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import zmq
 from google.protobuf.message import DecodeError
 
+from kvrelay.common.curve import protect
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.network import join_address
 from kvrelay.proto.handoff_pb2 import RoomMessage
@@ -22,7 +23,8 @@ _MAX_QUEUED_MESSAGES = 16384
 
 
 class Channel:
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, secret: str | None) -> None:
+        self._secret = secret
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 500)  # Milliseconds for last words.
         self._context.setsockopt(zmq.MAXMSGSIZE, _MAX_MESSAGE_BYTES)
@@ -63,6 +65,7 @@ class Channel:
     def _socket(self, kind: int, host: str) -> zmq.Socket[bytes]:
         socket: zmq.Socket[bytes] = self._context.socket(kind)
         socket.setsockopt(zmq.IPV6, ":" in host)
+        protect(socket, self._secret, is_server=kind == zmq.PULL)
         return socket
 
     def _connect(self, address: str) -> zmq.Socket[bytes]:

@@ -99,7 +99,7 @@ class Consensus:
         self._desk = desk
         self._ranks: list[Rank] = [desk, *(rank for rank, _ in followers)]
         self._own_peers = ranks_of(self.me)
-        self.quarantine = Quarantine(self._ranks)
+        self.quarantine = Quarantine(self._ranks, self.context.clock)
 
     @property
     def is_fake(self) -> bool:
@@ -121,7 +121,7 @@ class Consensus:
         if not room.verdict.cancelled:
             self.failed_transfers += 1
             self.last_error = room.verdict.cause
-            logger.warning("a handoff failed: %s", room.verdict.cause)
+            logger.warning("request %s: a handoff failed: %s", room.request_id, room.verdict.cause)
         return KVTransferError(room.verdict.cause, cancelled=room.verdict.cancelled)
 
     def _open(self, order: Open, peer: Peer) -> GroupRoom:

@@ -44,7 +44,8 @@ class NixlLibrary:
     def register(self, address: int) -> None:
         region = (address, self._memory.num_bytes, self._memory.gpu or 0, "")
         self._registrations[address] = self.agent.register_memory([region], self._kind)
-        self._endpoint = b"%d %s" % (self._memory.gpu or 0, self.agent.get_agent_metadata())
+        where = f"{self._kind} {self._memory.gpu or 0} "
+        self._endpoint = where.encode() + self.agent.get_agent_metadata()
 
     def unregister(self, address: int) -> None:
         self.agent.deregister_memory(self._registrations.pop(address))
@@ -77,14 +78,14 @@ class NixlLibrary:
         del self.agent
 
     def _prepare(self, endpoint: bytes, copies: list[Copy]) -> Any:
-        gpu, _, metadata = endpoint.partition(b" ")
+        kind, gpu, metadata = endpoint.split(b" ", 2)  # With HiSparse, not the sender's kind.
         if endpoint not in self._peers:
             self._peers[endpoint] = self.agent.add_remote_agent(metadata)
         local = [(copy.source, copy.num_bytes, self._memory.gpu or 0) for copy in copies]
         remote = [(copy.destination, copy.num_bytes, int(gpu)) for copy in copies]
         lists = (
-            self.agent.get_xfer_descs(np.array(ranges, dtype=np.uint64), self._kind)
-            for ranges in (local, remote)
+            self.agent.get_xfer_descs(np.array(ranges, dtype=np.uint64), its_kind)
+            for ranges, its_kind in ((local, self._kind), (remote, kind.decode()))
         )
         return self.agent.initialize_xfer("WRITE", *lists, self._peers[endpoint])
 

@@ -1,6 +1,6 @@
 """Pages of ended rooms, kept out of use while a write could still land in them on any rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from kvrelay.transfer.orders import Rank
@@ -11,11 +11,13 @@ from kvrelay.transfer.pursuits import Hazard
 class _Held:
     request_id: str
     pages: list[int]
+    since_s: float
     hazard: Hazard = Hazard.DRAINING
 
 
 class Quarantine:
-    def __init__(self, ranks: Sequence[Rank]) -> None:
+    def __init__(self, ranks: Sequence[Rank], clock: Callable[[], float]) -> None:
+        self._clock = clock
         self._ranks = ranks
         self._held: dict[int, _Held] = {}
         self.total_pages = 0
@@ -27,7 +29,7 @@ class Quarantine:
         return room in self._held
 
     def hold(self, room: int, request_id: str, pages: list[int]) -> None:
-        self._held[room] = _Held(request_id, pages)
+        self._held[room] = _Held(request_id, pages, self._clock())
         self.total_pages += len(pages)
 
     def pop_safe_pages(self) -> list[int]:
@@ -41,6 +43,9 @@ class Quarantine:
 
     def expects_pages_soon(self) -> bool:
         return any(held.hazard is Hazard.DRAINING for held in self._held.values())
+
+    def oldest_s(self) -> float:
+        return next((self._clock() - held.since_s for held in self._held.values()), 0)
 
     def num_stranded_pages(self) -> int:
         """Those that only a restart, or a sender that comes back to life, can free."""

@@ -102,6 +102,7 @@ class CommonKVReceiver(ABC):
             page[extents[0][0] + 1] ^= 0x40
             self.memory.commit(pages[:1], [page], extents)
         if room.context.checksums(pages, extents) != chunk.pages[0].checksums:
+            room.context.mismatches.chunks += 1
             room.fail(f"the KV from {room.peer.id} does not match its checksums")
             return
         del self._chunks[chunk.first_page]

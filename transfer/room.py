@@ -27,6 +27,11 @@ class KVPoll(IntEnum):
     Success = 4
 
 
+@dataclass
+class Mismatches:
+    chunks: int = 0  # That differed from their checksums.
+
+
 @dataclass(frozen=True)
 class RoomContext:
     """The clock and the I/O that a worker's rooms share."""
@@ -39,6 +44,7 @@ class RoomContext:
     checksums: Callable[[list[int], list[Extent]], bytes]
     settings: WorkerSettings
     writes: WriteLog = field(default_factory=WriteLog)
+    mismatches: Mismatches = field(default_factory=Mismatches)
 
 
 class Room:

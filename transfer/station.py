@@ -31,7 +31,7 @@ class Station:
         """
         settings, memory = context.settings, context.memory
         self._backends = plan.start(context)
-        self._channel = Channel(context.host)
+        self._channel = Channel(context.host, context.secret)
         self._writers = Writers(context.wake, settings.transfer_timeout_s)
         address = join_address(context.advertised_host, self._channel.port)
         faults = Faults(settings.enable_fault_injection)

@@ -76,10 +76,14 @@ class TcpBackend:
         self.offer = BackendOffer(name="tcp")
         self._context = context
         timeout_s, page_bytes = context.settings.transfer_timeout_s, context.memory.group.page_bytes
-        self._connections = Links(lambda address: PageConnection(address, timeout_s))
+        self._connections = Links(
+            lambda address: PageConnection(address, timeout_s, context.secret)
+        )
         self._listener = None
         if context.role == "decode":
-            self._listener = PageListener(context.host, page_bytes, timeout_s, context.wake)
+            self._listener = PageListener(
+                context.host, page_bytes, timeout_s, context.wake, context.secret
+            )
 
     def sender(self, room: Room, num_tokens: int) -> TcpKVSender:
         return TcpKVSender(room, self._context.memory, num_tokens, self._connections)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from itertools import chain
 
 from kvrelay.common.network import listen, split_address
+from kvrelay.common.secret import authenticate
 
 Page = list[memoryview]  # The pieces of it that a room moves.
 
@@ -17,13 +18,15 @@ Page = list[memoryview]  # The pieces of it that a room moves.
 HEADER = struct.Struct("<4sQIII40x")
 MAGIC = b"KVR1"
 _MAX_CONNECTIONS = 512
+_HANDSHAKE_TIMEOUT_S = 5
 _READ_SLICE_S = 0.01  # The longest that a stalled sender can hold up a fence.
 
 
 class PageConnection:
     """To one receiver, for one thread at a time."""
 
-    def __init__(self, address: str, timeout_s: float) -> None:
+    def __init__(self, address: str, timeout_s: float, secret: str | None) -> None:
+        self._secret = secret
         self._address = split_address(address)
         self._timeout_s = timeout_s
         self._socket: socket.socket | None = None
@@ -32,6 +35,7 @@ class PageConnection:
         try:
             if self._socket is None:
                 self._socket = socket.create_connection(self._address, self._timeout_s)
+                authenticate(self._socket, self._secret, is_server=False)
                 _block_for(self._socket, socket.SO_SNDTIMEO, self._timeout_s)
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             size = sum(map(len, pages[0]))
@@ -89,8 +93,14 @@ class PageListener:
     """Accepts senders, and lands their frames in the rooms that expect them."""
 
     def __init__(
-        self, host: str, page_bytes: int, timeout_s: float, wake: Callable[[], None]
+        self,
+        host: str,
+        page_bytes: int,
+        timeout_s: float,
+        wake: Callable[[], None],
+        secret: str | None = None,
     ) -> None:
+        self._secret = secret
         self._socket = listen(host)
         self.port: int = self._socket.getsockname()[1]
         self._timeout_s = timeout_s
@@ -131,6 +141,8 @@ class PageListener:
     def _serve(self, connection: socket.socket) -> None:
         header = memoryview(bytearray(HEADER.size))
         with connection, contextlib.suppress(OSError):
+            connection.settimeout(_HANDSHAKE_TIMEOUT_S)
+            authenticate(connection, self._secret, is_server=True)
             # Between frames a sender may be silent for good; keepalive finds one that is gone.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             while True:

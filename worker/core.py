@@ -1,5 +1,6 @@
 """A role as other threads may use it: they submit and cancel calls, and read its state."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -54,6 +55,7 @@ class Core:
         self._publisher = publisher
         self._loop = loop
         self.followers = followers
+        self._busy_s = 0.0
         self._process = psutil.Process()
         self.faults = consensus.context.mail.faults
         self.wake = loop.wake
@@ -65,6 +67,8 @@ class Core:
         """As of the last step or command, so it never waits for a long step."""
         others = [rank.health for rank in self.followers]
         swaps = [self._engine.swaps(), *(health.swaps for health in others)]
+        mismatches = [health.checksum_mismatches for health in others]
+        mismatches.append(self._consensus.context.mismatches.chunks)
         state = State(
             faults_fired=sum(
                 (Counter(h.faults_fired) for h in others), Counter(self.faults.fired())
@@ -75,6 +79,7 @@ class Core:
             totals=Totals(
                 hisparse_hit_bytes=sum(each.hit_bytes for each in swaps),
                 hisparse_swapped_bytes=sum(each.swapped_bytes for each in swaps),
+                checksum_mismatches=sum(mismatches),
             ),
         )
         state.MergeFrom(self._identity)
@@ -142,7 +147,9 @@ class Core:
     def step(self) -> float | None:
         if self._after_step:
             self._publish()
-        busy = self._role.step()
+        started_s = time.monotonic()
+        if busy := self._role.step():
+            self._busy_s += time.monotonic() - started_s
         self._publish()
         if reason := starvation(self._engine.scheduler, self._consensus.quarantine):
             self.ask_for_restart(reason)
@@ -189,11 +196,13 @@ class Core:
                 received_tokens=consensus.received_tokens,
                 failed_transfers=consensus.failed_transfers,
                 retractions=scheduler.totals.retractions,
+                busy_s=self._busy_s,
                 handed_back=scheduler.totals.handed_back,
                 hit_tokens={tier: scheduler.totals.hit_tokens},
                 quarantined_pages=consensus.quarantine.total_pages,
             ),
             last_error=consensus.last_error,
+            quarantine_s=consensus.quarantine.oldest_s(),
             hisparse=_describe_hisparse(scheduler),
         )
 

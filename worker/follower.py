@@ -54,7 +54,11 @@ class Follower:
             self._link.send(link.Failure(str(error)))
             raise
         self._stage = rank.loaded.stage
-        self._sabotage = Sabotage(rank.faults, rank.host) if rank.faults.enabled else None
+        self._sabotage = (
+            Sabotage(rank.faults, rank.host, plan.access.cluster_secret)
+            if rank.faults.enabled
+            else None
+        )
         self._health = self._check_health
         rank.loop.ended.add_done_callback(self._crashed)
         rank.loop.start(self._step)
@@ -113,7 +117,8 @@ class Follower:
 
     def _check_health(self) -> link.Health:
         overdue_s, rss_bytes = self._stage.pulse.overdue_s(), self._process.memory_info().rss
-        return link.Health(overdue_s, rss_bytes, self._rank.faults.fired(), self._stage.kv.swaps())
+        fired, mismatches = self._rank.faults.fired(), self._rank.desk.handoffs.context.mismatches
+        return link.Health(overdue_s, rss_bytes, fired, self._stage.kv.swaps(), mismatches.chunks)
 
     def _crashed(self, ended: Future[None]) -> None:
         if not isinstance(error := ended.exception(), RankLostError):

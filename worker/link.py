@@ -71,6 +71,7 @@ class Health(_Message):
     rss_bytes: int = 0
     faults_fired: dict[str, int] = {}
     swaps: Swaps = Swaps()
+    checksum_mismatches: int = 0
 
 
 Message = Note | Compute | Arm | Order | Hello | Failure | Result | Report | Health

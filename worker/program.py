@@ -6,13 +6,22 @@ import os
 import sys
 
 from kvrelay.common.errors import RestartNeededError
-from kvrelay.common.flags import Parser, add_flags, add_model_argument, read_flags
+from kvrelay.common.exposure import check_worker
+from kvrelay.common.flags import (
+    Parser,
+    add_flags,
+    add_model_argument,
+    read_flags,
+    settle_model_argument,
+)
 from kvrelay.common.program import stop_signals
 from kvrelay.common.settings import (
+    AccessSettings,
     EngineSettings,
     ListenSettings,
     ModelSettings,
     Neighbours,
+    ProbeSettings,
     WorkerPlan,
     WorkerSettings,
 )
@@ -25,7 +34,8 @@ def run_worker(role: str, make_role: RoleFactory) -> None:
     parser = Parser(prog=f"kvrelay-{role}", description=f"One {role} worker; --port is for gRPC.")
     add_model_argument(parser)
     add_flags(parser, ListenSettings, ModelSettings, EngineSettings, WorkerSettings)
-    args = parser.parse_args()
+    add_flags(parser, AccessSettings, ProbeSettings)
+    settle_model_argument(args := parser.parse_args())
     engine = read_flags(args, EngineSettings)
     plan = WorkerPlan(
         role,
@@ -35,9 +45,12 @@ def run_worker(role: str, make_role: RoleFactory) -> None:
         read_flags(args, ListenSettings),
         # It cannot know, so it leaves room for one rank of the other role.
         Neighbours(on_host=engine.num_ranks + 1),
+        read_flags(args, AccessSettings),
+        read_flags(args, ProbeSettings),
     )
     if invitation := own_invitation():
         follow(plan, invitation)
+    check_worker(plan)
     with followers(plan) as team:
         worker = Worker(plan, make_role, team)
         with contextlib.suppress(RestartNeededError):

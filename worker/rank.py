@@ -46,7 +46,15 @@ class Rank:
             shared_pool=backends.needs_shared_pool(plan.role),
         )
         self.loop = loop = Loop(loaded.stage.pulse)
-        context = BackendContext(plan.role, loaded.pool, host, advertised, plan.worker, loop.wake)
+        context = BackendContext(
+            plan.role,
+            loaded.pool,
+            host,
+            advertised,
+            plan.worker,
+            loop.wake,
+            plan.access.cluster_secret,
+        )
         self.station = Station(backends, context, loaded.info.identity, loop.call)
         self.desk = Desk(self.station.handoffs)
         self.faults = self.station.handoffs.context.mail.faults

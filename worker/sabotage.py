@@ -13,6 +13,7 @@ from functools import partial
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.faults import MAX_LIFETIME_S, Fault, Faults
 from kvrelay.common.network import listen
+from kvrelay.common.secret import alarm_word
 from kvrelay.engine.batch import Batch
 from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.engine.runner import Runner
@@ -22,12 +23,17 @@ from kvrelay.proto.worker_pb2 import FaultRequest
 logger = logging.getLogger(__name__)
 
 _FOR_THE_FIRST_RANK = {"events", "hoard", "squeeze", "restart"}
-# A stopped process cannot wake itself. This one does, when the time is up or anybody connects.
-# Its input closes once the worker runs again, or has died.
+# A stopped process cannot wake itself. This one does, when the time is up or a caller knows the
+# word. Its input closes once the worker runs again, or has died.
 _WAKER = """
-import os, select, signal, sys
-worker, alarm, delay_s = int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])
-select.select([0, alarm], [], [], delay_s)
+import contextlib, hmac, os, select, signal, socket, sys, time
+worker, alarm = int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
+until_s, word = time.monotonic() + float(sys.argv[3]), bytes.fromhex(os.environ["WORD"])
+while select.select([0, alarm], [], [], max(until_s - time.monotonic(), 0))[0] == [alarm]:
+    with contextlib.suppress(OSError), alarm.accept()[0] as caller:
+        caller.settimeout(1)
+        if hmac.compare_digest(caller.recv(len(word)), word) or time.monotonic() > until_s:
+            break
 while not select.select([0], [], [], 0.05)[0]:
     os.kill(worker, signal.SIGCONT)
 """
@@ -49,7 +55,8 @@ def arm(faults: Faults, request: FaultRequest) -> None:
 class Sabotage:
     """On each rank of a worker that was started with --enable-fault-injection."""
 
-    def __init__(self, faults: Faults, host: str) -> None:
+    def __init__(self, faults: Faults, host: str, secret: str | None) -> None:
+        self._word = alarm_word(secret)
         self._faults = faults
         self._alarm = listen(host)
         self._alarm.setblocking(False)
@@ -73,7 +80,11 @@ class Sabotage:
         arguments = map(str, (os.getpid(), alarm, fault.delay_s))
         command = [sys.executable, "-I", "-S", "-c", _WAKER, *arguments]
         with subprocess.Popen(
-            command, stdin=subprocess.PIPE, pass_fds=[alarm], start_new_session=True
+            command,
+            stdin=subprocess.PIPE,
+            pass_fds=[alarm],
+            env=os.environ | {"WORD": self._word.hex()},
+            start_new_session=True,
         ):
             os.kill(os.getpid(), signal.SIGSTOP)
             time.sleep(0.05)  # From another thread than the main one, the stop is not instant.

@@ -150,6 +150,8 @@ class Team:
                 self.lose(RankLostError(f"rank {rank.number}: {message.cause}"))
             case link.Health():
                 rank.health = message
+                if message.overdue_s > RANK_TIMEOUT_S:
+                    self.lose(RankLostError(f"rank {rank.number} is stuck"))
             case link.Report():
                 rank.report = message
                 self.wake()

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import os
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import grpc
 
@@ -14,7 +14,7 @@ from kvrelay.cache.publisher import Publisher
 from kvrelay.common.errors import ConfigError, RankLostError, RestartNeededError
 from kvrelay.common.events_config import EventsConfig
 from kvrelay.common.network import WILDCARDS, join_address, listen
-from kvrelay.common.rpc import SERVER_OPTIONS
+from kvrelay.common.rpc import SERVER_OPTIONS, open_port
 from kvrelay.common.settings import WorkerPlan
 from kvrelay.engine.loading import build_engine
 from kvrelay.proto.worker_pb2 import EventStream, State
@@ -30,6 +30,9 @@ from kvrelay.worker.sabotage import Hoarder, Sabotage, SabotagedRunner
 from kvrelay.worker.service import Service
 from kvrelay.worker.team import Team
 
+if TYPE_CHECKING:
+    from kvrelay.worker.probes import Probes
+
 logger = logging.getLogger(__name__)
 
 _LAST_STEP_TIMEOUT_S = 10
@@ -40,9 +43,14 @@ class Worker:
     """Building it loads the model. Then, on one event loop: `start`, `wait`, `stop`."""
 
     def __init__(self, plan: WorkerPlan, make_role: RoleFactory, team: Team) -> None:
-        self._listen = plan.listen
+        self._plan, self._listen, secret = plan, plan.listen, plan.access.cluster_secret
         self._team = team
         listen(plan.listen.host, plan.listen.port).close()  # Fail before the slow part.
+        self._probes: Probes | None = None
+        if plan.probes.metrics_port is not None:
+            self._probe_listener = listen(
+                plan.listen.host, plan.probes.metrics_port, "--metrics-port"
+            )
         team.gather()
         rank = Rank(plan, 0, team.board)
         self._host, self._advertised = rank.host, rank.advertised_host
@@ -51,9 +59,9 @@ class Worker:
         published = events.publisher == "zmq"
         engine = build_engine(rank.source, plan.engine, rank.loaded, team, record_events=published)
         consensus = Consensus(rank.desk, team.peers())
-        self._publisher = Publisher(events, rank.host, faults) if published else None
+        self._publisher = Publisher(events, rank.host, faults, secret) if published else None
         self._hoarder = Hoarder(faults, engine.scheduler)
-        if sabotage := Sabotage(faults, rank.host) if faults.enabled else None:
+        if sabotage := Sabotage(faults, rank.host, secret) if faults.enabled else None:
             faults.handlers["restart"] = lambda _: self._core.ask_for_restart("an injected fault")
             engine = dataclasses.replace(engine, runner=SabotagedRunner(engine.runner, sabotage))
         identity = State(
@@ -79,12 +87,18 @@ class Worker:
         service = Service(self._core, self._calls, self._listen.drain_timeout_s)
         add_WorkerServicer_to_server(service, self._server)
         try:
-            self.port = self._server.add_insecure_port(join_address(self._host, self._listen.port))
+            wanted = join_address(self._host, self._listen.port)
+            self.port = open_port(self._server, wanted, self._plan.access.cluster_secret)
         except RuntimeError as error:
             raise ConfigError(f"port {self._listen.port} is already in use") from error
         self._loop.start(self._step)
         await self._server.start()
         address = join_address(self._advertised, self.port)
+        if self._plan.probes.metrics_port is not None:
+            from kvrelay.worker.probes import Probes  # Slow to import.
+
+            self._probes = Probes(self._plan, address, service.state)
+            self._probes.start(self._probe_listener)
         logger.info("listening on %s", address)
         return address
 
@@ -113,6 +127,8 @@ class Worker:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._calls.idle.wait(), timeout_s + _LAST_WORDS_S)
         await self._server.stop(0 if crashed else _LAST_WORDS_S)
+        if self._probes:
+            await self._probes.stop()
         self._loop.stop()
         ended = asyncio.wrap_future(self._loop.ended)
         await asyncio.wait([ended], timeout=_LAST_STEP_TIMEOUT_S)

@@ -59,9 +59,9 @@ def test_a_stream_that_fails_over_keeps_its_tokens_and_leaves_no_lossy_page(clus
 
 def test_after_failed_handoffs_a_long_prompt_tries_prefill_again(cluster):
     api, prompt = cluster.api, random_tokens(900, "again")
-    api.arm("prefill-0", "write", "fail", times=3)
+    api.arm("prefill-0", "write", "fail", times=6)  # Enough for the pair to rest.
     assert_sparse(cluster.model, prompt, api.generate(prompt, 8), 8)
-    assert api.workers()["prefill-0"]["faults_fired"] == {"write:fail": 3}
+    assert api.workers()["prefill-0"]["faults_fired"] == {"write:fail": 6}
 
 
 def test_without_a_prefill_worker_only_what_fits_the_device_is_served(cluster):

@@ -1,50 +1,29 @@
 """What needs a network or a resolver of its own. Each test runs this file inside namespaces."""
 
-import subprocess
-import sys
-from pathlib import Path
-
-from tests.support.models import Model, random_tokens
-from tests.support.needs import need_namespaces
-from tests.support.programs import BIN, Cluster, Program, tokens_of, wait_for
-
-
-def shell(script):
-    subprocess.run(["sh", "-ec", script], check=True)
-
-
-def in_namespaces(scenario, model, folder):
-    need_namespaces()
-    command = [sys.executable, "-m", "tests.cluster.test_namespaces", scenario.__name__]
-    with Program("unshare", "-rnm", *command, model.folder, folder) as inside:
-        assert inside.process.wait(400) == 0
+from tests.support.models import random_tokens
+from tests.support.namespaces import (
+    add_network,
+    forward,
+    in_namespaces,
+    own_hosts_file,
+    run_scenario,
+)
+from tests.support.programs import BIN, Cluster, tokens_of, wait_for
 
 
 def cut_between_workers(model, folder):
     """Each worker has a network, and this one, the router's, forwards between them."""
-
-    def forward(on):
-        Path("/proc/sys/net/ipv4/ip_forward").write_text(str(int(on)))
 
     def served(seed):
         prompt, before = random_tokens(200, seed), api.total("decode-0", "received_tokens")
         model.assert_greedy(prompt, api.generate(prompt), 8)
         return "locally" if api.total("decode-0", "received_tokens") == before else "split"
 
-    shell("mount -t tmpfs none /run")
-    settings = {"transfer_backend": "tcp", "enable_fault_injection": True}
+    settings = {"transfer_backend": "tcp", "enable_fault_injection": True, "allow_insecure": True}
     with Cluster(model, chunked_prefill_size=64, **settings) as cluster:
         workers = []
         for n, role in enumerate(("prefill", "decode"), 1):
-            shell(f"""
-                ip netns add {role}
-                ip link add to-{role} type veth peer name eth0 netns {role}
-                ip address add 10.77.{n}.1/24 dev to-{role}; ip link set to-{role} up
-                ip -n {role} address add 10.77.{n}.2/24 dev eth0
-                ip -n {role} link set eth0 up; ip -n {role} link set lo up
-                ip -n {role} route add default via 10.77.{n}.1
-            """)
-            command = ["nsenter", f"--net=/run/netns/{role}", BIN / f"kvrelay-{role}"]
+            command = [*add_network(role, n), BIN / f"kvrelay-{role}"]
             workers.append(cluster.worker(role, command=command, host=f"10.77.{n}.2"))
         forward(True)
         api = cluster.route(workers[:1], workers[1:]).wait_until_ready()
@@ -77,12 +56,7 @@ def follow_a_name(model, folder):
     def addresses():
         return {w["id"]: w["address"] for w in api.workers().values() if w["state"] == "ready"}
 
-    (hosts := folder / "hosts").touch()
-    (folder / "nsswitch.conf").write_text("hosts: files\n")
-    (folder / "host.conf").write_text("multi on\n")
-    for name in ("hosts", "nsswitch.conf", "host.conf"):
-        if Path("/etc", name).exists():
-            subprocess.run(["mount", "--bind", folder / name, f"/etc/{name}"], check=True)
+    hosts = own_hosts_file(folder)
     with Cluster(model, port=9000, enable_fault_injection=True) as cluster:
         workers = [cluster.worker("decode", host=f"127.0.0.{n}") for n in (2, 3)]
         api = cluster.route([], [], decode="decodes.test:9000", drain_timeout=60)
@@ -112,5 +86,4 @@ def test_workers_come_and_go_with_the_addresses_of_a_name(tiny, tmp_path):
 
 
 if __name__ == "__main__":
-    shell("ip link set lo up")
-    globals()[sys.argv[1]](Model(Path(sys.argv[2])), Path(sys.argv[3]))
+    run_scenario(globals())

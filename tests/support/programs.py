@@ -40,7 +40,8 @@ def flags(**settings):
 
 
 def environment(**changes):
-    return {**{k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"}, **changes}
+    own = re.compile("RAY_ADDRESS|KVRELAY_.*(KEY|SECRET|MODEL)")
+    return {**{k: v for k, v in os.environ.items() if not own.fullmatch(k)}, **changes}
 
 
 def run(name, *arguments, **options):
@@ -128,9 +129,11 @@ class Program:
 class Api:
     """A router, as its clients and operators see it."""
 
-    def __init__(self, url):
+    def __init__(self, url, key=None, verify=False):
         self.url = url
-        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        options = {"timeout": 120, "trust_env": False, "verify": verify}
+        self.http = httpx.Client(base_url=url, headers=headers, **options)
 
     def wait_until_ready(self):
         wait_for(lambda: self.http.get("/ready").status_code == 200, "/ready")
@@ -240,7 +243,7 @@ class Cluster(contextlib.ExitStack):
         self.router = self.enter_context(
             Program(*(command or [BIN / "kvrelay-router"]), self.model.folder, *arguments)
         )
-        api = Api(self.router.address)
+        api = Api(self.router.address, settings.get("api_key"))
         self.callback(api.http.close)
         return api
 

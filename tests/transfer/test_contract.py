@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from kvrelay.engine.pool import DevicePool
 from kvrelay.proto.handoff_pb2 import Chunk, RoomMessage
 from kvrelay.transfer import CommonKVReceiver, CommonKVSender, KVPoll
 from kvrelay.transfer.desk import cause_of
+from kvrelay.transfer.lanes import Copy
 from kvrelay.transfer.mail import HEARTBEAT_INTERVAL_S
 from kvrelay.transfer.pages import encode_pages
 from kvrelay.transfer.room import REPEAT_INTERVAL_S
@@ -332,3 +334,19 @@ def test_a_device_checksum_sees_any_bit_and_any_swap_in_its_own_block():
             False,
             True,
         ]
+
+
+def test_nixl_addresses_the_receivers_own_kind_of_memory():
+    """As when a GPU sends to a HiSparse worker's host pool."""
+    with World("nixl") as world:
+        rig = Rig(world)
+        sender, receiver = (
+            s.handoffs._backends["nixl"]._library for s in (rig.prefill, rig.decode)
+        )
+        assert receiver.endpoint().startswith(b"DRAM ")
+        with (
+            mock.patch.object(sender, "agent") as agent,
+            mock.patch.object(sender, "_kind", "VRAM"),
+        ):
+            sender._prepare(receiver.endpoint(), [Copy(0, 0, 8)])
+        assert [call.args[1] for call in agent.get_xfer_descs.call_args_list] == ["VRAM", "DRAM"]

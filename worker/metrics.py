@@ -1,0 +1,80 @@
+"""Workers' states as Prometheus metrics. A worker exports its own, and a router those of all."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import mean
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from kvrelay.proto.worker_pb2 import State
+
+Labelled = Sequence[tuple[str, State]]  # Each with its address, which is the same to all routers.
+Figure = Callable[[State], float | Mapping[str, int]]
+
+
+def kv_usage(state: State) -> float:
+    """The share that requests hold of the fuller pool. Cached pages can be evicted, so are free."""
+    hot = state.hisparse.held_device_pages / max(state.hisparse.device_pages, 1)
+    return max((state.pages.held + state.pages.quarantined) / max(state.pages.total, 1), hot)
+
+
+def _pages(state: State) -> dict[str, int]:
+    return {name: getattr(state.pages, name) for name in ("free", "cached", "held", "quarantined")}
+
+
+# A name, its help, its figure, and the label of a figure that has several parts.
+_GAUGES: list[tuple[str, str, Figure, str]] = [
+    ("running", "Requests that hold pages", lambda s: s.running, ""),
+    ("waiting", "Requests that hold none yet", lambda s: s.waiting, ""),
+    ("rooms", "Open handoffs", lambda s: s.rooms, ""),
+    ("pages", "Pages of the KV pool", _pages, "state"),
+    ("kv_usage_ratio", "Share of the KV pool that cannot be evicted", kv_usage, ""),
+    ("oldest_quarantine_seconds", "Age of the oldest quarantine", lambda s: s.quarantine_s, ""),
+    ("resident_bytes", "Memory of all ranks", lambda s: s.rss_bytes, ""),
+]
+_COUNTERS: list[tuple[str, str, Figure, str]] = [
+    ("busy_seconds", "Time in steps that had work", lambda s: s.totals.busy_s, ""),
+    ("prefill_tokens", "Prompt tokens computed", lambda s: s.totals.prefill_tokens, ""),
+    ("hit_tokens", "Prompt tokens found cached", lambda s: s.totals.hit_tokens, "tier"),
+    ("received_tokens", "Tokens whose KV came", lambda s: s.totals.received_tokens, "backend"),
+    ("failed_transfers", "Handoffs that failed", lambda s: s.totals.failed_transfers, ""),
+    ("checksum_mismatches", "Chunks that came wrong", lambda s: s.totals.checksum_mismatches, ""),
+    ("retractions", "Streams that lost their memory", lambda s: s.totals.retractions, ""),
+    ("handed_back", "Requests that HiSparse sent back", lambda s: s.totals.handed_back, ""),
+    ("hisparse_hit_bytes", "Selected KV that was hot", lambda s: s.totals.hisparse_hit_bytes, ""),
+    ("hisparse_swapped_bytes", "KV swapped in", lambda s: s.totals.hisparse_swapped_bytes, ""),
+]
+
+
+def worker_metrics(workers: Labelled) -> Iterator[Metric]:
+    for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+        for name, text, figure, part in table:
+            labels = ["role", "address", *filter(None, [part])]
+            family = kind(f"kvrelay_worker_{name}", text, labels=labels)
+            for address, state in workers:
+                value = figure(state)
+                for key, number in value.items() if isinstance(value, Mapping) else [("", value)]:
+                    family.add_metric([state.role, address, key], number)
+            yield family
+
+
+def gateway_metrics(
+    model: str, states: Sequence[State], waiting: int, running: int
+) -> Iterator[Metric]:
+    """Under vLLM's names, which inference gateways read by default."""
+    usage = mean(map(kv_usage, states)) if states else 1.0
+    for name, text, value in (
+        ("num_requests_waiting", "Requests that wait to start", waiting),
+        ("num_requests_running", "Requests that have started", running),
+        ("kv_cache_usage_perc", "Share of the KV pools in use, from 0 to 1", usage),
+        ("gpu_cache_usage_perc", "The same, under its older name", usage),
+    ):
+        family = GaugeMetricFamily(f"vllm:{name}", text, labels=["model_name"])
+        family.add_metric([model], value)
+        yield family
+    info = GaugeMetricFamily(
+        "vllm:cache_config_info", "The KV pools", labels=["block_size", "num_gpu_blocks"]
+    )
+    if states:
+        num_pages = sum(state.pages.total for state in states)
+        info.add_metric([str(states[0].peer.spec.page_size), str(num_pages)], 1)
+    yield info

@@ -1,0 +1,73 @@
+"""A worker's HTTP side, for Kubernetes and Prometheus: `/health`, `/ready` and `/metrics`."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable, Iterator
+
+import uvicorn
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client.core import Metric
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from kvrelay.common.http import QuietServer, bears_one_of
+from kvrelay.common.network import join_address
+from kvrelay.common.settings import WorkerPlan
+from kvrelay.proto.worker_pb2 import State
+from kvrelay.worker.metrics import gateway_metrics, worker_metrics
+
+logger = logging.getLogger(__name__)
+
+# Routers pass a stuck worker over within seconds. This is for one that does not recover.
+_STUCK_FOR_GOOD_S = 60
+
+
+class Probes:
+    def __init__(self, plan: WorkerPlan, address: str, state: Callable[[], State]) -> None:
+        self._plan = plan
+        self._address = address
+        self._state = state
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        routes = {"/health": self._health, "/ready": self._ready, "/metrics": self._metrics}
+        app = Starlette(routes=[Route(path, answer) for path, answer in routes.items()])
+        self._server = QuietServer(
+            uvicorn.Config(app, log_level="error", lifespan="off", ws="none", limit_concurrency=256)
+        )
+
+    def start(self, listener: socket.socket) -> None:
+        logger.info(
+            "probes and metrics are at http://%s", join_address(*listener.getsockname()[:2])
+        )
+        self._serving = asyncio.create_task(self._server.serve([listener]))
+
+    async def stop(self) -> None:
+        self._server.should_exit = self._server.force_exit = True
+        await self._serving
+
+    def collect(self) -> Iterator[Metric]:
+        state = self._state()
+        yield from worker_metrics([(self._address, state)])
+        yield from gateway_metrics(self._plan.model.model, [state], state.waiting, state.running)
+
+    async def _health(self, request: Request) -> Response:
+        stuck = self._state().overdue_s > _STUCK_FOR_GOOD_S
+        return PlainTextResponse("stuck", 503) if stuck else PlainTextResponse("ok")
+
+    async def _ready(self, request: Request) -> Response:
+        draining = self._state().draining
+        return PlainTextResponse("draining", 503) if draining else await self._health(request)
+
+    async def _metrics(self, request: Request) -> Response:
+        access, given = (
+            self._plan.access,
+            request.headers.get("authorization", "").encode("latin-1"),
+        )
+        if (access.metrics_key or access.cluster_secret) and not bears_one_of(
+            given, [access.metrics_key]
+        ):
+            return PlainTextResponse("this route needs the worker's --metrics-key", 401)
+        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
