@@ -1,0 +1,152 @@
+{{- define "kvrelay.name" -}}
+{{- (contains "kvrelay" .Release.Name | ternary .Release.Name (print .Release.Name "-kvrelay")) | trunc 40 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "kvrelay.secret" -}}
+{{- .Values.secrets.existingSecret | default (include "kvrelay.name" .) -}}
+{{- end }}
+
+{{/* KubeRay overwrites app.kubernetes.io/name on its pods, so selectors use labels of our own. */}}
+{{- define "kvrelay.labels" -}}
+app.kubernetes.io/name: kvrelay
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- end }}
+
+{{/* These take a list of the root and a role. */}}
+{{- define "kvrelay.selector" -}}
+kvrelay/release: {{ (first .).Release.Name | quote }}
+kvrelay/role: {{ last . }}
+{{- end }}
+
+{{- define "kvrelay.pod" -}}
+{{- $ := first . }}{{ $role := last . }}{{ $own := get $.Values $role -}}
+automountServiceAccountToken: false
+enableServiceLinks: false
+terminationGracePeriodSeconds: {{ add $.Values.drainSeconds 25 }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- with $.Values.image.pullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- with $own.nodeSelector }}
+nodeSelector: {{ toJson . }}
+{{- end }}
+{{- with $own.tolerations }}
+tolerations: {{ toJson . }}
+{{- end }}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels: {{- include "kvrelay.selector" . | nindent 8 }}
+volumes:
+  - {name: home, emptyDir: {}}
+  - {name: tmp, emptyDir: {}}
+  - name: shm
+    emptyDir: {medium: Memory, sizeLimit: {{ $.Values.workers.sharedMemory }}}
+  - name: models
+    {{- with $.Values.modelCache.existingClaim }}
+    persistentVolumeClaim: {claimName: {{ quote . }}}
+    {{- else }}
+    emptyDir: {}
+    {{- end }}
+  {{- if and $.Values.secrets.tlsSecret (has $role (list "router" "head")) }}
+  - name: tls
+    secret: {secretName: {{ quote $.Values.secrets.tlsSecret }}}
+  {{- end }}
+  {{- if eq $role "head" }}
+  - name: config
+    configMap: {name: {{ include "kvrelay.name" $ }}}
+  {{- end }}
+{{- end }}
+
+{{- define "kvrelay.container" -}}
+{{- $ := first . }}{{ $role := last . }}{{ $own := get $.Values $role }}
+{{- $isWorker := has $role (list "prefill" "decode") }}
+{{- $rdma := and $isWorker $.Values.workers.rdma.resource }}
+{{- $resources := deepCopy $own.resources }}{{ $limits := $resources.limits | default dict }}
+{{- if $own.gpus }}{{ $_ := set $limits "nvidia.com/gpu" $own.gpus }}{{ end }}
+{{- if $rdma }}{{ $_ := set $limits $rdma $.Values.workers.rdma.count }}{{ end }}
+{{- if $limits }}{{ $_ := set $resources "limits" $limits }}{{ end }}
+{{- $keys := list "cluster-secret" "metrics-key" }}
+{{- if not $isWorker }}{{ $keys = concat $keys (list "api-key" "admin-key") }}{{ end -}}
+name: {{ $role }}
+image: "{{ $.Values.image.repository }}:{{ $.Values.image.tag | default $.Chart.AppVersion }}"
+imagePullPolicy: {{ $.Values.image.pullPolicy }}
+resources: {{- toYaml $resources | nindent 2 }}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+    {{- if $rdma }}
+    add: [IPC_LOCK]
+    {{- end }}
+env:
+  - name: POD_IP
+    valueFrom:
+      fieldRef: {fieldPath: status.podIP}
+  {{- range $keys }}
+  - name: KVRELAY_{{ snakecase . | upper }}
+    valueFrom:
+      secretKeyRef: {name: {{ include "kvrelay.secret" $ }}, key: {{ . }}}
+  {{- end }}
+  - name: HF_TOKEN
+    valueFrom:
+      secretKeyRef: {name: {{ include "kvrelay.secret" $ }}, key: hf-token, optional: true}
+volumeMounts:
+  - {name: home, mountPath: /home/kvrelay}
+  - {name: tmp, mountPath: /tmp}
+  - {name: shm, mountPath: /dev/shm}
+  - {name: models, mountPath: /models}
+  {{- if and $.Values.secrets.tlsSecret (not $isWorker) }}
+  - {name: tls, mountPath: /etc/kvrelay/tls, readOnly: true}
+  {{- end }}
+  {{- if eq $role "head" }}
+  - {name: config, mountPath: /etc/kvrelay/config, readOnly: true}
+  {{- end }}
+{{- end }}
+
+{{/* A role's settings, as JSON. Both modes take theirs from here. */}}
+{{- define "kvrelay.flags" -}}
+{{- $ := first . }}{{ $role := last . }}{{ $own := get $.Values $role }}{{ $flags := dict }}
+{{- if eq $role "router" }}
+  {{- $flags = dict "host" "0.0.0.0" "port" 8000 "allow-plaintext" true }}
+  {{- if $.Values.secrets.tlsSecret }}
+    {{- $flags = dict "host" "0.0.0.0" "port" 8000 "ssl-certfile" "/etc/kvrelay/tls/tls.crt" "ssl-keyfile" "/etc/kvrelay/tls/tls.key" }}
+  {{- end }}
+{{- else }}
+  {{- $flags = mergeOverwrite (dict "device" (ternary "cuda" "cpu" (gt (int $own.gpus) 0))) (deepCopy $.Values.workers.flags) }}
+{{- end }}
+{{- range $name, $value := $own.flags }}{{ $_ := set $flags $name $value }}{{ end }}
+{{- $ranks := mul (get $flags "pp-size" | default 1) (get $flags "tp-size" | default 1) }}
+{{- if and $own.gpus (ne (int $own.gpus) (int $ranks)) }}
+  {{- fail (printf "%s.gpus is %v, but its pp-size times tp-size is %v" $role $own.gpus $ranks) }}
+{{- end }}
+{{- toJson $flags }}
+{{- end }}
+
+{{- define "kvrelay.arguments" -}}
+{{- $ := first . -}}
+- {{ quote $.Values.model }}
+- --drain-timeout={{ $.Values.drainSeconds }}
+{{- with $.Values.revision }}
+- {{ print "--revision=" . | quote }}
+{{- end }}
+{{- range $name, $value := include "kvrelay.flags" . | fromJson }}
+{{- if kindIs "bool" $value }}
+{{- if $value }}
+- --{{ $name }}
+{{- end }}
+{{- else }}
+- {{ printf "--%s=%s" $name (kindIs "string" $value | ternary $value (toJson $value)) | quote }}
+{{- end }}
+{{- end }}
+{{- end }}

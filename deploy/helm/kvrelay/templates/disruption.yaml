@@ -1,0 +1,19 @@
+{{- if .Values.disruptionBudgets.enabled }}
+{{- range $role := list "router" "prefill" "decode" }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "kvrelay.name" $ }}-{{ $role }}
+  labels: {{- include "kvrelay.labels" $ | nindent 4 }}
+spec:
+  {{- if eq $.Values.mode "roles" }}
+  maxUnavailable: 1
+  {{- else }}
+  minAvailable: {{ sub (get $.Values $role).replicas 1 | max 0 }} # Ray's pods have no scale to count from.
+  {{- end }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "kvrelay.selector" (list $ $role) | nindent 6 }}
+{{- end }}
+{{- end }}

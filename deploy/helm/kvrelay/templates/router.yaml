@@ -1,0 +1,60 @@
+{{- $of := list . "router" }}
+{{- $scheme := .Values.secrets.tlsSecret | empty | ternary "HTTP" "HTTPS" }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "kvrelay.name" . }}
+  labels:
+    {{- include "kvrelay.labels" . | nindent 4 }}
+    {{- include "kvrelay.selector" $of | nindent 4 }}
+spec:
+  type: {{ .Values.service.type }}
+  selector: {{- include "kvrelay.selector" $of | nindent 4 }}
+  ports:
+    - {name: api, port: {{ .Values.service.port }}, targetPort: 8000}
+{{- if eq .Values.mode "roles" }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "kvrelay.name" . }}-router
+  labels: {{- include "kvrelay.labels" . | nindent 4 }}
+spec:
+  replicas: {{ .Values.router.replicas }}
+  progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
+  selector:
+    matchLabels: {{- include "kvrelay.selector" $of | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "kvrelay.labels" . | nindent 8 }}
+        {{- include "kvrelay.selector" $of | nindent 8 }}
+    spec:
+      {{- include "kvrelay.pod" $of | nindent 6 }}
+      containers:
+        - {{ include "kvrelay.container" $of | indent 10 | trim }}
+          command: [kvrelay-router]
+          args:
+            {{- include "kvrelay.arguments" $of | nindent 12 }}
+            {{- if .Values.prefill.replicas }}
+            - --prefill={{ include "kvrelay.name" . }}-prefill:9000
+            {{- end }}
+            - --decode={{ include "kvrelay.name" . }}-decode:9000
+          ports:
+            - {name: api, containerPort: 8000}
+          lifecycle:
+            preStop: # Until the Service has stopped sending it requests.
+              exec: {command: [sleep, "5"]}
+          startupProbe:
+            httpGet: {path: /health, port: api, scheme: {{ $scheme }}}
+            periodSeconds: 5
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: {path: /ready, port: api, scheme: {{ $scheme }}}
+            periodSeconds: 5
+            timeoutSeconds: 3
+          livenessProbe:
+            httpGet: {path: /health, port: api, scheme: {{ $scheme }}}
+            periodSeconds: 10
+            timeoutSeconds: 5
+{{- end }}

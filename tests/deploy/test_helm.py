@@ -1,0 +1,223 @@
+"""The chart, on a real API server. No pod runs: its commands do, as local processes."""
+
+import json
+import os
+import re
+import subprocess
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import yaml
+
+from kvrelay.cli import serve
+from kvrelay.common.flags import Parser, read_flags, settle_model_argument
+from kvrelay.common.settings import EngineSettings
+from tests.support.models import random_tokens
+from tests.support.namespaces import (
+    add_network,
+    forward,
+    in_namespaces,
+    own_hosts_file,
+    run_scenario,
+)
+from tests.support.pair import need_backend
+from tests.support.programs import BIN, ROOT, Api, Program, wait_for
+from tests.support.tools import CHART, free_port, helm, need_tool, render, self_signed
+
+GPU_NODE = ["--values", CHART.parent / "values-8-gpu.yaml"]
+RAY_CRDS = Path(os.environ.get("KVRELAY_KUBERAY_CRDS", "unset")) / "ray.io_rayjobs.yaml"
+
+
+def any_fields(group, kind):
+    """Stands in for a schema that we do not have. Names and labels are still checked."""
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    versions = [{"name": "v1", "served": True, "storage": True, "schema": schema}]
+    names = {"kind": kind, "plural": f"{kind.lower()}s"}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{names['plural']}.{group}"},
+        "spec": {"group": group, "names": names, "scope": "Namespaced", "versions": versions},
+    }
+
+
+@pytest.fixture(scope="module")
+def dry_run(tmp_path_factory):
+    for name in ("etcd", "kube-apiserver", "kubectl"):
+        need_tool(name)
+    folder, port = tmp_path_factory.mktemp("kubernetes"), free_port()
+    store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    certificate, key = self_signed(folder)
+    (folder / "tokens").write_text("token,admin,1,system:masters\n")
+    etcd = [f"--listen-client-urls={store}", f"--advertise-client-urls={store}"]
+    etcd += [f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"]
+    server = [f"--etcd-servers={store}", f"--secure-port={port}", "--token-auth-file=tokens"]
+    server += ["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"]
+    server += [f"--tls-cert-file={certificate}", f"--tls-private-key-file={key}"]
+    server += [f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"]
+    server += ["--service-account-issuer=test", "--service-cluster-ip-range=10.0.0.0/24"]
+    client = [
+        "kubectl",
+        f"--server=https://127.0.0.1:{port}",
+        "--token=token",
+        "--cache-dir",
+        folder,
+    ]
+    client += ["--kubeconfig", os.devnull, "--certificate-authority", certificate]
+
+    def kubectl(*arguments, given=()):
+        listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": given})
+        return subprocess.run(
+            [*client, *arguments], input=listed, capture_output=True, text=True, timeout=120
+        )
+
+    with (
+        Program("etcd", *etcd, f"--initial-cluster=default={peer}", cwd=folder),
+        Program("kube-apiserver", *server, "--endpoint-reconciler-type=none", cwd=folder) as api,
+    ):
+        wait_for(
+            lambda: kubectl("get", "namespace", "default").returncode == 0, "the server", 120, 0.5
+        )
+        kinds = [
+            any_fields("monitoring.coreos.com", k) for k in ("ServiceMonitor", "PrometheusRule")
+        ]
+        if RAY_CRDS.exists():
+            kubectl("create", "-f", RAY_CRDS).check_returncode()
+        else:
+            warnings.warn(
+                "KVRELAY_KUBERAY_CRDS: of the RayJob, only its pods are checked", stacklevel=1
+            )
+            kinds.append(any_fields("ray.io", "RayJob"))
+        kubectl("create", "-f", "-", given=kinds).check_returncode()
+        kubectl("wait", "crd", "--all", "--for=condition=established").check_returncode()
+        kubectl(
+            "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted"
+        ).check_returncode()
+        yield lambda objects: kubectl("create", "--dry-run=server", "-f", "-", given=objects)
+        api.kill()
+
+
+def ray_pods(objects):
+    """A RayJob's schema knows less of pods than the server does."""
+    clusters = [each["spec"]["rayClusterSpec"] for each in objects if each["kind"] == "RayJob"]
+    groups = [g for each in clusters for g in (each["headGroupSpec"], *each["workerGroupSpecs"])]
+    pod = {"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"generateName": "ray-"}}
+    return [{**pod, "template": group["template"]} for group in groups]
+
+
+@pytest.mark.parametrize("values", [[], GPU_NODE], ids=["defaults", "8 GPUs"])
+@pytest.mark.parametrize("mode", ["roles", "kuberay"])
+def test_it_passes_lint_and_a_server_side_dry_run(dry_run, mode, values):
+    values = [*values, "--set", f"mode={mode}"]
+    linted = helm("lint", "--strict", CHART, *values)
+    assert linted.returncode == 0, linted.stdout
+    objects = render(*values)
+    pods = ray_pods(objects)
+    assert len(pods) == (4 if mode == "kuberay" else 0)
+    result = dry_run(objects + pods)
+    assert result.returncode == 0, result.stderr
+    # The restricted Pod Security level has nothing against it, but what RDMA needs.
+    assert all("IPC_LOCK" in line for line in result.stderr.splitlines()), result.stderr
+    assert bool(result.stderr) == (len(values) > 2)
+
+
+def test_the_server_would_refuse_a_broken_chart(dry_run):
+    [job] = [each for each in render("--set", "mode=kuberay") if each["kind"] == "RayJob"]
+    job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["volums"] = []
+    assert "volums" in dry_run([job] if RAY_CRDS.exists() else ray_pods([job])).stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("decode.replica=2", "replica"),
+        ("mode=ray", "roles"),
+        ("router.flags.api-key=k", "api-key"),
+        ("decode.gpus=2", "pp-size times tp-size is 1"),
+    ],
+)
+def test_wrong_values_are_refused(setting, message):
+    result = helm("template", CHART, "--set", setting)
+    assert (result.returncode, message in result.stderr) == (1, True), result.stderr
+
+
+def test_the_plain_manifests_are_the_charts():
+    plain = yaml.safe_load_all((ROOT / "deploy/kubernetes/kvrelay.yaml").read_text())
+    assert list(filter(None, plain)) == render("--set", "secrets.existingSecret=kvrelay")
+
+
+def test_the_kuberay_modes_config_is_one_that_serve_takes(tmp_path):
+    objects = render(*GPU_NODE, "--set", "mode=kuberay,decode.flags.max-total-tokens=2000000")
+    [text] = [o["data"]["kvrelay.yaml"] for o in objects if "kvrelay.yaml" in o.get("data", {})]
+    (tmp_path / "c.yaml").write_text(text)
+    serve.add_arguments(parser := Parser())
+    settle_model_argument(args := parser.parse_args(["--config", str(tmp_path / "c.yaml")]))
+    decode = read_flags(args, EngineSettings, "decode")
+    assert (args.prefill, args.routers, decode.tp_size, decode.max_total_tokens) == (
+        4,
+        2,
+        2,
+        2000000,
+    )
+
+
+def run_pods(model, folder, backend):
+    """Does the kubelet's part: each pod gets a network, its environment and its probes."""
+    objects, hosts, urls = (
+        json.loads((folder / "objects.json").read_text()),
+        own_hosts_file(folder),
+        {},
+    )
+    [secret] = [each["data"] for each in objects if each["kind"] == "Secret"]
+    forward(True)
+    with ExitStack() as stack:
+        for n, workload in enumerate((o for o in objects if o["kind"] == "Deployment"), 1):
+            [pod], ip = workload["spec"]["template"]["spec"]["containers"], f"10.77.{n}.2"
+            env = {
+                each["name"]: secret.get(each["valueFrom"].get("secretKeyRef", {}).get("key"), ip)
+                for each in pod["env"]
+                if each["name"] != "HF_TOKEN"
+            }
+            arguments = [
+                re.sub(r"\$\((\w+)\)", lambda m, env=env: env[m[1]], a) for a in pod["args"]
+            ]
+            command = [*add_network(pod["name"], n), BIN / pod["command"][0], *arguments]
+            program = stack.enter_context(Program(*command, env=env))
+            ports = {port["name"]: port["containerPort"] for port in pod["ports"]}
+            probes = [
+                pod[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")
+            ]
+            urls[program] = [
+                (f"http://{ip}:{ports[probe['port']]}", probe["path"]) for probe in probes
+            ]
+            labels = workload["spec"]["template"]["metadata"]["labels"].items()
+            [service] = [
+                o
+                for o in objects
+                if o["kind"] == "Service" and o["spec"]["selector"].items() <= labels
+            ]
+            hosts.write_text(f"{hosts.read_text()}{ip} {service['metadata']['name']}\n")
+        for program in urls:
+            program.wait_for_log("listening on")
+        for url, path in (probe for probes in urls.values() for probe in probes):
+            wait_for(lambda url=url, path=path: Api(url).http.get(path).is_success, path)
+        api, prompt = Api("http://kvrelay:8000", secret["api-key"]), random_tokens(300, backend)
+        assert Api(api.url).post(prompt).status_code == 401
+        model.assert_greedy(prompt, api.generate(prompt), 8)
+        assert (api.total("decode-0", "received_tokens"), api.failovers()) == ({backend: 299}, 0)
+
+
+@pytest.mark.parametrize("backend", ["tcp", "mooncake", "nixl"])
+def test_its_commands_serve_from_separate_network_namespaces(tiny, tmp_path, backend):
+    need_backend(backend)
+    flags = {"transfer-backend": backend, "max-total-tokens": 4096, "enable-fault-injection": False}
+    values = {"model": str(tiny().folder), "workers": {"flags": flags}}
+    (tmp_path / "values.yaml").write_text(json.dumps(values))
+    (tmp_path / "objects.json").write_text(json.dumps(render("-f", tmp_path / "values.yaml")))
+    in_namespaces(run_pods, tiny(), tmp_path, backend)
+
+
+if __name__ == "__main__":
+    run_scenario(globals())
