@@ -32,6 +32,7 @@ class RunningJob:
         self._worker_id = worker_id
         self._call = call
         self._connected = connected
+        self._accepted = False
         self._closed: Callable[[RunningJob], None] | None = closed
         self._abort: KvrelayError | None = None
 
@@ -40,7 +41,7 @@ class RunningJob:
         error: KvrelayError
         try:
             if isinstance(update := await self._call.read(), Update):
-                self._connected, self.next_event = True, update.next_event
+                self._accepted, self.next_event = True, update.next_event
                 return update
             error = UnavailableError(f"{self._worker_id} ended the job without finishing it")
         except grpc.aio.AioRpcError as failure:
@@ -49,7 +50,9 @@ class RunningJob:
             if not self._abort or ((task := asyncio.current_task()) and task.cancelling()):
                 raise
             error = self._abort
-        lost = self._connected and type(error) is UnavailableError
+        # A worker that never answered may have hung before the job came, as when a node is cut off.
+        had_it = self._accepted or (self._connected and not self._abort)
+        lost = had_it and type(error) is UnavailableError
         raise JobFailedError(self._worker_id, error, lost_worker=lost)
 
     def abort(self, error: KvrelayError) -> None:

@@ -1,3 +1,6 @@
+import asyncio
+from types import SimpleNamespace
+
 import pytest
 
 from kvrelay.common.errors import (
@@ -9,7 +12,7 @@ from kvrelay.common.errors import (
 )
 from kvrelay.proto.worker_pb2 import Update
 from kvrelay.router.failover import HONEST_RUN_S, Failover, GaveUpError, WorkerKillerError
-from kvrelay.router.running import JobFailedError
+from kvrelay.router.running import JobFailedError, RunningJob
 
 
 class Request:
@@ -89,3 +92,22 @@ def test_what_a_failed_attempt_computed_is_not_reported_as_cached(job):
     job.fail(KVTransferError("bad checksum"), cached_tokens=96)
     job.failover.note_update(update := Update(token_ids=[1], cached_tokens=96))
     assert update.cached_tokens == 16
+
+
+@pytest.mark.parametrize("accepted", [False, True])
+def test_a_hang_counts_against_a_request_only_if_the_worker_had_accepted_it(accepted):
+    async def fail():
+        updates = asyncio.Queue()
+        reading = asyncio.ensure_future(updates.get())
+        call = SimpleNamespace(read=lambda: reading, cancel=lambda: reading.cancel())
+        job = RunningJob("decode-0", call, True, lambda _: None)
+        if accepted:
+            updates.put_nowait(Update())
+            await job.read()
+            reading = asyncio.ensure_future(updates.get())
+        job.abort(UnavailableError("it is silent"))
+        await job.read()
+
+    with pytest.raises(JobFailedError) as caught:
+        asyncio.run(fail())
+    assert caught.value.lost_worker == accepted
