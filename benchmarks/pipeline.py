@@ -10,7 +10,7 @@ from benchmarks.harness import KVRELAY, MODEL, print_table, running
 from kvrelay.drills.load import TOKEN_IDS
 
 LENGTHS = (2048, 4096)
-ROUNDS = 3
+ROUNDS = 5
 
 
 def ttft_s(url: str, num_tokens: int) -> float:

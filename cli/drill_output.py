@@ -78,12 +78,16 @@ def _print_results(report: Json) -> None:
             "yes" if drill["fired"] else "NO",
             len(drill["requests"]),
             sum(request["outcome"] == "lost" for request in drill["requests"]),
+            f"{drill['longest_ttft_s']:.2f} s",
             f"{drill['longest_stall_s']:.2f} s",
             f"{drill['duration_s']:.1f} s",
         ]
         for drill in report["drills"]
     ]
-    print_table(["drill", "result", "fired", "requests", "lost", "longest stall", "took"], rows)
+    print_table(
+        ["drill", "result", "fired", "requests", "lost", "worst TTFT", "longest stall", "took"],
+        rows,
+    )
     for drill in report["drills"]:
         for check in (check for check in drill["checks"] if not check["passed"]):
             print(f"{drill['name']}: not true that {check['name']}. {check['detail']}".rstrip())

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from typing import Any
 from urllib.parse import quote
 
+from kvrelay.common.errors import ConfigError
 from kvrelay.drills.endpoint import DEFAULT_URL, Endpoint
 
 
@@ -54,4 +55,6 @@ def call_router(
 
 
 def worker_path(name: str) -> str:
-    return f"/workers/{quote(name, safe='')}"
+    if not name:
+        raise ConfigError("name a worker, by its id or its address")
+    return f"/workers/{quote(os.fsencode(name), safe='')}"

@@ -62,12 +62,14 @@ def _explain(args: argparse.Namespace) -> None:
         for worker in reply["workers"]
     ]
     print_table(["worker", "state", "overlap", "missing", "load", "cost", ""], rows)
+    if [worker["role"] for worker in reply["workers"] if worker["chosen"]] == ["decode"]:
+        print("The decode worker would do the prefill itself.")
     print(f"In tokens, for a prompt of {reply['prompt_tokens']}. kv_aware takes the lowest cost.")
 
 
 def _request(args: argparse.Namespace) -> dict[str, Any]:
     body: Any = {"prompt": args.prompt}
-    if args.chat:
+    if args.chat is not None:
         body = {"messages": [{"role": "user", "content": args.chat}]}
     elif args.request:
         try:

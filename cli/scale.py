@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     new = {worker["id"] for worker in workers if not worker["incarnation"]}
     deadline_s = time.monotonic() + args.timeout
     while True:
-        roles = [worker["role"] for worker in workers]
+        roles = [worker["role"] for worker in workers if worker["node"]]  # Not those added by hand.
         late = [w for w in workers if w["id"] in new and w["state"] != "ready"]
         if not late and all(roles.count(role) == count for role, count in counts.items()):
             print(f"{roles.count('prefill')} prefill and {roles.count('decode')} decode workers")

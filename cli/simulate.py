@@ -77,6 +77,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.decode_blocks is not None and not args.ratios:
+        raise ConfigError("--decode-blocks needs --ratios: without that, decode is left out")
     if args.plot:
         if args.plot.suffix[1:].lower() not in _PLOT_KINDS:
             raise ConfigError(f"--plot must end in .{', .'.join(_PLOT_KINDS)}")

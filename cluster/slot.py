@@ -36,6 +36,7 @@ class Slot:
         self._placer = placer
         self._patience_s = max(patience_s, _LEAST_PATIENCE_S)
         self._node = placer.place(client.id, plan)
+        client.node = self._node.id
         self._group: Group | None = None
         self._port = 0
 

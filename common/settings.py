@@ -151,6 +151,11 @@ class WorkerSettings:
     )
     enable_fault_injection: bool = switch("let callers arm fault points; never in production")
 
+    def local_prefill_limit(self, device: str) -> int:
+        """Up to the default, a local prefill stalls the streams for about a step or two."""
+        given = self.max_local_prefill_tokens
+        return {"cpu": 32, "cuda": 256}[device] if given is None else given
+
 
 @dataclass(frozen=True)
 class ListenSettings:

@@ -14,8 +14,6 @@ from kvrelay.transfer.room import KVPoll
 from kvrelay.worker.jobs import decode_request
 from kvrelay.worker.role import Call
 
-# Up to here, a local prefill stalls the streams for about as long as a step or two.
-_LOCAL_PREFILL_TOKENS = {"cpu": 32, "cuda": 256}
 _NOT_FINITE = "the model's logits are NaN or infinite. Check its weights, or try another --dtype."
 
 
@@ -25,8 +23,7 @@ class DecodeRole:
         self._scheduler = engine.scheduler
         self._transfers = TransferQueue(consensus, engine.scheduler.cache)
         self._consensus = consensus
-        limit = settings.max_local_prefill_tokens
-        self._max_local = _LOCAL_PREFILL_TOKENS[engine.info.device] if limit is None else limit
+        self._max_local = settings.local_prefill_limit(engine.info.device)
         self._requests: dict[Call, Request] = {}
         self._calls: dict[Request, Call] = {}
         self._unanswered: list[Request] = []

@@ -77,6 +77,7 @@ DRILLS = {
             transfers.pause_sender,
             "prefill",
             "stop before a write, and wake after its pages are reused",
+            lethal=True,
         ),
         Drill(workers.hang_decode, "decode", "stick in a step, behind a live socket", lethal=True),
         Drill(workers.restart_same_address, "prefill", "restart on the same port", lethal=True),

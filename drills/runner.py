@@ -198,6 +198,7 @@ def _result(drill: Drill, victims: list[str], scene: Scene) -> Json:
         for each in exchanges
     ]
     gaps_s = [each.longest_gap_s for each in exchanges if not each.doomed]
+    ttfts_s = [each.arrivals_s[0] - each.start_s for each in exchanges if each.arrivals_s]
     return {
         "name": drill.name,
         "passed": all(check.passed for check in scene.checks),
@@ -205,6 +206,7 @@ def _result(drill: Drill, victims: list[str], scene: Scene) -> Json:
         "victims": victims,
         "duration_s": at(time.monotonic()),
         "longest_stall_s": round(max(gaps_s, default=0), 3),
+        "longest_ttft_s": round(max(ttfts_s, default=0), 3),
         "rss_bytes": {"router": scene.router.get("rss_bytes", 0)}
         | {name: worker["rss_bytes"] for name, worker in scene.workers.items()},
         "checks": [asdict(check) for check in scene.checks],

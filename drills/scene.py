@@ -5,7 +5,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvrelay.common.errors import KvrelayError
@@ -66,7 +66,9 @@ class Scene:
             self._looked_s = asked_s
             for worker in cluster["workers"]:
                 if worker["state"] != self.workers.get(worker["id"], {}).get("state"):
-                    cause = worker["last_error"] if worker["state"] != "ready" else None
+                    cause = (
+                        worker["last_error"] if worker["state"] in ("unreachable", "dead") else None
+                    )
                     self.note(cause or "", worker["state"], worker["id"])
             self.workers = {worker["id"]: worker for worker in cluster["workers"]}
             self.router = cluster["router"]
@@ -111,7 +113,9 @@ class Scene:
     def lifetime_s(self) -> float:
         return min(self.timeout_s, MAX_DELAY_S)
 
-    async def expect_firing(self, armed: Armed) -> None:
+    async def expect_firing(self, armed: Armed, *, at_s: float | None = None) -> None:
+        """`at_s` is when it was seen to strike, if it could be confirmed only later."""
+
         def has_fired() -> bool:
             now, before, name = self.workers[armed.worker], armed.before, armed.name
             if name.endswith((":kill", ":restart")):  # Its counters go with it.
@@ -121,6 +125,8 @@ class Scene:
 
         await self.expect(f"{armed.name} fired on {armed.worker}", has_fired)
         self.note_fault(armed.name, armed.worker)
+        if at_s:
+            self.moments[-1] = replace(self.moments[-1], time_s=at_s)
 
     def note_fault(self, text: str, worker: str | None = None) -> None:
         self.fired = True

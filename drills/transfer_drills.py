@@ -1,6 +1,7 @@
 """The scripts of the drills that strike transfers."""
 
 import asyncio
+import time
 
 from kvrelay.drills.scene import Scene
 from kvrelay.drills.traffic import NUM_KINDS, Exchange
@@ -36,12 +37,15 @@ async def pause_sender(scene: Scene, victims: list[str]) -> None:
     options = {"delay_s": scene.lifetime_s, "request_prefix": f"{traffic.prefix}bait"}
     armed = await scene.arm(worker, "write", "pause", **options)
     others: list[Exchange] = []
+    struck_s = 0.0
 
     async def send_others() -> None:
         others.extend(new := [traffic.new(kind) for kind in range(1, NUM_KINDS)])
         await asyncio.gather(*map(traffic.send, new))
 
     async def is_paused() -> bool:
+        nonlocal struck_s
+        struck_s = time.monotonic()
         await _bait(scene)
         await send_others()
         return bool((await scene.look())[worker]["state"] != "ready")
@@ -52,7 +56,7 @@ async def pause_sender(scene: Scene, victims: list[str]) -> None:
     await send_others()
     await scene.clear(worker)
     await scene.expect(f"{worker} rejoined", lambda: scene.workers[worker]["state"] == "ready")
-    await scene.expect_firing(armed)
+    await scene.expect_firing(armed, at_s=struck_s)
     # This transfer queues behind the late write. Then the others read their cached pages again.
     await traffic.send(traffic.new(0))
     await asyncio.gather(*(traffic.send(traffic.new(each.kind, salt=each.salt)) for each in others))

@@ -216,7 +216,8 @@ async def lose_node(scene: Scene, victims: list[str]) -> None:
     node, traffic = scene.own.spare_node, scene.traffic
     lost = {name: worker for name, worker in scene.workers.items() if worker["node"] == node.id}
     scene.check("the node has workers", lost, "it has none")
-    traffic.preferred, failovers = list(lost), scene.failovers
+    victims[:] = lost
+    traffic.preferred, failovers = victims, scene.failovers
     for name in lost:
         await scene.arm(name, "step", "delay", times=_EVERY_STEP, delay_s=0.02)
     traffic.start()

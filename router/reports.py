@@ -77,7 +77,8 @@ def explain(prompt: Prompt, registry: Registry, routing: Routing) -> list[dict[s
     decodes = registry.pairs.decodes
     chosen = [routing.choose(decodes, prompt)] if decodes else []
     prefills = registry.pairs.feeders(chosen[0]) if chosen else []
-    chosen += [routing.choose(prefills, prompt)] if prefills else []
+    if prefills and _needs_handoff(chosen[0], prompt):
+        chosen.append(routing.choose(prefills, prompt))
     rows = []
     cost_of: dict[WorkerClient, float] = {}
     for rivals in filter(None, (decodes, prefills)):
@@ -100,3 +101,9 @@ def explain(prompt: Prompt, registry: Registry, routing: Routing) -> list[dict[s
             }
         )
     return rows
+
+
+def _needs_handoff(decode: WorkerClient, prompt: Prompt) -> bool:
+    view = decode.view
+    cached = sum(view.index.overlap(prompt.hashes(view.paging)).values()) * view.paging.page_size
+    return prompt.num_tokens - cached > decode.state.local_prefill_tokens

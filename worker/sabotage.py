@@ -111,6 +111,7 @@ class Hoarder:
         self._cache = scheduler.cache
         self._residency = scheduler.residency
         self._give_back: Callable[[], None] | None = None
+        self._top_up: Callable[[], None] | None = None
         self._until_s = 0.0
 
     def between_steps(self) -> bool:
@@ -119,16 +120,24 @@ class Hoarder:
         over = time.monotonic() > self._until_s or not self._faults.is_armed("loop")
         if self._give_back and (fault or over):
             self._give_back()
-            self._give_back = None
+            self._give_back = self._top_up = None
         if fault:
             self._until_s = time.monotonic() + fault.delay_s
             take = self._hoard if fault.action == "hoard" else self._squeeze
             self._give_back = take(fault.spare_pages)
+        if self._top_up:
+            self._top_up()
         return self._give_back is not None
 
     def _hoard(self, spare_pages: int) -> Callable[[], None]:
-        table, pages = self._cache.acquire([], None), self._cache.counts()
-        self._cache.grow(table, pages.free + pages.cached - spare_pages)
+        table, wanted = self._cache.acquire([], None), self._cache.counts().total - spare_pages
+
+        def top_up() -> None:
+            """With the pages that requests held at first, as they come back."""
+            pages = self._cache.counts()
+            self._cache.grow(table, min(len(table.pages) + pages.free + pages.cached, wanted))
+
+        self._top_up = top_up
         return partial(self._cache.release, table)
 
     def _squeeze(self, spare_pages: int) -> Callable[[], None] | None:

@@ -70,6 +70,7 @@ class Worker:
             pids=[os.getpid(), *(follower.pid for follower in team.ranks)],
             pp_size=plan.engine.pp_size,
             tp_size=plan.engine.tp_size,
+            local_prefill_tokens=plan.worker.local_prefill_limit(engine.info.device),
             peer=consensus.me,
             kernels=engine.info.kernels,
             device=engine.info.device,

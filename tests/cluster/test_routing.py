@@ -216,7 +216,10 @@ def test_explain_shows_overlap_load_and_cost_and_flush_cache_ends_the_overlap(ap
     shown = run("kvrelay-router", "explain", text, "--url", api.url).stdout
     rows = {line.split()[0]: line.split()[2:] for line in shown.splitlines()}
     missing = len(text) - 1 - 3 * P
-    assert rows[prefill][:4] + rows[prefill][5:] == ["48", "device", str(missing), "0", "chosen"]
+    assert rows[prefill][:4] + rows[prefill][5:] == ["48", "device", str(missing), "0"]
+    assert (rows[decode][-1], "would do the prefill itself" in shown) == ("chosen", True)
+    longer = api.http.post("/explain", json={"prompt": text * 2}).json()["workers"]
+    assert {row["id"] for row in longer if row["chosen"]} == {prefill, decode}
     [other] = set(PREFILLS) - {prefill}
     assert int(rows[other][4]) > int(rows[prefill][4])
     assert run("kvrelay", "flush-cache", prefill, "--url", api.url).stdout == f"flushed {prefill}\n"

@@ -89,7 +89,7 @@ def test_live_drills_keep_to_their_targets_and_their_own_requests(cluster, drill
     with ThreadPoolExecutor() as pool:
         running = pool.submit(neighbour)
         names = ["corrupt-transfer", "fail-transfer", "pause-sender"]
-        result = drill(*names, "--target", "prefill-0,decode-0")
+        result = drill(*names, "--target", "prefill-0,decode-0", "--force")
         done = True
         running.result()
     assert result.returncode == 0, result.stderr + result.stdout
@@ -109,6 +109,7 @@ def test_a_dry_run_and_a_refusal_touch_nothing(cluster, drill):
     assert (plan["kill-decode"]["victims"], "lose-node" in plan) == (["decode-0"], False)
     assert "needs --force" in plan["kill-prefill"]["refused"]
     assert "last prefill worker" in only_error(drill("fail-transfer", "kill-prefill"))
+    assert "needs --force" in plan["pause-sender"]["refused"]
     assert "a cluster of its own" in only_error(drill("restart-router"))
     assert "is not one of" in only_error(drill("--target", "decode-7"))
     after = cluster.api.workers()
@@ -119,7 +120,7 @@ def test_ctrl_c_undoes_a_pause_and_a_forgotten_pause_expires(cluster, tmp_path):
     def is_paused():
         return psutil.Process(cluster.prefill.process.pid).status() == psutil.STATUS_STOPPED
 
-    command = ["drill", "pause-sender", "--url", cluster.api.url, "--out", tmp_path]
+    command = ["drill", "pause-sender", "--force", "--url", cluster.api.url, "--out", tmp_path]
     with Program(BIN / "kvrelay", *command) as program:
         wait_for(is_paused, "the pause")
         program.process.send_signal(signal.SIGINT)
@@ -138,7 +139,7 @@ def test_a_drill_fails_when_its_fault_does_not_fire(drill):
 
 
 def test_a_drill_fails_when_quarantine_is_broken(drill):
-    result = drill("pause-sender", "--target", "prefill-0,decode-1")
+    result = drill("pause-sender", "--target", "prefill-0,decode-1", "--force")
     assert failed_checks(result) == ["the output equals the reference"]
 
 

@@ -1,0 +1,15 @@
+from kvrelay.common.faults import Fault, Faults
+from kvrelay.worker.sabotage import Hoarder
+from tests.support.toy import toy_engine
+
+
+def test_a_hoard_also_takes_the_pages_that_come_back_later():
+    scheduler, faults = toy_engine(num_pages=64).scheduler, Faults(enabled=True)
+    cache, hoarder = scheduler.cache, Hoarder(faults, scheduler)
+    cache.grow(stream := cache.acquire([], None), 30)
+    faults.arm("loop", Fault("hoard", 60, spare_pages=10), 1)
+    assert hoarder.between_steps()
+    cache.release(stream)
+    assert (hoarder.between_steps(), cache.counts().free) == (True, 10)
+    faults.clear()
+    assert (hoarder.between_steps(), cache.counts().free) == (False, 64)
