@@ -41,7 +41,7 @@ class Bare:
             self._socket = socket.create_connection(endpoint)
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         elif self._backend == "nixl":
-            self._name = self._library.agent.add_remote_agent(endpoint[0].partition(b" ")[2])
+            self._name = self._library.agent.add_remote_agent(endpoint[0].split(b" ", 2)[2])
 
     def accept(self) -> None:
         if self._backend == "tcp":

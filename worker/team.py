@@ -122,13 +122,15 @@ class Team:
     def _accept(self) -> RemoteRank:
         line = Link(self._listener.accept()[0])
         line.socket.settimeout(_HELLO_TIMEOUT_S)
-        hello = line.receive()
-        if not isinstance(hello, link.Hello) or not hmac.compare_digest(
-            hello.token.encode(), self._token.encode()
-        ):
-            raise ConnectionError("a stranger has called")
-        line.socket.settimeout(RANK_TIMEOUT_S)
-        return RemoteRank(hello.rank, hello.pid, line)
+        with contextlib.suppress(OSError):
+            match line.receive():
+                case link.Hello() as hello if hmac.compare_digest(
+                    hello.token.encode(), self._token.encode()
+                ):
+                    line.socket.settimeout(RANK_TIMEOUT_S)
+                    return RemoteRank(hello.rank, hello.pid, line)
+        line.close()
+        raise ConnectionError("a stranger has called")
 
     def _send_to_all(self, message: link.Message) -> None:
         for rank in self.ranks:
