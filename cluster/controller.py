@@ -34,7 +34,9 @@ class Controller:
 
     async def run(self, counts: dict[str, int]) -> None:
         """Until it is cancelled. Raises if the cluster cannot start."""
-        slots = [self._add(role) for role, count in counts.items() for _ in range(count)]
+        # The largest first, or the small ones could leave no node with room for them.
+        roles = sorted(counts, key=lambda role: -self._plans[role].engine.num_ranks)
+        slots = [self._add(role) for role in roles for _ in range(counts[role])]
         await asyncio.gather(*(slot.start() for slot in slots))
         try:
             await asyncio.wait_for(self._registry.all_joined.wait(), _JOIN_TIMEOUT_S)

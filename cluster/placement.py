@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from kvrelay.common.settings import (
     WorkerPlan,
 )
 
+_ROLES = "prefill", "decode", "router"
 _RANKS_THAT_ALWAYS_FIT = 8  # On a node with fewer CPUs, a rank asks for part of one.
 
 
@@ -29,7 +30,8 @@ class Node:
     num_cpus: float
     num_gpus: int
     is_head: bool
-    roles: frozenset[str]  # From its custom resources, as in `kvrelay-decode`.
+    # How many of each role it takes, from custom resources such as `kvrelay-decode`.
+    roles: dict[str, float] = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Placer:
         self._placed: dict[str, tuple[WorkerPlan, Node]] = {}  # By worker.
         self._granted: dict[str, Bundles] = {}
         self._routers: dict[str, tuple[Node, int]] = {}  # With its number on its host.
+        self._marked_roles: set[str] = set()  # Those that have ever had nodes of their own.
         own_id = ray.get_runtime_context().get_node_id()
         self._home = next(node for node in live_nodes() if node.id == own_id)
 
@@ -65,7 +68,8 @@ class Placer:
 
         def order(node: Node) -> tuple[int, ...]:
             likes = node == avoid, node != old, of_role[node], of_all[node], node != self._home
-            return not self._has_room(node, plan), *likes
+            is_full = self._is_full(node, plan.role, of_role[node])
+            return is_full, not self._has_room(node, plan), *likes
 
         self._placed[worker_id] = plan, min(nodes, key=order)
         return self._placed[worker_id][1]
@@ -77,6 +81,10 @@ class Placer:
     def fit(self, worker_id: str, port: int) -> tuple[WorkerPlan, Bundles]:
         """Place its neighbours first. Raises if Ray could never start it beside them."""
         plan, node = self._placed[worker_id]
+        running = (self._placed[other] for other in self._granted)
+        self._check_mark(
+            node, plan.role, sum(n == node and p.role == plan.role for p, n in running)
+        )
         placed, num_ranks = self._placed.values(), plan.engine.num_ranks
         on_host = sum(p.engine.num_ranks for p, other in placed if other.ip == node.ip)
         on_node = [p.engine.num_ranks for p, n in placed if n == node and p.engine.device != "cpu"]
@@ -100,10 +108,12 @@ class Placer:
         """Off the head if it can be. Routers on one host take consecutive ports."""
         old, _ = self._routers.pop(name, (None, 0))
         others = self._routers.values()
+        on = Counter(node for node, _ in others)
         node = min(
             self._nodes_for("router"),
-            key=lambda n: (n.is_head, n != old, sum(other == n for other, _ in others)),
+            key=lambda n: (self._is_full(n, "router", on[n]), n.is_head, n != old, on[n]),
         )
+        self._check_mark(node, "router", on[node])
         taken = {number for other, number in others if other.ip == node.ip}
         number = next(number for number in count() if number not in taken)
         self._routers[name] = node, number
@@ -120,7 +130,17 @@ class Placer:
         """Those that are marked for the role, or else those that are marked for none."""
         nodes = [n for n in live_nodes() if self._settings.multi_node or n.ip == self._home.ip]
         marked, unmarked = [n for n in nodes if role in n.roles], [n for n in nodes if not n.roles]
+        if marked:
+            self._marked_roles.add(role)
         return marked or unmarked or nodes or [self._home]
+
+    def _is_full(self, node: Node, role: str, num_there: int) -> bool:
+        return role in self._marked_roles and num_there >= node.roles.get(role, 0)
+
+    def _check_mark(self, node: Node, role: str, num_there: int) -> None:
+        """A lost pod's successor is worth waiting for, since a Service expects the role there."""
+        if self._is_full(node, role, num_there):
+            raise ConfigError(f"no Ray node has any kvrelay-{role} left. Add one that has.")
 
     def _cpus(self, plan: WorkerPlan, node: Node) -> float:
         if self._settings.cpus_per_rank is not None:
@@ -165,7 +185,7 @@ def live_nodes() -> list[Node]:
             (resources := node["Resources"]).get("CPU", 0),
             int(resources.get("GPU", 0)),
             "node:__internal_head__" in resources,
-            frozenset(r for r in ("prefill", "decode", "router") if f"kvrelay-{r}" in resources),
+            {role: n for role in _ROLES if (n := resources.get(f"kvrelay-{role}"))},
         )
         for node in ray.nodes()  # type: ignore[no-untyped-call]
         if node["Alive"]

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from kvrelay.common.errors import KvrelayError, UnavailableError
+from kvrelay.common.exposure import check_router
 from kvrelay.common.model_config import open_model
 from kvrelay.common.network import listen
 from kvrelay.common.program import configure_logging
@@ -40,6 +41,7 @@ class RouterActor:
 
     async def start(self, plan: RouterPlan, members: list[Member]) -> KvrelayError | None:
         try:
+            check_router(plan.http.host, plan.router, plan.access)  # For this node's files.
             listener = listen(plan.http.host, plan.http.port)
             self._router = Router(open_model(plan.model), plan, _FIRST_OWN_NUMBER)
         except KvrelayError as error:

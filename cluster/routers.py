@@ -116,5 +116,6 @@ class Routers:
             await asyncio.sleep(0 if refusals else _SYNC_INTERVAL_S)
 
     def _kill(self, name: str) -> None:
-        ray.kill(self._actors.pop(name))
+        if name in self._actors:
+            ray.kill(self._actors.pop(name))
         self._in_use.pop(name, None)

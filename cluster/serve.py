@@ -36,7 +36,7 @@ def serve(
     for number in stop_signals():  # Until the router takes over.
         signal.signal(number, signal.default_int_handler)
     access = front.access
-    if cluster.multi_node and not (access.cluster_secret or access.allow_insecure):
+    if cluster.multi_node and not access.cluster_secret:
         access = replace(access, cluster_secret=secrets.token_hex(32))  # Ray hands it round.
     front, plans = replace(front, access=access), [replace(plan, access=access) for plan in plans]
     check_router(front.http.host, front.router, access)

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
@@ -39,11 +40,16 @@ def apply_config(args: argparse.Namespace) -> None:
         name, line = str(key.value).replace("_", "-"), key.start_mark.line + 1
         try:
             if name not in actions:
+                name = re.split(r"[^\w-]", name)[
+                    0
+                ]  # A missing blank may have joined a value to it.
                 close = difflib.get_close_matches(name, actions, 1, 0.5)
                 raise ValueError(f"no such key{f'. Did you mean {close[0]}?' if close else ''}")
             if name in lines:
                 raise ValueError(f"it is set on line {lines[name]} already")
             lines[name], dest = line, actions[name].dest
+            if node.tag == _NULL and name.endswith(("-key", "-secret")):
+                raise ValueError("it is empty. Put quotes round a value that starts with # or &")
             value = None if node.tag == _NULL else _value(node, actions[name])
             role, _, plain = dest.partition("_")
             overruled = dest in given or (role in ("prefill", "decode") and plain in given)
@@ -60,7 +66,8 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
         root = yaml.compose(read_text(path), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:  # Its own text would quote the line, and maybe a key.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}:{line}: it is not YAML: {error.problem}") from None
+        problem = re.sub(r"'.{3,}'", "", error.problem or "")
+        raise ConfigError(f"{path}:{line}: it is not YAML: {problem}") from None
     except (yaml.YAMLError, RecursionError):
         raise ConfigError(f"{path} is not YAML") from None
     if root is not None and not isinstance(root, yaml.MappingNode):

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.metadata import entry_points
 from typing import Any
 
 from kvrelay.common.events_config import EventsConfig
 
 LOOPBACK = "127.0.0.1"
+BACKEND_NAMES = ("shm", "tcp", "mooncake", "nixl", "fake")
+BACKEND_ENTRY_POINTS = "kvrelay.transfer_backends"
 POLICY_NAMES = ("kv_aware", "round_robin", "random", "power_of_two")
 
 
@@ -37,6 +40,16 @@ def one_of(*choices: str) -> Callable[[str], str]:
         return text
 
     return parse
+
+
+def backend_name(text: str) -> str:
+    if text != "auto" and text not in BACKEND_NAMES:
+        plug_ins = sorted(entry_points(group=BACKEND_ENTRY_POINTS).names)
+        if text not in plug_ins:
+            raise ValueError(
+                f"{text} is not one of {', '.join(['auto', *BACKEND_NAMES, *plug_ins])}"
+            )
+    return text
 
 
 def setting(default: Any, parse: Callable[[str], Any], text: str) -> Any:
@@ -125,7 +138,9 @@ class EngineSettings:
 @dataclass(frozen=True)
 class WorkerSettings:
     transfer_backend: str = setting(
-        "auto", str, "shm, tcp, mooncake, nixl, fake, a plug-in, or auto for the best of each pair"
+        "auto",
+        backend_name,
+        "shm, tcp, mooncake, nixl, fake, a plug-in, or auto for the best of each pair",
     )
     disaggregation_ib_device: str | None = setting(
         None, str, "RDMA devices for mooncake and nixl, as in mlx5_0,mlx5_1 (default: all)"

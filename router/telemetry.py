@@ -102,7 +102,11 @@ class Telemetry:
         for worker in workers:
             up.add_metric(named := [worker.role, worker.address or "", worker.id], worker.is_up)
             restarts.add_metric(named, worker.restarts)
-        yield from (up, restarts)
+        # Workers that a DNS name has lost are forgotten, and have no series of their own.
+        ready = GaugeMetricFamily("kvrelay_workers_ready", "Of each role in use", labels=["role"])
+        for role in ["decode", *["prefill"] * self._registry.expects_prefill]:
+            ready.add_metric([role], sum((w.role, w.status) == (role, "ready") for w in workers))
+        yield from (up, restarts, ready)
         states = {worker.address or "": worker.state for worker in workers if worker.is_up}
         yield from worker_metrics(list(states.items()))
         # Every request has a decode worker, where it waits until prefill is ready for it too.

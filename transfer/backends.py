@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.settings import BACKEND_ENTRY_POINTS
 from kvrelay.transfer import mooncake, nixl
 from kvrelay.transfer.backend import Backend, BackendContext
 from kvrelay.transfer.fake import FakeBackend
@@ -15,7 +16,6 @@ from kvrelay.transfer.tcp import TcpBackend
 
 logger = logging.getLogger(__name__)
 
-ENTRY_POINT_GROUP = "kvrelay.transfer_backends"
 Starter = Callable[[BackendContext], Backend]
 
 _BUILT_IN: dict[str, Starter] = {
@@ -76,10 +76,9 @@ def plan_backends(wanted: str, *, on_gpu: bool, on_loopback: bool, has_rdma: boo
 def _find(name: str) -> Starter:
     if name in _BUILT_IN:
         return _BUILT_IN[name]
-    plug_ins = entry_points(group=ENTRY_POINT_GROUP)
+    plug_ins = entry_points(group=BACKEND_ENTRY_POINTS)
     if name not in plug_ins.names:
-        known = ", ".join(["auto", *_BUILT_IN, *sorted(plug_ins.names)])
-        raise ConfigError(f"--transfer-backend {name} is not one of {known}")
+        raise ConfigError(f"the {name} backend is not installed on this node")
     try:
         start: Starter = plug_ins[name].load()
     except Exception as error:  # Importing runs a stranger's code.

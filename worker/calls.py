@@ -22,6 +22,11 @@ class OpenCalls:
     def draining(self) -> bool:
         return self._drain is not None
 
+    @property
+    def leaving(self) -> bool:
+        """Whether its drain can no longer be undone."""
+        return self._leaving
+
     def open(self, job: Job) -> Reports:
         if self.draining:
             raise HandedBackError("the worker is draining")

@@ -17,6 +17,7 @@ from kvrelay.common.http import QuietServer, bears_one_of
 from kvrelay.common.network import join_address
 from kvrelay.common.settings import WorkerPlan
 from kvrelay.proto.worker_pb2 import State
+from kvrelay.worker.calls import OpenCalls
 from kvrelay.worker.metrics import gateway_metrics, worker_metrics
 
 logger = logging.getLogger(__name__)
@@ -26,7 +27,10 @@ _STUCK_FOR_GOOD_S = 60
 
 
 class Probes:
-    def __init__(self, plan: WorkerPlan, address: str, state: Callable[[], State]) -> None:
+    def __init__(
+        self, plan: WorkerPlan, address: str, state: Callable[[], State], calls: OpenCalls
+    ) -> None:
+        self._calls = calls
         self._plan = plan
         self._address = address
         self._state = state
@@ -58,8 +62,9 @@ class Probes:
         return PlainTextResponse("stuck", 503) if stuck else PlainTextResponse("ok")
 
     async def _ready(self, request: Request) -> Response:
-        draining = self._state().draining
-        return PlainTextResponse("draining", 503) if draining else await self._health(request)
+        """An operator's drain does not count: routers must keep sight of the worker to undo it."""
+        leaving = self._calls.leaving
+        return PlainTextResponse("leaving", 503) if leaving else await self._health(request)
 
     async def _metrics(self, request: Request) -> Response:
         access, given = (

@@ -28,11 +28,6 @@ class Service(WorkerServicer):
         self._calls = calls
         self._drain_timeout_s = drain_timeout_s
 
-    def state(self) -> pb.State:
-        state = self._core.state()
-        state.draining = self._calls.draining
-        return state
-
     async def Run(self, request: pb.Job, context: Context) -> AsyncIterator[pb.Update]:
         loop = asyncio.get_running_loop()
 
@@ -63,7 +58,8 @@ class Service(WorkerServicer):
                     return
 
     async def GetState(self, request: pb.StateRequest, context: Context) -> pb.State:
-        state = self.state()
+        state = self._core.state()
+        state.draining = self._calls.draining
         state.other_load_tokens = self._calls.load_of_other_routers(request.router)
         return state
 

@@ -98,7 +98,7 @@ class Worker:
         if self._plan.probes.metrics_port is not None:
             from kvrelay.worker.probes import Probes  # Slow to import.
 
-            self._probes = Probes(self._plan, address, service.state)
+            self._probes = Probes(self._plan, address, self._core.state, self._calls)
             self._probes.start(self._probe_listener)
         logger.info("listening on %s", address)
         return address

@@ -6,6 +6,7 @@ import http.server
 import socket
 import ssl
 import threading
+from itertools import islice
 from types import SimpleNamespace
 
 import grpc
@@ -71,7 +72,7 @@ def site(tiny, tmp_path_factory):
     shared = {"cluster_secret": SECRET, "metrics_key": KEYS["metrics"]}
     own = {"transfer_backend": "tcp", "enable_fault_injection": True, "metrics_port": 0}
     with span_collector() as (collector, spans), Cluster(tiny(), **shared, **own) as cluster:
-        prefill, decode = cluster.worker("prefill"), cluster.worker("decode")
+        prefill, decode = cluster.worker("prefill"), cluster.worker("decode", drain_timeout=60)
         url = cluster.route(
             [prefill],
             [decode],
@@ -196,7 +197,7 @@ def test_the_tcp_transport_and_the_metrics_port_are_the_only_others(site):
     assert get("/metrics", KEYS["api"]).status_code == 401
     assert "vllm:kv_cache_usage_perc" in get("/metrics", KEYS["metrics"]).text
     site.admin.http.post("/workers/decode-0/drain").raise_for_status()
-    assert (get("/ready", None).status_code, get("/health", None).status_code) == (503, 200)
+    assert (get("/ready", None).status_code, get("/health", None).status_code) == (200, 200)
     assert "decode-0" not in site.callers["none"].http.get("/ready").text
     site.admin.http.post("/workers/decode-0/drain", json={"undo": True}).raise_for_status()
 
@@ -275,3 +276,13 @@ def test_what_a_worker_needs_to_listen(tiny):
     with pytest.raises(ConfigError, match="Give --cluster-secret"):
         check_worker(WorkerPlan("decode", None, worker=events))
     check_worker(WorkerPlan("decode", None, worker=events, access=AccessSettings(SECRET)))
+
+
+def test_a_worker_that_is_shutting_down_is_alive_but_not_ready(site):
+    probes = Api(site.decode.wait_for_log(r"metrics are at (\S+)\n")[1]).http
+    site.admin.pace("decode-0", 0.1)
+    with site.api.stream([1], 1000) as response:
+        next(lines := response.iter_lines())
+        site.decode.process.terminate()
+        wait_for(lambda: probes.get("/ready").status_code == 503, "it to leave")
+        assert (probes.get("/health").status_code, bool(list(islice(lines, 4)))) == (200, True)

@@ -92,6 +92,10 @@ def test_every_mistake_is_named_with_its_line_and_no_key_is_shown(parse):
     ("text", "message"),
     [
         ("model: m\n\tapi-key: hush", "c.yaml:2: it is not YAML"),
+        ("api-key: *hush", "undefined alias"),
+        ("{api-key:hush}", "no such key"),
+        ("api-key: #hush", "api-key: it is empty"),
+        ("transfer-backend: nixel", "c.yaml:1: transfer-backend: nixel is not one of auto, shm"),
         ("- a list", "keys and values"),
         ("model: m\n---\nmodel: n", "c.yaml:2: it is not YAML"),
         ("\0", "is not YAML"),

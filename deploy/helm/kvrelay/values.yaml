@@ -11,7 +11,9 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct # A hub name, or a folder under /mode
 revision: "" # Name a commit, so that pods that start at different times agree.
 
 modelCache:
-  existingClaim: "" # Mounted at /models. Without one, each pod downloads into an emptyDir.
+  # Mounted at /models in every pod, so across nodes it must be ReadWriteMany.
+  # Without one, each pod downloads into an emptyDir.
+  existingClaim: ""
 
 secrets:
   # With api-key, admin-key, metrics-key and cluster-secret, and for a gated model hf-token.

@@ -96,7 +96,7 @@ void top_row(const float* scores, int64_t length, int64_t count, int64_t* out) {
     for (int64_t i = 0; i < length; ++i) found += keys[i] >= key;
     return int64_t(found);
   };
-  std::transform(scores, scores + length, keys, order_of);
+  for (int64_t i = 0; i < length; ++i) keys[i] = order_of(scores[i]);
   for (uint32_t bit = 1u << 31; bit && length > count; bit >>= 1)
     if (at_least(least | bit) >= count) least |= bit;
   int64_t ties = count - at_least(least + 1), taken = 0;

@@ -34,6 +34,20 @@ groups:
         annotations:
           summary: "A router cannot use the {{ $labels.role }} worker at {{ $labels.address }}."
           runbook_url: docs/monitoring.md#kvrelayworkerdown
+      - alert: KvrelayRoleDown
+        expr: min by (job, role) (kvrelay_workers_ready) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "A router has no {{ $labels.role }} worker."
+          runbook_url: docs/monitoring.md#kvrelayroledown
+      - alert: KvrelayRouterDown
+        expr: up == 0 and on (job) last_over_time(kvrelay_requests_in_flight[1d])
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The router at {{ $labels.instance }} cannot be scraped."
+          runbook_url: docs/monitoring.md#kvrelayrouterdown
       - alert: KvrelayRequestsFailing
         expr: sum by (job, status) (increase(kvrelay_requests_total{status=~"429|5.."}[5m])) > 0
         labels: {severity: critical}

@@ -122,6 +122,7 @@ volumeMounts:
   {{- if $.Values.secrets.tlsSecret }}
     {{- $flags = dict "host" "0.0.0.0" "port" 8000 "ssl-certfile" "/etc/kvrelay/tls/tls.crt" "ssl-keyfile" "/etc/kvrelay/tls/tls.key" }}
   {{- end }}
+  {{- with get $.Values.workers.flags "context-length" }}{{ $_ := set $flags "context-length" . }}{{ end }}
 {{- else }}
   {{- $flags = mergeOverwrite (dict "device" (ternary "cuda" "cpu" (gt (int $own.gpus) 0))) (deepCopy $.Values.workers.flags) }}
 {{- end }}

@@ -1,0 +1,88 @@
+"""The placer on nodes that we do not have. `test_ray_job.py` has real ones."""
+
+import asyncio
+from contextlib import suppress
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from kvrelay.cli import serve
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.flags import Parser, read_flags, settle_model_argument
+from kvrelay.common.settings import (
+    ClusterSettings,
+    EngineSettings,
+    ModelSettings,
+    RouterPlan,
+    WorkerPlan,
+)
+from kvrelay.router.registry import Registry
+from tests.support.programs import ROOT
+
+MODEL = ModelSettings("some/model")
+
+
+@pytest.fixture
+def ray(monkeypatch):
+    from kvrelay.cluster import placement
+
+    def add(name, gpus=0, **roles):
+        nodes.append(placement.Node(name, name, 64, gpus, name == "head", roles))
+
+    def placer():
+        return placement.Placer(SimpleNamespace(name="m", folder=ROOT), ClusterSettings(True))
+
+    nodes = []
+    monkeypatch.setattr(placement, "live_nodes", lambda: nodes)
+    context = SimpleNamespace(get_node_id=lambda: "head")
+    monkeypatch.setattr(placement.ray, "get_runtime_context", lambda: context)
+    return SimpleNamespace(nodes=nodes, add=add, placer=placer)
+
+
+@pytest.mark.parametrize(("example", "others"), [("gpu-node", ""), ("multi-node", "ab")])
+def test_the_examples_fill_the_gpus_that_they_speak_of(ray, example, others):
+    from kvrelay.cluster.controller import Controller
+
+    for name in ("head", *others):
+        ray.add(name, gpus=8)
+    serve.add_arguments(parser := Parser())
+    settle_model_argument(args := parser.parse_args([f"--config={ROOT}/deploy/ray/{example}.yaml"]))
+    counts, asked = {"prefill": args.prefill, "decode": args.decode}, []
+    plans = [WorkerPlan(role, MODEL, read_flags(args, EngineSettings, role)) for role in counts]
+
+    def group(name, bundles):
+        asked.append(bundles.count * bundles.gpus)
+        return SimpleNamespace(start=lambda plan: asyncio.Event().wait())
+
+    async def start():
+        controller = Controller(plans, Registry("m", 3, 3), ray.placer(), 60)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(controller.run(counts), 0.5)
+
+    with mock.patch("kvrelay.cluster.slot.Group", group):
+        asyncio.run(start())
+    assert sum(asked) == 8 * len(ray.nodes)
+
+
+@pytest.mark.parametrize("role", ["router", "decode"])
+def test_a_role_with_nodes_of_its_own_waits_for_a_lost_ones_successor(ray, role):
+    def start(name):
+        if role == "router":
+            node, plan = placer.place_router(name, RouterPlan(MODEL))
+            assert plan.http.port == 8000
+            return node.id
+        placer.place(name, WorkerPlan(role, MODEL))
+        return placer.fit(name, 0)[1].node
+
+    ray.add("head")
+    for name in "ab":
+        ray.add(name, **{role: 1})
+    placer = ray.placer()
+    assert [start("one"), start("two")] == ["a", "b"]
+    for name in ("two", "one"):
+        ray.nodes.pop()
+        with pytest.raises(ConfigError, match=f"any kvrelay-{role} left"):
+            start(name)
+    ray.add("c", **{role: 1})
+    assert start("two") == "c"
