@@ -41,7 +41,7 @@ def test_the_real_model_answers_the_openai_client_and_ctrl_c_drains():
 
         family = family_of(server)
         actors = {pid for worker in api.workers().values() for pid in worker["pids"]}
-        assert len(actors & {p.pid for p in family if "WorkerActor" in p.cmdline()[0]}) == 2
+        assert len(actors & {p.pid for p in family if "RankActor" in p.cmdline()[0]}) == 2
         for process in [psutil.Process(server.process.pid), *family]:
             for listening in (c for c in process.net_connections() if c.status == "LISTEN"):
                 assert is_loopback(listening.laddr.ip), (process.cmdline(), listening)

@@ -20,11 +20,8 @@ from tests.support.programs import (
 )
 
 NO_QUARANTINE = """
-from kvrelay.transfer.quarantine import Quarantine
-def free_at_once(self):
-    held, self._held = self._held, {}
-    return [page for each in held.values() for page in each.pages]
-Quarantine.pop_safe_pages = free_at_once
+from kvrelay.transfer.pursuits import Pursuits
+Pursuits.add = lambda *_: None
 """
 NO_FAILOVER = """
 from kvrelay.router.failover import Failover

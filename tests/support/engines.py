@@ -9,7 +9,6 @@ from kvrelay.common.settings import EngineSettings, ModelSettings
 from kvrelay.engine import runner
 from kvrelay.engine.loading import load_engine
 from kvrelay.engine.request import Generation, Request
-from tests.support.ranks import ThreadedRanks
 
 
 def make_engine(model, *, prefill_only=False, **settings):
@@ -17,6 +16,8 @@ def make_engine(model, *, prefill_only=False, **settings):
     source = open_model(ModelSettings(str(model.folder)))
     settings = EngineSettings(**settings)
     if settings.num_ranks > 1:
+        from tests.support.ranks import ThreadedRanks  # One rank needs nothing but the engine.
+
         return ThreadedRanks(source, settings).engine
     return load_engine(source, settings, prefill_only=prefill_only)
 

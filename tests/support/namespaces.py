@@ -36,6 +36,9 @@ def add_network(name, n):
         ip -n {name} link set eth0 up; ip -n {name} link set lo up
         ip -n {name} route add default via 10.77.{n}.1
     """)
+    # UCX finds interfaces in /sys, which `ip` mounts anew. A container may forbid that.
+    if subprocess.run([*(enter := ["ip", "netns", "exec", name]), "true"]).returncode == 0:
+        return enter
     return ["nsenter", f"--net=/run/netns/{name}"]
 
 

@@ -40,7 +40,8 @@ def flags(**settings):
 
 
 def environment(**changes):
-    own = re.compile("RAY_ADDRESS|KVRELAY_.*(KEY|SECRET|MODEL)")
+    """Without what is the user's own, or what a backend has set for the test's process."""
+    own = re.compile("RAY_ADDRESS|UCX_NET_DEVICES|KVRELAY_.*(KEY|SECRET|MODEL)")
     return {**{k: v for k, v in os.environ.items() if not own.fullmatch(k)}, **changes}
 
 
