@@ -164,12 +164,12 @@ async def hisparse_pressure(scene: Scene, victims: list[str]) -> None:
     await scene.clear(worker)
     await traffic.finish(scene.timeout_s)
     step_s = min(0.1, scene.router["hang_timeout_s"] / 10)
-    await scene.arm(worker, "step", "delay", times=_EVERY_STEP, delay_s=step_s)
+    paced = await scene.arm(worker, "step", "delay", times=_EVERY_STEP, delay_s=step_s)
     traffic.start()
-    await scene.eventually(lambda: any(e.tokens and not e.end_s for e in traffic.exchanges))
+    await scene.eventually(lambda: any(e.tokens[2:] and not e.end_s for e in traffic.exchanges))
     armed = await scene.arm(worker, "loop", "squeeze", delay_s=scene.lifetime_s)
     await scene.expect_firing(armed)
-    await _expect_growth(scene, armed, "hisparse_hit_bytes", "streams read their hot buffers")
+    await _expect_growth(scene, paced, "hisparse_hit_bytes", "streams read their hot buffers")
     if armed.before["hisparse"]["buffer_tokens"] >= PROMPT_TOKENS + OUTPUT_TOKENS:
         await _expect_growth(scene, armed, "retractions", "streams lost their hot buffers")
     else:

@@ -144,4 +144,6 @@ class Hoarder:
         if not isinstance(self._residency, HiSparseCoordinator):
             return None
         allocator = self._residency.allocator
-        return partial(allocator.free, allocator.allocate(allocator.num_free - spare_pages))
+        taken: list[int] = []
+        self._top_up = lambda: taken.extend(allocator.allocate(allocator.num_free - spare_pages))
+        return partial(allocator.free, taken)

@@ -1,5 +1,7 @@
 from kvrelay.common.faults import Fault, Faults
+from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.worker.sabotage import Hoarder
+from tests.support.teams import QUEST
 from tests.support.toy import toy_engine
 
 
@@ -13,3 +15,16 @@ def test_a_hoard_also_takes_the_pages_that_come_back_later():
     assert (hoarder.between_steps(), cache.counts().free) == (True, 10)
     faults.clear()
     assert (hoarder.between_steps(), cache.counts().free) == (False, 64)
+
+
+def test_a_squeeze_also_takes_the_device_pages_that_come_back_later():
+    scheduler, faults = toy_engine().scheduler, Faults(enabled=True)
+    scheduler.residency = HiSparseCoordinator(QUEST, 20, 8)
+    allocator, hoarder = scheduler.residency.allocator, Hoarder(faults, scheduler)
+    reserved = allocator.allocate(12)
+    faults.arm("loop", Fault("squeeze", 60), 1)
+    assert hoarder.between_steps()
+    allocator.free(reserved)
+    assert (hoarder.between_steps(), allocator.num_free) == (True, 0)
+    faults.clear()
+    assert (hoarder.between_steps(), allocator.num_free) == (False, 20)
