@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.cli.drill_output import print_list, print_plans, print_report
-from kvrelay.cli.options import add_admin, add_json, call_router
+from kvrelay.cli.options import add_admin, add_json, add_role_flags, call_router
 from kvrelay.cluster.nodes import two_nodes
 from kvrelay.common.checkpoint import fetch_weights
 from kvrelay.common.errors import ConfigError
@@ -52,14 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     own.add_argument(
         "--model", help=f"a hub name or a folder (default: $KVRELAY_MODEL or {_MODEL})"
     )
-    for role, least in (("prefill", 0), ("decode", 1)):
-        own.add_argument(
-            f"--{role}",
-            type=flag_type(number(int, least, 256)),
-            metavar="N",
-            help=f"{role} workers (default: {_WORKERS_OF_A_ROLE})",
-        )
-        add_flags(own, EngineSettings, WorkerSettings, role=role)
+    add_role_flags(own, default_count=_WORKERS_OF_A_ROLE)
     add_flags(own, ModelSettings, EngineSettings, WorkerSettings)
 
 

@@ -1,4 +1,4 @@
-"""What the commands for a running cluster share: flags, and a call to its router."""
+"""What the commands share: flags, and a call to a running cluster's router."""
 
 import argparse
 import asyncio
@@ -8,7 +8,21 @@ from typing import Any
 from urllib.parse import quote
 
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.flags import add_flags, flag_type
+from kvrelay.common.settings import EngineSettings, WorkerSettings, number
 from kvrelay.drills.endpoint import DEFAULT_URL, Endpoint
+
+
+def add_role_flags(parser: argparse._ActionsContainer, *, default_count: int) -> None:
+    """For a command that starts a cluster: each role's number of workers, and its own flags."""
+    for role, least in (("prefill", 0), ("decode", 1)):
+        parser.add_argument(
+            f"--{role}",
+            type=flag_type(number(int, least, 256)),
+            metavar="N",
+            help=f"{role} workers (default: {default_count})",
+        )
+        add_flags(parser, EngineSettings, WorkerSettings, role=role)
 
 
 def add_url(parser: argparse.ArgumentParser) -> None:

@@ -2,10 +2,10 @@
 
 import argparse
 
+from kvrelay.cli.options import add_role_flags
 from kvrelay.common.flags import (
     add_flags,
     add_model_argument,
-    flag_type,
     read_flags,
     read_router_plan,
     settle_model_argument,
@@ -19,20 +19,12 @@ from kvrelay.common.settings import (
     RouterSettings,
     WorkerPlan,
     WorkerSettings,
-    number,
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
-    for role, least in (("prefill", 0), ("decode", 1)):
-        parser.add_argument(
-            f"--{role}",
-            type=flag_type(number(int, least, 256)),
-            metavar="N",
-            help=f"{role} workers (default: 1)",
-        )
-        add_flags(parser, EngineSettings, WorkerSettings, role=role)
+    add_role_flags(parser, default_count=1)
     add_flags(parser, HttpSettings, ModelSettings, RouterSettings, AccessSettings, ClusterSettings)
     add_flags(parser, EngineSettings, WorkerSettings)
     parser.epilog = (

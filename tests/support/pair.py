@@ -25,7 +25,6 @@ from tests.support.needs import need_module
 from tests.support.toy import GROUP, toy_engine
 
 TIMEOUT_S = 10
-SPEC = describe_kv("toy", "1", "float16", GROUP, "xxh3")
 BACKENDS = ["shm", "tcp", "mooncake", "nixl"]
 ONE_SIDED = BACKENDS[2:]
 
