@@ -11,8 +11,8 @@ from benchmarks.llama_cpp import FLASH_ATTENTION, parse_arguments
 from kvrelay.common.model_config import open_model
 from kvrelay.common.program import configure_logging
 from kvrelay.common.settings import EngineSettings, ModelSettings
+from kvrelay.engine.assembly import load_engine
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.loading import load_engine
 from kvrelay.engine.request import Generation, Phase, Request
 
 CONTEXT, STEPS = 1024, 32

@@ -17,8 +17,8 @@ from benchmarks.harness import MODEL, print_table
 from kvrelay.common.model_config import open_model
 from kvrelay.common.settings import EngineSettings, ModelSettings
 from kvrelay.engine import runner
+from kvrelay.engine.assembly import load_engine
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.loading import load_engine
 from kvrelay.engine.request import Generation, Request
 
 CONTEXT, TOP_K, PAGE = 4096, 1024, 16

@@ -15,7 +15,7 @@ from benchmarks.harness import MODEL, print_table
 from kvrelay.common.model_config import open_model
 from kvrelay.common.settings import LOOPBACK, EngineSettings, ModelSettings, WorkerSettings
 from kvrelay.decode.role import DecodeRole
-from kvrelay.engine.loading import load_engine
+from kvrelay.engine.assembly import load_engine
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.proto.handoff_pb2 import Peer
 from kvrelay.proto.worker_pb2 import Generation, Handoff, Job

@@ -6,6 +6,8 @@ from typing import Protocol
 # A page is one contiguous range. Within it, K is [dim][token] and V is [token][dim].
 PAGE_ORDER = "page,head,layer,[K:dim,token;V:token,dim]"
 LATENT_ORDER = "page,layer,token,[latent,rope,index key]"
+STATE_ORDER = "page,layer,[convolution,ssm]"
+NO_PAGE = -1  # In the table of a side group: a page that is no longer needed.
 
 Extent = tuple[int, int]  # An offset within a page, and a length, in bytes.
 
@@ -18,7 +20,12 @@ def pages_for(num_tokens: int, page_size: int) -> int:
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """Layers whose KV shares a pool and a page table. In a "latent" group, V is part of K."""
+    """Layers whose KV shares a pool and a page table.
+
+    A "full" or "latent" group keeps every page; in the latter, V is part of K. The *side* groups
+    keep only the last few. A "window" page is laid out like a full one. A "recurrent" page holds,
+    for each layer, the `head_dim` items of its state after the page's last computed token.
+    """
 
     name: str
     num_layers: int
@@ -26,12 +33,26 @@ class CacheGroup:
     head_dim: int
     page_size: int
     dtype: str  # As stored.
-    first_layer: int = 0  # These two place a rank's share within the model.
+    first_layer: int = 0  # These two place a rank's share within the whole group.
     first_head: int = 0
+    window: int = 0  # The tokens that a query of a "window" group sees, its own included.
+
+    @property
+    def reach(self) -> int | None:
+        """For a side group, the pages before a page boundary that are needed to go on from it."""
+        if self.name == "window":
+            return max(pages_for(self.window - 1, self.page_size), 1)
+        return 1 if self.name == "recurrent" else None
+
+    def peak_pages(self, chunk_size: int, num_stages: int) -> int:
+        """The most that a request holds of a side group at once, however long it is."""
+        assert self.reach is not None
+        per_chunk = 1 if self.name == "recurrent" else pages_for(chunk_size, self.page_size)
+        return 2 * self.reach + (num_stages + 1) * per_chunk + 1
 
     @property
     def order(self) -> str:
-        return LATENT_ORDER if self.name == "latent" else PAGE_ORDER
+        return {"latent": LATENT_ORDER, "recurrent": STATE_ORDER}.get(self.name, PAGE_ORDER)
 
     @property
     def vectors_per_token(self) -> int:
@@ -39,6 +60,8 @@ class CacheGroup:
 
     @property
     def block_items(self) -> int:
+        if self.name == "recurrent":
+            return self.head_dim
         return self.vectors_per_token * self.page_size * self.head_dim
 
     @property

@@ -129,10 +129,34 @@ class EngineSettings:
     hisparse_host_tokens: int | None = setting(
         None, COUNT, "tokens in the host pool (default: from free memory)"
     )
+    swa_full_tokens_ratio: float = setting(
+        0.25, number(float, 0.01, 1), "tokens in the pool of window layers, for each of the KV pool"
+    )
+    max_mamba_cache_size: int | None = setting(
+        None, COUNT, "states in the pool of recurrent layers (default: from the KV pool's size)"
+    )
+    host_cache_tokens: int | None = setting(
+        None, number(int, 0), "tokens in a worker's host tier of the prefix cache (default: none)"
+    )
+    storage_cache: str | None = setting(
+        None, str, "a third tier, which workers share: a folder, or a URL like mooncake://HOST:PORT"
+    )
+    storage_cache_gb: float = setting(
+        10.0, number(float, 1e-6), "the most that a folder given to --storage-cache may hold"
+    )
+    overlap_schedule: str = setting(
+        "auto",
+        one_of("auto", "on", "off"),
+        "prepare the next batch while one runs: on, off, or auto for on with CUDA",
+    )
+    disable_cuda_graph: bool = switch("launch each kernel of a decode step on its own")
 
     @property
     def num_ranks(self) -> int:
         return self.pp_size * self.tp_size
+
+    def chunk_size(self, device: str) -> int:
+        return self.chunked_prefill_size or {"cpu": 256, "cuda": 4096}[device]
 
 
 @dataclass(frozen=True)

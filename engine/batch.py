@@ -28,7 +28,7 @@ def classify(request: Request) -> Kind:
     raise RuntimeError(f"request {request.id} cannot run while it is {request.phase.name}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
     """The tokens from `start` up to `stop` of one request."""
 
@@ -38,6 +38,12 @@ class Entry:
     stop: int
     epoch: int = 0
     place: Place = None
+    scores: bool = False  # A chunk of prefill whose logits are wanted.
+
+    @property
+    def is_void(self) -> bool:
+        """Whether its request has ended or been retracted since."""
+        return self.epoch != self.request.epoch
 
     @property
     def samples(self) -> bool:

@@ -23,12 +23,12 @@ class EngineInfo:
     device: str
     dtype: str
     kernels: str
-    group: CacheGroup  # Of the whole model.
+    groups: tuple[CacheGroup, ...]  # Of the whole model. Side groups come last.
 
     @property
-    def identity(self) -> tuple[str, str, str, CacheGroup]:
+    def identity(self) -> tuple[str, str, str, tuple[CacheGroup, ...]]:
         """What two workers must share to hand KV over."""
-        return self.model, self.weights_revision, self.dtype, self.group
+        return self.model, self.weights_revision, self.dtype, self.groups
 
 
 @dataclass(frozen=True)

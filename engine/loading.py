@@ -1,14 +1,11 @@
-"""Builds a rank's part of an engine: settles each `auto`, loads the weights and makes the pools."""
+"""Loads a rank's part of a model: settles each `auto`, reads the weights and makes the pools."""
 
 import logging
 from dataclasses import dataclass, replace
 
 import torch
 
-from kvrelay.cache.allocator import PageAllocator
-from kvrelay.cache.events import KVCacheEventRecorder, Medium
 from kvrelay.cache.layout import CacheGroup
-from kvrelay.cache.radix import RadixCache
 from kvrelay.common.checkpoint import fetch_weights
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.machine import usable_cores
@@ -17,9 +14,8 @@ from kvrelay.common.pulse import Pulse
 from kvrelay.common.settings import ALONE, EngineSettings, Neighbours
 from kvrelay.common.sharding import share_of
 from kvrelay.common.sparsity import Sparsity, sparsity_of
-from kvrelay.engine.engine import Engine, EngineInfo
+from kvrelay.engine.engine import EngineInfo
 from kvrelay.engine.hisparse.buffers import HotBuffers
-from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.engine.kernels.choose import cpu_kernels, cuda_kernels
 from kvrelay.engine.mesh import Mesh
 from kvrelay.engine.models.decoder import Ends, Layer, attention_of, cache_group
@@ -27,8 +23,6 @@ from kvrelay.engine.models.parts import Parts
 from kvrelay.engine.paging import KVAccess, PagedKV
 from kvrelay.engine.pool import DevicePool, HostPool, KVPool, PinnedPool
 from kvrelay.engine.rope import Rope
-from kvrelay.engine.runner import Followers, TorchRunner
-from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.sizing import count_device_pages, count_host_pages
 from kvrelay.engine.stage import Stage
 from kvrelay.engine.step import HotBuffer, Span, Staging
@@ -36,7 +30,6 @@ from kvrelay.engine.weights import Checkpoint
 
 logger = logging.getLogger(__name__)
 
-_CHUNK_TOKENS = {"cpu": 256, "cuda": 4096}
 _ONE_RANK = Mesh()
 
 
@@ -44,49 +37,12 @@ _ONE_RANK = Mesh()
 class LoadedRank:
     stage: Stage
     ends: Ends | None  # On the first rank.
-    pool: KVPool  # Of the cache's pages, and so of transfers.
+    # By group, for those of which this rank has layers: the cache's pages, and so the transfers'.
+    pools: dict[str, KVPool]
+    num_pages: dict[str, int]  # Of each group's pool, on every rank that has one.
     num_device_pages: int
     sparsity: Sparsity | None
     info: EngineInfo
-
-
-def load_engine(
-    source: ModelSource,
-    settings: EngineSettings,
-    neighbours: Neighbours = ALONE,
-    *,
-    prefill_only: bool = False,
-    shared_pool: bool = False,
-    record_events: bool = False,
-) -> Engine:
-    """An engine of one rank."""
-    rank = load_rank(
-        source, settings, neighbours, prefill_only=prefill_only, shared_pool=shared_pool
-    )
-    return build_engine(source, settings, rank, None, record_events=record_events)
-
-
-def build_engine(
-    source: ModelSource,
-    settings: EngineSettings,
-    rank: LoadedRank,
-    followers: Followers | None,
-    *,
-    record_events: bool,
-) -> Engine:
-    """Around the first rank."""
-    assert rank.ends is not None
-    pool, stage, max_running = rank.pool, rank.stage, settings.max_running_requests
-    medium, residency = Medium.GPU, None
-    if rank.sparsity:
-        medium = Medium.CPU_PINNED
-        residency = HiSparseCoordinator(rank.sparsity, rank.num_device_pages, max_running)
-    recorder = KVCacheEventRecorder(enabled=record_events, page_size=settings.page_size)
-    cache = RadixCache(PageAllocator(len(pool.tensor)), settings.page_size, recorder, medium)
-    chunk_size = settings.chunked_prefill_size or _CHUNK_TOKENS[rank.info.device]
-    scheduler = Scheduler(cache, chunk_size, max_running, settings.pp_size, residency)
-    runner = TorchRunner(source.config, rank.ends, stage, followers)
-    return Engine(scheduler, runner, pool, rank.info, stage.pulse, stage.kv.swaps)
 
 
 def load_rank(
@@ -152,9 +108,10 @@ def load_rank(
         device=device.type,
         dtype=dtype,
         kernels=kernels.name,
-        group=whole,
+        groups=(whole,),
     )
-    return LoadedRank(stage, ends, pools[-1], len(pools[0].tensor), sparsity, info)
+    cached, counts = {group.name: pools[-1]}, {group.name: len(pools[-1].tensor)}
+    return LoadedRank(stage, ends, cached, counts, len(pools[0].tensor), sparsity, info)
 
 
 def choose_device(wanted: str) -> torch.device:

@@ -61,6 +61,11 @@ class Request:
         return (self.num_prompt_tokens if self.is_lossy else len(self.tokens)) - 1
 
     @property
+    def scores_prompt(self) -> bool:
+        """Whether it still needs the logits of its prompt, so that no cache can spare it those."""
+        return False
+
+    @property
     def output_ids(self) -> list[int]:
         return self.tokens[self.num_prompt_tokens :]
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from kvrelay.common.model_config import ModelConfig
 from kvrelay.engine.batch import Batch, Entry
+from kvrelay.engine.choosing import Chooser
 from kvrelay.engine.models.decoder import Ends
 from kvrelay.engine.paging import integers
-from kvrelay.engine.penalties import penalize
-from kvrelay.engine.sampler import sample
+from kvrelay.engine.request import NO_TOKEN
 from kvrelay.engine.stage import Stage
 from kvrelay.engine.step import HotBuffer, Span, Staging, Step
 
@@ -35,10 +35,16 @@ class Followers(Protocol):
 
 class TorchRunner:
     def __init__(
-        self, config: ModelConfig, ends: Ends, stage: Stage, followers: Followers | None
+        self,
+        config: ModelConfig,
+        ends: Ends,
+        chooser: Chooser,
+        stage: Stage,
+        followers: Followers | None,
     ) -> None:
         self._head_flops = 2 * config.hidden_size * config.vocab_size
         self._ends = ends
+        self._chooser = chooser
         self._stage = stage
         self._followers = followers
         self._launched: deque[Batch] = deque()
@@ -63,12 +69,20 @@ class TorchRunner:
             hidden = self._stage.unpack(data)
         else:
             return None
-        if not (sampling := [entry for entry in self._launched.popleft() if entry.samples]):
-            return []
-        self._stage.pulse.beat(self._stage.allowance_s(len(sampling) * self._head_flops))
-        generations = [e.request.generation for e in sampling if e.request.generation]
-        logits = penalize(self._ends.logits(hidden), [entry.request for entry in sampling])
-        return sample(logits, generations, [entry.stop for entry in sampling])
+        self._stage.pulse.beat(self._stage.allowance_s(len(hidden) * self._head_flops))
+        batch, at, rows = self._launched.popleft(), 0, {}
+        for entry in batch:
+            count = entry.stop - entry.start if entry.scores else entry.samples
+            if entry.scores and not entry.is_void:
+                self._chooser.score_prompt(hidden[at : at + count], entry)
+            elif entry.samples and not entry.is_void:
+                rows[entry] = at
+            at += count
+        if len(rows) < len(hidden):
+            hidden = hidden[list(rows.values())]
+        chosen = self._chooser.choose(hidden, list(rows)) if rows else []
+        tokens = dict(zip(rows, chosen, strict=True))
+        return [tokens.get(entry, NO_TOKEN) for entry in batch if entry.samples]
 
 
 def _span_of(entry: Entry) -> Span:
@@ -81,4 +95,5 @@ def _span_of(entry: Entry) -> Span:
         entry.samples,
         staging=place if isinstance(place, Staging) else None,
         hot=place if isinstance(place, HotBuffer) else None,
+        scores=entry.scores,
     )

@@ -118,7 +118,7 @@ class Scheduler:
         tokens, valid = iter(sampled), []
         for entry in batch:
             request, token = entry.request, next(tokens) if entry.samples else None
-            if entry.epoch != request.epoch:
+            if entry.is_void:
                 continue
             valid.append(entry)
             request.num_computed = entry.stop
@@ -149,8 +149,8 @@ class Scheduler:
 
     def missing_tokens(self, request: Request) -> int:
         """Of its prefill, those that the cache lacks."""
-        prefix = request.tokens[: request.prefill_length]
-        return len(prefix) - self.cache.cached_length(prefix, request.cache_salt)
+        cached = self.cache.cached_length(_reusable(request), request.cache_salt)
+        return request.prefill_length - cached
 
     def pages_for_next(self) -> int:
         """What the first waiting request needs, even with the worker to itself."""
@@ -186,7 +186,7 @@ class Scheduler:
         )
 
     def _reserve(self, request: Request) -> bool:
-        table = self.cache.acquire(request.tokens[: request.prefill_length], request.cache_salt)
+        table = self.cache.acquire(_reusable(request), request.cache_salt)
         num_cached = table.num_shared * self.cache.page_size
         prefills_here = not request.remote_prefill and num_cached < request.prefill_length
         headroom = sum(map(self._headroom_pages, self.started))
@@ -233,7 +233,8 @@ class Scheduler:
         kind, start = classify(request), request.num_launched
         request.num_launched += num_tokens
         place = self.residency.place(request, kind)
-        return Entry(request, kind, start, request.num_launched, request.epoch, place)
+        scores = kind is Kind.PREFILL and request.scores_prompt
+        return Entry(request, kind, start, request.num_launched, request.epoch, place, scores)
 
     def _end_prefill_if_complete(self, request: Request) -> None:
         if request.num_computed < request.prefill_length:
@@ -283,3 +284,8 @@ class Scheduler:
 
     def _in_phase(self, *phases: Phase) -> list[Request]:
         return [request for request in self.started if request.phase in phases]
+
+
+def _reusable(request: Request) -> list[int]:
+    """The tokens whose KV may come from a cache."""
+    return [] if request.scores_prompt else request.tokens[: request.prefill_length]

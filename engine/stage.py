@@ -40,12 +40,16 @@ class Stage:
 
     @torch.inference_mode()
     def run(self, step: Step, embedded: Tensor | None = None) -> Tensor:
-        """Stores the KV of every row. The last stage returns the rows that sample.
+        """Stores the KV of every row. The last stage returns the rows that need logits.
 
         Only the first rank is given the rows' embeddings.
         """
         ends = list(accumulate(span.num_rows for span in step))
-        rows = [end - 1 for span, end in zip(step, ends, strict=True) if span.samples]
+        rows = [
+            row
+            for span, end in zip(step, ends, strict=True)
+            for row in range(end - (span.num_rows if span.scores else span.samples), end)
+        ]
         beat = partial(self.pulse.beat, self._layer_allowance_s(step))
         beat()
         attention = self.kv.begin(step)

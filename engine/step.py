@@ -1,6 +1,6 @@
 """A batch as every rank sees it: plain data, with no requests and no tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -30,10 +30,14 @@ class Span:
     request_id: str
     start: int
     stop: int
-    pages: list[int]
+    pages: list[int]  # Of the group that keeps every page. Without one, they are mere numbers.
     samples: bool = False
     staging: Staging | None = None
     hot: HotBuffer | None = None
+    scores: bool = False  # Every row needs its logits, for the logprobs of a prompt.
+    # By side group, a page for each of the sequence's up to `stop`, or `NO_PAGE`. A recurrent span
+    # reads its state from the page of token `start - 1`, and leaves it in that of `stop - 1`.
+    sides: dict[str, list[int]] = field(default_factory=dict)
 
     @property
     def num_rows(self) -> int:

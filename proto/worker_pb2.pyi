@@ -78,6 +78,26 @@ Global___Job: _TypeAlias = Job  # noqa: Y015
 class Generation(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LogitBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MAX_NEW_TOKENS_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
@@ -89,6 +109,12 @@ class Generation(_message.Message):
     PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
     REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
     EARLIER_BUDGET_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     max_new_tokens: _builtins.int
     """Unset: as many as fit."""
     temperature: _builtins.float
@@ -103,8 +129,19 @@ class Generation(_message.Message):
     """0 is none, as 1 is."""
     earlier_budget: _builtins.int
     """Without max_new_tokens: what fitted on an earlier worker."""
+    min_p: _builtins.float
+    min_tokens: _builtins.int
+    """Of the whole output, before which no stop token is chosen."""
+    top_logprobs: _builtins.int
+    """If set, each new token is scored, with so many rivals."""
+    prompt_logprobs: _builtins.int
+    """Likewise each prompt token but the first."""
+    grammar: _builtins.str
+    """In llguidance's form. It covers `output_ids` too."""
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     def __init__(
         self,
         *,
@@ -119,16 +156,62 @@ class Generation(_message.Message):
         presence_penalty: _builtins.float = ...,
         repetition_penalty: _builtins.float = ...,
         earlier_budget: _builtins.int = ...,
+        min_p: _builtins.float = ...,
+        min_tokens: _builtins.int = ...,
+        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        top_logprobs: _builtins.int | None = ...,
+        prompt_logprobs: _builtins.int | None = ...,
+        grammar: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens", "max_new_tokens", b"max_new_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "max_new_tokens", b"max_new_tokens", "prompt_logprobs", b"prompt_logprobs", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens", "choice_index", b"choice_index", "earlier_budget", b"earlier_budget", "frequency_penalty", b"frequency_penalty", "max_new_tokens", b"max_new_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "choice_index", b"choice_index", "earlier_budget", b"earlier_budget", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "max_new_tokens", b"max_new_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_new_tokens: _TypeAlias = _typing.Literal["max_new_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_new_tokens: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__top_logprobs: _TypeAlias = _typing.Literal["top_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__top_logprobs: _TypeAlias = _typing.Literal["_top_logprobs", b"_top_logprobs"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_new_tokens) -> _WhichOneofReturnType__max_new_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top_logprobs) -> _WhichOneofReturnType__top_logprobs | None: ...
 
 Global___Generation: _TypeAlias = Generation  # noqa: Y015
+
+@_typing.final
+class Score(_message.Message):
+    """From the model's own distribution: before temperature, penalties, bias and grammar."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOGPROB_FIELD_NUMBER: _builtins.int
+    TOP_IDS_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    logprob: _builtins.float
+    @_builtins.property
+    def top_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Likeliest first."""
+
+    @_builtins.property
+    def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        logprob: _builtins.float = ...,
+        top_ids: _abc.Iterable[_builtins.int] | None = ...,
+        top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Score: _TypeAlias = Score  # noqa: Y015
 
 @_typing.final
 class Handoff(_message.Message):
@@ -167,6 +250,8 @@ class Update(_message.Message):
     REPLAYS_OUTPUTS_FIELD_NUMBER: _builtins.int
     QUEUED_S_FIELD_NUMBER: _builtins.int
     IDLE_S_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    PROMPT_SCORES_FIELD_NUMBER: _builtins.int
     awaits_handoff: _builtins.bool
     finish_reason: _builtins.str
     cached_tokens: _builtins.int
@@ -184,6 +269,14 @@ class Update(_message.Message):
     """For how much of that prefill had nothing to do, waiting for decode."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___Score]:
+        """One for each of `token_ids`."""
+
+    @_builtins.property
+    def prompt_scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___Score]:
+        """With the first token."""
+
     def __init__(
         self,
         *,
@@ -197,10 +290,12 @@ class Update(_message.Message):
         replays_outputs: _builtins.bool = ...,
         queued_s: _builtins.float = ...,
         idle_s: _builtins.float = ...,
+        scores: _abc.Iterable[Global___Score] | None = ...,
+        prompt_scores: _abc.Iterable[Global___Score] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_handoff", b"awaits_handoff", "budget", b"budget", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "idle_s", b"idle_s", "next_event", b"next_event", "queued_s", b"queued_s", "replays_outputs", b"replays_outputs", "token_ids", b"token_ids", "tokens_to_go", b"tokens_to_go"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_handoff", b"awaits_handoff", "budget", b"budget", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "idle_s", b"idle_s", "next_event", b"next_event", "prompt_scores", b"prompt_scores", "queued_s", b"queued_s", "replays_outputs", b"replays_outputs", "scores", b"scores", "token_ids", b"token_ids", "tokens_to_go", b"tokens_to_go"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -249,6 +344,27 @@ class State(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class OtherPagesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Pages: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Pages | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ROLE_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     PIDS_FIELD_NUMBER: _builtins.int
@@ -275,6 +391,7 @@ class State(_message.Message):
     HISPARSE_FIELD_NUMBER: _builtins.int
     QUARANTINE_S_FIELD_NUMBER: _builtins.int
     LOCAL_PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
+    OTHER_PAGES_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     version: _builtins.str
     kernels: _builtins.str
@@ -319,6 +436,10 @@ class State(_message.Message):
     def hisparse(self) -> Global___HiSparse:
         """Unset without it. With it, `pages` are the host pool's."""
 
+    @_builtins.property
+    def other_pages(self) -> _containers.MessageMap[_builtins.str, Global___Pages]:
+        """Pools beside that of `pages`, as in "host" and "window"."""
+
     def __init__(
         self,
         *,
@@ -348,10 +469,11 @@ class State(_message.Message):
         hisparse: Global___HiSparse | None = ...,
         quarantine_s: _builtins.float = ...,
         local_prefill_tokens: _builtins.int = ...,
+        other_pages: _abc.Mapping[_builtins.str, Global___Pages] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "hisparse", b"hisparse", "pages", b"pages", "peer", b"peer", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alarm_port", b"alarm_port", "device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "local_prefill_tokens", b"local_prefill_tokens", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "overdue_s", b"overdue_s", "pages", b"pages", "peer", b"peer", "pids", b"pids", "pp_size", b"pp_size", "quarantine_s", b"quarantine_s", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alarm_port", b"alarm_port", "device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "local_prefill_tokens", b"local_prefill_tokens", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "other_pages", b"other_pages", "overdue_s", b"overdue_s", "pages", b"pages", "peer", b"peer", "pids", b"pids", "pp_size", b"pp_size", "quarantine_s", b"quarantine_s", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -626,6 +748,26 @@ class Totals(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class WrittenTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     RECEIVED_TOKENS_FIELD_NUMBER: _builtins.int
     FAILED_TRANSFERS_FIELD_NUMBER: _builtins.int
@@ -637,6 +779,8 @@ class Totals(_message.Message):
     HANDED_BACK_FIELD_NUMBER: _builtins.int
     CHECKSUM_MISMATCHES_FIELD_NUMBER: _builtins.int
     BUSY_S_FIELD_NUMBER: _builtins.int
+    WRITTEN_TOKENS_FIELD_NUMBER: _builtins.int
+    STORAGE_FAILURES_FIELD_NUMBER: _builtins.int
     prefill_tokens: _builtins.int
     failed_transfers: _builtins.int
     retractions: _builtins.int
@@ -648,6 +792,7 @@ class Totals(_message.Message):
     """Requests that a full HiSparse host pool sent back to the router."""
     checksum_mismatches: _builtins.int
     busy_s: _builtins.float
+    storage_failures: _builtins.int
     @_builtins.property
     def received_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By backend."""
@@ -655,6 +800,10 @@ class Totals(_message.Message):
     @_builtins.property
     def hit_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By tier."""
+
+    @_builtins.property
+    def written_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """To the tiers below the device, by tier."""
 
     def __init__(
         self,
@@ -670,10 +819,12 @@ class Totals(_message.Message):
         handed_back: _builtins.int = ...,
         checksum_mismatches: _builtins.int = ...,
         busy_s: _builtins.float = ...,
+        written_tokens: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        storage_failures: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "checksum_mismatches", b"checksum_mismatches", "failed_transfers", b"failed_transfers", "handed_back", b"handed_back", "hisparse_hit_bytes", b"hisparse_hit_bytes", "hisparse_swapped_bytes", b"hisparse_swapped_bytes", "hit_tokens", b"hit_tokens", "prefill_tokens", b"prefill_tokens", "quarantined_pages", b"quarantined_pages", "received_tokens", b"received_tokens", "retractions", b"retractions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "checksum_mismatches", b"checksum_mismatches", "failed_transfers", b"failed_transfers", "handed_back", b"handed_back", "hisparse_hit_bytes", b"hisparse_hit_bytes", "hisparse_swapped_bytes", b"hisparse_swapped_bytes", "hit_tokens", b"hit_tokens", "prefill_tokens", b"prefill_tokens", "quarantined_pages", b"quarantined_pages", "received_tokens", b"received_tokens", "retractions", b"retractions", "storage_failures", b"storage_failures", "written_tokens", b"written_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

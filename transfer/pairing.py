@@ -10,9 +10,10 @@ PROTOCOL_VERSION = 1
 
 
 def describe_kv(
-    model: str, weights_revision: str, dtype: str, group: CacheGroup, checksums: str
+    model: str, weights_revision: str, dtype: str, groups: tuple[CacheGroup, ...], checksums: str
 ) -> KVSpec:
     """`group` is the whole model's, since the two sides may share it out differently."""
+    [group] = groups
     group_spec = GroupSpec(
         name=group.name,
         dtype=group.dtype,

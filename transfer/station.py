@@ -22,7 +22,7 @@ class Station:
         self,
         plan: BackendPlan,
         context: BackendContext,
-        identity: tuple[str, str, str, CacheGroup],
+        identity: tuple[str, str, str, tuple[CacheGroup, ...]],
         on_loop: Callable[[Callable[[], None]], object],
     ) -> None:
         """`identity` is the model, its weights revision, its dtype and its whole cache group.

@@ -48,7 +48,7 @@ class Rank:
         self.loop = loop = Loop(loaded.stage.pulse)
         context = BackendContext(
             plan.role,
-            loaded.pool,
+            next(iter(loaded.pools.values())),
             host,
             advertised,
             plan.worker,

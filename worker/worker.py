@@ -16,7 +16,7 @@ from kvrelay.common.events_config import EventsConfig
 from kvrelay.common.network import WILDCARDS, join_address, listen
 from kvrelay.common.rpc import SERVER_OPTIONS, open_port
 from kvrelay.common.settings import WorkerPlan
-from kvrelay.engine.loading import build_engine
+from kvrelay.engine.assembly import build_engine
 from kvrelay.proto.worker_pb2 import EventStream, State
 from kvrelay.proto.worker_pb2_grpc import add_WorkerServicer_to_server
 from kvrelay.transfer import fake

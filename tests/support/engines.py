@@ -6,8 +6,8 @@ from unittest import mock
 
 from kvrelay.common.model_config import open_model
 from kvrelay.common.settings import EngineSettings, ModelSettings
-from kvrelay.engine import runner
-from kvrelay.engine.loading import load_engine
+from kvrelay.engine import choosing
+from kvrelay.engine.assembly import load_engine
 from kvrelay.engine.request import Generation, Request
 
 
@@ -41,14 +41,14 @@ def generate(engine, prompts, length, earlier=(), **how):
 @contextlib.contextmanager
 def tapped_logits(tap):
     """Calls `tap(seed, position, logits)` for each row that is sampled from."""
-    sample = runner.sample
+    sample = choosing.sample
 
     def tapped(logits, generations, positions):
         for row, how, position in zip(logits, generations, positions, strict=True):
             tap(how.seed, position, row.cpu().clone())
         return sample(logits, generations, positions)
 
-    with mock.patch.object(runner, "sample", tapped):
+    with mock.patch.object(choosing, "sample", tapped):
         yield
 
 

@@ -43,7 +43,7 @@ def assemble(name, role, memory, start_backends, post, in_background, clock, who
     mail = Mail(name, name, post, Faults(enabled=True))
     heartbeats = Heartbeats(mail, lambda: None)
     rooms = RoomContext(mail, heartbeats, clock, in_background, memory.checksums, settings)
-    spec = describe_kv("toy", "1", "float16", whole, "xxh3")
+    spec = describe_kv("toy", "1", "float16", (whole,), "xxh3")
     handoffs = Handoffs(spec, memory.group, start_backends(context), rooms)
     handoffs.me.id = name
     return handoffs

@@ -8,7 +8,8 @@ from copy import deepcopy
 import torch
 
 from kvrelay.common.settings import LOOPBACK
-from kvrelay.engine.loading import build_engine, load_rank
+from kvrelay.engine.assembly import build_engine
+from kvrelay.engine.loading import load_rank
 from kvrelay.engine.mesh import DistributedMesh
 from kvrelay.worker.link import SharedBoard
 

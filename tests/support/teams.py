@@ -97,7 +97,7 @@ class ToyTeam:
         self.coordinator = HiSparseCoordinator(QUEST, hot_pages, 8) if hot_pages else None
         cache = RadixCache(PageAllocator(pages), PAGE, KVCacheEventRecorder(False, PAGE))
         self.scheduler = Scheduler(cache, chunk, 8, pp, self.coordinator)
-        info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", WHOLE)
+        info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", (WHOLE,))
         engine = Engine(self.scheduler, self, first.pool, info)
         self.role = make_role(role, engine, self.consensus, max_local)
         self.kinds, self._sampled = set(), deque()

@@ -63,5 +63,5 @@ class ToyRunner:
 def toy_engine(num_pages=64, chunk=8, max_running=8, shared=False):
     pool = HostPool(GROUP, num_pages, shared=shared)
     cache = RadixCache(PageAllocator(num_pages), PAGE, KVCacheEventRecorder(False, PAGE))
-    info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", GROUP)
+    info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", (GROUP,))
     return Engine(Scheduler(cache, chunk, max_running), ToyRunner(pool), pool, info)

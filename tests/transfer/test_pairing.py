@@ -11,7 +11,7 @@ from tests.support.toy import GROUP
 def peer(
     name, host="here", offers=("shm", "tcp"), model="m", revision="r", dtype="float16", **group
 ):
-    spec = describe_kv(model, revision, dtype, dataclasses.replace(GROUP, **group), "xxh3")
+    spec = describe_kv(model, revision, dtype, (dataclasses.replace(GROUP, **group),), "xxh3")
     scoped = [BackendOffer(name=offer, scope=host if offer == "shm" else "") for offer in offers]
     return Peer(id=name, spec=spec, offers=scoped)
 
