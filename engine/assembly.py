@@ -7,6 +7,7 @@ from kvrelay.common.model_config import ModelSource
 from kvrelay.common.settings import ALONE, EngineSettings, Neighbours
 from kvrelay.engine.choosing import Chooser
 from kvrelay.engine.engine import Engine
+from kvrelay.engine.grammar import Grammars
 from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.engine.loading import LoadedRank, load_rank
 from kvrelay.engine.runner import Followers, TorchRunner
@@ -50,4 +51,5 @@ def build_engine(
     chunk_size = settings.chunk_size(rank.info.device)
     scheduler = Scheduler(cache, chunk_size, max_running, settings.pp_size, residency)
     runner = TorchRunner(source.config, rank.ends, Chooser(rank.ends.logits), stage, followers)
-    return Engine(scheduler, runner, pool, rank.info, stage.pulse, stage.kv.swaps)
+    grammars = Grammars(source.folder, rank.info.vocab_size)
+    return Engine(scheduler, runner, pool, rank.info, stage.pulse, stage.kv.swaps, grammars)

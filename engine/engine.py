@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from kvrelay.cache.layout import CacheGroup, PageMemory
 from kvrelay.common.pulse import Pulse
 from kvrelay.engine.batch import Batch
+from kvrelay.engine.grammar import Grammars
 from kvrelay.engine.runner import Runner
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.step import Swaps
@@ -39,6 +40,7 @@ class Engine:
     info: EngineInfo
     pulse: Pulse = field(default_factory=Pulse)  # The runner beats it as it goes.
     swaps: Callable[[], Swaps] = Swaps  # HiSparse's totals on this rank.
+    grammars: Grammars | None = None
     _launched: deque[Batch] = field(default_factory=deque)
 
     def run_batch(self, reclaim: Callable[[], bool] = lambda: False) -> Batch | None:
