@@ -2,19 +2,24 @@
 
 from itertools import chain
 
-from kvrelay.common.errors import HandedBackError, KvrelayError, NeedsPrefillError
+from kvrelay.common.errors import (
+    HandedBackError,
+    InvalidRequestError,
+    KvrelayError,
+    NeedsPrefillError,
+)
 from kvrelay.common.settings import WorkerSettings
+from kvrelay.decode.grammars import GrammarQueue
+from kvrelay.decode.stream import Stream
 from kvrelay.decode.transfers import TransferQueue
 from kvrelay.engine.batch import Batch
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.request import Phase, Request
-from kvrelay.proto.worker_pb2 import Update
+from kvrelay.proto.worker_pb2 import Job
 from kvrelay.transfer.consensus import Consensus
 from kvrelay.transfer.room import KVPoll
 from kvrelay.worker.jobs import decode_request
 from kvrelay.worker.role import Call
-
-_NOT_FINITE = "the model's logits are NaN or infinite. Check its weights, or try another --dtype."
 
 
 class DecodeRole:
@@ -23,19 +28,53 @@ class DecodeRole:
         self._scheduler = engine.scheduler
         self._transfers = TransferQueue(consensus, engine.scheduler.cache)
         self._consensus = consensus
+        self._clock = consensus.context.clock
+        self._grammars = GrammarQueue(engine.grammars, self._clock)
         self._max_local = settings.local_prefill_limit(engine.info.device)
         self._requests: dict[Call, Request] = {}
-        self._calls: dict[Request, Call] = {}
+        self._streams: dict[Request, Stream] = {}
         self._unanswered: list[Request] = []
-        self._queued_since_s: dict[Request, float] = {}
-        self._queued_s: dict[Request, float] = {}  # From its start until its first token.
 
     def __len__(self) -> int:
-        return len(self._calls)
+        return len(self._streams)
 
     def submit(self, call: Call) -> None:
         request = decode_request(call.job, self._engine)
-        handoff = self._transfers.handoff_of(call.job)
+        if grammar := call.job.generation.grammar:
+            self._grammars.open(request, grammar)
+        else:
+            self._find_kv(request, call.job)
+        self._requests[call], self._streams[request] = request, Stream(call, request)
+        self._accept_jobs()
+
+    def cancel(self, call: Call) -> None:
+        if request := self._requests.pop(call, None):
+            del self._streams[request]
+            self._grammars.close(request)
+            self._transfers.close(request)
+            self._scheduler.remove(request)
+
+    def step(self) -> bool:
+        self._poll_grammars()
+        self._accept_jobs()
+        self._poll_transfers()
+        self._scheduler.cache.end_quarantine(self._consensus.pop_safe_pages())
+        started = self._scheduler.start_waiting()
+        for request in started:
+            self._streams[request].note_started(self._clock())
+            if request.phase is Phase.RECEIVING:
+                self._transfers.ask_for_missing_pages(request)
+        completed = self._engine.run_batch(self._reclaim_pages)
+        self._deliver(completed or [])
+        handed_back, self._scheduler.handed_back = self._scheduler.handed_back, []
+        for request, why in handed_back:
+            self._return_to_router(request, HandedBackError(why))
+        return bool(started or handed_back) or completed is not None or self._grammars.nap()
+
+    def _find_kv(self, request: Request, job: Job) -> None:
+        """Opens its room or queues its prefill, or raises why it can do neither."""
+        # Only a worker that computes a prompt has its logits.
+        handoff = None if request.scores_prompt else self._transfers.handoff_of(job)
         missing, residency = self._scheduler.missing_tokens(request), self._scheduler.residency
         in_line = chain(self._scheduler.waiting, [request])
         if (
@@ -45,65 +84,43 @@ class DecodeRole:
         ):
             self._transfers.open(request, handoff)
         elif missing and not residency.can_prefill(request):
-            raise NeedsPrefillError(
+            why = (
                 f"{request.prefill_length + 1} prompt tokens are more than its HiSparse device "
-                "pool (--max-total-tokens) can prefill, so they need a prefill worker"
+                "pool (--max-total-tokens) can prefill"
             )
+            if request.scores_prompt:
+                raise InvalidRequestError(f"{why}, as it must for the prompt's logprobs")
+            raise NeedsPrefillError(f"{why}, so they need a prefill worker")
         else:
-            self._enqueue(request)
-        self._requests[call], self._calls[request] = request, call
+            self._scheduler.add(request)
         self._unanswered.append(request)
-        self._accept_jobs()
 
-    def cancel(self, call: Call) -> None:
-        if request := self._requests.pop(call, None):
-            del self._calls[request]
-            self._queued_since_s.pop(request, None)
-            self._queued_s.pop(request, None)
-            self._transfers.close(request)
-            self._scheduler.remove(request)
-
-    def step(self) -> bool:
-        self._accept_jobs()
-        self._poll_transfers()
-        self._scheduler.cache.end_quarantine(self._consensus.pop_safe_pages())
-        started = self._scheduler.start_waiting()
-        for request in started:
-            if (since_s := self._queued_since_s.pop(request, None)) is not None:
-                self._queued_s[request] = self._consensus.context.clock() - since_s
-            if request.phase is Phase.RECEIVING:
-                self._transfers.ask_for_missing_pages(request)
-        completed = self._engine.run_batch(self._reclaim_pages)
-        self._deliver(completed or [])
-        handed_back, self._scheduler.handed_back = self._scheduler.handed_back, []
-        for request, why in handed_back:
-            self._return_to_router(request, HandedBackError(why))
-        return bool(started or handed_back) or completed is not None
-
-    def _enqueue(self, request: Request) -> None:
-        self._queued_since_s[request] = self._consensus.context.clock()
-        self._scheduler.add(request)
+    def _poll_grammars(self) -> None:
+        for request, outcome in self._grammars.poll():
+            try:
+                if isinstance(outcome, KvrelayError):
+                    raise outcome
+                request.matcher = outcome
+                self._find_kv(request, self._streams[request].call.job)
+            except KvrelayError as error:
+                self._return_to_router(request, error)
 
     def _accept_jobs(self) -> None:
         """The router calls prefill when it hears of this."""
         unanswered, self._unanswered = self._unanswered, []
-        for request in (request for request in unanswered if request in self._calls):
-            awaits, budget = (
-                request.remote_prefill,
-                len(request.output_ids) + request.num_tokens_left,
-            )
-            if awaits and not self._transfers.can_be_invited(request):
+        for request in (request for request in unanswered if request in self._streams):
+            if not request.remote_prefill:
+                self._streams[request].note_queued(self._clock())
+            elif not self._transfers.can_be_invited(request):
                 self._unanswered.append(request)
-            else:
-                update = Update(
-                    awaits_handoff=awaits, budget=budget, replays_outputs=request.is_lossy
-                )
-                self._calls[request].report(update)
+                continue
+            self._streams[request].accept()
 
     def _poll_transfers(self) -> None:
         for request, status in self._transfers.poll():
             if status is KVPoll.WaitingForInput:
-                self._enqueue(request)
+                self._streams[request].note_queued(self._clock())
+                self._scheduler.add(request)
             elif status is KVPoll.Success:
                 self._transfers.release(request)
                 self._scheduler.admit(request)
@@ -118,19 +135,16 @@ class DecodeRole:
         return request is not None
 
     def _return_to_router(self, request: Request, error: KvrelayError) -> None:
-        call = self._calls[request]
+        call = self._streams[request].call
         call.report(error)
         self.cancel(call)
 
     def _deliver(self, batch: Batch) -> None:
-        for request in (entry.request for entry in batch if entry.samples):
-            call = self._calls[request]
-            update = Update(
-                token_ids=request.tokens[-1:],
-                finish_reason=request.finish_reason,
-                cached_tokens=request.num_cached_tokens or 0,
-                queued_s=self._queued_s.pop(request, 0),
-            )
-            call.report(KvrelayError(_NOT_FINITE) if request.finish_reason == "error" else update)
-            if request.finish_reason:
-                self.cancel(call)
+        for entry in batch:
+            if entry.scores:
+                self._streams[entry.request].take_prompt_scores()
+            elif entry.samples:
+                stream = self._streams[entry.request]
+                stream.send_token()
+                if entry.request.finish_reason:
+                    self.cancel(stream.call)

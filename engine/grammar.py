@@ -1,9 +1,123 @@
-"""Constrains outputs to a grammar, with llguidance."""
+"""Keeps outputs within a grammar, with llguidance. A thread of its own does the compiling."""
 
+import functools
+import json
+import threading
+from concurrent.futures import Future
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay.common.errors import InvalidRequestError, KvrelayError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_CACHED_GRAMMARS = 32
+_MAX_ERROR_CHARS = 500  # It may quote the grammar, and it must fit in gRPC's trailers.
+
+
+class Matcher:
+    """One output's place in its grammar."""
+
+    def __init__(self, matcher: "LLMatcher", end_tokens: list[int], vocab_size: int) -> None:
+        self._matcher = matcher
+        self._end_tokens = [token for token in end_tokens if token < vocab_size]
+        self._vocab_size = vocab_size
+        self.allowed: NDArray[np.bool_] = np.zeros(0, np.bool_)  # By token: may it come next?
+        self.accepts = False  # Whether the output may end here.
+        self.is_complete = False  # Whether it must.
+        self.error = ""
+
+    def advance(self, tokens: list[int]) -> None:
+        self._matcher.consume_tokens(tokens)
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self.allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+        self.accepts = self._matcher.is_accepting()
+        if self.accepts:  # llguidance offers its own end, but each request has its stop tokens.
+            self.allowed[self._end_tokens] = False
+        if self._matcher.is_error():
+            self.error = self._matcher.get_error()[:_MAX_ERROR_CHARS]
+        elif not self.allowed.any():
+            self.is_complete = self.accepts
+            self.error = "" if self.accepts else "no token of this model can come next"
 
 
 class Grammars:
+    """Costs nothing until the first grammar comes."""
+
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self._path = folder / "tokenizer.json"
         self._vocab_size = vocab_size
+        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._lock = threading.Lock()
+        self._orders: dict[Future[Matcher], tuple[str, list[int]]] = {}  # Oldest first.
+        self._is_working = False
+
+    def start(self, grammar: str, output_ids: list[int]) -> Future[Matcher]:
+        """A matcher that has read `output_ids`, or a `KvrelayError`. It may be cancelled."""
+        future: Future[Matcher] = Future()
+        future.add_done_callback(self._forget)
+        with self._lock:
+            self._orders[future] = grammar, output_ids
+            if not self._is_working:
+                self._is_working = True
+                threading.Thread(target=self._work, name="kv-grammar", daemon=True).start()
+        return future
+
+    def _forget(self, future: Future[Matcher]) -> None:
+        with self._lock:
+            self._orders.pop(future, None)
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._orders:
+                    self._is_working = False
+                    return
+                order = self._orders.pop(future := next(iter(self._orders)))
+            if not future.set_running_or_notify_cancel():
+                continue
+            try:
+                future.set_result(self._match(*order))
+            except KvrelayError as error:
+                future.set_exception(error)
+            except BaseException as error:  # A panic in Rust is no Exception.
+                future.set_exception(_refusal(repr(error)))
+
+    def _match(self, grammar: str, output_ids: list[int]) -> Matcher:
+        compiled = self._compiled(grammar)
+        if isinstance(compiled, str):
+            raise _refusal(compiled)
+        matcher = Matcher(compiled.deep_copy(), self._tokenizer.eos_tokens, self._vocab_size)
+        matcher.advance(output_ids)
+        if matcher.error or matcher.is_complete:
+            raise _refusal(matcher.error or "it leaves no token to generate")
+        return matcher
+
+    def _compile(self, grammar: str) -> "LLMatcher | str":
+        """Or why not, so that a bad grammar too is worked on only once."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        return matcher.get_error()[:_MAX_ERROR_CHARS] if matcher.is_error() else matcher
+
+    @functools.cached_property
+    def _tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        try:
+            text = self._path.read_text(encoding="utf-8")
+            added = json.loads(text)["added_tokens"]
+            end = min(token["id"] for token in added if token["special"])
+            size = max(self._vocab_size, *(token["id"] + 1 for token in added))
+            return LLTokenizer(text, n_vocab=size, eos_token=end)
+        except (OSError, ValueError, KeyError) as error:
+            raise _refusal(f"the model's tokenizer.json does not suit it: {error}") from error
+
+
+def _refusal(why: str) -> InvalidRequestError:
+    return InvalidRequestError(f"the schema or grammar cannot be used: {why[:_MAX_ERROR_CHARS]}")

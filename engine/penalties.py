@@ -1,28 +1,76 @@
-"""Penalties, worked out from a request's tokens at each step, so any worker can continue it."""
+"""Penalties and bias. They follow from a request's tokens, so any worker can continue it."""
+
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.request import Request
+from kvrelay.engine.request import Generation, Request
+
+_MAX_FACTOR = 1e20  # Logits stay finite in float32, even at the lowest temperature.
 
 
-def penalize(logits: Tensor, requests: list[Request]) -> Tensor:
-    """May change `logits`, which has a row for each request.
+class Penalties:
+    """Repetition is transformers', and counts the prompt. OpenAI's other two do not."""
 
-    Repetition is transformers', and counts the prompt. The other two are OpenAI's, and do not.
-    """
-    for row, request in enumerate(requests):
-        how = request.generation
-        assert how is not None
+    def __init__(self) -> None:
+        self._rows: WeakKeyDictionary[Request, _Row] = WeakKeyDictionary()
+
+    def apply(self, logits: Tensor, requests: list[Request]) -> Tensor:
+        """May change `logits`, which has a row for each request."""
+        for index, request in enumerate(requests):
+            how = request.generation
+            assert how is not None
+            if how.repetition_penalty != 1 or _counts_outputs(how) or how.logit_bias:
+                if request not in self._rows:
+                    self._rows[request] = _Row(how, request.num_prompt_tokens, logits.device)
+                logits = logits.float()
+                self._rows[request].apply(logits[index], request.tokens)
+        return logits
+
+
+def _counts_outputs(how: Generation) -> bool:
+    return bool(how.frequency_penalty or how.presence_penalty)
+
+
+class _Tally:
+    """How often each token occurs from `start` on, in a list that only grows."""
+
+    def __init__(self, start: int) -> None:
+        self._num_read = start
+        self._slots: dict[int, int] = {}
+        self._table = np.zeros((2, 0), np.int64)  # Tokens, and their counts.
+
+    def read(self, tokens: list[int]) -> NDArray[np.int64]:
+        new, counts = np.unique(np.array(tokens[self._num_read :], np.int64), return_counts=True)
+        self._num_read = len(tokens)
+        slots = [self._slots.setdefault(token, len(self._slots)) for token in new.tolist()]
+        if len(self._slots) > self._table.shape[1]:
+            self._table = np.pad(self._table, ((0, 0), (0, len(self._slots))))
+        self._table[0, slots] = new
+        self._table[1, slots] += counts
+        return self._table[:, : len(self._slots)]
+
+
+class _Row:
+    def __init__(self, how: Generation, num_prompt_tokens: int, device: torch.device) -> None:
+        self._how = how
+        self._seen, self._made = _Tally(0), _Tally(num_prompt_tokens)
+        self._biased = torch.tensor([t for t, _ in how.logit_bias], dtype=torch.long, device=device)
+        self._bias = torch.tensor([bias for _, bias in how.logit_bias], device=device)
+
+    def apply(self, logits: Tensor, tokens: list[int]) -> None:
+        how = self._how
+        if how.logit_bias:  # First, as in transformers.
+            logits.index_add_(0, self._biased, self._bias)
         if how.repetition_penalty != 1:
-            logits = logits.float()
-            seen = torch.from_numpy(np.unique(request.tokens)).to(logits.device)
-            scores, by = logits[row, seen], how.repetition_penalty
-            logits[row, seen] = torch.where(scores < 0, scores * by, scores / by)
-        if (how.frequency_penalty or how.presence_penalty) and request.output_ids:
-            logits = logits.float()
-            made, counts = np.unique(request.output_ids, return_counts=True)
+            seen = torch.from_numpy(self._seen.read(tokens)[0]).to(logits.device)
+            by = min(max(how.repetition_penalty, 1 / _MAX_FACTOR), _MAX_FACTOR)
+            scores = logits.index_select(0, seen)
+            logits.index_copy_(0, seen, torch.where(scores < 0, scores * by, scores / by))
+        if _counts_outputs(how):
+            made, counts = self._made.read(tokens)
             amounts = torch.from_numpy(counts * how.frequency_penalty + how.presence_penalty)
-            logits[row, torch.from_numpy(made).to(logits.device)] -= amounts.to(logits)
-    return logits
+            logits.index_add_(0, torch.from_numpy(made).to(logits.device), -amounts.to(logits))

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from kvrelay.cache.base import PageTable
+from kvrelay.engine.grammar import Matcher
 
 NO_TOKEN = -1  # What sampling gives when the logits are not numbers.
 
@@ -22,6 +24,17 @@ class Generation:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    min_p: float = 0.0
+    min_tokens: int = 0  # Outputs before which no stop token is chosen.
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    top_logprobs: int | None = None  # If set, each new token is scored, with so many rivals.
+    prompt_logprobs: int | None = None  # Likewise each prompt token but the first.
+
+
+class Score(NamedTuple):
+    logprob: float
+    top_ids: list[int]  # Likeliest first.
+    top_logprobs: list[float]
 
 
 class Phase(Enum):
@@ -45,6 +58,7 @@ class Request:
     cache_salt: str | None = None
     remote_prefill: bool = False
     is_lossy: bool = False  # Decoding gives other KV than a prefill of the same tokens would.
+    matcher: Matcher | None = None  # It has read every output, and `append` keeps it so.
 
     phase: Phase = Phase.WAITING
     table: PageTable = field(default_factory=PageTable)
@@ -54,6 +68,9 @@ class Request:
     epoch: int = 0  # Counts its retractions and its end, which void the steps on their way.
     num_cached_tokens: int | None = None  # Prompt tokens that nobody had to compute.
     finish_reason: str = ""  # Once it has finished: "stop", "length" or "error".
+    score: Score | None = None  # Of its newest token.
+    num_scored: int = 0  # Prompt tokens after the first. A retraction does not undo this.
+    prompt_scores: list[Score] = field(default_factory=list)  # Those that nobody has taken yet.
 
     @property
     def prefill_length(self) -> int:
@@ -63,7 +80,8 @@ class Request:
     @property
     def scores_prompt(self) -> bool:
         """Whether it still needs the logits of its prompt, so that no cache can spare it those."""
-        return False
+        wanted = self.generation is not None and self.generation.prompt_logprobs is not None
+        return wanted and self.num_scored < self.num_prompt_tokens - 1
 
     @property
     def output_ids(self) -> list[int]:
@@ -83,5 +101,12 @@ class Request:
         self.tokens.append(token)
         if token in self.generation.stop_token_ids:
             self.finish_reason = "stop"
-        elif self.num_tokens_left <= 0:
+            return
+        if self.num_tokens_left <= 0:
             self.finish_reason = "length"
+        if self.matcher:
+            self.matcher.advance([token])
+            if self.matcher.is_complete:
+                self.finish_reason = "stop"
+            elif self.matcher.error and not self.finish_reason:
+                self.finish_reason = "error"

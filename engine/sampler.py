@@ -9,6 +9,7 @@ from torch import Tensor
 from kvrelay.engine.request import NO_TOKEN, Generation
 
 _GREEDY_BELOW = 1e-5
+_HOTTEST = 1e30  # Finite in float32, or a forbidden token's logit would become NaN.
 _ROWS_AT_ONCE = 16  # Bounds the float64 copies of the vocabulary.
 _LIKELY_TOKENS = 256  # Sorting these few is nearly always enough to find the top-p cut.
 
@@ -44,12 +45,14 @@ def _draw(logits: Tensor, generations: list[Generation], positions: list[int]) -
         return torch.tensor(values, dtype=torch.float64, device=logits.device)[:, None]
 
     vocab_size = logits.shape[1]
-    temperature = column([how.temperature for how in generations]).float()
+    temperature = column([min(how.temperature, _HOTTEST) for how in generations]).float()
     probs = (logits.float() / temperature).softmax(-1)
     top_k = [how.top_k if how.top_k < vocab_size else 0 for how in generations]
     top_p = [how.top_p for how in generations]
     if any(top_k) or min(top_p) < 1:
         probs *= probs >= _least_kept(probs, column([*top_k]).long(), column(top_p))
+    if any(min_p := [how.min_p for how in generations]):
+        probs *= probs >= column(min_p).float() * probs.amax(-1, keepdim=True)
     cumulative = probs.cumsum(-1, dtype=torch.float64)
     noises = [
         noise(how.seed, how.choice_index, position)

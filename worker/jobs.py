@@ -1,11 +1,17 @@
 """Checks a job against this worker's limits, and turns it into the engine's request."""
 
 import math
+from collections.abc import Iterable
 
 from kvrelay.common.errors import InvalidRequestError
+from kvrelay.common.rpc import CHANNEL_OPTIONS
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.request import Generation, Request
 from kvrelay.proto.worker_pb2 import Job
+
+MAX_RIVALS = 256
+MAX_GRAMMAR_CHARS = 1 << 20
+_MAX_UPDATE_BYTES = dict(CHANNEL_OPTIONS)["grpc.max_receive_message_length"]
 
 
 def prefill_request(job: Job, engine: Engine) -> Request:
@@ -17,8 +23,7 @@ def prefill_request(job: Job, engine: Engine) -> Request:
 
 def decode_request(job: Job, engine: Engine) -> Request:
     request, how = _request(job, engine), job.generation
-    if not (0 <= how.temperature < math.inf and 0 < how.top_p <= 1):
-        raise InvalidRequestError("temperature must be at least 0, and top_p above 0 and up to 1")
+    _check_generation(job, engine.info.vocab_size)
     num_prompt_tokens = len(job.prompt_ids)
     if how.HasField("max_new_tokens"):
         max_new_tokens = how.max_new_tokens
@@ -41,18 +46,63 @@ def decode_request(job: Job, engine: Engine) -> Request:
         frequency_penalty=how.frequency_penalty,
         presence_penalty=how.presence_penalty,
         repetition_penalty=how.repetition_penalty or 1.0,
+        min_p=how.min_p,
+        min_tokens=how.min_tokens,
+        logit_bias=tuple(how.logit_bias.items()),
+        top_logprobs=how.top_logprobs if how.HasField("top_logprobs") else None,
+        prompt_logprobs=how.prompt_logprobs if how.HasField("prompt_logprobs") else None,
     )
     return request
+
+
+def _check_generation(job: Job, vocab_size: int) -> None:
+    how, max_rivals = job.generation, min(MAX_RIVALS, vocab_size)
+    if not (0 <= how.temperature < math.inf and 0 < how.top_p <= 1):
+        raise InvalidRequestError("temperature must be at least 0, and top_p above 0 and up to 1")
+    ranges: list[tuple[str, Iterable[float], float, float]] = [
+        ("min_p", [how.min_p], 0, 1),
+        ("frequency_penalty", [how.frequency_penalty], -2, 2),
+        ("presence_penalty", [how.presence_penalty], -2, 2),
+        ("repetition_penalty", [how.repetition_penalty], 0, math.inf),
+        ("each value of logit_bias", how.logit_bias.values(), -100, 100),
+        ("top_logprobs", [how.top_logprobs], 0, max_rivals),
+        ("prompt_logprobs", [how.prompt_logprobs], 0, max_rivals),
+        ("the length of the schema or grammar", [len(how.grammar)], 0, MAX_GRAMMAR_CHARS),
+    ]
+    if how.HasField("max_new_tokens"):
+        ranges.append(("min_tokens", [how.min_tokens], 0, how.max_new_tokens))
+    for name, values, least, most in ranges:
+        if not all(least <= value <= most for value in values):
+            raise InvalidRequestError(f"{name} must be from {least} to {most}")
+    _check_tokens("logit_bias: token id", how.logit_bias, vocab_size)
+    _check_tokens("stop_token_ids: token id", how.stop_token_ids, vocab_size)
+    if how.min_tokens and len(set(how.stop_token_ids)) == vocab_size:
+        raise InvalidRequestError("min_tokens cannot be met when every token is a stop token")
+    if how.HasField("prompt_logprobs"):
+        _check_prompt_scores_fit(len(job.prompt_ids), how.prompt_logprobs, vocab_size)
+
+
+def _check_prompt_scores_fit(num_tokens: int, num_rivals: int, vocab_size: int) -> None:
+    id_bytes = -(-vocab_size.bit_length() // 7)  # As a varint.
+    score_bytes = 14 + num_rivals * (id_bytes + 4)  # A float, and three tags with their lengths.
+    most = (_MAX_UPDATE_BYTES - (1 << 16)) // score_bytes  # The rest is for the token's own.
+    if num_tokens > most:
+        raise InvalidRequestError(
+            f"prompt_logprobs with {num_rivals} alternatives fit in a reply for at most {most} "
+            f"prompt tokens, not {num_tokens}. Ask for fewer, or shorten the prompt."
+        )
+
+
+def _check_tokens(name: str, tokens: Iterable[int], vocab_size: int) -> None:
+    if (last := max(tokens, default=0)) >= vocab_size:
+        raise InvalidRequestError(f"{name} {last} is outside the vocabulary of {vocab_size}")
 
 
 def _request(job: Job, engine: Engine) -> Request:
     tokens = [*job.prompt_ids, *job.output_ids]
     if not job.prompt_ids:
         raise InvalidRequestError("the prompt is empty")
-    if max(tokens) >= engine.info.vocab_size:
-        raise InvalidRequestError(
-            f"token id {max(tokens)} is outside the vocabulary of {engine.info.vocab_size}"
-        )
+    _check_tokens("token id", tokens, engine.info.vocab_size)
     return Request(job.request_id, tokens, len(job.prompt_ids), None, job.cache_salt or None)
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from kvrelay.engine.penalties import penalize
+from kvrelay.engine.penalties import Penalties
 from kvrelay.engine.request import Generation, Request
 
 PROMPT, OUTPUT = [1, 2, 2, 9], [2, 3, 3, 3]
@@ -12,7 +12,7 @@ LOGITS = torch.linspace(-2, 2, 10).repeat(2, 1)
 def penalized(device="cpu", **penalties):
     hows = Generation(9, **penalties), Generation(9)
     requests = [Request("r", PROMPT + OUTPUT, len(PROMPT), how) for how in hows]
-    row, neighbour = penalize(LOGITS.to(device, copy=True), requests).cpu()
+    row, neighbour = Penalties().apply(LOGITS.to(device, copy=True), requests).cpu()
     assert torch.equal(neighbour, LOGITS[1])
     return row
 
