@@ -41,7 +41,7 @@ class End:
             prefill_only=role == "prefill",
             shared_pool=plan.needs_shared_pool(role),
         )
-        self.engine = engine
+        self.engine, self.backend = engine, backend
         memory, settings = engine.memory, WorkerSettings()
         memory.prepare(POOL_PAGES - 1)
         memory.tensor.fill_(1)  # As after a while of serving: touched, and its free pages shuffled.
@@ -51,7 +51,7 @@ class End:
         memory.checksums = lambda *pages: self.checksums(*pages) if self.checking else b""
         self.loop = Loop(engine.pulse)
         context = BackendContext(role, memory, LOOPBACK, LOOPBACK, settings, self.loop.wake)
-        self.handoffs = Station(plan, context, engine.info.identity, self.loop.call).handoffs
+        self.handoffs = Station(plan, [context], engine.info.identity, self.loop.call).handoffs
         self.consensus = Consensus(Desk(self.handoffs))
         self.role = (PrefillRole if role == "prefill" else DecodeRole)(
             self.engine, self.consensus, settings
@@ -79,7 +79,7 @@ class End:
         """`result` is when it succeeded."""
         self.checking, self.outcome = False, Future[float]()
         receiver, pages = (
-            self.handoffs.open_receiver(room, Peer.FromString(peer)),
+            self.handoffs.open_receiver(room, Peer.FromString(peer), self.backend),
             scattered(PAGES, POOL_PAGES),
         )
 
@@ -93,7 +93,7 @@ class End:
         """`result` is when it sent."""
         self.checking, self.outcome = False, Future[float]()
         sender, pages = (
-            self.handoffs.open_sender(room, Peer.FromString(peer), TOKENS),
+            self.handoffs.open_sender(room, Peer.FromString(peer), self.backend, TOKENS),
             scattered(PAGES, POOL_PAGES),
         )
         sent_s = 0.0
@@ -135,7 +135,7 @@ class End:
             if is_prefill and all_at_the_end:
                 sender: Any = self.consensus.rooms[room]
                 send = sender.send
-                sender.send = lambda pages, n, cached: n == TOKENS and send(pages, n, cached)
+                sender.send = lambda table, n, cached: n == TOKENS and send(table, n, cached)
 
         setattr(owner, name, timed)
         self.loop.call(submit)

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from itertools import count
 
 from kvrelay.cache.base import BasePrefixCache
-from kvrelay.cache.layout import pages_for
 from kvrelay.common.errors import KVTransferError
 from kvrelay.engine.request import Phase, Request
 from kvrelay.proto.worker_pb2 import Handoff, Job
-from kvrelay.transfer.consensus import Consensus, GroupRoom
+from kvrelay.transfer.consensus import Consensus, WholeRoom
 from kvrelay.transfer.room import KVPoll
 
 
@@ -17,7 +16,7 @@ class TransferQueue:
         self._consensus = consensus
         self._cache = cache
         self._fake_rooms = count(1)
-        self._receivers: dict[Request, GroupRoom] = {}  # Oldest first.
+        self._receivers: dict[Request, WholeRoom] = {}  # Oldest first.
         self._uninvited: set[Request] = set()
 
     def handoff_of(self, job: Job) -> Handoff | None:
@@ -55,17 +54,15 @@ class TransferQueue:
                 yield request, status
 
     def ask_for_missing_pages(self, request: Request) -> None:
-        first, stop = (
-            request.table.num_shared,
-            pages_for(request.prefill_length, self._cache.page_size),
-        )
-        self._receivers[request].send_destinations(first, request.table.pages[first:stop])
+        self._receivers[request].send_destinations(request.table, request.prefill_length)
 
     def release(self, request: Request) -> None:
         """Closes a room that succeeded."""
         receiver = self._receivers[request]
         if num_tokens := request.prefill_length - request.num_computed:
             self._consensus.received_tokens[receiver.backend] += num_tokens
+            for group, wanted in receiver.wanted.items():
+                self._consensus.received_pages[group] += len(wanted.pages)
             # Prefill computed all that its own cache lacked, whatever ours had.
             request.num_cached_tokens = min(
                 receiver.verdict.cached_tokens, request.num_prompt_tokens
@@ -80,7 +77,7 @@ class TransferQueue:
         for request, receiver in reversed(self._receivers.items()):
             if (
                 request.phase is Phase.RECEIVING
-                and receiver.is_open
+                and receiver.verdict.status.is_open
                 and not receiver.verdict.started
             ):
                 receiver.revoke("decode needs the pages for its streams")

@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from kvrelay.common.errors import InvalidRequestError
+from kvrelay.common.errors import HandedBackError, InvalidRequestError
 from kvrelay.common.settings import WorkerSettings
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.request import Phase, Request
 from kvrelay.proto.worker_pb2 import Update
-from kvrelay.transfer.consensus import Consensus, GroupRoom
+from kvrelay.transfer.consensus import Consensus, WholeRoom
 from kvrelay.transfer.room import KVPoll
 from kvrelay.worker.jobs import prefill_request
 from kvrelay.worker.role import Call
@@ -20,7 +20,7 @@ _LOOKAHEAD_CHUNKS = 2
 @dataclass
 class Send:
     request: Request
-    sender: GroupRoom
+    sender: WholeRoom
     accepted_s: float
     idle_before_s: float  # The worker's idle time so far, when it came.
     queued_s: float = 0
@@ -63,13 +63,15 @@ class PrefillRole:
         if started := self._scheduler.start_waiting():
             self._note_starts(started)
             self._send_computed()  # What the cache had need not wait for the first chunk.
-        if completed := self._engine.run_batch():
+        completed = self._engine.run_batch()
+        handed_back = self._hand_back()
+        if completed:
             self._send_computed()
             self._report_progress({entry.request for entry in completed})
         computing = any(request.phase is Phase.PREFILLING for request in self._scheduler.started)
         if not computing and not self._scheduler.waiting:
             self._idle_since_s = self._keep_time()
-        return bool(started) or completed is not None
+        return bool(started) or handed_back or completed is not None
 
     def _keep_time(self) -> float:
         """Brings the idle time up to date. Returns the time."""
@@ -91,6 +93,18 @@ class PrefillRole:
                 case KVPoll.Failed:
                     call.report(self._consensus.count_failure(send.sender))
                     self.cancel(call)
+
+    def _hand_back(self) -> bool:
+        """Ends the rooms of the requests that the scheduler has given up. True if there are any."""
+        if not (reasons := dict(self._scheduler.handed_back)):
+            return False
+        self._scheduler.handed_back.clear()
+        for call, send in list(self._sends.items()):
+            if send.request in reasons:
+                send.sender.revoke(reasons[send.request])
+                call.report(HandedBackError(reasons[send.request]))
+                self.cancel(call)
+        return True
 
     def _invite_next(self) -> None:
         """A decode worker that is slow to answer holds up only its own later rooms."""
@@ -122,5 +136,5 @@ class PrefillRole:
         for send in self._sends.values():
             if (request := send.request).num_computed:
                 send.sender.send(
-                    request.table.pages, request.num_computed, request.num_cached_tokens or 0
+                    request.table, request.num_computed, request.num_cached_tokens or 0
                 )

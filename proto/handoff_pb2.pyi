@@ -20,7 +20,9 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Peer(_message.Message):
-    """All that one worker must know of another to hand KV over. It describes the first rank."""
+    """All that one worker must know of another to hand KV over. It describes the first rank,
+    and `offers` and `shard` the first of that rank's pools.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -31,6 +33,7 @@ class Peer(_message.Message):
     OFFERS_FIELD_NUMBER: _builtins.int
     SHARD_FIELD_NUMBER: _builtins.int
     FOLLOWERS_FIELD_NUMBER: _builtins.int
+    OTHER_POOLS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """As the router knows it. Only for messages to people."""
     incarnation: _builtins.str
@@ -49,6 +52,8 @@ class Peer(_message.Message):
     def followers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Peer]:
         """The other ranks."""
 
+    @_builtins.property
+    def other_pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pool]: ...
     def __init__(
         self,
         *,
@@ -59,18 +64,45 @@ class Peer(_message.Message):
         offers: _abc.Iterable[Global___BackendOffer] | None = ...,
         shard: Global___Shard | None = ...,
         followers: _abc.Iterable[Global___Peer] | None = ...,
+        other_pools: _abc.Iterable[Global___Pool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shard", b"shard", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "followers", b"followers", "id", b"id", "incarnation", b"incarnation", "offers", b"offers", "shard", b"shard", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "followers", b"followers", "id", b"id", "incarnation", b"incarnation", "offers", b"offers", "other_pools", b"other_pools", "shard", b"shard", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Peer: _TypeAlias = Peer  # noqa: Y015
 
 @_typing.final
+class Pool(_message.Message):
+    """A rank has one for each cache group of which it has layers."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFERS_FIELD_NUMBER: _builtins.int
+    SHARD_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def offers(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendOffer]: ...
+    @_builtins.property
+    def shard(self) -> Global___Shard: ...
+    def __init__(
+        self,
+        *,
+        offers: _abc.Iterable[Global___BackendOffer] | None = ...,
+        shard: Global___Shard | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shard", b"shard"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offers", b"offers", "shard", b"shard"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pool: _TypeAlias = Pool  # noqa: Y015
+
+@_typing.final
 class Shard(_message.Message):
-    """The part of each page that a rank holds."""
+    """The part of each page of a group that a rank holds."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -78,10 +110,12 @@ class Shard(_message.Message):
     NUM_LAYERS_FIELD_NUMBER: _builtins.int
     FIRST_HEAD_FIELD_NUMBER: _builtins.int
     NUM_HEADS_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     first_layer: _builtins.int
     num_layers: _builtins.int
     first_head: _builtins.int
     num_heads: _builtins.int
+    group: _builtins.str
     def __init__(
         self,
         *,
@@ -89,10 +123,11 @@ class Shard(_message.Message):
         num_layers: _builtins.int = ...,
         first_head: _builtins.int = ...,
         num_heads: _builtins.int = ...,
+        group: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_head", b"first_head", "first_layer", b"first_layer", "num_heads", b"num_heads", "num_layers", b"num_layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_head", b"first_head", "first_layer", b"first_layer", "group", b"group", "num_heads", b"num_heads", "num_layers", b"num_layers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -150,6 +185,7 @@ class GroupSpec(_message.Message):
     NUM_LAYERS_FIELD_NUMBER: _builtins.int
     NUM_KV_HEADS_FIELD_NUMBER: _builtins.int
     HEAD_DIM_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     dtype: _builtins.str
     """Of the KV, as stored."""
@@ -157,6 +193,7 @@ class GroupSpec(_message.Message):
     num_layers: _builtins.int
     num_kv_heads: _builtins.int
     head_dim: _builtins.int
+    window: _builtins.int
     def __init__(
         self,
         *,
@@ -166,10 +203,11 @@ class GroupSpec(_message.Message):
         num_layers: _builtins.int = ...,
         num_kv_heads: _builtins.int = ...,
         head_dim: _builtins.int = ...,
+        window: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "head_dim", b"head_dim", "name", b"name", "num_kv_heads", b"num_kv_heads", "num_layers", b"num_layers", "order", b"order"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "head_dim", b"head_dim", "name", b"name", "num_kv_heads", b"num_kv_heads", "num_layers", b"num_layers", "order", b"order", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -186,7 +224,7 @@ class BackendOffer(_message.Message):
     scope: _builtins.str
     """Two workers can use the backend if their scopes are equal."""
     endpoint: _builtins.bytes
-    """The backend's own description of this worker."""
+    """The backend's own description of this pool."""
     def __init__(
         self,
         *,
@@ -203,17 +241,12 @@ class BackendOffer(_message.Message):
 Global___BackendOffer: _TypeAlias = BackendOffer  # noqa: Y015
 
 @_typing.final
-class GroupPages(_message.Message):
-    """Pages in the pool of one cache group on the rank that speaks, in token order."""
+class PageRanges(_message.Message):
+    """Pages in the lane's pool on the rank that speaks, in token order."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    GROUP_FIELD_NUMBER: _builtins.int
     RANGES_FIELD_NUMBER: _builtins.int
-    CHECKSUMS_FIELD_NUMBER: _builtins.int
-    group: _builtins.int
-    checksums: _builtins.bytes
-    """In a Chunk: 8 bytes for each page, and KV head and layer of the lane."""
     @_builtins.property
     def ranges(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The first page and the count of each, in turn."""
@@ -221,17 +254,15 @@ class GroupPages(_message.Message):
     def __init__(
         self,
         *,
-        group: _builtins.int = ...,
         ranges: _abc.Iterable[_builtins.int] | None = ...,
-        checksums: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums", "group", b"group", "ranges", b"ranges"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ranges", b"ranges"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___GroupPages: _TypeAlias = GroupPages  # noqa: Y015
+Global___PageRanges: _TypeAlias = PageRanges  # noqa: Y015
 
 @_typing.final
 class RoomMessage(_message.Message):
@@ -317,7 +348,7 @@ Global___Invite: _TypeAlias = Invite  # noqa: Y015
 
 @_typing.final
 class Destinations(_message.Message):
-    """From decode: it has the prompt's pages before `first_page`, and wants the rest here."""
+    """From decode: it wants the prompt's pages from `first_page` on, here."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -331,16 +362,16 @@ class Destinations(_message.Message):
     pool_address: _builtins.int
     """For a one-sided backend: where page 0 is."""
     @_builtins.property
-    def pages(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupPages]: ...
+    def pages(self) -> Global___PageRanges: ...
     def __init__(
         self,
         *,
         first_page: _builtins.int = ...,
-        pages: _abc.Iterable[Global___GroupPages] | None = ...,
+        pages: Global___PageRanges | None = ...,
         endpoint: _builtins.bytes = ...,
         pool_address: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "first_page", b"first_page", "pages", b"pages", "pool_address", b"pool_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
@@ -357,21 +388,25 @@ class Chunk(_message.Message):
     FIRST_PAGE_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    CHECKSUMS_FIELD_NUMBER: _builtins.int
     first_page: _builtins.int
     cached_tokens: _builtins.int
     """Those that prefill found in its cache."""
+    checksums: _builtins.bytes
+    """8 bytes for each page, and KV head and layer of the lane."""
     @_builtins.property
-    def pages(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupPages]: ...
+    def pages(self) -> Global___PageRanges: ...
     def __init__(
         self,
         *,
         first_page: _builtins.int = ...,
-        pages: _abc.Iterable[Global___GroupPages] | None = ...,
+        pages: Global___PageRanges | None = ...,
         cached_tokens: _builtins.int = ...,
+        checksums: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "first_page", b"first_page", "pages", b"pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "checksums", b"checksums", "first_page", b"first_page", "pages", b"pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,7 +24,7 @@ class BackendContext:
 
 
 class Backend(Protocol):
-    """Built from a `BackendContext`. Raises `ConfigError` if it cannot run here."""
+    """Built from each pool's `BackendContext`. Raises `ConfigError` if it cannot run here."""
 
     @property
     def offer(self) -> BackendOffer: ...

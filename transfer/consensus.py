@@ -5,21 +5,35 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from kvrelay.cache.base import PageTable
+from kvrelay.cache.layout import CacheGroup
 from kvrelay.common.errors import InvalidRequestError, KVTransferError
 from kvrelay.proto.handoff_pb2 import Peer
 from kvrelay.transfer.desk import Desk
-from kvrelay.transfer.lanes import lane_room, plan_lanes, ranks_of
-from kvrelay.transfer.orders import Clear, Expect, Invite, Open, Order, Rank, Send, Vote, tally
-from kvrelay.transfer.pairing import choose_backend
+from kvrelay.transfer.lanes import ends_of, lane_room, plan_lanes
+from kvrelay.transfer.orders import (
+    Clear,
+    Expect,
+    Invite,
+    LanePlan,
+    Open,
+    Order,
+    Rank,
+    Send,
+    Vote,
+    tally,
+)
+from kvrelay.transfer.pairing import check_specs, choose_backend
 from kvrelay.transfer.quarantine import Quarantine
 from kvrelay.transfer.room import KVPoll
+from kvrelay.transfer.tables import Wanted, held_pages, wanted_pages
 
 logger = logging.getLogger(__name__)
 
 _CANCELLED = Vote(KVPoll.Failed, cause="the request was cancelled", cancelled=True)
 
 
-class GroupRoom:
+class WholeRoom:
     """A room on all the ranks that have a lane of it. Its methods are those of one lane."""
 
     def __init__(
@@ -27,6 +41,7 @@ class GroupRoom:
         opened: Open,
         peer: Peer,
         backend: str,
+        groups: Sequence[CacheGroup],
         ranks: list[Rank],
         forget: Callable[[], object],
     ) -> None:
@@ -35,18 +50,15 @@ class GroupRoom:
         self.peer = peer
         self.backend = backend
         self.invited = False
+        self.wanted: dict[str, Wanted] = {}
         self.verdict = Vote()  # As of the last poll.
+        self._groups = groups
         self._ranks = ranks
         self._forget = forget
         self._num_sent = 0
-        self._expecting = False
-
-    @property
-    def is_open(self) -> bool:
-        return KVPoll.Failed < self.verdict.status < KVPoll.Success
 
     def poll(self) -> KVPoll:
-        if self.is_open:
+        if self.verdict.status.is_open:
             self.verdict = tally([rank.vote(self.id) or Vote() for rank in self._ranks])
         return self.verdict.status
 
@@ -57,28 +69,28 @@ class GroupRoom:
         self.invited = True
         self._order(Invite(self.id))
 
-    def send(self, pages: list[int], num_computed: int, cached_tokens: int) -> None:
+    def send(self, table: PageTable, num_computed: int, cached_tokens: int) -> None:
         if num_computed > self._num_sent:
             self._num_sent = num_computed
-            self._order(Send(self.id, list(pages), num_computed, cached_tokens))
+            self._order(Send(self.id, held_pages(table, self._groups), num_computed, cached_tokens))
 
-    def send_destinations(self, first_page: int, pages: list[int]) -> None:
-        self._expecting = True
-        self._order(Expect(self.id, first_page, pages))
+    def send_destinations(self, table: PageTable, num_tokens: int) -> None:
+        self.wanted = wanted_pages(table, self._groups, num_tokens)
+        self._order(Expect(self.id, self.wanted))
 
     def revoke(self, cause: str) -> None:
         """Ends the room by choice. Call `clear` next."""
         self.verdict = Vote(KVPoll.Failed, cause=cause, cancelled=True)
 
     def clear(self) -> None:
-        if self.is_open:
+        if self.verdict.status.is_open:
             self.verdict = _CANCELLED
         self._order(Clear(self.id, self.verdict.cause, self.verdict.cancelled))
         self._forget()
 
     def may_be_written(self) -> bool:
         """After `clear`."""
-        if not self._expecting or self.verdict.status is KVPoll.Success:
+        if not self.wanted or self.verdict.status is KVPoll.Success:
             return False
         return any(self.id in rank.hazards() for rank in self._ranks)
 
@@ -92,13 +104,14 @@ class Consensus:
         self.me = Peer(followers=[peer for _, peer in followers])
         self.me.MergeFrom(desk.handoffs.me)
         self.context = desk.handoffs.context
-        self.rooms: dict[int, GroupRoom] = {}
-        self.received_tokens: Counter[str] = Counter()
+        self.rooms: dict[int, WholeRoom] = {}
+        self.received_tokens: Counter[str] = Counter()  # By backend.
+        self.received_pages: Counter[str] = Counter()  # By cache group.
         self.failed_transfers = 0
         self.last_error = ""
         self._desk = desk
         self._ranks: list[Rank] = [desk, *(rank for rank, _ in followers)]
-        self._own_peers = ranks_of(self.me)
+        self._own_ends = ends_of(self.me)
         self.quarantine = Quarantine(self._ranks, self.context.clock)
 
     @property
@@ -106,17 +119,17 @@ class Consensus:
         """Whether this worker stands in for its own prefill peer."""
         return self.me.offers[0].name == "fake"
 
-    def open_sender(self, room: int, decode: Peer, num_tokens: int, request_id: str) -> GroupRoom:
+    def open_sender(self, room: int, decode: Peer, num_tokens: int, request_id: str) -> WholeRoom:
         return self._open(Open(room, request_id, [], num_tokens), decode)
 
-    def open_receiver(self, room: int, prefill: Peer, request_id: str) -> GroupRoom:
+    def open_receiver(self, room: int, prefill: Peer, request_id: str) -> WholeRoom:
         return self._open(Open(room, request_id, [], None), prefill)
 
     def pop_safe_pages(self) -> list[int]:
         self._desk.pursue()
         return self.quarantine.pop_safe_pages()
 
-    def count_failure(self, room: GroupRoom) -> KVTransferError:
+    def count_failure(self, room: WholeRoom) -> KVTransferError:
         """Returns the cause of a failed room. One that was cancelled does not count."""
         if not room.verdict.cancelled:
             self.failed_transfers += 1
@@ -124,25 +137,25 @@ class Consensus:
             logger.warning("request %s: a handoff failed: %s", room.request_id, room.verdict.cause)
         return KVTransferError(room.verdict.cause, cancelled=room.verdict.cancelled)
 
-    def _open(self, order: Open, peer: Peer) -> GroupRoom:
+    def _open(self, order: Open, peer: Peer) -> WholeRoom:
         """Raises, before any rank has heard of the room, if one of its lanes cannot work."""
         if order.room in self.rooms or order.room in self.quarantine:
             raise InvalidRequestError(f"room {order.room} is already in use")
-        sending, own, far = order.num_tokens is not None, self._own_peers, ranks_of(peer)
+        sending, own, far = order.num_tokens is not None, self._own_ends, ends_of(peer)
         prefill, decode = (own, far) if sending else (far, own)
-        backend = choose_backend(prefill[0], decode[0])
-        lanes: dict[int, list[tuple[int, bytes]]] = {}
-        pairs = plan_lanes([rank.shard for rank in prefill], [rank.shard for rank in decode])
-        for lane, (source, destination) in enumerate(pairs):
-            choose_backend(prefill[source], decode[destination])
+        check_specs(prefill[0].peer, decode[0].peer)  # Two models may have no lane to fail on.
+        lanes: dict[int, list[LanePlan]] = {}
+        for lane, (source, destination) in enumerate(plan_lanes(prefill, decode)):
             here, there = (source, destination) if sending else (destination, source)
-            described = lane_room(order.room, lane), far[there].SerializeToString()
-            lanes.setdefault(here, []).append(described)
+            backend = choose_backend(source.peer, destination.peer)
+            plan = LanePlan(lane_room(order.room, lane), there.peer.SerializeToString(), backend)
+            lanes.setdefault(here.rank, []).append(plan)
         for number, own_lanes in lanes.items():
             self._ranks[number].order(
                 Open(order.room, order.request_id, own_lanes, order.num_tokens)
             )
         ranks = [self._ranks[number] for number in sorted(lanes)]
         forget = partial(self.rooms.pop, order.room)
-        self.rooms[order.room] = GroupRoom(order, peer, backend, ranks, forget)
+        backend, groups = lanes[min(lanes)][0].backend, self._desk.handoffs.groups
+        self.rooms[order.room] = WholeRoom(order, peer, backend, groups, ranks, forget)
         return self.rooms[order.room]

@@ -3,7 +3,7 @@
 from kvrelay.common.errors import KVTransferError
 from kvrelay.proto.handoff_pb2 import Peer
 from kvrelay.transfer.handoffs import Handoffs
-from kvrelay.transfer.orders import Clear, Expect, Invite, Open, Order, Send, Vote, tally
+from kvrelay.transfer.orders import Clear, Expect, Invite, LanePlan, Open, Order, Send, Vote, tally
 from kvrelay.transfer.pursuits import Hazard
 from kvrelay.transfer.receiver import CommonKVReceiver
 from kvrelay.transfer.room import KVPoll
@@ -32,17 +32,18 @@ class Desk:
 
     def order(self, order: Order) -> None:
         if isinstance(order, Open):
-            self._lanes[order.room] = [self._open(order, *lane) for lane in order.lanes]
+            self._lanes[order.room] = [self._open(order, lane) for lane in order.lanes]
             return
         for lane in self._lanes[order.room]:
+            group = lane.room.peer.shard.group
             match order, lane:
                 case Invite(), CommonKVSender() as sender:
                     sender.invite()
                 case Send() as send, CommonKVSender() as sender:
-                    sender.send(send.pages, send.num_computed, send.cached_tokens)
+                    sender.send(send.pages[group], send.num_computed, send.cached_tokens)
                     sender.poll()  # Starts the writes before the next chunk is computed.
                 case Expect() as expect, CommonKVReceiver() as receiver:
-                    receiver.send_destinations(expect.first_page, expect.pages)
+                    receiver.send_destinations(*expect.wanted[group])
                 case Clear() as clear, _:
                     self._clear(clear, lane)
         if isinstance(order, Clear):
@@ -66,11 +67,13 @@ class Desk:
             if (hazard := max(filter(None, map(hazard_of, lanes)), default=None))
         }
 
-    def _open(self, order: Open, room: int, far_end: bytes) -> Lane:
-        peer = Peer.FromString(far_end)
+    def _open(self, order: Open, lane: LanePlan) -> Lane:
+        peer, request_id = Peer.FromString(lane.far_end), order.request_id
         if order.num_tokens is None:
-            return self.handoffs.open_receiver(room, peer, order.request_id)
-        return self.handoffs.open_sender(room, peer, order.num_tokens, order.request_id)
+            return self.handoffs.open_receiver(lane.room, peer, lane.backend, request_id)
+        return self.handoffs.open_sender(
+            lane.room, peer, lane.backend, order.num_tokens, request_id
+        )
 
     def _clear(self, order: Clear, lane: Lane) -> None:
         lane.abort(order.cause, cancelled=order.cancelled)

@@ -1,14 +1,13 @@
 """A rank's open rooms. Each is one lane of a worker's room."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
 from kvrelay.cache.layout import CacheGroup
-from kvrelay.proto.handoff_pb2 import Drained, KVSpec, Peer, RoomMessage
+from kvrelay.proto.handoff_pb2 import Drained, KVSpec, Peer, Pool, RoomMessage
 from kvrelay.transfer.backend import Backend
 from kvrelay.transfer.lanes import Cut, plan_cut, shard_of
-from kvrelay.transfer.pairing import choose_backend
 from kvrelay.transfer.pursuits import Pursuits
 from kvrelay.transfer.receiver import CommonKVReceiver
 from kvrelay.transfer.room import ROOM_IS_GONE, Room, RoomContext
@@ -18,37 +17,55 @@ Side = TypeVar("Side", CommonKVSender, CommonKVReceiver)
 
 
 class Handoffs:
-    """Opens each room on the right backend, and routes messages to it until it is cleared."""
+    """Opens each room on its pool's backend, and routes messages to it until it is cleared."""
 
     def __init__(
-        self, spec: KVSpec, group: CacheGroup, backends: Sequence[Backend], context: RoomContext
+        self,
+        spec: KVSpec,
+        groups: Sequence[CacheGroup],
+        pools: Mapping[CacheGroup, Sequence[Backend]],
+        context: RoomContext,
     ) -> None:
+        """`groups` are the whole model's. `pools` has the backends of each share that is here."""
+        first, *others = (
+            Pool(offers=[backend.offer for backend in backends], shard=shard_of(share))
+            for share, backends in pools.items()
+        )
         self.me = Peer(
             id="this worker",
             incarnation=context.mail.incarnation,
             address=context.mail.address,
             spec=spec,
-            offers=[backend.offer for backend in backends],
-            shard=shard_of(group),
+            offers=first.offers,
+            shard=first.shard,
+            other_pools=others,
         )
+        self.groups = groups
         self.context = context
         self.rooms: dict[int, CommonKVSender | CommonKVReceiver] = {}
         self.pursuits = Pursuits(context)
-        self._block_bytes = group.block_bytes
-        self._backends = {backend.offer.name: backend for backend in backends}
+        self._shares = {share.name: share for share in pools}
+        self._backends = {
+            (share.name, backend.offer.name): backend
+            for share, backends in pools.items()
+            for backend in backends
+        }
 
     def open_sender(
-        self, room_id: int, decode: Peer, num_tokens: int, request_id: str = ""
+        self, room_id: int, decode: Peer, backend: str, num_tokens: int, request_id: str = ""
     ) -> CommonKVSender:
-        backend = self._backends[choose_backend(self.me, decode)]
-        cut = plan_cut(self.me.shard, decode.shard, self._block_bytes)
+        share = self._shares[decode.shard.group]
+        cut = plan_cut(shard_of(share), decode.shard, share.block_bytes)
         room = self._room(room_id, decode, cut, request_id)
-        return self._register(backend.sender(room, num_tokens))
+        return self._register(self._backends[share.name, backend].sender(room, num_tokens))
 
-    def open_receiver(self, room_id: int, prefill: Peer, request_id: str = "") -> CommonKVReceiver:
-        backend = self._backends[choose_backend(prefill, self.me)]
-        cut = plan_cut(prefill.shard, self.me.shard, self._block_bytes)
-        return self._register(backend.receiver(self._room(room_id, prefill, cut, request_id)))
+    def open_receiver(
+        self, room_id: int, prefill: Peer, backend: str, request_id: str = ""
+    ) -> CommonKVReceiver:
+        share = self._shares[prefill.shard.group]
+        cut = plan_cut(prefill.shard, shard_of(share), share.block_bytes)
+        room = self._room(room_id, prefill, cut, request_id)
+        return self._register(self._backends[share.name, backend].receiver(room))
 
     def dispatch(self, message: RoomMessage) -> None:
         """No message makes a room, so a late one cannot revive it."""

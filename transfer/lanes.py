@@ -1,6 +1,6 @@
 """The copy plan between two workers of any shapes: pure functions of their layouts.
 
-A *lane* joins a prefill rank to a decode rank that needs part of what it holds.
+A *lane* joins a prefill rank to a decode rank that needs part of what it holds of one cache group.
 """
 
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvrelay.cache.layout import CacheGroup, Extent
-from kvrelay.proto.handoff_pb2 import Peer, Shard
+from kvrelay.proto.handoff_pb2 import Peer, Pool, Shard
 
 _ODD_64 = 0x9E3779B97F4A7C15
 
@@ -17,6 +17,13 @@ class Copy(NamedTuple):
     source: int  # Addresses, or offsets within a page.
     destination: int
     num_bytes: int
+
+
+class End(NamedTuple):
+    """One pool of one rank."""
+
+    rank: int
+    peer: Peer  # As if that pool were all of a worker.
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Cut:
 
 def shard_of(group: CacheGroup) -> Shard:
     return Shard(
+        group=group.name,
         first_layer=group.first_layer,
         num_layers=group.num_layers,
         first_head=group.first_head,
@@ -45,26 +53,36 @@ def shard_of(group: CacheGroup) -> Shard:
     )
 
 
-def ranks_of(worker: Peer) -> list[Peer]:
-    """Each rank, as a peer of its own."""
-    ranks = [Peer() for _ in range(1 + len(worker.followers))]
-    for number, (rank, given) in enumerate(zip(ranks, [worker, *worker.followers], strict=True)):
-        rank.CopyFrom(given)
-        rank.ClearField("followers")
-        rank.id = f"{worker.id} (rank {number})" if worker.followers else worker.id
-    return ranks
+def ends_of(worker: Peer) -> list[End]:
+    ends = []
+    for number, rank in enumerate([worker, *worker.followers]):
+        pools: list[Peer | Pool] = [rank, *rank.other_pools]
+        for pool in pools:
+            peer = Peer(
+                id=f"{worker.id} (rank {number})" if worker.followers else worker.id,
+                incarnation=rank.incarnation,
+                address=rank.address,
+                spec=rank.spec,
+                offers=pool.offers,
+                shard=pool.shard,
+            )
+            ends.append(End(number, peer))
+    return ends
 
 
-def plan_lanes(sources: Sequence[Shard], destinations: Sequence[Shard]) -> list[tuple[int, int]]:
-    """Pairs of a source's and a destination's rank. Ranks that hold the same KV take turns."""
-    twins: dict[tuple[range, range], list[int]] = {}
-    for rank, shard in enumerate(sources):
-        twins.setdefault((_layers(shard), _heads(shard)), []).append(rank)
+def plan_lanes(sources: Sequence[End], destinations: Sequence[End]) -> list[tuple[End, End]]:
+    """Pairs of a source and a destination. Ranks that hold the same KV take turns."""
+    twins: dict[tuple[str, range, range], list[End]] = {}
+    for source in sources:
+        held = source.peer.shard
+        twins.setdefault((held.group, _layers(held), _heads(held)), []).append(source)
     return [
-        (ranks[destination % len(ranks)], destination)
-        for destination, wanted in enumerate(destinations)
-        for (layers, heads), ranks in twins.items()
-        if _common(layers, _layers(wanted)) and _common(heads, _heads(wanted))
+        (ends[destination.rank % len(ends)], destination)
+        for destination in destinations
+        for (group, layers, heads), ends in twins.items()
+        if group == (wanted := destination.peer.shard).group
+        and _common(layers, _layers(wanted))
+        and _common(heads, _heads(wanted))
     ]
 
 

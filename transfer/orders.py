@@ -7,15 +7,22 @@ from msgspec import Struct
 
 from kvrelay.transfer.pursuits import Hazard
 from kvrelay.transfer.room import KVPoll
+from kvrelay.transfer.tables import Wanted
 
 
 class _Order(Struct, tag=True, frozen=True):
     room: int
 
 
+class LanePlan(Struct, frozen=True):
+    room: int  # Its own.
+    far_end: bytes  # A `Peer`, whose shard names the group.
+    backend: str
+
+
 class Open(_Order, frozen=True):
     request_id: str
-    lanes: list[tuple[int, bytes]]  # Each one's own room, and the `Peer` at its far end.
+    lanes: list[LanePlan]
     num_tokens: int | None  # To send. None on the side that receives.
 
 
@@ -24,14 +31,13 @@ class Invite(_Order, frozen=True):
 
 
 class Send(_Order, frozen=True):
-    pages: list[int]
+    pages: dict[str, list[int]]  # By group.
     num_computed: int
     cached_tokens: int
 
 
 class Expect(_Order, frozen=True):
-    first_page: int
-    pages: list[int]
+    wanted: dict[str, Wanted]  # By group.
 
 
 class Clear(_Order, frozen=True):

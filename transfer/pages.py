@@ -2,27 +2,26 @@
 
 from collections.abc import Sequence
 
-from kvrelay.proto.handoff_pb2 import GroupPages
+from kvrelay.proto.handoff_pb2 import PageRanges
 from kvrelay.transfer.lanes import Copy, Cut, append_merged
 
 
-def encode_pages(pages: Sequence[int], checksums: bytes = b"") -> list[GroupPages]:
-    """Today's models have one cache group."""
+def encode_pages(pages: Sequence[int]) -> PageRanges:
     ranges: list[int] = []
     for page in pages:
         if ranges and page == ranges[-2] + ranges[-1]:
             ranges[-1] += 1
         else:
             ranges += page, 1
-    return [GroupPages(group=0, ranges=ranges, checksums=checksums)]
+    return PageRanges(ranges=ranges)
 
 
-def count_pages(groups: Sequence[GroupPages]) -> int:
-    return sum(sum(group.ranges[1::2]) for group in groups)
+def count_pages(pages: PageRanges) -> int:
+    return sum(pages.ranges[1::2])
 
 
-def decode_pages(groups: Sequence[GroupPages]) -> list[int]:
-    runs = (run for g in groups for run in zip(g.ranges[::2], g.ranges[1::2], strict=False))
+def decode_pages(pages: PageRanges) -> list[int]:
+    runs = zip(pages.ranges[::2], pages.ranges[1::2], strict=False)
     return [page for first, count in runs for page in range(first, first + count)]
 
 

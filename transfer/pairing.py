@@ -6,41 +6,51 @@ from kvrelay.cache.layout import CacheGroup
 from kvrelay.common.errors import UnavailableError
 from kvrelay.proto.handoff_pb2 import GroupSpec, KVSpec, Peer
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 
 def describe_kv(
     model: str, weights_revision: str, dtype: str, groups: tuple[CacheGroup, ...], checksums: str
 ) -> KVSpec:
-    """`group` is the whole model's, since the two sides may share it out differently."""
-    [group] = groups
-    group_spec = GroupSpec(
-        name=group.name,
-        dtype=group.dtype,
-        order=group.order,
-        num_layers=group.num_layers,
-        num_kv_heads=group.num_kv_heads,
-        head_dim=group.head_dim,
-    )
+    """`groups` are the whole model's, since the two sides may share them out differently."""
+    group_specs = [
+        GroupSpec(
+            name=group.name,
+            dtype=group.dtype,
+            order=group.order,
+            num_layers=group.num_layers,
+            num_kv_heads=group.num_kv_heads,
+            head_dim=group.head_dim,
+            window=group.window,
+        )
+        for group in groups
+    ]
     return KVSpec(
         protocol_version=PROTOCOL_VERSION,
         model=model,
         weights_revision=weights_revision,
         dtype=dtype,
-        page_size=group.page_size,
-        groups=[group_spec],
+        page_size=groups[0].page_size,
+        groups=group_specs,
         checksums=checksums,
     )
 
 
-def choose_backend(prefill: Peer, decode: Peer) -> str:
-    """The best backend that both offer. Raises if they differ in anything that shapes the KV."""
+def check_specs(prefill: Peer, decode: Peer) -> None:
+    """Raises if they differ in anything that shapes the KV."""
+    if prefill.spec == decode.spec:
+        return
     for (label, one), (_, other) in zip(_fields(prefill.spec), _fields(decode.spec), strict=False):
         if one != other:
             raise UnavailableError(
                 f"{prefill.id} uses {label} {one} but {decode.id} uses {other}. "
                 "Start both with the same value."
             )
+
+
+def choose_backend(prefill: Peer, decode: Peer) -> str:
+    """The best backend that both offer, if they pass `check_specs`."""
+    check_specs(prefill, decode)
     reachable = {(offer.name, offer.scope) for offer in decode.offers}
     for offer in prefill.offers:
         if (offer.name, offer.scope) in reachable:
@@ -62,6 +72,7 @@ def _fields(spec: KVSpec) -> Iterator[tuple[str, object]]:
         yield "the KV dtype (set by --dtype and --device)", group.dtype
         yield "the KV layout", group.order
         yield "the KV shape", (group.num_layers, group.num_kv_heads, group.head_dim)
+        yield "the window size", group.window
     yield "the checksums (set by --kv-checksums and --device)", spec.checksums
 
 

@@ -101,7 +101,7 @@ class CommonKVReceiver(ABC):
             [page] = self.memory.export(pages[:1])
             page[extents[0][0] + 1] ^= 0x40
             self.memory.commit(pages[:1], [page], extents)
-        if room.context.checksums(pages, extents) != chunk.pages[0].checksums:
+        if room.context.checksums(self.memory, pages, extents) != chunk.checksums:
             room.context.mismatches.chunks += 1
             room.fail(f"the KV from {room.peer.id} does not match its checksums")
             return

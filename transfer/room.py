@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NoReturn
 
-from kvrelay.cache.layout import Extent
+from kvrelay.cache.layout import Extent, PageMemory
 from kvrelay.common.errors import KVTransferError
 from kvrelay.common.settings import WorkerSettings
 from kvrelay.proto.handoff_pb2 import Abort, Peer, RoomMessage
@@ -26,6 +26,10 @@ class KVPoll(IntEnum):
     Transferring = 3
     Success = 4
 
+    @property
+    def is_open(self) -> bool:
+        return KVPoll.Failed < self < KVPoll.Success
+
 
 @dataclass
 class Mismatches:
@@ -41,10 +45,12 @@ class RoomContext:
     clock: Callable[[], float]
     # Runs a task in the background, after the earlier tasks for that peer.
     in_background: Callable[[Peer, Callable[[], None]], None]
-    checksums: Callable[[list[int], list[Extent]], bytes]
     settings: WorkerSettings
     writes: WriteLog = field(default_factory=WriteLog)
     mismatches: Mismatches = field(default_factory=Mismatches)
+
+    def checksums(self, memory: PageMemory, pages: list[int], extents: list[Extent]) -> bytes:
+        return memory.checksums(pages, extents) if self.settings.kv_checksums == "on" else b""
 
 
 class Room:
@@ -73,7 +79,7 @@ class Room:
 
     @property
     def is_open(self) -> bool:
-        return KVPoll.Failed < self._status < KVPoll.Success
+        return self._status.is_open
 
     def advance(self, status: KVPoll) -> None:
         """The status only moves forward, and not at all once the room has ended."""

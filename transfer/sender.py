@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NoReturn
 
-from kvrelay.cache.layout import PageMemory, pages_for
+from kvrelay.cache.layout import NO_PAGE, PageMemory, pages_for
 from kvrelay.proto.handoff_pb2 import Chunk, Destinations, Drained, Invite, RoomMessage, Working
 from kvrelay.transfer.pages import count_pages, decode_pages, encode_pages
 from kvrelay.transfer.room import KVPoll, Room
@@ -72,10 +72,16 @@ class CommonKVSender(ABC):
         if stop <= first:
             return
         sources, destinations = pages[first:stop], self._destinations[: stop - first]
+        if len(sources) < stop - first or NO_PAGE in sources:
+            group = self.memory.group.name
+            self.room.fail(f"{self.room.peer.id} asked for {group} pages that prefill has not kept")
+            return
         write = Write(first, sources, destinations, wanted.endpoint, wanted.pool_address)
-        sums = self.room.context.checksums(sources, self.room.cut.sources)
         chunk = Chunk(
-            first_page=first, pages=encode_pages(sources, sums), cached_tokens=cached_tokens
+            first_page=first,
+            pages=encode_pages(sources),
+            cached_tokens=cached_tokens,
+            checksums=self.room.context.checksums(self.memory, sources, self.room.cut.sources),
         )
         self._unstarted.append((write, chunk))
         self._next_page = stop

@@ -1,4 +1,4 @@
-"""The `tcp` backend: one connection for each pair of ranks, from pool to pool.
+"""The `tcp` backend: one connection for each pair of pools.
 
 A thread of the receiver does the final copy, under a lock that `clear` takes: that is the fence.
 """

@@ -46,15 +46,11 @@ class Rank:
             shared_pool=backends.needs_shared_pool(plan.role),
         )
         self.loop = loop = Loop(loaded.stage.pulse)
-        context = BackendContext(
-            plan.role,
-            next(iter(loaded.pools.values())),
-            host,
-            advertised,
-            plan.worker,
-            loop.wake,
-            plan.access.cluster_secret,
-        )
-        self.station = Station(backends, context, loaded.info.identity, loop.call)
+        secret = plan.access.cluster_secret
+        contexts = [
+            BackendContext(plan.role, pool, host, advertised, plan.worker, loop.wake, secret)
+            for pool in loaded.pools.values()
+        ]
+        self.station = Station(backends, contexts, loaded.info.identity, loop.call)
         self.desk = Desk(self.station.handoffs)
         self.faults = self.station.handoffs.context.mail.faults

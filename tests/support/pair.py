@@ -22,7 +22,7 @@ from kvrelay.transfer.pairing import describe_kv
 from kvrelay.transfer.room import RoomContext
 from kvrelay.worker.role import Call
 from tests.support.needs import need_module
-from tests.support.toy import GROUP, toy_engine
+from tests.support.toy import toy_engine
 
 TIMEOUT_S = 10
 BACKENDS = ["shm", "tcp", "mooncake", "nixl"]
@@ -36,20 +36,24 @@ def need_backend(name):
         need_module({"nixl": "nixl_cu12"}.get(name, name), name)
 
 
-def assemble(name, role, memory, start_backends, post, in_background, clock, whole=GROUP):
+def assemble(name, role, pools, start_backends, post, in_background, clock, groups):
     """The real handoffs of one rank, on the test's own I/O and clock."""
     settings = WorkerSettings(handoff_timeout_s=TIMEOUT_S, transfer_timeout_s=TIMEOUT_S)
-    context = BackendContext(role, memory, LOOPBACK, LOOPBACK, settings, lambda: None)
+    backends = {
+        pool.group: start_backends(
+            BackendContext(role, pool, LOOPBACK, LOOPBACK, settings, lambda: None)
+        )
+        for pool in pools
+    }
     mail = Mail(name, name, post, Faults(enabled=True))
     heartbeats = Heartbeats(mail, lambda: None)
-    rooms = RoomContext(mail, heartbeats, clock, in_background, memory.checksums, settings)
-    spec = describe_kv("toy", "1", "float16", (whole,), "xxh3")
-    handoffs = Handoffs(spec, memory.group, start_backends(context), rooms)
+    rooms = RoomContext(mail, heartbeats, clock, in_background, settings)
+    handoffs = Handoffs(describe_kv("toy", "1", "float16", groups, "xxh3"), groups, backends, rooms)
     handoffs.me.id = name
     return handoffs
 
 
-def make_handoffs(world, role, plan, memory, whole=GROUP):
+def make_handoffs(world, role, plan, pools, groups):
     def start_backends(context):
         backends = plan.start(context)
         for backend in backends:
@@ -59,12 +63,12 @@ def make_handoffs(world, role, plan, memory, whole=GROUP):
     return assemble(
         f"{role}-{len(world.sides)}",
         role,
-        memory,
+        pools,
         start_backends,
         lambda _, message: world.mail.append(message),
         lambda _, task: world.in_background(task),
         lambda: world.now_s,
-        whole,
+        groups,
     )
 
 
@@ -84,7 +88,7 @@ class Side:
         plan = plan_backends(world.backend, on_gpu=False, on_loopback=True, has_rdma=False)
         self.engine = toy_engine(shared=plan.needs_shared_pool(role), **engine)
         self.scheduler, self.memory = self.engine.scheduler, self.engine.memory
-        self.handoffs = make_handoffs(world, role, plan, self.memory)
+        self.handoffs = make_handoffs(world, role, plan, [self.memory], self.engine.info.groups)
         self.consensus = Consensus(Desk(self.handoffs))
         self.role = make_role(role, self.engine, self.consensus, max_local)
         self.heartbeats = self.handoffs.context.heartbeats

@@ -4,9 +4,9 @@ The test decides when each rank runs, so followers lag behind their first rank a
 A token's KV is a hash of its prefix, layer and head, and every step reads all of it back.
 """
 
-import dataclasses
 from collections import deque
-from itertools import count
+from dataclasses import replace
+from itertools import count, product
 from types import SimpleNamespace
 
 import msgspec
@@ -35,14 +35,36 @@ from tests.support.pair import make_handoffs, make_role
 from tests.support.toy import GROUP, PAGE, VOCAB_SIZE, prefix_hashes
 
 CONFIG = SimpleNamespace(num_layers=3, num_heads=4, num_kv_heads=2)
-WHOLE = dataclasses.replace(GROUP, num_layers=3, num_kv_heads=2)
+SHAPES = list(product((1, 2, 3), (1, 2, 4)))
+# Models, as the group of each layer. With PP, some ranks lack a group.
+PLAIN = ("full", "full", "full")
+WINDOWED = ("window", "full", "window")
+HYBRID = ("recurrent", "full", "recurrent")
+_GROUPS = (
+    replace(GROUP, num_kv_heads=2),
+    replace(GROUP, name="window", num_kv_heads=2, window=2 * PAGE - 1),
+    replace(GROUP, name="recurrent", dtype="float32"),  # One hash for each page.
+)
+WHOLE = replace(GROUP, num_layers=3, num_kv_heads=2)
 QUEST = Sparsity("quest", 3 * PAGE, 5 * PAGE, PAGE, PAGE, PAGE * PAGE)
+
+
+def shares_of(layers, pp=1, tp=1, rank=0):
+    """A rank's part of each group of which it has layers."""
+    share, shares = share_of(CONFIG, EngineSettings(pp_size=pp, tp_size=tp), rank), []
+    for group in _GROUPS:
+        heads = range(1) if group.name == "recurrent" else share.kv_heads
+        if num_layers := layers[share.layers.start : share.layers.stop].count(group.name):
+            first_layer = layers[: share.layers.start].count(group.name)
+            part = replace(group, first_layer=first_layer, num_layers=num_layers)
+            shares.append(replace(part, first_head=heads.start, num_kv_heads=len(heads)))
+    return tuple(shares)
 
 
 class ToyRank:
     def __init__(self, world, role, share, num_pages):
         plan = plan_backends(world.backend, on_gpu=False, on_loopback=True, has_rdma=False)
-        group = dataclasses.replace(
+        group = replace(
             WHOLE,
             first_layer=share.layers.start,
             num_layers=len(share.layers),
@@ -51,7 +73,7 @@ class ToyRank:
         )
         self.pool = HostPool(group, num_pages, shared=plan.needs_shared_pool(role))
         self._salts = torch.tensor(share.kv_heads)[:, None] * 100 + torch.tensor(share.layers)
-        self.handoffs = make_handoffs(world, role, plan, self.pool, WHOLE)
+        self.handoffs = make_handoffs(world, role, plan, [self.pool], (WHOLE,))
         self.heartbeats, self.faults = (
             self.handoffs.context.heartbeats,
             self.handoffs.context.mail.faults,

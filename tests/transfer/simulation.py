@@ -82,11 +82,12 @@ class Node:
         self.handoffs = assemble(
             self.name,
             role,
-            self.engine.memory,
+            [self.engine.memory],
             self.start_backends,
             partial(world.post, self),
             lambda peer, task: self.tasks[peer.incarnation].append(task),
             lambda: world.now_s,
+            self.engine.info.groups,
         )
         self.consensus = Consensus(Desk(self.handoffs))
         self.role = make_role(role, self.engine, self.consensus, world.rng.choice([0, 0, 4]))

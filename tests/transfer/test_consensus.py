@@ -1,52 +1,16 @@
-"""Invariant 8, and the copy plan between any two shapes."""
+"""Invariant 8."""
 
 import random
 from collections import Counter
-from itertools import product
 
 import pytest
 
 from kvrelay.common.errors import KVTransferError
 from kvrelay.common.faults import Fault
-from kvrelay.common.settings import EngineSettings
-from kvrelay.common.sharding import share_of
 from kvrelay.engine.request import Phase
-from kvrelay.proto.handoff_pb2 import Shard
-from kvrelay.transfer.lanes import plan_cut, plan_lanes
 from tests.support.pair import BACKENDS, ONE_SIDED, World
-from tests.support.teams import CONFIG, RetryingClient, ToyTeam, run_to_the_end, run_until
+from tests.support.teams import SHAPES, RetryingClient, ToyTeam, run_to_the_end, run_until
 from tests.support.toy import toy_output
-
-SHAPES = list(product((1, 2, 3), (1, 2, 4)))
-
-
-def test_each_block_of_each_rank_is_copied_once_from_its_own_place():
-    def ranks(pp, tp):
-        shares = [
-            share_of(CONFIG, EngineSettings(pp_size=pp, tp_size=tp), r) for r in range(pp * tp)
-        ]
-        shards = [
-            Shard(
-                first_layer=s.layers.start,
-                num_layers=len(s.layers),
-                first_head=s.kv_heads.start,
-                num_heads=len(s.kv_heads),
-            )
-            for s in shares
-        ]
-        return shards, [list(product(s.kv_heads, s.layers)) for s in shares]
-
-    for one, other in product(SHAPES, SHAPES):
-        (sources, held), (destinations, wanted) = ranks(*one), ranks(*other)
-        pages = [[[] for _ in blocks] for blocks in wanted]
-        lanes = plan_lanes(sources, destinations)
-        for source, destination in lanes:
-            cut = plan_cut(sources[source], destinations[destination], 1)
-            assert one != other or (source, len(cut.pieces)) == (destination, 1)
-            for start, to, size in cut.pieces:
-                for block in range(size):
-                    pages[destination][to + block].append(held[source][start + block])
-        assert pages == [[[block] for block in blocks] for blocks in wanted]
 
 
 def test_nothing_is_released_until_the_last_rank_has_its_kv():

@@ -17,6 +17,7 @@ from kvrelay.transfer.desk import cause_of
 from kvrelay.transfer.lanes import Copy
 from kvrelay.transfer.mail import HEARTBEAT_INTERVAL_S
 from kvrelay.transfer.pages import encode_pages
+from kvrelay.transfer.pairing import choose_backend
 from kvrelay.transfer.room import REPEAT_INTERVAL_S
 from tests.support.pair import BACKENDS, TIMEOUT_S, Side, World
 from tests.support.programs import wait_for
@@ -35,8 +36,9 @@ class Rig:
 
     def open(self, room=1):
         prefill, decode = self.prefill.handoffs, self.decode.handoffs
-        self.receiver = decode.open_receiver(room, prefill.me)
-        self.sender = prefill.open_sender(room, decode.me, NUM_TOKENS)
+        backend = choose_backend(prefill.me, decode.me)
+        self.receiver = decode.open_receiver(room, prefill.me, backend)
+        self.sender = prefill.open_sender(room, decode.me, backend, NUM_TOKENS)
         return self
 
     def poll(self):
@@ -341,7 +343,7 @@ def test_nixl_addresses_the_receivers_own_kind_of_memory():
     with World("nixl") as world:
         rig = Rig(world)
         sender, receiver = (
-            s.handoffs._backends["nixl"]._library for s in (rig.prefill, rig.decode)
+            s.handoffs._backends["full", "nixl"]._library for s in (rig.prefill, rig.decode)
         )
         assert receiver.endpoint().startswith(b"DRAM ")
         with (

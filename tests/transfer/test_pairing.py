@@ -32,6 +32,7 @@ def test_the_best_backend_that_reaches_is_chosen():
         ({"revision": "other"}, "weights revision r"),
         ({"dtype": "bfloat16"}, "--dtype float16"),
         ({"head_dim": 4}, "KV shape"),
+        ({"window": 512}, "p uses the window size 0 but d uses 512"),
     ],
 )
 def test_a_difference_is_named(change, message):
@@ -45,6 +46,7 @@ def test_differences_that_no_flag_makes_are_named_too():
         (lambda spec: setattr(spec, "checksums", "off"), "--kv-checksums"),
         (lambda spec: setattr(spec.groups[0], "order", "other"), "KV layout"),
         (lambda spec: setattr(spec.groups[0], "dtype", "bfloat16"), "KV dtype"),
+        (lambda spec: spec.groups.add(name="window"), "the cache groups"),
         (lambda spec: setattr(spec, "protocol_version", 99), "protocol version"),
     ]:
         change(other.spec)
