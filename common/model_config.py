@@ -102,6 +102,11 @@ class ModelConfig:
         return len(self.windows)
 
     @property
+    def kinds(self) -> tuple[str, ...]:
+        """For each layer, what it keeps of a sequence."""
+        return tuple("latent" if self.latent else "window" if w else "full" for w in self.windows)
+
+    @property
     def fingerprint(self) -> str:
         """Equal for two configurations that describe the same computation."""
         described = json.dumps({**asdict(self), "dtype": None}, sort_keys=True)

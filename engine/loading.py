@@ -20,7 +20,7 @@ from kvrelay.engine.kernels.choose import cpu_kernels, cuda_kernels
 from kvrelay.engine.mesh import Mesh
 from kvrelay.engine.models.decoder import Ends, Layer, attention_of, cache_group
 from kvrelay.engine.models.parts import Parts
-from kvrelay.engine.paging import KVAccess, PagedKV
+from kvrelay.engine.paging import InPlace, KVAccess, PagedKV
 from kvrelay.engine.pool import DevicePool, HostPool, KVPool, PinnedPool
 from kvrelay.engine.rope import Rope
 from kvrelay.engine.sizing import count_device_pages, count_host_pages
@@ -95,7 +95,7 @@ def load_rank(
     pools = _make_pools(group, settings, device, neighbours, mesh, shared_pool)
     rope, pulse = Rope(config.rope, config.head_dim, device), Pulse()
     paged = [PagedKV(pool, len(share.heads), rope, attention_of(config, kernels)) for pool in pools]
-    kv: KVAccess = paged[0]
+    kv: KVAccess = InPlace({layer.kind: paged[0] for layer in layers})
     if sparsity:
         kv = HotBuffers(model, sparsity, paged[0], paged[1], settings.max_running_requests, pulse)
     stage = Stage(model, layers, kv, mesh, device, pulse)

@@ -15,9 +15,12 @@ from kvrelay.engine.step import Step, Swaps
 
 
 class KVAccess(Protocol):
-    """How a stage reaches its KV."""
+    """How a stage reaches its KV. Keys are kinds of layer, as in `ModelConfig.kinds`."""
 
-    def begin(self, step: Step) -> Attention: ...
+    def prepare(self, step: Step) -> dict[str, AttentionInputs]:
+        """Neither reads nor writes a page."""
+
+    def begin(self, step: Step, inputs: dict[str, AttentionInputs]) -> dict[str, Attention]: ...
 
     def end(self, step: Step) -> None: ...
 
@@ -25,7 +28,7 @@ class KVAccess(Protocol):
 
 
 def integers(values: Sequence[int], device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32, device=device)
+    return _upload(torch.tensor(values, dtype=torch.int32), device)
 
 
 def padded(lists: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -33,7 +36,12 @@ def padded(lists: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     table = np.zeros((len(lists), max(map(len, lists))), dtype=np.int32)
     for row, values in zip(table, lists, strict=True):
         row[: len(values)] = values
-    return torch.from_numpy(table).to(device)
+    return _upload(torch.from_numpy(table), device)
+
+
+def _upload(values: Tensor, device: torch.device) -> Tensor:
+    """A copy from pageable memory would wait for every kernel that is queued."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
 
 
 class PagedKV:
@@ -49,16 +57,7 @@ class PagedKV:
         self.pool = pool
         self.num_heads = num_heads
         self._rope = rope
-        self._attention = attention
-
-    def begin(self, step: Step) -> Attention:
-        return self._attention(self.inputs(step))
-
-    def end(self, step: Step) -> None:
-        """The KV is where it belongs."""
-
-    def swaps(self) -> Swaps:
-        return Swaps()
+        self.attention = attention
 
     def inputs(self, step: Step) -> AttentionInputs:
         device = self.pool.tensor.device
@@ -76,3 +75,22 @@ class PagedKV:
             sin=sin,
             max_query_rows=max(span.num_rows for span in step),
         )
+
+
+class InPlace:
+    """`KVAccess` where every page is on the device."""
+
+    def __init__(self, by_kind: dict[str, PagedKV]) -> None:
+        self._by_kind = by_kind
+
+    def prepare(self, step: Step) -> dict[str, AttentionInputs]:
+        return {kind: paged.inputs(step) for kind, paged in self._by_kind.items()}
+
+    def begin(self, step: Step, inputs: dict[str, AttentionInputs]) -> dict[str, Attention]:
+        return {kind: paged.attention(inputs[kind]) for kind, paged in self._by_kind.items()}
+
+    def end(self, step: Step) -> None:
+        """The KV is where it belongs."""
+
+    def swaps(self) -> Swaps:
+        return Swaps()

@@ -1,5 +1,6 @@
 """One rank's layers. Every rank runs each step, in the same order."""
 
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 
@@ -7,14 +8,24 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.pulse import Pulse
+from kvrelay.engine.kernels.base import AttentionInputs
 from kvrelay.engine.mesh import Mesh
 from kvrelay.engine.models.decoder import Layer
 from kvrelay.engine.models.parts import Parts
-from kvrelay.engine.paging import KVAccess
+from kvrelay.engine.paging import KVAccess, integers
 from kvrelay.engine.step import Step
 
 # Operations per second that even a slow or crowded device reaches.
 _SLOWEST_FLOPS = {"cpu": 5e9, "cuda": 5e12}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A step's inputs on the device. But for HiSparse, only these tensors steer its kernels."""
+
+    step: Step
+    attention: dict[str, AttentionInputs]  # By kind of layer, for those that the stage has.
+    rows: Tensor  # int32: those that need logits.
 
 
 class Stage:
@@ -38,34 +49,46 @@ class Stage:
         self._layers = layers
         self._mesh = mesh
 
-    @torch.inference_mode()
     def run(self, step: Step, embedded: Tensor | None = None) -> Tensor:
         """Stores the KV of every row. The last stage returns the rows that need logits.
 
         Only the first rank is given the rows' embeddings.
         """
-        ends = list(accumulate(span.num_rows for span in step))
+        self.pulse.beat(self._layer_allowance_s(step))
+        x = self.compute(self.prepare(step), embedded)
+        if x.is_cuda:  # A transfer that is ordered next must not overtake these kernels.
+            torch.cuda.current_stream().synchronize()
+        return x
+
+    @torch.inference_mode()
+    def prepare(self, step: Step) -> Prepared:
+        """Touches no page, so another thread may be computing an earlier step meanwhile."""
+        ends = accumulate(span.num_rows for span in step)
         rows = [
             row
             for span, end in zip(step, ends, strict=True)
             for row in range(end - (span.num_rows if span.scores else span.samples), end)
         ]
+        return Prepared(step, self.kv.prepare(step), integers(rows, self.device))
+
+    @torch.inference_mode()
+    def compute(self, prepared: Prepared, embedded: Tensor | None = None) -> Tensor:
+        """As `run`, but on CUDA the kernels may only be queued when it returns."""
+        step, rows = prepared.step, prepared.rows
         beat = partial(self.pulse.beat, self._layer_allowance_s(step))
         beat()
-        attention = self.kv.begin(step)
-        x = self._take_input(ends[-1], embedded)
+        attention = self.kv.begin(step, prepared.attention)
+        x = self._take_input(sum(span.num_rows for span in step), embedded)
         for layer in self._layers:
             beat()
-            qkv = layer.store_kv(x, attention)
+            qkv = layer.store_kv(x, attention[layer.kind])
             # Only logits need the rest of the model's last layer.
-            if rows or not self.is_last or layer is not self._layers[-1]:
-                x = layer.finish(x, qkv, attention)
+            if len(rows) or not self.is_last or layer is not self._layers[-1]:
+                x = layer.finish(x, qkv, attention[layer.kind])
         if not self.is_last:
             self._mesh.send(x)
         self.kv.end(step)
-        if x.is_cuda:  # A transfer that is ordered next must not overtake these kernels.
-            torch.cuda.current_stream().synchronize()
-        return x[rows] if self.is_last else x
+        return x.index_select(0, rows) if self.is_last else x
 
     def pack(self, hidden: Tensor) -> bytes:
         return hidden.cpu().view(torch.uint8).numpy().tobytes() if len(hidden) else b""

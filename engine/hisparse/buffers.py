@@ -12,7 +12,7 @@ from kvrelay.common.sparsity import Sparsity
 from kvrelay.engine.hisparse.books import Books
 from kvrelay.engine.hisparse.indexer import Indexer
 from kvrelay.engine.hisparse.quest import Quest
-from kvrelay.engine.kernels.base import Attention
+from kvrelay.engine.kernels.base import Attention, AttentionInputs
 from kvrelay.engine.models.parts import Parts
 from kvrelay.engine.paging import PagedKV
 from kvrelay.engine.step import Span, Step, Swaps
@@ -52,7 +52,11 @@ class HotBuffers:
         self._summarized: dict[int, tuple[int, int]] = {}  # By row: a serial, and its tokens.
         self._swaps = Swaps()
 
-    def begin(self, step: Step) -> Attention:
+    def prepare(self, step: Step) -> dict[str, AttentionInputs]:
+        """What a step needs depends on what the one before left in the buffers."""
+        return {}
+
+    def begin(self, step: Step, inputs: dict[str, AttentionInputs]) -> dict[str, Attention]:
         streams = [span for span in step if not span.staging]
         if step[: len(streams)] != streams:
             raise RuntimeError("a step's streams must come before its prefills")
@@ -62,10 +66,10 @@ class HotBuffers:
                 self._bring_up_to_date(span)
             parts.append(self._selector.begin(streams))
         if staged := [self._stage(span) for span in step[len(streams) :]]:
-            parts.append(self._device.begin(staged))
-        if len(parts) == 1:
-            return parts[0]
-        return _Both(parts[0], parts[1], sum(span.num_rows for span in streams))
+            parts.append(self._device.attention(self._device.inputs(staged)))
+        cut = sum(span.num_rows for span in streams)
+        attention = parts[0] if len(parts) == 1 else _Both(parts[0], parts[1], cut)
+        return {self._device.pool.group.name: attention}
 
     def end(self, step: Step) -> None:
         host, device = self._host.pool.tensor, self._device.pool.tensor

@@ -31,6 +31,7 @@ class Layer:
     def __init__(self, model: Parts, number: int, mesh: Mesh) -> None:
         config, parts = model.config, model.at(f"layers.{number}")
         self._index = number - model.share.layers.start  # In this rank's pool.
+        self.kind = config.kinds[number]
         self._window = config.windows[number]
         self._sum = mesh.sum
         self._adds_residual = model.share.tp_rank == 0
