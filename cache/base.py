@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvrelay.cache.events import BlockStored, KVCacheEvent, KVCacheEventRecorder
+from kvrelay.cache.layout import NO_PAGE
 
 
 @dataclass(eq=False)
@@ -17,6 +18,14 @@ class PageTable:
     cache_salt: str | None = None
     pages: list[int] = field(default_factory=list)
     num_shared: int = 0
+    sides: dict[str, list[int]] = field(default_factory=dict)  # With `NO_PAGE` where it has none.
+    # Numbers of pages after which others are likely to resume: its hit, where it forks from the
+    # tree, and its prompt's end.
+    marks: tuple[int, ...] = ()
+
+    @property
+    def num_held(self) -> int:
+        return len(self.pages) + sum(len(p) - p.count(NO_PAGE) for p in self.sides.values())
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class BasePrefixCache(ABC):
 
     @abstractmethod
     def acquire(self, tokens: Sequence[int], cache_salt: str | None) -> PageTable:
-        """Locks the longest cached prefix of `tokens`, in whole pages, until `release`."""
+        """Locks the longest cached prefix at which a request can resume, until `release`."""
 
     @abstractmethod
     def grow(self, table: PageTable, num_pages: int, spare_pages: int = 0) -> bool:

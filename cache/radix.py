@@ -1,34 +1,17 @@
-"""The prefix cache: a radix tree whose edges are runs of whole pages."""
+"""The prefix cache of one tier: a tree, its pool's pages, and a part for each side group.
+
+With side groups, every leaf ends at a point where a request can resume.
+"""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 
 from kvrelay.cache.allocator import PageAllocator
 from kvrelay.cache.base import BasePrefixCache, PageCounts, PageTable
 from kvrelay.cache.events import BlockStored, KVCacheEventRecorder, Medium
-from kvrelay.cache.hashing import block_hash, page_digests, root_digest
-
-# A child's salt and the tokens of its first page.
-Edge = tuple[str | None, tuple[int, ...]]
-
-
-@dataclass(eq=False)
-class Node:
-    parent: "Node | None" = None
-    cache_salt: str | None = None
-    key: tuple[int, ...] = ()
-    pages: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)
-    children: dict[Edge, "Node"] = field(default_factory=dict)
-    locks: int = 0  # Tables that end here or below.
-
-    def path_to_root(self) -> Iterator["Node"]:
-        """This node and its ancestors, without the root."""
-        node = self
-        while node.parent is not None:
-            yield node
-            node = node.parent
+from kvrelay.cache.hashing import block_hash
+from kvrelay.cache.sides import SideCache, deepest_resumption
+from kvrelay.cache.tree import Node, Tree
 
 
 class RadixCache(BasePrefixCache):
@@ -38,10 +21,16 @@ class RadixCache(BasePrefixCache):
         page_size: int,
         recorder: KVCacheEventRecorder,
         medium: Medium = Medium.GPU,
+        sides: Sequence[SideCache] = (),
+        group: str | None = "full",
     ) -> None:
+        """`group` is that of the allocator's pages. With None they are mere numbers."""
         super().__init__(page_size, recorder)
-        self.root = Node()
-        self._medium = medium
+        self.sides = sides
+        self.group = group
+        self.medium = medium
+        self._tree = Tree(page_size, finds_digests=bool(sides))
+        self.root = self._tree.root
         self._allocator = allocator
         self._last_node: dict[PageTable, Node] = {}
         # Oldest first. Paths are unlocked from the leaf up, so the first node is always a leaf.
@@ -51,50 +40,84 @@ class RadixCache(BasePrefixCache):
         self._num_quarantined = 0
         recorder.record_all_cleared()
 
+    @property
+    def max_tokens(self) -> int:
+        """Of one request."""
+        small = [total for s in self.sides if (total := s.counts().total) < s.peak_pages]
+        return min([self._allocator.num_pages, *small]) * self.page_size
+
     def contents(self) -> list[BlockStored]:
         by_salt: dict[str | None, list[int]] = {}
-        nodes = list(self.root.children.values())
-        while nodes:
-            node = nodes.pop()
-            nodes += node.children.values()
+        for node in self.root.descendants():
             by_salt.setdefault(node.cache_salt, []).extend(map(block_hash, node.digests))
         return [
-            BlockStored(hashes, None, [], self.page_size, self._medium, salt)
+            BlockStored(hashes, None, [], self.page_size, self.medium, salt)
             for salt, hashes in by_salt.items()
         ]
 
     def cached_length(self, tokens: Sequence[int], cache_salt: str | None) -> int:
-        matches = self._matches(self.root, tuple(tokens), cache_salt or None)
-        return sum(num_pages for _, num_pages in matches) * self.page_size
+        return self._match(tuple(tokens), cache_salt or None)[1] * self.page_size
 
     def acquire(self, tokens: Sequence[int], cache_salt: str | None) -> PageTable:
-        table = PageTable(cache_salt or None)
+        table, key = PageTable(cache_salt or None), tuple(tokens)
+        matched, table.num_shared = self._match(key, table.cache_salt)
+        table.marks = table.num_shared, matched, len(key) // self.page_size
         self._last_node[table] = self.root
-        table.pages = self._lock_matches(table, tuple(tokens))
-        table.num_shared = len(table.pages)
+        table.pages = self._lock_matches(table, key[: table.num_shared * self.page_size])[0]
+        for side in self.sides:
+            side.acquire(table, self._last_node[table].digests_from_root())
         return table
 
-    def grow(self, table: PageTable, num_pages: int, spare_pages: int = 0) -> bool:
+    def can_grow(self, table: PageTable, num_pages: int, spare_pages: int = 0) -> bool:
         missing = max(num_pages - len(table.pages), 0)
-        if missing + spare_pages > self._allocator.num_free + self._num_cached:
+        return missing + spare_pages <= self._allocator.num_free + self._num_cached
+
+    def grow(self, table: PageTable, num_pages: int, spare_pages: int = 0) -> bool:
+        if not self.can_grow(table, num_pages, spare_pages):
             return False
-        self._evict(missing - self._allocator.num_free)
+        missing = max(num_pages - len(table.pages), 0)
+        self._evict(missing)
         table.pages += self._allocator.allocate(missing)
         self._num_held += missing
         return True
+
+    def step_stop(self, table: PageTable, start: int, stop: int) -> int:
+        """How far towards `stop` one step may go. A state is only ever left at a page's end."""
+        if not any(side.is_recurrent for side in self.sides):
+            return stop
+        size = self.page_size
+        ends = [mark * size for mark in table.marks] + [
+            stop // size * size,
+            -(-start // size) * size,
+        ]
+        return min([stop, *(end for end in ends if end > start)])
+
+    def cover(self, table: PageTable, start: int, stop: int) -> bool:
+        """Gives `table` the side pages that a step writes, or nothing."""
+        return self._fill_sides(table, lambda side: side.written_by(start, stop))
+
+    def expect(self, table: PageTable, num_tokens: int) -> bool:
+        """Gives `table` the side pages in which to receive that many tokens' KV, or nothing."""
+        return self._fill_sides(table, lambda side: side.needed_at(num_tokens))
 
     def share(self, table: PageTable, tokens: Sequence[int]) -> None:
         size, first = self.page_size, table.num_shared
         stop = len(tokens) // size
         if stop <= first:
             return
-        known = self._lock_matches(table, tuple(tokens[first * size :]))
+        known, digests = self._lock_matches(table, tuple(tokens[first * size :]))
         new = first + len(known)
         self._free_own(table.pages[first:new])
         table.pages[first:new] = known
         if new < stop:
-            self._add_leaf(table, tuple(tokens[new * size : stop * size]), table.pages[new:stop])
+            key, pages = tuple(tokens[new * size : stop * size]), table.pages[new:stop]
+            leaf = self._tree.add_leaf(self._last_node[table], table.cache_salt, key, pages)
+            self._last_node[table], leaf.locks = leaf, 1
+            self.recorder.record_store(leaf, self.medium)
+            digests += leaf.digests
         table.num_shared = stop
+        for side in self.sides:
+            side.share(table, first, digests)
 
     def release(self, table: PageTable) -> None:
         for node in self._last_node.pop(table).path_to_root():
@@ -103,56 +126,79 @@ class RadixCache(BasePrefixCache):
                 self._unlocked[node] = None
                 self._num_cached += len(node.pages)
                 self._num_held -= len(node.pages)
+        for side in self.sides:
+            side.release(table)
         self._free_own(table.pages[table.num_shared :])
         table.pages, table.num_shared = [], 0
 
     def quarantine(self, table: PageTable) -> list[int]:
+        """In the result, each side group's pages are numbered on from the pool before it."""
         table.pages, own = table.pages[: table.num_shared], table.pages[table.num_shared :]
-        self._num_held -= len(own)
-        self._num_quarantined += len(own)
+        if self.group:
+            self._num_held -= len(own)
+            self._num_quarantined += len(own)
+        else:
+            self._free_own(own)
+            own = []
+        for side, numbers in self._numbering():
+            own += [numbers[page] for page in side.quarantine(table)]
         return own
 
     def end_quarantine(self, pages: list[int]) -> None:
-        self._allocator.free(pages)
-        self._num_quarantined -= len(pages)
+        own = [page for page in pages if page < self._allocator.num_pages]
+        self._allocator.free(own)
+        self._num_quarantined -= len(own)
+        for side, numbers in self._numbering() if pages else ():
+            side.end_quarantine([numbers.index(page) for page in pages if page in numbers])
+
+    def forget(self, tokens: Sequence[int], cache_salt: str | None, num_pages: int) -> None:
+        """Drops page `num_pages` of `tokens` and all that follows from it, unless it is locked."""
+        for node, count in self._tree.matches(self.root, tuple(tokens), cache_salt or None):
+            if num_pages < count:
+                if not node.locks:
+                    for below in reversed(node.descendants()):
+                        self._cut(below, len(below.pages))
+                    self._trim(self._cut(node, len(node.pages) - num_pages))
+                return
+            num_pages -= count
+
+    def evict_all(self) -> None:
+        self._evict(self._allocator.num_free + self._num_cached)
 
     def flush(self) -> None:
-        self._evict(self._num_cached)
+        self.evict_all()
         if not self.root.children:
             self.recorder.record_all_cleared()
 
     def counts(self) -> PageCounts:
-        allocator = self._allocator
-        return PageCounts(
-            allocator.num_pages,
-            allocator.num_free,
-            self._num_cached,
-            self._num_held,
-            self._num_quarantined,
-        )
+        """Of the first group's pool."""
+        return next(iter(self.counts_by_group().values()))
 
-    def _matches(
-        self, node: Node, key: tuple[int, ...], cache_salt: str | None
-    ) -> list[tuple[Node, int]]:
-        """The nodes below `node` along `key`, each with the number of its pages that match."""
-        size, at, found = self.page_size, 0, []
-        while child := node.children.get((cache_salt, key[at : at + size])):
-            if key[at : at + len(child.key)] != child.key:
-                same = size
-                while key[at + same : at + same + size] == child.key[same : same + size]:
-                    same += size
-                found.append((child, same // size))
-                break
-            found.append((child, len(child.pages)))
-            node, at = child, at + len(child.key)
-        return found
+    def counts_by_group(self) -> dict[str, PageCounts]:
+        total, free = self._allocator.num_pages, self._allocator.num_free
+        own = PageCounts(total, free, self._num_cached, self._num_held, self._num_quarantined)
+        return ({self.group: own} if self.group else {}) | {s.name: s.counts() for s in self.sides}
 
-    def _lock_matches(self, table: PageTable, key: tuple[int, ...]) -> list[int]:
-        """Extends the table's lock along `key`, and returns the pages that it gained."""
-        pages = []
-        for node, num_pages in self._matches(self._last_node[table], key, table.cache_salt):
+    def _match(self, key: tuple[int, ...], cache_salt: str | None) -> tuple[int, int]:
+        """The pages that the tree has of `key`, and those after which a request can resume."""
+        matches = self._tree.matches(self.root, key, cache_salt)
+        matched = sum(num_pages for _, num_pages in matches)
+        if not self.sides or not matches:
+            return matched, matched
+        return matched, self._resumption(matches[-1][0].digests_from_root()[:matched])
+
+    def _resumption(self, digests: list[bytes]) -> int:
+        present = [(side.reach, [digest in side for digest in digests]) for side in self.sides]
+        return deepest_resumption(len(digests), present)
+
+    def _lock_matches(
+        self, table: PageTable, key: tuple[int, ...]
+    ) -> tuple[list[int], list[bytes]]:
+        """Extends the table's lock along `key`. Returns the pages that it gained, and theirs."""
+        pages, digests = [], []
+        for node, num_pages in self._tree.matches(self._last_node[table], key, table.cache_salt):
             if num_pages < len(node.pages):
-                node = self._split(node, num_pages)
+                node = self._tree.split(node, num_pages)
             if node.locks == 0:
                 self._unlocked.pop(node, None)
                 self._num_cached -= num_pages
@@ -160,46 +206,58 @@ class RadixCache(BasePrefixCache):
             node.locks += 1
             self._last_node[table] = node
             pages += node.pages
-        return pages
+            digests += node.digests
+        return pages, digests
 
-    def _add_leaf(self, table: PageTable, key: tuple[int, ...], pages: list[int]) -> None:
-        parent = self._last_node[table]
-        previous = root_digest(table.cache_salt) if parent is self.root else parent.digests[-1]
-        digests = page_digests(key, self.page_size, previous)
-        leaf = Node(parent, table.cache_salt, key, pages, digests, locks=1)
-        parent.children[self._edge(leaf)] = self._last_node[table] = leaf
-        self.recorder.record_store(leaf, self._medium)
+    def _fill_sides(self, table: PageTable, wanted: Callable[[SideCache], range]) -> bool:
+        lacking = [(side, side.lacking(table, wanted(side))) for side in self.sides]
+        if any(len(indices) > side.num_available for side, indices in lacking):
+            return False
+        for side, indices in lacking:
+            for digest in side.evict_for(len(indices)):
+                for leaf in self._tree.leaves_within(digest, side.reach):
+                    self._trim(leaf)
+            side.allocate(table, indices)
+        return True
 
-    def _split(self, node: Node, num_pages: int) -> Node:
-        """Moves the first pages of `node` to a new parent, which the caller must lock or queue."""
-        assert node.parent is not None
-        cut = num_pages * self.page_size
-        head = Node(node.parent, node.cache_salt, node.key[:cut], locks=node.locks)
-        head.pages, node.pages = node.pages[:num_pages], node.pages[num_pages:]
-        head.digests, node.digests = node.digests[:num_pages], node.digests[num_pages:]
-        node.parent.children[self._edge(head)] = head
-        node.parent, node.key = head, node.key[cut:]
-        head.children[self._edge(node)] = node
-        return head
+    def _evict(self, num_free: int) -> None:
+        """Until that many are. The start of a prefix is the likeliest part to be asked for."""
+        while (missing := num_free - self._allocator.num_free) > 0:
+            leaf = next(iter(self._unlocked))
+            self._trim(self._cut(leaf, min(missing, len(leaf.pages))))
 
-    def _evict(self, num_pages: int) -> None:
-        while num_pages > 0:
-            leaf, _ = self._unlocked.popitem(last=False)
-            if len(leaf.pages) > num_pages:
-                # The start of a prefix is the likeliest part to be asked for again.
-                head = self._split(leaf, len(leaf.pages) - num_pages)
-                self._unlocked[head] = None
-                self._unlocked.move_to_end(head, last=False)
-            assert leaf.parent is not None
-            del leaf.parent.children[self._edge(leaf)]
-            self.recorder.record_remove(leaf, self._medium)
-            self._allocator.free(leaf.pages)
-            self._num_cached -= len(leaf.pages)
-            num_pages -= len(leaf.pages)
+    def _trim(self, node: Node) -> None:
+        """If it is a leaf, cuts it back to where a request can resume."""
+        if self.sides and not node.children:
+            digests = node.digests_from_root()
+            excess = len(digests) - self._resumption(digests)
+            while excess and not node.children:
+                excess -= (count := min(excess, len(node.pages)))
+                node = self._cut(node, count)
+
+    def _cut(self, leaf: Node, num_pages: int) -> Node:
+        """Evicts a leaf's last pages. Returns the node before them."""
+        if num_pages < len(leaf.pages):
+            head = self._tree.split(leaf, len(leaf.pages) - num_pages)
+            self._unlocked[head] = None
+            self._unlocked.move_to_end(head, last=False)
+        del self._unlocked[leaf]
+        self._tree.remove_leaf(leaf)
+        self.recorder.record_remove(leaf, self.medium)
+        self._allocator.free(leaf.pages)
+        self._num_cached -= len(leaf.pages)
+        for side in self.sides:
+            for digest in leaf.digests:
+                side.drop(digest)
+        assert leaf.parent is not None
+        return leaf.parent
 
     def _free_own(self, pages: list[int]) -> None:
         self._allocator.free(pages)
         self._num_held -= len(pages)
 
-    def _edge(self, node: Node) -> Edge:
-        return node.cache_salt, node.key[: self.page_size]
+    def _numbering(self) -> list[tuple[SideCache, range]]:
+        ranges = [range(self._allocator.num_pages)]
+        for side in self.sides:
+            ranges.append(range(ranges[-1].stop, ranges[-1].stop + side.counts().total))
+        return list(zip(self.sides, ranges[1:], strict=True))

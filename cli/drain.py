@@ -37,10 +37,12 @@ def run(args: argparse.Namespace) -> None:
         if not worker or worker["state"] != "draining":
             print(f"{name} is {worker['state'] if worker else 'gone'}")
             return
-        if not (left := worker["running"] + worker["waiting"]):
+        requests, writes = worker["running"] + worker["waiting"], worker["pending_writes"]
+        if not requests and not writes:
             break
         if time.monotonic() > deadline_s:
-            raise UnavailableError(f"{name} still has {left} requests, well after its timeout")
+            left = f"{requests} requests" if requests else f"{writes} prefixes to write down"
+            raise UnavailableError(f"{name} still has {left}, well after its timeout")
         time.sleep(0.2)
     print(f"{name} is drained. Stop it, or bring it back with `kvrelay drain {name} --undo`.")
     if not any(each["role"] == "decode" and each["state"] == "ready" for each in workers):

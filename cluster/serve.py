@@ -12,15 +12,18 @@ import uvloop
 
 from kvrelay.cluster.runtime import ray_runtime
 from kvrelay.common.checkpoint import fetch_weights
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.exposure import check_router, check_worker
 from kvrelay.common.model_config import ModelSource, open_model
 from kvrelay.common.network import listen
+from kvrelay.common.overlap import overlaps
 from kvrelay.common.program import on_stop_signals, stop_signals
 from kvrelay.common.settings import ClusterSettings, RouterPlan, WorkerPlan
 from kvrelay.common.sharding import share_of
 from kvrelay.common.sparsity import sparsity_of
 from kvrelay.router.registry import Registry
 from kvrelay.router.router import Router
+from kvrelay.storage.opening import check_location
 
 if TYPE_CHECKING:  # It imports Ray, as do the modules that the functions import.
     from kvrelay.cluster.placement import Placer
@@ -66,8 +69,14 @@ def serve(
 def _check(plan: WorkerPlan, source: ModelSource) -> None:
     check_worker(plan)
     share_of(source.config, plan.engine, 0)
+    overlaps(plan.engine, plan.engine.device, prefill_only=plan.role == "prefill")
     if plan.role == "decode":
         sparsity_of(source.config, plan.engine)
+    if location := plan.engine.storage_cache:
+        try:
+            check_location(location)
+        except ValueError as error:
+            raise ConfigError(f"--storage-cache: {error}") from error
 
 
 async def _run_with_router(

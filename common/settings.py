@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
 from kvrelay.common.events_config import EventsConfig
@@ -50,6 +51,13 @@ def backend_name(text: str) -> str:
                 f"{text} is not one of {', '.join(['auto', *BACKEND_NAMES, *plug_ins])}"
             )
     return text
+
+
+def folder_or_url(text: str) -> str:
+    """A folder is made absolute, since workers may start in another."""
+    if not text.strip():
+        raise ValueError("it must name a folder or a URL")
+    return text if "://" in text or text.startswith("~") else str(Path(text).absolute())
 
 
 def setting(default: Any, parse: Callable[[str], Any], text: str) -> Any:
@@ -139,7 +147,7 @@ class EngineSettings:
         None, number(int, 0), "tokens in a worker's host tier of the prefix cache (default: none)"
     )
     storage_cache: str | None = setting(
-        None, str, "a third tier, which workers share: a folder, or a URL like mooncake://HOST:PORT"
+        None, folder_or_url, "a third tier, which workers share: a folder, or mooncake://HOST:PORT"
     )
     storage_cache_gb: float = setting(
         10.0, number(float, 1e-6), "the most that a folder given to --storage-cache may hold"

@@ -1,17 +1,24 @@
 """Builds an engine around its first rank: the cache, the scheduler and the runner."""
 
-from kvrelay.cache.allocator import PageAllocator
+from collections.abc import Callable
+
+from torch import Tensor
+
 from kvrelay.cache.events import KVCacheEventRecorder, Medium
-from kvrelay.cache.radix import RadixCache
 from kvrelay.common.model_config import ModelSource
+from kvrelay.common.overlap import overlaps
 from kvrelay.common.settings import ALONE, EngineSettings, Neighbours
 from kvrelay.engine.choosing import Chooser
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.grammar import Grammars
+from kvrelay.engine.graphs import DecodeGraphs, can_capture, capture_on_cuda
 from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.engine.loading import LoadedRank, load_rank
 from kvrelay.engine.runner import Followers, TorchRunner
 from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.stage import Prepared
+from kvrelay.engine.tiers.building import build_mover, build_tiers, build_tree
+from kvrelay.engine.tiers.crew import Crew
 
 
 def load_engine(
@@ -27,7 +34,9 @@ def load_engine(
     rank = load_rank(
         source, settings, neighbours, prefill_only=prefill_only, shared_pool=shared_pool
     )
-    return build_engine(source, settings, rank, None, record_events=record_events)
+    return build_engine(
+        source, settings, rank, None, record_events=record_events, prefill_only=prefill_only
+    )
 
 
 def build_engine(
@@ -37,19 +46,43 @@ def build_engine(
     followers: Followers | None,
     *,
     record_events: bool,
+    prefill_only: bool = False,
+    wake: Callable[[], None] = lambda: None,
 ) -> Engine:
-    """Around the first rank."""
+    """Around the first rank. Another thread calls `wake` when a move between tiers has ended."""
     assert rank.ends is not None
-    [pool] = rank.pools.values()
-    stage, max_running = rank.stage, settings.max_running_requests
+    stage, info, max_running = rank.stage, rank.info, settings.max_running_requests
     medium, residency = Medium.GPU, None
     if rank.sparsity:
         medium = Medium.CPU_PINNED
         residency = HiSparseCoordinator(rank.sparsity, rank.num_device_pages, max_running)
     recorder = KVCacheEventRecorder(enabled=record_events, page_size=settings.page_size)
-    cache = RadixCache(PageAllocator(len(pool.tensor)), settings.page_size, recorder, medium)
-    chunk_size = settings.chunk_size(rank.info.device)
-    scheduler = Scheduler(cache, chunk_size, max_running, settings.pp_size, residency)
-    runner = TorchRunner(source.config, rank.ends, Chooser(rank.ends.logits), stage, followers)
-    grammars = Grammars(source.folder, rank.info.vocab_size)
-    return Engine(scheduler, runner, pool, rank.info, stage.pulse, stage.kv.swaps, grammars)
+    cache = build_tree(rank, settings, recorder, medium, rank.num_pages)
+
+    overlapped = overlaps(settings, info.device, prefill_only=prefill_only)
+    compute: Callable[[Prepared, Tensor], Tensor] = stage.compute
+    if info.device == "cuda" and not prefill_only and can_capture(source.config, settings):
+        compute = DecodeGraphs(stage, rank.ends.embed, info, max_running, capture_on_cuda).compute
+    chooser = Chooser(rank.ends.logits)
+    runner = TorchRunner(
+        source.config, rank.ends, chooser, stage, followers, compute, overlaps=overlapped
+    )
+
+    tiers = None
+    if mover := build_mover(rank, settings):
+        crew = Crew(mover, followers, settings.num_ranks, runner.settle, wake)
+        tiers = build_tiers(rank, settings, cache, crew)
+    chunk_size = settings.chunk_size(info.device)
+    return Engine(
+        Scheduler(
+            cache, chunk_size, max_running, settings.pp_size, residency, tiers, runner.settle
+        ),
+        runner,
+        next(iter(rank.pools.values())),
+        info,
+        stage.pulse,
+        stage.kv.swaps,
+        Grammars(source.folder, info.vocab_size),
+        lambda: mover.num_storage_failures if mover else 0,
+        runner.prepare if overlapped else None,
+    )

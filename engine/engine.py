@@ -41,6 +41,9 @@ class Engine:
     pulse: Pulse = field(default_factory=Pulse)  # The runner beats it as it goes.
     swaps: Callable[[], Swaps] = Swaps  # HiSparse's totals on this rank.
     grammars: Grammars | None = None
+    storage_failures: Callable[[], int] = int  # On this rank.
+    # For the overlapped loop: gets the next batch's inputs ready. The runner launches it next.
+    prepare: Callable[[Batch], None] | None = None
     _launched: deque[Batch] = field(default_factory=deque)
 
     def run_batch(self, reclaim: Callable[[], bool] = lambda: False) -> Batch | None:
@@ -48,6 +51,8 @@ class Engine:
 
         None means that nothing can happen until a later stage finishes or a request starts.
         """
+        if self.prepare:
+            return self._run_overlapped(self.prepare, reclaim)
         if (completed := self._complete()) is not None:
             return completed
         if len(self._launched) == self.scheduler.num_stages:
@@ -57,6 +62,19 @@ class Engine:
         self._launched.append(batch)
         self.runner.launch(batch)
         return self._complete() or []
+
+    def _run_overlapped(
+        self, prepare: Callable[[Batch], None], reclaim: Callable[[], bool]
+    ) -> Batch | None:
+        """Returns with the next batch running, so the caller's own work overlaps that too."""
+        if batch := self.scheduler.next_batch(reclaim, ahead=True):
+            prepare(batch)
+        completed = self._complete()
+        if all(entry.is_void for entry in batch):
+            return completed
+        self._launched.append(batch)
+        self.runner.launch(batch)
+        return completed or []
 
     def _complete(self) -> Batch | None:
         if not self._launched or (sampled := self.runner.collect()) is None:

@@ -1,12 +1,14 @@
 """Decides which requests hold pages and what each step computes. It touches no tensor."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
-from kvrelay.cache.base import BasePrefixCache
+from kvrelay.cache.base import PageTable
 from kvrelay.cache.layout import pages_for
+from kvrelay.cache.radix import RadixCache
+from kvrelay.cache.tiers import Prefix, Tiers
 from kvrelay.engine.batch import Batch, Entry, Kind, classify
 from kvrelay.engine.request import Phase, Request
 from kvrelay.engine.residency import Residency
@@ -20,6 +22,7 @@ _STREAM_PHASES = (Phase.REPLAYING, Phase.ADMITTED, Phase.DECODING)
 class Totals:
     prefill_tokens: int = 0
     hit_tokens: int = 0
+    fetched_tokens: Counter[str] = field(default_factory=Counter)  # Of those, by lower tier.
     retractions: int = 0
     handed_back: int = 0
 
@@ -29,13 +32,18 @@ class Scheduler:
 
     def __init__(
         self,
-        cache: BasePrefixCache,
+        cache: RadixCache,
         chunk_size: int,
         max_running: int,
         num_stages: int = 1,
         residency: Residency | None = None,
+        tiers: Tiers | None = None,
+        settle: Callable[[], None] = lambda: None,
     ) -> None:
+        """`settle` waits for a step that runs beside the loop, and may write to freed pages."""
         self.cache = cache
+        self.tiers = tiers or Tiers(cache)
+        self._settle = settle
         self.chunk_size = chunk_size
         self.num_stages = num_stages
         self.residency = residency or Residency()
@@ -49,16 +57,19 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
+        if not request.remote_prefill:
+            self.tiers.look_up(request, _reusable(request))
 
     def start_waiting(self) -> list[Request]:
         """Resumes and starts requests, in order, until one does not fit. Returns those."""
+        self.tiers.advance()
         started: list[Request] = []
         for request in self._in_phase(Phase.RETRACTED):
             if not self.residency.reserve(request, prefills_here=False):
                 return started
             self.admit(request)
             started.append(request)
-        while self.waiting and self._has_turn(request := self.waiting[0]):
+        while self.waiting and self._fetch(request := self.waiting[0]) and self._has_turn(request):
             if not self._can_get_its_kv(request):
                 self._hand_back(request, "the prompt is too long to prefill on the device")
                 continue
@@ -67,6 +78,7 @@ class Scheduler:
             self.started.append(self.waiting.popleft())
             started.append(request)
             if request.remote_prefill:
+                self._settle()
                 request.phase = Phase.RECEIVING
             else:
                 request.phase = Phase.PREFILLING
@@ -84,15 +96,22 @@ class Scheduler:
         self._replay_or_continue(request)
         self._share(request)
 
-    def next_batch(self, reclaim: Callable[[], bool] = lambda: False) -> Batch:
+    def next_batch(
+        self, reclaim: Callable[[], bool] = lambda: False, *, ahead: bool = False
+    ) -> Batch:
         """A token for each stream of one stage's share, and one chunk of prefill.
 
         When pages run out, `reclaim` can spare a stream its retraction: True means that it has
         freed some, or that some are about to come back. Until they do, the stream sits out.
+        With `ahead`, a stream may go on from a token that is still being sampled.
         """
         streams = self._in_phase(*_STREAM_PHASES)
-        ready = [r for r in streams if r.num_launched == r.num_computed]
-        ready = [r for r in ready if self._make_room(r, reclaim)]
+        ready = [
+            r
+            for r in streams
+            if r.num_launched == r.num_computed or (ahead and r.num_tokens_left > 1)
+        ]
+        ready = [r for r in ready if self._make_room(r, r.num_launched + 1, reclaim)]
         ready = [r for r in ready if r.phase in _STREAM_PHASES]  # A later one may have needed room.
         now, share = next(self._turns), -(-len(streams) // self.num_stages)
         for request in sorted(ready, key=lambda request: request.last_turn)[:share]:
@@ -108,10 +127,13 @@ class Scheduler:
                 batch.append(self._launch(request, min(stop - request.num_computed, budget)))
                 budget -= batch[-1].stop - batch[-1].start
         for request in self._in_phase(Phase.PREFILLING):
-            if num_tokens := min(request.prefill_length - request.num_launched, budget):
-                batch.append(self._launch(request, num_tokens))
-                budget -= num_tokens
-        return batch
+            start = request.num_launched
+            stop = min(request.prefill_length, start + budget)
+            stop = self.cache.step_stop(request.table, start, stop)
+            if start < stop and self._make_room(request, stop, reclaim):
+                batch.append(self._launch(request, stop - start))
+                budget -= stop - start
+        return [entry for entry in batch if not entry.is_void]
 
     def complete(self, batch: Batch, sampled: list[int]) -> Batch:
         """`sampled` has a token for each entry that samples. Returns the entries not yet void."""
@@ -123,10 +145,11 @@ class Scheduler:
             valid.append(entry)
             request.num_computed = entry.stop
             if token is not None:
-                request.phase = Phase.DECODING
                 request.append(token)
                 if request.finish_reason:
                     self.remove(request)
+                elif self.cache.sides:  # Its lock on their pages moves on with it.
+                    self._share(request)
             elif entry.kind is Kind.REPLAY:
                 self._replay_or_continue(request)
             else:
@@ -148,9 +171,8 @@ class Scheduler:
         return sum(r.prefill_length - r.num_launched for r in self._in_phase(Phase.PREFILLING))
 
     def missing_tokens(self, request: Request) -> int:
-        """Of its prefill, those that the cache lacks."""
-        cached = self.cache.cached_length(_reusable(request), request.cache_salt)
-        return request.prefill_length - cached
+        """Of its prefill, those that no tier is known to have."""
+        return request.prefill_length - self.tiers.cached_length(_reusable(request))
 
     def pages_for_next(self) -> int:
         """What the first waiting request needs, even with the worker to itself."""
@@ -159,6 +181,16 @@ class Scheduler:
     def _pages_needed(self, request: Request) -> int:
         num_tokens = len(request.tokens) if request.generation else request.prefill_length
         return pages_for(num_tokens, self.cache.page_size)
+
+    def _fetch(self, request: Request) -> bool:
+        """From the lower tiers, once all of it would fit. True when there is no more to get."""
+        if request.remote_prefill or not self.tiers.lower:
+            return True
+        prefix = _reusable(request)
+        table = self.cache.acquire(prefix.tokens, prefix.cache_salt)
+        fits = self._fits(request, table)
+        self.cache.release(table)
+        return fits and self.tiers.fetch(request, prefix)
 
     def _has_turn(self, request: Request) -> bool:
         if len(self.started) >= self._max_running:
@@ -182,42 +214,60 @@ class Scheduler:
         return (
             request.remote_prefill
             or self.residency.can_prefill(request)
-            or not self.missing_tokens(request)
+            or _reusable(request).length_in(self.cache) == request.prefill_length
         )
 
     def _reserve(self, request: Request) -> bool:
-        table = self.cache.acquire(_reusable(request), request.cache_salt)
+        table = self.cache.acquire(_reusable(request).tokens, request.cache_salt)
         num_cached = table.num_shared * self.cache.page_size
         prefills_here = not request.remote_prefill and num_cached < request.prefill_length
-        headroom = sum(map(self._headroom_pages, self.started))
         if not (
-            self.residency.reserve(request, prefills_here=prefills_here)
-            and self.cache.grow(table, self._pages_needed(request), headroom)
+            self._fits(request, table)
+            and self.residency.reserve(request, prefills_here=prefills_here)
+            and self.cache.grow(table, self._pages_needed(request))
+            and (not request.remote_prefill or self.cache.expect(table, request.prefill_length))
         ):
             self.residency.release(request)
             self.cache.release(table)
             return False
         request.table = table
         request.num_computed = request.num_launched = num_cached
+        fetched = Counter() if request.remote_prefill else self.tiers.pop_fetched_tokens()
         if request.num_cached_tokens is None:
             request.num_cached_tokens = min(request.num_computed, request.num_prompt_tokens)
             self.totals.hit_tokens += request.num_cached_tokens
+            if fetched.total() <= request.num_cached_tokens:
+                self.totals.fetched_tokens += fetched
         return True
 
-    def _headroom_pages(self, request: Request) -> int:
-        reach = len(request.tokens) - 1 + min(request.num_tokens_left, HEADROOM_TOKENS)
-        return pages_for(reach, self.cache.page_size) - len(request.table.pages)
+    def _fits(self, request: Request, table: PageTable) -> bool:
+        """Whether every pool has room for it, beside what the started requests will soon take."""
+        num_pages, soon = self._pages_needed(request), [(r, self._reach(r)) for r in self.started]
+        headroom = sum(max(pages - len(r.table.pages), 0) for r, pages in soon)
+        return self.cache.can_grow(table, num_pages, headroom) and all(
+            side.num_available - side.shortfall(table, num_pages, is_stream=False)
+            >= sum(
+                side.shortfall(r.table, pages, is_stream=r.phase is not Phase.PREFILLING)
+                for r, pages in soon
+            )
+            for side in self.cache.sides
+        )
 
-    def _make_room(self, request: Request, reclaim: Callable[[], bool]) -> bool:
-        """For a stream's newest token. The youngest request gives way, which may be this one."""
-        reclaimed = False
-        while request.phase in _STREAM_PHASES:
-            num_pages = self._pages_needed(request)
-            has_pages = num_pages <= len(request.table.pages)
-            has_pages = has_pages or self.cache.grow(request.table, num_pages)
-            if has_pages and self.residency.grow(request):
+    def _reach(self, request: Request) -> int:
+        num_tokens = len(request.tokens) - 1 + min(request.num_tokens_left, HEADROOM_TOKENS)
+        return pages_for(num_tokens, self.cache.page_size)
+
+    def _make_room(self, request: Request, stop: int, reclaim: Callable[[], bool]) -> bool:
+        """For its next entry. The youngest request gives way, which may be this one."""
+        cache, table, reclaimed = self.cache, request.table, False
+        num_pages = pages_for(stop, cache.page_size)
+        while request.phase in (Phase.PREFILLING, *_STREAM_PHASES):
+            has_pages = num_pages <= len(table.pages) or cache.grow(table, num_pages)
+            if has_pages and cache.sides:
+                has_pages = cache.cover(table, request.num_launched, stop)
+            if has_pages and (request.phase is Phase.PREFILLING or self.residency.grow(request)):
                 return True
-            if reclaimed:
+            if reclaimed or self.tiers.holds_pages():
                 break
             if reclaimed := reclaim():
                 continue
@@ -233,6 +283,8 @@ class Scheduler:
         kind, start = classify(request), request.num_launched
         request.num_launched += num_tokens
         place = self.residency.place(request, kind)
+        if kind is Kind.CONTINUATION:
+            request.phase = Phase.DECODING
         scores = kind is Kind.PREFILL and request.scores_prompt
         return Entry(request, kind, start, request.num_launched, request.epoch, place, scores)
 
@@ -259,6 +311,9 @@ class Scheduler:
         if self.residency.uses_host:
             self._hand_back(request, "the host pool is full")
             return
+        if not request.generation:  # Its pages may be on their way to decode.
+            self._hand_back(request, "the pool of its window or states is full")
+            return
         self._give_up_pages(request)
         request.phase = Phase.WAITING
         self.waiting.appendleft(request)
@@ -271,6 +326,7 @@ class Scheduler:
 
     def _give_up_pages(self, request: Request) -> None:
         self._share(request)
+        self._write_down(request, request.table.num_shared)
         self.cache.release(request.table)
         self.residency.release(request)
         self.started.remove(request)
@@ -279,13 +335,21 @@ class Scheduler:
 
     def _share(self, request: Request) -> None:
         """KV past a lossy request's prefill never enters the cache."""
-        exact = min(request.num_computed, request.prefill_length)
-        self.cache.share(request.table, request.tokens[:exact])
+        table, exact = request.table, min(request.num_computed, request.prefill_length)
+        if exact // self.cache.page_size > (before := table.num_shared):
+            self.cache.share(table, request.tokens[:exact])
+            for mark in {mark for mark in table.marks if before < mark <= table.num_shared}:
+                self._write_down(request, mark)
+
+    def _write_down(self, request: Request, num_pages: int) -> None:
+        tokens = request.tokens[: num_pages * self.cache.page_size]
+        self.tiers.write_down(Prefix(tokens, request.cache_salt))
 
     def _in_phase(self, *phases: Phase) -> list[Request]:
         return [request for request in self.started if request.phase in phases]
 
 
-def _reusable(request: Request) -> list[int]:
+def _reusable(request: Request) -> Prefix:
     """The tokens whose KV may come from a cache."""
-    return [] if request.scores_prompt else request.tokens[: request.prefill_length]
+    stop = 0 if request.scores_prompt else request.prefill_length
+    return Prefix(request.tokens[:stop], request.cache_salt)

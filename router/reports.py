@@ -4,7 +4,7 @@ from typing import Any
 
 from kvrelay.cache.events import Medium
 from kvrelay.common.network import split_address
-from kvrelay.proto.worker_pb2 import State
+from kvrelay.proto.worker_pb2 import Pages, State
 from kvrelay.router.client import WorkerClient
 from kvrelay.router.policies import costs
 from kvrelay.router.prompt import Prompt
@@ -67,10 +67,16 @@ def describe(worker: WorkerClient) -> dict[str, Any]:
             "replays": worker.replica.replays,
             "snapshots": worker.replica.snapshots,
         },
-        "pages": {field.name: getattr(state.pages, field.name) for field in _PAGES},
+        "pages": _counts(state.pages),
+        "other_pages": {name: _counts(pages) for name, pages in sorted(state.other_pages.items())},
+        "pending_writes": state.pending_writes,
         "hisparse": hisparse if state.HasField("hisparse") else None,
         "totals": {k: v if isinstance(v, int | float) else dict(v) for k, v in totals.items()},
     }
+
+
+def _counts(pages: Pages) -> dict[str, int]:
+    return {field.name: getattr(pages, field.name) for field in _PAGES}
 
 
 def explain(prompt: Prompt, registry: Registry, routing: Routing) -> list[dict[str, Any]]:

@@ -1,10 +1,11 @@
 """A role as other threads may use it: they submit and cancel calls, and read its state."""
 
+import asyncio
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import asdict
 from functools import partial
 from typing import TypeVar
 
@@ -28,10 +29,13 @@ T = TypeVar("T")
 
 def starvation(scheduler: Scheduler, quarantine: Quarantine) -> str | None:
     """Why the worker must restart to get its pages back, if it must."""
-    if stranded := quarantine.num_stranded_pages():
-        total = scheduler.cache.counts().total
-        if 4 * stranded >= total or scheduler.pages_for_next() > total - stranded:
-            return f"{stranded} of its {total} pages are quarantined, and no fence can free them"
+    cache, stranded = scheduler.cache, quarantine.num_stranded_pages()
+    most = {side.name: side.peak_pages for side in cache.sides}
+    for name, pages in cache.counts_by_group().items() if stranded else ():
+        lost, total = min(stranded, pages.quarantined), pages.total
+        needed = min(scheduler.pages_for_next(), most.get(name, total))
+        if lost and (4 * lost >= total or needed > total - lost):
+            return f"{lost} of its {total} pages are quarantined, and no fence can free them"
     return None
 
 
@@ -51,6 +55,7 @@ class Core:
         self._role = role
         self._engine = engine
         self._cache = engine.scheduler.cache
+        self._tiers = engine.scheduler.tiers
         self._consensus = consensus
         self._publisher = publisher
         self._loop = loop
@@ -80,6 +85,9 @@ class Core:
                 hisparse_hit_bytes=sum(each.hit_bytes for each in swaps),
                 hisparse_swapped_bytes=sum(each.swapped_bytes for each in swaps),
                 checksum_mismatches=sum(mismatches),
+                storage_failures=sum(
+                    (health.storage_failures for health in others), self._engine.storage_failures()
+                ),
             ),
         )
         state.MergeFrom(self._identity)
@@ -111,6 +119,17 @@ class Core:
         self._command(run)
         return result
 
+    async def wait_for_writes(self, timeout_s: float) -> None:
+        """Until the pages on their way to the lower tiers are there, or for so long."""
+        deadline_s = time.monotonic() + timeout_s
+        while self._tiers.lower and not self._loop.ended.done() and time.monotonic() < deadline_s:
+            with contextlib.suppress(TimeoutError, OverloadedError):
+                pending = self.between_steps(lambda: self._tiers.num_pending_writes)
+                left_s = deadline_s - time.monotonic()
+                if not await asyncio.wait_for(asyncio.wrap_future(pending), left_s):
+                    return
+            await asyncio.sleep(0.01)
+
     # The rest is for the loop's thread.
 
     def defer(self, action: Callable[[], object]) -> None:
@@ -118,13 +137,13 @@ class Core:
         self._after_step.append(action)
 
     def flush_cache(self) -> None:
-        self._cache.flush()
+        self._tiers.flush()
 
     def snapshot(self) -> Snapshot:
         if not self._publisher:
             return Snapshot()
         self._publisher.publish(self._cache)
-        sequence, payload = self._publisher.log.snapshot(self._cache.contents())
+        sequence, payload = self._publisher.log.snapshot(self._tiers.contents())
         return Snapshot(next_event=sequence, payload=payload)
 
     def holdings(self, request_prefix: str) -> Holdings:
@@ -134,7 +153,7 @@ class Core:
         return Holdings(
             requests=len(requests),
             held_pages=sum(
-                len(r.table.pages) + scheduler.residency.num_pages_of(r) for r in requests
+                r.table.num_held + scheduler.residency.num_pages_of(r) for r in requests
             ),
             quarantined_pages=self._consensus.quarantine.num_pages_of(request_prefix),
             rooms=sum(room.request_id.startswith(request_prefix) for room in rooms),
@@ -153,7 +172,7 @@ class Core:
         self._publish()
         if reason := starvation(self._engine.scheduler, self._consensus.quarantine):
             self.ask_for_restart(reason)
-        if busy:
+        if busy or self._tiers.has_writes_to_start:
             return 0
         return REPEAT_INTERVAL_S if self._consensus.rooms or self._consensus.quarantine else None
 
@@ -183,14 +202,22 @@ class Core:
 
     def _take_figures(self) -> None:
         scheduler, consensus = self._engine.scheduler, self._consensus
-        pages = self._cache.counts()
-        pages.check()
+        pools, host = self._cache.counts_by_group(), self._tiers.host
+        first = next(iter(pools))
+        for name, counts in host.counts_by_group().items() if host else ():
+            pools["host" if name == first else f"host_{name}"] = counts
+        for counts in pools.values():
+            counts.check()
+        hits = dict(fetched := scheduler.totals.fetched_tokens)
         tier = "host" if scheduler.residency.uses_host else "device"
+        hits[tier] = scheduler.totals.hit_tokens - fetched.total()
         self._figures = State(
             running=len(scheduler.started),
             waiting=self._num_waiting(),
             rooms=len(consensus.rooms),
-            pages=Pages(**asdict(pages)),
+            pages=Pages(**vars(pools.pop(first))),
+            other_pages={name: Pages(**vars(counts)) for name, counts in pools.items()},
+            pending_writes=self._tiers.num_pending_writes,
             totals=Totals(
                 prefill_tokens=scheduler.totals.prefill_tokens,
                 received_tokens=consensus.received_tokens,
@@ -198,7 +225,8 @@ class Core:
                 retractions=scheduler.totals.retractions,
                 busy_s=self._busy_s,
                 handed_back=scheduler.totals.handed_back,
-                hit_tokens={tier: scheduler.totals.hit_tokens},
+                hit_tokens=hits,
+                written_tokens=self._tiers.written_tokens,
                 quarantined_pages=consensus.quarantine.total_pages,
             ),
             last_error=consensus.last_error,

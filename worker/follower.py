@@ -15,6 +15,7 @@ from kvrelay.common.errors import ConfigError, KvrelayError, RankLostError
 from kvrelay.common.network import split_address
 from kvrelay.common.settings import WorkerPlan
 from kvrelay.engine.step import Step
+from kvrelay.engine.tiers.building import build_mover
 from kvrelay.proto.worker_pb2 import FaultRequest
 from kvrelay.transfer.orders import Order
 from kvrelay.transfer.room import REPEAT_INTERVAL_S
@@ -50,6 +51,7 @@ class Follower:
             threading.Thread(target=target, name="kv-rank", daemon=True).start()
         try:
             self._rank = rank = Rank(plan, invitation.rank, self._board)
+            self._mover = build_mover(rank.loaded, plan.engine)
         except KvrelayError as error:
             self._link.send(link.Failure(str(error)))
             raise
@@ -78,6 +80,8 @@ class Follower:
             self._board.keep(message)
         elif isinstance(message, link.Compute):
             self._rank.loop.insist(partial(self._compute, message.step))
+        elif isinstance(message, link.StartMove):  # On the loop, to follow the steps before it.
+            self._rank.loop.insist(partial(self._move, message))
         elif isinstance(message, Order):
             self._rank.loop.insist(partial(self._obey, message))
         elif isinstance(message, link.Arm):
@@ -95,6 +99,10 @@ class Follower:
             self._link.send(self._health())  # So that its swaps are counted with the step's tokens.
         if self._stage.has_results:
             self._link.send(link.Result(self._stage.pack(hidden)))
+
+    def _move(self, order: link.StartMove) -> None:
+        assert self._mover
+        self._mover.start(order.move, lambda ok: self._link.send(link.Moved(order.number, ok)))
 
     def _obey(self, order: Order) -> None:
         self._rank.desk.order(order)
@@ -118,7 +126,8 @@ class Follower:
     def _check_health(self) -> link.Health:
         overdue_s, rss_bytes = self._stage.pulse.overdue_s(), self._process.memory_info().rss
         fired, mismatches = self._rank.faults.fired(), self._rank.desk.handoffs.context.mismatches
-        return link.Health(overdue_s, rss_bytes, fired, self._stage.kv.swaps(), mismatches.chunks)
+        swaps, failures = self._stage.kv.swaps(), self._mover and self._mover.num_storage_failures
+        return link.Health(overdue_s, rss_bytes, fired, swaps, mismatches.chunks, failures or 0)
 
     def _crashed(self, ended: Future[None]) -> None:
         if not isinstance(error := ended.exception(), RankLostError):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from kvrelay.cache.moves import Move
 from kvrelay.common.errors import KvrelayError, RankLostError
 from kvrelay.engine.step import Step, Swaps
 from kvrelay.transfer.orders import Order, Vote
@@ -42,6 +43,16 @@ class Compute(_Message):
     step: Step
 
 
+class StartMove(_Message):
+    number: int
+    move: Move
+
+
+class Moved(_Message):
+    number: int
+    worked: list[bool]
+
+
 class Arm(_Message):
     request: bytes | None  # A `FaultRequest`. None clears the faults.
 
@@ -72,9 +83,12 @@ class Health(_Message):
     faults_fired: dict[str, int] = {}
     swaps: Swaps = Swaps()
     checksum_mismatches: int = 0
+    storage_failures: int = 0
 
 
-Message = Note | Compute | Arm | Order | Hello | Failure | Result | Report | Health
+Message = (
+    Note | Compute | StartMove | Arm | Order | Hello | Failure | Result | Moved | Report | Health
+)
 
 
 class Link:

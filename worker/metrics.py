@@ -12,9 +12,10 @@ Figure = Callable[[State], float | Mapping[str, int]]
 
 
 def kv_usage(state: State) -> float:
-    """The share that requests hold of the fuller pool. Cached pages can be evicted, so are free."""
+    """The share that requests hold of the fullest pool. Cached pages can be evicted, so are free."""
     hot = state.hisparse.held_device_pages / max(state.hisparse.device_pages, 1)
-    return max((state.pages.held + state.pages.quarantined) / max(state.pages.total, 1), hot)
+    pools = [state.pages, *(p for name, p in state.other_pages.items() if "host" not in name)]
+    return max(hot, *((p.held + p.quarantined) / max(p.total, 1) for p in pools))
 
 
 def _pages(state: State) -> dict[str, int]:
@@ -35,6 +36,8 @@ _COUNTERS: list[tuple[str, str, Figure, str]] = [
     ("busy_seconds", "Time in steps that had work", lambda s: s.totals.busy_s, ""),
     ("prefill_tokens", "Prompt tokens computed", lambda s: s.totals.prefill_tokens, ""),
     ("hit_tokens", "Prompt tokens found cached", lambda s: s.totals.hit_tokens, "tier"),
+    ("written_tokens", "Tokens copied to a lower tier", lambda s: s.totals.written_tokens, "tier"),
+    ("storage_failures", "Failed calls and damaged pages", lambda s: s.totals.storage_failures, ""),
     ("received_tokens", "Tokens whose KV came", lambda s: s.totals.received_tokens, "backend"),
     ("failed_transfers", "Handoffs that failed", lambda s: s.totals.failed_transfers, ""),
     ("checksum_mismatches", "Chunks that came wrong", lambda s: s.totals.checksum_mismatches, ""),

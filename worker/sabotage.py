@@ -135,7 +135,9 @@ class Hoarder:
         def top_up() -> None:
             """With the pages that requests held at first, as they come back."""
             pages = self._cache.counts()
-            self._cache.grow(table, min(len(table.pages) + pages.free + pages.cached, wanted))
+            count = min(len(table.pages) + pages.free + pages.cached, wanted)
+            if self._cache.grow(table, count) and not self._cache.group:
+                self._cache.cover(table, 0, count * self._cache.page_size)
 
         self._top_up = top_up
         return partial(self._cache.release, table)

@@ -21,6 +21,8 @@ from kvrelay.worker.sabotage import arm
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
 
+_FLUSH_WAIT_S = 3
+
 
 class Service(WorkerServicer):
     def __init__(self, core: Core, calls: OpenCalls, drain_timeout_s: float) -> None:
@@ -76,6 +78,7 @@ class Service(WorkerServicer):
 
     async def FlushCache(self, request: pb.FlushRequest, context: Context) -> pb.FlushReply:
         async with _explaining(context):
+            await self._core.wait_for_writes(_FLUSH_WAIT_S)  # They hold pages, and add to the host.
             await self._on_loop(self._core.flush_cache)
         return pb.FlushReply()
 

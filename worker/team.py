@@ -9,11 +9,13 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 
+from kvrelay.cache.moves import Move
 from kvrelay.common.errors import ConfigError, KvrelayError, RankLostError
 from kvrelay.common.network import join_address, listen
 from kvrelay.common.settings import WorkerPlan
 from kvrelay.engine.mesh import RANK_TIMEOUT_S
 from kvrelay.engine.step import Step
+from kvrelay.engine.tiers.crew import Outcome
 from kvrelay.proto.handoff_pb2 import Peer
 from kvrelay.transfer.orders import Clear, Order, Vote
 from kvrelay.transfer.pursuits import Hazard
@@ -72,6 +74,7 @@ class Team:
         self.wake: Callable[[], None] = lambda: None
         self.invitations: list[Invitation] = []
         self._results: deque[bytes] = deque()  # At most one for each stage.
+        self._outcomes: deque[Outcome] = deque()  # One for each rank and move that was ordered.
         self._token = secrets.token_hex(16)
         if followers := range(1, plan.engine.num_ranks):
             host, advertised = hosts_of(plan)
@@ -108,6 +111,12 @@ class Team:
 
     def pop_result(self) -> bytes | None:
         return self._results.popleft() if self._results else None
+
+    def order_move(self, number: int, move: Move) -> None:
+        self._send_to_all(link.StartMove(number, move))
+
+    def pop_outcome(self) -> Outcome | None:
+        return self._outcomes.popleft() if self._outcomes else None
 
     def lose(self, error: KvrelayError) -> None:
         self.board.close(error)
@@ -156,6 +165,9 @@ class Team:
                     self.lose(RankLostError(f"rank {rank.number} is stuck"))
             case link.Report():
                 rank.report = message
+                self.wake()
+            case link.Moved():
+                self._outcomes.append((message.number, message.worked))
                 self.wake()
             case link.Result():
                 self._results.append(message.hidden)

@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 _LAST_STEP_TIMEOUT_S = 10
 _LAST_WORDS_S = 2  # After the drain, for handing back the jobs that are left.
+_LAST_WRITES_S = 20  # And for the pages on their way to storage.
 
 
 class Worker:
@@ -57,7 +58,15 @@ class Worker:
         self._loop, self._station, team.wake = rank.loop, rank.station, rank.loop.wake
         events, faults = plan.worker.kv_events_config or EventsConfig(), rank.faults
         published = events.publisher == "zmq"
-        engine = build_engine(rank.source, plan.engine, rank.loaded, team, record_events=published)
+        engine = build_engine(
+            rank.source,
+            plan.engine,
+            rank.loaded,
+            team,
+            record_events=published,
+            prefill_only=plan.role == "prefill",
+            wake=rank.loop.wake,
+        )
         consensus = Consensus(rank.desk, team.peers())
         self._publisher = Publisher(events, rank.host, faults, secret) if published else None
         self._hoarder = Hoarder(faults, engine.scheduler)
@@ -127,6 +136,7 @@ class Worker:
             self._calls.drain(timeout_s, for_good=True)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._calls.idle.wait(), timeout_s + _LAST_WORDS_S)
+            await self._core.wait_for_writes(_LAST_WRITES_S)
         await self._server.stop(0 if crashed else _LAST_WORDS_S)
         if self._probes:
             await self._probes.stop()

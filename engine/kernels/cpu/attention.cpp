@@ -125,6 +125,9 @@ struct Task {
         span.values[t] = value;
       }
     }
+    // Before the window a page may hold anything, and a weight of 0 would not hide a NaN.
+    int64_t unseen = std::max<int64_t>(oldest_visible(0) - start, 0);
+    std::fill_n(span.values, unseen, span.values[unseen]);
     std::fill(span.keys + ceil_div(tokens, kLanes), span.keys + kSpanVectors, span.keys[0]);
     std::fill(span.values + tokens, span.values + kSpan, span.values[0]);
     return span;

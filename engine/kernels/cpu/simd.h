@@ -109,6 +109,9 @@ KV_INLINE Vec power_of_two(Vec x) {
 }
 constexpr float kLog2E = 1.44269504f;
 
+KV_INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (1.f + power_of_two(max(of, splat(-60.f)) * -kLog2E)); }
+KV_INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
+
 // Both round to the nearest, ties to even. A Half saturates rather than become infinite.
 KV_INLINE Shorts to_bf16(Vec x) {
   Bits bits = (Bits)x;

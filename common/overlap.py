@@ -1,0 +1,18 @@
+"""Whether a worker prepares its next batch while one runs."""
+
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.settings import EngineSettings
+
+
+def overlaps(settings: EngineSettings, device: str, *, prefill_only: bool) -> bool:
+    """Raises if that is asked for and cannot work."""
+    obstacle = None
+    if settings.pp_size > 1:
+        obstacle = "--pp-size, whose stages already overlap"
+    elif settings.enable_hisparse and not prefill_only:
+        obstacle = "--enable-hisparse"
+    if settings.overlap_schedule == "on" and obstacle:
+        raise ConfigError(f"--overlap-schedule on does not work with {obstacle}")
+    # A CPU runs both on the same cores. On prefill, each send would wait for the next chunk.
+    pays = device == "cuda" and not prefill_only and not obstacle
+    return {"on": True, "off": False, "auto": pays}[settings.overlap_schedule]

@@ -1,0 +1,1 @@
+"""Moves pages between a rank's device pools, its host tier and storage."""

@@ -1,0 +1,74 @@
+"""One rank's pages on their way to and from storage."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import groupby
+
+from kvrelay.cache.layout import CacheGroup, PageMemory
+from kvrelay.cache.moves import Item
+from kvrelay.storage.patience import Patience
+from kvrelay.storage.shelf import Shelf
+
+_BYTES_A_CALL = 8 << 20  # Each call has a deadline.
+_KEYS_A_CALL = 4096
+
+
+class Archive:
+    """One thread probes and reads, and another writes. Results go with the items, in order."""
+
+    def __init__(self, shelf: Shelf, pools: dict[str, PageMemory]) -> None:
+        self._shelf = shelf
+        self._pools = pools
+        self._reading, self._writing = Patience("read from"), Patience("write to")
+
+    @property
+    def num_failures(self) -> int:
+        return self._reading.num_failures + self._writing.num_failures + self._shelf.num_damaged
+
+    def probe(self, items: list[Item]) -> list[bool]:
+        return self._have(self._reading, items)
+
+    def read(self, items: list[Item]) -> list[bool]:
+        worked: list[bool] = []
+        for group, part in self._parts(items):
+            pages = self._reading.call(partial(self._get, group, part)) or [None] * len(part)
+            pool = self._pools[group.name]
+            for item, page in zip(part, pages, strict=True):
+                if page is not None:
+                    [buffer] = pool.landing([item.target])
+                    buffer[:] = page
+                    pool.commit([item.target], [buffer], [(0, group.page_bytes)])
+                worked.append(page is not None)
+        return worked
+
+    def write(self, items: list[Item], pages: list[bytes]) -> list[bool]:
+        """Spares what another worker has written."""
+        worked = dict(zip(items, self._have(self._writing, items), strict=True))
+        contents = dict(zip(items, pages, strict=True))
+        for group, part in self._parts([item for item in items if not worked[item]]):
+            if not self._writing.call(partial(self._put, group, part, contents)):
+                break
+            worked |= dict.fromkeys(part, True)
+        return list(worked.values())
+
+    def _have(self, patience: Patience, items: list[Item]) -> list[bool]:
+        found: list[bool] = []
+        for group, part in self._parts(items, _KEYS_A_CALL):
+            digests = [item.digest for item in part]
+            found += patience.call(partial(self._shelf.has, group, digests)) or [False] * len(part)
+        return found
+
+    def _get(self, group: CacheGroup, items: list[Item]) -> list[memoryview | None]:
+        return [self._shelf.get(group, item.digest) for item in items]
+
+    def _put(self, group: CacheGroup, items: list[Item], contents: dict[Item, bytes]) -> bool:
+        for item in items:
+            self._shelf.put(group, item.digest, contents[item])
+        return True
+
+    def _parts(self, items: list[Item], size: int = 0) -> Iterator[tuple[CacheGroup, list[Item]]]:
+        for name, same in groupby(items, lambda item: item.group):
+            group, run = self._pools[name].group, list(same)
+            step = size or max(_BYTES_A_CALL // group.page_bytes, 1)
+            for first in range(0, len(run), step):
+                yield group, run[first : first + step]

@@ -1,0 +1,75 @@
+"""One rank's part in the moves between tiers. Its threads do them beside the steps."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+
+from kvrelay.cache.moves import Item, Move, Way
+from kvrelay.common.background import Background
+from kvrelay.engine.pool import KVPool
+from kvrelay.engine.tiers.archive import Archive
+
+logger = logging.getLogger(__name__)
+
+
+class Mover:
+    def __init__(
+        self, device: Mapping[str, KVPool], host: Mapping[str, KVPool], archive: Archive | None
+    ) -> None:
+        self._device, self._host, self._archive = device, host, archive
+        self._stashes: dict[int, list[bytes]] = {}
+        # A slow store must delay neither the host tier, nor its own reads by its writes.
+        copies, reads, writes = (Background(f"kv-{job}") for job in ("copy", "read", "write"))
+        self._threads = dict.fromkeys(Way, copies)
+        self._threads |= {Way.PROBE: reads, Way.READ: reads, Way.WRITE: writes}
+        on_gpu = any(pool.tensor.is_cuda for pool in device.values())
+        self._stream = torch.cuda.Stream() if on_gpu else None  # type: ignore[no-untyped-call]
+
+    @property
+    def num_storage_failures(self) -> int:
+        return self._archive.num_failures if self._archive else 0
+
+    def start(self, move: Move, done: Callable[[list[bool]], None]) -> None:
+        """Another thread calls `done`. An item of a group that this rank lacks has worked."""
+        self._threads[move.way].submit(partial(self._run, move, done))
+
+    def _run(self, move: Move, done: Callable[[list[bool]], None]) -> None:
+        own = [item for item in move.items if item.group in self._device]
+        try:
+            worked = dict(zip(own, self._on_own_stream(move, own), strict=True))
+        except Exception:
+            logger.exception("a move between tiers has failed")
+            worked = dict.fromkeys(own, False)
+        done([worked.get(item, True) for item in move.items])
+
+    def _on_own_stream(self, move: Move, items: list[Item]) -> list[bool]:
+        if self._stream is None:
+            return self._carry_out(move, items)
+        try:
+            with torch.cuda.stream(self._stream):
+                return self._carry_out(move, items)
+        finally:
+            self._stream.synchronize()
+
+    def _carry_out(self, move: Move, items: list[Item]) -> list[bool]:
+        source, target = self._device, self._host
+        if move.way in (Way.LOAD, Way.STASH_HOST):
+            source, target = target, source
+        match move.way, self._archive:
+            case Way.SAVE | Way.LOAD, _:
+                for group, _, page, into in items:
+                    target[group].tensor[into].copy_(source[group].tensor[page])
+            case Way.STASH | Way.STASH_HOST, _:
+                pages = (source[item.group].export([item.source])[0] for item in items)
+                self._stashes[move.batch] = list(map(bytes, pages))
+            case Way.WRITE, Archive() as archive:
+                return archive.write(items, self._stashes.pop(move.batch))
+            case Way.PROBE, Archive() as archive:
+                return archive.probe(items)
+            case Way.READ, Archive() as archive:
+                return archive.read(items)
+            case _:
+                raise RuntimeError("this rank has no storage")
+        return [True] * len(items)
