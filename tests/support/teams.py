@@ -1,7 +1,7 @@
 """Toy workers of any shape, in one process: real roles, consensus, lanes and backends.
 
 The test decides when each rank runs, so followers lag behind their first rank as far as it likes.
-A token's KV is a hash of its prefix, layer and head, and every step reads all of it back.
+A token's KV is a hash of its prefix, layer and head, and every step reads back what it needs.
 """
 
 from collections import deque
@@ -14,7 +14,9 @@ import torch
 
 from kvrelay.cache.allocator import PageAllocator
 from kvrelay.cache.events import KVCacheEventRecorder
+from kvrelay.cache.layout import NO_PAGE
 from kvrelay.cache.radix import RadixCache
+from kvrelay.cache.sides import SideCache
 from kvrelay.common.errors import KvrelayError
 from kvrelay.common.settings import EngineSettings
 from kvrelay.common.sharding import share_of
@@ -28,6 +30,7 @@ from kvrelay.proto.worker_pb2 import Generation, Handoff, Job
 from kvrelay.transfer.backends import plan_backends
 from kvrelay.transfer.consensus import Consensus
 from kvrelay.transfer.desk import Desk
+from kvrelay.transfer.tables import held_pages
 from kvrelay.worker.link import Message, Report
 from kvrelay.worker.role import Call
 from kvrelay.worker.team import RemoteRank
@@ -39,13 +42,14 @@ SHAPES = list(product((1, 2, 3), (1, 2, 4)))
 # Models, as the group of each layer. With PP, some ranks lack a group.
 PLAIN = ("full", "full", "full")
 WINDOWED = ("window", "full", "window")
+WINDOW_ONLY = ("window", "window", "window")
 HYBRID = ("recurrent", "full", "recurrent")
+MIXED = ("recurrent", "window", "full")
 _GROUPS = (
     replace(GROUP, num_kv_heads=2),
     replace(GROUP, name="window", num_kv_heads=2, window=2 * PAGE - 1),
     replace(GROUP, name="recurrent", dtype="float32"),  # One hash for each page.
 )
-WHOLE = replace(GROUP, num_layers=3, num_kv_heads=2)
 QUEST = Sparsity("quest", 3 * PAGE, 5 * PAGE, PAGE, PAGE, PAGE * PAGE)
 
 
@@ -61,19 +65,29 @@ def shares_of(layers, pp=1, tp=1, rank=0):
     return tuple(shares)
 
 
+def _check_and_write(pool, pages, start, kv):
+    """Reads back all that the pool's layers would, and writes the tokens from `start` on."""
+    group, at, kv = pool.group, torch.arange(len(kv)), torch.tensor(kv)
+    heads = torch.arange(group.num_kv_heads)[:, None] + group.first_head
+    layers = torch.arange(group.num_layers) + group.first_layer
+    memory = pool.tensor.flatten(1).view(torch.int64)
+    memory = memory.unflatten(1, (len(heads), len(layers), -1))  # [page][head][layer][token]
+    right = kv[:, None, None] ^ (heads * 100 + layers + 1000 * len(group.name))
+    pages, slots = torch.tensor(pages)[at // PAGE], at % PAGE
+    read, written = at[max(start - group.window + 1, 0) if group.window else 0 : start], at[start:]
+    if group.name == "recurrent":
+        read, written, slots = read[-1:], written[-1:], slots * 0
+    assert NO_PAGE not in pages[torch.cat([read, written])], f"a {group.name} page is missing"
+    assert torch.equal(memory[pages[read], :, :, slots[read]], right[read]), "wrong KV"
+    memory[pages[written], :, :, slots[written]] = right[written]
+
+
 class ToyRank:
-    def __init__(self, world, role, share, num_pages):
+    def __init__(self, world, role, shares, groups, num_pages):
         plan = plan_backends(world.backend, on_gpu=False, on_loopback=True, has_rdma=False)
-        group = replace(
-            WHOLE,
-            first_layer=share.layers.start,
-            num_layers=len(share.layers),
-            first_head=share.kv_heads.start,
-            num_kv_heads=len(share.kv_heads),
-        )
-        self.pool = HostPool(group, num_pages, shared=plan.needs_shared_pool(role))
-        self._salts = torch.tensor(share.kv_heads)[:, None] * 100 + torch.tensor(share.layers)
-        self.handoffs = make_handoffs(world, role, plan, [self.pool], (WHOLE,))
+        shared = plan.needs_shared_pool(role)
+        self.pools = [HostPool(share, num_pages[share.name], shared=shared) for share in shares]
+        self.handoffs = make_handoffs(world, role, plan, self.pools, groups)
         self.heartbeats, self.faults = (
             self.handoffs.context.heartbeats,
             self.handoffs.context.mail.faults,
@@ -96,31 +110,41 @@ class ToyRank:
         self.remote.report = Report(self._orders_done, self.desk.votes(), self.desk.hazards())
 
     def compute(self, step):
-        memory = self.pool.tensor.flatten(3).view(torch.int64)  # [page][head][layer][token]
-        for pages, start, kv in step:
-            at = torch.arange(len(kv))
-            pages, right = (
-                torch.tensor(pages)[at // PAGE],
-                torch.tensor(kv)[:, None, None] ^ self._salts,
-            )
-            memory[pages[start:], :, :, at[start:] % PAGE] = right[start:]
-            assert torch.equal(memory[pages, :, :, at % PAGE], right), "wrong KV"
+        for pool, (pages, start, kv) in product(self.pools, step):
+            _check_and_write(pool, pages[pool.group.name], start, kv)
         self.steps_done += 1
 
 
 class ToyTeam:
-    def __init__(self, world, role, pp=1, tp=1, *, pages=64, hot_pages=0, chunk=8, max_local=0):
-        shape = EngineSettings(pp_size=pp, tp_size=tp)
+    def __init__(
+        self,
+        world,
+        role,
+        pp=1,
+        tp=1,
+        *,
+        layers=PLAIN,
+        pages=64,
+        side_pages=32,
+        hot_pages=0,
+        chunk=8,
+        max_local=0,
+    ):
+        self.groups = groups = shares_of(layers)
+        sizes = {group.name: side_pages if group.reach else pages for group in groups}
         self.ranks = [
-            ToyRank(world, role, share_of(CONFIG, shape, r), pages) for r in range(pp * tp)
+            ToyRank(world, role, shares_of(layers, pp, tp, rank), groups, sizes)
+            for rank in range(pp * tp)
         ]
         first, *self.followers = self.ranks
         self.consensus = Consensus(first.desk, [(r.remote, r.handoffs.me) for r in self.followers])
         self.coordinator = HiSparseCoordinator(QUEST, hot_pages, 8) if hot_pages else None
-        cache = RadixCache(PageAllocator(pages), PAGE, KVCacheEventRecorder(False, PAGE))
+        sides = [SideCache(g, side_pages, g.peak_pages(chunk, pp)) for g in groups if g.reach]
+        main, recorder = "full" if "full" in layers else None, KVCacheEventRecorder(False, PAGE)
+        cache = RadixCache(PageAllocator(pages), PAGE, recorder, sides=sides, group=main)
         self.scheduler = Scheduler(cache, chunk, 8, pp, self.coordinator)
-        info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", (WHOLE,))
-        engine = Engine(self.scheduler, self, first.pool, info)
+        info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", groups)
+        engine = Engine(self.scheduler, self, first.pools[0], info)
         self.role = make_role(role, engine, self.consensus, max_local)
         self.kinds, self._sampled = set(), deque()
 
@@ -132,7 +156,7 @@ class ToyTeam:
             exact = request.prefill_length if request.is_lossy else entry.stop
             assert not request.is_lossy or (entry.kind is Kind.PREFILL) == (entry.stop <= exact)
             kv = hashes[:exact] + [~value for value in hashes[exact:]]
-            step.append((list(request.table.pages), entry.start, kv))
+            step.append((held_pages(request.table, self.groups), entry.start, kv))
             self.kinds.add(entry.kind)
         self.ranks[0].compute(step)
         for rank in self.followers:
@@ -145,7 +169,8 @@ class ToyTeam:
 
     def step(self):
         self.role.step()
-        self.scheduler.cache.counts().check()
+        for counts in self.scheduler.cache.counts_by_group().values():
+            counts.check()
         if coordinator := self.coordinator:
             held = [page for pages in coordinator._pages.values() for page in pages]
             assert (
@@ -155,13 +180,12 @@ class ToyTeam:
 
     @property
     def is_clean(self):
-        counts = self.scheduler.cache.counts()
+        pools = self.scheduler.cache.counts_by_group().values()
+        holds = any(counts.held or counts.quarantined for counts in pools)
         busy = any(
             r.inbox or len(r.desk) or r.handoffs.rooms or r.heartbeats._watched for r in self.ranks
         )
-        return not (
-            busy or len(self.role) or counts.held or counts.quarantined or self.consensus.rooms
-        )
+        return not (busy or holds or len(self.role) or self.consensus.rooms)
 
 
 class RetryingClient:

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
+from kvrelay.cache.layout import NO_PAGE
 from kvrelay.common.errors import InvalidRequestError, KVTransferError
 from kvrelay.common.faults import Fault
 from kvrelay.engine.pool import DevicePool
@@ -286,6 +287,17 @@ def test_pages_that_were_not_asked_for_fail_the_room(rig):
     chunk = Chunk(first_page=4, pages=encode_pages([1, 2]))
     rig.receiver.on_message(RoomMessage(from_incarnation="prefill-0", chunk=chunk))
     assert rig.poll() == (KVPoll.Failed, KVPoll.Failed)
+
+
+@pytest.mark.parametrize("held", [[9, NO_PAGE, 4, 5, 20], SOURCES[:-1]])
+def test_a_sender_that_lacks_a_wanted_page_fails_the_room_and_sends_no_other(held):
+    with World("tcp") as world:
+        rig = Rig(world).open()
+        rig.bootstrap()
+        rig.sender.send(held, NUM_TOKENS)
+        rig.poll()
+        assert "pages that prefill has not kept" in str(cause_of(rig.receiver))
+        assert not world.sent("chunk")
 
 
 def test_each_backends_classes_implement_the_contract(rig):

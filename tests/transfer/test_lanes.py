@@ -10,7 +10,7 @@ from kvrelay.cache.layout import NO_PAGE, CacheGroup
 from kvrelay.proto.handoff_pb2 import BackendOffer, Peer, Pool
 from kvrelay.transfer.lanes import ends_of, plan_cut, plan_lanes, shard_of
 from kvrelay.transfer.tables import wanted_pages
-from tests.support.teams import HYBRID, PLAIN, SHAPES, WINDOWED, shares_of
+from tests.support.teams import HYBRID, MIXED, PLAIN, SHAPES, WINDOW_ONLY, WINDOWED, shares_of
 
 
 def worker(layers, pp, tp):
@@ -34,7 +34,7 @@ def place(end):
     return end.rank, end.peer.shard.group
 
 
-@pytest.mark.parametrize("layers", [PLAIN, WINDOWED, HYBRID, ("window",) * 3])
+@pytest.mark.parametrize("layers", [PLAIN, WINDOWED, HYBRID, WINDOW_ONLY, MIXED])
 def test_each_block_of_each_pool_is_copied_once_from_its_own_place(layers):
     for one, other in product(SHAPES, SHAPES):
         (prefill, held), (decode, wanted) = worker(layers, *one), worker(layers, *other)
