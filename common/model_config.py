@@ -6,41 +6,17 @@ router. The tests hold this one to its results.
 
 import hashlib
 import json
+import math
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from kvrelay.common.checkpoint import find_model, read_json
+from kvrelay.common.config_values import count, positive, read_rope
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.families import GEMMA, GRANITE, completed, layer_types
+from kvrelay.common.mamba_config import MambaConfig, read_mamba
 from kvrelay.common.settings import ModelSettings
-
-_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}
-# For each family, what a missing key means.
-_FAMILIES: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "mistral": {
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-    },
-    "qwen2": _QWEN,
-    "qwen3": {**_QWEN, "head_dim": 128},
-    "deepseek_v32": {
-        "max_position_embeddings": 163840,
-        "first_k_dense_replace": 3,
-        "n_shared_experts": 1,
-        "norm_topk_prob": True,
-    },
-}
-# For each RoPE type, the parameters that have no default.
-_ROPE_TYPES = {
-    "default": (),
-    "dynamic": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "longrope": ("short_factor",),
-    "yarn": (),
-}
 
 
 @dataclass(frozen=True)
@@ -80,6 +56,16 @@ class ExpertsConfig:
 
 
 @dataclass(frozen=True)
+class Scales:
+    """Constant factors that Llama does not have."""
+
+    embedding: float = 1.0
+    query: float = 1.0  # On top of 1 / sqrt(head_dim).
+    branch: float = 1.0  # Of what a layer adds to the residual.
+    logits: float = 1.0
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     family: str
     vocab_size: int
@@ -96,6 +82,9 @@ class ModelConfig:
     dtype: str
     latent: LatentConfig | None = None
     experts: ExpertsConfig | None = None
+    window_rope: dict[str, Any] | None = None  # If layers with a window have their own.
+    mamba: MambaConfig | None = None
+    scales: Scales = Scales()
 
     @property
     def num_layers(self) -> int:
@@ -104,12 +93,20 @@ class ModelConfig:
     @property
     def kinds(self) -> tuple[str, ...]:
         """For each layer, what it keeps of a sequence."""
-        return tuple("latent" if self.latent else "window" if w else "full" for w in self.windows)
+        whole = "latent" if self.latent else "full"
+        recurrent = self.mamba.layers if self.mamba else ()
+        return tuple(
+            "recurrent" if layer in recurrent else "window" if window else whole
+            for layer, window in enumerate(self.windows)
+        )
 
     @property
     def fingerprint(self) -> str:
         """Equal for two configurations that describe the same computation."""
-        described = json.dumps({**asdict(self), "dtype": None}, sort_keys=True)
+        values = {**asdict(self), "dtype": None}
+        if self.family not in (GEMMA, GRANITE):  # So that the others' match older workers'.
+            del values["window_rope"], values["mamba"], values["scales"]
+        described = json.dumps(values, sort_keys=True)
         return f"{self.family}-{hashlib.sha256(described.encode()).hexdigest()[:12]}"
 
 
@@ -138,82 +135,72 @@ def open_model(settings: ModelSettings) -> ModelSource:
 def read_config(path: Path) -> ModelConfig:
     raw = read_json(path)
     try:
-        _refuse_unsupported(raw)
-        return _parse({**_FAMILIES[raw["model_type"]], **raw})
+        return _parse(completed(raw))
     except (AttributeError, TypeError, ValueError) as error:
         raise ConfigError(f"{path}: {error}") from error
 
 
-def _refuse_unsupported(raw: dict[str, Any]) -> None:
-    if raw.get("model_type") not in _FAMILIES:
-        raise ValueError(
-            f"the model type {raw.get('model_type')!r} is not supported. "
-            f"Supported types: {', '.join(_FAMILIES)}."
-        )
-    for architecture in raw.get("architectures") or []:
-        if not architecture.endswith("ForCausalLM"):
-            raise ValueError(f"{architecture} is not supported: it does not generate text")
-    if raw.get("quantization_config"):
-        raise ValueError("quantized weights are not supported. Use the unquantized checkpoint.")
-    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise ValueError(f"the activation {raw['hidden_act']!r} is not supported, only silu")
-
-
 def _parse(raw: dict[str, Any]) -> ModelConfig:
-    hidden_size, num_heads = _count(raw, "hidden_size"), _count(raw, "num_attention_heads")
+    hidden_size, num_heads = count(raw, "hidden_size"), count(raw, "num_attention_heads")
     latent = _latent(raw) if raw["model_type"] == "deepseek_v32" else None
     if latent:
         num_kv_heads, head_dim = 1, latent.qk_rope_head_dim
     else:
-        num_kv_heads = _count(raw, "num_key_value_heads", num_heads)
-        head_dim = _count(raw, "head_dim", hidden_size // num_heads)
+        num_kv_heads = count(raw, "num_key_value_heads", num_heads)
+        head_dim = count(raw, "head_dim", hidden_size // num_heads)
     if num_heads % num_kv_heads or head_dim % 2:
         raise ValueError("num_key_value_heads must divide the heads, and head_dim must be even")
     tied = raw.get("tie_word_embeddings") or False
     if not isinstance(tied, bool):
         raise ValueError(f"tie_word_embeddings must be true or false, not {tied!r}")
-    rope, max_positions = _rope(raw)
-    if rope["rope_type"] == "longrope" and len(rope["short_factor"]) != head_dim // 2:
-        raise ValueError(f"short_factor must have {head_dim // 2} entries")
+    rope, max_positions = _rope(raw, head_dim)
+    window_rope = None
+    if raw["model_type"] == GEMMA:
+        own = raw | {"rope_parameters": raw["window_rope_parameters"]}
+        window_rope, window_positions = _rope(own, head_dim)
+        max_positions = min(max_positions, window_positions)
     return ModelConfig(
         family=raw["model_type"],
-        vocab_size=_count(raw, "vocab_size"),
+        vocab_size=count(raw, "vocab_size"),
         hidden_size=hidden_size,
-        intermediate_size=_count(raw, "intermediate_size"),
+        intermediate_size=count(raw, "intermediate_size"),
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
         windows=_windows(raw),
-        norm_eps=_positive(raw, "rms_norm_eps", 1e-6),
+        norm_eps=positive(raw, "rms_norm_eps", 1e-6),
         tied_embeddings=tied,
         rope=rope,
         max_positions=max_positions,
         dtype=raw.get("dtype") or raw.get("torch_dtype") or "float32",
         latent=latent,
         experts=_experts(raw) if latent else None,
+        window_rope=window_rope,
+        mamba=read_mamba(raw) if raw["model_type"] == GRANITE else None,
+        scales=_scales(raw, head_dim),
     )
 
 
 def _latent(raw: dict[str, Any]) -> LatentConfig:
-    latent = LatentConfig(*(_count(raw, field.name) for field in fields(LatentConfig)))
+    latent = LatentConfig(*(count(raw, field.name) for field in fields(LatentConfig)))
     if latent.index_head_dim < latent.qk_rope_head_dim:
         raise ValueError("index_head_dim must be at least qk_rope_head_dim")
     return latent
 
 
 def _experts(raw: dict[str, Any]) -> ExpertsConfig:
-    layers = range(raw["first_k_dense_replace"], _count(raw, "num_hidden_layers"))
+    layers = range(raw["first_k_dense_replace"], count(raw, "num_hidden_layers"))
     listed = [i for i, kind in enumerate(raw.get("mlp_layer_types") or []) if kind == "sparse"]
     experts = ExpertsConfig(
         layers=tuple(listed if raw.get("mlp_layer_types") else layers),
-        count=_count(raw, "n_routed_experts"),
-        per_token=_count(raw, "num_experts_per_tok"),
-        shared=_count(raw, "n_shared_experts"),
-        width=_count(raw, "moe_intermediate_size"),
-        groups=_count(raw, "n_group"),
-        groups_per_token=_count(raw, "topk_group"),
+        count=count(raw, "n_routed_experts"),
+        per_token=count(raw, "num_experts_per_tok"),
+        shared=count(raw, "n_shared_experts"),
+        width=count(raw, "moe_intermediate_size"),
+        groups=count(raw, "n_group"),
+        groups_per_token=count(raw, "topk_group"),
         normalize=bool(raw["norm_topk_prob"]),
-        scale=_positive(raw, "routed_scaling_factor", None),
+        scale=positive(raw, "routed_scaling_factor", None),
     )
     in_group, rest = divmod(experts.count, experts.groups)
     if rest or in_group < 2 or experts.groups_per_token > experts.groups:
@@ -224,57 +211,38 @@ def _experts(raw: dict[str, Any]) -> ExpertsConfig:
 
 
 def _windows(raw: dict[str, Any]) -> tuple[int, ...]:
-    num_layers = _count(raw, "num_hidden_layers")
-    slides = raw["model_type"] == "mistral" or (
+    num_layers = count(raw, "num_hidden_layers")
+    slides = raw["model_type"] in ("mistral", GEMMA) or (
         raw["model_type"].startswith("qwen") and raw.get("use_sliding_window")
     )
     if not slides or raw["sliding_window"] is None:
         return (0,) * num_layers
-    window = _count(raw, "sliding_window")
-    if kinds := raw.get("layer_types"):
-        if len(kinds) != num_layers:
-            raise ValueError(f"layer_types lists {len(kinds)} layers, not {num_layers}")
+    window = count(raw, "sliding_window")
+    if raw.get("layer_types"):
+        kinds = layer_types(raw, "sliding_attention", "full_attention")
         return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
     first = 0 if raw["model_type"] == "mistral" else raw.get("max_window_layers", 28)
     return tuple(window if layer >= first else 0 for layer in range(num_layers))
 
 
-def _rope(raw: dict[str, Any]) -> tuple[dict[str, Any], int]:
-    """The RoPE parameters, and the positions over which they do not change."""
-    given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    rope = {key: value for key, value in given.items() if value is not None}
-    kind = rope.setdefault("rope_type", rope.pop("type", "default"))
-    if kind not in _ROPE_TYPES:
-        raise ValueError(f"the RoPE type {kind!r} is not one of {', '.join(_ROPE_TYPES)}")
-    if missing := [key for key in _ROPE_TYPES[kind] if key not in rope]:
-        raise ValueError(f"the RoPE type {kind!r} needs {', '.join(missing)}")
-    if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor") or 1) != 1:
-        raise ValueError("a partial_rotary_factor is not supported")
-    rope["rope_theta"] = _positive(rope, "rope_theta", _positive(raw, "rope_theta", 10000.0))
-    for name in rope.keys() & {"low_freq_factor", "high_freq_factor", "attention_factor"}:
-        _positive(rope, name, None)
-    positions = _count(raw, "max_position_embeddings")
-    key = "original_max_position_embeddings"
-    trained = rope[key] = _count(raw, key, _count(rope, key, positions))
-    rope["factor"] = _positive(rope, "factor", positions / trained)
-    if kind == "yarn":
-        return rope, max(positions, int(trained * rope["factor"]))
-    # Past these lengths `longrope` and `dynamic` change the frequencies of earlier tokens too,
-    # which would make cached KV depend on the prompt that first computed it.
-    return rope, trained if kind == "longrope" else positions
+def _rope(raw: dict[str, Any], head_dim: int) -> tuple[dict[str, Any], int]:
+    rope, max_positions = read_rope(raw)
+    if rope["rope_type"] == "longrope" and len(rope["short_factor"]) != head_dim // 2:
+        raise ValueError(f"short_factor must have {head_dim // 2} entries")
+    if raw["model_type"] == GRANITE and raw.get("position_embedding_type") != "rope":
+        rope["rope_type"] = "none"
+    return rope, max_positions
 
 
-def _count(raw: dict[str, Any], key: str, default: int | None = None) -> int:
-    value = _positive(raw, key, default)
-    if value != int(value):
-        raise ValueError(f"{key} must be a whole number, not {value}")
-    return int(value)
-
-
-def _positive(raw: dict[str, Any], key: str, default: float | None) -> float:
-    value = default if raw.get(key) is None else raw[key]
-    if value is None:
-        raise ValueError(f"{key} is missing")
-    if type(value) not in (int, float) or not 0 < value < float("inf"):
-        raise ValueError(f"{key} must be a positive number, not {value!r}")
-    return float(value)
+def _scales(raw: dict[str, Any], head_dim: int) -> Scales:
+    if raw["model_type"] == GEMMA:
+        query = math.sqrt(head_dim / positive(raw, "query_pre_attn_scalar", None))
+        return Scales(embedding=math.sqrt(raw["hidden_size"]), query=query)
+    if raw["model_type"] == GRANITE:
+        return Scales(
+            embedding=positive(raw, "embedding_multiplier", 1),
+            query=positive(raw, "attention_multiplier", 1) * math.sqrt(head_dim),
+            branch=positive(raw, "residual_multiplier", 1),
+            logits=1 / positive(raw, "logits_scaling", 1),
+        )
+    return Scales()

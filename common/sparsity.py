@@ -51,6 +51,8 @@ def sparsity_of(config: ModelConfig, settings: EngineSettings) -> Sparsity | Non
         return None
     if any(config.windows):
         raise ConfigError("--enable-hisparse does not work with a model that has sliding windows")
+    if config.mamba:
+        raise ConfigError("--enable-hisparse does not work with a model that has recurrent layers")
     if latent and top_k not in (None, latent.index_topk):
         raise ConfigError(
             f"this model selects its own top {latent.index_topk}. Leave --hisparse-top-k out."

@@ -8,6 +8,7 @@ import torch
 from kvrelay.cache.layout import CacheGroup
 from kvrelay.common.checkpoint import fetch_weights
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.families import GEMMA
 from kvrelay.common.machine import usable_cores
 from kvrelay.common.model_config import ModelSource
 from kvrelay.common.pulse import Pulse
@@ -17,13 +18,15 @@ from kvrelay.common.sparsity import Sparsity, sparsity_of
 from kvrelay.engine.engine import EngineInfo
 from kvrelay.engine.hisparse.buffers import HotBuffers
 from kvrelay.engine.kernels.choose import cpu_kernels, cuda_kernels
+from kvrelay.engine.kernels.cpu.kernels import CpuKernels
 from kvrelay.engine.mesh import Mesh
-from kvrelay.engine.models.decoder import Ends, Layer, attention_of, cache_group
+from kvrelay.engine.models.decoder import Ends, Layer, attention_of
+from kvrelay.engine.models.groups import Grouping
 from kvrelay.engine.models.parts import Parts
 from kvrelay.engine.paging import InPlace, KVAccess, PagedKV
 from kvrelay.engine.pool import DevicePool, HostPool, KVPool, PinnedPool
 from kvrelay.engine.rope import Rope
-from kvrelay.engine.sizing import count_device_pages, count_host_pages
+from kvrelay.engine.sizing import Proportions, count_device_pages, count_host_pages
 from kvrelay.engine.stage import Stage
 from kvrelay.engine.step import HotBuffer, Span, Staging
 from kvrelay.engine.weights import Checkpoint
@@ -73,33 +76,38 @@ def load_rank(
         kernels = cpu_kernels(settings.cpu_kernels, threads)
     else:
         kernels = cuda_kernels(getattr(torch, dtype))
+    if config.family == GEMMA and dtype == "float16" and not isinstance(kernels, CpuKernels):
+        raise ConfigError("Gemma's activations overflow float16. Pass --dtype bfloat16.")
+    # On a CPU, float16 KV costs the same as bfloat16 and is eight times as precise. Keys and values
+    # are made from normed inputs, so they fit even where the residual, as Gemma's, would not.
+    kv_dtype = "float16" if on_cpu and dtype == "bfloat16" else dtype
+    grouping = Grouping(config, source.context_length, settings.page_size, kv_dtype)
     model = Parts(config, share, checkpoint, kernels)
     ends = Ends(model, with_head=not prefill_only) if mesh.rank == 0 else None
-    layers = [Layer(model, number, mesh) for number in share.layers]
+    layers = [Layer(model, n, grouping.index_of(n, share), mesh) for n in share.layers]
     logger.info(
         "loaded %s in %s on %s, with the %s kernels and %d CPU thread(s)",
         *(source.name, dtype, device.type, kernels.name, threads),
     )
 
-    # On a CPU, float16 KV costs the same as bfloat16 and is eight times as precise.
-    whole = cache_group(
-        config, settings.page_size, "float16" if on_cpu and dtype == "bfloat16" else dtype
-    )
-    group = replace(
-        whole,
-        first_layer=share.layers.start,
-        num_layers=len(share.layers),
-        first_head=share.kv_heads.start,
-        num_kv_heads=len(share.kv_heads),
-    )
-    pools = _make_pools(group, settings, device, neighbours, mesh, shared_pool)
-    rope, pulse = Rope(config.rope, config.head_dim, device), Pulse()
-    paged = [PagedKV(pool, len(share.heads), rope, attention_of(config, kernels)) for pool in pools]
-    kv: KVAccess = InPlace({layer.kind: paged[0] for layer in layers})
+    # A page has one number on all ranks.
+    own, proportions = grouping.held_by(share), Proportions(grouping.whole, settings, device)
+    device_pages = mesh.least("device pages", count_device_pages(proportions, own, neighbours))
+    counts, pulse = proportions.pages(device_pages), Pulse()
+    pools = {g.name: _pool(g, counts[g.name], device, shared_pool and not sparsity) for g in own}
+    kinds = dict.fromkeys(config.kinds[n] for n in share.layers if config.kinds[n] != "recurrent")
+    paged = {kind: _paged(model, kind, pools[grouping.name_of(kind)]) for kind in kinds}
+    kv: KVAccess = InPlace(paged)
     if sparsity:
-        kv = HotBuffers(model, sparsity, paged[0], paged[1], settings.max_running_requests, pulse)
-    stage = Stage(model, layers, kv, mesh, device, pulse)
-    _warm_up(stage, sparse=sparsity is not None)
+        [group] = own
+        count = count_host_pages(group, settings, device_pages, neighbours)
+        counts[group.name] = count = mesh.least("host pages", count)
+        pools[group.name] = _host_pool(group, count, device, shared_pool)
+        host = _paged(model, group.name, pools[group.name])
+        max_running = settings.max_running_requests
+        kv = HotBuffers(model, sparsity, paged[group.name], host, max_running, pulse)
+    stage = Stage(model, layers, kv, pools.get("recurrent"), mesh, device, pulse)
+    _warm_up(stage, grouping.whole, sparse=sparsity is not None)
     info = EngineInfo(
         model=config.fingerprint,
         weights_revision=checkpoint.revision(),
@@ -108,10 +116,9 @@ def load_rank(
         device=device.type,
         dtype=dtype,
         kernels=kernels.name,
-        groups=(whole,),
+        groups=grouping.whole,
     )
-    cached, counts = {group.name: pools[-1]}, {group.name: len(pools[-1].tensor)}
-    return LoadedRank(stage, ends, cached, counts, len(pools[0].tensor), sparsity, info)
+    return LoadedRank(stage, ends, pools, counts, device_pages, sparsity, info)
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -122,40 +129,40 @@ def choose_device(wanted: str) -> torch.device:
     return torch.device("cpu")
 
 
-def _make_pools(
-    group: CacheGroup,
-    settings: EngineSettings,
-    device: torch.device,
-    neighbours: Neighbours,
-    mesh: Mesh,
-    shared: bool,
-) -> list[KVPool]:
-    """The device's, and then HiSparse's in host memory. A page has one number on all ranks."""
-    on_cpu, sparse = device.type == "cpu", settings.enable_hisparse
-    count = mesh.least("device pages", count_device_pages(group, settings, device, neighbours))
-    pools: list[KVPool] = [
-        HostPool(group, count, shared=shared and not sparse)
-        if on_cpu
-        else DevicePool(group, count, device)
-    ]
-    if sparse:
-        count = mesh.least("host pages", count_host_pages(group, settings, count, neighbours))
-        pools.append(
-            HostPool(group, count, shared=shared)
-            if on_cpu
-            else PinnedPool(group, count, device, shared=shared)
-        )
-    for name, pool in zip(("KV pool", "host pool"), pools, strict=False):
-        num_tokens = len(pool.tensor) * group.page_size
-        logger.info("the %s holds %d tokens (%d MiB)", name, num_tokens, pool.num_bytes >> 20)
-    return pools
+def _pool(group: CacheGroup, num_pages: int, device: torch.device, shared: bool) -> KVPool:
+    _announce({"window": "window", "recurrent": "state"}.get(group.name, "KV"), group, num_pages)
+    if device.type == "cpu":
+        return HostPool(group, num_pages, shared=shared)
+    return DevicePool(group, num_pages, device)
 
 
-def _warm_up(stage: Stage, *, sparse: bool) -> None:
+def _host_pool(group: CacheGroup, num_pages: int, device: torch.device, shared: bool) -> KVPool:
+    """HiSparse's."""
+    _announce("host", group, num_pages)
+    if device.type == "cpu":
+        return HostPool(group, num_pages, shared=shared)
+    return PinnedPool(group, num_pages, device, shared=shared)
+
+
+def _announce(name: str, group: CacheGroup, num_pages: int) -> None:
+    is_state = group.name == "recurrent"
+    content = f"{num_pages} states" if is_state else f"{num_pages * group.page_size} tokens"
+    logger.info("the %s pool holds %s (%d MiB)", name, content, num_pages * group.page_bytes >> 20)
+
+
+def _paged(model: Parts, kind: str, pool: KVPool) -> PagedKV:
+    config = model.config
+    parameters = config.window_rope if kind == "window" and config.window_rope else config.rope
+    rope = Rope(parameters, config.head_dim, pool.tensor.device)
+    return PagedKV(pool, len(model.share.heads), rope, attention_of(config, model.kernels))
+
+
+def _warm_up(stage: Stage, groups: tuple[CacheGroup, ...], *, sparse: bool) -> None:
     """Has Triton compile its kernels and NCCL connect now, and not under the first request."""
     pages = [0, 0]
+    sides = {group.name: pages for group in groups if group.reach}
     staging = Staging(pages, is_new=False) if sparse else None
-    stage.run([Span("warm-up", 0, 2, pages, samples=True, staging=staging)])
+    stage.run([Span("warm-up", 0, 2, pages, samples=True, staging=staging, sides=sides)])
     hot = HotBuffer(0, 0, pages, pages) if sparse else None
-    stage.run([Span("warm-up", 0, 1, pages, samples=True, hot=hot)])
+    stage.run([Span("warm-up", 0, 1, pages, samples=True, hot=hot, sides=sides)])
     stage.pulse.rest()

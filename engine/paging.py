@@ -1,4 +1,4 @@
-"""From a step's spans to what the attention kernels take."""
+"""From a step's spans to what the attention and scan kernels take."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.engine.kernels.base import Attention, AttentionInputs
+from kvrelay.cache.layout import NO_PAGE, pages_for
+from kvrelay.engine.kernels.base import Attention, AttentionInputs, StateInputs
 from kvrelay.engine.pool import KVPool
 from kvrelay.engine.rope import Rope
-from kvrelay.engine.step import Step, Swaps
+from kvrelay.engine.step import Span, Step, Swaps
 
 
 class KVAccess(Protocol):
@@ -61,20 +62,56 @@ class PagedKV:
 
     def inputs(self, step: Step) -> AttentionInputs:
         device = self.pool.tensor.device
-        self.pool.prepare(max(max(span.pages) for span in step))
+        tables = list(map(self._table, step))
+        self.pool.prepare(max(map(max, tables)))
         positions = [position for span in step for position in range(span.start, span.stop)]
         cos, sin = self._rope(integers(positions, device))
         return AttentionInputs(
             pool=self.pool.tensor,
             group=self.pool.group,
             num_heads=self.num_heads,
-            query_starts=integers([0, *accumulate(span.num_rows for span in step)], device),
+            query_starts=_query_starts(step, device),
             lengths=integers([span.stop for span in step], device),
-            page_tables=padded([span.pages for span in step], device),
+            page_tables=padded(tables, device),
             cos=cos,
             sin=sin,
             max_query_rows=max(span.num_rows for span in step),
         )
+
+    def _table(self, span: Span) -> list[int]:
+        group = self.pool.group
+        if not group.window:
+            return span.pages
+        first = max(span.start + 1 - group.window, 0) // group.page_size
+        seen = span.sides[group.name][first : pages_for(span.stop, group.page_size)]
+        if NO_PAGE in seen:
+            raise RuntimeError(f"request {span.request_id} lacks a page of its window")
+        # A kernel may read whole blocks, from before the window, and mask them.
+        return [seen[0]] * first + seen
+
+
+def state_inputs(pool: KVPool, step: Step) -> StateInputs:
+    def page(span: Span, num_tokens: int) -> int:
+        found = span.sides[pool.group.name][(num_tokens - 1) // pool.group.page_size]
+        if found == NO_PAGE:
+            raise RuntimeError(f"request {span.request_id} has no state at {num_tokens} tokens")
+        return found
+
+    device = pool.tensor.device
+    sources = [page(span, span.start) if span.start else NO_PAGE for span in step]
+    targets = [page(span, span.stop) for span in step]
+    pool.prepare(max(targets))
+    return StateInputs(
+        pool=pool.tensor,
+        query_starts=_query_starts(step, device),
+        sources=integers(sources, device),
+        targets=integers(targets, device),
+        row_counts=tuple(span.num_rows for span in step),
+    )
+
+
+def _query_starts(step: Step, device: torch.device) -> Tensor:
+    return integers([0, *accumulate(span.num_rows for span in step)], device)
 
 
 class InPlace:

@@ -11,7 +11,9 @@ from kvrelay.engine.host_memory import SharedMemory, map_private, map_to_gpu
 
 
 def _as_pages(raw: Tensor, group: CacheGroup) -> Tensor:
-    """[page][kv head][layer][K, V][page_size * head_dim]"""
+    """[page][kv head][layer][K, V][page_size * head_dim], or [page][layer][state items]."""
+    if group.name == "recurrent":
+        return raw.view(torch.float32).view(-1, group.num_layers, group.block_items)
     shape = group.num_kv_heads, group.num_layers, group.vectors_per_token
     return raw.view(getattr(torch, group.dtype)).view(-1, *shape, group.page_size * group.head_dim)
 

@@ -32,6 +32,8 @@ def _slowdown(rope: dict[str, Any], frequencies: Tensor) -> Tensor | float:
     """What each frequency is multiplied by."""
     trained, factor = rope["original_max_position_embeddings"], float(rope["factor"])
     match rope["rope_type"]:
+        case "none":
+            return 0.0
         case "linear":
             return 1 / factor
         case "longrope":

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.pulse import Pulse
-from kvrelay.engine.kernels.base import AttentionInputs
+from kvrelay.engine.kernels.base import AttentionInputs, StateInputs
 from kvrelay.engine.mesh import Mesh
 from kvrelay.engine.models.decoder import Layer
+from kvrelay.engine.models.mixers import Caches
 from kvrelay.engine.models.parts import Parts
-from kvrelay.engine.paging import KVAccess, integers
+from kvrelay.engine.paging import KVAccess, integers, state_inputs
+from kvrelay.engine.pool import KVPool
 from kvrelay.engine.step import Step
 
 # Operations per second that even a slow or crowded device reaches.
@@ -26,6 +28,7 @@ class Prepared:
     step: Step
     attention: dict[str, AttentionInputs]  # By kind of layer, for those that the stage has.
     rows: Tensor  # int32: those that need logits.
+    states: StateInputs | None = None  # If the stage has recurrent layers.
 
 
 class Stage:
@@ -34,6 +37,7 @@ class Stage:
         model: Parts,
         layers: list[Layer],
         kv: KVAccess,
+        states: KVPool | None,
         mesh: Mesh,
         device: torch.device,
         pulse: Pulse,
@@ -46,6 +50,8 @@ class Stage:
         self._is_first = model.share.layers.start == 0
         self._config = model.config
         self._dtype = model.kernels.activation_dtype
+        self._recurrence = model.kernels.recurrence
+        self._states = states
         self._layers = layers
         self._mesh = mesh
 
@@ -69,7 +75,8 @@ class Stage:
             for span, end in zip(step, ends, strict=True)
             for row in range(end - (span.num_rows if span.scores else span.samples), end)
         ]
-        return Prepared(step, self.kv.prepare(step), integers(rows, self.device))
+        states = state_inputs(self._states, step) if self._states else None
+        return Prepared(step, self.kv.prepare(step), integers(rows, self.device), states)
 
     @torch.inference_mode()
     def compute(self, prepared: Prepared, embedded: Tensor | None = None) -> Tensor:
@@ -77,14 +84,15 @@ class Stage:
         step, rows = prepared.step, prepared.rows
         beat = partial(self.pulse.beat, self._layer_allowance_s(step))
         beat()
-        attention = self.kv.begin(step, prepared.attention)
+        recurrence = self._recurrence(prepared.states) if prepared.states else None
+        caches = Caches(self.kv.begin(step, prepared.attention), recurrence)
         x = self._take_input(sum(span.num_rows for span in step), embedded)
         for layer in self._layers:
             beat()
-            qkv = layer.store_kv(x, attention[layer.kind])
+            stored = layer.store(x, caches)
             # Only logits need the rest of the model's last layer.
             if len(rows) or not self.is_last or layer is not self._layers[-1]:
-                x = layer.finish(x, qkv, attention[layer.kind])
+                x = layer.finish(x, stored, caches)
         if not self.is_last:
             self._mesh.send(x)
         self.kv.end(step)

@@ -19,13 +19,15 @@ class Checkpoint:
         self._folder = folder
         self._dtype = dtype
         self._device = device
-        self._files: dict[str, Path] = {}
+        self._files: dict[str, tuple[Path, str]] = {}  # Where each is, and its name there.
         for path in weight_files(folder):
             try:
                 with safe_open(path, framework="pt") as file:
-                    self._files.update(dict.fromkeys(file.keys(), path))
+                    names = file.keys()
             except (OSError, SafetensorError) as error:
                 raise ConfigError(f"cannot read the weights in {path}: {error}") from error
+            # A checkpoint that also sees images has its language model one level down.
+            self._files |= {name.replace("language_model.", "", 1): (path, name) for name in names}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -36,9 +38,10 @@ class Checkpoint:
         """Only `part` of it is read. An `exact` tensor is float32, whatever the model's dtype."""
         if name not in self._files:
             raise ConfigError(f"the weights in {self._folder} lack {name}")
+        path, stored_name = self._files[name]
         # A file that stayed mapped would count as resident beside the packed weights.
-        with safe_open(self._files[name], framework="pt") as file:
-            stored = file.get_slice(name)
+        with safe_open(path, framework="pt") as file:
+            stored = file.get_slice(stored_name)
             if (found := tuple(stored.get_shape())) != shape:
                 raise ConfigError(f"{name} has the shape {found}, but config.json implies {shape}")
             tensor: Tensor = stored[part or slice(None)]
@@ -51,7 +54,7 @@ class Checkpoint:
     def revision(self) -> str:
         """Tells checkpoints apart by the start and end of each tensor, wherever they are kept."""
         samples = {}
-        for path in set(self._files.values()):
+        for path in {path for path, _ in self._files.values()}:
             with path.open("rb") as file:
                 header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
                 header.pop("__metadata__", None)

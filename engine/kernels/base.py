@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.cache.layout import CacheGroup
+from kvrelay.common.mamba_config import MambaConfig
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,39 @@ class Attention(Protocol):
 
     def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
         """[rows][heads * head_dim], after `store`. A row sees `window` tokens, or all if 0."""
+
+
+@dataclass(frozen=True)
+class StateInputs:
+    """One step's sequences, for the recurrent layers. Two may share a source, but no target."""
+
+    pool: Tensor  # float32 [page][layer][state items]
+    query_starts: Tensor  # int32 [sequences + 1]: each sequence's first row.
+    sources: Tensor  # int32 [sequences]: the page of its state, or `NO_PAGE` for zeros.
+    targets: Tensor  # int32 [sequences]: where the new state goes. It may be the source.
+    row_counts: tuple[int, ...]  # By sequence.
+
+
+@dataclass(frozen=True)
+class MambaWeights:
+    """All float32."""
+
+    shape: MambaConfig
+    taps: Tensor  # [taps][channels], the oldest first.
+    tap_bias: Tensor  # [channels]
+    step_bias: Tensor  # [heads]
+    rates: Tensor  # [heads]: A, which is negative.
+    skips: Tensor  # [heads]: D.
+
+
+class Recurrence(Protocol):
+    """Mamba-2's convolution and scan, for one step."""
+
+    def __call__(self, layer: int, weights: MambaWeights, projected: Tensor) -> Tensor:
+        """Stores the new states, and returns the gated output as float32 [rows][width].
+
+        `projected` is [rows][gates: width, inputs: channels, time steps: heads].
+        """
 
 
 class Linear(Protocol):
@@ -130,4 +164,9 @@ class Kernels(Protocol):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """`gate_up` is [rows][2 * width]: the gates, then the ups."""
 
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        """The same with GELU, in its approximation by tanh."""
+
     def attention(self, inputs: AttentionInputs) -> Attention: ...
+
+    def recurrence(self, inputs: StateInputs) -> Recurrence: ...

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay.cache.layout import pages_for
-from kvrelay.engine.kernels.base import Attention, AttentionInputs, SparseKernels
+from kvrelay.engine.kernels.base import Attention, AttentionInputs, SparseKernels, StateInputs
+from kvrelay.engine.kernels.reference_mamba import TorchRecurrence
 from kvrelay.engine.kernels.reference_sparse import TorchSparse
 from kvrelay.engine.rope import rotate
 
@@ -55,9 +56,14 @@ class TorchAttention:
         out = torch.empty_like(queries)
         for rows, positions, pages in self._sequences:
             length = int(positions[-1]) + 1
-            keys, values = (part[pages].flatten(0, 1)[:length] for part in self._pages(layer))
+            oldest = max(int(positions[0]) + 1 - window, 0) if window else 0
+            first_page, skipped = divmod(oldest, self._inputs.group.page_size)
+            keys, values = (
+                part[pages[first_page:]].flatten(0, 1)[skipped:][: length - oldest]
+                for part in self._pages(layer)
+            )
             q, k, v = (x.float().transpose(0, 1)[None] for x in (queries[rows], keys, values))
-            age = positions[:, None] - torch.arange(length, device=positions.device)
+            age = positions[:, None] - torch.arange(oldest, length, device=positions.device)
             visible = (age >= 0) & (age < (window or length))
             attended = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
             out[rows] = attended[0].transpose(0, 1)
@@ -113,5 +119,12 @@ class TorchKernels:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up
 
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.gelu(gate, approximate="tanh") * up
+
     def attention(self, inputs: AttentionInputs) -> Attention:
         return self._attention(inputs)
+
+    def recurrence(self, inputs: StateInputs) -> TorchRecurrence:
+        return TorchRecurrence(inputs)

@@ -111,8 +111,8 @@ def attend(
     q = load_rotated(query_heads[:, None], cos, sin, rows[:, None], dims[None, :], mask, DIM)
     q = q.to(DOT)
 
-    oldest = tl.maximum(first_position + block * BLOCK_QUERIES // group + 1 - window, 0)
-    oldest = oldest // BLOCK_KEYS * BLOCK_KEYS
+    first_seen = tl.maximum(first_position + block * BLOCK_QUERIES // group + 1 - window, 0)
+    oldest = first_seen // BLOCK_KEYS * BLOCK_KEYS
     end = tl.minimum(first_position + ((block + 1) * BLOCK_QUERIES - 1) // group + 1, length)
     share = tl.cdiv(end - oldest, SPLITS * BLOCK_KEYS) * BLOCK_KEYS
     start = oldest + split * share
@@ -123,7 +123,7 @@ def attend(
     sums = tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32)
     for first_key in range(start, stop, BLOCK_KEYS):
         tokens = first_key + tl.arange(0, BLOCK_KEYS)
-        written = tokens < stop
+        written = (tokens >= first_seen) & (tokens < stop)
         pages = tl.load(page_tables + sequence * max_pages + tokens // PAGE, written, 0)
         blocks = ((pages.to(tl.int64) * KV_HEADS + kv_head) * LAYERS + layer) * (2 * PAGE * DIM)
         key_at = (blocks + tokens % PAGE)[None, :] + dims[:, None] * PAGE

@@ -3,61 +3,68 @@
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from kvrelay.cache.layout import CacheGroup
+from kvrelay.common.families import GEMMA, GRANITE
 from kvrelay.common.model_config import ModelConfig
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
 from kvrelay.engine.mesh import Mesh
 from kvrelay.engine.models.experts import Experts
-from kvrelay.engine.models.grouped import GroupedProjections
-from kvrelay.engine.models.latent import LatentAttention, LatentProjections
+from kvrelay.engine.models.latent import LatentAttention
+from kvrelay.engine.models.mixers import AttentionMixer, Caches, MambaMixer, Mixer
 from kvrelay.engine.models.parts import Mlp, Parts
 
 logger = logging.getLogger(__name__)
 
-
-class Projections(Protocol):
-    def before(self, x: Tensor) -> Tensor:
-        """What the family's `Attention` takes."""
-
-    def after(self, attended: Tensor, residual: Tensor | None) -> Tensor: ...
+_Map = Callable[[Tensor], Tensor]
 
 
 class Layer:
-    def __init__(self, model: Parts, number: int, mesh: Mesh) -> None:
+    def __init__(self, model: Parts, number: int, index: int, mesh: Mesh) -> None:
+        """`index` is its place in this rank's pool of its group."""
         config, parts = model.config, model.at(f"layers.{number}")
-        self._index = number - model.share.layers.start  # In this rank's pool.
-        self.kind = config.kinds[number]
-        self._window = config.windows[number]
+        norm = partial(parts.norm, width=config.hidden_size)
         self._sum = mesh.sum
         self._adds_residual = model.share.tp_rank == 0
-        self._attention_norm = parts.norm("input_layernorm", config.hidden_size)
-        self._projections: Projections
-        if config.latent:
-            self._projections = LatentProjections(parts.at("self_attn"), config.latent)
+        self._mixer_norm = norm("input_layernorm")
+        self._mixer: Mixer
+        if config.mamba and number in config.mamba.layers:
+            self._mixer = MambaMixer(parts.at("mamba"), config.mamba, index)
         else:
-            self._projections = GroupedProjections(parts.at("self_attn"))
-        self._mlp_norm = parts.norm("post_attention_layernorm", config.hidden_size)
+            self._mixer = AttentionMixer(parts.at("self_attn"), number, index)
+        self._mlp_norm = norm("post_attention_layernorm")
+        # What each half's output passes through on its way to the residual.
+        self._after_mixer: _Map | None = None
+        self._after_mlp: _Map | None = None
+        if config.family == GEMMA:
+            self._after_mixer, self._mlp_norm = self._mlp_norm, norm("pre_feedforward_layernorm")
+            self._after_mlp = norm("post_feedforward_layernorm")
+        elif config.scales.branch != 1:
+            self._after_mixer = self._after_mlp = partial(_scaled, factor=config.scales.branch)
         self._mlp: Mlp
         if config.experts and number in config.experts.layers:
             self._mlp = Experts(parts.at("mlp"), config.experts)
+        elif config.family == GRANITE:
+            self._mlp = parts.at("shared_mlp").fused_mlp(config.intermediate_size)
         else:
             self._mlp = parts.at("mlp").mlp(config.intermediate_size)
 
-    def store_kv(self, x: Tensor, attention: Attention) -> Tensor:
-        """Computes and stores the layer's KV. Returns q, k and v for `finish`."""
-        qkv = self._projections.before(self._attention_norm(x))
-        attention.store(self._index, qkv)
-        return qkv
+    def store(self, x: Tensor, caches: Caches) -> Tensor:
+        """Computes and stores the layer's KV or state. Returns what `finish` needs."""
+        return self._mixer.store(self._mixer_norm(x), caches)
 
-    def finish(self, x: Tensor, qkv: Tensor, attention: Attention) -> Tensor:
-        attended = attention.attend(self._index, qkv, self._window)
-        x = self._sum(self._projections.after(attended, x if self._adds_residual else None))
-        return self._sum(self._mlp(self._mlp_norm(x), x if self._adds_residual else None))
+    def finish(self, x: Tensor, stored: Tensor, caches: Caches) -> Tensor:
+        x = self._add(x, partial(self._mixer.finish, stored, caches), self._after_mixer)
+        return self._add(x, partial(self._mlp, self._mlp_norm(x)), self._after_mlp)
+
+    def _add(
+        self, x: Tensor, half: Callable[[Tensor | None], Tensor], after: _Map | None
+    ) -> Tensor:
+        if after is None:  # The last product can then add the residual itself.
+            return self._sum(half(x if self._adds_residual else None))
+        return after(self._sum(half(None))).add_(x)
 
 
 class Ends:
@@ -74,7 +81,7 @@ class Ends:
                 "the weights have more layers than the %d of config.json", config.num_layers
             )
         embedding = kernels.linear(table("model.embed_tokens"), None)
-        self.embed = embedding.rows
+        self._rows, self._scales = embedding.rows, config.scales
         self._norm = model.norm("norm", config.hidden_size)
         self._head = None
         if with_head:
@@ -85,18 +92,17 @@ class Ends:
             )
             self._head = embedding if tied else kernels.linear(table("lm_head"), None)
 
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return _scaled(self._rows(token_ids), self._scales.embedding)
+
     def logits(self, hidden: Tensor) -> Tensor:
         if self._head is None:
             raise RuntimeError("logits were asked of a model that was loaded without its head")
-        return self._head(self._norm(hidden))
+        return _scaled(self._head(self._norm(hidden)), self._scales.logits)
 
 
-def cache_group(config: ModelConfig, page_size: int, dtype: str) -> CacheGroup:
-    """Of the whole model. Layers with a window keep all their pages, so one group holds all."""
-    if latent := config.latent:
-        return CacheGroup("latent", config.num_layers, 1, latent.token_width, page_size, dtype)
-    shape = config.num_layers, config.num_kv_heads, config.head_dim
-    return CacheGroup("full", *shape, page_size, dtype)
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x.mul_(factor)
 
 
 def attention_of(config: ModelConfig, kernels: Kernels) -> Callable[[AttentionInputs], Attention]:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from kvrelay.common.families import GEMMA
 from kvrelay.common.model_config import ModelConfig
 from kvrelay.common.sharding import Share
 from kvrelay.engine.kernels.base import Kernels, Linear
@@ -35,6 +36,8 @@ class Parts:
 
     def norm(self, name: str, width: int, eps: float | None = None) -> Callable[[Tensor], Tensor]:
         weight = self.read(f"{name}.weight", width).to(torch.float32, copy=True)
+        if self.config.family == GEMMA:
+            weight += 1
         return partial(self.kernels.rms_norm, weight=weight, eps=eps or self.config.norm_eps)
 
     def fan_out(self, inputs: int, outputs: dict[str, tuple[int, range | None]]) -> Linear:
@@ -43,7 +46,7 @@ class Parts:
             self.read(f"{n}.weight", size, inputs, rows=r) for n, (size, r) in outputs.items()
         ]
         bias = None
-        if any(self._has_bias(name) for name in outputs):
+        if any(self.has_bias(name) for name in outputs):
             bias = torch.cat([self.read(f"{n}.bias", s, rows=r) for n, (s, r) in outputs.items()])
         return self.kernels.linear(torch.cat(weights), bias)
 
@@ -51,17 +54,28 @@ class Parts:
         """A projection back to the hidden size, from this rank's part of its inputs."""
         hidden, part = self.config.hidden_size, (slice(None), _slice(own))
         weight = self.checkpoint.read(f"{self.prefix}.{name}.weight", hidden, inputs, part=part)
-        adds_bias = self._has_bias(name) and self.share.tp_rank == 0
+        adds_bias = self.has_bias(name) and self.share.tp_rank == 0
         return self.kernels.linear(weight, self.read(f"{name}.bias", hidden) if adds_bias else None)
 
     def mlp(self, width: int) -> Mlp:
         own = width, self.share.of(width)
         gate_up = self.fan_out(self.config.hidden_size, {"gate_proj": own, "up_proj": own})
-        down, silu_mul = self.fan_in("down_proj", *own), self.kernels.silu_mul
-        return lambda x, residual: down(silu_mul(gate_up(x)), residual)
+        return self._gated(gate_up, self.fan_in("down_proj", *own))
 
-    def _has_bias(self, name: str) -> bool:
+    def fused_mlp(self, width: int) -> Mlp:
+        """Granite's, which keeps the gates and the ups in one tensor."""
+        own, shape = self.share.of(width), (2 * width, self.config.hidden_size)
+        halves = own, range(width + own.start, width + own.stop)
+        weight = torch.cat([self.read("input_linear.weight", *shape, rows=rows) for rows in halves])
+        down = self.fan_in("output_linear", width, own)
+        return self._gated(self.kernels.linear(weight, None), down)
+
+    def has_bias(self, name: str) -> bool:
         return f"{self.prefix}.{name}.bias" in self.checkpoint
+
+    def _gated(self, gate_up: Linear, down: Linear) -> Mlp:
+        gated = self.kernels.gelu_mul if self.config.family == GEMMA else self.kernels.silu_mul
+        return lambda x, residual: down(gated(gate_up(x)), residual)
 
 
 def columns_of(heads: range, width: int) -> range:

@@ -27,11 +27,49 @@ def write(folder, encoding="utf-8", **changes):
     return folder / "config.json"
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
-def test_missing_keys_mean_what_they_do_in_transformers(tmp_path, family):
-    ours = read_config(write(tmp_path, model_type=family))
+GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 7}
+OLDER_GEMMA = GEMMA | {
+    "sliding_window_pattern": 3,
+    "rope_theta": 5e5,
+    "rope_local_base_freq": 2e4,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+GRANITE = {
+    "model_type": "granitemoehybrid",
+    "num_local_experts": 0,
+    "layer_types": ["mamba", "attention"],
+}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"model_type": family} for family in ("llama", "mistral", "qwen2", "qwen3")),
+        GEMMA,
+        OLDER_GEMMA,
+        {"model_type": "gemma3", "text_config": LEAST | OLDER_GEMMA},
+        GRANITE,
+        GRANITE | {"position_embedding_type": "rope", "rope_theta": 500},
+    ],
+    ids=lambda changes: changes["model_type"],
+)
+def test_missing_and_older_keys_mean_what_they_do_in_transformers(tmp_path, changes):
+    ours = read_config(write(tmp_path, **changes))
     transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path / "whole")
     assert ours == read_config(tmp_path / "whole" / "config.json")
+
+
+def test_a_fingerprint_outlives_releases_and_tells_every_factor_apart(tmp_path):
+    assert read_config(write(tmp_path)).fingerprint == "llama-5ceddab33584"
+    models = [
+        GEMMA,
+        GEMMA | {"rope_local_base_freq": 5},
+        GEMMA | {"query_pre_attn_scalar": 5},
+        GRANITE,
+        GRANITE | {"residual_multiplier": 0.5},
+        GRANITE | {"time_step_limit": [0, 1]},
+    ]
+    assert len({read_config(write(tmp_path, **each)).fingerprint for each in models}) == len(models)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -52,6 +90,17 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ({"rope_scaling": {"type": "mrope"}}, "'mrope'"),
         ({"rope_scaling": {"type": "llama3", "factor": 2}}, "needs low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (GEMMA | {"final_logit_softcapping": 30.0}, "final_logit_softcapping is not"),
+        (GEMMA | {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping is not"),
+        (GEMMA | {"use_bidirectional_attention": True}, "use_bidirectional_attention is not"),
+        (GEMMA | {"hidden_activation": "relu"}, "'relu'"),
+        (GEMMA | {"layer_types": ["chunked_attention"] * 7}, "'chunked_attention'"),
+        (GRANITE | {"num_local_experts": 4}, "routed experts"),
+        (GRANITE | {"layer_types": ["mamba"] * 2}, "no attention"),
+        (GRANITE | {"layer_types": ["attention"]}, "lists 1 layers, not 2"),
+        (GRANITE | {"mamba_d_head": 7}, "mamba_d_head must be"),
+        (GRANITE | {"mamba_n_groups": 3}, "mamba_n_groups must divide"),
+        (GRANITE | {"time_step_limit": [2, 1]}, "time_step_limit"),
     ],
 )
 def test_what_is_unsupported_is_named(tmp_path, changes, message):

@@ -1,11 +1,15 @@
 """Every build of the C++ kernels against the torch versions."""
 
 import functools
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
 import torch
 
+from kvrelay.cache.layout import NO_PAGE
+from kvrelay.common.mamba_config import MambaConfig
+from kvrelay.engine.kernels.base import MambaWeights, StateInputs
 from kvrelay.engine.kernels.cpu.build import INSTRUCTION_SETS, build, runnable_instruction_sets
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
 from kvrelay.engine.kernels.reference import TorchKernels
@@ -54,6 +58,7 @@ def test_norm_and_activation_equal_torch(make_kernels, width):
     gate_up = torch.randn(37, 2 * width) * 4
     gate_up[:6, 0] = torch.tensor([-1e4, -90, -20, 0, 90, 1e4])
     torch.testing.assert_close(kernels.silu_mul(gate_up), ORACLE.silu_mul(gate_up))
+    torch.testing.assert_close(kernels.gelu_mul(gate_up), ORACLE.gelu_mul(gate_up))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 1e-4)])
@@ -121,3 +126,53 @@ def test_attention_has_the_same_bits_for_any_chunks_pages_and_threads(make_kerne
     expected = attend(1, 16, 1)
     for way in ((300, 16, 1), (7, 16, 2), (129, 3, 4), (299, 64, 3)):
         assert torch.equal(attend(*way), expected), way
+
+
+def mamba_weights(heads, dim, groups, state_size, taps, limit=(0, torch.inf)):
+    shape = MambaConfig((), heads, dim, groups, state_size, taps, limit)
+    convolution = torch.randn(taps, shape.channels) / 2, torch.randn(shape.channels)
+    rates = -torch.logspace(-3, 3, heads)
+    return MambaWeights(shape, *convolution, torch.randn(heads), rates, torch.randn(heads))
+
+
+def scan(kernels, weights, pool, projected, *sequences):
+    """Each sequence is its number of rows, its source and its target."""
+    counts, *pages = zip(*sequences, strict=True)
+    tables = (torch.tensor(x, dtype=torch.int32) for x in ([0, *accumulate(counts)], *pages))
+    return kernels.recurrence(StateInputs(pool, *tables, counts))(LAYER, weights, projected)
+
+
+def projection(shape, rows):
+    return torch.randn(rows, shape.width + shape.channels + shape.heads)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(6, 103, 2, 5, 4), (2, 64, 1, 16, 2, (0.3, 0.9)), (3, 1, 3, 1, 1)], ids=str
+)
+def test_the_scan_equals_torch_and_writes_only_its_targets(make_kernels, sizes):
+    weights = mamba_weights(*sizes)
+    before = torch.randn(7, 3, weights.shape.state_items)
+    before[[1, 3, 4, 5, 6]] = torch.nan
+    sequences = [(1, 0, 0), (140, 2, 1), (2, NO_PAGE, 3), (1, 2, 4), (1, NO_PAGE, 5)]
+    projected, pools = projection(weights.shape, 145), [before.clone(), before.clone()]
+    outputs = [
+        scan(kernels, weights, pool, projected, *sequences)
+        for kernels, pool in zip((make_kernels(), ORACLE), pools, strict=True)
+    ]
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*pools, atol=1e-4, rtol=1e-4, equal_nan=True)
+    changed = (pools[0].view(torch.int32) != before.view(torch.int32)).any(-1)
+    assert changed.nonzero().tolist() == [[page, LAYER] for page in (0, 1, 3, 4, 5)]
+
+
+def test_the_scan_has_the_same_bits_for_any_chunks_and_threads(make_kernels):
+    weights = mamba_weights(4, 72, 2, 8, 4)
+    projected, results = projection(weights.shape, 40), []
+    for chunk, threads in ((40, 1), (1, 2), (2, 3), (17, 2)):
+        kernels, pool = make_kernels(threads), torch.zeros(41, 2, weights.shape.state_items)
+        parts = [
+            scan(kernels, weights, pool, rows, (len(rows), turn - 1, turn))
+            for turn, rows in enumerate(projected.split(chunk))
+        ]
+        results.append(torch.cat([*map(torch.flatten, parts), pool[len(parts) - 1, LAYER]]))
+    assert all(torch.equal(result, results[0]) for result in results)

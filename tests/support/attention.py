@@ -46,11 +46,15 @@ class Problem:
         return inputs, qkv.to(self.device, dtype)
 
     def compare(self, make_attention, steps, window, tolerance, dtype=torch.float32):
-        """Each step's pages and output must equal the torch version's."""
+        """Each step's pages and output must equal torch's. Pages behind the window become NaN."""
         twin = self.pool.clone()
         for spans in steps:
             inputs, qkv = self.step(spans, dtype)
             results = []
+            for sequence, start, _ in spans if window else []:
+                gone = max(start + 1 - window, 0) // self.group.page_size
+                pages = self.tables[sequence, :gone].to(self.device)
+                self.pool[pages] = twin[pages] = torch.nan
             oracle = TorchAttention(dataclasses.replace(inputs, pool=twin))
             for attention in (make_attention(inputs), oracle):
                 attention.store(LAYER, qkv)

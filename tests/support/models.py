@@ -41,6 +41,46 @@ _DEEPSEEK = {
     "moe_intermediate_size": 20,
 }
 
+# Three window layers and a full one.
+_GEMMA = {
+    "num_hidden_layers": 4,
+    "layer_types": [
+        "sliding_attention",
+        "sliding_attention",
+        "full_attention",
+        "sliding_attention",
+    ],
+    "sliding_window": 21,
+    "query_pre_attn_scalar": 10,
+    "tie_word_embeddings": False,  # Tied, a random model would only repeat its last token.
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 50000.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+    },
+}
+# It ends in a Mamba layer, whose state a prefill must store although it needs no output.
+_GRANITE = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "num_local_experts": 0,
+    "shared_intermediate_size": 72,
+    "mamba_n_heads": 8,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 12,
+    "mamba_chunk_size": 32,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 0.8,
+}
+_SHAPES = {"deepseek_v32": _DEEPSEEK, "gemma3_text": _GEMMA, "granitemoehybrid": _GRANITE}
+# Models with side groups, for `tiny(**SIDE_MODELS[name])`.
+SIDE_MODELS = {
+    "gemma": {"family": "gemma3_text"},  # "full" and "window"
+    "granite": {"family": "granitemoehybrid"},  # "full" and "recurrent"
+    "mistral": {"family": "mistral", "sliding_window": 21},  # "window" alone
+}
+
 transformers.logging.disable_progress_bar()
 
 
@@ -113,14 +153,13 @@ def _save(folder, family, seed, shard, changes):
         "bos_token_id": 257,
         "eos_token_id": EOS,
     }
-    if family == "deepseek_v32":
-        shape |= _DEEPSEEK
+    shape |= _SHAPES.get(family, {})
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(shape | changes)))
     model = transformers.AutoModelForCausalLM.from_config(config)
     # With the usual small weights, unit norms and zero biases, wrong KV would change no token.
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15, generator=generator)
+        parameter.data.normal_(*_spread(family, name), generator=generator)
     for name, buffer in model.named_buffers():
         if name.endswith("correction_bias"):
             buffer.normal_(0.0, 0.15, generator=generator)
@@ -128,6 +167,15 @@ def _save(folder, family, seed, shard, changes):
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"eos_token": "<|end|>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def _spread(family, name):
+    """A weight's mean and deviation."""
+    if name.endswith("A_log"):  # Some heads forget within tokens, and some keep hundreds.
+        return -3.5, 2.0
+    if "conv1d" in name:
+        return 0.0, 0.5
+    return float("norm" in name and family != "gemma3_text"), 0.15
 
 
 def real_model():

@@ -3,14 +3,22 @@
 import ctypes
 import weakref
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from kvrelay.engine.host_memory import HostArena
-from kvrelay.engine.kernels.base import AttentionInputs
-from kvrelay.engine.kernels.cpu.library import DTYPES, Weights, floats, load_library, paged_batch
+from kvrelay.engine.kernels.base import AttentionInputs, MambaWeights, Recurrence, StateInputs
+from kvrelay.engine.kernels.cpu.library import (
+    DTYPES,
+    Scan,
+    Weights,
+    floats,
+    load_library,
+    paged_batch,
+)
 from kvrelay.engine.kernels.cpu.sparse import CpuSparse
 
 
@@ -48,13 +56,43 @@ class CpuKernels:
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
-        rows, width = gate_up.shape
-        out = torch.empty(rows, width // 2)
-        self.library.kv_silu_mul(self.threads, floats(gate_up), out.data_ptr(), rows, width // 2)
-        return out
+        return self._gated(self.library.kv_silu_mul, gate_up)
+
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        return self._gated(self.library.kv_gelu_mul, gate_up)
 
     def attention(self, inputs: AttentionInputs) -> "PagedAttention":
         return PagedAttention(self, inputs)
+
+    def recurrence(self, inputs: StateInputs) -> Recurrence:
+        return partial(self._scan, inputs)
+
+    def _gated(self, kernel: Callable[..., None], gate_up: Tensor) -> Tensor:
+        rows, width = gate_up.shape
+        out = torch.empty(rows, width // 2)
+        kernel(self.threads, floats(gate_up), out.data_ptr(), rows, width // 2)
+        return out
+
+    def _scan(
+        self, inputs: StateInputs, layer: int, weights: MambaWeights, projected: Tensor
+    ) -> Tensor:
+        shape, rows = weights.shape, len(projected)
+        limits = (ctypes.c_float * 2)(*shape.time_step_limit)
+        vectors = weights.taps, weights.tap_bias, weights.step_bias, weights.rates, weights.skips
+        scan = Scan(
+            floats(inputs.pool[0, layer]),
+            *(x.data_ptr() for x in (inputs.query_starts, inputs.sources, inputs.targets)),
+            *map(floats, vectors),
+            ctypes.addressof(limits),
+            len(inputs.row_counts),
+            inputs.pool.stride(0),
+            *(shape.heads, shape.head_dim, shape.groups, shape.state_size, shape.taps),
+        )
+        mixed, out = torch.empty(rows, shape.channels), torch.empty(rows, shape.width)
+        self.library.kv_scan(
+            self.threads, ctypes.addressof(scan), *map(floats, (projected, mixed, out))
+        )
+        return out
 
 
 class PackedLinear:

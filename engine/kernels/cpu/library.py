@@ -38,6 +38,13 @@ class Slots(ctypes.Structure):
     )
 
 
+class Scan(ctypes.Structure):
+    _fields_ = _fields(
+        "states query_starts sources targets taps tap_bias step_bias rates skips step_limits",
+        "sequences page_items heads head_dim groups state_size num_taps",
+    )
+
+
 def floats(x: Tensor) -> int:
     if x.dtype is not torch.float32 or not x.is_contiguous():
         raise ValueError("the CPU kernels take contiguous float32 tensors")
@@ -72,6 +79,8 @@ _SIGNATURES: dict[str, list[Any]] = {
     "kv_linear": [None, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p],
     "kv_rms_norm": [None, c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float],
     "kv_silu_mul": [None, c_void_p, c_void_p, c_void_p, c_int64, c_int64],
+    "kv_gelu_mul": [None, c_void_p, c_void_p, c_void_p, c_int64, c_int64],
+    "kv_scan": [None, *[c_void_p] * 5],
     "kv_store": [None, c_void_p, c_void_p, c_int64, c_void_p],
     "kv_attend": [None, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_void_p],
     "kv_score_pages": [None, *[c_void_p] * 4, *[c_int64] * 2],
