@@ -1,6 +1,8 @@
 """What the benchmarks share: the model, servers to measure, and the report."""
 
+import argparse
 import contextlib
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,6 +14,8 @@ from pathlib import Path
 import httpx
 import torch
 
+from benchmarks.tables import print_markdown
+from kvrelay.common.checkpoint import find_model, read_json
 from kvrelay.common.machine import usable_cores
 from kvrelay.common.network import listen
 from kvrelay.common.settings import LOOPBACK
@@ -19,6 +23,7 @@ from kvrelay.common.settings import LOOPBACK
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KVRELAY = Path(sys.executable).with_name("kvrelay")
 _START_TIMEOUT_S = 300
+_STOP_TIMEOUT_S = 60
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,10 @@ def running(command: list[object], ready_path: str) -> Iterator[Server]:
             yield Server(url, process.pid, time.perf_counter() - started_s)
         finally:
             process.terminate()
+            try:
+                process.wait(_STOP_TIMEOUT_S)
+            except subprocess.TimeoutExpired:
+                process.kill()
 
 
 def _answers(client: httpx.Client, url: str) -> bool:
@@ -58,12 +67,25 @@ def _answers(client: httpx.Client, url: str) -> bool:
         return False
 
 
-def print_table(headings: list[str], rows: list[list[str]]) -> None:
+def word_ids() -> list[int]:
+    """Tokens that are whole words. A server holds back a token that ends within a character."""
+    vocabulary = read_json(find_model(MODEL, None) / "tokenizer.json")["model"]["vocab"]
+    return sorted(id_ for text, id_ in vocabulary.items() if re.fullmatch("Ġ[a-z]{3,}", text))
+
+
+def new_parser(description: str | None) -> argparse.ArgumentParser:
+    style = argparse.ArgumentDefaultsHelpFormatter
+    return argparse.ArgumentParser(description=description, formatter_class=style)
+
+
+def describe_machine() -> str:
     cpu = torch.cpu.get_capabilities()
     bf16 = "with" if cpu.get("avx512_bf16") else "without"
-    print(f"\n{cpu['cpu_name']}, {usable_cores()} cores, {bf16} AVX-512 BF16\n")
-    for cells in (headings, ["---"] * len(headings), *rows):
-        print(f"| {' | '.join(cells)} |")
+    return f"{cpu['cpu_name']}, {usable_cores()} cores, {bf16} AVX-512 BF16"
+
+
+def print_table(headings: list[str], rows: list[list[str]]) -> None:
+    print_markdown(describe_machine(), headings, rows)
 
 
 def print_ratios(

@@ -39,14 +39,24 @@ def _last_json(command: list[object]) -> Any:
     return json.loads([line for line in done.stdout.splitlines() if line.startswith("{")][-1])
 
 
+def add_peer_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    parser.add_argument("--llama-bin", type=Path, required=required, help="llama.cpp's build/bin")
+    parser.add_argument("--gguf", type=Path, required=required, help="the model, converted to bf16")
+
+
+def read_peer(args: argparse.Namespace) -> LlamaCpp:
+    if not (args.llama_bin and args.gguf):
+        raise SystemExit("the peer needs --llama-bin and --gguf")
+    for path in (args.llama_bin / "llama-server", args.gguf):
+        if not path.is_file():
+            raise SystemExit(f"{path} is missing. docs/performance.md says how to make it.")
+    return LlamaCpp(args.llama_bin, args.gguf)
+
+
 def parse_arguments(description: str | None) -> tuple[LlamaCpp, int]:
     """The peer, and the number of rounds."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--llama-bin", type=Path, required=True, help="llama.cpp's build/bin")
-    parser.add_argument("--gguf", type=Path, required=True, help="the model, converted to bf16")
+    add_peer_flags(parser, required=True)
     parser.add_argument("--rounds", type=int, default=3, help="the median round is reported")
     args = parser.parse_args()
-    for path in (args.llama_bin / "llama-server", args.gguf):
-        if not path.is_file():
-            parser.error(f"{path} is missing. docs/performance.md says how to make it.")
-    return LlamaCpp(args.llama_bin, args.gguf), args.rounds
+    return read_peer(args), args.rounds

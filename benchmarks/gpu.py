@@ -1,0 +1,166 @@
+"""An 8B-shaped Llama with random weights, against the card's own matmul rate and bandwidth.
+
+It needs only what the engine needs, so it runs on a machine that has no Ray and no network.
+"""
+
+import argparse
+import multiprocessing
+import random
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from benchmarks.random_llama import SHAPES, Shape, write_model
+from benchmarks.stepping import joint_rate, run_together
+from benchmarks.tables import print_markdown
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.model_config import open_model
+from kvrelay.common.settings import EngineSettings, ModelSettings
+from kvrelay.engine.assembly import load_engine
+from kvrelay.engine.loading import choose_device
+from kvrelay.engine.request import Generation
+
+# Whether each has CUDA graphs, and the overlapped loop.
+VARIANTS = {
+    "both": (True, True),
+    "graphs": (True, False),
+    "overlap": (False, True),
+    "plain": (False, False),
+}
+_SETTLE = 8  # Steps at the full batch that are not counted. They may capture a graph.
+_CALLS = 10
+
+
+def measure_limits(shape: Shape, device: torch.device, rounds: int) -> tuple[float, float]:
+    """Operations and bytes per second, each the best of its ways and rounds."""
+
+    def best(amount: int, work: Callable[[], object]) -> float:
+        rates = []
+        for _ in range(rounds + 1):
+            started_s = time.perf_counter()
+            for _ in range(_CALLS):
+                work()
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            rates.append(_CALLS * amount / (time.perf_counter() - started_s))
+        return max(rates)
+
+    side = 2 * shape.hidden
+    left, right = torch.randn(2, side, side, dtype=torch.bfloat16, device=device)
+    source, copy = torch.ones(2, 8 * side * side, device=device)
+    reading = best(source.nbytes, source.sum)
+    copying = best(2 * source.nbytes, lambda: copy.copy_(source))
+    return best(2 * side**3, lambda: left @ right.T), max(reading, copying)
+
+
+def output_tokens(batch: int, args: argparse.Namespace) -> int:
+    """The first streams already decode while the last are prefilled."""
+    chunks = -(-batch * args.context // EngineSettings().chunk_size(args.device))
+    return int(chunks + 4 + _SETTLE + args.steps)
+
+
+def measure(variant: str, folder: Path, args: argparse.Namespace) -> list[float]:
+    """Tokens per second of prefill, and then of decode at each batch size."""
+    (graphs, overlap), most = VARIANTS[variant], max(args.batches)
+    longest = args.context + output_tokens(most, args) + 32
+    settings = EngineSettings(
+        device=args.device,
+        max_total_tokens=2 * max(most * longest, args.prompts * (args.prompt_tokens + 32)),
+        max_running_requests=max(most, args.prompts),
+        disable_cuda_graph=not graphs,
+        overlap_schedule="on" if overlap else "off",
+    )
+    engine, dice = load_engine(open_model(ModelSettings(str(folder))), settings), random.Random(0)
+
+    def run(count: int, length: int, num_outputs: int) -> list[list[float]]:
+        prompts = [dice.choices(range(engine.info.vocab_size), k=length) for _ in range(count)]
+        return run_together(engine, prompts, Generation(num_outputs))
+
+    def prefill_rate() -> float:
+        seconds = max(times_s[0] for times_s in run(args.prompts, args.prompt_tokens, 1))
+        return float(args.prompts * args.prompt_tokens / seconds)
+
+    prefill_rate()  # Triton compiles for these shapes.
+    rates = [median(prefill_rate() for _ in range(args.rounds))]
+    for batch in args.batches:
+        runs = (run(batch, args.context, output_tokens(batch, args)) for _ in range(args.rounds))
+        rates.append(median(joint_rate(arrivals_s, _SETTLE) for arrivals_s in runs))
+    return rates
+
+
+def parse_arguments() -> argparse.Namespace:
+    style = argparse.ArgumentDefaultsHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=style)
+    add = parser.add_argument
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only checks the path")
+    add("--shape", choices=list(SHAPES), default="8b", help="8b takes 16 GB of $TMPDIR")
+    add("--variants", choices=list(VARIANTS), nargs="+", default=list(VARIANTS), help="to run")
+    add("--prompts", type=_count, default=8, help="that are prefilled together")
+    add("--prompt-tokens", type=_count, default=2048, help="of each of those")
+    add("--batches", type=_count, nargs="+", default=[1, 16, 64], help="of decode")
+    add("--context", type=_count, default=1024, help="at which decode starts")
+    add("--steps", type=_count, default=48, help="of decode that are timed, at least")
+    add("--rounds", type=_count, default=3, help="the median round is reported")
+    return parser.parse_args()
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def describe(
+    rates: list[float], operations: float, bandwidth: float, args: argparse.Namespace
+) -> list[str]:
+    shape, (prefill, *decode) = SHAPES[args.shape], rates
+    share = prefill * shape.prefill_operations(args.prompt_tokens) / operations
+    cells = [f"{prefill:,.0f} ({share:.0%})"]
+    for batch, rate in zip(args.batches, decode, strict=True):
+        step_bytes = shape.decode_bytes(batch, args.context + output_tokens(batch, args) / 2)
+        cells.append(f"{rate:,.0f} ({rate / batch * step_bytes / bandwidth:.0%})")
+    return cells
+
+
+def main() -> None:
+    args = parse_arguments()
+    try:
+        shape, device = SHAPES[args.shape], choose_device(args.device)
+    except ConfigError as error:
+        sys.exit(str(error))
+    operations, bandwidth = measure_limits(shape, device, args.rounds)
+    name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    title = f"{name}: {operations / 1e12:.3g} TFLOP/s in bf16, and {bandwidth / 1e9:,.0f} GB/s"
+    print(title, flush=True)
+    positions = max(args.prompt_tokens, args.context) + output_tokens(max(args.batches), args)
+    rows, failed = [], []
+    with tempfile.TemporaryDirectory(prefix="kvrelay-") as folder:
+        write_model(shape, positions, Path(folder), device)
+        torch.cuda.empty_cache()
+        for variant in args.variants:
+            # A process of its own is the one sure way to get the card's memory back.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                outcome = process.submit(measure, variant, Path(folder), args)
+                if error_of_variant := outcome.exception():
+                    traceback.print_exception(error_of_variant)
+                    failed.append(variant)
+                    continue
+            switches = ["on" if switch else "off" for switch in VARIANTS[variant]]
+            rows.append([*switches, *describe(outcome.result(), operations, bandwidth, args)])
+            print(variant, *rows[-1][2:], sep="  ", flush=True)
+    headings = ["CUDA graphs", "Overlap", f"Prefill of {args.prompt_tokens:,} (of the matmul rate)"]
+    headings += [f"Decode, batch {batch} (of the bandwidth)" for batch in args.batches]
+    print_markdown(f"{title}. Tokens per second, decode from {args.context:,}:", headings, rows)
+    if failed:
+        sys.exit(f"not measured: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""A client that only notes when bytes come. It parses them afterwards, off the server's time."""
+
+import asyncio
+import json
+import re
+import time
+from bisect import bisect_left
+from itertools import accumulate
+from typing import Any
+from urllib.parse import urlsplit
+
+
+class Stream(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.stirred = asyncio.Event()  # Set by each event of the stream, and by its end.
+        self.closed = asyncio.Event()
+        self._parts: list[bytes] = []
+        self._times_s: list[float] = []
+
+    def data_received(self, data: bytes) -> None:
+        self._times_s.append(time.perf_counter())
+        self._parts.append(data)
+        if b"data: " in data:
+            self.stirred.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.stirred.set()
+        self.closed.set()
+
+    def chunks(self) -> list[tuple[float, Any]]:
+        """Each with the time at which it was complete. The stream must have ended well."""
+        reply, ends = b"".join(self._parts), list(accumulate(map(len, self._parts)))
+        if b"data: [DONE]" not in reply or b'data: {"error"' in reply:
+            raise SystemExit(f"a stream failed: {reply[-500:].decode(errors='replace')}")
+        return [
+            (self._times_s[bisect_left(ends, event.end())], json.loads(event[1]))
+            for event in re.finditer(rb"^data: (\{.*)\n", reply, re.MULTILINE)
+        ]
+
+
+async def open_stream(url: str, body: dict[str, Any]) -> Stream:
+    """Of a completion."""
+    address, data = urlsplit(url), json.dumps({**body, "stream": True}).encode()
+    assert address.hostname
+    assert address.port
+    transport, stream = await asyncio.get_running_loop().create_connection(
+        Stream, address.hostname, address.port
+    )
+    head = (
+        f"POST /v1/completions HTTP/1.1\r\nHost: {address.netloc}\r\nConnection: close\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
+    )
+    transport.write(head.encode() + data)
+    return stream

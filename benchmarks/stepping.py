@@ -1,0 +1,48 @@
+"""Drives a bare engine, and finds the rate of streams while all of them decode."""
+
+import time
+
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.request import Generation, Request
+
+_STALL_S = 600
+
+
+def run_together(
+    engine: Engine, prompts: list[list[int]], generation: Generation
+) -> list[list[float]]:
+    """For each prompt, the seconds from the common start to each of its tokens."""
+    requests = [Request(str(i), list(p), len(p), generation) for i, p in enumerate(prompts)]
+    arrivals_s: list[list[float]] = [[] for _ in requests]
+    started_s = stepped_s = time.perf_counter()
+    for request in requests:
+        engine.scheduler.add(request)
+    while not all(request.finish_reason for request in requests):
+        engine.scheduler.start_waiting()
+        if engine.run_batch() is None:
+            if time.perf_counter() - stepped_s > _STALL_S:
+                raise SystemExit("the engine is stuck")
+            time.sleep(1e-5)  # An overlapped step is running, on a thread that needs the GIL.
+            continue
+        stepped_s = time.perf_counter()
+        for request, times_s in zip(requests, arrivals_s, strict=True):
+            new = len(request.tokens) - request.num_prompt_tokens - len(times_s)
+            times_s += [stepped_s - started_s] * new
+    if reasons := {request.finish_reason for request in requests} - {"length"}:
+        raise SystemExit(f"a request ended early, with {reasons.pop()}")
+    return arrivals_s
+
+
+def joint_rate(arrivals_s: list[list[float]], settle: int = 2) -> float:
+    """Tokens per second, from when the last stream has `settle` tokens until the first one ends."""
+    start_s = max(times_s[:settle][-1] for times_s in arrivals_s)
+    stop_s = min(times_s[-1] for times_s in arrivals_s)
+    rates = []
+    for times_s in arrivals_s:
+        # Each from a token to a token, so that no step is counted in part.
+        within_s = [at_s for at_s in times_s if start_s <= at_s <= stop_s]
+        if len(set(within_s)) < 2:
+            raise SystemExit("the streams never all decoded together. Ask for longer outputs.")
+        later = sum(at_s > within_s[0] for at_s in within_s)
+        rates.append(later / (within_s[-1] - within_s[0]))
+    return sum(rates)

@@ -1,0 +1,160 @@
+"""The router alone, before a worker without a model: open streams, and its cost per token."""
+
+import argparse
+import asyncio
+import random
+import resource
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import grpc
+import psutil
+
+from benchmarks.harness import KVRELAY, MODEL, Server, new_parser, print_table, running, word_ids
+from benchmarks.light_client import Stream, open_stream
+from kvrelay.common.flags import flag_type
+from kvrelay.common.model_config import open_model
+from kvrelay.common.rpc import SERVER_OPTIONS
+from kvrelay.common.settings import COUNT, LOOPBACK, ModelSettings, number
+from kvrelay.proto import worker_pb2 as pb
+from kvrelay.proto.handoff_pb2 import KVSpec, Peer
+from kvrelay.proto.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+
+_STEP_TIMEOUT_S = 120
+_SPARE_FILES = 256
+
+
+class StandIn(WorkerServicer):
+    """A decode worker that makes a word for each of its jobs whenever it is told to."""
+
+    def __init__(self) -> None:
+        spec = KVSpec(model=open_model(ModelSettings(MODEL)).config.fingerprint, page_size=16)
+        self._peer = Peer(incarnation="stand-in", spec=spec)
+        self._dice, self.words = random.Random(0), word_ids()
+        self.jobs: list[asyncio.Queue[pb.Update]] = []
+
+    async def GetState(self, request: pb.StateRequest, context: Any) -> pb.State:
+        pages = pb.Pages(total=1 << 30, free=1 << 30)
+        return pb.State(role="decode", peer=self._peer, pages=pages, running=len(self.jobs))
+
+    async def Run(self, request: pb.Job, context: Any) -> AsyncIterator[pb.Update]:
+        yield pb.Update(budget=request.generation.max_new_tokens)
+        updates: asyncio.Queue[pb.Update] = asyncio.Queue(1)
+        self.jobs.append(updates)
+        try:
+            while True:
+                yield (update := await updates.get())
+                if update.finish_reason:
+                    return
+        finally:
+            self.jobs.remove(updates)
+
+    def step(self, finish_reason: str) -> None:
+        for updates in self.jobs:
+            token = self._dice.choice(self.words)
+            updates.put_nowait(pb.Update(token_ids=[token], finish_reason=finish_reason))
+
+
+@dataclass(frozen=True)
+class Cost:
+    cpu_s_per_token: float
+    rss_bytes: int
+
+
+async def measure(router: Server, worker: StandIn, num_streams: int, num_tokens: int) -> Cost:
+    """Every stream has had a token before any gets its next, so all are open, and none merges two.
+
+    A stream's first and last token are not counted. Their cost would make long outputs look cheap.
+    """
+    body = {"model": MODEL, "prompt": worker.words[:16], "max_tokens": num_tokens + 2}
+    process, streams = psutil.Process(router.pid), list[Stream]()
+
+    def check_open() -> None:
+        for stream in (stream for stream in streams if stream.closed.is_set()):
+            raise SystemExit(f"a stream ended early, after {len(stream.chunks())} chunks")
+
+    async def step(finish_reason: str = "") -> None:
+        check_open()
+        for stream in streams:
+            stream.stirred.clear()
+        worker.step(finish_reason)
+        async with asyncio.timeout(_STEP_TIMEOUT_S):
+            for stream in streams:
+                await (stream.closed if finish_reason else stream.stirred).wait()
+
+    async with asyncio.timeout(_STEP_TIMEOUT_S):
+        streams += [await open_stream(router.url, body) for _ in range(num_streams)]
+        while len(worker.jobs) < num_streams:
+            check_open()
+            await asyncio.sleep(0.05)
+    await step()
+    before_s = sum(process.cpu_times()[:2])
+    for _ in range(num_tokens):
+        await step()
+    used_s, rss_bytes = sum(process.cpu_times()[:2]) - before_s, process.memory_info().rss
+    await step("length")
+    for stream in streams:
+        text = "".join(c["text"] for _, chunk in stream.chunks() for c in chunk["choices"])
+        if (words := len(text.split())) != num_tokens + 2:
+            raise SystemExit(f"a stream had {words} words, not {num_tokens + 2}")
+    return Cost(used_s / (num_streams * num_tokens), rss_bytes)
+
+
+async def compare(router: Server, worker: StandIn, args: argparse.Namespace) -> list[list[str]]:
+    lengths = args.output_tokens, 10 * args.output_tokens
+    await measure(router, worker, args.streams, args.output_tokens)  # Warms it up.
+    rounds = [
+        [(await measure(router, worker, args.streams, n)).cpu_s_per_token for n in lengths]
+        for _ in range(args.rounds)
+    ]
+    short_s, long_s = map(median, zip(*rounds, strict=True))
+    if not short_s:
+        raise SystemExit("the router's CPU time was too short to read. Ask for longer outputs.")
+    held = await measure(router, worker, args.open_streams, args.open_tokens)
+    cost = "CPU time per token, {:,} streams of {:,} tokens".format
+    return [
+        [cost(args.streams, lengths[0]), f"{short_s * 1e6:.0f} µs"],
+        [cost(args.streams, lengths[1]), f"{long_s * 1e6:.0f} µs"],
+        ["Ratio of the two (target: flat)", f"{long_s / short_s:.2f}x"],
+        ["Streams open at once, all completed (target 1,000)", f"{args.open_streams:,}"],
+        [cost(args.open_streams, args.open_tokens), f"{held.cpu_s_per_token * 1e6:.0f} µs"],
+        ["Resident memory with those open", f"{held.rss_bytes / 1e6:.0f} MB"],
+    ]
+
+
+async def run(args: argparse.Namespace) -> list[list[str]]:
+    worker = StandIn()  # type: ignore[abstract]  # Its other calls answer UNIMPLEMENTED.
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    add_WorkerServicer_to_server(worker, server)
+    address = f"{LOOPBACK}:{server.add_insecure_port(f'{LOOPBACK}:0')}"
+    await server.start()
+    command: list[object] = [KVRELAY.with_name("kvrelay-router"), MODEL, "--decode", address]
+    with ExitStack() as stack:
+        try:
+            # On a thread, since the worker must answer for the router to get ready.
+            router = await asyncio.to_thread(stack.enter_context, running(command, "/ready"))
+            # Only now, so that the router has the limit that a user's would have.
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            wanted = max(soft, args.open_streams + _SPARE_FILES)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return await compare(router, worker, args)
+        finally:
+            await server.stop(None)
+
+
+def main() -> None:
+    parser, count = new_parser(__doc__), flag_type(COUNT)
+    length = flag_type(number(int, 1, 800))  # Ten times this fits the model's context.
+    parser.add_argument("--open-streams", type=count, default=1000, help="to hold at once")
+    parser.add_argument("--open-tokens", type=length, default=16, help="for each of those")
+    parser.add_argument("--streams", type=count, default=16, help="for the cost per token")
+    parser.add_argument("--output-tokens", type=length, default=200, help="and ten times as many")
+    parser.add_argument("--rounds", type=count, default=3, help="the median round is reported")
+    print_table(["The router", "Measured"], asyncio.run(run(parser.parse_args())))
+
+
+if __name__ == "__main__":
+    main()

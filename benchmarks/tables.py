@@ -1,0 +1,7 @@
+"""Tables as docs/performance.md has them."""
+
+
+def print_markdown(title: str, headings: list[str], rows: list[list[str]]) -> None:
+    print(f"\n{title}\n")
+    for cells in (headings, ["---"] * len(headings), *rows):
+        print(f"| {' | '.join(cells)} |", flush=True)
