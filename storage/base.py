@@ -7,7 +7,7 @@ Buffer = bytes | bytearray | memoryview  # Flat, and of single bytes.
 
 
 class Store(Protocol):
-    """Entries of bytes under keys of up to 128 lower-case letters, digits and hyphens.
+    """Non-empty entries under keys of up to 128 lower-case letters, digits and hyphens.
 
     Two threads call it at once, and other processes may share what is behind it. Any call may
     block or raise, and any entry may vanish at any time.

@@ -8,6 +8,8 @@ from urllib.parse import unquote, urlsplit
 from kvrelay.common.errors import ConfigError
 from kvrelay.storage.base import Store
 from kvrelay.storage.folder import FolderStore
+from kvrelay.storage.remote import RemoteStore
+from kvrelay.storage.servers import KINDS, parse_server
 
 STORE_ENTRY_POINTS = "kvrelay.stores"
 
@@ -17,8 +19,10 @@ def check_location(text: str) -> str:
     scheme = _scheme(text)
     if scheme == "file":
         _folder(text)
+    elif scheme in KINDS:
+        parse_server(text)
     elif scheme not in (plug_ins := entry_points(group=STORE_ENTRY_POINTS).names):
-        known = ", ".join(f"{name}://" for name in ("file", *sorted(plug_ins)))
+        known = ", ".join(f"{name}://" for name in ("file", *KINDS, *sorted(plug_ins)))
         raise ValueError(f"there is no store for {scheme}://. Give a folder, or one of {known}")
     return text
 
@@ -35,6 +39,8 @@ def open_store(location: str, max_bytes: int) -> Store:
         raise ConfigError(f"--storage-cache: {error}") from error
     if scheme == "file":
         return FolderStore(_folder(location), max_bytes)
+    if scheme in KINDS:
+        return RemoteStore(location)
     try:
         plug_in: Callable[[str, int], Store] = entry_points(group=STORE_ENTRY_POINTS)[scheme].load()
         return plug_in(location, max_bytes)
