@@ -1,4 +1,4 @@
-"""A thread that runs tasks in order. Unlike an executor's, a stuck one does not hold up the exit."""
+"""A thread that runs tasks in order. Unlike an executor, it never holds up the exit."""
 
 import queue
 import threading

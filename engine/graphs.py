@@ -49,7 +49,7 @@ def capture_on_cuda(runs: list[Run]) -> list[Run]:
 
 
 class DecodeGraphs:
-    """A batch is filled up to the next size with copies of its last row, which store the same KV."""
+    """A batch is padded to the next size with copies of its last row, which store the same KV."""
 
     @torch.inference_mode()
     def __init__(

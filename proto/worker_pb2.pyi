@@ -392,6 +392,7 @@ class State(_message.Message):
     QUARANTINE_S_FIELD_NUMBER: _builtins.int
     LOCAL_PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     OTHER_PAGES_FIELD_NUMBER: _builtins.int
+    PENDING_WRITES_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     version: _builtins.str
     kernels: _builtins.str
@@ -416,6 +417,8 @@ class State(_message.Message):
     quarantine_s: _builtins.float
     """The age of its oldest."""
     local_prefill_tokens: _builtins.int
+    pending_writes: _builtins.int
+    """Prefixes on their way to the tiers below the device."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -470,10 +473,11 @@ class State(_message.Message):
         quarantine_s: _builtins.float = ...,
         local_prefill_tokens: _builtins.int = ...,
         other_pages: _abc.Mapping[_builtins.str, Global___Pages] | None = ...,
+        pending_writes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "hisparse", b"hisparse", "pages", b"pages", "peer", b"peer", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alarm_port", b"alarm_port", "device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "local_prefill_tokens", b"local_prefill_tokens", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "other_pages", b"other_pages", "overdue_s", b"overdue_s", "pages", b"pages", "peer", b"peer", "pids", b"pids", "pp_size", b"pp_size", "quarantine_s", b"quarantine_s", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alarm_port", b"alarm_port", "device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "local_prefill_tokens", b"local_prefill_tokens", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "other_pages", b"other_pages", "overdue_s", b"overdue_s", "pages", b"pages", "peer", b"peer", "pending_writes", b"pending_writes", "pids", b"pids", "pp_size", b"pp_size", "quarantine_s", b"quarantine_s", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -768,6 +772,26 @@ class Totals(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ReceivedPagesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     RECEIVED_TOKENS_FIELD_NUMBER: _builtins.int
     FAILED_TRANSFERS_FIELD_NUMBER: _builtins.int
@@ -781,6 +805,7 @@ class Totals(_message.Message):
     BUSY_S_FIELD_NUMBER: _builtins.int
     WRITTEN_TOKENS_FIELD_NUMBER: _builtins.int
     STORAGE_FAILURES_FIELD_NUMBER: _builtins.int
+    RECEIVED_PAGES_FIELD_NUMBER: _builtins.int
     prefill_tokens: _builtins.int
     failed_transfers: _builtins.int
     retractions: _builtins.int
@@ -805,6 +830,10 @@ class Totals(_message.Message):
     def written_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """To the tiers below the device, by tier."""
 
+    @_builtins.property
+    def received_pages(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By cache group."""
+
     def __init__(
         self,
         *,
@@ -821,10 +850,11 @@ class Totals(_message.Message):
         busy_s: _builtins.float = ...,
         written_tokens: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         storage_failures: _builtins.int = ...,
+        received_pages: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "checksum_mismatches", b"checksum_mismatches", "failed_transfers", b"failed_transfers", "handed_back", b"handed_back", "hisparse_hit_bytes", b"hisparse_hit_bytes", "hisparse_swapped_bytes", b"hisparse_swapped_bytes", "hit_tokens", b"hit_tokens", "prefill_tokens", b"prefill_tokens", "quarantined_pages", b"quarantined_pages", "received_tokens", b"received_tokens", "retractions", b"retractions", "storage_failures", b"storage_failures", "written_tokens", b"written_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "checksum_mismatches", b"checksum_mismatches", "failed_transfers", b"failed_transfers", "handed_back", b"handed_back", "hisparse_hit_bytes", b"hisparse_hit_bytes", "hisparse_swapped_bytes", b"hisparse_swapped_bytes", "hit_tokens", b"hit_tokens", "prefill_tokens", b"prefill_tokens", "quarantined_pages", b"quarantined_pages", "received_pages", b"received_pages", "received_tokens", b"received_tokens", "retractions", b"retractions", "storage_failures", b"storage_failures", "written_tokens", b"written_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -221,6 +221,7 @@ class Core:
             totals=Totals(
                 prefill_tokens=scheduler.totals.prefill_tokens,
                 received_tokens=consensus.received_tokens,
+                received_pages=consensus.received_pages,
                 failed_transfers=consensus.failed_transfers,
                 retractions=scheduler.totals.retractions,
                 busy_s=self._busy_s,

@@ -12,7 +12,7 @@ Figure = Callable[[State], float | Mapping[str, int]]
 
 
 def kv_usage(state: State) -> float:
-    """The share that requests hold of the fullest pool. Cached pages can be evicted, so are free."""
+    """The share that requests hold of the fullest pool. Cached pages count as free."""
     hot = state.hisparse.held_device_pages / max(state.hisparse.device_pages, 1)
     pools = [state.pages, *(p for name, p in state.other_pages.items() if "host" not in name)]
     return max(hot, *((p.held + p.quarantined) / max(p.total, 1) for p in pools))

@@ -1,0 +1,150 @@
+"""The toy engine with any of the cache's parts. Steps and moves happen as late as they may."""
+
+import struct
+
+from kvrelay.cache.allocator import PageAllocator
+from kvrelay.cache.events import KVCacheEventRecorder, Medium
+from kvrelay.cache.layout import NO_PAGE, CacheGroup
+from kvrelay.cache.radix import RadixCache
+from kvrelay.cache.sides import SideCache
+from kvrelay.cache.tiers import Tiers
+from kvrelay.engine.engine import Engine, EngineInfo
+from kvrelay.engine.pool import HostPool
+from kvrelay.engine.runner import _span_of
+from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.tiers.archive import Archive
+from kvrelay.engine.tiers.mover import Mover
+from kvrelay.storage.shelf import Shelf
+from tests.support.toy import GROUP, PAGE, VOCAB_SIZE, prefix_hashes
+
+WINDOW = 7
+GROUPS = {
+    "full": GROUP,
+    "window": CacheGroup("window", 1, 1, 2, PAGE, "float16", window=WINDOW),
+    "recurrent": CacheGroup("recurrent", 1, 1, 2, PAGE, "float32"),
+}
+
+
+class DictStore(dict):
+    def contains(self, keys):
+        return [key in self for key in keys]
+
+    def read(self, key):
+        return self.get(key)
+
+    def write(self, key, parts):
+        self[key] = b"".join(parts)
+
+    def delete(self, key):
+        self.pop(key, None)
+
+
+class HybridRunner:
+    """A page holds hashes of prefixes. Each step reads back all that a model would."""
+
+    def __init__(self, pools):
+        self._pools = pools
+        self._prepared, self._unrun, self._results = None, [], []
+        self.batches = []
+
+    def prepare(self, batch):
+        self._prepared = list(map(_span_of, batch))
+
+    def launch(self, batch):
+        spans, self._prepared = self._prepared or list(map(_span_of, batch)), None
+        self.batches.append(batch)
+        hashes = [None if e.is_void else prefix_hashes(e.request.tokens[: e.stop]) for e in batch]
+        self._unrun.append(list(zip(spans, hashes, strict=True)))
+
+    def settle(self):
+        while self._unrun:
+            tokens = [(span, self._run(span, hashes)) for span, hashes in self._unrun.pop(0)]
+            self._results.append([token for span, token in tokens if span.samples])
+
+    def collect(self):
+        self.settle()
+        return self._results.pop(0)
+
+    def _run(self, span, hashes):
+        """A void entry writes rubbish."""
+        for name, pool in self._pools.items():
+            pages = span.sides.get(name, span.pages)
+
+            def slot(position, name=name, pool=pool, pages=pages):
+                assert pages[position // PAGE] != NO_PAGE
+                [page] = pool.export([pages[position // PAGE]])
+                return page, 0 if name == "recurrent" else position % PAGE * 8
+
+            back = {"full": span.start, "window": WINDOW - 1, "recurrent": 1}[name]
+            for position in range(max(span.start - back, 0), span.start) if hashes else ():
+                found = struct.unpack_from("q", *slot(position))
+                assert found == (hashes[position],), f"wrong {name} page at {position}"
+            for position in range(span.stop - 1 if name == "recurrent" else span.start, span.stop):
+                struct.pack_into("q", *slot(position), hashes[position] if hashes else 0)
+        return hashes[-1] % VOCAB_SIZE if hashes else 0
+
+
+class LateMovers:
+    def __init__(self, mover, settle):
+        self._mover, self._settle = mover, settle
+        self.pending, self._finished = [], []
+
+    def start(self, number, move):
+        if move.way.fills_device:
+            self._settle()
+        self.pending.append((number, move))
+
+    def carry_out(self, index=0):
+        number, move = self.pending.pop(index)
+        self._mover._run(move, lambda worked: self._finished.append((number, worked)))
+
+    def pop_finished(self):
+        finished, self._finished = self._finished, []
+        return finished
+
+
+class Hybrid:
+    def __init__(
+        self, pages, host_pages=0, store=None, chunk=8, overlap=False, running=8, stash_pages=5
+    ):
+        """`pages` has the size of each group's pool."""
+        self.groups = groups = [GROUPS[name] for name in pages]
+        recorder = KVCacheEventRecorder(True, PAGE)
+
+        def tree(medium, sizes):
+            sides = [SideCache(g, sizes[g.name], g.peak_pages(chunk, 1)) for g in groups if g.reach]
+            allocator, name = PageAllocator(sizes.get("full", 500)), "full" in sizes
+            return RadixCache(allocator, PAGE, recorder, medium, sides, "full" if name else None)
+
+        self.pools = {g.name: HostPool(g, pages[g.name]) for g in groups}
+        self.host_pools = {g.name: HostPool(g, host_pages) for g in groups if host_pages}
+        self.cache, self.runner = tree(Medium.GPU, pages), HybridRunner(self.pools)
+        self.shelf = None if store is None else Shelf(store, "toy", "1", "float16", "")
+        mover = Mover(self.pools, self.host_pools, self.shelf and Archive(self.shelf, self.pools))
+        self.movers = LateMovers(mover, self.runner.settle)
+        self.tiers = Tiers(
+            self.cache,
+            self.movers,
+            tree(Medium.CPU_PINNED, dict.fromkeys(pages, host_pages)) if host_pages else None,
+            self.shelf and tree(Medium.DISK, dict.fromkeys(pages, 500)),
+            stash_pages,
+        )
+        self.scheduler = Scheduler(
+            self.cache, chunk, running, tiers=self.tiers, settle=self.runner.settle
+        )
+        info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", tuple(groups))
+        memory, prepare = next(iter(self.pools.values())), self.runner.prepare if overlap else None
+        self.engine = Engine(self.scheduler, self.runner, memory, info, prepare=prepare)
+
+    def step(self):
+        """False if nothing is left to do."""
+        busy = self.scheduler.start_waiting(), self.engine.run_batch() is not None
+        return any(busy) or bool(self.movers.pending or self.tiers.num_pending_writes)
+
+    def finish(self, moves=True):
+        for _ in range(5000):
+            while moves and self.movers.pending:
+                self.movers.carry_out()
+            if not self.step() or not (moves or self.scheduler.started or self.scheduler.waiting):
+                return
+        raise AssertionError("the engine is stuck")
