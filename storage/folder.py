@@ -185,6 +185,7 @@ def _touch(folder_fd: int, name: str, stamp: int) -> bool:
 
 
 def _write_all(fd: int, parts: Sequence[Buffer]) -> None:
-    for part in map(memoryview, parts):
-        while part:
-            part = part[os.write(fd, part) :]
+    for part in parts:
+        rest = memoryview(part)
+        while rest:
+            rest = rest[os.write(fd, rest) :]
