@@ -13,8 +13,9 @@ from kvrelay.common.http import bears_one_of
 from kvrelay.common.network import is_loopback, split_address
 from kvrelay.proto import worker_pb2 as pb
 from kvrelay.router.client import WorkerClient
-from kvrelay.router.completions import Completions, read_body
+from kvrelay.router.completions import Completions
 from kvrelay.router.discovery import Discovery
+from kvrelay.router.intake import read_body
 from kvrelay.router.prompt import Prompt
 from kvrelay.router.registry import Registry
 from kvrelay.router.replies import HttpError, Json
@@ -150,15 +151,16 @@ class Admin:
         return {"workers": await asyncio.gather(*map(of, self._up()))}
 
     async def _explain(self, request: Request) -> Json:
-        data = await read_body(request)
-        kind = CompletionBody if _Either.parse(data).messages is None else ChatBody
-        body = kind.parse(data)
-        body.max_tokens = body.max_tokens or 1
-        job = await self._completions.jobs.make("explain", body)
+        def first_prompt(data: bytes) -> Prompt:
+            kind = CompletionBody if _Either.parse(data).messages is None else ChatBody
+            body = kind.parse(data)
+            body.max_tokens = body.max_tokens or 1
+            return self._completions.orders.make("explain", body).groups[0].prompt
+
+        prompt = await self._completions.intake.take(request, first_prompt)
         await self._registry.refresh()
-        prompt = Prompt.of(list(job.prompt_ids), job.cache_salt)
         workers = explain(prompt, self._registry, self._routing)
-        return {"prompt_tokens": len(job.prompt_ids), "workers": workers}
+        return {"prompt_tokens": prompt.num_tokens + 1, "workers": workers}
 
     async def _scale(self, request: Request) -> Json:
         counts = Scale.parse(await read_body(request)).model_dump(exclude_none=True)

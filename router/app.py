@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from kvrelay.common.errors import KvrelayError, UnavailableError
 from kvrelay.router.completions import Completions
+from kvrelay.router.openapi import describe_api
 from kvrelay.router.registry import Registry
 from kvrelay.router.replies import HttpError, Json, error_response
 from kvrelay.router.reports import describe
@@ -60,6 +61,10 @@ def build_app(
     async def get_model(name: str) -> Json:
         completions.check_model(name)
         return model
+
+    @app.get("/v1/openapi.json")
+    async def openapi() -> Response:
+        return Response(describe_api(completions.name), media_type="application/json")
 
     @app.get("/health")
     async def health() -> Json:

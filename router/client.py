@@ -179,7 +179,8 @@ class WorkerClient:
             self._forget_cache()
         page_size = state.peer.spec.page_size
         self.view.paging = Paging(page_size, state.events.format or "default")
-        self.view.capacity_tokens = state.pages.total * page_size
+        host = state.other_pages.get("host", state.pages)
+        self.view.capacity_tokens = max(state.pages.total, host.total) * page_size
         self.view.other_tokens = state.other_load_tokens
         if state.HasField("events") and self._fleet.follows_events:
             self.replica.note_published(state.next_event)

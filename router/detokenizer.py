@@ -1,5 +1,6 @@
 """Token ids to text, one at a time, up to the first stop string."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
 _UNFINISHED = "\ufffd"
@@ -53,22 +54,31 @@ class StopStrings:
     """Passes text on, but holds back an ending that may be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = [stop for stop in stops if stop]
+        self._stops = sorted(stop for stop in stops if stop)
+        self._initials = frozenset(stop[0] for stop in self._stops)
         self._held = ""
         self.stopped = False
 
-    def add(self, text: str) -> str:
-        text = self._held + text
-        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
-        safe = next(
-            (at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)),
-            len(text),
-        )
+    def add(self, text: str, *, may_stop: bool = True) -> str:
+        """Only a stop string that ends in this text counts, and only if it `may_stop`."""
+        if not self._held and self._initials.isdisjoint(text):
+            return text
+        num_old, text = len(self._held), self._held + text
+        if may_stop:
+            starts = (text.find(stop, max(num_old - len(stop) + 1, 0)) for stop in self._stops)
+            if found := [at for at in starts if at >= 0]:
+                self.stopped, self._held = True, ""
+                return text[: min(found)]
+        # A position that fails is passed on, so none is tried in vain twice.
+        safe = next((at for at in range(len(text)) if self._begins_a_stop(text, at)), len(text))
         self._held = text[safe:]
         return text[:safe]
+
+    def _begins_a_stop(self, text: str, at: int) -> bool:
+        if text[at] not in self._initials:
+            return False
+        nearest = bisect_left(self._stops, ending := text[at:])
+        return nearest < len(self._stops) and self._stops[nearest].startswith(ending)
 
     def flush(self) -> str:
         held, self._held = self._held, ""

@@ -4,16 +4,23 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Collection, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager
 
-from kvrelay.common.errors import KVTransferError, OverloadedError, UnavailableError
+from kvrelay.common.errors import (
+    InvalidRequestError,
+    KVTransferError,
+    NeedsPrefillError,
+    OverloadedError,
+    UnavailableError,
+)
 from kvrelay.proto.worker_pb2 import Job, Update
 from kvrelay.router.attempt import Placement, Route, attempt
 from kvrelay.router.failover import Failover, GaveUpError
 from kvrelay.router.journey import Journey
+from kvrelay.router.prompt import Paging
 from kvrelay.router.registry import Registry
-from kvrelay.router.routing import Routing
+from kvrelay.router.routing import Hints, Routing
 from kvrelay.router.running import JobFailedError
 
 logger = logging.getLogger(__name__)
@@ -31,43 +38,55 @@ class Dispatcher:
         self._trial = asyncio.Lock()
 
     @contextmanager
-    def counted(self) -> Iterator[None]:
-        """Bounds the requests that the router holds, in whatever stage."""
-        if self.num_requests >= self._max_requests:
+    def counted(self, num_choices: int = 1) -> Iterator[None]:
+        """Bounds the requests that the router holds, in whatever stage. Each choice is one."""
+        if num_choices > self._max_requests:
+            raise InvalidRequestError(
+                f"{num_choices} choices can never fit in the router, whose "
+                f"--max-concurrent-requests is {self._max_requests}. Lower n, or split the batch.",
+                "n",
+            )
+        if self.num_requests + num_choices > self._max_requests:
             raise OverloadedError(
                 f"{self.num_requests} requests are in the router (--max-concurrent-requests)"
             )
-        self.num_requests += 1
+        self.num_requests += num_choices
         try:
             yield
         finally:
-            self.num_requests -= 1
+            self.num_requests -= num_choices
 
-    async def run(self, job: Job, journey: Journey, preferred: Collection[str] = ()) -> Events:
+    def pagings(self) -> set[Paging]:
+        return {worker.view.paging for worker in self._registry.workers}
+
+    async def run(
+        self, job: Job, journey: Journey, hints: Hints, *, is_accepted: bool = False
+    ) -> Events:
         """Yields the first placement that the workers accept, then each token once.
 
         Closing the generator cancels the job. It appends the tokens to `job.output_ids`.
+        If its request `is_accepted` already, it has no placement, and waits for a full worker.
         """
         failover = Failover(time.monotonic)
-        with self.counted():
-            try:
-                while not failover.finished:
-                    async with aclosing(self._try(job, failover, journey, preferred)) as events:
-                        async for event in events:
-                            yield event
-            except GaveUpError as error:
-                self.totals["given_up"] += 1
-                logger.warning("request %s: %s", job.request_id, error)
-                raise
+        failover.accepted = is_accepted
+        try:
+            while not failover.finished:
+                async with aclosing(self._try(job, failover, journey, hints)) as events:
+                    async for event in events:
+                        yield event
+        except GaveUpError as error:
+            self.totals["given_up"] += 1
+            logger.warning("request %s: %s", job.request_id, error)
+            raise
 
-    async def _try(
-        self, job: Job, failover: Failover, journey: Journey, preferred: Collection[str]
-    ) -> Events:
+    async def _try(self, job: Job, failover: Failover, journey: Journey, hints: Hints) -> Events:
         async with AsyncExitStack() as trial:
             if failover.is_suspect:
                 await trial.enter_async_context(self._trial)
-            route, handing_off = await self._routing.route(job, failover, preferred), False
-            self.totals["prefill_fallbacks"] += not route.prefill and self._registry.expects_prefill
+            route, handing_off = await self._routing.route(job, failover, hints), False
+            if not (route.prefill or job.generation.HasField("prompt_logprobs")):
+                self.totals["prefill_fallbacks"] += self._registry.expects_prefill
+            has_token = False
             try:
                 async with aclosing(attempt(job, route, journey)) as events:
                     async for event in events:
@@ -77,10 +96,12 @@ class Dispatcher:
                                 continue
                             failover.accepted = True
                         else:
-                            if handing_off:
-                                handing_off = False
-                                self._registry.pairs.note_handoff(route.pair, succeeded=True)
-                            await trial.aclose()
+                            if not has_token:
+                                has_token = True
+                                job.generation.ClearField("prompt_logprobs")
+                                if handing_off:
+                                    self._registry.pairs.note_handoff(route.pair, succeeded=True)
+                                await trial.aclose()
                             job.output_ids.extend(event.token_ids)
                             failover.note_update(event)
                         yield event
@@ -92,6 +113,9 @@ class Dispatcher:
         self, job: Job, failover: Failover, route: Route, failure: JobFailedError
     ) -> None:
         """Raises if there is to be no other attempt."""
+        scores_prompt = job.generation.HasField("prompt_logprobs")
+        if scores_prompt and isinstance(failure.error, NeedsPrefillError):
+            failure.error = InvalidRequestError(f"only decode scores a prompt: {failure}", "echo")
         failover.note_failure(failure, route.pair[0], route.cached_tokens)
         if isinstance(failure.error, KVTransferError | UnavailableError):
             self.totals["failovers"] += 1

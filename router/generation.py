@@ -1,115 +1,187 @@
-"""From a request's body to a job, and from the job's tokens to text."""
+"""From a request's body to its jobs. It takes time by the prompt, so it runs in a thread."""
 
-import asyncio
 import secrets
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
 
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.model_config import ModelSource
-from kvrelay.proto.worker_pb2 import Generation, Job, Update
+from kvrelay.proto.worker_pb2 import Generation, Job
+from kvrelay.router.chat import ChatPrompts
+from kvrelay.router.defaults import ModelDefaults
 from kvrelay.router.detokenizer import Detokenizer, StopStrings
-from kvrelay.router.schemas import ChatBody, CompletionBody
+from kvrelay.router.grammars import GrammarMaker
+from kvrelay.router.limits import MAX_GRAMMAR_BYTES, MAX_HELD_LOGPROBS, MAX_JSON_VALUES
+from kvrelay.router.logprobs import ChatLogprobs, CompletionLogprobs, Logprobs
+from kvrelay.router.order import Choice, Group, Order, Style
+from kvrelay.router.output import Echo, Output
+from kvrelay.router.prompt import Prompt
+from kvrelay.router.schemas import ChatBody, CompletionBody, StreamOptions, refusal
 from kvrelay.router.tokenizer import Tokenizer
+from kvrelay.router.tool_parser import ToolParser
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's. Chat has no default but the context.
 
+AnyBody = CompletionBody | ChatBody
 
-class JobMaker:
-    def __init__(self, source: ModelSource, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+
+class OrderMaker:
+    def __init__(self, source: ModelSource) -> None:
         self._vocab_size = source.config.vocab_size
         self._context_length = source.context_length
+        self._tokenizer = tokenizer = Tokenizer(source.folder, self._vocab_size)
+        self._defaults = ModelDefaults.read(source.folder)
+        self._chat = ChatPrompts(tokenizer)
+        self._tool_format = form = self._chat.tool_format
+        self._grammars = GrammarMaker(tokenizer, form)
+        self._decode_with_markers = tokenizer.decoder_showing([form.opener, form.closer])
 
-    async def make(self, request_id: str, body: CompletionBody | ChatBody) -> Job:
-        # In a thread, so that a long prompt stalls no stream.
-        prompt_ids = await asyncio.to_thread(self._prompt_ids, body)
-        default = None if isinstance(body, ChatBody) else _DEFAULT_COMPLETION_TOKENS
-        max_tokens = body.max_completion_tokens or body.max_tokens or default
-        if len(prompt_ids) + (max_tokens or 1) > self._context_length:
-            raise self._too_long(f"{len(prompt_ids)} tokens, with {max_tokens or 1} to generate,")
+    def make(self, request_id: str, body: AnyBody) -> Order:
+        generation, style = self._generation(body), self._style(body)
+        prompts = list(self._prompts(body, generation))
+        self._check_logprobs(body, generation, [len(ids) for ids, _ in prompts])
+        generation.grammar, schemas = self._grammars.make(body)
+        n = body.n or 1
+        if len(generation.grammar) * len(prompts) * n > MAX_GRAMMAR_BYTES:  # Each job has a copy.
+            limit = f"{MAX_GRAMMAR_BYTES >> 20} MiB"
+            raise refusal("n", f"the schemas' size times the number of choices is over {limit}")
+        groups: list[Group] = []
+        for ids, text in prompts:
+            echo = self._echo(body, ids, text) if body.echoes else None
+            shared = Job(prompt_ids=ids, cache_salt=body.cache_salt or "", generation=generation)
+            choices = []
+            for number in range(n):
+                index, job = len(groups) * n + number, Job()
+                job.CopyFrom(shared)
+                job.request_id = f"{request_id}#{index}" if index else request_id
+                job.generation.choice_index = number
+                choices.append(Choice(index, job, self._output(body, job, style.logprobs, echo)))
+            if echo and echo.logprobs:  # The first choice's scores serve them all.
+                choices[0].job.generation.prompt_logprobs = generation.top_logprobs
+            groups.append(Group(Prompt.of(shared.prompt_ids, shared.cache_salt), choices, echo))
+        return Order(groups, style, schemas)
+
+    def _generation(self, body: AnyBody) -> Generation:
+        self._check_ids(body.logit_bias or {}, "logit_bias")
+        self._check_ids(stops := body.stop_token_ids or [], "stop_token_ids")
+        how, least = self._defaults.under(body), body.min_tokens or 0
         generation = Generation(
-            max_new_tokens=max_tokens,
-            temperature=1.0 if body.temperature is None else body.temperature,
-            top_k=1 if body.top_p == 0 else max(body.top_k or 0, 0),
-            top_p=body.top_p or 1.0,
+            temperature=1.0 if how.temperature is None else how.temperature,
+            top_k=1 if how.top_p == 0 else max(how.top_k or 0, 0),
+            top_p=how.top_p or 1.0,
+            min_p=how.min_p or 0,
             # Fixed here, so that every attempt draws the same tokens.
             seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
-            stop_token_ids=[] if body.ignore_eos else self._tokenizer.eos_token_ids,
+            stop_token_ids={*stops, *([] if body.ignore_eos else self._tokenizer.eos_token_ids)},
             frequency_penalty=body.frequency_penalty or 0,
             presence_penalty=body.presence_penalty or 0,
-            repetition_penalty=body.repetition_penalty or 1,
+            repetition_penalty=how.repetition_penalty or 1,
+            min_tokens=least,
+            logit_bias=body.logit_bias,
+            top_logprobs=body.num_top_logprobs,
         )
-        return Job(
-            request_id=request_id,
-            prompt_ids=prompt_ids,
-            cache_salt=body.cache_salt or "",
-            generation=generation,
+        if body.token_limit is not None:
+            generation.max_new_tokens = max(body.token_limit, 1)
+        elif self._defaults.max_new_tokens:
+            # As a budget it shrinks to what fits, since the client never asked for that many.
+            generation.earlier_budget = max(self._defaults.max_new_tokens, least)
+        elif isinstance(body, CompletionBody):
+            generation.max_new_tokens = max(_DEFAULT_COMPLETION_TOKENS, least)
+        return generation
+
+    def _style(self, body: AnyBody) -> Style:
+        is_chat, vocabulary = isinstance(body, ChatBody), self._tokenizer.vocabulary
+        logprobs: Logprobs | None = None
+        if body.num_top_logprobs is not None:
+            vocabulary.require("logprobs")
+            logprobs = ChatLogprobs(vocabulary) if is_chat else CompletionLogprobs(vocabulary)
+        options = body.stream_options or StreamOptions()
+        return Style(
+            is_chat=is_chat,
+            streams=bool(body.stream),
+            usage_at_end=bool(options.include_usage),
+            usage_throughout=bool(options.continuous_usage_stats),
+            with_token_ids=bool(body.return_token_ids),
+            logprobs=logprobs,
         )
 
-    def _prompt_ids(self, body: CompletionBody | ChatBody) -> list[int]:
-        if isinstance(body, ChatBody):
-            messages = [message.model_dump() for message in body.messages]
-            text = self._tokenizer.render_chat(messages, body.chat_template_kwargs)
-            ids = self._encode(text, add_special_tokens=False)
-        elif isinstance(body.prompt, str):
-            ids = self._encode(body.prompt, add_special_tokens=True)
-        else:
-            ids = body.prompt
-        if not ids:
-            raise InvalidRequestError("the prompt is empty", "prompt")
-        for token in (min(ids), max(ids)):
-            if not 0 <= token < self._vocab_size:
-                raise InvalidRequestError(
-                    f"token id {token} is out of range: ids go from 0 to {self._vocab_size - 1}",
-                    "prompt",
-                )
-        return ids
+    def _prompts(self, body: AnyBody, how: Generation) -> Iterator[tuple[list[int], str | None]]:
+        """Each one's tokens, and its text if it came as text."""
+        is_chat = isinstance(body, ChatBody)
+        batch = [self._chat.render(body)] if isinstance(body, ChatBody) else body.prompt
+        wanted, total = how.max_new_tokens or how.min_tokens or 1, 0
+        for prompt in batch:
+            ids = self._encode(prompt, not is_chat) if isinstance(prompt, str) else prompt
+            if not ids:
+                raise InvalidRequestError("the prompt is empty", "prompt")
+            if len(ids) + wanted > self._context_length:
+                raise self._too_long(f"{len(ids)} tokens, with {wanted} to generate,")
+            if (total := total + len(ids)) > max(MAX_JSON_VALUES, self._context_length):
+                raise refusal("prompt", f"the batch has over {MAX_JSON_VALUES} tokens")
+            self._check_ids(ids, "prompt")
+            yield ids, prompt if isinstance(prompt, str) else None
 
-    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) > self._context_length * self._tokenizer.longest_token:
             raise self._too_long(f"{len(text)} characters")
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _echo(self, body: AnyBody, ids: list[int], text: str | None) -> Echo:
+        tokenizer, scored = self._tokenizer, body.num_top_logprobs is not None
+        return Echo(
+            tokenizer.decode_all(ids) if text is None else text,
+            ids,
+            0 if text is None else tokenizer.count_added(ids),
+            tokenizer.decode_all,
+            CompletionLogprobs(tokenizer.vocabulary) if scored else None,
+        )
+
+    def _output(
+        self, body: AnyBody, job: Job, logprobs: Logprobs | None, echo: Echo | None
+    ) -> Output:
+        decode, tools, continues = self._tokenizer.decode, None, True
+        if isinstance(body, ChatBody):
+            continues = bool(body.continue_final_message)
+            if names := {tool.function.name for tool in body.offered_tools}:
+                parallel = body.parallel_tool_calls is not False
+                tools = ToolParser(self._tool_format, names, parallel=parallel)
+                decode = self._decode_with_markers
+        return Output(
+            Detokenizer(decode, job.prompt_ids if continues else ()),
+            StopStrings(body.stop or []),
+            frozenset(job.generation.stop_token_ids),
+            job.generation.min_tokens,
+            logprobs,
+            tools,
+            offset=len(echo.text) if echo else 0,
+            is_wanted=body.token_limit != 0,
+        )
+
+    def _check_logprobs(self, body: AnyBody, how: Generation, lengths: list[int]) -> None:
+        """Bounds those that the router has to hold at once."""
+        if body.num_top_logprobs is None:
+            return
+        held = sum(lengths) if body.echoes else 0
+        if not body.stream:
+            most = how.max_new_tokens or how.earlier_budget or self._context_length
+            held += sum(min(most, self._context_length - length) for length in lengths)
+        if (held := held * (body.n or 1) * (body.num_top_logprobs + 1)) > MAX_HELD_LOGPROBS:
+            raise refusal(
+                "logprobs",
+                f"the reply could hold {held} of them, over the limit of {MAX_HELD_LOGPROBS}. "
+                "Ask for fewer, lower max_tokens or n, or stream.",
+            )
+
+    def _check_ids(self, ids: Collection[int], param: str) -> None:
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < self._vocab_size:
+                raise refusal(
+                    param,
+                    f"token id {token} is out of range: ids go from 0 to {self._vocab_size - 1}",
+                )
 
     def _too_long(self, size: str) -> InvalidRequestError:
         return InvalidRequestError(
             f"a prompt of {size} cannot fit in the context length of {self._context_length} "
             "tokens. Shorten the prompt or lower max_tokens.",
             "prompt",
-        )
-
-
-@dataclass(frozen=True)
-class Delta:
-    text: str
-    token_ids: list[int]
-    finish_reason: str | None
-
-
-class Output:
-    """One choice's text and usage. It outlives the attempts, so a retry repeats nothing."""
-
-    def __init__(self, tokenizer: Tokenizer, job: Job, body: CompletionBody | ChatBody) -> None:
-        continues = job.prompt_ids if isinstance(body, CompletionBody) else []
-        self._detokenizer = Detokenizer(tokenizer.decode, continues)
-        self._stops = StopStrings(body.stop or [])
-        self._eos_token_ids = set(job.generation.stop_token_ids)
-        self.prompt_tokens = len(job.prompt_ids)
-        self.completion_tokens = 0
-        self.cached_tokens = 0
-
-    def add(self, update: Update) -> Delta:
-        if not self.completion_tokens:
-            self.cached_tokens = update.cached_tokens
-        text, token_ids = "", []
-        for token in update.token_ids:
-            token_ids.append(token)
-            if token not in self._eos_token_ids:
-                text += self._stops.add(self._detokenizer.add(token))
-            if self._stops.stopped:
-                break
-        if update.finish_reason and not self._stops.stopped:
-            text += self._stops.add(self._detokenizer.flush()) + self._stops.flush()
-        self.completion_tokens += len(token_ids)
-        return Delta(
-            text, token_ids, "stop" if self._stops.stopped else update.finish_reason or None
         )

@@ -20,6 +20,11 @@ class Journey:
         self.start_s = time.monotonic()
         self._legs: list[Leg] = []
 
+    @property
+    def workers(self) -> set[str]:
+        """Those that it has been on."""
+        return {leg.worker for leg in self._legs}
+
     def enter(self, stage: str, worker: str, *, after_s: float | None = None) -> None:
         """Now, or that long into the current stage. Workers report durations, not their clocks."""
         if not self._legs or self._legs[-1][:2] != (stage, worker):

@@ -1,14 +1,18 @@
 """The shapes of OpenAI's replies, errors included."""
 
 import time
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi.responses import JSONResponse
+from msgspec import Raw
+from msgspec.json import encode
 
 from kvrelay.common.errors import InvalidRequestError, KvrelayError, NotFoundError, OverloadedError
 from kvrelay.router.failover import WorkerKillerError
-from kvrelay.router.generation import Delta, Output
-from kvrelay.router.schemas import ChatBody, CompletionBody
+from kvrelay.router.order import Style
+from kvrelay.router.output import Delta
+from kvrelay.router.tool_parser import CallDelta
 
 Json = dict[str, Any]
 
@@ -51,48 +55,84 @@ def status_of(error: KvrelayError) -> int:
     return 429 if isinstance(error, OverloadedError) else 503
 
 
+@dataclass
+class Usage:
+    """Of all of a request's choices so far. A prompt counts once, however many it has."""
+
+    prompt_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+    def describe(self) -> Json:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+        }
+
+
+def event(content: Json) -> bytes:
+    return b"data: %b\n\n" % encode(content)
+
+
 class Reply:
     """Formats one request's answer, whole or in chunks."""
 
-    def __init__(self, request_id: str, model: str, body: CompletionBody | ChatBody) -> None:
-        self._chat = isinstance(body, ChatBody)
-        self._with_token_ids = body.return_token_ids
-        self._role_sent = False
-        kind = "chat.completion" if self._chat else "text_completion"
+    def __init__(self, request_id: str, model: str, style: Style, usage: Usage) -> None:
+        self.style = style
+        self._usage = usage
+        self._has_role: set[int] = set()
+        kind = "chat.completion" if style.is_chat else "text_completion"
         self._head = {
-            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{request_id}",
-            "object": f"{kind}.chunk" if self._chat and body.stream else kind,
+            "id": f"{'chatcmpl' if style.is_chat else 'cmpl'}-{request_id}",
+            "object": f"{kind}.chunk" if style.is_chat and style.streams else kind,
             "created": int(time.time()),
             "model": model,
         }
+        self._chunk_head = b'data: %b,"choices":[' % encode(self._head)[:-1]
+        self._chunk_tail = b'],"usage":null}\n\n' if style.usage_at_end else b"]}\n\n"
 
-    def whole(self, deltas: list[Delta], output: Output) -> Json:
-        joined = Delta(
-            "".join(delta.text for delta in deltas),
-            [token for delta in deltas for token in delta.token_ids],
-            deltas[-1].finish_reason,
-        )
-        return {**self.usage_chunk(output), "choices": [self._choice(joined, "message")]}
+    def whole_choice(self, index: int, delta: Delta) -> Raw:
+        return Raw(encode(self._choice(index, delta)))
 
-    def chunk(self, delta: Delta) -> Json:
-        return {**self._head, "choices": [self._choice(delta, "delta")]}
+    def whole(self, choices: list[Raw]) -> bytes:
+        return encode({**self._head, "choices": choices, "usage": self._usage.describe()})
 
-    def usage_chunk(self, output: Output) -> Json:
-        usage = {
-            "prompt_tokens": output.prompt_tokens,
-            "completion_tokens": output.completion_tokens,
-            "total_tokens": output.prompt_tokens + output.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": output.cached_tokens},
-        }
-        return {**self._head, "choices": [], "usage": usage}
+    def chunk(self, index: int, delta: Delta) -> bytes:
+        tail = self._chunk_tail
+        if self.style.usage_throughout:
+            tail = b'],"usage":%b}\n\n' % encode(self._usage.describe())
+        return self._chunk_head + encode(self._choice(index, delta)) + tail
 
-    def _choice(self, delta: Delta, chat_key: str) -> Json:
-        choice: Json = {"index": 0, "logprobs": None, "finish_reason": delta.finish_reason}
-        if self._chat:
-            role = {} if self._role_sent else {"role": "assistant"}
-            choice[chat_key], self._role_sent = {**role, "content": delta.text}, True
+    def usage_chunk(self) -> bytes:
+        return event({**self._head, "choices": [], "usage": self._usage.describe()})
+
+    def _choice(self, index: int, delta: Delta) -> Json:
+        style = self.style
+        logprobs = style.logprobs.join(delta.logprobs) if style.logprobs else None
+        choice: Json = {"index": index, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        if style.is_chat:
+            choice["delta" if style.streams else "message"] = self._message(index, delta)
         else:
             choice["text"] = delta.text
-        if self._with_token_ids:
+        if style.with_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice
+
+    def _message(self, index: int, delta: Delta) -> Json:
+        message: Json = {"content": delta.text}
+        if index not in self._has_role:
+            self._has_role.add(index)
+            message = {"role": "assistant", **message}
+        if delta.calls:
+            message["content"] = delta.text or None
+            message["tool_calls"] = list(map(self._call, delta.calls))
+        return message
+
+    def _call(self, call: CallDelta) -> Json:
+        described: Json = {"index": call.index} if self.style.streams else {}
+        if not call.id:
+            return {**described, "function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**described, "id": call.id, "type": "function", "function": function}

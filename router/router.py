@@ -20,6 +20,7 @@ from kvrelay.router.completions import Completions
 from kvrelay.router.discovery import Discovery
 from kvrelay.router.dispatch import Dispatcher
 from kvrelay.router.guard import Guard
+from kvrelay.router.process import drop_stalled_readers, prepare_process
 from kvrelay.router.registry import Registry
 from kvrelay.router.replies import Json
 from kvrelay.router.routing import Routing
@@ -79,6 +80,8 @@ class Router:
 
     async def serve(self, listener: socket.socket) -> None:
         """Until `stop`, and then the drain."""
+        prepare_process(self.settings.max_concurrent_requests)
+        drop_stalled_readers(listener)
         scheme = "https" if self.settings.ssl_certfile else "http"
         url = f"{scheme}://{join_address(*listener.getsockname()[:2])}"
         logger.info("listening on %s", url)

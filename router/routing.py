@@ -1,6 +1,7 @@
 """Picks the workers of an attempt, and waits if there are none."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from random import Random
 
 from kvrelay.common.errors import KvrelayError, OverloadedError, UnavailableError
@@ -17,6 +18,15 @@ from kvrelay.router.registry import Registry
 _ASK_AGAIN_S = 0.25
 
 
+@dataclass(frozen=True)
+class Hints:
+    """What is known of a job before it is routed."""
+
+    prompt: Prompt  # As it is until the job has output.
+    preferred: Collection[str] = ()  # Workers that the client has asked for.
+    warm: Collection[str] = ()  # Workers that have just run the same prompt.
+
+
 class Routing:
     def __init__(self, registry: Registry, settings: RouterSettings) -> None:
         self._registry = registry
@@ -24,23 +34,28 @@ class Routing:
         self._timeout_s = settings.failover_timeout_s
         self._dice = Random()
 
-    async def route(self, job: Job, failover: Failover, preferred: Collection[str]) -> Route:
+    async def route(self, job: Job, failover: Failover, hints: Hints) -> Route:
         """The workers are claimed as they are picked, so the very next request sees the load."""
         pairs = self._registry.pairs
         while not (decodes := [w for w in pairs.decodes if w.id not in failover.refusals]):
             await self._wait_for_decode(failover)
-        prompt = Prompt.of([*job.prompt_ids, *job.output_ids], job.cache_salt)
+        prompt, scores_prompt = hints.prompt, job.generation.HasField("prompt_logprobs")
+        if job.output_ids:
+            prompt = Prompt.of([*job.prompt_ids, *job.output_ids], job.cache_salt)
+        elif scores_prompt:  # Decode has to compute all of it, whatever is cached.
+            prompt = Prompt(prompt.num_tokens, lambda paging: ())
 
         def pick(workers: list[WorkerClient]) -> Pick:
             workers = [w for w in workers if w.id not in failover.failed_on] or workers
             # Only a worker that takes faults can be asked for by name, as a drill does.
-            named = [w for w in workers if w.id in preferred and w.state.alarm_port]
-            worker = self.choose(named or workers, prompt)
+            named = [w for w in workers if w.id in hints.preferred and w.state.alarm_port]
+            warm = [w for w in workers if w.id in hints.warm and prompt.hashes(w.view.paging)]
+            worker = self.choose(named or warm or workers, prompt)
             return Pick(worker, Claim(worker.view, prompt, [each.view for each in workers]))
 
         decode = pick(decodes)
         feeders = pairs.feeders(decode.worker, or_resting=failover.needs_prefill)
-        feeders = feeders if failover.may_hand_off else []
+        feeders = feeders if failover.may_hand_off and not scores_prompt else []
         if willing := [worker for worker in feeders if worker.id not in failover.refusals]:
             return Route(prompt, decode, pick(willing))
         if feeders and not failover.accepted:

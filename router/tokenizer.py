@@ -1,5 +1,6 @@
 """Text to token ids, and the chat template. transformers' tokenizers would import torch."""
 
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,14 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from kvrelay.common.checkpoint import read_json, read_text
 from kvrelay.common.errors import ConfigError, InvalidRequestError
+from kvrelay.router.vocabulary import Vocabulary
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, vocab_size: int = 0) -> None:
+        """`vocab_size` is the model's, which may have more rows than there are tokens."""
         definition = read_text(folder / "tokenizer.json")
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(definition)
@@ -22,7 +25,11 @@ class Tokenizer:
             raise ConfigError(f"{folder / 'tokenizer.json'} is not a tokenizer: {error}") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
-        self.longest_token = max(map(len, self._tokenizer.get_vocab()), default=1)
+        vocab = self._tokenizer.get_vocab()
+        self.longest_token = max(map(len, vocab), default=1)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._added_ids = {token.content: at for at, token in added.items()}
+        self._special_ids = {at for at, token in added.items() if token.special}
         config = {
             **read_json(folder / "special_tokens_map.json", required=False),
             **read_json(folder / "tokenizer_config.json", required=False),
@@ -38,6 +45,8 @@ class Tokenizer:
                 f"the special tokens or the chat template in {folder} are malformed: {error!r}"
             ) from error
         self.eos_token_ids = self._find_eos_token_ids(folder)
+        size = max(vocab_size, max(vocab.values(), default=0) + 1)
+        self.vocabulary = Vocabulary(definition, size, min(self.eos_token_ids, default=0))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, this releases the GIL.
@@ -47,8 +56,31 @@ class Tokenizer:
     def decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
 
+    def decode_all(self, token_ids: list[int]) -> str:
+        """With the special tokens."""
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
+
+    def decoder_showing(self, markers: Collection[str]) -> Callable[[list[int]], str]:
+        """A `decode` that keeps these, even if they are special tokens."""
+        hidden = self._special_ids - set(map(self.added_token_id, markers))
+        return lambda ids: self.decode_all([token for token in ids if token not in hidden])
+
+    def added_token_id(self, text: str) -> int | None:
+        return self._added_ids.get(text)
+
+    def count_added(self, token_ids: list[int]) -> int:
+        """How many tokens `encode` has put before those of the text."""
+        pairs = zip(self.encode(""), token_ids, strict=False)
+        return sum(added == token for added, token in pairs)
+
     def render_chat(
-        self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None
+        self,
+        messages: list[dict[str, Any]],
+        variables: dict[str, Any] | None = None,
+        *,
+        tools: list[Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> str:
         """The text has its special tokens already."""
         if not self._template:
@@ -57,12 +89,14 @@ class Tokenizer:
             rendered: Any = render_jinja_template(
                 [messages],
                 chat_template=self._template,
-                add_generation_prompt=True,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
                 **{**self._special, **(variables or {})},
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidRequestError(
-                f"the model's chat template refused the messages: {error}", "messages"
+                f"the model's chat template refused the messages: {error!s:.500}", "messages"
             ) from error
         return str(rendered[0][0])  # A text for each conversation comes first.
 

@@ -6,7 +6,7 @@ import openai
 import psutil
 import pytest
 
-from kvrelay.router.completions import MAX_BODY_BYTES
+from kvrelay.router.limits import MAX_BODY_BYTES
 from tests.support.models import EOS, VOCAB_SIZE, byte_tokenizer, random_tokens
 from tests.support.programs import Cluster, only_error, run, wait_for
 
@@ -143,7 +143,7 @@ def test_the_model_is_listed_and_another_is_not_found(client):
 BAD_REQUESTS = [
     ('{"prompt": ', 400, "Invalid JSON"),
     (b"\xff\xfe", 400, "Invalid JSON"),
-    ("[" * 100_000, 400, "Invalid JSON"),
+    ("[" * 100_000, 400, "nested more than 64 deep"),
     ('{"prompt": "\\ud800"}', 400, "Invalid JSON"),
     ('{"prompt": "x", "temperature": NaN}', 400, "temperature"),
     ("[]", 400, "object"),
@@ -153,11 +153,10 @@ BAD_REQUESTS = [
     ({"prompt": [-1]}, 400, "token id -1"),
     ({"prompt": [2**70]}, 400, "out of range"),
     ({"prompt": [1.5, True]}, 400, "token ids"),
-    ({"prompt": ["a", "b"]}, 400, "several prompts"),
+    ({"prompt": ["a", [1]]}, 400, "a list of either"),
     ({"prompt": "x", "max_tokens": 0}, 400, "max_tokens"),
     ({"prompt": "x", "top_p": 1.5}, 400, "top_p"),
-    ({"prompt": "x", "n": 2}, 400, "n is not supported"),
-    ({"prompt": "x", "logprobs": 0}, 400, "logprobs is not supported"),
+    ({"prompt": "x", "suffix": "y"}, 400, "suffix is not supported"),
     ({"prompt": "x", "max_tokens": 60_000}, 400, "context length of 60000"),
     ({"prompt": "x" * 10**6}, 400, "context length of 60000"),
     (

@@ -119,3 +119,10 @@ def test_the_template_gets_the_requests_variables_and_roles_that_it_knows(tmp_pa
     )
     messages = [message.model_dump() for message in body.messages]
     assert tokenizer.render_chat(messages, body.chat_template_kwargs) == "system False"
+
+
+def test_a_stop_string_counts_by_where_it_ends_and_is_cut_from_where_it_began():
+    watcher = StopStrings(["ab"])
+    early = [watcher.add(part, may_stop=False) for part in ("a", "b")]
+    assert "".join([*early, watcher.add("a"), watcher.add("bc")]) == "ab"
+    assert watcher.stopped

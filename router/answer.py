@@ -1,0 +1,114 @@
+"""Sends one request's answer, streamed or whole."""
+
+import asyncio
+from collections import defaultdict
+from typing import Any
+
+from fastapi.responses import Response
+from msgspec import Raw
+from starlette.types import Receive, Scope, Send
+
+from kvrelay.common.errors import KvrelayError, UnavailableError
+from kvrelay.router.attempt import Placement
+from kvrelay.router.choices import Choices
+from kvrelay.router.journey import Journey
+from kvrelay.router.output import Delta, Transcript
+from kvrelay.router.replies import Reply, error_body, error_response, event, status_of
+from kvrelay.router.telemetry import CLIENT_LEFT, Telemetry
+
+_STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache"}
+
+
+class Answer(Response):
+    """Runs the jobs while it sends, so that a client that leaves cancels them at any stage."""
+
+    def __init__(
+        self,
+        choices: Choices,
+        reply: Reply,
+        closing: asyncio.Event,
+        journey: Journey,
+        telemetry: Telemetry,
+    ) -> None:
+        super().__init__()
+        self._choices = choices
+        self._reply = reply
+        self._closing = closing
+        self._journey = journey
+        self._telemetry = telemetry
+        self._extra_headers = {"x-request-id": journey.request_id}
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        streams = self._reply.style.streams
+        answering = asyncio.create_task(self._stream(send) if streams else self._collect())
+        leaving = asyncio.ensure_future(receive())  # After the body, only a disconnect can come.
+        tasks: list[asyncio.Future[Any]] = [answering, leaving]
+        tasks.append(asyncio.create_task(self._closing.wait()))
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        if answering not in done:
+            await asyncio.gather(answering, return_exceptions=True)  # It must send no more.
+            if leaving in done:
+                self._record(CLIENT_LEFT)
+                return
+        try:
+            if answering not in done:
+                raise UnavailableError("the router is shutting down")
+            rest = answering.result()
+            response = Response(rest, 200, self._extra_headers, "application/json")
+            self._record(200)
+        except KvrelayError as error:
+            self._record(status_of(error))
+            rest, response = event(error_body(error)), error_response(error, self._extra_headers)
+        if self._streaming:
+            await send({"type": "http.response.body", "body": rest + b"data: [DONE]\n\n"})
+        else:
+            await response(scope, receive, send)
+
+    def _record(self, status: int) -> None:
+        usage = self._choices.usage
+        made = usage.completion_tokens
+        tokens = {"prompt": usage.prompt_tokens, "cached": usage.cached_tokens, "output": made}
+        self._telemetry.finish(self._journey, status, tokens if made or status == 200 else {})
+
+    async def _name_workers(self, placement: Placement) -> None:
+        self._extra_headers["x-kvrelay-decode-worker"] = placement.decode
+        if placement.prefill:
+            self._extra_headers["x-kvrelay-prefill-worker"] = placement.prefill
+        if placement.warning:
+            self._extra_headers["x-kvrelay-warning"] = placement.warning
+
+    async def _collect(self) -> bytes:
+        """Returns the whole body."""
+        running: dict[int, Transcript] = defaultdict(Transcript)
+        finished: dict[int, Raw] = {}
+
+        async def keep(index: int, delta: Delta) -> None:
+            running[index].add(delta)
+            if delta.finish_reason:
+                finished[index] = self._reply.whole_choice(index, running.pop(index).whole())
+
+        await self._choices.run(self._name_workers, keep)
+        return self._reply.whole([finished[index] for index in sorted(finished)])
+
+    async def _stream(self, send: Send) -> bytes:
+        """Returns what is left to send."""
+        chunk = self._reply.chunk
+
+        async def begin(placement: Placement) -> None:
+            await self._name_workers(placement)
+            headers = {**_STREAM_HEADERS, **self._extra_headers}
+            raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+            await send({"type": "http.response.start", "status": 200, "headers": raw})
+            self._streaming = True
+
+        async def deliver(index: int, delta: Delta) -> None:
+            body = chunk(index, delta)
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+
+        await self._choices.run(begin, deliver)
+        return self._reply.usage_chunk() if self._reply.style.usage_at_end else b""

@@ -1,0 +1,107 @@
+"""From one choice's tokens to its text, scores and tool calls."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvrelay.proto.worker_pb2 import Score, Update
+from kvrelay.router.detokenizer import Detokenizer, StopStrings
+from kvrelay.router.logprobs import CompletionLogprobs, Logprobs
+from kvrelay.router.tool_parser import CallDelta, ToolParser
+
+
+@dataclass(slots=True)
+class Delta:
+    text: str
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[Any] = ()
+    calls: Sequence[CallDelta] = ()
+    finish_reason: str | None = None
+
+
+@dataclass
+class Transcript:
+    """A choice's deltas, joined."""
+
+    _texts: list[str] = field(default_factory=list)
+    _token_ids: list[int] = field(default_factory=list)
+    _logprobs: list[Any] = field(default_factory=list)
+    _calls: list[tuple[CallDelta, list[str]]] = field(default_factory=list)
+    _finish_reason: str | None = None
+
+    def add(self, delta: Delta) -> None:
+        self._texts.append(delta.text)
+        self._token_ids += delta.token_ids
+        self._logprobs += delta.logprobs
+        self._finish_reason = delta.finish_reason
+        for call in delta.calls:
+            if call.id:
+                self._calls.append((call, []))
+            self._calls[-1][1].append(call.arguments)
+
+    def whole(self) -> Delta:
+        calls = [CallDelta(c.index, "".join(parts), c.id, c.name) for c, parts in self._calls]
+        text = "".join(self._texts)
+        return Delta(text, self._token_ids, self._logprobs, calls, self._finish_reason)
+
+
+@dataclass(frozen=True)
+class Echo:
+    """A prompt, to be given back before each of its choices."""
+
+    text: str
+    token_ids: Sequence[int]
+    num_added: int  # Leading tokens that the tokenizer added, and that the text lacks.
+    decode: Callable[[list[int]], str]
+    logprobs: CompletionLogprobs | None
+
+    def delta(self, scores: Sequence[Score]) -> Delta:
+        """Its time grows with the prompt, so it is not for the event loop."""
+        if not self.logprobs:
+            return Delta(self.text)
+        detokenizer, offset, entries = Detokenizer(self.decode), 0, []
+        for at, token in enumerate(self.token_ids):
+            entries.append(self.logprobs.entry(token, scores[at - 1] if at else None, offset))
+            if at >= self.num_added:
+                offset = min(offset + len(detokenizer.add(token)), len(self.text))
+        return Delta(self.text, logprobs=entries)
+
+
+@dataclass
+class Output:
+    """It outlives the attempts, so a retry repeats nothing."""
+
+    detokenizer: Detokenizer
+    stops: StopStrings
+    stop_token_ids: Collection[int]
+    min_tokens: int
+    logprobs: Logprobs | None
+    tools: ToolParser | None
+    offset: int = 0  # Characters so far, an echoed prompt's included.
+    is_wanted: bool = True  # With max_tokens 0 it is not, but a worker always makes one token.
+    num_tokens: int = 0
+
+    def add(self, update: Update) -> Delta:
+        if not self.is_wanted:
+            return Delta("", finish_reason="length")
+        text, token_ids, entries, stops = "", [], [], self.stops
+        for at, token in enumerate(update.token_ids):
+            token_ids.append(token)
+            self.num_tokens += 1
+            if self.logprobs:
+                entries.append(self.logprobs.entry(token, update.scores[at], self.offset))
+            if token not in self.stop_token_ids:
+                self.offset += len(piece := self.detokenizer.add(token))
+                text += stops.add(piece, may_stop=self.num_tokens > self.min_tokens)
+                if stops.stopped:
+                    break
+        reason = update.finish_reason or None
+        if reason and not stops.stopped:
+            rest = self.detokenizer.flush()
+            text += stops.add(rest, may_stop=self.num_tokens > self.min_tokens) + stops.flush()
+        delta = Delta(text, token_ids, entries, (), "stop" if stops.stopped else reason)
+        if tools := self.tools:
+            delta.text, delta.calls = tools.add(text, is_last=bool(delta.finish_reason))
+            if tools.is_done or (delta.finish_reason == "stop" and tools.has_whole_calls):
+                delta.finish_reason = "tool_calls"
+        return delta

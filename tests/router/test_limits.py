@@ -1,0 +1,58 @@
+import asyncio
+import json
+import threading
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvrelay.common.errors import InvalidRequestError, OverloadedError
+from kvrelay.router import intake, limits
+
+TEXT = st.text('[]{}"\\,:é', max_size=6)
+VALUES = st.recursive(TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner))
+
+
+def depth_of(value):
+    if isinstance(value, str):
+        return 0
+    return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
+
+
+@given(VALUES, st.integers(1, 9))
+def test_nesting_is_measured_outside_strings_wherever_a_slice_ends(value, slice_bytes):
+    data, depth = json.dumps([value]).encode(), depth_of([value])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "_SLICE_BYTES", slice_bytes)
+        patch.setattr(limits, "MAX_JSON_DEPTH", depth)
+        limits.check_structure(data)
+        patch.setattr(limits, "MAX_JSON_DEPTH", depth - 1)
+        with pytest.raises(InvalidRequestError, match="nested"):
+            limits.check_structure(data)
+
+
+def test_large_bodies_share_a_budget_and_a_small_one_waits_for_none_of_them(monkeypatch):
+    size, gate = intake.LARGE_BODY_BYTES + 1, threading.Event()
+    monkeypatch.setattr(intake, "MAX_HELD_BYTES", 8 * size)
+
+    def request(num_bytes):
+        async def stream():
+            yield b" " * num_bytes
+
+        return SimpleNamespace(headers={}, stream=stream)
+
+    async def main():
+        take = intake.Intake().take
+        stuck = asyncio.gather(*(take(request(size), lambda _: gate.wait(60)) for _ in range(8)))
+        await asyncio.sleep(0)
+        try:
+            with pytest.raises(OverloadedError, match="large bodies"):
+                await take(request(size), len)
+            assert await take(request(5), len) == 5
+        finally:
+            gate.set()
+        assert all(await stuck)
+        assert await take(request(8 * size), len) == 8 * size
+
+    asyncio.run(main())
