@@ -57,7 +57,8 @@ def completed(raw: dict[str, Any]) -> dict[str, Any]:
         if not architecture.endswith(("ForCausalLM", "Gemma3ForConditionalGeneration")):
             raise ValueError(f"{architecture} is not supported: it does not generate text")
     if raw.get("model_type") == "gemma3":  # Of which we serve the language model.
-        raw = {**raw, **(raw.get("text_config") or {}), "model_type": GEMMA}
+        outer = {"model_type": GEMMA, "tie_word_embeddings": raw.get("tie_word_embeddings", True)}
+        raw = raw | (raw.get("text_config") or {}) | outer
     if (family := raw.get("model_type")) not in _FAMILIES:
         raise ValueError(
             f"the model type {family!r} is not supported. "

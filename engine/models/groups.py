@@ -12,7 +12,7 @@ class Grouping:
         self, config: ModelConfig, context_length: int, page_size: int, kv_dtype: str
     ) -> None:
         window = max(config.windows)
-        self._slides = window < context_length and config.family == "gemma3_text"
+        self._slides = window < context_length
         self._names = [self.name_of(kind) for kind in config.kinds]
         count, heads, dim = self._names.count, config.num_kv_heads, config.head_dim
         first = CacheGroup("full", count("full"), heads, dim, page_size, kv_dtype)

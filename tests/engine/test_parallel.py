@@ -24,7 +24,7 @@ PROMPTS = [random_tokens(length, 0) for length in (1, 2, 17, 34, 100)]
         ("llama", {}, {"pp_size": 2, "pp_layer_partition": "2,1", "tp_size": 2}),
         ("llama", {"attention_bias": True, "mlp_bias": True}, {"tp_size": 4}),
         ("llama", {"num_key_value_heads": 3, "tie_word_embeddings": True}, {"tp_size": 2}),
-        ("mistral", {"sliding_window": 20}, {"pp_size": 2, "cpu_kernels": "torch"}),
+        ("mistral", {"sliding_window": 70}, {"pp_size": 2, "cpu_kernels": "torch"}),
         ("qwen2", {}, {"tp_size": 2, "cpu_kernels": "torch"}),
         ("qwen3", {}, {"pp_size": 2, "tp_size": 2}),
         ("deepseek_v32", {}, {"pp_size": 2, "tp_size": 4}),
