@@ -188,7 +188,11 @@ class Tiers:
         depth = deepest_resumption(matched, [(side.reach, of[side.name]) for side in stored.sides])
         if prefix.length_in(stored) > depth * self._page_size:
             stored.forget(prefix.tokens, prefix.cache_salt, depth)
-        _enter(stored, prefix.first(depth * self._page_size))
+        tokens = prefix.tokens[: depth * self._page_size]
+        table = stored.acquire(tokens, prefix.cache_salt)
+        if stored.grow(table, depth) and stored.expect(table, len(tokens)):
+            stored.share(table, tokens)
+        stored.release(table)
 
     def _store(self, stored: RadixCache, prefix: Prefix) -> Flow:
         """A stash at a time, from whichever tier still has the pages."""
@@ -211,8 +215,11 @@ class Tiers:
             if not all(worked):
                 return
             done += len(items)
-        _enter(stored, prefix)
         self.written_tokens["storage"] += len(prefix.tokens) - known
+        # This also tells the store that the whole prefix is in use, and which pages come first.
+        yield from self._look_up(stored, prefix)
+        if prefix.length_in(stored) < known:
+            self._stores.queued.append(prefix)  # It had lost what was taken to be there.
 
 
 def _copy(
@@ -235,13 +242,6 @@ def _copy(
     source.release(held)
     target.release(table)
     return gained, failed
-
-
-def _enter(stored: RadixCache, prefix: Prefix) -> None:
-    table, num_tokens = stored.acquire(prefix.tokens, prefix.cache_salt), len(prefix.tokens)
-    if stored.grow(table, num_tokens // stored.page_size) and stored.expect(table, num_tokens):
-        stored.share(table, prefix.tokens)
-    stored.release(table)
 
 
 def _places(tier: RadixCache, first: int, stop: int) -> list[tuple[str, int]]:

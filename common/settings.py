@@ -109,7 +109,7 @@ class EngineSettings:
         "avx512bf16, avx512, avx2, portable, torch, or auto for the best that runs here",
     )
     threads: int | None = setting(
-        None, number(int, 1, 1024), "CPU threads of a rank (default: its share of the cores)"
+        None, number(int, 1, 1024), "CPU threads of a rank (default: the cores that others leave)"
     )
     page_size: int = setting(16, number(int, 1, 4096), "tokens in a KV page")
     max_total_tokens: int | None = setting(

@@ -68,7 +68,8 @@ class DecodeGraphs:
         self._inputs = [self._widened(stage.prepare([span] * size)) for size in self._sizes]
         self._embedded = [embed(integers([0] * size, stage.device)) for size in self._sizes]
         pairs = zip(self._inputs, self._embedded, strict=True)
-        self._replays = capture([partial(stage.compute, *pair) for pair in pairs][::-1])[::-1]
+        runs: list[Run] = [partial(stage.compute, *pair) for pair in pairs]
+        self._replays = capture(runs[::-1])[::-1]
         stage.pulse.rest()
 
     def compute(self, prepared: Prepared, embedded: Tensor) -> Tensor:

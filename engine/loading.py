@@ -15,6 +15,7 @@ from kvrelay.common.pulse import Pulse
 from kvrelay.common.settings import ALONE, EngineSettings, Neighbours
 from kvrelay.common.sharding import share_of
 from kvrelay.common.sparsity import Sparsity, sparsity_of
+from kvrelay.engine.cores import share_cores
 from kvrelay.engine.engine import EngineInfo
 from kvrelay.engine.hisparse.buffers import HotBuffers
 from kvrelay.engine.kernels.choose import cpu_kernels, cuda_kernels
@@ -81,7 +82,7 @@ def load_rank(
     # On a CPU, float16 KV costs the same as bfloat16 and is eight times as precise. Keys and values
     # are made from normed inputs, so they fit even where the residual, as Gemma's, would not.
     kv_dtype = "float16" if on_cpu and dtype == "bfloat16" else dtype
-    grouping = Grouping(config, source.context_length, settings.page_size, kv_dtype)
+    grouping = Grouping(config, settings.page_size, kv_dtype)
     model = Parts(config, share, checkpoint, kernels)
     ends = Ends(model, with_head=not prefill_only) if mesh.rank == 0 else None
     layers = [Layer(model, n, grouping.index_of(n, share), mesh) for n in share.layers]
@@ -106,7 +107,8 @@ def load_rank(
         host = _paged(model, group.name, pools[group.name])
         max_running = settings.max_running_requests
         kv = HotBuffers(model, sparsity, paged[group.name], host, max_running, pulse)
-    stage = Stage(model, layers, kv, pools.get("recurrent"), mesh, device, pulse)
+    cores = share_cores(kernels, settings, neighbours)
+    stage = Stage(model, layers, kv, pools.get("recurrent"), mesh, device, pulse, cores)
     _warm_up(stage, grouping.whole, sparse=sparsity is not None)
     info = EngineInfo(
         model=config.fingerprint,
@@ -166,3 +168,4 @@ def _warm_up(stage: Stage, groups: tuple[CacheGroup, ...], *, sparse: bool) -> N
     hot = HotBuffer(0, 0, pages, pages) if sparse else None
     stage.run([Span("warm-up", 0, 1, pages, samples=True, hot=hot, sides=sides)])
     stage.pulse.rest()
+    stage.cores.release()

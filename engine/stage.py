@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.pulse import Pulse
+from kvrelay.engine.cores import Cores
 from kvrelay.engine.kernels.base import AttentionInputs, StateInputs
 from kvrelay.engine.mesh import Mesh
 from kvrelay.engine.models.decoder import Layer
@@ -41,10 +42,12 @@ class Stage:
         mesh: Mesh,
         device: torch.device,
         pulse: Pulse,
+        cores: Cores,
     ) -> None:
         self.kv = kv
         self.device = device
         self.pulse = pulse
+        self.cores = cores
         self.is_last = model.share.layers.stop == model.config.num_layers
         self.has_results = self.is_last and model.share.tp_rank == 0
         self._is_first = model.share.layers.start == 0
@@ -89,6 +92,7 @@ class Stage:
         x = self._take_input(sum(span.num_rows for span in step), embedded)
         for layer in self._layers:
             beat()
+            self.cores.claim()
             stored = layer.store(x, caches)
             # Only logits need the rest of the model's last layer.
             if len(rows) or not self.is_last or layer is not self._layers[-1]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from kvrelay.cache.events import AllBlocksCleared, BlockRemoved, BlockStored, KVCacheEvent, Medium
 
 # The share of a page's compute that finding it in each tier saves, fastest tier first.
-CREDITS = {Medium.GPU: 1.0, Medium.CPU_PINNED: 0.75, Medium.DISK: 0.25, Medium.EXTERNAL: 0.25}
+CREDITS = {Medium.GPU: 1.0, Medium.CPU_PINNED: 0.95, Medium.DISK: 0.85, Medium.EXTERNAL: 0.75}
 
 
 class PageIndex:

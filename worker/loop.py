@@ -11,8 +11,9 @@ _MAX_COMMANDS = 1 << 16
 
 
 class Loop:
-    def __init__(self, pulse: Pulse) -> None:
+    def __init__(self, pulse: Pulse, before_sleep: Callable[[], None] = lambda: None) -> None:
         self._pulse = pulse
+        self._before_sleep = before_sleep
         self.ended: Future[None] = Future()  # Holds the exception that ended it, if one did.
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._woken = threading.Event()
@@ -53,6 +54,8 @@ class Loop:
                     break
                 sleep_s = step()
                 self._pulse.rest()
+                if sleep_s != 0:
+                    self._before_sleep()
                 self._woken.wait(sleep_s)
         except Exception as error:
             self.ended.set_exception(error)

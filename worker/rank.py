@@ -45,7 +45,7 @@ class Rank:
             prefill_only=plan.role == "prefill",
             shared_pool=backends.needs_shared_pool(plan.role),
         )
-        self.loop = loop = Loop(loaded.stage.pulse)
+        self.loop = loop = Loop(loaded.stage.pulse, loaded.stage.cores.release)
         secret = plan.access.cluster_secret
         contexts = [
             BackendContext(plan.role, pool, host, advertised, plan.worker, loop.wake, secret)

@@ -8,11 +8,9 @@ from kvrelay.common.sharding import Share
 
 
 class Grouping:
-    def __init__(
-        self, config: ModelConfig, context_length: int, page_size: int, kv_dtype: str
-    ) -> None:
+    def __init__(self, config: ModelConfig, page_size: int, kv_dtype: str) -> None:
         window = max(config.windows)
-        self._slides = window < context_length
+        self._slides = window < config.max_positions
         self._names = [self.name_of(kind) for kind in config.kinds]
         count, heads, dim = self._names.count, config.num_kv_heads, config.head_dim
         first = CacheGroup("full", count("full"), heads, dim, page_size, kv_dtype)
@@ -26,7 +24,7 @@ class Grouping:
         self.whole = tuple(group for group in groups if group.num_layers)  # Side groups come last.
 
     def name_of(self, kind: str) -> str:
-        """Of the group of such layers. Nothing ever leaves a window as long as the context."""
+        """Of the group of such layers. Nothing ever leaves a window as long as the model's limit."""
         return "full" if kind == "window" and not self._slides else kind
 
     def index_of(self, layer: int, share: Share) -> int:

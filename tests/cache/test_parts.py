@@ -241,3 +241,11 @@ def test_the_overlapped_loop_launches_a_step_before_it_hands_over_the_last():
     kinds = [Kind.PREFILL, Kind.PREFILL, Kind.CONTINUATION, Kind.DECODE, Kind.DECODE]
     for worker in (plain, overlapped):
         assert [entry.kind for [entry] in worker.runner.batches] == kinds
+
+
+def test_what_storage_has_lost_is_written_again_from_the_device():
+    worker = Hybrid({"full": 16}, store=(store := DictStore()))
+    serve(worker, range(42))
+    store.clear()
+    assert serve(worker, range(42)) == 40
+    assert len(store) == 10

@@ -71,7 +71,7 @@ def test_a_page_that_moves_down_a_tier_keeps_the_credit_of_that_tier():
         ]
     )
     assert worker.index.overlap(hashes) == {Medium.GPU: 3, Medium.CPU_PINNED: 3, Medium.DISK: 2}
-    assert worker.missing_tokens(wanted) == 160 - 16 * (3 + 3 * 0.75 + 2 * 0.25)
+    assert worker.missing_tokens(wanted) == 160 - int(16 * (3 + 3 * 0.95 + 2 * 0.85))
 
 
 def test_a_burst_with_one_prefix_stays_together_and_distinct_prompts_spread():

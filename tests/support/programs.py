@@ -213,11 +213,12 @@ class Api:
                 left += abs(worker["load"]["requests"]) + abs(worker["load"]["tokens"])
                 left += worker["index"]["expected_pages"]
             for worker in workers:
-                pages = worker["pages"]
-                lent = pages["held"] + pages["quarantined"]
-                assert pages["free"] + pages["cached"] + lent == pages["total"]
+                for pages in (worker["pages"], *worker["other_pages"].values()):
+                    left += (lent := pages["held"] + pages["quarantined"])
+                    assert pages["free"] + pages["cached"] + lent == pages["total"]
                 left += (worker["hisparse"] or {}).get("held_device_pages", 0)
-                left += lent + worker["rooms"] + worker["running"] + worker["waiting"]
+                left += worker["rooms"] + worker["running"] + worker["waiting"]
+                left += worker["pending_writes"]
             return workers and not left
 
         wait_for(idle, "the workers to hold nothing", 30)

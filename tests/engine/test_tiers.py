@@ -1,0 +1,89 @@
+"""Real pools and threads between the tiers."""
+
+import threading
+
+import pytest
+import torch
+
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.settings import EngineSettings
+from kvrelay.engine.request import Generation, Request
+from kvrelay.engine.tiers.building import origin_of
+from kvrelay.storage import patience
+from kvrelay.storage.folder import FolderStore
+from tests.support.engines import make_engine, tapped_logits
+from tests.support.models import SIDE_MODELS, random_tokens
+from tests.support.programs import wait_for
+
+MODELS = {"llama": {}, "deepseek": {"family": "deepseek_v32"}, **SIDE_MODELS}
+PROMPT = random_tokens(150, "tiers")
+ORIGIN = ("llama-a7212cb93948", "65227cc5d9e28103", "bfloat16", "cpu tp=1")
+
+
+def serve(engine, prompt=PROMPT):
+    """Returns the cached tokens, and the logits."""
+    request, rows = Request("r", list(prompt), len(prompt), Generation(4)), []
+    engine.scheduler.add(request)
+
+    def is_over():
+        engine.scheduler.start_waiting()
+        engine.run_batch()
+        return request.finish_reason and not engine.scheduler.tiers.num_pending_writes
+
+    with tapped_logits(lambda seed, position, row: rows.append(row)):
+        wait_for(is_over, "the request and its writes", interval_s=0.001)
+    return request.num_cached_tokens, torch.stack(rows)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_keep_their_bits_through_each_tier_and_a_restart(tiny, tmp_path, name, device):
+    settings = {"device": device, "dtype": "bfloat16", "storage_cache": str(tmp_path)}
+    engine = make_engine(tiny(**MODELS[name]), host_cache_tokens=8192, **settings)
+    serve(engine)
+    cached, expected = serve(engine)
+    engine.scheduler.cache.evict_all()
+    restarted = make_engine(tiny(**MODELS[name]), **settings)
+    for each, tier in ((engine, "host"), (restarted, "storage")):
+        assert torch.equal(serve(each)[1], expected)
+        assert each.scheduler.totals.fetched_tokens == {tier: cached} == {tier: 144}
+
+
+def test_pages_of_other_weights_or_another_dtype_or_page_size_are_not_used(tiny, tmp_path):
+    def cached(model, **settings):
+        return serve(make_engine(model, storage_cache=str(tmp_path), **settings))[0]
+
+    assert cached(tiny()) == cached(tiny(seed=1)) == 0
+    assert cached(tiny(), dtype="bfloat16") == cached(tiny(), page_size=8) == 0
+    assert cached(tiny()) == 144
+
+
+def test_a_store_that_hangs_is_given_up_and_its_late_answer_lands_nowhere(
+    tiny, tmp_path, monkeypatch
+):
+    _, expected = serve(make_engine(tiny(), storage_cache=str(tmp_path)))
+    engine, read, freed = (
+        make_engine(tiny(), storage_cache=str(tmp_path)),
+        FolderStore.read,
+        threading.Event(),
+    )
+    monkeypatch.setattr(patience, "TIMEOUT_S", 1)
+    monkeypatch.setattr(FolderStore, "read", lambda *a: freed.wait(60) and read(*a))
+    cached, logits = serve(engine)
+    assert (cached, engine.storage_failures(), torch.equal(logits, expected)) == (0, 1, True)
+    engine.memory.tensor.zero_()
+    freed.set()
+    wait_for(engine.scheduler.tiers._movers._own._archive._reading._last.done, "the late answer")
+    assert not engine.memory.tensor.any()
+
+
+def test_what_keys_in_storage_are_made_from_stays_as_it_is(smollm):
+    """Or what users have stored would be lost to them."""
+    info = make_engine(smollm, max_total_tokens=16).info
+    assert origin_of(info, EngineSettings()) == ORIGIN
+
+
+@pytest.mark.parametrize(("tokens", "cause"), [(5, "at least one page"), (10**12, "is free")])
+def test_a_host_tier_that_cannot_be_is_refused(tiny, tokens, cause):
+    with pytest.raises(ConfigError, match=f"--host-cache-tokens .*{cause}"):
+        make_engine(tiny(), host_cache_tokens=tokens)
