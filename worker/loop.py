@@ -54,7 +54,7 @@ class Loop:
                     break
                 sleep_s = step()
                 self._pulse.rest()
-                if sleep_s != 0:
+                if sleep_s != 0 and not self._woken.is_set():
                     self._before_sleep()
                 self._woken.wait(sleep_s)
         except Exception as error:

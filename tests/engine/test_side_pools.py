@@ -19,8 +19,8 @@ TOKENS = random_tokens(150, 0)
 CUTS = [0, 1, 3, 16, 17, 80, 81, 82, 149, 150]
 
 
-def load(model, context_length=None, **settings):
-    source = open_model(ModelSettings(str(model.folder), context_length=context_length))
+def load(model, **settings):
+    source = open_model(ModelSettings(str(model.folder)))
     settings = {"device": "cpu", "max_total_tokens": 4096, "threads": 1, **settings}
     return load_rank(source, EngineSettings(**settings))
 
@@ -88,8 +88,8 @@ def test_a_span_without_a_page_that_it_needs_is_not_run(tiny, name, group):
 
 
 def test_a_window_as_long_as_the_context_needs_no_pool_but_keeps_its_rope(tiny):
-    model = tiny(**SIDE_MODELS["gemma"])
-    rank = load(model, context_length=21)
+    model = tiny(**SIDE_MODELS["gemma"], max_position_embeddings=21)
+    rank = load(model)
     assert [(group.name, group.num_layers) for group in rank.info.groups] == [("full", 4)]
     assert_close(run(rank, 0, 21, {}, scores=True), oracle(model)[:21])
 
