@@ -138,13 +138,15 @@ class OrderMaker:
     def _output(
         self, body: AnyBody, job: Job, logprobs: Logprobs | None, echo: Echo | None
     ) -> Output:
-        decode, tools, continues = self._tokenizer.decode, None, True
+        tools, continues = None, True
         if isinstance(body, ChatBody):
             continues = bool(body.continue_final_message)
             if names := {tool.function.name for tool in body.offered_tools}:
                 parallel = body.parallel_tool_calls is not False
-                tools = ToolParser(self._tool_format, names, parallel=parallel)
-                decode = self._decode_with_markers
+                tools = ToolParser(
+                    self._tool_format, names, parallel=parallel, is_forced=body.must_call
+                )
+        decode = self._decode_with_markers if tools else self._tokenizer.decode
         return Output(
             Detokenizer(decode, job.prompt_ids if continues else ()),
             StopStrings(body.stop or []),

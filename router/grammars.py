@@ -13,7 +13,7 @@ from kvrelay.router.tool_formats import ToolFormat
 
 MAX_BLANKS = 16  # In a row, outside strings. Small models would otherwise pad until the limit.
 _ANY = "(?s:.*)"
-_NO_ARGUMENTS = {"additionalProperties": False}
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
 def _rule(param: str, schema: Schema, *, is_lenient: bool = False) -> SchemaRule:
@@ -109,7 +109,12 @@ def _bound_functions(body: ChatBody, has_format: bool) -> dict[int, Function]:
 
 def _arguments(function: Function, index: int) -> SchemaRule:
     param = f"tools.{index}.function.parameters"
-    schema = {"type": "object", **(function.parameters or _NO_ARGUMENTS)}
+    schema = {"type": "object", **(function.parameters or {"properties": {}})}
     if schema["type"] != "object":
         raise refusal(param, "must be of type 'object'")
+    listed, needed = schema.get("properties"), schema.get("required", [])
+    is_plain = schema.keys() <= _PLAIN_KEYWORDS and isinstance(needed, list)
+    if is_plain and isinstance(listed, dict) and all(str(name) in listed for name in needed):
+        # JSON Schema would let the model invent arguments, which no function takes.
+        schema["additionalProperties"] = False
     return _rule(param, schema, is_lenient=not function.strict)

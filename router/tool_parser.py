@@ -29,7 +29,11 @@ class ToolParser:
     What looks like a call but is not JSON, or names no tool, is passed on as prose.
     """
 
-    def __init__(self, form: ToolFormat, names: Collection[str], *, parallel: bool) -> None:
+    def __init__(
+        self, form: ToolFormat, names: Collection[str], *, parallel: bool, is_forced: bool = False
+    ) -> None:
+        """If a call `is_forced`, there is no prose: a call cut before its name is dropped."""
+        self._is_forced = is_forced
         self.num_calls = 0
         self.is_done = False  # It has the one call that is allowed.
         self._form, self._names, self._parallel = form, names, parallel
@@ -50,7 +54,7 @@ class ToolParser:
         for character in text:
             if not self.is_done:
                 self._step(character)
-        if is_last and self._step != self._after_call:
+        if is_last and not self._is_forced and self._step != self._after_call:
             self._give_up()
         prose, deltas = "".join(self._prose), self._deltas
         self._prose, self._deltas = [], []
@@ -124,7 +128,7 @@ class ToolParser:
 
     def _end_object(self) -> None:
         if not self._announced and (call := self._read("".join(self._object))):
-            given = next((call[key] for key in _ARGUMENT_KEYS if call.get(key)), {})
+            given: Any = next((call[key] for key in _ARGUMENT_KEYS if call.get(key)), {})
             text = given if isinstance(given, str) else msgspec.json.encode(given).decode()
             self._announce(call["name"], text)
         if self._announced:

@@ -136,6 +136,8 @@ def test_a_required_call_is_held_to_the_format_the_names_and_the_schemas(model):
     assert model.allows(text, tool_choice="required")
     for wrong in ("Hello", text.replace("weather", "climate"), text.replace("city", "town")):
         assert not model.allows(wrong, tool_choice="required")
+    assert not model.allows(text.replace('"city"', '"city": "", "x"'), tool_choice="required")
+    assert model.says(text[: text.index("name")], "length", tool_choice="required")[:2] == ("", [])
     assert not model.allows(text, tool_choice=now)
     just_one = {"tool_choice": "required", "parallel_tool_calls": False}
     assert model.allows(text, **just_one) == (model.form is LLAMA)
