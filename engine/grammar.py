@@ -1,7 +1,6 @@
 """Keeps outputs within a grammar, with llguidance. A thread of its own does the compiling."""
 
 import functools
-import json
 import threading
 from concurrent.futures import Future
 from pathlib import Path
@@ -13,7 +12,9 @@ from numpy.typing import NDArray
 from kvrelay.common.errors import InvalidRequestError, KvrelayError
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
+
+    from kvrelay.engine.grammar_compiler import Compiler
 
 _CACHED_GRAMMARS = 32
 _MAX_ERROR_CHARS = 500  # It may quote the grammar, and it must fit in gRPC's trailers.
@@ -39,7 +40,7 @@ class Matcher:
         if self.accepts:  # llguidance offers its own end, but each request has its stop tokens.
             self.allowed[self._end_tokens] = False
         if self._matcher.is_error():
-            self.error = self._matcher.get_error()[:_MAX_ERROR_CHARS]
+            self.error = _brief(self._matcher.get_error())
         elif not self.allowed.any():
             self.is_complete = self.accepts
             self.error = "" if self.accepts else "no token of this model can come next"
@@ -51,7 +52,7 @@ class Grammars:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self._path = folder / "tokenizer.json"
         self._vocab_size = vocab_size
-        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)  # Refusals too.
         self._lock = threading.Lock()
         self._orders: dict[Future[Matcher], tuple[str, list[int]]] = {}  # Oldest first.
         self._is_working = False
@@ -85,39 +86,33 @@ class Grammars:
             except KvrelayError as error:
                 future.set_exception(error)
             except BaseException as error:  # A panic in Rust is no Exception.
-                future.set_exception(_refusal(repr(error)))
+                future.set_exception(_refusal(f"{type(error).__name__}: {error}"))
 
     def _match(self, grammar: str, output_ids: list[int]) -> Matcher:
         compiled = self._compiled(grammar)
         if isinstance(compiled, str):
             raise _refusal(compiled)
-        matcher = Matcher(compiled.deep_copy(), self._tokenizer.eos_tokens, self._vocab_size)
+        end_tokens = self._compiler.tokenizer.eos_tokens
+        matcher = Matcher(compiled.deep_copy(), end_tokens, self._vocab_size)
         matcher.advance(output_ids)
         if matcher.error or matcher.is_complete:
             raise _refusal(matcher.error or "it leaves no token to generate")
         return matcher
 
     def _compile(self, grammar: str) -> "LLMatcher | str":
-        """Or why not, so that a bad grammar too is worked on only once."""
-        from llguidance import LLMatcher, LLParserLimits
-
-        limits = LLParserLimits(max_lexer_states=50_000, verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        return matcher.get_error()[:_MAX_ERROR_CHARS] if matcher.is_error() else matcher
+        return self._compiler.compile(grammar)
 
     @functools.cached_property
-    def _tokenizer(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
+    def _compiler(self) -> "Compiler":
+        from kvrelay.engine.grammar_compiler import Compiler
 
-        try:
-            text = self._path.read_text(encoding="utf-8")
-            added = json.loads(text)["added_tokens"]
-            end = min(token["id"] for token in added if token["special"])
-            size = max(self._vocab_size, *(token["id"] + 1 for token in added))
-            return LLTokenizer(text, n_vocab=size, eos_token=end)
-        except (OSError, ValueError, KeyError) as error:
-            raise _refusal(f"the model's tokenizer.json does not suit it: {error}") from error
+        return Compiler(self._path, self._vocab_size)
 
 
 def _refusal(why: str) -> InvalidRequestError:
-    return InvalidRequestError(f"the schema or grammar cannot be used: {why[:_MAX_ERROR_CHARS]}")
+    return InvalidRequestError(f"the schema or grammar cannot be used: {_brief(why)}")
+
+
+def _brief(error: str) -> str:
+    error = error.replace("<non-verbose/>", "").strip()
+    return error.replace("NoExtensionBias", "no token can come next")[:_MAX_ERROR_CHARS]

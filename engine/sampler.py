@@ -3,7 +3,9 @@
 import hashlib
 import struct
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.engine.request import NO_TOKEN, Generation
@@ -32,12 +34,45 @@ def sample(logits: Tensor, generations: list[Generation], positions: list[int]) 
     random = [
         r for r, how in enumerate(generations) if how.temperature >= _GREEDY_BELOW and finite[r]
     ]
+    if logits.is_cpu:
+        for row in random:
+            tokens[row] = _draw_on_cpu(logits[row], generations[row], positions[row])
+        return tokens
     for first in range(0, len(random), _ROWS_AT_ONCE):
         rows = random[first : first + _ROWS_AT_ONCE]
         drawn = _draw(logits[rows], [generations[r] for r in rows], [positions[r] for r in rows])
         for row, token in zip(rows, drawn, strict=True):
             tokens[row] = token
     return tokens
+
+
+def _draw_on_cpu(logits: Tensor, how: Generation, position: int) -> int:
+    """Gives what `_draw` would. A row stays in the CPU's cache, and dropped tokens cost nothing."""
+    probs = (logits.float() / min(how.temperature, _HOTTEST)).softmax(-1)
+    values, kept = probs.numpy(), None
+    least = np.float32(how.min_p) * values.max() if how.min_p else 0.0
+    top_k = how.top_k if how.top_k < len(values) else 0
+    if top_k or how.top_p < 1:
+        least = max(least, _least_kept_on_cpu(values, top_k, how.top_p))
+    if least:
+        kept = np.flatnonzero(values >= least)
+        probs = torch.from_numpy(values[kept])
+    cumulative = probs.cumsum(-1, dtype=torch.float64).numpy()
+    point = noise(how.seed, how.choice_index, position) * cumulative[-1]
+    index = min(int(cumulative.searchsorted(point, "right")), len(cumulative) - 1)
+    return index if kept is None else int(kept[index])
+
+
+def _least_kept_on_cpu(probs: NDArray[np.float32], top_k: int, top_p: float) -> float:
+    width = top_k or _LIKELY_TOKENS
+    while True:
+        best = np.partition(probs, -width)[-width:] if width < len(probs) else probs
+        best = np.sort(best)[::-1]
+        mass = best.cumsum(dtype=np.float64)
+        wanted = top_p * mass[-1] if top_k else top_p
+        if mass[-1] >= wanted or width >= len(probs):
+            return float(best[min(int(mass.searchsorted(wanted)), len(best) - 1)])
+        width *= 16
 
 
 def _draw(logits: Tensor, generations: list[Generation], positions: list[int]) -> list[int]:

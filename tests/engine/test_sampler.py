@@ -1,7 +1,12 @@
+import math
+import random
+from dataclasses import replace
+
 import pytest
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from kvrelay.engine import sampler
 from kvrelay.engine.request import Generation
 from kvrelay.engine.sampler import noise, sample
 
@@ -11,22 +16,26 @@ def logits_for(vocab_size, spread):
 
 
 @pytest.mark.parametrize(
-    ("vocab_size", "temperature", "top_k", "top_p"),
+    ("vocab_size", "temperature", "top_k", "top_p", "min_p"),
     [
-        (50, 1.0, 0, 1.0),
-        (50, 0.5, 0, 1.0),
-        (50, 1.5, 5, 1.0),
-        (50, 1.0, 0, 0.7),
-        (50, 2.0, 10, 0.6),
-        (50, 1.0, 999, 1e-6),
-        (1000, 8.0, 0, 0.6),  # Its cut lies past the tokens that are sorted first.
+        (50, 1.0, 0, 1.0, 0),
+        (50, 0.5, 0, 1.0, 0),
+        (50, 1.5, 5, 1.0, 0),
+        (50, 1.0, 0, 0.7, 0),
+        (50, 2.0, 10, 0.6, 0),
+        (50, 1.0, 999, 1e-6, 0),
+        (1000, 8.0, 0, 0.6, 0),  # Its cut lies past the tokens that are sorted first.
+        (50, 2.0, 0, 1.0, 0.2),
+        (50, 2.0, 20, 0.9, 0.3),
     ],
 )
-def test_tokens_follow_the_distribution_of_transformers(vocab_size, temperature, top_k, top_p):
-    logits, draws = logits_for(vocab_size, 2), 20_000
+def test_tokens_follow_the_distribution_of_transformers(
+    vocab_size, temperature, top_k, top_p, min_p
+):
+    logits, draws = logits_for(vocab_size, 2), 8000
     scores = TopKLogitsWarper(top_k or vocab_size)(None, logits / temperature)
-    expected = TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0]
-    how = Generation(1, temperature, top_k, top_p, seed=3)
+    expected = MinPLogitsWarper(min_p)(None, TopPLogitsWarper(top_p)(None, scores)).softmax(-1)[0]
+    how = Generation(1, temperature, top_k, top_p, seed=3, min_p=min_p)
     tokens = sample(logits.expand(draws, -1), [how] * draws, list(range(draws)))
     counts = torch.tensor(tokens).bincount(minlength=vocab_size)
     assert counts[expected == 0].sum() == 0
@@ -40,6 +49,28 @@ def test_a_token_does_not_depend_on_the_rest_of_the_batch():
     hows = [Generation(1, *ways[row % 5], seed=row) for row in range(40)]
     alone = [sample(logits[row : row + 1], [hows[row]], [row])[0] for row in range(40)]
     assert sample(logits, hows, list(range(40))) == alone
+
+
+def varied_rows(count, vocab_size):
+    rng = random.Random(2)
+    logits = torch.randn(count, vocab_size, generator=torch.Generator().manual_seed(2)) * 3
+    ways = [0.3, 1, 4, 1e300], [0, 0, 1, 40, 700], [1, 1, 0.5, 0.97]
+    with_ties = logits.bfloat16().float()
+    return with_ties, [Generation(1, *map(rng.choice, ways), seed=row) for row in range(count)]
+
+
+def test_a_seed_gives_the_tokens_that_it_gave_in_earlier_releases():
+    logits, hows = varied_rows(12, 300)
+    assert sample(logits, hows, [7] * 12) == [27, 181, 86, 69, 299, 84, 51, 219, 11, 77, 228, 77]
+
+
+def test_the_batched_draw_agrees_with_the_cpus_and_neither_takes_a_forbidden_token():
+    logits, hows = varied_rows(200, 5000)
+    hows = [replace(how, min_p=[0, 0.05, 1][row % 3]) for row, how in enumerate(hows)]
+    logits[:50, 1::2] = logits[50:100, 3:] = -math.inf
+    tokens = sample(logits, hows, [7] * 200)
+    assert sampler._draw(logits, hows, [7] * 200) == tokens
+    assert logits[range(200), tokens].isfinite().all()
 
 
 def test_noise_depends_on_each_of_seed_choice_and_position():

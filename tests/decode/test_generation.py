@@ -1,0 +1,344 @@
+"""What a job may ask of its tokens, on the real role and a tiny model, step by step."""
+
+import json
+import math
+import re
+import threading
+import time
+
+import pytest
+import torch
+import transformers
+from llguidance import LLMatcher
+
+from kvrelay.common.errors import InvalidRequestError, KvrelayError, OverloadedError
+from kvrelay.common.settings import WorkerSettings
+from kvrelay.decode.grammars import TIMEOUT_S
+from kvrelay.decode.role import DecodeRole
+from kvrelay.engine.grammar_compiler import Compiler
+from kvrelay.proto.worker_pb2 import Generation, Handoff, Job, Score, Update
+from kvrelay.worker.role import Call
+from tests.support.engines import make_engine
+from tests.support.models import EOS, VOCAB_SIZE, byte_tokenizer, random_tokens
+from tests.support.pair import Side, World
+
+PROMPT = random_tokens(20, 0)
+TOKENIZER = byte_tokenizer()
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "pattern": "^[a-z]{30}$"}, "ok": {"type": "boolean"}},
+    "required": ["name", "ok"],
+    "additionalProperties": False,
+}
+RECORD = LLMatcher.grammar_from_json_schema(SCHEMA, {"whitespace_flexible": False})
+regex = LLMatcher.grammar_from_regex
+
+
+class Reply(list):
+    def of(self, field):
+        return [x for report in self if isinstance(report, Update) for x in getattr(report, field)]
+
+    @property
+    def tokens(self):
+        return self.of("token_ids")
+
+    @property
+    def text(self):
+        return TOKENIZER.decode(self.tokens)
+
+
+class Worker:
+    def __init__(self, world, model, **settings):
+        self.model, self.world = model, world
+        self.engine = make_engine(model, **settings)
+        run_batch = self.engine.run_batch  # On threaded ranks it takes no `reclaim`.
+        object.__setattr__(self.engine, "run_batch", lambda _: run_batch())
+        self.scheduler = self.engine.scheduler
+        self.consensus = Side(world, "decode").consensus  # No KV moves, so a toy's will do.
+        self.role = DecodeRole(
+            self.engine, self.consensus, WorkerSettings(max_local_prefill_tokens=0)
+        )
+
+    def submit(self, length, prompt=PROMPT, earlier=(), handoff=None, **how):
+        how = Generation(max_new_tokens=length, **{"top_p": 1, **how})
+        job = Job(prompt_ids=prompt, output_ids=earlier, generation=how, handoff=handoff)
+        reply = Reply()
+        reply.call = Call(job, reply.append)
+        try:
+            self.role.submit(reply.call)
+        except KvrelayError as error:
+            reply.append(error)
+        return reply
+
+    def run_until(self, condition):
+        deadline_s = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline_s, "the worker is stuck"
+            self.role.step()
+
+    def finish(self):
+        self.run_until(lambda: not len(self.role))
+        assert self.scheduler.cache.counts().held == 0
+
+    def run(self, *args, **how):
+        reply = self.submit(*args, **how)
+        self.finish()
+        return reply
+
+
+@pytest.fixture(scope="module")
+def world():
+    with World("tcp") as world:
+        yield world
+
+
+@pytest.fixture(scope="module")
+def worker(world, tiny):
+    return Worker(world, tiny())
+
+
+def assert_refused(reply, words, kind=InvalidRequestError):
+    assert isinstance(reply[-1], kind), reply
+    assert words in str(reply[-1])
+
+
+def assert_scores(model, before, tokens, scores, num_rivals):
+    expected = model.logits(before, tokens).log_softmax(-1)
+    assert len(scores) == len(tokens)
+    for row, token, score in zip(expected, tokens, scores, strict=True):
+        assert score.logprob == pytest.approx(float(row[token]), abs=1e-3)
+        best = pytest.approx(row.topk(num_rivals).values.tolist(), abs=1e-3)
+        assert list(score.top_logprobs) == best
+        assert row[list(score.top_ids)].tolist() == best
+
+
+def test_scores_come_before_temperature_penalties_bias_and_grammar(worker):
+    how = {"temperature": 2, "repetition_penalty": 2, "logit_bias": {70: 3}, "top_k": 9}
+    reply = worker.run(9, top_logprobs=3, prompt_logprobs=0, grammar=regex("[a-z]+"), **how)
+    assert len(reply.tokens) == 9
+    assert_scores(worker.model, PROMPT, reply.tokens, reply.of("scores"), 3)
+    assert_scores(worker.model, PROMPT[:1], PROMPT[1:], reply[1].prompt_scores, 0)
+    assert len(reply.of("prompt_scores")) == len(PROMPT) - 1
+
+
+def test_a_schema_is_followed_and_ends_the_output_by_itself(worker):
+    reply = worker.run(99, grammar=RECORD, temperature=1)
+    assert json.loads(reply.text).keys() == {"name", "ok"}
+    assert reply[-1].finish_reason == "stop"
+
+
+def test_bias_penalty_and_min_tokens_equal_transformers(worker):
+    bias, output = {EOS: 100.0, 40: 2.5, 41: 3.0, 42: -100.0}, []
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.SequenceBiasLogitsProcessor([[[t], b] for t, b in bias.items()]),
+            transformers.RepetitionPenaltyLogitsProcessor(1.4),
+            transformers.MinNewTokensLengthLogitsProcessor(len(PROMPT), 12, EOS),
+        ]
+    )
+    while EOS not in output:
+        logits = worker.model.logits(PROMPT, [*output, 0])[-1:].clone()
+        output.append(int(processors(torch.tensor([PROMPT + output]), logits).argmax()))
+    how = {"logit_bias": bias, "repetition_penalty": 1.4, "min_tokens": 12, "stop_token_ids": [EOS]}
+    assert len(output) == 13
+    assert worker.run(30, **how).tokens == output
+    assert worker.run(30, earlier=output[:7], **how).tokens == output[7:]
+
+
+def test_min_p_of_one_is_greedy(worker):
+    assert worker.run(8, temperature=3, min_p=1).tokens == worker.run(8).tokens
+
+
+def test_a_plain_job_gets_no_scores(worker):
+    reply = worker.run(2)
+    assert reply.of("scores") == reply.of("prompt_scores") == []
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_the_shortest_prompts_are_scored(worker, length):
+    reply = worker.run(1, PROMPT[:length], prompt_logprobs=1)
+    assert (len(reply.tokens), len(reply.of("prompt_scores"))) == (1, length - 1)
+
+
+def test_a_scored_prompt_takes_no_handoff_and_no_cached_page(worker):
+    prompt, handoff = random_tokens(150, 1), Handoff(room=1, peer=worker.consensus.me)
+    first = worker.run(3, prompt)
+    reply = worker.run(3, prompt, first.tokens[:2], handoff, prompt_logprobs=2)
+    assert not reply[0].awaits_handoff
+    assert reply.tokens == first.tokens[2:]
+    assert_scores(worker.model, prompt[:1], prompt[1:], reply.of("prompt_scores"), 2)
+
+
+@pytest.mark.parametrize("ranks", [{"pp_size": 2}, {"tp_size": 2}])
+def test_scores_are_right_on_several_ranks(world, tiny, ranks):
+    worker = Worker(world, tiny(), chunked_prefill_size=7, **ranks)
+    replies = [worker.submit(3, prompt_logprobs=n, top_logprobs=n) for n in (1, 2)]
+    worker.finish()
+    for rivals, reply in enumerate(replies, 1):
+        scores = reply.of("prompt_scores") + reply.of("scores")
+        assert_scores(worker.model, PROMPT[:1], PROMPT[1:] + reply.tokens, scores, rivals)
+
+
+@pytest.mark.parametrize("pp_size", [1, 2])
+def test_batching_and_retraction_change_no_score_and_no_grammar(world, worker, pp_size):
+    how = {"prompt_logprobs": 2, "top_logprobs": 3, "temperature": 1, "frequency_penalty": 1}
+    alone = worker.run(99, grammar=RECORD, **how)
+    busy = Worker(world, worker.model, chunked_prefill_size=5, pp_size=pp_size)
+    reply = busy.submit(99, grammar=RECORD, **how)
+    busy.run_until(lambda: busy.scheduler.started)
+    [request] = busy.scheduler.started
+    other = busy.submit(200, random_tokens(9, 2), top_logprobs=1)
+    for num_computed in (10, 15, len(PROMPT) - 1, len(PROMPT), len(PROMPT) + 20):
+        busy.run_until(lambda least=num_computed: request.num_computed >= least)
+        if pp_size > 1:  # Leaves a step on its way, to be voided.
+            busy.run_until(lambda: request.num_launched > request.num_computed)
+        busy.scheduler._take_pages(request)
+    assert other.tokens
+    busy.role.cancel(other.call)
+    busy.finish()
+    assert busy.scheduler.totals.retractions == 5
+    assert reply.tokens == alone.tokens
+    for field in ("scores", "prompt_scores"):
+        if busy.engine.info.kernels == "torch":  # Only the tuned kernels promise the same bits.
+            logprobs = [score.logprob for score in alone.of(field)]
+            assert [s.logprob for s in reply.of(field)] == pytest.approx(logprobs, abs=1e-3)
+        else:
+            assert reply.of(field) == alone.of(field)
+
+
+def test_hisparse_refuses_to_score_a_prompt_that_it_cannot_stage(world, tiny):
+    sizes = {"hisparse_top_k": 48, "hisparse_device_buffer_size": 96, "hisparse_host_tokens": 4096}
+    worker = Worker(world, tiny(), enable_hisparse=True, max_total_tokens=256, **sizes)
+    reply = worker.run(1, random_tokens(600, 0), prompt_logprobs=0)
+    assert_refused(reply, "for the prompt's logprobs")
+    reply = worker.run(1, prompt_logprobs=1)
+    assert_scores(worker.model, PROMPT[:1], PROMPT[1:], reply.of("prompt_scores"), 1)
+
+
+def test_another_worker_continues_a_grammar_from_the_outputs(worker):
+    whole = worker.run(99, grammar=RECORD, temperature=1).tokens
+    for cut in (1, 17, len(whole) - 1):
+        rest = worker.run(99, earlier=whole[:cut], grammar=RECORD, temperature=1)
+        assert (rest.tokens, rest[-1].finish_reason) == (whole[cut:], "stop")
+    assert_refused(worker.run(99, earlier=whole[1:5], grammar=RECORD), "cannot be used")
+
+
+def test_json_mode_can_make_a_single_token(worker):
+    reply = worker.run(1, grammar=LLMatcher.grammar_from_json_schema({"type": "object"}))
+    assert (reply.text, reply[-1].finish_reason) == ("{", "length")
+
+
+@pytest.mark.parametrize(
+    ("how", "length", "reason"),
+    [
+        ({"stop_token_ids": [257, EOS]}, 4, "stop"),
+        ({"stop_token_ids": [EOS], "min_tokens": 5}, 6, "stop"),
+        ({"stop_token_ids": []}, 9, "length"),
+    ],
+)
+def test_a_stop_token_comes_only_where_the_grammar_accepts(worker, how, length, reason):
+    eager = {256: 100, EOS: 90}  # The first is the end that llguidance knows.
+    reply = worker.run(9, grammar=regex("[0-9]{3,}"), logit_bias=eager, **how)
+    assert (len(reply.tokens), reply[-1].finish_reason) == (length, reason)
+    assert re.fullmatch("[0-9]+", reply.text)
+    assert len(reply.text) == length - (reason == "stop")
+
+
+def test_the_grammar_overrules_whatever_would_leave_no_token(worker):
+    a, b = TOKENIZER.encode("ab").ids
+    how = {"temperature": 1e300, "top_k": 5, "top_p": 0.1, "min_p": 0.9, "min_tokens": 9}
+    reply = worker.run(9, grammar=regex("ab"), logit_bias={a: -100}, stop_token_ids=[b], **how)
+    assert (reply.text, reply[-1].finish_reason) == ("ab", "stop")
+
+
+def test_tokens_that_the_tokenizer_lacks_are_forbidden(world, tiny):
+    worker = Worker(world, tiny(vocab_size=300))
+    assert worker.run(3, grammar=regex("[a-z]+"), logit_bias={299: 100}).text.isalpha()
+
+
+def chain_of_refs(length):
+    links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
+    schema = {"$ref": "#/$defs/0", "$defs": {**links, str(length): {}}}
+    return LLMatcher.grammar_from_json_schema(schema)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "words"),
+    [
+        pytest.param("junk", "Expected token", id="syntax"),
+        pytest.param(regex(""), "leaves no token", id="empty"),
+        pytest.param(chain_of_refs(5000), "nested too deeply", id="overflows the stack"),
+        pytest.param(regex("a?" * 30_000), "too long to compile", id="outlasts the fuel"),
+    ],
+)
+def test_a_bad_grammar_is_refused_before_the_job_is_accepted(worker, grammar, words):
+    reply = worker.run(5, grammar=grammar)
+    assert len(reply) == 1
+    assert_refused(reply, words)
+
+
+def test_a_grammar_that_fails_in_mid_stream_ends_only_its_own_request(worker):
+    reply = worker.submit(9, grammar=regex("[x-z]{2}a{100000000}"))
+    worker.run_until(lambda: reply)
+    other = worker.run(9)
+    assert reply.tokens
+    assert_refused(reply, "failed in the middle of the output")
+    assert len(other.tokens) == 9
+
+
+def test_streams_go_on_while_a_grammar_waits_until_its_deadline_or_a_cancel(worker, monkeypatch):
+    gate, compiled, compile_ = threading.Event(), [], Compiler.compile
+
+    def slow(compiler, grammar):
+        compiled.append(grammar)
+        assert gate.wait(60)
+        return compile_(compiler, grammar)
+
+    monkeypatch.setattr(Compiler, "compile", slow)
+    late, cancelled = (worker.submit(1, grammar=regex(text)) for text in ("late", "cancelled"))
+    other = worker.submit(3)
+    worker.run_until(lambda: compiled and other[-1].finish_reason)
+    worker.role.cancel(cancelled.call)
+    assert (late, len(worker.role)) == ([], 1)
+    worker.world.now_s += TIMEOUT_S
+    worker.finish()
+    assert_refused(late, "not compiled within", OverloadedError)
+    gate.set()
+    assert worker.run(9, grammar=regex("late")).text == "late"
+    assert (compiled, cancelled) == ([regex("late")], [])
+
+
+def test_only_the_first_token_tells_how_long_the_job_was_queued(worker):
+    reply = worker.submit(2)
+    worker.world.now_s += 3
+    worker.finish()
+    assert [update.queued_s for update in reply] == [0, 3, 0]
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("logit_bias", {VOCAB_SIZE: 1}),
+        ("logit_bias", {1: math.nan}),
+        ("logit_bias", {1: 101}),
+        ("stop_token_ids", [VOCAB_SIZE]),
+        ("min_p", 1.5),
+        ("min_tokens", 6),
+        ("frequency_penalty", math.inf),
+        ("presence_penalty", math.nan),
+        ("repetition_penalty", -1),
+        ("top_logprobs", VOCAB_SIZE + 1),
+        ("prompt_logprobs", VOCAB_SIZE + 1),
+        pytest.param("grammar", " " * (2 << 20), id="grammar"),
+    ],
+)
+def test_a_bad_field_is_refused_by_name(worker, field, value):
+    assert_refused(worker.run(5, **{field: value}), field)
+
+
+def test_prompt_scores_that_no_message_could_hold_are_refused(worker):
+    reply = worker.run(1, [1] * 50_000, prompt_logprobs=256)
+    assert_refused(reply, "prompt_logprobs with 256 alternatives")
+    most = int(re.search(r"at most (\d+)", str(reply[0]))[1])
+    score = Score(logprob=-1, top_ids=[VOCAB_SIZE - 1] * 256, top_logprobs=[-1] * 256)
+    assert 63 << 20 < most * Update(prompt_scores=[score]).ByteSize() < 64 << 20
