@@ -4,13 +4,14 @@ The test decides when each rank runs, so followers lag behind their first rank a
 A token's KV is a hash of its prefix, layer and head, and every step reads back what it needs.
 """
 
+import time
+from array import array
 from collections import deque
 from dataclasses import replace
 from itertools import count, product
 from types import SimpleNamespace
 
 import msgspec
-import torch
 
 from kvrelay.cache.allocator import PageAllocator
 from kvrelay.cache.events import KVCacheEventRecorder
@@ -31,6 +32,7 @@ from kvrelay.transfer.backends import plan_backends
 from kvrelay.transfer.consensus import Consensus
 from kvrelay.transfer.desk import Desk
 from kvrelay.transfer.tables import held_pages
+from kvrelay.transfer.tcp import TcpKVReceiver
 from kvrelay.worker.link import Message, Report
 from kvrelay.worker.role import Call
 from kvrelay.worker.team import RemoteRank
@@ -65,21 +67,30 @@ def shares_of(layers, pp=1, tp=1, rank=0):
     return tuple(shares)
 
 
-def _check_and_write(pool, pages, start, kv):
+def check_and_write(pool, pages, start, kv):
     """Reads back all that the pool's layers would, and writes the tokens from `start` on."""
-    group, at, kv = pool.group, torch.arange(len(kv)), torch.tensor(kv)
-    heads = torch.arange(group.num_kv_heads)[:, None] + group.first_head
-    layers = torch.arange(group.num_layers) + group.first_layer
-    memory = pool.tensor.flatten(1).view(torch.int64)
-    memory = memory.unflatten(1, (len(heads), len(layers), -1))  # [page][head][layer][token]
-    right = kv[:, None, None] ^ (heads * 100 + layers + 1000 * len(group.name))
-    pages, slots = torch.tensor(pages)[at // PAGE], at % PAGE
-    read, written = at[max(start - group.window + 1, 0) if group.window else 0 : start], at[start:]
+    group, slots = pool.group, pool.group.block_bytes // 8
+    read = range(max(start - group.window + 1, 0) if group.window else 0, start)
+    written = range(start, len(kv))
     if group.name == "recurrent":
-        read, written, slots = read[-1:], written[-1:], slots * 0
-    assert NO_PAGE not in pages[torch.cat([read, written])], f"a {group.name} page is missing"
-    assert torch.equal(memory[pages[read], :, :, slots[read]], right[read]), "wrong KV"
-    memory[pages[written], :, :, slots[written]] = right[written]
+        read, written = read[-1:], written[-1:]
+    heads = range(group.first_head, group.first_head + group.num_kv_heads)
+    layers = range(group.first_layer, group.first_layer + group.num_layers)
+    salts = [1000 * len(group.name) + 100 * head + layer for head in heads for layer in layers]
+    memory = [page.cast("q") for page in pool.export(pages)]  # [page][head][layer][token]
+    for at in (*read, *written):
+        assert pages[at // PAGE] != NO_PAGE, f"a {group.name} page is missing"
+        blocks = memory[at // PAGE][at % slots :: slots]
+        right = array("q", [kv[at] ^ salt for salt in salts])
+        if at >= start:
+            blocks[:] = right
+        assert blocks == right, "wrong KV"
+
+
+def cache_of(groups, pages, side_pages, chunk, pp=1):
+    sides = [SideCache(g, side_pages, g.peak_pages(chunk, pp)) for g in groups if g.reach]
+    main, recorder = None if groups[0].reach else "full", KVCacheEventRecorder(False, PAGE)
+    return RadixCache(PageAllocator(pages), PAGE, recorder, sides=sides, group=main)
 
 
 class ToyRank:
@@ -111,7 +122,7 @@ class ToyRank:
 
     def compute(self, step):
         for pool, (pages, start, kv) in product(self.pools, step):
-            _check_and_write(pool, pages[pool.group.name], start, kv)
+            check_and_write(pool, pages[pool.group.name], start, kv)
         self.steps_done += 1
 
 
@@ -139,9 +150,7 @@ class ToyTeam:
         first, *self.followers = self.ranks
         self.consensus = Consensus(first.desk, [(r.remote, r.handoffs.me) for r in self.followers])
         self.coordinator = HiSparseCoordinator(QUEST, hot_pages, 8) if hot_pages else None
-        sides = [SideCache(g, side_pages, g.peak_pages(chunk, pp)) for g in groups if g.reach]
-        main, recorder = "full" if "full" in layers else None, KVCacheEventRecorder(False, PAGE)
-        cache = RadixCache(PageAllocator(pages), PAGE, recorder, sides=sides, group=main)
+        cache = cache_of(groups, pages, side_pages, chunk, pp)
         self.scheduler = Scheduler(cache, chunk, 8, pp, self.coordinator)
         info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", groups)
         engine = Engine(self.scheduler, self, first.pools[0], info)
@@ -227,13 +236,25 @@ class RetryingClient:
         team.role.submit(self.calls[team])
 
 
+def _let_bytes_land(world):
+    """On `tcp` a thread lands them, and its pace must not decide what a test sees."""
+    deadline_s = time.monotonic() + 20
+    for lane in (lane for side in world.sides for lane in side.handoffs.rooms.values()):
+        while isinstance(lane, TcpKVReceiver) and lane.room.is_open and lane._chunks:
+            if max(lane._chunks) < lane._landing.next_page:
+                break
+            assert time.monotonic() < deadline_s, "an announced chunk never landed"
+            time.sleep(1e-4)
+
+
 def run_until(world, teams, clients, condition, dice=None, held_back=()):
     """With `dice`, ranks run in a random order, and some fall behind."""
-    for _ in range(20_000):  # Bytes move on other threads.
+    for _ in range(20_000):
         if condition():
             return
         for team in teams:
             world.deliver()
+            _let_bytes_land(world)
             if not dice or dice.random() < 0.6:
                 team.step()
             for rank in team.followers:

@@ -15,27 +15,43 @@ from collections import Counter, defaultdict, deque
 from functools import partial
 from itertools import count
 
+from kvrelay.cache.layout import NO_PAGE
 from kvrelay.common.errors import UnavailableError
+from kvrelay.engine.engine import Engine, EngineInfo
+from kvrelay.engine.pool import HostPool
+from kvrelay.engine.scheduler import Scheduler
 from kvrelay.transfer import KVPoll, OneSidedBackend
 from kvrelay.transfer.consensus import Consensus
 from kvrelay.transfer.desk import Desk
+from kvrelay.transfer.lanes import lane_room
 from kvrelay.transfer.mail import HEARTBEAT_INTERVAL_S
 from kvrelay.transfer.pursuits import Hazard
 from kvrelay.transfer.shm import ShmBackend
+from kvrelay.transfer.tables import held_pages
 from kvrelay.worker.core import starvation
 from kvrelay.worker.role import Call
 from tests.support.pair import assemble, make_role, toy_job
-from tests.support.toy import GROUP, toy_engine, toy_output
+from tests.support.teams import (
+    HYBRID,
+    PLAIN,
+    WINDOW_ONLY,
+    WINDOWED,
+    cache_of,
+    check_and_write,
+    shares_of,
+)
+from tests.support.toy import PAGE, VOCAB_SIZE, prefix_hashes, toy_output
 
-NUM_PAGES = 9
+NUM_PAGES = 9  # Of each pool.
+MODELS = [shares_of(layers) for layers in (*[PLAIN] * 9, WINDOWED, WINDOW_ONLY, HYBRID)]
 SPAN = 1 << 20  # Of each mapping in the simulated address space.
 
 
 class Library:
     """Like Mooncake and NIXL: a write that fails may land later, whatever the sender does."""
 
-    def __init__(self, world, node):
-        self.world, self.node = world, node
+    def __init__(self, world, node, memory):
+        self.world, self.node, self.memory = world, node, memory
 
     def map(self):
         return next(self.world.ids) * SPAN
@@ -54,7 +70,7 @@ class Library:
         return b"%d" % next(self.world.ids)
 
     def write(self, endpoint, copies):
-        world, size, memory = self.world, GROUP.page_bytes, self.node.engine.memory
+        world, size, memory = self.world, self.memory.group.page_bytes, self.memory
         for _ in range(world.rng.choice([0, 0, 0, 4]) if world.chaos else 0):
             world.act()  # The thread is held up while the rest of the world goes on.
         target, window, epochs = world.targets[endpoint]
@@ -63,7 +79,7 @@ class Library:
         for copy in copies:
             for at in range(0, copy.num_bytes, size):
                 [data] = memory.export([(copy.source + at - memory.address) // size])
-                page = (copy.destination + at - window) // size
+                page = memory.group.name, (copy.destination + at - window) // size
                 piece = (target, window, page, epochs[page], bytes(data))
                 world.in_buffers.append(piece) if fails else world.land(piece)
         if fails:
@@ -75,36 +91,55 @@ class Node:
 
     def __init__(self, world, role):
         self.world, self.kind, self.name = world, role, f"{role}-{next(world.ids)}"
-        self.engine = toy_engine(NUM_PAGES, world.rng.randint(2, 10), 3, shared=world.mode == "shm")
+        groups, chunk = world.groups, world.rng.randint(2, 10)
+        self.pools = {g.name: HostPool(g, NUM_PAGES, shared=world.mode == "shm") for g in groups}
+        self.cache = cache = cache_of(groups, NUM_PAGES, NUM_PAGES, chunk)
+        info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", groups)
+        self.engine = Engine(Scheduler(cache, chunk, 3), self, self.pools[groups[0].name], info)
         self.alive, self.paused = True, False
         self.commands, self.tasks, self.writing = deque(), defaultdict(deque), set()
         self.mapped, self.sides, self.epochs = set(), {}, Counter()
         self.handoffs = assemble(
             self.name,
             role,
-            [self.engine.memory],
+            self.pools.values(),
             self.start_backends,
             partial(world.post, self),
             lambda peer, task: self.tasks[peer.incarnation].append(task),
             lambda: world.now_s,
-            self.engine.info.groups,
+            groups,
         )
         self.consensus = Consensus(Desk(self.handoffs))
         self.role = make_role(role, self.engine, self.consensus, world.rng.choice([0, 0, 4]))
         self.heartbeats = self.handoffs.context.heartbeats
-        # A page's epoch counts the times that it has been freed.
-        allocator = self.engine.scheduler.cache._allocator
-        free = allocator.free
-        allocator.free = lambda pages: pages and (self.epochs.update(pages), free(pages))
+        for group, part in ((cache.group, cache), *((side.name, side) for side in cache.sides)):
+            self.count_frees(group, part._allocator)
         world.by_name[self.name] = self
 
     def __repr__(self):
         return self.name
 
+    def count_frees(self, group, allocator):
+        """A page's epoch counts the times that it has been freed."""
+        free = allocator.free
+        allocator.free = lambda pages: (self.epochs.update((group, p) for p in pages), free(pages))
+
+    def launch(self, batch):
+        self.sampled = []
+        for entry in batch:
+            assert entry.request.table.num_shared * PAGE <= entry.start < entry.stop
+            kv = prefix_hashes(entry.request.tokens[: entry.stop])
+            for group, pages in held_pages(entry.request.table, self.world.groups).items():
+                check_and_write(self.pools[group], pages, entry.start, kv)
+            self.sampled += [kv[-1] % VOCAB_SIZE] * entry.samples
+
+    def collect(self):
+        return self.sampled
+
     def start_backends(self, context):
         if self.world.mode == "shm":
             return [ShmBackend(context)]
-        library = Library(self.world, self)
+        library = Library(self.world, self, context.memory)
         make_mapper = (lambda _: library) if self.world.mode == "fenced" else None
         return [OneSidedBackend("simulated", library, context, make_mapper)]
 
@@ -144,13 +179,15 @@ class Node:
 
     def check_pages(self):
         """Invariants 4 and 10."""
-        scheduler = self.engine.scheduler
-        counts = scheduler.cache.counts()
-        counts.check()
-        held = {page for request in scheduler.started for page in request.table.pages}
+        tables = [held_pages(r.table, self.world.groups) for r in self.engine.scheduler.started]
         quarantined = [p for entry in self.consensus.quarantine._held.values() for p in entry.pages]
-        assert (counts.held, counts.quarantined) == (len(held), len(quarantined))
-        assert held.isdisjoint(quarantined)
+        for group, counts in self.cache.counts_by_group().items():
+            counts.check()
+            held = {page for table in tables for page in table[group]} - {NO_PAGE}
+            first = 0 if group == "full" else NUM_PAGES  # No model here has two side groups.
+            barred = [page - first for page in quarantined if 0 <= page - first < NUM_PAGES]
+            assert (counts.held, counts.quarantined) == (len(held), len(barred))
+            assert held.isdisjoint(barred)
         self.world.seen["steps with pages in quarantine"] += bool(quarantined)
         for piece in self.world.in_buffers:
             if piece[0] is self:
@@ -207,6 +244,7 @@ class World:
     def __init__(self, seed, log=None):
         self.rng, self.log, self.ids = random.Random(seed), log, count(1)
         self.mode = self.rng.choice(["fenced", "fenced", "unfenced", "shm"])
+        self.groups = MODELS[seed % len(MODELS)]
         if sys.platform != "linux" and self.mode == "shm":
             self.mode = "fenced"
         self.now_s, self.chaos, self.seen = 0.0, True, Counter()
@@ -244,13 +282,14 @@ class World:
 
     def land(self, piece):
         if self.can_land(piece):
-            piece[0].engine.memory.export([piece[2]])[0][:] = piece[4]
+            node, _, (group, page), _, data = piece
+            node.pools[group].export([page])[0][:] = data
         elif piece[0].alive:
             self.seen["writes stopped by a fence"] += 1
 
     def restart(self, node):
         node.alive = False
-        self.seen["tokens received"] += node.consensus.received_tokens.total()
+        self.count_received(node)
         self.nodes[self.nodes.index(node)] = Node(self, node.kind)
         for client in self.clients:
             if node in client.calls:
@@ -319,19 +358,30 @@ class World:
             raise AssertionError("a request, a room or a page never ended")
         for piece in self.in_buffers:
             self.land(piece)
-        self.seen["tokens received"] += sum(n.consensus.received_tokens.total() for n in self.nodes)
+        for node in self.nodes:
+            self.count_received(node)
+
+    def count_received(self, node):
+        self.seen["tokens received"] += node.consensus.received_tokens.total()
+        self.seen.update({f"{g} pages": n for g, n in node.consensus.received_pages.items()})
 
     def is_clean(self, node):
-        counts, handoffs = node.engine.scheduler.cache.counts(), node.handoffs
+        pools, handoffs = node.cache.counts_by_group().values(), node.handoffs
         # Without a fence, the pages of a dead sender or a failed write may be too few to restart.
-        stranded = sum(
-            len(node.consensus.quarantine._held[room].pages)
+        lost = {
+            room
             for room, held in handoffs.pursuits._held.items()
             if held.hazard is Hazard.STRANDED and self.mode == "unfenced"
             if held.receiver.write_failed or not self.by_name[held.receiver.room.peer.id].alive
+        }
+        stranded = sum(
+            len(entry.pages)
+            for room, entry in node.consensus.quarantine._held.items()
+            if lost & {lane_room(room, lane) for lane in range(len(self.groups))}
         )
-        idle = not (len(node.role) or handoffs.rooms or node.heartbeats._watched or counts.held)
-        return idle and counts.quarantined == stranded
+        held = any(counts.held for counts in pools)
+        idle = not (len(node.role) or handoffs.rooms or node.heartbeats._watched or held)
+        return idle and sum(counts.quarantined for counts in pools) == stranded
 
 
 def simulate(seed, log=None):

@@ -9,7 +9,7 @@ from kvrelay.transfer.room import Room
 from kvrelay.transfer.sender import CommonKVSender
 from tests.transfer.simulation import simulate
 
-SCHEDULES = 2000
+SCHEDULES = 1800
 
 
 def test_no_schedule_breaks_an_invariant():
@@ -18,6 +18,7 @@ def test_no_schedule_breaks_an_invariant():
         assert seen[event] > SCHEDULES, seen
     for event in ("fences", "writes stopped by a fence", "restarts for pages"):
         assert seen[event] > SCHEDULES / 50, seen
+    assert min(seen["window pages"], seen["recurrent pages"]) > SCHEDULES / 10, seen
 
 
 def test_a_seed_replays():
