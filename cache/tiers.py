@@ -4,10 +4,12 @@ A *flow* is a generator that yields moves, and is sent which of their items work
 steps, and keeps the pages of a move locked until that has ended on every rank.
 """
 
+import time
+from bisect import bisect_right
 from collections import Counter, deque
-from collections.abc import Generator, Hashable, Iterable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count, takewhile
+from itertools import accumulate, count, takewhile
 
 from kvrelay.cache.base import PageTable
 from kvrelay.cache.events import BlockStored
@@ -18,6 +20,7 @@ from kvrelay.cache.sides import deepest_resumption
 
 Flow = Generator[Move, list[bool], None]
 
+LOOKUP_S = 2.0  # How long a request waits to hear what storage has.
 _MAX_QUEUED_WRITES = 256  # Past this, the oldest are not written.
 _MAX_WRITES = 16  # At once, to each tier.
 _LOCKING = (Way.SAVE, Way.LOAD, Way.READ, Way.STASH)
@@ -58,20 +61,23 @@ class Tiers:
         movers: Movers | None = None,
         host: RadixCache | None = None,
         stored: RadixCache | None = None,
-        stash_pages: int = 1,
+        page_bytes: Mapping[str, int] = {},
+        stash_bytes: int = 256 << 20,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`stored` lists what this worker knows storage to have. Others may evict from that.
+        """`stored` lists what storage had when this worker last looked.
 
-        At most `stash_pages` wait in buffers to be written there.
+        About `stash_bytes` may wait in buffers to be written there. `page_bytes` is by group.
         """
         self.device, self.host, self.stored = device, host, stored
         self.written_tokens: Counter[str] = Counter()
         self._movers = movers
-        self._stash_room = stash_pages
+        self._page_bytes, self._stash_room = page_bytes, stash_bytes
+        self._clock = clock
         self._numbers = count()
         self._moving: dict[int, tuple[Flow, Way]] = {}
         self._saves, self._stores = _Writes(), _Writes()
-        self._lookups: dict[Hashable, Flow] = {}
+        self._lookups: dict[Hashable, tuple[Flow, float]] = {}  # Oldest first, with deadlines.
         self._fetching: Flow | None = None
         self._fetched_for: Hashable = None
         self._fetched_tokens: Counter[str] = Counter()
@@ -87,6 +93,11 @@ class Tiers:
     @property
     def has_writes_to_start(self) -> bool:
         return self._saves.can_start or (self._stores.can_start and self._stash_room > 0)
+
+    @property
+    def is_moving(self) -> bool:
+        """Then there may be a deadline to keep."""
+        return bool(self._moving)
 
     def holds_pages(self) -> bool:
         """Whether pages of the device are about to come back."""
@@ -114,14 +125,20 @@ class Tiers:
                 writes.queued.append(prefix)
 
     def look_up(self, owner: Hashable, prefix: Prefix) -> None:
-        """Asks storage for what may have come from another worker. It takes no page."""
-        if self.stored and len(prefix.tokens) - prefix.length_in(self.device) >= self._page_size:
-            self._lookups[owner] = flow = self._look_up(self.stored, prefix)
+        """Asks storage what it has, unless it is late with an answer. That takes no page."""
+        if not self.stored or (self._lookups and not self.is_looking_up(next(iter(self._lookups)))):
+            return
+        if len(prefix.tokens) - prefix.length_in(self.device) >= self._page_size:
+            flow = self._look_up(self.stored, prefix)
+            self._lookups[owner] = flow, self._clock() + LOOKUP_S
             self._resume(flow)
+
+    def is_looking_up(self, owner: Hashable) -> bool:
+        return owner in self._lookups and self._clock() < self._lookups[owner][1]
 
     def fetch(self, owner: Hashable, prefix: Prefix) -> bool:
         """Brings to the device what the tiers have of it. Call it until it says True."""
-        if owner in self._lookups or self._fetching:
+        if self.is_looking_up(owner) or self._fetching:
             return False
         if owner != self._fetched_for:
             self._fetched_for, self._fetched_tokens = owner, Counter()
@@ -142,7 +159,7 @@ class Tiers:
         while self.host and saves.can_start:
             saves.running.add(flow := self._save(self.host, saves.queued.popleft()))
             self._resume(flow)
-        while self.stored and stores.can_start and self._stash_room:
+        while self.stored and stores.can_start and self._stash_room > 0:
             stores.running.add(flow := self._store(self.stored, stores.queued.popleft()))
             self._resume(flow)
 
@@ -156,7 +173,9 @@ class Tiers:
         except StopIteration:
             self._saves.running.discard(flow)
             self._stores.running.discard(flow)
-            self._lookups = {owner: f for owner, f in self._lookups.items() if f is not flow}
+            self._lookups = {
+                key: each for key, each in self._lookups.items() if each[0] is not flow
+            }
             self._fetching = None if flow is self._fetching else self._fetching
             return
         assert self._movers
@@ -168,7 +187,7 @@ class Tiers:
         if self.host:
             copied, _ = yield from _copy(Way.LOAD, self.host, self.device, prefix)
             self._fetched_tokens["host"] += copied
-        for _ in range(2 if self.stored else 0):  # The second time, up to a page that failed.
+        for _ in range(2 if self.stored else 0):  # Again, for the side pages before a failure.
             assert self.stored
             copied, failed = yield from _copy(Way.READ, self.stored, self.device, prefix)
             self._fetched_tokens["storage"] += copied
@@ -205,13 +224,14 @@ class Tiers:
             if prefix.length_in(source) < len(prefix.tokens):
                 return
             table, batch = source.acquire(prefix.tokens, prefix.cache_salt), next(self._numbers)
-            part = places[done : done + self._stash_room]
+            sizes = list(accumulate(self._page_bytes[group] for group, _ in places[done:]))
+            part = places[done : done + max(bisect_right(sizes, self._stash_room), 1)]
             items = [Item(g, digests[i], _page(table, g, i)) for g, i in part]
-            self._stash_room -= len(items)
+            self._stash_room -= sizes[len(items) - 1]
             yield Move(Way.STASH if source is self.device else Way.STASH_HOST, items, batch)
             source.release(table)
             worked = yield Move(Way.WRITE, items, batch)
-            self._stash_room += len(items)
+            self._stash_room += sizes[len(items) - 1]
             if not all(worked):
                 return
             done += len(items)
@@ -236,8 +256,8 @@ def _copy(
         items = [Item(g, digests[i], _page(held, g, i), _page(table, g, i)) for g, i in places]
         worked = yield Move(way, items)
         failed = min((i for (_, i), ok in zip(places, worked, strict=True) if not ok), default=None)
-        if failed is None:
-            target.share(table, prefix.tokens)
+        if failed is None or not target.sides:
+            target.share(table, prefix.tokens[: stop * size if failed is None else failed * size])
     gained = (table.num_shared - first) * size
     source.release(held)
     target.release(table)

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
@@ -47,6 +48,8 @@ class LoadedRank:
     num_device_pages: int
     sparsity: Sparsity | None
     info: EngineInfo
+    folder: Path
+    neighbours: Neighbours
 
 
 def load_rank(
@@ -120,7 +123,9 @@ def load_rank(
         kernels=kernels.name,
         groups=grouping.whole,
     )
-    return LoadedRank(stage, ends, pools, counts, device_pages, sparsity, info)
+    return LoadedRank(
+        stage, ends, pools, counts, device_pages, sparsity, info, source.folder, neighbours
+    )
 
 
 def choose_device(wanted: str) -> torch.device:

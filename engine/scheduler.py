@@ -174,6 +174,16 @@ class Scheduler:
         """Of its prefill, those that no tier is known to have."""
         return request.prefill_length - self.tiers.cached_length(_reusable(request))
 
+    def check_storage(self, request: Request) -> bool:
+        """If `missing_tokens` counts on storage, asks whether that still has the pages.
+
+        Then wait while `tiers.is_looking_up(request)`.
+        """
+        prefix, tiers = _reusable(request), self.tiers
+        if prefix.length_in(tiers.stored) > max(map(prefix.length_in, (self.cache, tiers.host))):
+            tiers.look_up(request, prefix)
+        return tiers.is_looking_up(request)
+
     def pages_for_next(self) -> int:
         """What the first waiting request needs, even with the worker to itself."""
         return self._pages_needed(self.waiting[0]) if self.waiting else 0

@@ -13,7 +13,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 TIMEOUT_S = 5.0
-REST_S = 1.0
+REST_S = 1.0  # After an error.
+LONG_REST_S = 15.0  # After a timeout, which is dearer to repeat.
 
 
 class Patience:
@@ -37,7 +38,8 @@ class Patience:
             if not self._is_failing:
                 logger.warning("cannot %s storage, so serving without: %s", self._doing, error)
             self.num_failures += 1
-            self._is_failing, self._resting_until_s = True, time.monotonic() + REST_S
+            self._is_failing = True
+            self._resting_until_s = time.monotonic() + (REST_S if answered else LONG_REST_S)
             return None
         if self._is_failing:
             logger.info("can %s storage again", self._doing)

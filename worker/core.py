@@ -174,7 +174,9 @@ class Core:
             self.ask_for_restart(reason)
         if busy or self._tiers.has_writes_to_start:
             return 0
-        return REPEAT_INTERVAL_S if self._consensus.rooms or self._consensus.quarantine else None
+        if self._consensus.rooms or self._consensus.quarantine or self._tiers.is_moving:
+            return REPEAT_INTERVAL_S
+        return None
 
     def _command(self, command: Callable[[], None]) -> None:
         if not self._loop.call(command):

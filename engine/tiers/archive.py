@@ -1,16 +1,18 @@
 """One rank's pages on their way to and from storage."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
 
 from kvrelay.cache.layout import CacheGroup, PageMemory
 from kvrelay.cache.moves import Item
-from kvrelay.storage.patience import Patience
+from kvrelay.storage.patience import TIMEOUT_S, Patience
 from kvrelay.storage.shelf import Shelf
 
 _BYTES_A_CALL = 8 << 20  # Each call has a deadline.
 _KEYS_A_CALL = 4096
+_SLOWEST_BYTES_A_SECOND = 50e6  # A read holds pages that streams may need.
 
 
 class Archive:
@@ -20,17 +22,24 @@ class Archive:
         self._shelf = shelf
         self._pools = pools
         self._reading, self._writing = Patience("read from"), Patience("write to")
+        self._num_slow_reads = 0
 
     @property
     def num_failures(self) -> int:
-        return self._reading.num_failures + self._writing.num_failures + self._shelf.num_damaged
+        calls = self._reading.num_failures + self._writing.num_failures
+        return calls + self._num_slow_reads + self._shelf.num_damaged
 
     def probe(self, items: list[Item]) -> list[bool]:
         return self._have(self._reading, items)
 
     def read(self, items: list[Item]) -> list[bool]:
         worked: list[bool] = []
+        until_s = time.monotonic() + TIMEOUT_S
         for group, part in self._parts(items):
+            if time.monotonic() > until_s:
+                self._num_slow_reads += 1
+                return worked + [False] * (len(items) - len(worked))
+            until_s += len(part) * group.page_bytes / _SLOWEST_BYTES_A_SECOND
             pages = self._reading.call(partial(self._get, group, part)) or [None] * len(part)
             pool = self._pools[group.name]
             for item, page in zip(part, pages, strict=True):

@@ -1,13 +1,14 @@
 """From the settings to each tier's tree and pools."""
 
 import logging
+import sys
 import weakref
-from collections.abc import Sequence
+from pathlib import Path
 
 from kvrelay.cache.allocator import PageAllocator
 from kvrelay.cache.events import KVCacheEventRecorder, Medium
-from kvrelay.cache.layout import CacheGroup, pages_for
-from kvrelay.cache.moves import Movers
+from kvrelay.cache.layout import pages_for
+from kvrelay.cache.moves import Item, Move, Movers, Way
 from kvrelay.cache.radix import RadixCache
 from kvrelay.cache.sides import SideCache
 from kvrelay.cache.tiers import Tiers
@@ -20,11 +21,11 @@ from kvrelay.engine.pool import HostPool
 from kvrelay.engine.tiers.archive import Archive
 from kvrelay.engine.tiers.mover import Mover
 from kvrelay.storage.opening import is_local, open_store
+from kvrelay.storage.revision import whole_revision
 from kvrelay.storage.shelf import Shelf
 
 logger = logging.getLogger(__name__)
 
-_STASH_BYTES = 256 << 20  # Of all ranks together.
 _KNOWN_STORED_PAGES = 1 << 16
 # Without a group that keeps every page, the tree may be this much longer than the pool.
 _PLACES_A_PAGE = 4
@@ -50,34 +51,44 @@ def build_tiers(
     rank: LoadedRank, settings: EngineSettings, device: RadixCache, movers: Movers
 ) -> Tiers:
     host = stored = None
+    page_bytes = {group.name: group.page_bytes for group in rank.info.groups}
     if counts := _host_pages(rank, settings):
         host = build_tree(rank, settings, device.recorder, Medium.CPU_PINNED, counts)
     if location := settings.storage_cache:
         medium = Medium.DISK if is_local(location) else Medium.EXTERNAL
-        counts = dict.fromkeys(rank.num_pages, _KNOWN_STORED_PAGES)
+        room = int(settings.storage_cache_gb * 1e9) if is_local(location) else sys.maxsize
+        counts = {g: max(min(room // n, _KNOWN_STORED_PAGES), 1) for g, n in page_bytes.items()}
         stored = build_tree(rank, settings, device.recorder, medium, counts)
-    stash_pages = _STASH_BYTES // max(group.page_bytes for group in rank.info.groups)
-    return Tiers(device, movers, host, stored, max(stash_pages, 1))
+    return Tiers(device, movers, host, stored, page_bytes)
 
 
 def build_mover(rank: LoadedRank, settings: EngineSettings) -> Mover | None:
     """On each rank. None if there are no tiers below the device."""
     host, archive = {}, None
     if counts := _host_pages(rank, settings):
-        _check_host_tier(rank.info.groups, counts, rank.num_pages)
+        _check_host_tier(rank, counts)
         host = {name: HostPool(pool.group, counts[name]) for name, pool in rank.pools.items()}
     elif settings.host_cache_tokens:
         logger.info("HiSparse's host pool is this worker's host tier (--hisparse-host-tokens)")
     if location := settings.storage_cache:
         store = open_store(location, int(settings.storage_cache_gb * 1e9))
-        archive = Archive(Shelf(store, *origin_of(rank.info, settings)), dict(rank.pools))
+        archive = Archive(
+            Shelf(store, *origin_of(rank.folder, rank.info, settings)), dict(rank.pools)
+        )
         weakref.finalize(archive, store.close).atexit = False
-    return Mover(rank.pools, host, archive) if host or archive else None
+    if not (host or archive):
+        return None
+    mover = Mover(rank.pools, host, archive)
+    if archive:  # So that no request waits for a store to connect.
+        mover.start(Move(Way.PROBE, [Item(next(iter(rank.pools)), bytes(32))]), lambda _: None)
+    return mover
 
 
-def origin_of(info: EngineInfo, settings: EngineSettings) -> tuple[str, str, str, str]:
+def origin_of(
+    folder: Path, info: EngineInfo, settings: EngineSettings
+) -> tuple[str, str, str, str]:
     """All but the layout that shapes a page's bits. Keys in storage depend on these very words."""
-    return info.model, info.weights_revision, info.dtype, f"{info.device} tp={settings.tp_size}"
+    return info.model, whole_revision(folder), info.dtype, f"{info.device} tp={settings.tp_size}"
 
 
 def _host_pages(rank: LoadedRank, settings: EngineSettings) -> dict[str, int]:
@@ -90,13 +101,21 @@ def _host_pages(rank: LoadedRank, settings: EngineSettings) -> dict[str, int]:
     return {name: -(-count * wanted // on_device) for name, count in rank.num_pages.items()}
 
 
-def _check_host_tier(
-    groups: Sequence[CacheGroup], counts: dict[str, int], on_device: dict[str, int]
-) -> None:
-    needed, free = sum(counts[g.name] * g.page_bytes for g in groups), available_memory_bytes()
-    if needed > free:
+def _check_host_tier(rank: LoadedRank, counts: dict[str, int]) -> None:
+    """Memory is touched only as it is used, so what others have reserved still looks free."""
+    groups, on_device, pools = rank.info.groups, rank.num_pages, rank.pools.values()
+    needed = sum(counts[pool.group.name] * pool.group.page_bytes for pool in pools)
+    reserved, free = sum(p.num_bytes for p in pools if p.gpu is None), available_memory_bytes()
+    if needed + reserved > free:
         raise ConfigError(
-            f"--host-cache-tokens needs {needed >> 20} MiB, but only {free >> 20} MiB is free"
+            f"--host-cache-tokens needs {needed >> 20} MiB, but only "
+            f"{max(free - reserved, 0) >> 20} MiB is free"
+        )
+    if (needed + reserved) * rank.neighbours.on_host > free:
+        logger.warning(
+            "if all %d ranks here have as large a host tier, they will run out of memory as it "
+            "fills. Lower --host-cache-tokens.",
+            rank.neighbours.on_host,
         )
     if counts[name := groups[0].name] <= on_device[name]:
         logger.warning(

@@ -11,6 +11,7 @@ from kvrelay.cache.events import AllBlocksCleared, BlockRemoved, Medium
 from kvrelay.cache.hashing import block_hash
 from kvrelay.cache.layout import NO_PAGE
 from kvrelay.cache.moves import Way
+from kvrelay.cache.tiers import LOOKUP_S
 from kvrelay.engine.batch import Kind
 from kvrelay.engine.request import Generation, Request
 from tests.support.hybrid import GROUPS, DictStore, Hybrid
@@ -249,3 +250,15 @@ def test_what_storage_has_lost_is_written_again_from_the_device():
     store.clear()
     assert serve(worker, range(42)) == 40
     assert len(store) == 10
+
+
+def test_requests_wait_for_a_silent_store_once_and_only_so_long():
+    worker = Hybrid({"full": 40}, store=DictStore())
+    first = submit(worker, range(42))
+    worker.step()
+    assert not worker.scheduler.started
+    worker.now_s += LOOKUP_S
+    second = submit(worker, range(100, 142))
+    assert len(worker.movers.pending) == 1
+    worker.finish(moves=False)
+    assert first.finish_reason == second.finish_reason == "length"

@@ -1,9 +1,11 @@
 """Real pools and threads between the tiers."""
 
+import shutil
 import threading
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.settings import EngineSettings
@@ -12,12 +14,12 @@ from kvrelay.engine.tiers.building import origin_of
 from kvrelay.storage import patience
 from kvrelay.storage.folder import FolderStore
 from tests.support.engines import make_engine, tapped_logits
-from tests.support.models import SIDE_MODELS, random_tokens
+from tests.support.models import SIDE_MODELS, Model, random_tokens
 from tests.support.programs import wait_for
 
 MODELS = {"llama": {}, "deepseek": {"family": "deepseek_v32"}, **SIDE_MODELS}
 PROMPT = random_tokens(150, "tiers")
-ORIGIN = ("llama-a7212cb93948", "65227cc5d9e28103", "bfloat16", "cpu tp=1")
+ORIGIN = ("llama-a7212cb93948", "5408b16dc75098f7f3b98fabb7e2b8eb", "bfloat16", "cpu tp=1")
 
 
 def serve(engine, prompt=PROMPT):
@@ -58,6 +60,24 @@ def test_pages_of_other_weights_or_another_dtype_or_page_size_are_not_used(tiny,
     assert cached(tiny()) == 144
 
 
+def test_pages_are_not_used_after_one_row_of_the_weights_has_changed(tiny, tmp_path):
+    model = Model(shutil.copytree(tiny().folder, tmp_path / "model"))
+    before = make_engine(model, storage_cache=str(tmp_path / "store"))
+    serve(before)
+    weights = {k: v.clone() for k, v in load_file(model.folder / "model.safetensors").items()}
+    weights["model.embed_tokens.weight"][128] += 1
+    save_file(weights, model.folder / "model.safetensors")
+    after = make_engine(model, storage_cache=str(tmp_path / "store"))
+    assert (after.info.weights_revision, serve(after)[0]) == (before.info.weights_revision, 0)
+
+
+def test_a_folder_is_not_taken_to_hold_more_than_its_limit(tiny, tmp_path):
+    engine = make_engine(tiny(), storage_cache=str(tmp_path), storage_cache_gb=4e-4)
+    for seed in range(8):
+        serve(engine, random_tokens(150, seed))
+    assert 0 < engine.scheduler.tiers.stored.counts().cached * engine.memory.group.page_bytes <= 4e5
+
+
 def test_a_store_that_hangs_is_given_up_and_its_late_answer_lands_nowhere(
     tiny, tmp_path, monkeypatch
 ):
@@ -80,7 +100,7 @@ def test_a_store_that_hangs_is_given_up_and_its_late_answer_lands_nowhere(
 def test_what_keys_in_storage_are_made_from_stays_as_it_is(smollm):
     """Or what users have stored would be lost to them."""
     info = make_engine(smollm, max_total_tokens=16).info
-    assert origin_of(info, EngineSettings()) == ORIGIN
+    assert origin_of(smollm.folder, info, EngineSettings()) == ORIGIN
 
 
 @pytest.mark.parametrize(("tokens", "cause"), [(5, "at least one page"), (10**12, "is free")])

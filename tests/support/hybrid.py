@@ -105,10 +105,11 @@ class LateMovers:
 
 class Hybrid:
     def __init__(
-        self, pages, host_pages=0, store=None, chunk=8, overlap=False, running=8, stash_pages=5
+        self, pages, host_pages=0, store=None, chunk=8, overlap=False, running=8, stash_bytes=160
     ):
         """`pages` has the size of each group's pool."""
         self.groups = groups = [GROUPS[name] for name in pages]
+        self.now_s = 0.0
         recorder = KVCacheEventRecorder(True, PAGE)
 
         def tree(medium, sizes):
@@ -127,7 +128,9 @@ class Hybrid:
             self.movers,
             tree(Medium.CPU_PINNED, dict.fromkeys(pages, host_pages)) if host_pages else None,
             self.shelf and tree(Medium.DISK, dict.fromkeys(pages, 500)),
-            stash_pages,
+            {group.name: group.page_bytes for group in groups},
+            stash_bytes,
+            lambda: self.now_s,
         )
         self.scheduler = Scheduler(
             self.cache, chunk, running, tiers=self.tiers, settle=self.runner.settle

@@ -9,7 +9,7 @@ from kvrelay.transfer.room import Room
 from kvrelay.transfer.sender import CommonKVSender
 from tests.transfer.simulation import simulate
 
-SCHEDULES = 1800
+SCHEDULES = 2000
 
 
 def test_no_schedule_breaks_an_invariant():
