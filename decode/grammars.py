@@ -7,8 +7,7 @@ from kvrelay.common.errors import InvalidRequestError, KvrelayError, OverloadedE
 from kvrelay.engine.grammar import Grammars, Matcher
 from kvrelay.engine.request import Request
 
-TIMEOUT_S = 20.0
-_NAP_S = 0.002
+TIMEOUT_S = 20.0  # An idle loop notices when the compile in hand ends, which has its own deadline.
 
 
 class GrammarQueue:
@@ -40,11 +39,3 @@ class GrammarQueue:
                 self.close(request)
                 why = f"the schema or grammar was not compiled within {TIMEOUT_S:g} s"
                 yield request, OverloadedError(why)
-
-    def nap(self) -> bool:
-        """For an idle loop, which the compiler cannot wake. False if nothing is awaited."""
-        if not self._waiting:
-            return False
-        oldest, _ = next(iter(self._waiting.values()))
-        futures.wait([oldest], _NAP_S)
-        return True

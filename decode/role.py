@@ -69,7 +69,7 @@ class DecodeRole:
         handed_back, self._scheduler.handed_back = self._scheduler.handed_back, []
         for request, why in handed_back:
             self._return_to_router(request, HandedBackError(why))
-        return bool(started or handed_back) or completed is not None or self._grammars.nap()
+        return bool(started or handed_back) or completed is not None
 
     def _find_kv(self, request: Request, job: Job) -> None:
         """Opens its room or queues its prefill, or raises why it can do neither."""

@@ -49,7 +49,7 @@ def build_engine(
     prefill_only: bool = False,
     wake: Callable[[], None] = lambda: None,
 ) -> Engine:
-    """Around the first rank. Another thread calls `wake` when a move between tiers has ended."""
+    """Around the first rank. Another thread calls `wake` when a tier's move or a compile ends."""
     assert rank.ends is not None
     stage, info, max_running = rank.stage, rank.info, settings.max_running_requests
     medium, residency = Medium.GPU, None
@@ -82,7 +82,7 @@ def build_engine(
         info,
         stage.pulse,
         stage.kv.swaps,
-        Grammars(source.folder, info.vocab_size),
+        Grammars(source.folder, info.vocab_size, wake),
         lambda: mover.num_storage_failures if mover else 0,
         runner.prepare if overlapped else None,
     )

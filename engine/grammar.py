@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -49,7 +50,9 @@ class Matcher:
 class Grammars:
     """Costs nothing until the first grammar comes."""
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(self, folder: Path, vocab_size: int, wake: Callable[[], None]) -> None:
+        """Its thread calls `wake` whenever it has settled a future."""
+        self._wake = wake
         self._path = folder / "tokenizer.json"
         self._vocab_size = vocab_size
         self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)  # Refusals too.
@@ -87,6 +90,7 @@ class Grammars:
                 future.set_exception(error)
             except BaseException as error:  # A panic in Rust is no Exception.
                 future.set_exception(_refusal(f"{type(error).__name__}: {error}"))
+            self._wake()
 
     def _match(self, grammar: str, output_ids: list[int]) -> Matcher:
         compiled = self._compiled(grammar)

@@ -1,26 +1,18 @@
-"""Finds out whether a request's schemas can be enforced, before any worker is asked.
-
-They are compiled in another process: a long chain of `$ref` overflows llguidance's stack, and
-some patterns keep it busy for minutes.
-"""
+"""Finds out whether a request's schemas can be enforced, before any worker is asked."""
 
 import asyncio
 import hashlib
-import json
 import re
-import subprocess
-import sys
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from kvrelay.common.errors import OverloadedError
-from kvrelay.router import schema_trial
+from kvrelay.common.grammar_trial import find_faults
 from kvrelay.router.schemas import refusal
 
 _REMEMBERED = 4096
-_TIMEOUT_S = 30
-_TOO_HARD = f"it is nested too deeply, or takes over {schema_trial.CPU_S:g} s to compile"
+_TIMEOUT_S = 30  # With the wait for other requests' schemas.
 
 
 @dataclass
@@ -40,34 +32,25 @@ class SchemaChecks:
 
     async def check(self, rules: list[SchemaRule]) -> None:
         """Raises an error that names the field at fault."""
-        if any(rule.digest not in self._passed for rule in rules):
-            await asyncio.get_running_loop().run_in_executor(self._threads, self._try, rules)
+        if all(rule.digest in self._passed for rule in rules):
+            return
+        try:
+            async with asyncio.timeout(_TIMEOUT_S):
+                await asyncio.get_running_loop().run_in_executor(self._threads, self._try, rules)
+        except TimeoutError:
+            raise OverloadedError(f"the schema was not compiled within {_TIMEOUT_S} s") from None
 
     def _try(self, rules: list[SchemaRule]) -> None:
         # Requests that were ahead in the queue may have had the same ones.
         if not (new := [rule for rule in rules if rule.digest not in self._passed]):
             return
-        for rule, fault in zip(new, [*_faults(new), _TOO_HARD], strict=False):
+        faults = find_faults([f"start: {rule.text}" for rule in new])
+        for rule, fault in zip(new, faults, strict=True):
             if fault:
                 raise refusal(rule.param, f"the schema cannot be enforced: {_brief(fault)}")
             self._passed[rule.digest] = None
             if len(self._passed) > _REMEMBERED:
                 self._passed.popitem(last=False)
-
-
-def _faults(rules: list[SchemaRule]) -> list[str]:
-    """One for each rule, up to that at which the process died."""
-    command = [sys.executable, "-P", "-m", schema_trial.__name__]
-    lines = "".join(f"start: {rule.text}\n" for rule in rules)
-    try:
-        trial = subprocess.run(
-            command, input=lines, capture_output=True, text=True, timeout=_TIMEOUT_S, check=False
-        )
-        if trial.returncode > 0:
-            raise OSError(trial.stderr[-300:])
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise OverloadedError(f"the schema could not be tried: {error}") from error
-    return list(map(json.loads, trial.stdout.splitlines()))
 
 
 def _brief(fault: str) -> str:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.common.errors import InvalidRequestError, OverloadedError
-from kvrelay.router import intake, limits
+from kvrelay.router import intake, limits, schema_checks
 
 TEXT = st.text('[]{}"\\,:é', max_size=6)
 VALUES = st.recursive(TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner))
@@ -56,3 +56,29 @@ def test_large_bodies_share_a_budget_and_a_small_one_waits_for_none_of_them(monk
         assert await take(request(8 * size), len) == 8 * size
 
     asyncio.run(main())
+
+
+def test_a_schema_waits_for_others_only_until_its_deadline_and_is_then_not_tried(monkeypatch):
+    gate, tried = threading.Event(), []
+
+    def find_faults(grammars):
+        tried.extend(grammars)
+        assert gate.wait(10)
+        return [""]
+
+    async def main():
+        checks = schema_checks.SchemaChecks()
+        slow, late, last = ([schema_checks.SchemaRule("field", text)] for text in "abc")
+        first = asyncio.create_task(checks.check(slow))
+        await asyncio.sleep(0)
+        with monkeypatch.context() as patch:
+            patch.setattr(schema_checks, "_TIMEOUT_S", 0)
+            with pytest.raises(OverloadedError, match="not compiled within"):
+                await checks.check(late)
+        await asyncio.sleep(0)
+        gate.set()
+        await asyncio.gather(first, checks.check(last))
+
+    monkeypatch.setattr(schema_checks, "find_faults", find_faults)
+    asyncio.run(main())
+    assert tried == ["start: a", "start: c"]
