@@ -111,7 +111,7 @@ def _limits(engine: Engine) -> dict[str, int]:
     pool = "--hisparse-host-tokens" if residency.uses_host else "--max-total-tokens"
     return {
         "--context-length": engine.info.context_length,
-        pool: cache.counts().total * cache.page_size,
+        pool: cache.max_tokens,
         "longest context under --max-total-tokens": residency.max_tokens,
     }
 

@@ -15,11 +15,12 @@ from kvrelay.common.errors import InvalidRequestError, KvrelayError, OverloadedE
 from kvrelay.common.settings import WorkerSettings
 from kvrelay.decode.grammars import TIMEOUT_S
 from kvrelay.decode.role import DecodeRole
+from kvrelay.engine.grammar import Grammars
 from kvrelay.engine.grammar_compiler import Compiler
 from kvrelay.proto.worker_pb2 import Generation, Handoff, Job, Score, Update
 from kvrelay.worker.role import Call
 from tests.support.engines import make_engine
-from tests.support.models import EOS, VOCAB_SIZE, byte_tokenizer, random_tokens
+from tests.support.models import EOS, SIDE_MODELS, VOCAB_SIZE, byte_tokenizer, random_tokens
 from tests.support.pair import Side, World
 
 PROMPT = random_tokens(20, 0)
@@ -74,7 +75,8 @@ class Worker:
         deadline_s = time.monotonic() + 60
         while not condition():
             assert time.monotonic() < deadline_s, "the worker is stuck"
-            self.role.step()
+            if not self.role.step():
+                time.sleep(0.002)  # Leaves the core to the grammar's trial.
 
     def finish(self):
         self.run_until(lambda: not len(self.role))
@@ -306,6 +308,26 @@ def test_streams_go_on_while_a_grammar_waits_until_its_deadline_or_a_cancel(work
     gate.set()
     assert worker.run(9, grammar=regex("late")).text == "late"
     assert (compiled, cancelled) == ([regex("late")], [])
+
+
+def test_a_sleeping_loop_is_woken_when_a_compile_has_ended(worker):
+    woken = threading.Event()
+    future = Grammars(worker.model.folder, VOCAB_SIZE, woken.set).start(regex("a"), [])
+    assert woken.wait(60)
+    assert future.result(timeout=0).allowed.sum() == 1
+
+
+def test_a_grammar_may_name_a_token_of_a_tokenizer_saved_on_windows(tmp_path):
+    (path := tmp_path / "tokenizer.json").write_text(TOKENIZER.to_str(), encoding="utf-8-sig")
+    matcher = Compiler(path, VOCAB_SIZE).compile("start: <|start|>")
+    assert matcher.consume_token(TOKENIZER.token_to_id("<|start|>"))
+
+
+def test_a_window_model_serves_a_request_longer_than_its_pool(world, tiny):
+    model, prompt = tiny(**SIDE_MODELS["mistral"]), random_tokens(400, 0)
+    worker = Worker(world, model, max_total_tokens=256, chunked_prefill_size=32)
+    assert worker.scheduler.cache.counts().total * worker.scheduler.cache.page_size < len(prompt)
+    model.assert_greedy(prompt, worker.run(4, prompt).tokens, 4)
 
 
 def test_only_the_first_token_tells_how_long_the_job_was_queued(worker):
