@@ -48,6 +48,7 @@ class ChatPrompts:
             messages,
             body.chat_template_kwargs,
             tools=tools or None,
+            documents=body.documents or None,
             add_generation_prompt=body.add_generation_prompt is not False and not continues,
             continue_final_message=continues,
         )
@@ -92,7 +93,7 @@ def _dump(value: Any) -> str:
 def _fit_ids(messages: Messages, form: ToolFormat) -> None:
     for message in messages:
         for call in message.get("tool_calls", []):
-            call["id"] = form.fit_id(call["id"])
+            call["id"] = form.fit_id(call["id"] or "")
         if isinstance(answered := message.get("tool_call_id"), str):
             message["tool_call_id"] = form.fit_id(answered)
 

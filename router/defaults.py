@@ -18,7 +18,7 @@ class ModelDefaults(Sampling):
     def read(cls, folder: Path) -> Self:
         path = folder / "generation_config.json"
         try:
-            defaults = cls.model_validate(read_json(path, required=False), strict=True)
+            defaults = cls.model_validate(read_json(path, required=False))
         except ValidationError as failure:
             error = failure.errors()[0]
             raise ConfigError(

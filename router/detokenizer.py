@@ -53,7 +53,8 @@ class Detokenizer:
 class StopStrings:
     """Passes text on, but holds back an ending that may be the start of a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, shows_stop: bool = False) -> None:
+        self._shows_stop = shows_stop
         self._stops = sorted(stop for stop in stops if stop)
         self._initials = frozenset(stop[0] for stop in self._stops)
         self._held = ""
@@ -65,8 +66,8 @@ class StopStrings:
             return text
         num_old, text = len(self._held), self._held + text
         if may_stop:
-            starts = (text.find(stop, max(num_old - len(stop) + 1, 0)) for stop in self._stops)
-            if found := [at for at in starts if at >= 0]:
+            places = ((text.find(s, max(num_old - len(s) + 1, 0)), len(s)) for s in self._stops)
+            if found := [at + size * self._shows_stop for at, size in places if at >= 0]:
                 self.stopped, self._held = True, ""
                 return text[: min(found)]
         # A position that fails is passed on, so none is tried in vain twice.

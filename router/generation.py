@@ -113,6 +113,9 @@ class OrderMaker:
             ids = self._encode(prompt, not is_chat) if isinstance(prompt, str) else prompt
             if not ids:
                 raise InvalidRequestError("the prompt is empty", "prompt")
+            if 0 < (body.truncate_prompt_tokens or 0) < len(ids):
+                cause = f"the prompt has {len(ids)} tokens, and cutting it is not supported"
+                raise refusal("truncate_prompt_tokens", cause)
             if len(ids) + wanted > self._context_length:
                 raise self._too_long(f"{len(ids)} tokens, with {wanted} to generate,")
             if (total := total + len(ids)) > max(MAX_JSON_VALUES, self._context_length):
@@ -147,9 +150,11 @@ class OrderMaker:
                     self._tool_format, names, parallel=parallel, is_forced=body.must_call
                 )
         decode = self._decode_with_markers if tools else self._tokenizer.decode
+        if body.skip_special_tokens is False:
+            decode = self._tokenizer.decode_all
         return Output(
             Detokenizer(decode, job.prompt_ids if continues else ()),
-            StopStrings(body.stop or []),
+            StopStrings(body.stop or [], shows_stop=bool(body.include_stop_str_in_output)),
             frozenset(job.generation.stop_token_ids),
             job.generation.min_tokens,
             logprobs,

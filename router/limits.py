@@ -1,4 +1,4 @@
-"""How large a request may be. docs/api.md states each of these."""
+"""How large a request may be. docs/requests.md states each of these."""
 
 import numpy as np
 
@@ -27,7 +27,7 @@ _DEPTH_STEP = np.zeros(256, np.int8)
 _DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
 
 
-def check_structure(data: bytes, what: str = "the body") -> None:
+def check_structure(data: bytes) -> None:
     """Refuses JSON that is too deep or has too many parts, without building any of it."""
     if len(data) <= _SLICE_BYTES and data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
         return
@@ -42,12 +42,14 @@ def check_structure(data: bytes, what: str = "the body") -> None:
         marks = marks[(quotes + np.cumsum(is_quote)) % 2 == 0]
         steps = _DEPTH_STEP[marks]
         if depth + np.cumsum(steps).max(initial=0) > MAX_JSON_DEPTH:
-            raise InvalidRequestError(f"{what} is nested more than {MAX_JSON_DEPTH} deep")
+            raise InvalidRequestError(f"the body is nested more than {MAX_JSON_DEPTH} deep")
         quotes += int(is_quote.sum())
         depth += int(steps.sum())
         values += int((marks == ord(",")).sum())
         nodes += int((steps > 0).sum() + (marks == ord(":")).sum())
         if values >= MAX_JSON_VALUES:
-            raise InvalidRequestError(f"{what} has over {MAX_JSON_VALUES} values")
+            raise InvalidRequestError(f"the body has over {MAX_JSON_VALUES} values")
         if nodes > MAX_JSON_NODES:
-            raise InvalidRequestError(f"{what} has over {MAX_JSON_NODES} objects, arrays and keys")
+            raise InvalidRequestError(
+                f"the body has over {MAX_JSON_NODES} objects, arrays and keys"
+            )

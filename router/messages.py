@@ -43,24 +43,27 @@ class NamedTool(BaseModel):
 
 class CalledFunction(BaseModel):
     name: str
-    arguments: dict[str, Any] = {}
+    arguments: dict[str, Any] | str = {}
 
-    @field_validator("arguments", mode="before", json_schema_input_type=str | dict[str, Any])
+    @field_validator("arguments", mode="before", json_schema_input_type=str | dict[str, Any] | None)
     @classmethod
     def _as_an_object(cls, value: Any) -> Any:
-        """Clients send the JSON as a string, which templates would quote once more."""
+        """Clients send the JSON as a string, which templates would quote once more.
+
+        One that is no object, as that of a call that `max_tokens` cut short, stays a string.
+        """
         if not isinstance(value, str):
-            return value
+            return {} if value is None else value
         try:
-            check_structure(data := value.encode(), "it")
-            return msgspec.json.decode(data.strip() or b"{}")
-        except (InvalidRequestError, msgspec.DecodeError) as error:
-            raise ValueError(f"must be a JSON object, but: {error}") from None
+            check_structure(data := value.encode())
+            return msgspec.json.decode(data.strip() or b"{}", type=dict)
+        except (InvalidRequestError, msgspec.DecodeError):
+            return value
 
 
 class ToolCall(BaseModel):
-    id: str = ""
-    type: Literal["function"] = "function"
+    id: str | None = ""
+    type: Literal["function"] | None = "function"
     function: CalledFunction
 
 

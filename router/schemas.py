@@ -15,7 +15,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
-    "audio": (),
     "web_search_options": (),
     # Other servers' own.
     "prompt_logprobs": (),
@@ -24,18 +23,14 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "guided_json": (),
     "guided_regex": (),
     "structured_outputs": (),
-    "json_schema": (),
-    "regex": (),
-    "ebnf": (),
+    "json_schema": ("",),
+    "regex": ("",),
+    "ebnf": ("",),
     "grammar": ("",),
     "use_beam_search": (False,),
-    "allowed_token_ids": (),
+    "allowed_token_ids": ([],),
     "bad_words": ([],),
-    "truncate_prompt_tokens": (),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
-    "chat_template": (),
-    "documents": ([],),
+    "chat_template": ("",),
     # Each is a field of one route, and an extra only on the other.
     "echo": (False,),
     "top_logprobs": (0,),
@@ -109,6 +104,9 @@ class GenerationBody(Body, Sampling):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
     return_token_ids: bool | None = None
     cache_salt: str | None = Field(None, max_length=1024)
 
@@ -201,6 +199,7 @@ class ChatBody(GenerationBody):
     parallel_tool_calls: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    documents: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
     chat_template_kwargs: dict[str, bool | int | float | str | None] | None = None
 
     @property

@@ -44,8 +44,10 @@ class Tokenizer:
             raise ConfigError(
                 f"the special tokens or the chat template in {folder} are malformed: {error!r}"
             ) from error
-        self.eos_token_ids = self._find_eos_token_ids(folder)
         size = max(vocab_size, max(vocab.values(), default=0) + 1)
+        # A model never makes a token that it has no row for, and workers refuse to stop at one.
+        named = self._find_eos_token_ids(folder)
+        self.eos_token_ids = [token for token in named if token < (vocab_size or size)]
         self.vocabulary = Vocabulary(definition, size, min(self.eos_token_ids, default=0))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -79,21 +81,23 @@ class Tokenizer:
         variables: dict[str, Any] | None = None,
         *,
         tools: list[Any] | None = None,
+        documents: list[Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> str:
         """The text has its special tokens already."""
         if not self._template:
             raise InvalidRequestError("this model has no chat template. Use /v1/completions.")
+        given = {
+            **self._special,
+            "tools": tools,
+            "documents": documents,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            **(variables or {}),
+        }
         try:
-            rendered: Any = render_jinja_template(
-                [messages],
-                chat_template=self._template,
-                tools=tools,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                **{**self._special, **(variables or {})},
-            )
+            rendered: Any = render_jinja_template([messages], chat_template=self._template, **given)
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidRequestError(
                 f"the model's chat template refused the messages: {error!s:.500}", "messages"

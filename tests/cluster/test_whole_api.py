@@ -313,7 +313,7 @@ def refusals():
     chain = {f"{i}": {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(1400)} | {"1400": {}}
     schema, strict = "response_format.json_schema.schema", {"name": "f", "strict": True}
     image = [{"role": "user", "content": [{"type": "text", "text": ""}, {"type": "image_url"}]}]
-    call = {"function": {"name": "f", "arguments": "{"}}
+    call = {"function": {"name": "f"}}
     return [
         ("n", "128", {"n": limits.MAX_N + 1}),
         ("n", "1024", {"prompt": ["x"] * 9, "n": 128}),
@@ -350,11 +350,7 @@ def refusals():
             {"response_format": as_schema({"$ref": "#/$defs/0", "$defs": chain})},
         ),
         ("messages.0.content", "part 1 is of type 'image_url'", {"messages": image}),
-        (
-            "messages.0.tool_calls.0.function.arguments",
-            "JSON object",
-            {"messages": [{"role": "assistant", "tool_calls": [call]}]},
-        ),
+        ("truncate_prompt_tokens", "has 3 tokens", {"prompt": "abc", "truncate_prompt_tokens": 2}),
         (None, "values", {"prompt": [1] * (limits.MAX_JSON_VALUES + 1)}),
         (None, "objects, arrays and keys", {"x": [{}] * limits.MAX_JSON_NODES}),
     ]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from kvrelay.common.errors import ConfigError
+from kvrelay.common.errors import ConfigError, InvalidRequestError
 from kvrelay.proto.worker_pb2 import Score, Update
 from kvrelay.router.generation import OrderMaker
 from kvrelay.router.grammars import MAX_BLANKS
@@ -222,6 +222,44 @@ def test_a_logprob_of_minus_infinity_is_still_a_number(tmp_path):
     assert (entry["logprob"], entry["top_logprobs"][0]["logprob"]) == (-9999, -9999)
 
 
+@pytest.mark.parametrize("arguments", ['{"city": "Os', "Oslo", "[1]", None])
+def test_a_call_that_was_cut_short_or_is_malformed_can_be_sent_back(model, arguments):
+    call = {"id": None, "function": {"name": "weather", "arguments": arguments}}
+    prompt = model.prompt(messages=[HISTORY[0], {"role": "assistant", "tool_calls": [call]}])
+    assert f": {json.dumps(arguments or {})}" in prompt.partition("assistant")[2]
+
+
+def test_special_tokens_and_the_stop_string_are_shown_on_request(tmp_path):
+    model, text = Model(tmp_path), "a<|start|>b. c"
+    asked = {"tools": [], "stop": ["b. c", "b."]}
+    assert model.says(text, **asked)[0] == "a"
+    assert model.says(text, skip_special_tokens=False, **asked)[0] == "a<|start|>"
+    assert model.says(text, include_stop_str_in_output=True, **asked)[0] == "ab."
+
+
+def test_other_servers_fields_are_refused_only_where_they_would_change_the_answer(tmp_path):
+    model = Model(tmp_path)
+    idle = {"regex": "", "chat_template": "", "allowed_token_ids": [], "audio": {"voice": "ash"}}
+    for most in (-1, 3):
+        job = model.choice(CompletionBody, prompt="abc", truncate_prompt_tokens=most, **idle).job
+        assert len(job.prompt_ids) == 3
+    with pytest.raises(InvalidRequestError, match="truncate_prompt_tokens"):
+        model.choice(CompletionBody, prompt="abc", truncate_prompt_tokens=2)
+
+
+def test_documents_and_any_variable_reach_the_template(tmp_path, monkeypatch):
+    shown = "{{ documents[0].text }} {{ add_generation_prompt }}"
+    monkeypatch.setitem(MODELS, "plain", (HERMES, shown, []))
+    variables = {"add_generation_prompt": False, "continue_final_message": False}
+    prompt = Model(tmp_path).prompt(documents=[{"text": "rain"}], chat_template_kwargs=variables)
+    assert prompt == "rain False"
+
+
+def test_an_end_token_that_the_model_cannot_make_is_no_stop_token(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 128001]}')
+    assert set(Model(tmp_path).choice().job.generation.stop_token_ids) == {7, EOS}
+
+
 def test_the_models_defaults_hold_where_the_request_says_nothing(tmp_path):
     own = {"temperature": 0.5, "top_p": 0.75, "top_k": 20, "min_p": 0.25, "repetition_penalty": 2}
     asked = {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
@@ -233,6 +271,8 @@ def test_the_models_defaults_hold_where_the_request_says_nothing(tmp_path):
     for fields, expected in (({}, own), (asked, asked), (dict.fromkeys(own), own)):
         how = generation(own, **fields)
         assert {key: getattr(how, key) for key in own} == expected
+    typed = generation({"temperature": "0.5", "top_k": 20.0})
+    assert (typed.temperature, typed.top_k) == (0.5, 20)
     greedy = {**own, "do_sample": False}
     assert (generation(greedy).temperature, generation(greedy, temperature=2).temperature) == (0, 2)
     how = generation({"max_new_tokens": 10**6})
