@@ -15,6 +15,7 @@ namespace {
 constexpr int kRows = 6, kCols = kRegisters == 32 ? 4 : 2;  // A tile of sums, in registers.
 constexpr int kSpan = 128, kSpanVectors = kSpan / kLanes;
 constexpr int kQueriesPerTask = 96;
+constexpr int kQueriesToWiden = 48;  // So many share one conversion of a span to floats.
 
 // Where the KV of one span lies.
 template <class T>
@@ -56,14 +57,14 @@ KV_INLINE void weigh(float* scores, int64_t count, int64_t first, int64_t last, 
 }
 
 // scores = queries * K, for a tile of keys. Prefetches the same part of the next span.
-template <int Rows, class T>
-void score_tile(const float* queries, int64_t width, int64_t dim, const Span<T>& span,
+template <int Rows, class S, class T>
+void score_tile(const float* queries, int64_t width, int64_t dim, const Span<S>& span,
                 const Span<T>& next, int64_t vector, float* scores) {
   Vec sums[Rows][kCols] = {}, keys[kCols];
   for (int64_t d = 0, at = 0; d < dim; ++d, at += span.key_stride) {
     KV_UNROLL for (int c = 0; c < kCols; ++c) {
       keys[c] = load(span.keys[vector + c] + at);
-      if (c * kLanes % 16 == 0) prefetch(next.keys[vector + c] + at);
+      if (std::is_same_v<S, T> && c * kLanes % 16 == 0) prefetch(next.keys[vector + c] + at);
     }
     add_products(sums, queries + d, width, keys);
   }
@@ -72,8 +73,8 @@ void score_tile(const float* queries, int64_t width, int64_t dim, const Span<T>&
 }
 
 // out += weights * V, for a tile of dimensions from `d`.
-template <int Rows, int Cols, class T>
-void value_tile(const float* weights, int64_t count, const Span<T>& span, const Span<T>& next,
+template <int Rows, int Cols, class S, class T>
+void value_tile(const float* weights, int64_t count, const Span<S>& span, const Span<T>& next,
                 int64_t d, float* out, int64_t width) {
   Vec sums[Rows][Cols], values[Cols];
   KV_UNROLL for (int r = 0; r < Rows; ++r)
@@ -81,7 +82,7 @@ void value_tile(const float* weights, int64_t count, const Span<T>& span, const 
   for (int64_t t = 0; t < count; ++t) {
     KV_UNROLL for (int c = 0; c < Cols; ++c) {
       values[c] = load(span.values[t] + d + c * kLanes);
-      if (c * kLanes * sizeof(T) % 64 == 0) prefetch(next.values[t] + d + c * kLanes);
+      if (std::is_same_v<S, T> && c * kLanes * sizeof(T) % 64 == 0) prefetch(next.values[t] + d + c * kLanes);
     }
     add_products(sums, weights + t, kSpan, values);
   }
@@ -133,9 +134,32 @@ struct Task {
     return span;
   }
 
+  // The same numbers as floats. A conversion takes the place of two multiply-adds.
+  Span<float> widen(const Span<T>& span, const Span<T>& next) const {
+    static thread_local std::vector<float> buffer;
+    float* to = scratch(buffer, kSpan * (dim + width));
+    Span<float> wide;
+    wide.key_stride = kLanes;
+    for (int64_t vector = 0; vector < kSpanVectors; ++vector) {
+      wide.keys[vector] = to;
+      for (int64_t d = 0; d < dim; ++d, to += kLanes) {
+        store(to, load(span.keys[vector] + d * span.key_stride));
+        prefetch(next.keys[vector] + d * span.key_stride);
+      }
+    }
+    for (int64_t t = 0; t < kSpan; ++t) {
+      wide.values[t] = to;
+      for (int64_t d = 0; d < width; d += kLanes, to += kLanes) {
+        store(to, load(span.values[t] + d));
+        prefetch(next.values[t] + d);
+      }
+    }
+    return wide;
+  }
+
   // Adds the span at `start` to Rows queries from `first`.
-  template <int Rows>
-  void add_span(int64_t first, int64_t start, const Span<T>& span, const Span<T>& next,
+  template <int Rows, class S>
+  void add_span(int64_t first, int64_t start, const Span<S>& span, const Span<T>& next,
                 const float* queries, Softmax* softmax, float* sums) const {
     int64_t keys = std::min<int64_t>(position(first + Rows - 1) + 1 - start, kSpan);
     if (keys <= 0) return;
@@ -167,7 +191,13 @@ struct Task {
     for (int now = 0; start < end; start += kSpan, now ^= 1) {
       int next = start + kSpan < end ? now ^ 1 : now;
       if (next != now) spans[next] = locate(start + kSpan, copies[next]);
-      for (int64_t q = 0; q < count; q += kRows)
+      int64_t q = 0;
+      if (std::is_same_v<T, Half> && count >= kQueriesToWiden) {
+        Span<float> wide = widen(spans[now], spans[next]);
+        for (; q + kRows <= count; q += kRows)
+          add_span<kRows>(q, start, wide, spans[next], queries, softmax.data(), sums);
+      }
+      for (; q < count; q += kRows)
         with_constant<kRows>(count - q, [&](auto rows) {
           add_span<rows()>(q, start, spans[now], spans[next], queries, softmax.data(), sums);
         });
