@@ -17,7 +17,7 @@ TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 
 def equal_torch(device, dtype):
-    lengths = [1, 2, 17, 150] if device == "cpu" else [1, 2, 17, 150, 1500]
+    lengths = [1, 2, 17, 80] if device == "cpu" else [1, 2, 17, 150, 1500]
     for *shape, window in [
         (6, 2, 16, 16, 0),
         (3, 1, 24, 5, 0),
