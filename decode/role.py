@@ -33,6 +33,7 @@ class DecodeRole:
         self._max_local = settings.local_prefill_limit(engine.info.device)
         self._requests: dict[Call, Request] = {}
         self._streams: dict[Request, Stream] = {}
+        self._checking: list[Request] = []  # Whether storage still has their pages.
         self._unanswered: list[Request] = []
 
     def __len__(self) -> int:
@@ -56,6 +57,7 @@ class DecodeRole:
 
     def step(self) -> bool:
         self._poll_grammars()
+        self._poll_storage()
         self._accept_jobs()
         self._poll_transfers()
         self._scheduler.cache.end_quarantine(self._consensus.pop_safe_pages())
@@ -72,6 +74,14 @@ class DecodeRole:
         return bool(started or handed_back) or completed is not None
 
     def _find_kv(self, request: Request, job: Job) -> None:
+        if job.HasField("handoff") and self._scheduler.check_storage(request):
+            self._checking.append(
+                request
+            )  # Or a stale list would stall the streams with a prefill.
+        else:
+            self._choose_source(request, job)
+
+    def _choose_source(self, request: Request, job: Job) -> None:
         """Opens its room or queues its prefill, or raises why it can do neither."""
         # Only a worker that computes a prompt has its logits.
         handoff = None if request.scores_prompt else self._transfers.handoff_of(job)
@@ -102,6 +112,18 @@ class DecodeRole:
                     raise outcome
                 request.matcher = outcome
                 self._find_kv(request, self._streams[request].call.job)
+            except KvrelayError as error:
+                self._return_to_router(request, error)
+
+    def _poll_storage(self) -> None:
+        tiers, checking, self._checking = self._scheduler.tiers, self._checking, []
+        tiers.advance()
+        for request in (request for request in checking if request in self._streams):
+            try:
+                if tiers.is_looking_up(request):
+                    self._checking.append(request)
+                else:
+                    self._choose_source(request, self._streams[request].call.job)
             except KvrelayError as error:
                 self._return_to_router(request, error)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import logging
 import os
 from importlib.metadata import version
@@ -90,6 +91,7 @@ class Worker:
         role = make_role(engine, consensus, plan.worker)
         self._core = Core(identity, role, engine, consensus, self._publisher, rank.loop, team.ranks)
         self._calls = OpenCalls()
+        gc.freeze()  # A full collection over all that torch has imported would show as a gap.
 
     async def start(self) -> str:
         """Returns the address for routers."""

@@ -24,7 +24,7 @@ class Grouping:
         self.whole = tuple(group for group in groups if group.num_layers)  # Side groups come last.
 
     def name_of(self, kind: str) -> str:
-        """Of the group of such layers. Nothing ever leaves a window as long as the model's limit."""
+        """Of the group of such layers. Nothing leaves a window as long as the model's limit."""
         return "full" if kind == "window" and not self._slides else kind
 
     def index_of(self, layer: int, share: Share) -> int:

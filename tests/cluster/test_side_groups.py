@@ -1,5 +1,7 @@
 """Window and recurrent layers behind a router, with both tiers on."""
 
+import shutil
+
 import pytest
 
 from tests.support.models import SIDE_MODELS, random_tokens
@@ -19,6 +21,7 @@ def cluster(request, tiny, tmp_path_factory):
     }
     with Cluster(tiny(**SIDE_MODELS[request.param]), **settings) as cluster:
         cluster.side, cluster.reach = SIDES[request.param]
+        cluster.folder = settings["storage_cache"]
         prefill = cluster.worker("prefill", pp_size=2)
         decodes = [
             cluster.worker("decode", max_local_prefill_tokens=0, overlap_schedule="on"),
@@ -62,6 +65,18 @@ def test_after_eviction_each_stage_gets_its_pages_back_from_the_host_and_from_st
         assert served(cluster, prompt) == 144
         assert api.total("prefill-0", "hit_tokens")[tier] == 144
         api.flush()
+
+
+def test_decode_does_not_prefill_what_storage_has_lost(cluster):
+    api, prompt = cluster.api, random_tokens(150, "lost")
+    served(cluster, prompt, "decode-1")
+    api.flush()
+    served(cluster, prompt, "decode-1")
+    assert api.total("decode-1", "hit_tokens")["storage"] == 144
+    api.flush()
+    shutil.rmtree(cluster.folder)
+    assert served(cluster, prompt, "decode-1") == 0
+    assert api.total("decode-1", "prefill_tokens") == 5
 
 
 def test_retracted_streams_equal_transformers(cluster):
