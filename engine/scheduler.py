@@ -5,16 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
-from kvrelay.cache.base import PageTable
 from kvrelay.cache.layout import pages_for
 from kvrelay.cache.radix import RadixCache
 from kvrelay.cache.tiers import Prefix, Tiers
 from kvrelay.engine.batch import Batch, Entry, Kind, classify
+from kvrelay.engine.fitting import fits, pages_needed, reusable, will_cache
 from kvrelay.engine.request import Phase, Request
 from kvrelay.engine.residency import Residency
 
-# A new request must leave each stream this much room to grow, or it would be retracted at once.
-HEADROOM_TOKENS = 32
 _STREAM_PHASES = (Phase.REPLAYING, Phase.ADMITTED, Phase.DECODING)
 
 
@@ -58,7 +56,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         self.waiting.append(request)
         if not request.remote_prefill:
-            self.tiers.look_up(request, _reusable(request))
+            self.tiers.look_up(request, reusable(request))
 
     def start_waiting(self) -> list[Request]:
         """Resumes and starts requests, in order, until one does not fit. Returns those."""
@@ -172,69 +170,57 @@ class Scheduler:
 
     def missing_tokens(self, request: Request) -> int:
         """Of its prefill, those that no tier is known to have."""
-        return request.prefill_length - self.tiers.cached_length(_reusable(request))
+        return request.prefill_length - self.tiers.cached_length(reusable(request))
 
     def check_storage(self, request: Request) -> bool:
         """If `missing_tokens` counts on storage, asks whether that still has the pages.
 
         Then wait while `tiers.is_looking_up(request)`.
         """
-        prefix, tiers = _reusable(request), self.tiers
+        prefix, tiers = reusable(request), self.tiers
         if prefix.length_in(tiers.stored) > max(map(prefix.length_in, (self.cache, tiers.host))):
             tiers.look_up(request, prefix)
         return tiers.is_looking_up(request)
 
     def pages_for_next(self) -> int:
         """What the first waiting request needs, even with the worker to itself."""
-        return self._pages_needed(self.waiting[0]) if self.waiting else 0
-
-    def _pages_needed(self, request: Request) -> int:
-        num_tokens = len(request.tokens) if request.generation else request.prefill_length
-        return pages_for(num_tokens, self.cache.page_size)
+        return pages_needed(self.waiting[0], self.cache.page_size) if self.waiting else 0
 
     def _fetch(self, request: Request) -> bool:
         """From the lower tiers, once all of it would fit. True when there is no more to get."""
         if request.remote_prefill or not self.tiers.lower:
             return True
-        prefix = _reusable(request)
+        prefix = reusable(request)
         table = self.cache.acquire(prefix.tokens, prefix.cache_salt)
-        fits = self._fits(request, table)
+        has_room = fits(self.cache, request, table, self.started)
         self.cache.release(table)
-        return fits and self.tiers.fetch(request, prefix)
+        return has_room and self.tiers.fetch(request, prefix)
 
     def _has_turn(self, request: Request) -> bool:
         if len(self.started) >= self._max_running:
             return False
         # A prompt that started too early would miss what those ahead of it are about to cache.
+        ahead = self._in_phase(Phase.PREFILLING)
         return request.remote_prefill or (
             self.prefill_backlog() < self.chunk_size
-            and not any(self._will_cache(r, request) for r in self._in_phase(Phase.PREFILLING))
-        )
-
-    def _will_cache(self, ahead: Request, request: Request) -> bool:
-        """Whether the next page that `ahead` completes is one of `request`'s too."""
-        stop = (ahead.table.num_shared + 1) * self.cache.page_size
-        return (
-            stop <= min(ahead.prefill_length, request.prefill_length)
-            and ahead.cache_salt == request.cache_salt
-            and ahead.tokens[:stop] == request.tokens[:stop]
+            and not any(will_cache(r, request, self.cache.page_size) for r in ahead)
         )
 
     def _can_get_its_kv(self, request: Request) -> bool:
         return (
             request.remote_prefill
             or self.residency.can_prefill(request)
-            or _reusable(request).length_in(self.cache) == request.prefill_length
+            or reusable(request).length_in(self.cache) == request.prefill_length
         )
 
     def _reserve(self, request: Request) -> bool:
-        table = self.cache.acquire(_reusable(request).tokens, request.cache_salt)
+        table = self.cache.acquire(reusable(request).tokens, request.cache_salt)
         num_cached = table.num_shared * self.cache.page_size
         prefills_here = not request.remote_prefill and num_cached < request.prefill_length
         if not (
-            self._fits(request, table)
+            fits(self.cache, request, table, self.started)
             and self.residency.reserve(request, prefills_here=prefills_here)
-            and self.cache.grow(table, self._pages_needed(request))
+            and self.cache.grow(table, pages_needed(request, self.cache.page_size))
             and (not request.remote_prefill or self.cache.expect(table, request.prefill_length))
         ):
             self.residency.release(request)
@@ -249,23 +235,6 @@ class Scheduler:
             if fetched.total() <= request.num_cached_tokens:
                 self.totals.fetched_tokens += fetched
         return True
-
-    def _fits(self, request: Request, table: PageTable) -> bool:
-        """Whether every pool has room for it, beside what the started requests will soon take."""
-        num_pages, soon = self._pages_needed(request), [(r, self._reach(r)) for r in self.started]
-        headroom = sum(max(pages - len(r.table.pages), 0) for r, pages in soon)
-        return self.cache.can_grow(table, num_pages, headroom) and all(
-            side.num_available - side.shortfall(table, num_pages, is_stream=False)
-            >= sum(
-                side.shortfall(r.table, pages, is_stream=r.phase is not Phase.PREFILLING)
-                for r, pages in soon
-            )
-            for side in self.cache.sides
-        )
-
-    def _reach(self, request: Request) -> int:
-        num_tokens = len(request.tokens) - 1 + min(request.num_tokens_left, HEADROOM_TOKENS)
-        return pages_for(num_tokens, self.cache.page_size)
 
     def _make_room(self, request: Request, stop: int, reclaim: Callable[[], bool]) -> bool:
         """For its next entry. The youngest request gives way, which may be this one."""
@@ -357,9 +326,3 @@ class Scheduler:
 
     def _in_phase(self, *phases: Phase) -> list[Request]:
         return [request for request in self.started if request.phase in phases]
-
-
-def _reusable(request: Request) -> Prefix:
-    """The tokens whose KV may come from a cache."""
-    stop = 0 if request.scores_prompt else request.prefill_length
-    return Prefix(request.tokens[:stop], request.cache_salt)

@@ -9,9 +9,9 @@ from kvrelay.cache.allocator import PageAllocator
 from kvrelay.cache.layout import pages_for
 from kvrelay.common.sparsity import Sparsity
 from kvrelay.engine.batch import Kind
+from kvrelay.engine.fitting import HEADROOM_TOKENS
 from kvrelay.engine.request import Request
 from kvrelay.engine.residency import Residency
-from kvrelay.engine.scheduler import HEADROOM_TOKENS
 from kvrelay.engine.step import HotBuffer, Place, Staging
 
 
