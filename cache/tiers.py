@@ -199,7 +199,7 @@ class Tiers:
         copied, _ = yield from _copy(Way.SAVE, self.device, host, prefix.first(host.max_tokens))
         self.written_tokens["host"] += copied
 
-    def _look_up(self, stored: RadixCache, prefix: Prefix) -> Flow:
+    def _look_up(self, stored: RadixCache, prefix: Prefix, *, just_written: bool = False) -> Flow:
         digests, groups = prefix.digests(self._page_size), list(stored.counts_by_group())
         found = yield Move(Way.PROBE, [Item(g, digest) for g in groups for digest in digests])
         of = {g: found[i * len(digests) : (i + 1) * len(digests)] for i, g in enumerate(groups)}
@@ -209,6 +209,8 @@ class Tiers:
             stored.forget(prefix.tokens, prefix.cache_salt, depth)
         tokens = prefix.tokens[: depth * self._page_size]
         table = stored.acquire(tokens, prefix.cache_salt)
+        if just_written:  # Two writes of one prefix may overlap, and it counts once.
+            self.written_tokens["storage"] += len(tokens) - table.num_shared * self._page_size
         if stored.grow(table, depth) and stored.expect(table, len(tokens)):
             stored.share(table, tokens)
         stored.release(table)
@@ -235,9 +237,8 @@ class Tiers:
             if not all(worked):
                 return
             done += len(items)
-        self.written_tokens["storage"] += len(prefix.tokens) - known
         # This also tells the store that the whole prefix is in use, and which pages come first.
-        yield from self._look_up(stored, prefix)
+        yield from self._look_up(stored, prefix, just_written=True)
         if prefix.length_in(stored) < known:
             self._stores.queued.append(prefix)  # It had lost what was taken to be there.
 

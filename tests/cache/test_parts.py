@@ -232,6 +232,21 @@ def test_a_store_that_never_ends_a_write_holds_no_page():
     assert worker.cache.counts().held == 0
 
 
+def test_what_waits_for_a_slow_store_is_bounded_in_bytes():
+    page_bytes = GROUPS["full"].page_bytes
+    worker = Hybrid({"full": 64}, store=DictStore(), stash_bytes=5 * page_bytes)
+    for first in range(3):
+        submit(worker, range(first, first + 42))
+    for _ in range(60):
+        worker.step()
+        for index, (_, move) in reversed(list(enumerate(worker.movers.pending))):
+            if move.way is not Way.WRITE:
+                worker.movers.carry_out(index)
+    assert sum(len(move.items) for _, move in worker.movers.pending) == 5
+    worker.finish()
+    assert worker.tiers.written_tokens["storage"] == 3 * 40
+
+
 def test_the_overlapped_loop_launches_a_step_before_it_hands_over_the_last():
     plain, overlapped = Hybrid({"full": 16}), Hybrid({"full": 16}, overlap=True)
     serve(plain, range(10), 3)

@@ -2,14 +2,20 @@
 
 import shutil
 import threading
+from functools import partial
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.settings import EngineSettings
+from kvrelay.common.model_config import open_model
+from kvrelay.common.settings import EngineSettings, ModelSettings, Neighbours
+from kvrelay.engine.assembly import load_engine
 from kvrelay.engine.request import Generation, Request
+from kvrelay.engine.tiers import archive, building
 from kvrelay.engine.tiers.building import origin_of
 from kvrelay.storage import patience
 from kvrelay.storage.folder import FolderStore
@@ -97,6 +103,16 @@ def test_a_store_that_hangs_is_given_up_and_its_late_answer_lands_nowhere(
     assert not engine.memory.tensor.any()
 
 
+def test_a_slow_read_is_cut_short_and_the_rest_is_computed(tiny, tmp_path, monkeypatch):
+    _, expected = serve(make_engine(tiny(), storage_cache=str(tmp_path)))
+    engine = make_engine(tiny(), storage_cache=str(tmp_path))
+    two_seconds_a_page = SimpleNamespace(monotonic=partial(next, count(0, 2)))
+    monkeypatch.setattr(archive, "time", two_seconds_a_page)
+    monkeypatch.setattr(archive, "_BYTES_A_CALL", 1)
+    cached, logits = serve(engine)
+    assert (cached, engine.storage_failures(), torch.equal(logits, expected)) == (32, 1, True)
+
+
 def test_what_keys_in_storage_are_made_from_stays_as_it_is(smollm):
     """Or what users have stored would be lost to them."""
     info = make_engine(smollm, max_total_tokens=16).info
@@ -107,3 +123,12 @@ def test_what_keys_in_storage_are_made_from_stays_as_it_is(smollm):
 def test_a_host_tier_that_cannot_be_is_refused(tiny, tokens, cause):
     with pytest.raises(ConfigError, match=f"--host-cache-tokens .*{cause}"):
         make_engine(tiny(), host_cache_tokens=tokens)
+
+
+@pytest.mark.parametrize("on_host", [1, 4])
+def test_a_host_tier_that_fits_only_alone_gets_a_warning(tiny, monkeypatch, caplog, on_host):
+    pool_bytes = make_engine(tiny()).memory.num_bytes
+    monkeypatch.setattr(building, "available_memory_bytes", lambda: 10 * pool_bytes)
+    settings = EngineSettings(device="cpu", max_total_tokens=4096, host_cache_tokens=8192)
+    load_engine(open_model(ModelSettings(str(tiny().folder))), settings, Neighbours(on_host))
+    assert ("they will run out of memory" in caplog.text) == (on_host == 4)
