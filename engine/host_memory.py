@@ -59,12 +59,15 @@ class SharedMemory:
         self.bytes = memoryview(self._space)[self._start : self._start + num_bytes]
 
     def use_huge_pages(self, num_bytes: int) -> None:
-        """For the first `num_bytes`. By default Linux gives a file none, however we advise it."""
-        while self._huge_until < self._start + num_bytes:
-            _ = self._space[self._huge_until]  # There must be something to collapse.
+        """For the first `num_bytes`. By default Linux gives a file none, however we advise it.
+
+        Threads that race here only repeat some of the work.
+        """
+        while (at := self._huge_until) < self._start + num_bytes:
+            _ = self._space[at]  # There must be something to collapse.
             with contextlib.suppress(OSError):  # Before Linux 6.1, or with no huge page free.
-                self._space.madvise(_MADV_COLLAPSE, self._huge_until, _HUGE_PAGE)
-            self._huge_until += _HUGE_PAGE
+                self._space.madvise(_MADV_COLLAPSE, at, _HUGE_PAGE)
+            self._huge_until = at + _HUGE_PAGE
 
 
 class HostArena:

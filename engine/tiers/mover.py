@@ -57,6 +57,9 @@ class Mover:
         source, target = self._device, self._host
         if move.way in (Way.LOAD, Way.STASH_HOST):
             source, target = target, source
+        if move.way.fills_device:
+            for item in items:
+                self._device[item.group].prepare(item.target)
         match move.way, self._archive:
             case Way.SAVE | Way.LOAD, _:
                 for group, _, page, into in items:
