@@ -103,6 +103,16 @@ class EngineSettings:
         one_of("auto", "float32", "bfloat16", "float16"),
         "float32, bfloat16, float16, or auto for the checkpoint's",
     )
+    quantization: str | None = setting(
+        None,
+        one_of("fp8", "q8_0", "q4_0"),
+        "on CUDA, quantize the layers' weights at load: fp8, q8_0 or q4_0 (default: not at all)",
+    )
+    kv_cache_dtype: str = setting(
+        "auto",
+        one_of("auto", "fp8_e4m3"),
+        "how keys and values are stored: auto to follow --dtype, or on CUDA fp8_e4m3",
+    )
     cpu_kernels: str = setting(
         "auto",
         one_of("auto", "avx512bf16", "avx512", "avx2", "portable", "torch"),
