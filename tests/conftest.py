@@ -8,6 +8,32 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests marked slow")
+
+
+def is_named(item, config):
+    """Whether the command line gives the test's node id, with or without its parameters."""
+    for argument in config.args:
+        path, _, name = argument.partition("::")
+        if name and (config.invocation_params.dir / path).resolve() == item.path.resolve():
+            own_name = item.nodeid.partition("::")[2]
+            if own_name == name or own_name.startswith((f"{name}[", f"{name}::")):
+                return True
+    return False
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("full") or "slow" in config.getoption("markexpr"):
+        return
+    quick, slow = [], []
+    for item in items:
+        left_out = item.get_closest_marker("slow") and not is_named(item, config)
+        (slow if left_out else quick).append(item)
+    config.hook.pytest_deselected(items=slow)
+    items[:] = quick
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
