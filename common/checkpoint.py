@@ -1,13 +1,15 @@
 """A model's files: finding them, by folder or hub name, and reading the JSON among them."""
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from kvrelay.common.errors import ConfigError
 
 WEIGHTS_INDEX = "model.safetensors.index.json"
+_SINGLE_FILE = "model.safetensors"
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -46,7 +48,7 @@ def weight_files(folder: Path) -> list[Path]:
     shards = read_json(folder / WEIGHTS_INDEX, required=False).get("weight_map", {})
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise ConfigError(f"{folder / WEIGHTS_INDEX}: weight_map must map tensors to file names")
-    return [folder / name for name in sorted(set(shards.values())) or ["model.safetensors"]]
+    return [folder / name for name in sorted(set(shards.values())) or [_SINGLE_FILE]]
 
 
 def find_model(model: str, revision: str | None) -> Path:
@@ -57,8 +59,7 @@ def find_model(model: str, revision: str | None) -> Path:
         raise ConfigError(f"{model} is a file. Name the folder that holds config.json.")
     if model.startswith(("/", ".", "~")):
         raise ConfigError(f"the model folder {model} does not exist")
-    needed = ["config.json", "tokenizer.json", "tokenizer_config.json"]
-    return _snapshot(model, revision, _SMALL_FILES, lambda at: [at / name for name in needed])
+    return _find_on_hub(model, revision)
 
 
 def fetch_weights(model: str, folder: Path) -> None:
@@ -66,27 +67,42 @@ def fetch_weights(model: str, folder: Path) -> None:
     missing = [path.name for path in weight_files(folder) if not path.is_file()]
     if missing and not Path(model).expanduser().is_dir():
         # A snapshot is named after its commit, so the weights cannot come from a newer one.
-        _snapshot(model, folder.name, missing, weight_files)
+        _download(model, folder.name, missing)
     for path in weight_files(folder):
         if not path.is_file():
             raise ConfigError(f"{model} has no {path.name}. Only safetensors weights are read.")
 
 
-def _snapshot(
-    model: str, revision: str | None, names: list[str], needed: Callable[[Path], list[Path]]
-) -> Path:
-    """Asks the hub only if the local copy lacks a needed file."""
+def _find_on_hub(model: str, revision: str | None) -> Path:
+    """Another program may have cached only the files that it needed, so the rest are fetched."""
     import huggingface_hub as hub  # A model in a folder needs no hub client.
 
+    with _hub_errors(model):
+        # For each file: its path, a mark that the model has no such file, or None for unknown.
+        cached = {n: hub.try_to_load_from_cache(model, n, revision=revision) for n in _SMALL_FILES}
+    if not isinstance(config := cached["config.json"], str):
+        return _download(model, revision, _SMALL_FILES)
+    folder = Path(config).parent
+    if (folder / _SINGLE_FILE).is_file():
+        del cached[WEIGHTS_INDEX]
+    return _download(model, folder.name, _SMALL_FILES) if None in cached.values() else folder
+
+
+def _download(model: str, revision: str | None, names: list[str]) -> Path:
+    """The client asks the hub once for a commit's list of files, and fetches the missing ones."""
+    import huggingface_hub as hub
+
+    with _hub_errors(model):
+        return Path(str(hub.snapshot_download(model, revision=revision, allow_patterns=names)))
+
+
+@contextlib.contextmanager
+def _hub_errors(model: str) -> Iterator[None]:
     try:
-        config = hub.try_to_load_from_cache(model, "config.json", revision=revision)
-        if isinstance(config, str) and all(map(Path.is_file, needed(Path(config).parent))):
-            return Path(config).parent
-        folder = hub.snapshot_download(model, revision=revision, allow_patterns=names)
+        yield
     except Exception as error:  # The client lets its HTTP library's errors through as they are.
         cause = str(error).strip().splitlines() or [type(error).__name__]
         raise ConfigError(
             f"the model {model} is not a folder, and Hugging Face did not provide it ({cause[0]}). "
             "Check the name, --revision and the network; a gated model needs HF_TOKEN."
         ) from error
-    return Path(str(folder))

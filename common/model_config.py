@@ -18,6 +18,8 @@ from kvrelay.common.families import GEMMA, GRANITE, completed, layer_types
 from kvrelay.common.mamba_config import MambaConfig, read_mamba
 from kvrelay.common.settings import ModelSettings
 
+_MTP_LAYER_KEYS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
+
 
 @dataclass(frozen=True)
 class LatentConfig:
@@ -85,10 +87,23 @@ class ModelConfig:
     window_rope: dict[str, Any] | None = None  # If layers with a window have their own.
     mamba: MambaConfig | None = None
     scales: Scales = Scales()
+    num_mtp_layers: int = 0  # For multi-token prediction. They follow the others, and are not run.
 
     @property
     def num_layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def max_context(self) -> int:
+        """The longest sequence that the model supports.
+
+        Linear RoPE scaling stretches `max_positions` by its factor. Gemma's `max_positions` is
+        stretched already.
+        """
+        if self.rope["rope_type"] != "linear" or self.family == GEMMA:
+            return self.max_positions
+        stretched = int(self.rope["original_max_position_embeddings"] * self.rope["factor"])
+        return max(self.max_positions, stretched)
 
     @property
     def kinds(self) -> tuple[str, ...]:
@@ -104,6 +119,7 @@ class ModelConfig:
     def fingerprint(self) -> str:
         """Equal for two configurations that describe the same computation."""
         values = {**asdict(self), "dtype": None}
+        del values["num_mtp_layers"]
         if self.family not in (GEMMA, GRANITE):  # So that the others' match older workers'.
             del values["window_rope"], values["mamba"], values["scales"]
         described = json.dumps(values, sort_keys=True)
@@ -123,10 +139,10 @@ class ModelSource:
 def open_model(settings: ModelSettings) -> ModelSource:
     folder = find_model(settings.model, settings.revision)
     config = read_config(folder / "config.json")
-    context_length = settings.context_length or config.max_positions
-    if context_length > config.max_positions:
+    context_length = settings.context_length or config.max_context
+    if context_length > config.max_context:
         raise ConfigError(
-            f"--context-length {context_length} is more than the {config.max_positions} positions "
+            f"--context-length {context_length} is more than the {config.max_context} positions "
             f"that {settings.model} supports"
         )
     return ModelSource(settings.model, folder, config, context_length)
@@ -178,6 +194,7 @@ def _parse(raw: dict[str, Any]) -> ModelConfig:
         window_rope=window_rope,
         mamba=read_mamba(raw) if raw["model_type"] == GRANITE else None,
         scales=_scales(raw, head_dim),
+        num_mtp_layers=next((count(raw, key) for key in _MTP_LAYER_KEYS if raw.get(key)), 0),
     )
 
 

@@ -25,6 +25,7 @@ class EngineInfo:
     dtype: str
     kernels: str
     groups: tuple[CacheGroup, ...]  # Of the whole model. Side groups come last.
+    files_revision: str = ""  # Names the weights in the keys of stored pages.
 
     @property
     def identity(self) -> tuple[str, str, str, tuple[CacheGroup, ...]]:

@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
@@ -48,7 +47,6 @@ class LoadedRank:
     num_device_pages: int
     sparsity: Sparsity | None
     info: EngineInfo
-    folder: Path
     neighbours: Neighbours
 
 
@@ -89,6 +87,8 @@ def load_rank(
     model = Parts(config, share, checkpoint, kernels)
     ends = Ends(model, with_head=not prefill_only) if mesh.rank == 0 else None
     layers = [Layer(model, n, grouping.index_of(n, share), mesh) for n in share.layers]
+    checkpoint.close()
+    mesh.check_same("model", f"{config.fingerprint} with weights revision {checkpoint.revision}")
     logger.info(
         "loaded %s in %s on %s, with the %s kernels and %d CPU thread(s)",
         *(source.name, dtype, device.type, kernels.name, threads),
@@ -115,7 +115,8 @@ def load_rank(
     _warm_up(stage, grouping.whole, sparse=sparsity is not None)
     info = EngineInfo(
         model=config.fingerprint,
-        weights_revision=checkpoint.revision(),
+        weights_revision=checkpoint.revision,
+        files_revision=checkpoint.files_revision,
         vocab_size=config.vocab_size,
         context_length=source.context_length,
         device=device.type,
@@ -123,9 +124,7 @@ def load_rank(
         kernels=kernels.name,
         groups=grouping.whole,
     )
-    return LoadedRank(
-        stage, ends, pools, counts, device_pages, sparsity, info, source.folder, neighbours
-    )
+    return LoadedRank(stage, ends, pools, counts, device_pages, sparsity, info, neighbours)
 
 
 def choose_device(wanted: str) -> torch.device:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kvrelay.common.errors import RankLostError
+from kvrelay.common.errors import ConfigError, RankLostError
 from kvrelay.common.network import is_loopback
 from kvrelay.common.settings import EngineSettings
 
@@ -37,6 +37,9 @@ class Mesh:
     def least(self, name: str, number: int) -> int:
         """Of all ranks'. Each name is for one use."""
         return number
+
+    def check_same(self, name: str, value: str) -> None:
+        """Raises on every rank unless all give the same value. Each name is for one use."""
 
     def sum(self, x: Tensor) -> Tensor:
         """Over the ranks of this stage."""
@@ -72,6 +75,16 @@ class DistributedMesh(Mesh):
     def least(self, name: str, number: int) -> int:
         self._board.post(f"{name} {self.rank}", b"%d" % number)
         return min(int(self._board.read(f"{name} {r}")) for r in range(self._settings.num_ranks))
+
+    def check_same(self, name: str, value: str) -> None:
+        self._board.post(f"{name} {self.rank}", value.encode())
+        values = [self._board.read(f"{name} {r}").decode() for r in range(self._settings.num_ranks)]
+        for rank, other in enumerate(values):
+            if other != values[0]:
+                raise ConfigError(
+                    f"rank 0 loaded the {name} {values[0]}, but rank {rank} loaded {other}. "
+                    "Give every rank the same files."
+                )
 
     def sum(self, x: Tensor) -> Tensor:
         if self._peers is None:

@@ -1,12 +1,12 @@
 """A decoder's layers, which the stages divide, and its two ends, which stay on the first rank."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.families import GEMMA, GRANITE
 from kvrelay.common.model_config import ModelConfig
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
@@ -15,8 +15,6 @@ from kvrelay.engine.models.experts import Experts
 from kvrelay.engine.models.latent import LatentAttention
 from kvrelay.engine.models.mixers import AttentionMixer, Caches, MambaMixer, Mixer
 from kvrelay.engine.models.parts import Mlp, Parts
-
-logger = logging.getLogger(__name__)
 
 _Map = Callable[[Tensor], Tensor]
 
@@ -76,9 +74,11 @@ class Ends:
         def table(name: str) -> Tensor:
             return checkpoint.read(f"{name}.weight", config.vocab_size, config.hidden_size)
 
-        if f"model.layers.{config.num_layers}.input_layernorm.weight" in checkpoint:
-            logger.warning(
-                "the weights have more layers than the %d of config.json", config.num_layers
+        declared = config.num_layers + config.num_mtp_layers
+        if f"model.layers.{declared}.input_layernorm.weight" in checkpoint:
+            raise ConfigError(
+                f"the weights have more layers than the {declared} that config.json declares. "
+                "Use the config.json that was saved with these weights."
             )
         embedding = kernels.linear(table("model.embed_tokens"), None)
         self._rows, self._scales = embedding.rows, config.scales

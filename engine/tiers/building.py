@@ -3,7 +3,6 @@
 import logging
 import sys
 import weakref
-from pathlib import Path
 
 from kvrelay.cache.allocator import PageAllocator
 from kvrelay.cache.events import KVCacheEventRecorder, Medium
@@ -21,7 +20,6 @@ from kvrelay.engine.pool import HostPool
 from kvrelay.engine.tiers.archive import Archive
 from kvrelay.engine.tiers.mover import Mover
 from kvrelay.storage.opening import is_local, open_store
-from kvrelay.storage.revision import whole_revision
 from kvrelay.storage.shelf import Shelf
 
 logger = logging.getLogger(__name__)
@@ -72,9 +70,7 @@ def build_mover(rank: LoadedRank, settings: EngineSettings) -> Mover | None:
         logger.info("HiSparse's host pool is this worker's host tier (--hisparse-host-tokens)")
     if location := settings.storage_cache:
         store = open_store(location, int(settings.storage_cache_gb * 1e9))
-        archive = Archive(
-            Shelf(store, *origin_of(rank.folder, rank.info, settings)), dict(rank.pools)
-        )
+        archive = Archive(Shelf(store, *origin_of(rank.info, settings)), dict(rank.pools))
         weakref.finalize(archive, store.close).atexit = False
     if not (host or archive):
         return None
@@ -84,11 +80,9 @@ def build_mover(rank: LoadedRank, settings: EngineSettings) -> Mover | None:
     return mover
 
 
-def origin_of(
-    folder: Path, info: EngineInfo, settings: EngineSettings
-) -> tuple[str, str, str, str]:
+def origin_of(info: EngineInfo, settings: EngineSettings) -> tuple[str, str, str, str]:
     """All but the layout that shapes a page's bits. Keys in storage depend on these very words."""
-    return info.model, whole_revision(folder), info.dtype, f"{info.device} tp={settings.tp_size}"
+    return info.model, info.files_revision, info.dtype, f"{info.device} tp={settings.tp_size}"
 
 
 def _host_pages(rank: LoadedRank, settings: EngineSettings) -> dict[str, int]:

@@ -61,6 +61,8 @@ def test_missing_and_older_keys_mean_what_they_do_in_transformers(tmp_path, chan
 
 def test_a_fingerprint_outlives_releases_and_tells_every_factor_apart(tmp_path):
     assert read_config(write(tmp_path)).fingerprint == "llama-5ceddab33584"
+    unchanged = write(tmp_path, num_nextn_predict_layers=1)
+    assert read_config(unchanged).fingerprint == "llama-5ceddab33584"
     models = [
         GEMMA,
         GEMMA | {"rope_local_base_freq": 5},
@@ -117,6 +119,17 @@ def test_the_context_ends_where_the_rope_would_change(tmp_path, kind, positions)
     assert open_model(ModelSettings(str(tmp_path))).context_length == positions
     with pytest.raises(ConfigError, match=f"more than the {positions} positions"):
         open_model(ModelSettings(str(tmp_path), context_length=positions + 1))
+
+
+def test_linear_scaling_stretches_a_context_only_once(tmp_path):
+    def context_length(**changes):
+        write(tmp_path, **changes)
+        return open_model(ModelSettings(str(tmp_path))).context_length
+
+    linear = {"type": "linear", "factor": 4}
+    assert context_length(rope_scaling=linear) == 4 * 2048
+    assert context_length(rope_scaling=linear | {"original_max_position_embeddings": 512}) == 2048
+    assert context_length(**OLDER_GEMMA) == 131072
 
 
 def test_a_name_that_the_hub_does_not_know_gets_one_line(tmp_path):

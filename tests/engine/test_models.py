@@ -85,6 +85,16 @@ def test_rope_settings_in_the_older_form_are_read(tiny, tmp_path):
     assert_logits_match(make_engine(model), model)
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])  # Mistral's window is 128 tokens too.
+def test_linear_rope_scaling_stretches_the_context(tiny, tmp_path, family):
+    scaling = {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 4}}
+    short = {"max_position_embeddings": 128, "sliding_window": 128 if family == "mistral" else None}
+    model = edited(tiny(family), tmp_path / "model", **scaling, **short)
+    engine, prompt = make_engine(model), random_tokens(300, 0)
+    assert engine.info.context_length == 512
+    model.assert_greedy(prompt, generate(engine, [prompt], 8)[0], 8)
+
+
 @pytest.mark.parametrize(("page_size", "chunk"), [(1, 3), (5, 7), (16, 16), (64, 1), (16, 1000)])
 def test_greedy_output_holds_for_any_pages_chunks_and_cache_state(tiny, page_size, chunk):
     engine = make_engine(tiny(), page_size=page_size, chunked_prefill_size=chunk)
@@ -121,6 +131,8 @@ def test_the_weights_revision_follows_the_weights_and_not_their_files(tiny):
     [
         ({"intermediate_size": 64}, {}, r"gate_proj.weight has the shape \(136, 96\)"),
         ({"num_hidden_layers": 4}, {}, "lack model.layers.3"),
+        ({"num_hidden_layers": 2}, {}, "more layers than the 2 that config.json declares"),
+        ({"num_hidden_layers": 1, "num_nextn_predict_layers": 1}, {}, "more layers than the 2"),
         ({}, {"max_total_tokens": 15}, "at least one page"),
         ({}, {"max_total_tokens": 10**13}, "MiB is free"),
     ],
@@ -128,6 +140,11 @@ def test_the_weights_revision_follows_the_weights_and_not_their_files(tiny):
 def test_what_cannot_load_is_named(tiny, tmp_path, changes, settings, message):
     with pytest.raises(ConfigError, match=message):
         make_engine(edited(tiny(), tmp_path / "model", **changes), **settings)
+
+
+def test_layers_that_are_declared_for_multi_token_prediction_are_left_out(tiny, tmp_path):
+    model = edited(tiny(), tmp_path / "model", num_hidden_layers=2, num_nextn_predict_layers=1)
+    assert_logits_match(make_engine(model), model)
 
 
 def with_tensor(model, name, change):

@@ -74,7 +74,8 @@ def test_pages_are_not_used_after_one_row_of_the_weights_has_changed(tiny, tmp_p
     weights["model.embed_tokens.weight"][128] += 1
     save_file(weights, model.folder / "model.safetensors")
     after = make_engine(model, storage_cache=str(tmp_path / "store"))
-    assert (after.info.weights_revision, serve(after)[0]) == (before.info.weights_revision, 0)
+    assert after.info.weights_revision != before.info.weights_revision
+    assert serve(after)[0] == 0
 
 
 def test_a_folder_is_not_taken_to_hold_more_than_its_limit(tiny, tmp_path):
@@ -116,7 +117,7 @@ def test_a_slow_read_is_cut_short_and_the_rest_is_computed(tiny, tmp_path, monke
 def test_what_keys_in_storage_are_made_from_stays_as_it_is(smollm):
     """Or what users have stored would be lost to them."""
     info = make_engine(smollm, max_total_tokens=16).info
-    assert origin_of(smollm.folder, info, EngineSettings()) == ORIGIN
+    assert origin_of(info, EngineSettings()) == ORIGIN
 
 
 @pytest.mark.parametrize(("tokens", "cause"), [(5, "at least one page"), (10**12, "is free")])

@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from kvrelay.common.checkpoint import fetch_weights, find_model
 from kvrelay.common.errors import ConfigError
@@ -176,6 +178,14 @@ def _spread(family, name):
     if "conv1d" in name:
         return 0.0, 0.5
     return float("norm" in name and family != "gemma3_text"), 0.15
+
+
+def retrained(model, folder):
+    """A copy of a tiny model, in which only three middle rows of the embedding differ."""
+    tensors = load_file(model.folder / "model.safetensors", backend="pread")
+    tensors["model.embed_tokens.weight"][128:131] += 1
+    save_file(tensors, shutil.copytree(model.folder, folder) / "model.safetensors")
+    return Model(folder)
 
 
 def real_model():
