@@ -21,6 +21,10 @@ class NotFoundError(InvalidRequestError):
     """The request names something that does not exist."""
 
 
+class GrammarError(InvalidRequestError):
+    """A worker cannot follow the request's schema or grammar, and no other worker could."""
+
+
 class OverloadedError(KvrelayError):
     """A queue is full. The same request may succeed later."""
 

@@ -3,6 +3,7 @@
 import grpc
 
 from kvrelay.common.errors import (
+    GrammarError,
     HandedBackError,
     InvalidRequestError,
     KvrelayError,
@@ -14,6 +15,7 @@ from kvrelay.common.errors import (
 
 _STATUS: dict[type[KvrelayError], grpc.StatusCode] = {
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    GrammarError: grpc.StatusCode.ALREADY_EXISTS,  # Any code that gRPC itself never sends.
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     KVTransferError: grpc.StatusCode.ABORTED,
     HandedBackError: grpc.StatusCode.FAILED_PRECONDITION,

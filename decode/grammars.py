@@ -14,6 +14,8 @@ class GrammarQueue:
     """`--max-queued-requests` bounds it, since its requests count as waiting."""
 
     def __init__(self, grammars: Grammars | None, clock: Callable[[], float]) -> None:
+        if grammars:
+            grammars.index_vocabulary()
         self._grammars = grammars
         self._clock = clock
         self._waiting: dict[Request, tuple[futures.Future[Matcher], float]] = {}  # Oldest first.

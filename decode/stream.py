@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kvrelay.common.errors import InvalidRequestError, KvrelayError
+from kvrelay.common.errors import GrammarError, KvrelayError
 from kvrelay.engine.request import Request, Score
 from kvrelay.proto import worker_pb2
 from kvrelay.worker.role import Call
@@ -55,7 +55,7 @@ class Stream:
     def _failure(self) -> KvrelayError:
         if (matcher := self._request.matcher) and matcher.error:
             why = f"the schema or grammar failed in the middle of the output: {matcher.error}"
-            return InvalidRequestError(why)
+            return GrammarError(why)
         return KvrelayError(_NOT_FINITE)
 
 

@@ -1,5 +1,6 @@
 """Keeps outputs within a grammar, with llguidance. A thread of its own does the compiling."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -10,14 +11,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay.common.errors import InvalidRequestError, KvrelayError
+from kvrelay.common.errors import GrammarError, KvrelayError
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
     from kvrelay.engine.grammar_compiler import Compiler
 
-_CACHED_GRAMMARS = 32
 _MAX_ERROR_CHARS = 500  # It may quote the grammar, and it must fit in gRPC's trailers.
 
 
@@ -48,63 +48,75 @@ class Matcher:
 
 
 class Grammars:
-    """Costs nothing until the first grammar comes."""
+    """Makes a matcher for each output, on a thread that runs while there are any to make."""
 
     def __init__(self, folder: Path, vocab_size: int, wake: Callable[[], None]) -> None:
         """Its thread calls `wake` whenever it has settled a future."""
         self._wake = wake
         self._path = folder / "tokenizer.json"
         self._vocab_size = vocab_size
-        self._compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)  # Refusals too.
         self._lock = threading.Lock()
-        self._orders: dict[Future[Matcher], tuple[str, list[int]]] = {}  # Oldest first.
+        # By grammar, each future with its output so far. Grammars take turns, so the many choices
+        # of one request do not hold up another request.
+        self._pending: dict[str, dict[Future[Matcher], list[int]]] = {}
         self._is_working = False
+
+    def index_vocabulary(self) -> None:
+        """Call this before serving. Left to the first grammar, it would pause every stream."""
+        # A model whose tokens llguidance cannot read still serves requests that have no grammar.
+        with contextlib.suppress(KvrelayError, LookupError, ValueError):
+            _ = self._compiler
 
     def start(self, grammar: str, output_ids: list[int]) -> Future[Matcher]:
         """A matcher that has read `output_ids`, or a `KvrelayError`. It may be cancelled."""
         future: Future[Matcher] = Future()
-        future.add_done_callback(self._forget)
+        future.add_done_callback(functools.partial(self._forget, grammar))
         with self._lock:
-            self._orders[future] = grammar, output_ids
+            self._pending.setdefault(grammar, {})[future] = output_ids
             if not self._is_working:
                 self._is_working = True
                 threading.Thread(target=self._work, name="kv-grammar", daemon=True).start()
         return future
 
-    def _forget(self, future: Future[Matcher]) -> None:
+    def _forget(self, grammar: str, future: Future[Matcher]) -> None:
+        """Takes a settled or cancelled future out, and sends its grammar to the end of the line."""
         with self._lock:
-            self._orders.pop(future, None)
+            others = self._pending.pop(grammar, {})
+            others.pop(future, None)
+            if others:
+                self._pending[grammar] = others
 
     def _work(self) -> None:
         while True:
             with self._lock:
-                if not self._orders:
+                if not self._pending:
                     self._is_working = False
                     return
-                order = self._orders.pop(future := next(iter(self._orders)))
-            if not future.set_running_or_notify_cancel():
-                continue
-            try:
-                future.set_result(self._match(*order))
-            except KvrelayError as error:
-                future.set_exception(error)
-            except BaseException as error:  # A panic in Rust is no Exception.
-                future.set_exception(_refusal(f"{type(error).__name__}: {error}"))
-            self._wake()
+                grammar, futures = next(iter(self._pending.items()))
+                future, output_ids = next(iter(futures.items()))
+            if future.set_running_or_notify_cancel():
+                self._settle(future, grammar, output_ids)
+                self._wake()
+            else:
+                self._forget(grammar, future)
+
+    def _settle(self, future: Future[Matcher], grammar: str, output_ids: list[int]) -> None:
+        try:
+            future.set_result(self._match(grammar, output_ids))
+        except KvrelayError as error:
+            future.set_exception(error)
+        except BaseException as error:  # A panic in Rust is no Exception.
+            future.set_exception(_refusal(f"{type(error).__name__}: {error}"))
 
     def _match(self, grammar: str, output_ids: list[int]) -> Matcher:
-        compiled = self._compiled(grammar)
+        compiled = self._compiler.compile(grammar)
         if isinstance(compiled, str):
             raise _refusal(compiled)
-        end_tokens = self._compiler.tokenizer.eos_tokens
-        matcher = Matcher(compiled.deep_copy(), end_tokens, self._vocab_size)
+        matcher = Matcher(compiled, self._compiler.tokenizer.eos_tokens, self._vocab_size)
         matcher.advance(output_ids)
         if matcher.error or matcher.is_complete:
             raise _refusal(matcher.error or "it leaves no token to generate")
         return matcher
-
-    def _compile(self, grammar: str) -> "LLMatcher | str":
-        return self._compiler.compile(grammar)
 
     @functools.cached_property
     def _compiler(self) -> "Compiler":
@@ -113,8 +125,8 @@ class Grammars:
         return Compiler(self._path, self._vocab_size)
 
 
-def _refusal(why: str) -> InvalidRequestError:
-    return InvalidRequestError(f"the schema or grammar cannot be used: {_brief(why)}")
+def _refusal(why: str) -> GrammarError:
+    return GrammarError(f"the schema or grammar cannot be used: {_brief(why)}")
 
 
 def _brief(error: str) -> str:

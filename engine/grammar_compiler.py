@@ -1,26 +1,39 @@
-"""Compiles grammars with llguidance, each after a trial in a process of its own."""
+"""Compiles grammars with llguidance, each after a trial in a child process."""
 
 import functools
 from pathlib import Path
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
-from kvrelay.common.grammar_trial import TOO_HARD, compile_grammar, find_faults, load_tokenizer
+from kvrelay.common.checkpoint import read_text
+from kvrelay.common.grammar_trial import (
+    TOO_HARD,
+    GrammarTrials,
+    ModelTokens,
+    compile_grammar,
+    load_tokenizer,
+)
+
+_REMEMBERED_TRIALS = 32
 
 
 class Compiler:
     def __init__(self, path: Path, vocab_size: int) -> None:
-        """`path` is a tokenizer.json."""
-        self._tokens = path, vocab_size
-
-    @functools.cached_property
-    def tokenizer(self) -> LLTokenizer:
-        return load_tokenizer(*self._tokens)
+        """`path` is a tokenizer.json. Indexing its tokens holds the GIL, for up to seconds."""
+        tokens = ModelTokens(read_text(path), vocab_size)
+        self.tokenizer = load_tokenizer(tokens)
+        trials = GrammarTrials(tokens)
+        self._is_too_hard = functools.lru_cache(_REMEMBERED_TRIALS)(
+            lambda grammar: trials.find_faults([grammar]) == [TOO_HARD]
+        )
 
     def compile(self, grammar: str) -> LLMatcher | str:
-        """Or why the grammar is at fault."""
-        tokenizer = self.tokenizer
-        if find_faults([grammar], self._tokens) == [TOO_HARD]:
+        """Returns a new matcher, or why the grammar is at fault.
+
+        Matchers are never cached. Even a `deep_copy` shares its lexer's budget of states and its
+        error with the original, so one output could make the grammar fail for all others.
+        """
+        if self._is_too_hard(grammar):
             return TOO_HARD
-        matcher = compile_grammar(tokenizer, grammar)
+        matcher = compile_grammar(self.tokenizer, grammar)
         return matcher.get_error() if matcher.is_error() else matcher

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from kvrelay.common.errors import (
+    GrammarError,
     InvalidRequestError,
     KvrelayError,
     KVTransferError,
@@ -76,6 +77,8 @@ class Failover:
         """Raises if there is to be no other attempt."""
         error, on_trial = failure.error, self.is_suspect and self._running_since_s is None
         self._running_since_s = None
+        if isinstance(error, GrammarError):
+            raise error
         if isinstance(error, NeedsPrefillError) and not self.needs_prefill:
             self.needs_prefill = True
             return

@@ -3,16 +3,18 @@
 import asyncio
 import hashlib
 import re
+import threading
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from kvrelay.common.errors import OverloadedError
-from kvrelay.common.grammar_trial import find_faults
+from kvrelay.common.grammar_trial import TOO_HARD, GrammarTrials
 from kvrelay.router.schemas import refusal
 
 _REMEMBERED = 4096
 _TIMEOUT_S = 30  # With the wait for other requests' schemas.
+_QUICK_CPU_S = 0.1  # A usual schema takes a millisecond.
 
 
 @dataclass
@@ -26,35 +28,67 @@ class SchemaRule:
 
 
 class SchemaChecks:
+    """Gives new schemas a short trial. Those that need longer wait in a second queue, so that
+    usual schemas do not wait for their full trials.
+    """
+
     def __init__(self) -> None:
-        self._passed: OrderedDict[bytes, None] = OrderedDict()
-        self._threads = ThreadPoolExecutor(1, "schemas")
+        self._quick = _TrialQueue(GrammarTrials(cpu_s=_QUICK_CPU_S))
+        self._full = _TrialQueue(GrammarTrials())
 
     async def check(self, rules: list[SchemaRule]) -> None:
         """Raises an error that names the field at fault."""
-        if all(rule.digest in self._passed for rule in rules):
+        if not rules:
             return
         try:
             async with asyncio.timeout(_TIMEOUT_S):
-                await asyncio.get_running_loop().run_in_executor(self._threads, self._try, rules)
+                faults = await self._quick.find_faults(rules)
+                if TOO_HARD in faults:
+                    faults = await self._full.find_faults(rules)
         except TimeoutError:
             raise OverloadedError(f"the schema was not compiled within {_TIMEOUT_S} s") from None
-
-    def _try(self, rules: list[SchemaRule]) -> None:
-        # Requests that were ahead in the queue may have had the same ones.
-        if not (new := [rule for rule in rules if rule.digest not in self._passed]):
-            return
-        faults = find_faults([f"start: {rule.text}" for rule in new])
-        for rule, fault in zip(new, faults, strict=True):
+        for rule, fault in zip(rules, faults, strict=True):
             if fault:
-                raise refusal(rule.param, f"the schema cannot be enforced: {_brief(fault)}")
-            self._passed[rule.digest] = None
-            if len(self._passed) > _REMEMBERED:
-                self._passed.popitem(last=False)
+                raise refusal(rule.param, f"the schema cannot be enforced: {fault}")
+
+
+class _TrialQueue:
+    """Tries one request's schemas at a time, and remembers the outcomes, refusals included."""
+
+    def __init__(self, trials: GrammarTrials) -> None:
+        self._trials = trials
+        self._thread = ThreadPoolExecutor(1, "schemas")
+        self._lock = threading.Lock()
+        # By all of a request's schemas, since they share the trial's time. Least recent first.
+        self._outcomes: OrderedDict[bytes, list[str]] = OrderedDict()
+
+    async def find_faults(self, rules: list[SchemaRule]) -> list[str]:
+        key = hashlib.sha256(b"".join(rule.digest for rule in rules)).digest()
+        loop = asyncio.get_running_loop()
+        return self._recall(key) or await loop.run_in_executor(self._thread, self._try, key, rules)
+
+    def _recall(self, key: bytes) -> list[str] | None:
+        with self._lock:
+            if key in self._outcomes:
+                self._outcomes.move_to_end(key)
+            return self._outcomes.get(key)
+
+    def _try(self, key: bytes, rules: list[SchemaRule]) -> list[str]:
+        if faults := self._recall(key):  # A request ahead in the queue had the same schemas.
+            return faults
+        faults = self._trials.find_faults([f"start: {rule.text}" for rule in rules])
+        # Only the first fault is reported, and the others would take memory.
+        first = next((at for at, fault in enumerate(faults) if fault), None)
+        faults = [_brief(fault) if at == first else "" for at, fault in enumerate(faults)]
+        with self._lock:
+            self._outcomes[key] = faults
+            if len(self._outcomes) > _REMEMBERED:
+                self._outcomes.popitem(last=False)
+        return faults
 
 
 def _brief(fault: str) -> str:
     """Without what refers to our grammar, which the client has never seen."""
     cause = re.split(r"\n\s*(?:\d+ \||<non-verbose/>)", fault)[0]
     cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", cause)
-    return cause.replace("NoExtensionBias", "no text fits it")[:500]
+    return cause.replace("NoExtensionBias", "no text fits it")[:500] or "llguidance refused it"

@@ -365,6 +365,17 @@ def test_what_cannot_be_honoured_gets_a_400_that_names_the_field(api):
         assert (error["param"], cause in error["message"]) == (param, True), error
 
 
+def test_a_schema_that_fails_in_mid_output_gets_a_400_and_no_other_attempt(api):
+    schema = {"type": "string", "pattern": "^[x-z]{2}a{100000000}$"}
+    refused = api.post("x", 20, response_format=as_schema(schema))
+    assert refused.status_code == 400, refused.text
+    assert "failed in the middle of the output" in refused.json()["error"]["message"]
+    with api.stream("x", 20, n=2, response_format=as_schema(schema)) as stream:
+        *tokens, last = chunks_of(stream.iter_lines())
+    assert tokens
+    assert last["error"]["type"] == "invalid_request_error"
+
+
 def open_stream(api, body, receive_bytes=1 << 16):
     data, connection = json.dumps(body | {"stream": True}).encode(), socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_bytes)

@@ -9,9 +9,10 @@ import time
 import pytest
 import torch
 import transformers
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
-from kvrelay.common.errors import InvalidRequestError, KvrelayError, OverloadedError
+from kvrelay.common import grammar_trial
+from kvrelay.common.errors import GrammarError, InvalidRequestError, KvrelayError, OverloadedError
 from kvrelay.common.settings import WorkerSettings
 from kvrelay.decode.grammars import TIMEOUT_S
 from kvrelay.decode.role import DecodeRole
@@ -276,7 +277,7 @@ def chain_of_refs(length):
 def test_a_bad_grammar_is_refused_before_the_job_is_accepted(worker, grammar, words):
     reply = worker.run(5, grammar=grammar)
     assert len(reply) == 1
-    assert_refused(reply, words)
+    assert_refused(reply, words, GrammarError)
 
 
 def test_a_grammar_that_fails_in_mid_stream_ends_only_its_own_request(worker):
@@ -284,7 +285,7 @@ def test_a_grammar_that_fails_in_mid_stream_ends_only_its_own_request(worker):
     worker.run_until(lambda: reply)
     other = worker.run(9)
     assert reply.tokens
-    assert_refused(reply, "failed in the middle of the output")
+    assert_refused(reply, "failed in the middle of the output", GrammarError)
     assert len(other.tokens) == 9
 
 
@@ -307,7 +308,38 @@ def test_streams_go_on_while_a_grammar_waits_until_its_deadline_or_a_cancel(work
     assert_refused(late, "not compiled within", OverloadedError)
     gate.set()
     assert worker.run(9, grammar=regex("late")).text == "late"
-    assert (compiled, cancelled) == ([regex("late")], [])
+    assert (compiled, cancelled) == ([regex("late")] * 2, [])  # Once for each output.
+
+
+def test_outputs_of_one_grammar_do_not_use_up_each_others_lexer_states(world, tiny, monkeypatch):
+    # An output adds up to two states for each token. Real vocabularies reach the real limit.
+    monkeypatch.setattr(grammar_trial, "_LIMITS", LLParserLimits(max_lexer_states=400))
+    worker, grammar = Worker(world, tiny()), regex("[ab]*a[ab]{41}")
+    replies = [worker.run(30, grammar=grammar, temperature=100, seed=n % 15) for n in range(16)]
+    assert [len(reply.tokens) for reply in replies] == [30] * 16
+    assert replies[0].tokens == replies[15].tokens
+
+
+def test_a_grammar_does_not_wait_for_all_the_choices_of_another(worker, monkeypatch):
+    gate, compiled, compile_ = threading.Event(), [], Compiler.compile
+
+    def slow(compiler, grammar):
+        assert gate.wait(60)
+        compiled.append(grammar)
+        return compile_(compiler, grammar)
+
+    monkeypatch.setattr(Compiler, "compile", slow)
+    for text in ["many"] * 9 + ["one"]:
+        worker.submit(1, grammar=regex(text))
+    gate.set()
+    worker.finish()
+    assert compiled.index(regex("one")) == 1
+
+
+def test_the_vocabulary_is_indexed_before_any_stream_could_be_paused(world, tiny, monkeypatch):
+    worker = Worker(world, tiny())
+    monkeypatch.delattr(grammar_trial, "LLTokenizer")
+    assert worker.run(9, grammar=regex("ab")).text == "ab"
 
 
 def test_a_sleeping_loop_is_woken_when_a_compile_has_ended(worker):

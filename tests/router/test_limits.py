@@ -1,5 +1,8 @@
 import asyncio
+import gc
 import json
+import signal
+import subprocess
 import threading
 from types import SimpleNamespace
 
@@ -7,8 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvrelay.common import grammar_trial
 from kvrelay.common.errors import InvalidRequestError, OverloadedError
+from kvrelay.common.grammar_trial import GrammarTrials
 from kvrelay.router import intake, limits, schema_checks
+from tests.support.programs import wait_for
 
 TEXT = st.text('[]{}"\\,:é', max_size=6)
 VALUES = st.recursive(TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner))
@@ -61,7 +67,7 @@ def test_large_bodies_share_a_budget_and_a_small_one_waits_for_none_of_them(monk
 def test_a_schema_waits_for_others_only_until_its_deadline_and_is_then_not_tried(monkeypatch):
     gate, tried = threading.Event(), []
 
-    def find_faults(grammars):
+    def find_faults(trials, grammars):
         tried.extend(grammars)
         assert gate.wait(10)
         return [""]
@@ -79,6 +85,62 @@ def test_a_schema_waits_for_others_only_until_its_deadline_and_is_then_not_tried
         gate.set()
         await asyncio.gather(first, checks.check(last))
 
-    monkeypatch.setattr(schema_checks, "find_faults", find_faults)
+    monkeypatch.setattr(GrammarTrials, "find_faults", find_faults)
     asyncio.run(main())
     assert tried == ["start: a", "start: c"]
+
+
+def rule_of(schema):
+    return [schema_checks.SchemaRule("field", f"%json {json.dumps(schema)}")]
+
+
+@pytest.fixture
+def children(monkeypatch):
+    """The processes that the test starts."""
+    started, start = [], subprocess.Popen
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *a, **k: started.append(start(*a, **k)) or started[-1]
+    )
+    return started
+
+
+def test_new_schemas_share_one_trial_process_which_ends_with_its_owner(children):
+    async def main():
+        checks = schema_checks.SchemaChecks()
+        await asyncio.gather(*(checks.check(rule_of({"const": n})) for n in range(300)))
+        assert len(children) == 1
+
+    asyncio.run(main())
+    wait_for(lambda: (gc.collect(), children[0].poll())[1] is not None, "the child to end", 10)
+
+
+def test_usual_schemas_do_not_wait_for_a_hard_ones_full_trial_and_it_is_tried_once(children):
+    hard = [schema_checks.SchemaRule("field", f"/{'a?' * 30_000}/")]
+
+    async def main():
+        checks = schema_checks.SchemaChecks()
+        refused = asyncio.gather(*(checks.check(hard) for _ in range(3)), return_exceptions=True)
+        await asyncio.sleep(0)
+        await checks.check(rule_of({"type": "integer"}))
+        assert not refused.done()
+        assert ["too long to compile" in str(error) for error in await refused] == [True] * 3
+
+    asyncio.run(main())
+    assert len(children) == 3  # One died in each queue, and one passed the usual schema.
+
+
+def test_a_trial_process_that_is_killed_or_stopped_is_replaced_and_no_grammar_is_blamed(
+    children, monkeypatch
+):
+    trials, grammars = GrammarTrials(), ['start: "a"', "junk"]
+    faults = trials.find_faults(grammars)
+    assert [bool(fault) for fault in faults] == [False, True]
+    children[0].kill()
+    children[0].wait()
+    assert trials.find_faults(grammars) == faults
+    children[1].send_signal(signal.SIGSTOP)
+    with monkeypatch.context() as patch:
+        patch.setattr(grammar_trial, "_TIMEOUT_S", 0.05)
+        with pytest.raises(OverloadedError, match="could not be tried"):
+            trials.find_faults(grammars)
+    assert trials.find_faults(grammars) == faults
