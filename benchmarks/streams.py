@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 import random
 import resource
 from collections.abc import AsyncIterator
@@ -17,7 +18,8 @@ from benchmarks.harness import KVRELAY, MODEL, Server, new_parser, print_table, 
 from benchmarks.light_client import Stream, open_stream
 from kvrelay.common.flags import flag_type
 from kvrelay.common.model_config import open_model
-from kvrelay.common.rpc import SERVER_OPTIONS
+from kvrelay.common.rpc import SERVER_OPTIONS, open_port
+from kvrelay.common.secret_file import machine_secret
 from kvrelay.common.settings import COUNT, LOOPBACK, ModelSettings, number
 from kvrelay.proto import worker_pb2 as pb
 from kvrelay.proto.handoff_pb2 import KVSpec, Peer
@@ -129,7 +131,8 @@ async def run(args: argparse.Namespace) -> list[list[str]]:
     worker = StandIn()  # type: ignore[abstract]  # Its other calls answer UNIMPLEMENTED.
     server = grpc.aio.server(options=SERVER_OPTIONS)
     add_WorkerServicer_to_server(worker, server)
-    address = f"{LOOPBACK}:{server.add_insecure_port(f'{LOOPBACK}:0')}"
+    secret = os.environ.get("KVRELAY_CLUSTER_SECRET") or machine_secret()  # As the router does.
+    address = f"{LOOPBACK}:{open_port(server, f'{LOOPBACK}:0', secret)}"
     await server.start()
     command: list[object] = [KVRELAY.with_name("kvrelay-router"), MODEL, "--decode", address]
     with ExitStack() as stack:

@@ -12,6 +12,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.events_config import EventsConfig
 from kvrelay.common.faults import Faults
 from kvrelay.common.network import join_address
+from kvrelay.common.settings import AccessSettings
 
 END_OF_REPLAY = b"\xff" * 8
 _MAX_REQUEST_BYTES = 4096
@@ -21,21 +22,27 @@ class Publisher:
     """For the cache's thread. A thread of its own answers replays, even during a long step."""
 
     def __init__(
-        self, config: EventsConfig, host: str, faults: Faults, secret: str | None = None
+        self, config: EventsConfig, host: str, faults: Faults, access: AccessSettings
     ) -> None:
         """`host` serves for an endpoint that `config` leaves out."""
+        self.open = config.open_sockets(secret_is_given=access.secret_is_given)
         self.log = EventLog(config.buffer_steps, config.format)
         self._topic = config.topic.encode()
         self._faults = faults
-        self._secret = secret
+        self._secret = access.cluster_secret
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         self._context.setsockopt(zmq.MAXMSGSIZE, _MAX_REQUEST_BYTES)
         try:
-            self._live, self.live_at = self._bind(zmq.PUB, config.endpoint or (host, 0), config.hwm)
+            self._live, self.live_at = self._bind(
+                zmq.PUB, config.endpoint or (host, 0), config.hwm, self.open.live
+            )
             # A reader that stalls holds one replay at most. It misses the rest, and the end marker.
             replays, self.replay_at = self._bind(
-                zmq.ROUTER, config.replay_endpoint or (host, 0), 2 * config.buffer_steps + 2
+                zmq.ROUTER,
+                config.replay_endpoint or (host, 0),
+                2 * config.buffer_steps + 2,
+                self.open.replay,
             )
         except ConfigError:
             self._context.destroy()
@@ -56,12 +63,13 @@ class Publisher:
         self._context.term()
 
     def _bind(
-        self, kind: int, at: tuple[str, int], max_queued: int
+        self, kind: int, at: tuple[str, int], max_queued: int, is_open: bool
     ) -> tuple[zmq.Socket[bytes], tuple[str, int]]:
         socket: zmq.Socket[bytes] = self._context.socket(kind)
         socket.setsockopt(zmq.IPV6, ":" in at[0])
         socket.setsockopt(zmq.SNDHWM, max_queued)
-        protect(socket, self._secret, is_server=True)
+        if not is_open:
+            protect(socket, self._secret, is_server=True)
         try:
             socket.bind(f"tcp://{join_address(*at)}")
         except zmq.ZMQError as error:

@@ -38,9 +38,7 @@ def serve(
     """
     for number in stop_signals():  # Until the router takes over.
         signal.signal(number, signal.default_int_handler)
-    access = front.access
-    if cluster.multi_node and not access.cluster_secret:
-        access = replace(access, cluster_secret=secrets.token_hex(32))  # Ray hands it round.
+    access = front.access.with_secret(secrets.token_hex)  # Ray hands it to the actors.
     front, plans = replace(front, access=access), [replace(plan, access=access) for plan in plans]
     check_router(front.http.host, front.router, access)
     with contextlib.ExitStack() as stack:

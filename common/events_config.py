@@ -2,9 +2,16 @@
 
 import json
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from kvrelay.common.network import join_address, split_address
+
+
+class OpenSockets(NamedTuple):
+    """Which of a worker's two event sockets serve readers that lack the cluster secret."""
+
+    live: bool
+    replay: bool
 
 
 @dataclass(frozen=True)
@@ -16,6 +23,7 @@ class EventsConfig:
     buffer_steps: int = 10_000
     hwm: int = 10_000
     format: str = "default"
+    open: bool | None = None
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -37,6 +45,18 @@ class EventsConfig:
         }
         return json.dumps(given)
 
+    def open_sockets(self, *, secret_is_given: bool) -> OpenSockets:
+        """`open` decides. Without it, the keys that only another project's indexer needs do.
+
+        An operator who gave --cluster-secret has asked for closed sockets, so only `open` counts.
+        """
+        if self.open is not None or secret_is_given:
+            return OpenSockets(bool(self.open), bool(self.open))
+        for_dynamo = self.format == "dynamo"
+        return OpenSockets(
+            for_dynamo or bool(self.endpoint), for_dynamo or bool(self.replay_endpoint)
+        )
+
     def shifted(self, offset: int) -> Self:
         """For one of several workers on a host, which cannot share a port."""
         live, replay = (
@@ -55,6 +75,9 @@ def _checked(key: str, value: Any) -> Any:
     if key in ("buffer_steps", "hwm"):
         if type(value) is not int or not 1 <= value <= 10**8:
             raise ValueError(f"{key} must be a whole number from 1 to {10**8}")
+    elif key == "open":
+        if not isinstance(value, bool):
+            raise ValueError("open must be true or false")
     elif not isinstance(value, str):
         raise ValueError(f"{key} must be a string")
     elif value not in _CHOICES.get(key, [value]):

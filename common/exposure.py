@@ -34,13 +34,20 @@ def check_router(host: str, settings: RouterSettings, access: AccessSettings) ->
 
 
 def check_worker(plan: WorkerPlan) -> None:
-    hosts = [plan.listen.host]
-    if events := plan.worker.kv_events_config:
-        hosts += [at[0] for at in (events.endpoint, events.replay_endpoint) if at]
-    exposed = [host for host in hosts if not is_loopback(resolve(host))]
-    if exposed and not plan.access.cluster_secret:
-        risk = f"anyone who reaches {exposed[0]} could read prompts and command the worker"
-        _refuse(plan.access, risk, "--cluster-secret")
+    access, host = plan.access, plan.listen.host
+    if not access.secret_is_given and not is_loopback(resolve(host)):
+        problem = f"the worker listens on {host}, but other machines lack this machine's secret"
+        _refuse(access, problem, "every router and worker the same --cluster-secret")
+    if not (events := plan.worker.kv_events_config) or events.publisher != "zmq":
+        return
+    opened = events.open_sockets(secret_is_given=access.secret_is_given)
+    endpoints = zip((events.endpoint, events.replay_endpoint), opened, strict=True)
+    for open_host in sorted({at[0] if at else host for at, is_open in endpoints if is_open}):
+        risk = f"anyone who reaches {open_host} can read prompts from the KV events"
+        if events.open or is_loopback(resolve(open_host)):
+            logger.warning("%s, as --kv-events-config asks", risk)
+        else:
+            _refuse(access, risk, '--cluster-secret to close them, or "open": true to confirm')
 
 
 def _refuse(access: AccessSettings, risk: str, cure: str) -> None:

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from kvrelay.common.events_config import EventsConfig
 
@@ -253,10 +253,21 @@ class RouterSettings:
 @dataclass(frozen=True)
 class AccessSettings:
     cluster_secret: str | None = key(
-        "KVRELAY_CLUSTER_SECRET", "shared by all routers and workers, which refuse others", 16
+        "KVRELAY_CLUSTER_SECRET", "shared by routers and workers; one machine makes its own", 16
     )
     metrics_key: str | None = key("KVRELAY_METRICS_KEY", "key of /metrics alone")
-    allow_insecure: bool = switch("listen beyond loopback without keys, secret or TLS")
+    allow_insecure: bool = switch("listen beyond loopback without keys or TLS")
+    secret_is_generated: bool = False  # The operator gave no --cluster-secret.
+
+    def with_secret(self, generate: Callable[[], str]) -> Self:
+        """Every program calls this before it opens a socket, so that a secret always exists."""
+        if self.cluster_secret:
+            return self
+        return replace(self, cluster_secret=generate(), secret_is_generated=True)
+
+    @property
+    def secret_is_given(self) -> bool:
+        return bool(self.cluster_secret) and not self.secret_is_generated
 
 
 @dataclass(frozen=True)

@@ -521,19 +521,26 @@ class EventStream(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     REPLAY_ADDRESS_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
+    IS_OPEN_FIELD_NUMBER: _builtins.int
+    REPLAY_IS_OPEN_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     replay_address: _builtins.str
     format: _builtins.str
+    is_open: _builtins.bool
+    """Whether --kv-events-config has opened the socket to readers without the cluster secret."""
+    replay_is_open: _builtins.bool
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
         replay_address: _builtins.str = ...,
         format: _builtins.str = ...,
+        is_open: _builtins.bool = ...,
+        replay_is_open: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "format", b"format", "replay_address", b"replay_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "format", b"format", "is_open", b"is_open", "replay_address", b"replay_address", "replay_is_open", b"replay_is_open"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

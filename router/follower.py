@@ -34,7 +34,8 @@ class Follower:
     ) -> None:
         self._replica = replica
         self._stream = stream
-        self._secret = secret
+        self._live_secret = None if stream.is_open else secret
+        self._replay_secret = None if stream.replay_is_open else secret
         self._snapshot = snapshot
         self._behind = asyncio.Event()
         self._tasks = [asyncio.create_task(job) for job in (self._listen(), self._mend())]
@@ -57,7 +58,7 @@ class Follower:
         # A socket for each replay, so that no late reply is taken for the next one's.
         address = self._stream.replay_address
         with (
-            _connected(zmq.DEALER, address, self._secret) as socket,
+            _connected(zmq.DEALER, address, self._replay_secret) as socket,
             contextlib.suppress(TimeoutError),
         ):
             async with asyncio.timeout(_REPLAY_TIMEOUT_S):
@@ -67,7 +68,7 @@ class Follower:
         return batches
 
     async def _listen(self) -> NoReturn:
-        with _connected(zmq.SUB, self._stream.address, self._secret) as socket:
+        with _connected(zmq.SUB, self._stream.address, self._live_secret) as socket:
             socket.subscribe(b"")
             while True:
                 if batch := _numbered(await socket.recv_multipart()):

@@ -1,6 +1,7 @@
 """`kvrelay-router`"""
 
 import logging
+from dataclasses import replace
 
 import uvloop
 
@@ -16,6 +17,7 @@ from kvrelay.common.flags import (
 from kvrelay.common.model_config import open_model
 from kvrelay.common.network import listen, split_address
 from kvrelay.common.program import on_stop_signals, run_program
+from kvrelay.common.secret_file import machine_secret
 from kvrelay.common.settings import AccessSettings, HttpSettings, ModelSettings, RouterSettings
 from kvrelay.router.router import Router
 
@@ -38,6 +40,7 @@ def _run() -> None:
     add_flags(parser, HttpSettings, ModelSettings, RouterSettings, AccessSettings)
     settle_model_argument(args := parser.parse_args())
     plan = read_router_plan(args)
+    plan = replace(plan, access=plan.access.with_secret(machine_secret))
     check_router(plan.http.host, plan.router, plan.access)
     listener = listen(plan.http.host, plan.http.port)
     router = Router(open_model(plan.model), plan)

@@ -71,7 +71,7 @@ class Probes:
             self._plan.access,
             request.headers.get("authorization", "").encode("latin-1"),
         )
-        if (access.metrics_key or access.cluster_secret) and not bears_one_of(
+        if (access.metrics_key or access.secret_is_given) and not bears_one_of(
             given, [access.metrics_key]
         ):
             return PlainTextResponse("this route needs the worker's --metrics-key", 401)

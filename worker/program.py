@@ -15,6 +15,7 @@ from kvrelay.common.flags import (
     settle_model_argument,
 )
 from kvrelay.common.program import stop_signals
+from kvrelay.common.secret_file import machine_secret
 from kvrelay.common.settings import (
     AccessSettings,
     EngineSettings,
@@ -45,7 +46,7 @@ def run_worker(role: str, make_role: RoleFactory) -> None:
         read_flags(args, ListenSettings),
         # It cannot know, so it leaves room for one rank of the other role.
         Neighbours(on_host=engine.num_ranks + 1),
-        read_flags(args, AccessSettings),
+        read_flags(args, AccessSettings).with_secret(machine_secret),
         read_flags(args, ProbeSettings),
     )
     if invitation := own_invitation():

@@ -69,7 +69,7 @@ class Worker:
             wake=rank.loop.wake,
         )
         consensus = Consensus(rank.desk, team.peers())
-        self._publisher = Publisher(events, rank.host, faults, secret) if published else None
+        self._publisher = Publisher(events, rank.host, faults, plan.access) if published else None
         self._hoarder = Hoarder(faults, engine.scheduler)
         if sabotage := Sabotage(faults, rank.host, secret) if faults.enabled else None:
             faults.handlers["restart"] = lambda _: self._core.ask_for_restart("an injected fault")
@@ -164,4 +164,10 @@ class Worker:
             join_address(self._advertised if host in (self._host, *WILDCARDS) else host, port)
             for host, port in (self._publisher.live_at, self._publisher.replay_at)
         )
-        return EventStream(address=live, replay_address=replay, format=id_format)
+        return EventStream(
+            address=live,
+            replay_address=replay,
+            format=id_format,
+            is_open=self._publisher.open.live,
+            replay_is_open=self._publisher.open.replay,
+        )

@@ -22,6 +22,7 @@ from kvrelay.cache.wire import decode_batch, encode_batch, in_format
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.events_config import EventsConfig
 from kvrelay.common.faults import Faults
+from kvrelay.common.settings import AccessSettings
 from tests.support.nodes import node
 from tests.support.sglang_events import PAYLOADS
 
@@ -117,7 +118,8 @@ def test_the_log_keeps_only_the_newest_batches():
 def test_live_and_replayed_frames_are_sglangs(monkeypatch):
     monkeypatch.setattr("kvrelay.cache.event_log.time.time", lambda: TIME_S)
     cache = RadixCache(PageAllocator(8), 4, KVCacheEventRecorder(True, 4))
-    publisher = Publisher(EventsConfig(topic="kv"), "127.0.0.1", Faults())
+    access = AccessSettings("the cluster's own secret")
+    publisher = Publisher(EventsConfig(topic="kv", open=True), "127.0.0.1", Faults(), access)
     with zmq.Context() as context, contextlib.closing(publisher):
         context.setsockopt(zmq.RCVTIMEO, 30_000)
         with context.socket(zmq.SUB) as live, context.socket(zmq.DEALER) as replay:
@@ -143,7 +145,9 @@ def test_live_and_replayed_frames_are_sglangs(monkeypatch):
                     break
             assert (frames[0], len(frames[1]), len(frames)) == (b"kv", 8, 3)
         with pytest.raises(ConfigError, match="already in use"):
-            Publisher(EventsConfig(replay_endpoint=publisher.replay_at), "127.0.0.1", Faults())
+            Publisher(
+                EventsConfig(replay_endpoint=publisher.replay_at), "127.0.0.1", Faults(), access
+            )
 
 
 def test_sglangs_config_is_read():
@@ -160,6 +164,7 @@ def test_sglangs_config_is_read():
         ('{"endpont": 1}', "'endpont' is not one of the keys"),
         ('{"endpoint": "ipc://x"}', "tcp://HOST:PORT"),
         ('{"format": "vllm"}', "default or dynamo"),
+        ('{"open": "false"}', "true or false"),
         ('{"hwm": true}', "whole number"),
         ('{"bind": false}', "routers connect to workers"),
     ],

@@ -27,7 +27,7 @@ def shared_cluster(tiny):
     with Cluster(tiny(), **settings) as cluster:
         events = json.dumps({"format": "dynamo", "topic": "kv"})
         cluster.prefills = [
-            cluster.worker("prefill"),
+            cluster.worker("prefill", kv_events_config='{"open": true}'),
             cluster.worker("prefill", kv_events_config=events),
         ]
         cluster.decodes = [cluster.worker("decode") for _ in DECODES]

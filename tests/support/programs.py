@@ -17,7 +17,9 @@ import grpc
 import httpx
 import psutil
 
+from kvrelay.common.certificates import NAME, certificates
 from kvrelay.common.rpc import CHANNEL_OPTIONS
+from kvrelay.common.secret_file import machine_secret
 from kvrelay.proto.worker_pb2 import FaultRequest, StateRequest
 from kvrelay.proto.worker_pb2_grpc import WorkerStub
 
@@ -265,12 +267,19 @@ def served(model, *arguments, program=BIN / "kvrelay", **options):
             yield server, api
 
 
+def channel_to(worker):
+    """To a role binary that was given no --cluster-secret."""
+    credentials = grpc.ssl_channel_credentials(*certificates(machine_secret()))
+    options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", NAME)]
+    return grpc.secure_channel(worker.address, credentials, options)
+
+
 def arm(worker, point, action, times=1, delay_s=0):
-    with grpc.insecure_channel(worker.address, CHANNEL_OPTIONS) as channel:
+    with channel_to(worker) as channel:
         request = FaultRequest(point=point, action=action, times=times, delay_s=delay_s)
         WorkerStub(channel).ArmFault(request, timeout=30)
 
 
 def state_of(worker):
-    with grpc.insecure_channel(worker.address, CHANNEL_OPTIONS) as channel:
+    with channel_to(worker) as channel:
         return WorkerStub(channel).GetState(StateRequest(), timeout=30)

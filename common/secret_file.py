@@ -1,0 +1,68 @@
+"""The cluster secret that one account's role binaries share on a machine, if none is given."""
+
+import contextlib
+import os
+import secrets
+import stat
+import tempfile
+from pathlib import Path
+
+from kvrelay.common.errors import ConfigError
+
+_FILE_NAME = "cluster-secret"
+_SECRET_LENGTH = 64
+_CURE = "Set XDG_STATE_HOME to a folder of your own, or give --cluster-secret."
+
+
+def machine_secret() -> str:
+    """Reads the secret from a file that only this account can read. The first caller makes it."""
+    try:
+        folder = _private_folder()
+        if not (path := folder / _FILE_NAME).exists():
+            # Programs that start together all read the file of the one that linked first.
+            with tempfile.NamedTemporaryFile("w", dir=folder) as draft:
+                draft.write(secrets.token_hex(_SECRET_LENGTH // 2))
+                draft.flush()
+                os.fsync(draft.fileno())
+                with contextlib.suppress(FileExistsError):
+                    os.link(draft.name, path)
+        _check_private(path, stat.S_IFREG)
+        with path.open(errors="replace") as file:
+            secret = file.read(2 * _SECRET_LENGTH).strip()
+    except OSError as error:
+        raise ConfigError(f"cannot keep a cluster secret in a file: {error}. {_CURE}") from error
+    if len(secret) != _SECRET_LENGTH:
+        raise ConfigError(f"{path} is damaged. Delete it, and restart every router and worker.")
+    return secret
+
+
+def _private_folder() -> Path:
+    """`kvrelay` in the account's state folder, or in /tmp if the account has no usable home."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    folder = Path(state or os.path.expanduser("~/.local/state"), "kvrelay")  # noqa: PTH111
+    if not state and not _is_usable(folder):
+        folder = Path(tempfile.gettempdir(), f"kvrelay-{os.geteuid()}")
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    _check_private(folder, stat.S_IFDIR)
+    return folder
+
+
+def _is_usable(folder: Path) -> bool:
+    """Whether the folder has the secret's file, or can take one."""
+    if not folder.is_absolute():
+        return False
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        return (folder / _FILE_NAME).exists() or os.access(folder, os.W_OK)
+    except OSError:
+        return False
+
+
+def _check_private(path: Path, kind: int) -> None:
+    """Another account must not be able to read the secret, nor to have chosen it."""
+    found = path.lstat()
+    if stat.S_IFMT(found.st_mode) != kind or found.st_uid != os.geteuid():
+        what = "folder" if kind == stat.S_IFDIR else "file"
+        raise ConfigError(f"{path} must be a {what} that you own, and no link. {_CURE}")
+    if found.st_mode & (0o022 if kind == stat.S_IFDIR else 0o077):
+        raise ConfigError(f"other accounts have access to {path}. Delete it. {_CURE}")

@@ -1,0 +1,63 @@
+"""KV events hold prompts, so only `--kv-events-config` opens them to readers without the secret."""
+
+import contextlib
+import json
+
+import pytest
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from kvrelay.cache.publisher import Publisher
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.events_config import EventsConfig
+from kvrelay.common.exposure import check_worker
+from kvrelay.common.faults import Faults
+from kvrelay.common.settings import AccessSettings, WorkerPlan, WorkerSettings
+from tests.support.tools import free_port
+
+GIVEN = AccessSettings("the operator's own secret")
+GENERATED = AccessSettings().with_secret(lambda: "a secret that we made up")
+
+
+def admits_a_stranger(kind, at):
+    outcomes = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+    with zmq.Context() as context, context.socket(kind) as reader:
+        with reader.get_monitor_socket(outcomes) as monitor:
+            reader.connect("tcp://{}:{}".format(*at))
+            assert monitor.poll(30_000)
+            event = recv_monitor_message(monitor)["event"]
+            reader.disable_monitor()
+        return event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+
+
+@pytest.mark.parametrize(
+    ("keys", "access", "live", "replay"),
+    [
+        ({}, GENERATED, False, False),
+        ({"topic": "kv", "hwm": 5}, GENERATED, False, False),
+        ({"endpoint": ...}, GENERATED, True, False),
+        ({"endpoint": ..., "replay_endpoint": ...}, GENERATED, True, True),
+        ({"format": "dynamo"}, GENERATED, True, True),
+        ({"endpoint": ..., "open": False}, GENERATED, False, False),
+        ({"endpoint": ..., "replay_endpoint": ..., "format": "dynamo"}, GIVEN, False, False),
+        ({"open": True}, GIVEN, True, True),
+    ],
+)
+def test_a_socket_is_open_only_where_the_config_asks(keys, access, live, replay):
+    keys = {k: f"tcp://127.0.0.1:{free_port()}" if v is ... else v for k, v in keys.items()}
+    publisher = Publisher(EventsConfig.parse(json.dumps(keys)), "127.0.0.1", Faults(), access)
+    with contextlib.closing(publisher):
+        assert admits_a_stranger(zmq.SUB, publisher.live_at) == live
+        assert admits_a_stranger(zmq.DEALER, publisher.replay_at) == replay
+
+
+def test_opening_events_beyond_loopback_must_be_confirmed():
+    def check(**keys):
+        events = EventsConfig.parse(json.dumps({"replay_endpoint": "tcp://*:5558", **keys}))
+        worker = WorkerSettings(kv_events_config=events)
+        check_worker(WorkerPlan("decode", None, worker=worker, access=GENERATED))
+
+    with pytest.raises(ConfigError, match=r'0\.0\.0\.0 can read prompts.*"open": true'):
+        check()
+    check(open=True)
+    check(open=False)
