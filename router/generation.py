@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.model_config import ModelSource
 from kvrelay.proto.worker_pb2 import Generation, Job
+from kvrelay.router import limits
 from kvrelay.router.chat import ChatPrompts
 from kvrelay.router.defaults import ModelDefaults
 from kvrelay.router.detokenizer import Detokenizer, StopStrings
 from kvrelay.router.grammars import GrammarMaker
-from kvrelay.router.limits import MAX_GRAMMAR_BYTES, MAX_HELD_LOGPROBS, MAX_JSON_VALUES
 from kvrelay.router.logprobs import ChatLogprobs, CompletionLogprobs, Logprobs
 from kvrelay.router.order import Choice, Group, Order, Style
 from kvrelay.router.output import Echo, Output
@@ -20,6 +20,9 @@ from kvrelay.router.tokenizer import Tokenizer
 from kvrelay.router.tool_parser import ToolParser
 
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's. Chat has no default but the context.
+_COUNTED_SLICE_BYTES = 1 << 15
+# Far more than cutting a text into slices can add to its tokens.
+_COUNT_MARGIN_TOKENS = 1 << 16
 
 AnyBody = CompletionBody | ChatBody
 
@@ -38,15 +41,15 @@ class OrderMaker:
     def make(self, request_id: str, body: AnyBody) -> Order:
         generation, style = self._generation(body), self._style(body)
         prompts = list(self._prompts(body, generation))
-        self._check_logprobs(body, generation, [len(ids) for ids, _ in prompts])
+        lengths = [len(ids) for ids, _ in prompts]
+        self._check_logprobs(body, generation, lengths)
         generation.grammar, schemas = self._grammars.make(body)
         n = body.n or 1
-        if len(generation.grammar) * len(prompts) * n > MAX_GRAMMAR_BYTES:  # Each job has a copy.
-            limit = f"{MAX_GRAMMAR_BYTES >> 20} MiB"
-            raise refusal("n", f"the schemas' size times the number of choices is over {limit}")
+        _check_copies(generation, lengths, n)
+        echoes = [self._echo(body, ids, text) if body.echoes else None for ids, text in prompts]
+        _check_echoes([echo for echo in echoes if echo], n)
         groups: list[Group] = []
-        for ids, text in prompts:
-            echo = self._echo(body, ids, text) if body.echoes else None
+        for (ids, _), echo in zip(prompts, echoes, strict=True):
             shared = Job(prompt_ids=ids, cache_salt=body.cache_salt or "", generation=generation)
             choices = []
             for number in range(n):
@@ -118,15 +121,34 @@ class OrderMaker:
                 raise refusal("truncate_prompt_tokens", cause)
             if len(ids) + wanted > self._context_length:
                 raise self._too_long(f"{len(ids)} tokens, with {wanted} to generate,")
-            if (total := total + len(ids)) > max(MAX_JSON_VALUES, self._context_length):
-                raise refusal("prompt", f"the batch has over {MAX_JSON_VALUES} tokens")
+            if (total := total + len(ids)) > max(limits.MAX_JSON_VALUES, self._context_length):
+                raise refusal("prompt", f"the batch has over {limits.MAX_JSON_VALUES} tokens")
             self._check_ids(ids, "prompt")
             yield ids, prompt if isinstance(prompt, str) else None
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Tokenizing a text takes hundreds of times its size, so a long one is refused first."""
         if len(text) > self._context_length * self._tokenizer.longest_token:
             raise self._too_long(f"{len(text)} characters")
+        most_bytes = max(
+            self._context_length * limits.MAX_PROMPT_BYTES_PER_TOKEN,
+            limits.MAX_PROMPT_BYTES_AT_LEAST,
+        )
+        if len(text) > most_bytes or len(data := text.encode()) > most_bytes:
+            raise self._too_long(f"over {most_bytes} bytes")
+        self._refuse_far_too_many_tokens(data)
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def _refuse_far_too_many_tokens(self, text: bytes) -> None:
+        """Counts tokens a slice at a time, until it is clear whether there are far too many."""
+        tokens_left = self._context_length + _COUNT_MARGIN_TOKENS
+        for start in range(0, len(text), _COUNTED_SLICE_BYTES):
+            if len(text) - start <= tokens_left:  # A token has a byte or more.
+                return
+            piece = text[start : start + _COUNTED_SLICE_BYTES].decode(errors="ignore")
+            tokens_left -= len(self._tokenizer.encode(piece, add_special_tokens=False))
+            if tokens_left < 0:
+                raise self._too_long(f"over {self._context_length} tokens")
 
     def _echo(self, body: AnyBody, ids: list[int], text: str | None) -> Echo:
         tokenizer, scored = self._tokenizer, body.num_top_logprobs is not None
@@ -171,11 +193,12 @@ class OrderMaker:
         if not body.stream:
             most = how.max_new_tokens or how.earlier_budget or self._context_length
             held += sum(min(most, self._context_length - length) for length in lengths)
-        if (held := held * (body.n or 1) * (body.num_top_logprobs + 1)) > MAX_HELD_LOGPROBS:
+        held *= (body.n or 1) * (body.num_top_logprobs + 1)
+        if held > limits.MAX_HELD_LOGPROBS:
             raise refusal(
                 "logprobs",
-                f"the reply could hold {held} of them, over the limit of {MAX_HELD_LOGPROBS}. "
-                "Ask for fewer, lower max_tokens or n, or stream.",
+                f"the reply could hold {held} of them, over the limit of "
+                f"{limits.MAX_HELD_LOGPROBS}. Ask for fewer, lower max_tokens or n, or stream.",
             )
 
     def _check_ids(self, ids: Collection[int], param: str) -> None:
@@ -192,3 +215,25 @@ class OrderMaker:
             "tokens. Shorten the prompt or lower max_tokens.",
             "prompt",
         )
+
+
+def _check_copies(generation: Generation, prompt_lengths: list[int], n: int) -> None:
+    """Each choice's job has its own copy of the prompt and of the grammar."""
+    if len(generation.grammar) * len(prompt_lengths) * n > limits.MAX_GRAMMAR_BYTES:
+        limit = f"{limits.MAX_GRAMMAR_BYTES >> 20} MiB"
+        raise refusal("n", f"the schemas' size times the number of choices is over {limit}")
+    if n > 1 and sum(prompt_lengths) * n > limits.MAX_COPIED_TOKENS:
+        raise refusal("n", f"times the prompts' tokens may be at most {limits.MAX_COPIED_TOKENS}")
+
+
+def _check_echoes(echoes: list[Echo], n: int) -> None:
+    """The reply repeats each prompt `n` times, at no cost to the workers and all at once."""
+    num_chars = n * sum(len(echo.text) for echo in echoes)
+    num_scored = n * sum(len(echo.token_ids) for echo in echoes if echo.logprobs)
+    for count, limit, unit in (
+        (num_chars, limits.MAX_ECHO_CHARS, "characters"),
+        (num_scored, limits.MAX_ECHO_SCORED_TOKENS, "tokens with logprobs"),
+    ):
+        if count > limit:
+            cause = f"the reply would repeat {count} {unit}, over the limit of {limit}"
+            raise refusal("echo", f"{cause}. Lower n, or split the batch.")

@@ -1,6 +1,7 @@
 """Reads bodies, and works on them off the event loop."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -12,8 +13,9 @@ from kvrelay.common.errors import OverloadedError
 from kvrelay.router.limits import MAX_BODY_BYTES
 from kvrelay.router.replies import HttpError
 
+MEDIUM_BODY_BYTES = 16 << 10
 LARGE_BODY_BYTES = 128 << 10
-MAX_HELD_BYTES = 256 << 20  # Of large bodies together, until their prompts are tokens.
+MAX_HELD_BYTES = 64 << 20  # Of the bodies in one lane, until their prompts are tokens.
 _BODY_TIMEOUT_S = 60
 
 T = TypeVar("T")
@@ -39,29 +41,50 @@ def _check_size(num_bytes: int) -> None:
         raise HttpError(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB")
 
 
+class _Lane:
+    """The threads and the memory that bodies of one range of sizes share."""
+
+    def __init__(self, name: str, num_threads: int, max_bytes: float) -> None:
+        self.threads = ThreadPoolExecutor(num_threads, f"intake-{name}")
+        self._name = name
+        self._max_bytes = max_bytes
+        self._held_bytes = 0
+
+    def hold(self, num_bytes: int) -> None:
+        if self._held_bytes + num_bytes > self._max_bytes:
+            size = f"{self._max_bytes / 2**20:g} MiB"
+            raise OverloadedError(f"{size} of {self._name} bodies are in the router already")
+        self._held_bytes += num_bytes
+
+    def release(self, num_bytes: int) -> None:
+        self._held_bytes -= num_bytes
+
+
 class Intake:
-    """Large bodies take turns on one thread, so that small ones never wait behind them."""
+    """Sorts bodies into lanes by size, so that a body never waits behind far larger ones."""
 
     def __init__(self) -> None:
-        self._held_bytes = 0
-        self._small = ThreadPoolExecutor(4, "intake")
-        self._large = ThreadPoolExecutor(1, "intake-large")
+        self._small = _Lane("small", 4, math.inf)  # --max-concurrent-requests bounds them.
+        self._medium = _Lane("medium", 2, MAX_HELD_BYTES)
+        self._large = _Lane("large", 1, MAX_HELD_BYTES)
 
     async def take(self, request: Request, work: Callable[[bytes], T]) -> T:
-        own_bytes = 0
+        lane, held_bytes = self._small, 0
 
         def hold(size: int) -> None:
-            nonlocal own_bytes
-            if size > LARGE_BODY_BYTES:
-                self._held_bytes, own_bytes = self._held_bytes + size - own_bytes, size
-                if self._held_bytes > MAX_HELD_BYTES:
-                    raise OverloadedError(
-                        f"{MAX_HELD_BYTES >> 20} MiB of large bodies are in the router already"
-                    )
+            nonlocal lane, held_bytes
+            lane.release(held_bytes)
+            lane, held_bytes = self._lane_for(size), 0
+            lane.hold(size)
+            held_bytes = size
 
         try:
             data = await read_body(request, hold)
-            threads = self._large if own_bytes else self._small
-            return await asyncio.get_running_loop().run_in_executor(threads, work, data)
+            return await asyncio.get_running_loop().run_in_executor(lane.threads, work, data)
         finally:
-            self._held_bytes -= own_bytes
+            lane.release(held_bytes)
+
+    def _lane_for(self, size: int) -> _Lane:
+        if size > LARGE_BODY_BYTES:
+            return self._large
+        return self._medium if size > MEDIUM_BODY_BYTES else self._small

@@ -1,5 +1,7 @@
 """How large a request may be. docs/requests.md states each of these."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from kvrelay.common.errors import InvalidRequestError
@@ -9,6 +11,12 @@ MAX_JSON_DEPTH = 64
 # A parser holds the GIL from start to end, and its time goes by these counts, not by bytes.
 MAX_JSON_VALUES = 1 << 20
 MAX_JSON_NODES = 1 << 17  # Objects, arrays and keys, which cost the most.
+# Tokenizing takes about 90 bytes of memory for each byte of text. Prose has 4 to 8 for a token.
+MAX_PROMPT_BYTES_PER_TOKEN = 12  # Of the context length.
+MAX_PROMPT_BYTES_AT_LEAST = 1 << 20
+MAX_COPIED_TOKENS = 1 << 23  # Each choice's job has a copy of its prompt.
+MAX_ECHO_CHARS = 1 << 22
+MAX_ECHO_SCORED_TOKENS = 1 << 18
 MAX_N = 128
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 64
@@ -16,7 +24,7 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 256
 MAX_LOGIT_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
-MAX_HELD_LOGPROBS = 1 << 23
+MAX_HELD_LOGPROBS = 3 << 20  # Room for 131,072 tokens, each with its top 20.
 MAX_SCHEMA_BYTES = 64 << 10
 MAX_GRAMMAR_BYTES = 16 << 20
 MAX_TOOLS = 128
@@ -27,29 +35,49 @@ _DEPTH_STEP = np.zeros(256, np.int8)
 _DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
 
 
-def check_structure(data: bytes) -> None:
-    """Refuses JSON that is too deep or has too many parts, without building any of it."""
-    if len(data) <= _SLICE_BYTES and data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH:
-        return
-    depth = quotes = values = nodes = 0
-    escape = b""
-    for start in range(0, len(data), _SLICE_BYTES):  # Other threads can run between slices.
-        piece = escape + data[start : start + _SLICE_BYTES]
-        piece = piece.replace(b"\\\\", b"__").replace(b'\\"', b"__")
-        escape = b"\\" * piece.endswith(b"\\")
-        marks = np.frombuffer(piece.translate(None, _PLAIN), np.uint8)
-        is_quote = marks == ord('"')
-        marks = marks[(quotes + np.cumsum(is_quote)) % 2 == 0]
-        steps = _DEPTH_STEP[marks]
-        if depth + np.cumsum(steps).max(initial=0) > MAX_JSON_DEPTH:
-            raise InvalidRequestError(f"the body is nested more than {MAX_JSON_DEPTH} deep")
-        quotes += int(is_quote.sum())
-        depth += int(steps.sum())
-        values += int((marks == ord(",")).sum())
-        nodes += int((steps > 0).sum() + (marks == ord(":")).sum())
-        if values >= MAX_JSON_VALUES:
-            raise InvalidRequestError(f"the body has over {MAX_JSON_VALUES} values")
-        if nodes > MAX_JSON_NODES:
-            raise InvalidRequestError(
-                f"the body has over {MAX_JSON_NODES} objects, arrays and keys"
-            )
+def check_structure(data: bytes) -> "JsonSize":
+    """Refuses a body that is too deep or has too many parts. Returns the count so far."""
+    size = JsonSize()
+    # A small body has too few parts to pass a limit, even with the JSON inside its strings.
+    if len(data) > _SLICE_BYTES or data.count(b"[") + data.count(b"{") > MAX_JSON_DEPTH:
+        size.add(data)
+    return size
+
+
+class TooDeepError(InvalidRequestError):
+    """JSON is nested more than `MAX_JSON_DEPTH` deep."""
+
+
+@dataclass
+class JsonSize:
+    """Counts the parts of all the JSON in one request: its body, and any JSON inside strings."""
+
+    values: int = 0
+    nodes: int = 0
+
+    def add(self, data: bytes) -> None:
+        """Counts `data` without building any of it, and raises once a limit is passed."""
+        depth = quotes = 0
+        escape = b""
+        for start in range(0, len(data), _SLICE_BYTES):  # Other threads can run between slices.
+            piece = escape + data[start : start + _SLICE_BYTES]
+            piece = piece.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+            escape = b"\\" * piece.endswith(b"\\")
+            marks = np.frombuffer(piece.translate(None, _PLAIN), np.uint8)
+            is_quote = marks == ord('"')
+            marks = marks[(quotes + np.cumsum(is_quote)) % 2 == 0]
+            steps = _DEPTH_STEP[marks]
+            if depth + np.cumsum(steps).max(initial=0) > MAX_JSON_DEPTH:
+                raise TooDeepError(f"the body is nested more than {MAX_JSON_DEPTH} deep")
+            quotes += int(is_quote.sum())
+            depth += int(steps.sum())
+            self.values += int((marks == ord(",")).sum())
+            self.nodes += int((steps > 0).sum() + (marks == ord(":")).sum())
+            if self.values >= MAX_JSON_VALUES:
+                raise _too_many(f"{MAX_JSON_VALUES} values")
+            if self.nodes > MAX_JSON_NODES:
+                raise _too_many(f"{MAX_JSON_NODES} objects, arrays and keys")
+
+
+def _too_many(parts: str) -> InvalidRequestError:
+    return InvalidRequestError(f"the body has over {parts}, with those in tool calls' arguments")

@@ -3,10 +3,9 @@
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from kvrelay.common.errors import InvalidRequestError
-from kvrelay.router.limits import MAX_SCHEMA_BYTES, check_structure
+from kvrelay.router.limits import MAX_SCHEMA_BYTES, JsonSize, TooDeepError
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 Schema = dict[str, Any]
@@ -47,17 +46,18 @@ class CalledFunction(BaseModel):
 
     @field_validator("arguments", mode="before", json_schema_input_type=str | dict[str, Any] | None)
     @classmethod
-    def _as_an_object(cls, value: Any) -> Any:
+    def _as_an_object(cls, value: Any, info: ValidationInfo) -> Any:
         """Clients send the JSON as a string, which templates would quote once more.
 
         One that is no object, as that of a call that `max_tokens` cut short, stays a string.
         """
         if not isinstance(value, str):
             return {} if value is None else value
+        request_size: JsonSize = info.context or JsonSize()
         try:
-            check_structure(data := value.encode())
+            request_size.add(data := value.encode())
             return msgspec.json.decode(data.strip() or b"{}", type=dict)
-        except (InvalidRequestError, msgspec.DecodeError):
+        except (TooDeepError, msgspec.DecodeError):
             return value
 
 

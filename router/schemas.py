@@ -61,9 +61,9 @@ class StreamOptions(BaseModel):
 class Body(BaseModel):
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        limits.check_structure(data)
+        size = limits.check_structure(data)
         try:
-            return cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
+            return cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8), context=size)
         except ValidationError as failure:
             error = failure.errors(include_input=False)[0]
             param = ".".join(map(str, error["loc"]))[:256]

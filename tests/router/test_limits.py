@@ -38,8 +38,10 @@ def test_nesting_is_measured_outside_strings_wherever_a_slice_ends(value, slice_
             limits.check_structure(data)
 
 
-def test_large_bodies_share_a_budget_and_a_small_one_waits_for_none_of_them(monkeypatch):
-    size, gate = intake.LARGE_BODY_BYTES + 1, threading.Event()
+@pytest.mark.parametrize("lane", ["medium", "large"])
+def test_large_bodies_share_a_budget_and_a_small_one_waits_for_none_of_them(monkeypatch, lane):
+    size = {"medium": intake.MEDIUM_BODY_BYTES, "large": intake.LARGE_BODY_BYTES}[lane] + 1
+    gate = threading.Event()
     monkeypatch.setattr(intake, "MAX_HELD_BYTES", 8 * size)
 
     def request(num_bytes):
@@ -53,7 +55,7 @@ def test_large_bodies_share_a_budget_and_a_small_one_waits_for_none_of_them(monk
         stuck = asyncio.gather(*(take(request(size), lambda _: gate.wait(60)) for _ in range(8)))
         await asyncio.sleep(0)
         try:
-            with pytest.raises(OverloadedError, match="large bodies"):
+            with pytest.raises(OverloadedError, match=f"{lane} bodies"):
                 await take(request(size), len)
             assert await take(request(5), len) == 5
         finally:
