@@ -24,7 +24,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.model_config import open_model
 from kvrelay.common.settings import EngineSettings, ModelSettings
 from kvrelay.engine.assembly import load_engine
-from kvrelay.engine.loading import choose_device
+from kvrelay.engine.devices import choose_device
 from kvrelay.engine.request import Generation
 
 # Whether each has CUDA graphs, and the overlapped loop.

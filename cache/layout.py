@@ -1,5 +1,6 @@
 """How KV lies in memory. Kernels, transfer backends and checksums all rely on this."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -98,14 +99,23 @@ class PageMemory(Protocol):
     @property
     def checksum_kind(self) -> str: ...
 
+    def bind_thread(self) -> None:
+        """Gives the calling thread the pool's CUDA context, without which UCX shuns NVLink."""
+
     def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
         """Eight bytes for each block of those extents, so that they hold however pages are cut."""
 
     def export(self, pages: list[int]) -> list[memoryview]:
         """The pages' bytes. They may be the pool itself, so keep the pages until sent."""
 
-    def landing(self, pages: list[int]) -> list[memoryview]:
-        """Buffers to receive the pages into. They may be the pool itself."""
+    def read_batches(self, pages: list[int], extents: list[Extent]) -> Iterator[list[memoryview]]:
+        """Like `export`, in bounded memory. A batch's extents are valid until the next batch."""
+
+    def landing_batches(self, pages: list[int]) -> Iterator[tuple[list[int], list[memoryview]]]:
+        """Some of the pages at a time, with buffers to receive them into and then `commit`.
+
+        The buffers may be the pool itself. If they are not, the next batch reuses them.
+        """
 
     def commit(self, pages: list[int], buffers: list[memoryview], extents: list[Extent]) -> None:
-        """Makes those extents of filled `landing` buffers visible to the model."""
+        """Makes those extents of filled buffers visible to the model."""

@@ -15,9 +15,8 @@ ARG EXTRAS=cuda,nixl,mooncake-cuda,otel
 COPY . /tmp/kvrelay
 RUN pip install --no-cache-dir "/tmp/kvrelay[$EXTRAS]" && rm -rf /tmp/kvrelay
 
-# Those builds of NIXL and Mooncake need CUDA 12's runtime, whichever torch brings.
-RUN case "$EXTRAS" in *cuda*) pip install --no-cache-dir nvidia-cuda-runtime-cu12;; esac
-ENV LD_LIBRARY_PATH=/usr/local/lib/python3.11/site-packages/nvidia/cuda_runtime/lib
+# GKE mounts the driver in the first folder. Mooncake needs torch's CUDA runtime, in the second.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/lib/python3.11/site-packages/nvidia/cu13/lib
 
 RUN useradd --uid 10001 --create-home kvrelay && install -d -o kvrelay /models
 USER 10001

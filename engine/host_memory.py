@@ -6,7 +6,6 @@ import mmap
 import os
 import sys
 import weakref
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -31,13 +30,32 @@ def map_private(num_bytes: int) -> mmap.mmap:
     return memory
 
 
-def map_to_gpu(address: int, num_bytes: int, device: torch.device) -> Tensor:
-    """Pins host memory. Returns its bytes as a CUDA tensor, which kernels reach across the bus."""
+def pin(memory: Tensor, owner: object) -> None:
+    """Pins a tensor's host memory in place, for as long as `owner` lives."""
     runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    address, num_bytes = memory.data_ptr(), memory.nbytes
     if code := int(runtime.cudaHostRegister(address, num_bytes, _CUDA_PORTABLE_AND_MAPPED)):
         raise ConfigError(f"CUDA cannot pin {num_bytes >> 20} MiB of host memory (error {code})")
-    layout = {"shape": (num_bytes,), "typestr": "|u1", "data": (address, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=layout), device=device)
+    # The finalizer holds `memory`, so the address is not unmapped while CUDA still knows it.
+    weakref.finalize(owner, lambda: runtime.cudaHostUnregister(memory.data_ptr())).atexit = False
+
+
+def map_to_gpu(memory: Tensor, device: torch.device) -> Tensor:
+    """Pins host memory. Returns its bytes as a CUDA tensor, which kernels reach across the bus."""
+    return torch.as_tensor(_PinnedBytes(memory), device=device)
+
+
+class _PinnedBytes:
+    """The CUDA tensor that torch makes from this object keeps the object alive."""
+
+    def __init__(self, memory: Tensor) -> None:
+        pin(memory, owner=self)
+        self.__cuda_array_interface__ = {
+            "shape": (memory.nbytes,),
+            "typestr": "|u1",
+            "data": (memory.data_ptr(), False),
+            "version": 2,
+        }
 
 
 class SharedMemory:

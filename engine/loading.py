@@ -16,6 +16,7 @@ from kvrelay.common.settings import ALONE, EngineSettings, Neighbours
 from kvrelay.common.sharding import share_of
 from kvrelay.common.sparsity import Sparsity, sparsity_of
 from kvrelay.engine.cores import share_cores
+from kvrelay.engine.devices import choose_device
 from kvrelay.engine.engine import EngineInfo
 from kvrelay.engine.hisparse.buffers import HotBuffers
 from kvrelay.engine.kernels.choose import cpu_kernels, cuda_kernels
@@ -125,14 +126,6 @@ def load_rank(
         groups=grouping.whole,
     )
     return LoadedRank(stage, ends, pools, counts, device_pages, sparsity, info, neighbours)
-
-
-def choose_device(wanted: str) -> torch.device:
-    if wanted != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda")
-    if wanted == "cuda":
-        raise ConfigError(f"--device cuda was asked for, but torch {torch.__version__} sees no GPU")
-    return torch.device("cpu")
 
 
 def _pool(group: CacheGroup, num_pages: int, device: torch.device, shared: bool) -> KVPool:

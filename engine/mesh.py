@@ -28,6 +28,8 @@ class Board(Protocol):
     def read(self, key: str) -> bytes:
         """Waits for it."""
 
+    def has(self, key: str) -> bool: ...
+
 
 class Mesh:
     """A worker of one rank."""
@@ -119,6 +121,8 @@ class DistributedMesh(Mesh):
             return library.ProcessGroupGloo(store, rank, size, options)
         if is_loopback(self._host):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        # Or a thread of torch's would take the GIL every second to poll the store, even at exit.
+        os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
         options = library.ProcessGroupNCCL.Options()
         options._timeout = timedelta(seconds=RANK_TIMEOUT_S)
         return library.ProcessGroupNCCL(store, rank, size, options)
@@ -136,6 +140,12 @@ class _BoardStore(dist.Store):  # type: ignore[name-defined,misc]
 
     def get(self, key: str) -> bytes:
         return self._board.read(key)
+
+    def check(self, keys: list[str]) -> bool:
+        return all(map(self._board.has, keys))
+
+    def clone(self) -> "_BoardStore":
+        return self  # Any thread may use the board.
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         for key in keys:

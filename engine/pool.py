@@ -1,13 +1,15 @@
 """KV pools: a tensor for the kernels, and the same pages as bytes for the transfer backends."""
 
-import hashlib
 import sys
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from kvrelay.cache.layout import CacheGroup, Extent
-from kvrelay.engine.host_memory import SharedMemory, map_private, map_to_gpu
+from kvrelay.engine.checksums import GpuChecksums, host_checksums
+from kvrelay.engine.host_memory import SharedMemory, map_private, map_to_gpu, pin
+from kvrelay.engine.staging import StagingBuffers, completed_on, side_stream
 
 
 def _as_pages(raw: Tensor, group: CacheGroup) -> Tensor:
@@ -22,27 +24,6 @@ def _split(memory: memoryview, pages: list[int] | range, page_bytes: int) -> lis
     return [memory[page * page_bytes : (page + 1) * page_bytes] for page in pages]
 
 
-class WeightedSums:
-    """Checksums on a GPU: 32-bit words times odd 64-bit weights, summed modulo 2^64."""
-
-    KIND = "weighted-sum"
-    _BYTES_AT_ONCE = 32 << 20  # The arithmetic needs four times as much again.
-
-    def __init__(self, raw: Tensor, group: CacheGroup) -> None:
-        self._raw = raw.view(-1, group.page_bytes)
-        random_bytes = bytearray(hashlib.shake_128(b"kvrelay").digest(2 * group.block_bytes))
-        self._weights = (torch.frombuffer(random_bytes, dtype=torch.int64) | 1).to(raw.device)
-
-    def __call__(self, pages: list[int], extents: list[Extent]) -> bytes:
-        step = max(self._BYTES_AT_ONCE // self._raw.shape[1], 1)
-        sums = []
-        for first in range(0, len(pages), step):
-            parts = [self._raw[pages[first : first + step], at : at + size] for at, size in extents]
-            words = torch.cat(parts, 1).view(torch.int32)
-            sums.append((words.view(-1, len(self._weights)) * self._weights).sum(-1))
-        return torch.cat(sums).cpu().numpy().tobytes()
-
-
 class HostPool:
     """Backends read and write these pages in place."""
 
@@ -55,7 +36,8 @@ class HostPool:
         self._shared = SharedMemory(num_bytes) if shared and sys.platform == "linux" else None
         self.fd = self._shared.fd if self._shared else None
         self._bytes = self._shared.bytes if self._shared else memoryview(map_private(num_bytes))
-        self.tensor = _as_pages(torch.frombuffer(self._bytes, dtype=torch.uint8), group)
+        self.raw = torch.frombuffer(self._bytes, dtype=torch.uint8).view(num_pages, -1)
+        self.tensor = _as_pages(self.raw, group)
         self.address, self.num_bytes = self.tensor.data_ptr(), num_bytes
 
     def prepare(self, last_page: int) -> None:
@@ -63,78 +45,111 @@ class HostPool:
         if self._shared:
             self._shared.use_huge_pages((last_page + 1) * self.group.page_bytes)
 
-    def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
-        from xxhash import xxh3_64_digest as digest  # An engine that hands nothing over needs none.
+    def pin(self) -> None:
+        """Lets a GPU copy to and from the pool by DMA. All of the pool becomes resident."""
+        pin(self.raw, owner=self)
 
-        size = self.group.block_bytes
-        starts = [start for at, length in extents for start in range(at, at + length, size)]
-        return b"".join([digest(p[at : at + size]) for p in self.export(pages) for at in starts])
+    def bind_thread(self) -> None:
+        """Any thread can reach host memory."""
+
+    def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
+        return host_checksums(self.export(pages), self.group, extents)
 
     def export(self, pages: list[int]) -> list[memoryview]:
         return _split(self._bytes, pages, self.group.page_bytes)
 
-    def landing(self, pages: list[int]) -> list[memoryview]:
-        return self.export(pages)
+    def read_batches(self, pages: list[int], extents: list[Extent]) -> Iterator[list[memoryview]]:
+        yield self.export(pages)
+
+    def landing_batches(self, pages: list[int]) -> Iterator[tuple[list[int], list[memoryview]]]:
+        yield pages, self.export(pages)
 
     def commit(self, pages: list[int], buffers: list[memoryview], extents: list[Extent]) -> None:
         """The bytes are already where the model reads them."""
 
 
 class PinnedPool(HostPool):
-    """Host memory to the backends, and a CUDA tensor to the kernels.
-
-    Its checksums are a GPU's, so that it pairs with prefill workers on GPUs.
-    """
-
-    checksum_kind = WeightedSums.KIND
+    """HiSparse's host pool: host memory to the backends, and a CUDA tensor to the kernels."""
 
     def __init__(
         self, group: CacheGroup, num_pages: int, device: torch.device, *, shared: bool
     ) -> None:
         super().__init__(group, num_pages, shared=shared)
-        raw = map_to_gpu(self.address, self.num_bytes, device)
-        self.tensor, self._sums = _as_pages(raw, group), WeightedSums(raw, group)
+        mapped = map_to_gpu(self.raw, device)
+        self.tensor = _as_pages(mapped, group)
+        # A GPU hashes across the bus several times faster than one core does.
+        self._checksums = GpuChecksums(mapped, group, side_stream(device))
 
     def prepare(self, last_page: int) -> None:
         """Pinning has settled where all of it lies."""
 
     def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
-        return self._sums(pages, extents)
+        return self._checksums(pages, extents)
 
 
 class DevicePool:
-    """One-sided backends write these pages in place. The others go through host memory."""
+    """One-sided backends write these pages in place. The others go through staging buffers.
+
+    Copies and checksums run on a stream of the pool's own, and are complete on return. They do not
+    wait for the default stream: the caller names only pages that no queued step writes.
+    """
 
     fd = None
-    checksum_kind = WeightedSums.KIND
+    checksum_kind = HostPool.checksum_kind
 
     def __init__(self, group: CacheGroup, num_pages: int, device: torch.device) -> None:
         self.group = group
-        self._raw = torch.zeros(num_pages, group.page_bytes, dtype=torch.uint8, device=device)
-        self.tensor, self._sums = _as_pages(self._raw, group), WeightedSums(self._raw, group)
-        self.address, self.num_bytes = self._raw.data_ptr(), self._raw.nbytes
-        self.gpu: int | None = self._raw.device.index
+        self.raw = torch.zeros(num_pages, group.page_bytes, dtype=torch.uint8, device=device)
+        self._stream = side_stream(device)
+        if self.raw.is_cuda:
+            torch.cuda.synchronize(device)  # Or the zeros could overwrite a page that has landed.
+        self.tensor = _as_pages(self.raw, group)
+        self.address, self.num_bytes = self.raw.data_ptr(), self.raw.nbytes
+        self.gpu: int | None = self.raw.device.index
+        self._staging = StagingBuffers(group.page_bytes, device)
+        self._checksums = GpuChecksums(self.raw, group, self._stream) if self.raw.is_cuda else None
 
     def prepare(self, last_page: int) -> None:
         """All of it is ready from the start."""
 
+    def bind_thread(self) -> None:
+        if self._stream is not None:
+            torch.cuda.set_device(self.raw.device)
+            # torch may skip cudaSetDevice for device 0. Any call on a stream binds the context.
+            self._stream.query()
+
     def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
-        return self._sums(pages, extents)
+        if self._checksums:
+            return self._checksums(pages, extents)
+        batches = self.read_batches(pages, extents)
+        return b"".join(host_checksums(batch, self.group, extents) for batch in batches)
 
     def export(self, pages: list[int]) -> list[memoryview]:
-        return self._buffers(self._raw[pages].cpu())
+        batches = self.read_batches(pages, [(0, self.group.page_bytes)])
+        return [memoryview(bytearray(page)) for batch in batches for page in batch]
 
-    def landing(self, pages: list[int]) -> list[memoryview]:
-        return self._buffers(torch.empty(len(pages), self.group.page_bytes, dtype=torch.uint8))
+    def read_batches(self, pages: list[int], extents: list[Extent]) -> Iterator[list[memoryview]]:
+        for batch, staged in self._staging.batches(pages):
+            with completed_on(self._stream):
+                for row, page in enumerate(batch):
+                    for at, size in extents:
+                        piece = self.raw[page, at : at + size]
+                        staged[row, at : at + size].copy_(piece, non_blocking=True)
+            yield self._buffers(staged)
+
+    def landing_batches(self, pages: list[int]) -> Iterator[tuple[list[int], list[memoryview]]]:
+        for batch, staged in self._staging.batches(pages):
+            yield batch, self._buffers(staged)
 
     def commit(self, pages: list[int], buffers: list[memoryview], extents: list[Extent]) -> None:
-        for page, buffer in zip(pages, buffers, strict=True):
-            for at, size in extents:
-                piece = torch.frombuffer(buffer[at : at + size], dtype=torch.uint8)
-                self._raw[page, at : at + size] = piece
+        with completed_on(self._stream), torch.inference_mode():
+            for page, buffer in zip(pages, buffers, strict=True):
+                for at, size in extents:
+                    piece = torch.frombuffer(buffer[at : at + size], dtype=torch.uint8)
+                    self.raw[page, at : at + size].copy_(piece, non_blocking=True)
 
-    def _buffers(self, copy: Tensor) -> list[memoryview]:
-        return _split(copy.flatten().numpy().data, range(len(copy)), self.group.page_bytes)
+    def _buffers(self, staged: Tensor) -> list[memoryview]:
+        return _split(staged.view(-1).numpy().data, range(len(staged)), self.group.page_bytes)
 
 
 KVPool = HostPool | DevicePool

@@ -15,7 +15,8 @@ _HOST_MEMORY_FOR_POOLS = 0.25
 # Small pages would otherwise be so many that keeping track of them outweighed the model.
 _MAX_DEFAULT_PAGES = 1 << 18
 _HOT_SHARE_ON_CPU = 1 / 8  # There, HiSparse's two pools divide one budget.
-_MAX_DEFAULT_HOST_RATIO = 16
+# HiSparse's host pool over its device pool, where neither size is given.
+_MIN_DEFAULT_HOST_RATIO, _MAX_DEFAULT_HOST_RATIO = 2, 16
 _LEAST_REQUESTS = 4  # That a side group's pool holds at their peak.
 # A real model's state is as large as the KV of thousands of tokens, and each request needs some.
 _STATE_BYTES_PER_KV_BYTE = 3
@@ -70,6 +71,9 @@ def count_device_pages(
         free, total = torch.cuda.mem_get_info(device)
         share = settings.mem_fraction_static * total / neighbours.on_gpu
         budget = min(share - torch.cuda.memory_reserved(device), 0.9 * free)
+        if settings.enable_hisparse and settings.hisparse_host_tokens is None:
+            # Every token is in the host pool, so a larger device pool could never be filled.
+            budget = min(budget, _hisparse_host_memory(neighbours)[1] / _MIN_DEFAULT_HOST_RATIO)
     if settings.max_total_tokens is None and settings.max_mamba_cache_size and cost(1) > budget:
         raise ConfigError(
             f"--max-mamba-cache-size {settings.max_mamba_cache_size} needs {cost(1) >> 20} MiB, "
@@ -82,11 +86,20 @@ def count_device_pages(
 def count_host_pages(
     group: CacheGroup, settings: EngineSettings, device_pages: int, neighbours: Neighbours
 ) -> int:
-    free, budget = _host_memory(neighbours)
-    most = _MAX_DEFAULT_HOST_RATIO * device_pages * group.page_bytes
-    budget = min(budget * (1 - _HOT_SHARE_ON_CPU), most)
+    """HiSparse's host pool. By default it is never smaller than the device pool."""
+    free, budget = _hisparse_host_memory(neighbours)
     flag, tokens = "--hisparse-host-tokens", settings.hisparse_host_tokens
+    if tokens is None:
+        affordable = min(int(budget) // group.page_bytes, _MAX_DEFAULT_PAGES)
+        num_pages = max(min(affordable, _MAX_DEFAULT_HOST_RATIO * device_pages), device_pages)
+        flag = "HiSparse's host pool is at least as large as --max-total-tokens, and"
+        tokens = num_pages * group.page_size
     return _count(lambda n: n * group.page_bytes, group.page_size, flag, tokens, free, budget)
+
+
+def _hisparse_host_memory(neighbours: Neighbours) -> tuple[int, float]:
+    free, budget = _host_memory(neighbours)
+    return free, budget * (1 - _HOT_SHARE_ON_CPU)
 
 
 def _host_memory(neighbours: Neighbours) -> tuple[int, float]:

@@ -24,10 +24,11 @@ class FakeKVReceiver(CommonKVReceiver):
 
     def send_destinations(self, first_page: int, pages: list[int]) -> None:
         # Memory that was never written is all one page to the CPU, and too fast to read.
-        buffers, zeros = self.memory.landing(pages), bytes(self.memory.group.page_bytes)
-        for buffer in buffers:
-            buffer[:] = zeros
-        self.memory.commit(pages, buffers, self.room.cut.destinations)
+        zeros = bytes(self.memory.group.page_bytes)
+        for batch, buffers in self.memory.landing_batches(pages):
+            for buffer in buffers:
+                buffer[:] = zeros
+            self.memory.commit(batch, buffers, self.room.cut.destinations)
         self.room.advance(KVPoll.Success)
 
 

@@ -51,6 +51,7 @@ class OneSidedKVSender(CommonKVSender):
     def _move(self, write: Write) -> None:
         pools = self.memory.address, write.pool_address
         copies = plan_copies(write.sources, write.destinations, pools, self.room.cut)
+        self.memory.bind_thread()
         self._library.write(write.endpoint, copies)
 
 

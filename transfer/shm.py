@@ -47,15 +47,16 @@ class ShmKVReceiver(CommonKVReceiver):
         path = Path(f"/proc/{pid}/fd/{fd}")
         if path.stat().st_ino != inode:
             raise OSError("its process is gone")
-        buffers, cut = self.memory.landing(self.pages_of(chunk)), self.room.cut
+        sources, cut = iter(decode_pages(chunk.pages)), self.room.cut
         # Read, not mapped: a mapping would count as this worker's memory, and outlive the peer.
         with path.open("rb", buffering=0) as pool:
-            for page, buffer in zip(decode_pages(chunk.pages), buffers, strict=True):
-                for source, at, size in cut.pieces:
-                    offset = page * cut.source_page_bytes + source
-                    if os.preadv(pool.fileno(), [buffer[at : at + size]], offset) != size:
-                        raise OSError(f"it has no page {page}")
-        self.memory.commit(self.pages_of(chunk), buffers, cut.destinations)
+            for batch, buffers in self.memory.landing_batches(self.pages_of(chunk)):
+                for buffer, page in zip(buffers, sources, strict=False):
+                    for source, at, size in cut.pieces:
+                        offset = page * cut.source_page_bytes + source
+                        if os.preadv(pool.fileno(), [buffer[at : at + size]], offset) != size:
+                            raise OSError(f"it has no page {page}")
+                self.memory.commit(batch, buffers, cut.destinations)
 
 
 class ShmBackend:

@@ -5,7 +5,7 @@ A thread of the receiver does the final copy, under a lock that `clear` takes: t
 
 from typing import NoReturn
 
-from kvrelay.cache.layout import Extent, PageMemory
+from kvrelay.cache.layout import PageMemory
 from kvrelay.common.network import join_address
 from kvrelay.proto.handoff_pb2 import BackendOffer, Destinations
 from kvrelay.transfer.backend import BackendContext
@@ -13,11 +13,7 @@ from kvrelay.transfer.links import Links
 from kvrelay.transfer.receiver import CommonKVReceiver
 from kvrelay.transfer.room import KVPoll, Room
 from kvrelay.transfer.sender import CommonKVSender, Write
-from kvrelay.transfer.tcp_streams import Landing, Page, PageConnection, PageListener
-
-
-def _pieces(pages: list[memoryview], extents: list[Extent]) -> list[Page]:
-    return [[page[at : at + size] for at, size in extents] for page in pages]
+from kvrelay.transfer.tcp_streams import Landing, PageConnection, PageListener
 
 
 class TcpKVSender(CommonKVSender):
@@ -36,8 +32,9 @@ class TcpKVSender(CommonKVSender):
 
     def _move(self, write: Write) -> None:
         connection = self._connections.get(write.endpoint.decode())
-        pages = _pieces(self.memory.export(write.sources), self.room.cut.sources)
-        connection.write(self.room.id, write.first_page, pages)
+        connection.write(
+            self.room.id, write.first_page, self.memory, write.sources, self.room.cut.sources
+        )
 
 
 class TcpKVReceiver(CommonKVReceiver):
@@ -45,19 +42,17 @@ class TcpKVReceiver(CommonKVReceiver):
         super().__init__(room, memory)
         self._listener = listener
         self._host = host
-        self._buffers: list[memoryview] = []
-        self._landing = Landing(0, [])
+        self._landing = Landing(0, memory, [], [])
 
     def expect_writes(self, wanted: Destinations) -> None:
-        self._buffers = self.memory.landing(self.pages)
-        self._landing = Landing(self.first_page, _pieces(self._buffers, self.room.cut.destinations))
+        self._landing = Landing(
+            self.first_page, self.memory, self.pages, self.room.cut.destinations
+        )
         self._listener.open(self.room.id, self._landing)
         wanted.endpoint = join_address(self._host, self._listener.port).encode()
 
     def poll(self) -> KVPoll:
         while (chunk := self.next_chunk()) and chunk.first_page < self._landing.next_page:
-            buffers = self._buffers[self.span_of(chunk)]
-            self.memory.commit(self.pages_of(chunk), buffers, self.room.cut.destinations)
             self.landed(chunk)
         if self._landing.error:
             self.abort(f"the KV from {self.room.peer.id} was cut short: {self._landing.error}")

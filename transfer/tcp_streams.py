@@ -6,12 +6,11 @@ import struct
 import threading
 import time
 from collections.abc import Callable
-from itertools import chain
+from functools import partial
 
+from kvrelay.cache.layout import Extent, PageMemory
 from kvrelay.common.network import listen, split_address
 from kvrelay.common.secret import authenticate
-
-Page = list[memoryview]  # The pieces of it that a room moves.
 
 # Magic, room, first page within the prompt, number of pages, bytes of each. Padded to a cache line:
 # the kernel packs frames end to end, and on some CPUs a misaligned copy takes four times as long.
@@ -31,18 +30,26 @@ class PageConnection:
         self._timeout_s = timeout_s
         self._socket: socket.socket | None = None
 
-    def write(self, room: int, first_page: int, pages: list[Page]) -> None:
+    def write(
+        self,
+        room: int,
+        first_page: int,
+        memory: PageMemory,
+        pages: list[int],
+        extents: list[Extent],
+    ) -> None:
         try:
             if self._socket is None:
                 self._socket = socket.create_connection(self._address, self._timeout_s)
                 authenticate(self._socket, self._secret, is_server=False)
                 _block_for(self._socket, socket.SO_SNDTIMEO, self._timeout_s)
                 self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            size = sum(map(len, pages[0]))
+            size = sum(length for _, length in extents)
             self._socket.sendall(HEADER.pack(MAGIC, room, first_page, len(pages), size))
-            for piece in chain.from_iterable(pages):
-                self._socket.sendall(piece)
-        except OSError as error:
+            for buffers in memory.read_batches(pages, extents):
+                for piece in _pieces(buffers, extents):
+                    self._socket.sendall(piece)
+        except Exception as error:
             self.close()  # Half a frame spoils this connection, but not the next.
             if isinstance(error, BlockingIOError):
                 raise TimeoutError(f"it took no byte for {self._timeout_s:g} s") from None
@@ -56,25 +63,39 @@ class PageConnection:
 
 
 class Landing:
-    """A room's buffers. Each is written once, in order, and never after the fence."""
+    """A room's pages. Each is written once, in order, and never after the fence."""
 
-    def __init__(self, first_page: int, pages: list[Page]) -> None:
+    def __init__(
+        self, first_page: int, memory: PageMemory, pages: list[int], extents: list[Extent]
+    ) -> None:
         self.next_page = first_page  # The frames before it have landed whole.
-        self.error: OSError | None = None
+        self.error: Exception | None = None
+        self._memory, self._extents = memory, extents
         self._lock = threading.Lock()  # Held while bytes land.
         self._fenced = False
         self._unclaimed = pages
         self._first_unclaimed = first_page
 
-    def claim(self, first_page: int, count: int, size: int) -> list[Page] | None:
+    def claim(self, first_page: int, count: int, size: int) -> list[int] | None:
+        """The pages that a frame fills, or None if the room does not expect that frame."""
         with self._lock:
             if first_page != self._first_unclaimed or not 0 < count <= len(self._unclaimed):
                 return None
-            if size != sum(map(len, self._unclaimed[0])):
+            if size != sum(length for _, length in self._extents):
                 return None
             claimed, self._unclaimed = self._unclaimed[:count], self._unclaimed[count:]
             self._first_unclaimed += count
             return claimed
+
+    def land(self, pages: list[int], fill: Callable[[memoryview], None]) -> None:
+        """Has `fill` receive each piece of the claimed pages, and puts the pieces in the pool."""
+        for batch, buffers in self._memory.landing_batches(pages):
+            for piece in _pieces(buffers, self._extents):
+                fill(piece)
+            with self._lock:
+                if not self._fenced:
+                    self._memory.commit(batch, buffers, self._extents)
+        self.next_page += len(pages)
 
     def read(self, connection: socket.socket, buffer: memoryview, waste: memoryview) -> int:
         if not self._fenced:
@@ -140,7 +161,7 @@ class PageListener:
 
     def _serve(self, connection: socket.socket) -> None:
         header = memoryview(bytearray(HEADER.size))
-        with connection, contextlib.suppress(OSError):
+        with connection, contextlib.suppress(OSError, RuntimeError):
             connection.settimeout(_HANDSHAKE_TIMEOUT_S)
             authenticate(connection, self._secret, is_server=True)
             # Between frames a sender may be silent for good; keepalive finds one that is gone.
@@ -162,27 +183,34 @@ class PageListener:
         landing = self._landings.get(room)
         pages = landing.claim(first_page, count, size) if landing else None
         if landing is None or pages is None:
-            landing = Landing(0, [])
+            for _ in range(count):
+                self._fill(connection, None, self._bin[:size])
+            return
         try:
-            for index in range(count):
-                for piece in pages[index] if pages else [self._bin[:size]]:
-                    self._fill(connection, landing, piece)
-            landing.next_page = first_page + count
-        except OSError as error:
+            landing.land(pages, partial(self._fill, connection, landing))
+        except Exception as error:  # A GPU's copy raises no OSError.
             landing.error = error
             raise
         finally:
             self._wake()
 
-    def _fill(self, connection: socket.socket, landing: Landing, page: memoryview) -> None:
+    def _fill(self, connection: socket.socket, landing: Landing | None, page: memoryview) -> None:
         filled, deadline_s = 0, time.monotonic() + self._timeout_s
         while filled < len(page):
             if time.monotonic() > deadline_s:
                 raise TimeoutError(f"a page took over {self._timeout_s:g} s")
             with contextlib.suppress(BlockingIOError):
-                if not (count := landing.read(connection, page[filled:], self._bin)):
+                if landing:
+                    count = landing.read(connection, page[filled:], self._bin)
+                else:
+                    count = connection.recv_into(page[filled:], 0, socket.MSG_WAITALL)
+                if not count:
                     raise ConnectionError("the sender closed the connection")
                 filled += count
+
+
+def _pieces(pages: list[memoryview], extents: list[Extent]) -> list[memoryview]:
+    return [page[at : at + size] for page in pages for at, size in extents]
 
 
 def _block_for(connection: socket.socket, option: int, timeout_s: float) -> None:

@@ -150,6 +150,9 @@ class SharedBoard:
                 raise self._error or RankLostError(f"a rank did not start in {START_TIMEOUT_S} s")
             return self._notes[key]
 
+    def has(self, key: str) -> bool:
+        return key in self._notes
+
     def close(self, error: KvrelayError) -> None:
         with self._changed:
             self._error = self._error or error

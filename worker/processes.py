@@ -16,7 +16,7 @@ import torch
 from kvrelay.common.errors import ConfigError, KvrelayError, RankLostError
 from kvrelay.common.program import configure_logging, stop_signals
 from kvrelay.common.settings import WorkerPlan
-from kvrelay.engine.loading import choose_device
+from kvrelay.engine.devices import choose_device
 from kvrelay.worker.follower import Follower
 from kvrelay.worker.link import Invitation
 from kvrelay.worker.team import Team

@@ -6,7 +6,8 @@ from kvrelay.common.machine import rdma_devices
 from kvrelay.common.model_config import open_model
 from kvrelay.common.network import WILDCARDS, is_loopback, listen
 from kvrelay.common.settings import WorkerPlan
-from kvrelay.engine.loading import choose_device, load_rank
+from kvrelay.engine.devices import choose_device
+from kvrelay.engine.loading import load_rank
 from kvrelay.engine.mesh import Board, DistributedMesh, Mesh
 from kvrelay.transfer.backend import BackendContext
 from kvrelay.transfer.backends import plan_backends

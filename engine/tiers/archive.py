@@ -44,9 +44,9 @@ class Archive:
             pool = self._pools[group.name]
             for item, page in zip(part, pages, strict=True):
                 if page is not None:
-                    [buffer] = pool.landing([item.target])
-                    buffer[:] = page
-                    pool.commit([item.target], [buffer], [(0, group.page_bytes)])
+                    for targets, [buffer] in pool.landing_batches([item.target]):
+                        buffer[:] = page
+                        pool.commit(targets, [buffer], [(0, group.page_bytes)])
                 worked.append(page is not None)
         return worked
 

@@ -66,6 +66,9 @@ def build_mover(rank: LoadedRank, settings: EngineSettings) -> Mover | None:
     if counts := _host_pages(rank, settings):
         _check_host_tier(rank, counts)
         host = {name: HostPool(pool.group, counts[name]) for name, pool in rank.pools.items()}
+        if rank.info.device == "cuda":
+            for pool in host.values():
+                pool.pin()
     elif settings.host_cache_tokens:
         logger.info("HiSparse's host pool is this worker's host tier (--hisparse-host-tokens)")
     if location := settings.storage_cache:
@@ -96,7 +99,7 @@ def _host_pages(rank: LoadedRank, settings: EngineSettings) -> dict[str, int]:
 
 
 def _check_host_tier(rank: LoadedRank, counts: dict[str, int]) -> None:
-    """Memory is touched only as it is used, so what others have reserved still looks free."""
+    """Unpinned memory is touched only as it is used, so what others have reserved looks free."""
     groups, on_device, pools = rank.info.groups, rank.num_pages, rank.pools.values()
     needed = sum(counts[pool.group.name] * pool.group.page_bytes for pool in pools)
     reserved, free = sum(p.num_bytes for p in pools if p.gpu is None), available_memory_bytes()

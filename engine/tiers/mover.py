@@ -9,6 +9,7 @@ import torch
 from kvrelay.cache.moves import Item, Move, Way
 from kvrelay.common.background import Background
 from kvrelay.engine.pool import KVPool
+from kvrelay.engine.staging import completed_on, side_stream
 from kvrelay.engine.tiers.archive import Archive
 
 logger = logging.getLogger(__name__)
@@ -24,8 +25,7 @@ class Mover:
         copies, reads, writes = (Background(f"kv-{job}") for job in ("copy", "read", "write"))
         self._threads = dict.fromkeys(Way, copies)
         self._threads |= {Way.PROBE: reads, Way.READ: reads, Way.WRITE: writes}
-        on_gpu = any(pool.tensor.is_cuda for pool in device.values())
-        self._stream = torch.cuda.Stream() if on_gpu else None  # type: ignore[no-untyped-call]
+        self._stream = side_stream(next(iter(device.values())).tensor.device)
 
     @property
     def num_storage_failures(self) -> int:
@@ -38,20 +38,11 @@ class Mover:
     def _run(self, move: Move, done: Callable[[list[bool]], None]) -> None:
         own = [item for item in move.items if item.group in self._device]
         try:
-            worked = dict(zip(own, self._on_own_stream(move, own), strict=True))
+            worked = dict(zip(own, self._carry_out(move, own), strict=True))
         except Exception:
             logger.exception("a move between tiers has failed")
             worked = dict.fromkeys(own, False)
         done([worked.get(item, True) for item in move.items])
-
-    def _on_own_stream(self, move: Move, items: list[Item]) -> list[bool]:
-        if self._stream is None:
-            return self._carry_out(move, items)
-        try:
-            with torch.cuda.stream(self._stream):
-                return self._carry_out(move, items)
-        finally:
-            self._stream.synchronize()
 
     def _carry_out(self, move: Move, items: list[Item]) -> list[bool]:
         source, target = self._device, self._host
@@ -62,8 +53,9 @@ class Mover:
                 self._device[item.group].prepare(item.target)
         match move.way, self._archive:
             case Way.SAVE | Way.LOAD, _:
-                for group, _, page, into in items:
-                    target[group].tensor[into].copy_(source[group].tensor[page])
+                with completed_on(self._stream), torch.inference_mode():
+                    for group, _, page, into in items:
+                        target[group].raw[into].copy_(source[group].raw[page], non_blocking=True)
             case Way.STASH | Way.STASH_HOST, _:
                 pages = (source[item.group].export([item.source])[0] for item in items)
                 self._stashes[move.batch] = list(map(bytes, pages))

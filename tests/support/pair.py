@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections import deque
+from importlib.util import find_spec
 from itertools import count
 
 import pytest
@@ -32,8 +33,8 @@ ONE_SIDED = BACKENDS[2:]
 def need_backend(name):
     if name == "shm" and sys.platform != "linux":
         pytest.skip("needs the shm backend: run the tests on Linux")
-    if name in ONE_SIDED:
-        need_module({"nixl": "nixl_cu12"}.get(name, name), name)
+    if name in ONE_SIDED and not (name == "nixl" and find_spec("nixl_cu12")):
+        need_module({"nixl": "nixl_cu13"}.get(name, name), name)
 
 
 def assemble(name, role, pools, start_backends, post, in_background, clock, groups):

@@ -2,7 +2,9 @@ import socket
 
 import pytest
 
+from kvrelay.cache.layout import CacheGroup
 from kvrelay.common.settings import LOOPBACK
+from kvrelay.engine.pool import HostPool
 from kvrelay.transfer.tcp_streams import HEADER, MAGIC, Landing, PageListener
 from tests.support.programs import wait_for
 
@@ -21,15 +23,15 @@ def sender(listener):
 
 
 def expect(listener, room):
-    page = bytearray(8)
-    listener.open(room, landing := Landing(0, [[memoryview(page)]]))
-    return page, landing
+    pool = HostPool(CacheGroup("full", 1, 1, 2, 1, "float16"), 1)
+    listener.open(room, landing := Landing(0, pool, [0], [(0, 8)]))
+    return pool.export([0])[0], landing
 
 
 def test_the_rest_of_a_frame_does_not_land_after_the_fence(listener, sender):
     (aborted, _), (later, landing) = expect(listener, 1), expect(listener, 2)
     sender.sendall(HEADER.pack(MAGIC, 1, 0, 1, 8) + b"half")
-    wait_for(lambda: aborted.startswith(b"half"), "half a page")
+    wait_for(lambda: aborted[:4] == b"half", "half a page")
     listener.fence(1)
     sender.sendall(b"late" + HEADER.pack(MAGIC, 2, 0, 1, 8) + b"the next")
     wait_for(lambda: landing.next_page == 1, "the next room")

@@ -1,0 +1,59 @@
+"""Settles `--device`."""
+
+import functools
+import logging
+import os
+from pathlib import Path
+
+import torch
+
+from kvrelay.common.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+def choose_device(wanted: str) -> torch.device:
+    """`auto` never passes over a GPU in silence: a CPU would serve a hundred times slower."""
+    if wanted == "cpu":
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if torch.version.cuda and _has_visible_gpu():
+        raise ConfigError(
+            f"this machine has an NVIDIA GPU, but torch {torch.__version__} cannot use it: "
+            f"{_why_cuda_fails()} Install a driver for CUDA {torch.version.cuda} and put its "
+            "libcuda.so.1 on the library path, install a torch built for the driver that is here, "
+            "or pass --device cpu."
+        )
+    if wanted == "cuda":
+        raise ConfigError(f"--device cuda was asked for, but torch {torch.__version__} sees no GPU")
+    if _has_visible_gpu():
+        _warn_of_cpu_build()
+    return torch.device("cpu")
+
+
+def _has_visible_gpu() -> bool:
+    """The device files are there even if the driver's libraries are too old, or out of reach."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
+    return not hidden and bool(_gpu_device_files())
+
+
+def _gpu_device_files() -> list[Path]:
+    return list(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def _why_cuda_fails() -> str:
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    except RuntimeError as error:
+        return str(error).rstrip(".") + "."
+    return "CUDA reports no device."
+
+
+@functools.cache
+def _warn_of_cpu_build() -> None:
+    logger.warning(
+        "RUNNING ON THE CPU, though this machine has an NVIDIA GPU: torch %s was built without "
+        "CUDA. Install torch's CUDA build, or pass --device cpu.",
+        torch.__version__,
+    )
