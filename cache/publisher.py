@@ -11,7 +11,7 @@ from kvrelay.common.curve import protect
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.events_config import EventsConfig
 from kvrelay.common.faults import Faults
-from kvrelay.common.network import join_address
+from kvrelay.common.network import join_address, resolve
 from kvrelay.common.settings import AccessSettings
 
 END_OF_REPLAY = b"\xff" * 8
@@ -65,6 +65,7 @@ class Publisher:
     def _bind(
         self, kind: int, at: tuple[str, int], max_queued: int, is_open: bool
     ) -> tuple[zmq.Socket[bytes], tuple[str, int]]:
+        at = resolve(at[0]), at[1]  # ZMQ binds to no DNS name.
         socket: zmq.Socket[bytes] = self._context.socket(kind)
         socket.setsockopt(zmq.IPV6, ":" in at[0])
         socket.setsockopt(zmq.SNDHWM, max_queued)

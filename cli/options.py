@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.flags import add_flags, flag_type
+from kvrelay.common.flags import StoreKey, add_flags, flag_type
 from kvrelay.common.settings import EngineSettings, WorkerSettings, number
 from kvrelay.drills.endpoint import DEFAULT_URL, Endpoint
 
@@ -46,6 +46,7 @@ def _add_key(parser: argparse.ArgumentParser, kind: str) -> None:
     variable = f"KVRELAY_{kind.upper()}_KEY"
     parser.add_argument(
         f"--{kind}-key",
+        action=StoreKey,
         default=os.environ.get(variable, "").strip() or None,
         metavar="KEY",
         help=f"the router's, if it has one (default: ${variable})",

@@ -32,6 +32,22 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
 
+class StoreKey(argparse.Action):
+    """Refuses a second key, which would silently lock out the holders of the first."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        earlier = getattr(namespace, self.dest)
+        if earlier is not self.default and earlier != values:
+            raise argparse.ArgumentError(self, "it is given twice, but takes only one value")
+        setattr(namespace, self.dest, values)
+
+
 def flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:
     """Makes argparse show the parser's own message."""
 
@@ -55,7 +71,11 @@ def add_flags(parser: argparse._ActionsContainer, *groups: type, role: str | Non
             options: dict[str, Any] = {"action": "store_true", "default": None}
             if parse := field.metadata.get("parse"):
                 options = {"type": flag_type(parse), "metavar": "X"}
-                text += "" if field.default is None else f" (default: {field.default})"
+                text += "" if field.default in (None, ()) else f" (default: {field.default})"
+            if "several" in field.metadata:
+                options |= {"action": "extend", "nargs": "+"}
+            if "variable" in field.metadata:
+                options["action"] = StoreKey
             parser.add_argument(
                 _flag(prefix + field.name),
                 dest=prefix + field.name,

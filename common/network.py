@@ -1,5 +1,6 @@
 """Addresses and listening sockets."""
 
+import contextlib
 import errno
 import ipaddress
 import socket
@@ -20,10 +21,21 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
+def host_of(authority: str) -> str:
+    """The name or address in a `Host` header, in lower case and without its port or brackets."""
+    if authority.startswith("["):
+        return authority[1:].partition("]")[0].lower()
+    name = authority.partition(":")[0] if authority.count(":") == 1 else authority
+    return name.lower().removesuffix(".")
+
+
 def listen(host: str, port: int = 0, flag: str = "--port") -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    """On `::` the socket takes IPv4 clients too."""
+    ip = resolve(host)
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=2048)
+        both = ip == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server((ip, port), family=family, backlog=2048, dualstack_ipv6=both)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise ConfigError(
@@ -33,13 +45,22 @@ def listen(host: str, port: int = 0, flag: str = "--port") -> socket.socket:
 
 
 def resolve(host: str) -> str:
-    """The address that a socket bound to `host` would have. Nothing is opened."""
+    """The address to listen on for `host`: its first IPv4 address, or else its first IPv6 one."""
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return str(socket.getaddrinfo(host or WILDCARDS[0], None, family)[0][4][0])
+        found = socket.getaddrinfo(host.strip("[]") or WILDCARDS[0], None)
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"cannot listen on {host}: {error}") from error
+    return str(min(found, key=lambda each: each[0] != socket.AF_INET)[4][0])
+
+
+def advertisable(host: str) -> str:
+    """Replaces a name that has only IPv6 addresses by one of them: ZMQ looks names up as IPv4."""
+    with contextlib.suppress(ConfigError):  # The name may be known only to the other machines.
+        if ":" in (ip := resolve(host)):
+            return ip
+    return host
 
 
 def is_loopback(ip: str) -> bool:
-    return ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback
+    address = ipaddress.ip_address(ip)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

@@ -1,13 +1,14 @@
 """Every setting, declared once. `flags.py` turns the fields into command-line flags."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Self
 
 from kvrelay.common.events_config import EventsConfig
+from kvrelay.common.web_names import allowed_host, allowed_origin
 
 LOOPBACK = "127.0.0.1"
 BACKEND_NAMES = ("shm", "tcp", "mooncake", "nixl", "fake")
@@ -75,6 +76,11 @@ def key(variable: str, text: str, least: int = 1) -> Any:
 
     metadata = {"parse": parse, "help": f"{text} (default: ${variable})", "variable": variable}
     return field(default=None, repr=False, metadata=metadata)
+
+
+def several(parse: Callable[[str], Any], text: str) -> Any:
+    """A flag that takes one or more values, and may be repeated. In a config file it is a list."""
+    return field(default=(), metadata={"parse": parse, "help": text, "several": True})
 
 
 def switch(text: str) -> Any:
@@ -244,6 +250,12 @@ class RouterSettings:
     ssl_certfile: str | None = setting(None, str, "serve HTTPS with this PEM certificate chain")
     ssl_keyfile: str | None = setting(None, str, "its private key, unless that is in the same file")
     allow_plaintext: bool = switch("listen beyond loopback without TLS, as behind a proxy")
+    allowed_hosts: Sequence[str] = several(
+        allowed_host, "Host headers to answer on loopback with no API key, besides loopback's names"
+    )
+    allowed_origins: Sequence[str] = several(
+        allowed_origin, "web pages that may call the model routes, as in https://chat.example.com"
+    )
     log_requests: bool = switch("log each request's id, status, tokens and times; never its text")
     otlp_traces_endpoint: str | None = setting(
         None, str, "send spans to this OTLP/HTTP collector, as in localhost:4318"

@@ -88,18 +88,13 @@ class Admin:
         guarded.get("/holdings")(self._holdings)
         guarded.post("/explain")(self._explain)
         guarded.post("/scale")(self._scale)
-        routes = APIRouter()
-        routes.post("/flush_cache", dependencies=[Depends(self._check_key)])(self._flush_cache)
-        routes.include_router(guarded)
-        return routes
+        guarded.post("/flush_cache")(self._flush_cache)
+        return guarded
 
-    async def _check_key(self, request: Request) -> None:
+    async def _check_caller(self, request: Request) -> None:
         given = request.headers.get("authorization", "").encode("latin-1")
         if self._key and not bears_one_of(given, [self._key]):
             raise HttpError(401, "this route needs the router's --admin-key")
-
-    async def _check_caller(self, request: Request) -> None:
-        await self._check_key(request)
         # A web page in a local browser, and a local proxy, also connect from loopback.
         relayed = {"origin", "forwarded", "x-forwarded-for"}.intersection(request.headers)
         if not self._key and (

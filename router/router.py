@@ -16,6 +16,7 @@ from kvrelay.common.network import join_address
 from kvrelay.common.settings import RouterPlan
 from kvrelay.router.admin import Admin
 from kvrelay.router.app import build_app
+from kvrelay.router.browsers import BrowserGuard
 from kvrelay.router.completions import Completions
 from kvrelay.router.discovery import Discovery
 from kvrelay.router.dispatch import Dispatcher
@@ -65,7 +66,7 @@ class Router:
         self._drain_timeout_s = drain_timeout_s
         self._server = QuietServer(
             uvicorn.Config(
-                Guard(app, settings, plan.access.metrics_key),
+                BrowserGuard(Guard(app, settings, plan.access.metrics_key), plan),
                 ssl_certfile=settings.ssl_certfile,
                 ssl_keyfile=settings.ssl_keyfile,
                 proxy_headers=False,  # The admin routes go by the socket's own peer.

@@ -4,7 +4,7 @@ import socket
 
 from kvrelay.common.machine import rdma_devices
 from kvrelay.common.model_config import open_model
-from kvrelay.common.network import WILDCARDS, is_loopback, listen
+from kvrelay.common.network import WILDCARDS, advertisable, is_loopback, listen
 from kvrelay.common.settings import WorkerPlan
 from kvrelay.engine.devices import choose_device
 from kvrelay.engine.loading import load_rank
@@ -20,7 +20,8 @@ def hosts_of(plan: WorkerPlan) -> tuple[str, str]:
     """The address to listen on, and the one to tell others."""
     with listen(plan.listen.host) as probe:
         host = probe.getsockname()[0]
-    return host, plan.worker.advertise_host or (socket.gethostname() if host in WILDCARDS else host)
+    told = plan.worker.advertise_host or (socket.gethostname() if host in WILDCARDS else host)
+    return host, advertisable(told)
 
 
 class Rank:

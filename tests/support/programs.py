@@ -158,7 +158,8 @@ class Api:
     def send_raw(self, body):
         """A connection with the request sent. Closing it is the client leaving."""
         data = json.dumps(body).encode()
-        head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(data)
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+        head += b"Content-Length: %d\r\n\r\n" % len(data)
         connection = socket.create_connection((self.http.base_url.host, self.http.base_url.port))
         connection.sendall(head + data)
         return connection

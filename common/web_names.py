@@ -1,0 +1,22 @@
+"""Parsers for `--allowed-hosts` and `--allowed-origins`, which give what a browser would send."""
+
+import re
+
+from kvrelay.common.network import host_of
+
+_HOST = r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]"
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+
+def allowed_host(text: str) -> str:
+    """A name or an address. Any port is dropped, since a proxy or a tunnel may change it."""
+    if not re.fullmatch(rf"\*|({_HOST})(:\d+)?|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]+", text.lower()):
+        raise ValueError(f"{text!r} is not a host name such as llm.example.com, an address, or *")
+    return host_of(text)
+
+
+def allowed_origin(text: str) -> str:
+    origin = text.lower().removesuffix("/")
+    if not re.fullmatch(rf"\*|[a-z][a-z0-9+.-]*://({_HOST})(:\d+)?", origin):
+        raise ValueError(f"{text!r} is not an origin such as https://chat.example.com, or *")
+    return origin.removesuffix(_DEFAULT_PORTS.get(origin.partition(":")[0], ""))
