@@ -7,7 +7,10 @@ from kvrelay.engine.request import Request, Score
 from kvrelay.proto import worker_pb2
 from kvrelay.worker.role import Call
 
-_NOT_FINITE = "the model's logits are NaN or infinite. Check its weights, or try another --dtype."
+_NOT_FINITE = (
+    "the model's logits are NaN or infinite: a value overflowed the KV cache's dtype or the "
+    "activations' dtype, or the weights are damaged. Try --dtype float32."
+)
 
 
 class Stream:

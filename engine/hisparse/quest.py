@@ -130,4 +130,7 @@ class _Round:
         self._kernels.score_pages(self._bounds, layer, self._lines, self._scores)
         wanted = self._kernels.top(self._scores, self._counts, self._top)
         self._selected.copy_(self._kernels.swap_in(self._hot, layer, wanted))
-        return self._attention.attend(layer, self._lines, 0).view(len(queries), -1)
+        # A page whose KV overflowed has NaN for its score, and may not have been selected.
+        overflowed = self._scores.sum(1, keepdim=True).isnan()
+        attended = self._attention.attend(layer, self._lines, 0)
+        return attended.masked_fill_(overflowed, torch.nan).view(len(queries), -1)

@@ -30,7 +30,11 @@ class Attention(Protocol):
     """Attention for one step. `qkv` is [rows][(heads + 2 * kv heads) * head_dim], before RoPE."""
 
     def store(self, layer: int, qkv: Tensor) -> None:
-        """Writes the rows' K and V into their pages."""
+        """Writes the rows' K and V into their pages.
+
+        If a head's K or V does not fit the pool's dtype, K is stored as NaN and V as zeros. So
+        exactly the rows that see that token become NaN, now and when the page is used again.
+        """
 
     def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
         """[rows][heads * head_dim], after `store`. A row sees `window` tokens, or all if 0."""

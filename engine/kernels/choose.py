@@ -1,12 +1,19 @@
 """Picks the kernels for a device, once, at start-up."""
 
 import logging
+import tempfile
+from pathlib import Path
 
 import torch
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.engine.kernels.base import Kernels
-from kvrelay.engine.kernels.cpu.build import INSTRUCTION_SETS, build, runnable_instruction_sets
+from kvrelay.engine.kernels.cpu.build import (
+    INSTRUCTION_SETS,
+    UnwritableFolderError,
+    build,
+    runnable_instruction_sets,
+)
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
 from kvrelay.engine.kernels.reference import TorchKernels
 
@@ -32,7 +39,7 @@ def cpu_kernels(wanted: str, num_threads: int) -> Kernels:
     failure = None
     for name in (name for name in runnable if wanted in ("auto", name)):
         try:
-            kernels = CpuKernels(name, build(INSTRUCTION_SETS[name][1]), num_threads)
+            kernels = _load_cpu_kernels(name, num_threads)
         except ConfigError as error:
             if wanted == name:
                 raise
@@ -51,3 +58,17 @@ def cpu_kernels(wanted: str, num_threads: int) -> Kernels:
         )
     torch.set_num_threads(num_threads)
     return TorchKernels(torch.float32)
+
+
+def _load_cpu_kernels(name: str, num_threads: int) -> CpuKernels:
+    flags = INSTRUCTION_SETS[name][1]
+    try:
+        return CpuKernels(name, build(flags), num_threads)
+    except UnwritableFolderError as error:
+        logger.warning(
+            "building the CPU kernels at every start, because %s. "
+            "To keep them, set XDG_CACHE_HOME to a folder that can be written.",
+            error,
+        )
+    with tempfile.TemporaryDirectory() as folder:  # A loaded library outlives its file.
+        return CpuKernels(name, build(flags, Path(folder)), num_threads)

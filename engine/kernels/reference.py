@@ -44,9 +44,9 @@ class TorchAttention:
         _, keys, values = self._heads(qkv)
         key_pages, value_pages = self._pages(layer)
         dtype, size = key_pages.dtype, self._inputs.group.page_size
-        largest = torch.finfo(dtype).max
-        keys = self._rotate(keys).clamp(-largest, largest).to(dtype)
-        values = values.clamp(-largest, largest).to(dtype)
+        keys, values = self._rotate(keys).to(dtype), values.to(dtype)
+        overflows = ~(keys.isfinite() & values.isfinite()).all(-1, keepdim=True)
+        keys, values = keys.masked_fill(overflows, torch.nan), values.masked_fill(overflows, 0)
         for rows, positions, pages in self._sequences:
             key_pages[pages[positions // size], positions % size] = keys[rows]
             value_pages[pages[positions // size], positions % size] = values[rows]
@@ -65,8 +65,7 @@ class TorchAttention:
             q, k, v = (x.float().transpose(0, 1)[None] for x in (queries[rows], keys, values))
             age = positions[:, None] - torch.arange(oldest, length, device=positions.device)
             visible = (age >= 0) & (age < (window or length))
-            attended = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
-            out[rows] = attended[0].transpose(0, 1)
+            out[rows] = _attend(q, k, v, visible)[0].transpose(0, 1)
         return out.flatten(1).to(qkv.dtype)
 
     def _heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
@@ -87,6 +86,16 @@ class TorchAttention:
         keys = keys.view(*keys.shape[:2], group.head_dim, group.page_size)
         values = values.view(*values.shape[:2], group.page_size, group.head_dim)
         return keys.permute(0, 3, 1, 2), values.permute(0, 2, 1, 3)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """A NaN key makes NaN of the queries that see it. Torch would do so to the others too."""
+    is_nan = k[..., 0].isnan()  # [1][kv head][key]
+    if not is_nan.any():
+        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    sees_nan = (is_nan[:, :, None] & visible).any(-1, keepdim=True)
+    sees_nan = sees_nan.repeat_interleave(q.shape[1] // k.shape[1], 1)
+    return _attend(q, k.nan_to_num(), v, visible).masked_fill(sees_nan, torch.nan)
 
 
 class TorchKernels:

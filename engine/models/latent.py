@@ -138,6 +138,7 @@ class LatentAttention:
         scores = self._kernels.score_tokens(
             queries, weights, memory, index_keys, self.owners[rows], lengths
         )
+        scores.nan_to_num_(nan=torch.inf)  # A token whose KV overflowed must not be passed over.
         return self._kernels.top(scores, lengths, min(self._latent.index_topk, scores.shape[1]))
 
     def attend_to(self, memory: Tensor, keys: Tensor, rows: slice = slice(None)) -> Tensor:
@@ -172,9 +173,10 @@ def item_offsets(tables: Tensor, page_items: int, per_page: int, width: int) -> 
 
 
 def write_items(memory: Tensor, offsets: Tensor, vectors: Tensor) -> None:
-    largest = torch.finfo(memory.dtype).max
+    """A vector that does not fit the memory's dtype is stored as NaN throughout."""
     at = offsets[:, None] + torch.arange(vectors.shape[1], device=offsets.device)
-    memory[at] = vectors.clamp(-largest, largest).to(memory.dtype)
+    stored = vectors.to(memory.dtype)
+    memory[at] = stored.where(stored.isfinite().all(1, keepdim=True), torch.nan)
 
 
 def _pairs_apart(x: Tensor) -> Tensor:

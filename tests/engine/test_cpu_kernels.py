@@ -83,16 +83,32 @@ def test_attention_equals_torch(
     problem.compare(make_kernels().attention, usual_steps(lengths), window, tolerance)
 
 
-def test_the_store_rounds_like_torch_and_saturates(make_kernels):
+def test_the_store_rounds_like_torch_and_marks_what_does_not_fit(make_kernels):
     problem = Problem([64], 1, 1, 64, 16, "float16")
     problem.qkv[0] *= 10.0 ** torch.linspace(-9, 6, 64)[:, None]
+    problem.qkv[0][:2, -1] = torch.tensor([65519.0, 65520.0])  # Only the first fits.
     inputs, qkv = problem.step([(0, 0, 64)])
     ORACLE.attention(inputs).store(LAYER, qkv)
     expected = problem.pool[:, :, LAYER].clone()
     problem.pool.zero_()
     make_kernels().attention(inputs).store(LAYER, qkv)
-    assert expected.abs().max() == 65504
-    assert torch.equal(problem.pool[:, :, LAYER], expected)
+    assert expected.nan_to_num().abs().max() == 65504
+    assert expected[:, :, 0].isnan().any()
+    torch.testing.assert_close(problem.pool[:, :, LAYER], expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("column", [2 * 16, 4 * 16], ids=["key", "value"])
+@pytest.mark.parametrize("window", [0, 30])
+def test_exactly_the_queries_that_see_overflowed_kv_become_nan(make_kernels, column, window):
+    for kernels in (make_kernels(), ORACLE):
+        problem = Problem([200], 2, 2, 16, 16, "float16")
+        problem.qkv[0][100, column] = -1e6
+        inputs, qkv = problem.step([(0, 0, 200)])
+        attention = kernels.attention(inputs)
+        attention.store(LAYER, qkv)
+        expected = torch.zeros(200, 32, dtype=torch.bool)
+        expected[100 : 100 + (window or 100), :16] = True
+        assert torch.equal(attention.attend(LAYER, qkv, window).isnan(), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

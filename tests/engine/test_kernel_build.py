@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.engine.kernels.choose import cpu_kernels
@@ -48,6 +49,23 @@ def test_without_a_compiler_auto_falls_back_to_torch_and_says_so(caplog):
     assert "Install a C++ compiler" in caplog.text
     with pytest.raises(ConfigError, match="could not be built"):
         cpu_kernels("portable", 1)
+
+
+def test_a_home_that_cannot_be_written_still_gets_the_fast_kernels(
+    request, tmp_path, monkeypatch, caplog
+):
+    need_compiler()
+    best = build.runnable_instruction_sets()[0]
+    built = build.build(build.INSTRUCTION_SETS[best][1])
+    request.getfixturevalue("compiler")(f'cp "{built}" "$out"')
+    (home := tmp_path / "home").touch()  # Not even root can make a folder inside a file.
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    kernels = cpu_kernels("auto", 1)
+    assert kernels.name == best
+    assert kernels.linear(torch.ones(1, 2), None)(torch.ones(1, 2)).item() == 2
+    assert "XDG_CACHE_HOME" in caplog.text
+    assert "compiler" not in caplog.text
 
 
 def test_auto_takes_the_best_that_the_cpu_runs(monkeypatch):

@@ -6,6 +6,7 @@ import os
 import platform
 import shlex
 import subprocess
+import tempfile
 from pathlib import Path
 
 import filelock
@@ -38,16 +39,28 @@ def runnable_instruction_sets() -> list[str]:
     return [name for name, (needs, _) in INSTRUCTION_SETS.items() if all(map(has.get, needs))]
 
 
-def build(flags: list[str]) -> Path:
-    """The library for these compiler flags. Of several workers that ask at once, one builds."""
+class UnwritableFolderError(ConfigError):
+    """The folder for the built library cannot be written."""
+
+
+def build(flags: list[str], folder: Path | None = None) -> Path:
+    """The library for these compiler flags, in `folder` or else in the user's cache.
+
+    Of several workers that ask at once, one builds.
+    """
     digest = hashlib.sha256(repr((FLAGS, flags, platform.machine(), platform.libc_ver())).encode())
     for path in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
         digest.update(path.read_bytes())
-    library = cache_folder() / "kvrelay" / f"kernels-{digest.hexdigest()[:16]}.so"
-    if library.exists():
-        return library
+    folder = folder or cache_folder() / "kvrelay"
+    library = folder / f"kernels-{digest.hexdigest()[:16]}.so"
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
+        if library.exists():
+            return library
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UnwritableFolderError(f"{folder} cannot be written ({error.strerror})") from error
+    try:
         with filelock.FileLock(library.with_suffix(".lock"), timeout=_TIMEOUT_S):
             if not library.exists():
                 _compile(flags, library)

@@ -94,8 +94,8 @@ KV_EXPORT void kv_score_tokens(Threads* threads, const float* queries, const flo
       row.score(keys + owners[index] * width + start, count, scores);
       for (int64_t t = 0; t < count; ++t) {
         Vec sum = {};
-        for (int64_t lane = 0; lane < row.lanes; lane += kLanes)
-          sum = multiply_add(max(load(scores + t * row.lanes + lane), Vec{}), load(own + lane), sum);
+        for (int64_t lane = 0; lane < row.lanes; lane += kLanes)  // In this order, `max` keeps a NaN.
+          sum = multiply_add(max(Vec{}, load(scores + t * row.lanes + lane)), load(own + lane), sum);
         out[index * width + start + t] = sum_of(sum);
       }
     }

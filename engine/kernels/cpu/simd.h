@@ -60,9 +60,10 @@ KV_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return vfmaq_f32(sum, a, b);
 KV_INLINE Vec load(const Half* from) { return vcvt_f32_f16(read_as<float16x4_t>(from)); }
 #else
 KV_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return a * b + sum; }
-KV_INLINE Vec load(const Half* from) {  // For finite numbers: shift, then correct the bias.
+KV_INLINE Vec load(const Half* from) {  // Shift, then correct the bias. Infinity becomes NaN too.
   Bits half = __builtin_convertvector(read_as<Shorts>(from), Bits);
-  return (Vec)((half & 0x7fff) << 13 | (half & 0x8000) << 16) * 0x1p112f;
+  Bits not_finite = (Bits)((half & 0x7c00) == 0x7c00);
+  return (Vec)((half & 0x7fff) << 13 | (half & 0x8000) << 16 | not_finite) * 0x1p112f;
 }
 #endif
 
@@ -112,14 +113,13 @@ constexpr float kLog2E = 1.44269504f;
 KV_INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (1.f + power_of_two(max(of, splat(-60.f)) * -kLog2E)); }
 KV_INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
 
-// Both round to the nearest, ties to even. A Half saturates rather than become infinite.
+// Both round to the nearest, ties to even. `to_half` takes only numbers that fit a Half.
 KV_INLINE Shorts to_bf16(Vec x) {
   Bits bits = (Bits)x;
   return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Shorts);
 }
 KV_INLINE Shorts to_half(Vec x) {
   Vec size = (Vec)((Bits)x & 0x7fffffff);
-  size = size < 65504.f ? size : splat(65504.f);
   Bits normal = ((Bits)size - (112 << 23) + 0xfff + ((Bits)size >> 13 & 1)) >> 13;
   Bits tiny = (Bits)(size + 0.5f) - (Bits)splat(0.5f);
   Bits half = (size < 0x1p-14f ? tiny : normal) | ((Bits)x >> 16 & 0x8000);
