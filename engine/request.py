@@ -1,5 +1,6 @@
 """A request, as a worker's scheduler sees it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -59,6 +60,8 @@ class Request:
     remote_prefill: bool = False
     is_lossy: bool = False  # Decoding gives other KV than a prefill of the same tokens would.
     matcher: Matcher | None = None  # It has read every output, and `append` keeps it so.
+    # Equal for the choices and prompts of one API request, which share one fair share.
+    group: Hashable = field(default_factory=object)
 
     phase: Phase = Phase.WAITING
     table: PageTable = field(default_factory=PageTable)

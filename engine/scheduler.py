@@ -1,6 +1,6 @@
 """Decides which requests hold pages and what each step computes. It touches no tensor."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
@@ -10,6 +10,7 @@ from kvrelay.cache.radix import RadixCache
 from kvrelay.cache.tiers import Prefix, Tiers
 from kvrelay.engine.batch import Batch, Entry, Kind, classify
 from kvrelay.engine.fitting import fits, pages_needed, reusable, will_cache
+from kvrelay.engine.policy import FairSharePolicy, Obstacle
 from kvrelay.engine.request import Phase, Request
 from kvrelay.engine.residency import Residency
 
@@ -47,40 +48,43 @@ class Scheduler:
         self.residency = residency or Residency()
         self._max_running = max_running
         self._turns = count(1)
-        self.waiting: deque[Request] = deque()
+        self.policy = FairSharePolicy(
+            chunk_size, cache.max_tokens // cache.page_size, cache.page_size
+        )
+        self.waiting = self.policy.waiting
+        self._fetcher: Request | None = None  # The tiers fetch for one waiting request at a time.
         self.started: list[Request] = []  # Those that hold pages, oldest first.
         # Requests that it has ended because they need a fresh prefill elsewhere, each with why.
         self.handed_back: list[tuple[Request, str]] = []
         self.totals = Totals()
 
     def add(self, request: Request) -> None:
-        self.waiting.append(request)
+        self.policy.add(request)
         if not request.remote_prefill:
             self.tiers.look_up(request, reusable(request))
 
     def start_waiting(self) -> list[Request]:
-        """Resumes and starts requests, in order, until one does not fit. Returns those."""
+        """Resumes retracted requests, then starts waiting ones in the policy's order.
+
+        Returns all that were resumed or started.
+        """
         self.tiers.advance()
         started: list[Request] = []
+        stuck: Request | None = None  # A retracted request for which there is no hot buffer yet.
         for request in self._in_phase(Phase.RETRACTED):
             if not self.residency.reserve(request, prefills_here=False):
-                return started
+                stuck = request
+                break
             self.admit(request)
             started.append(request)
-        while self.waiting and self._fetch(request := self.waiting[0]) and self._has_turn(request):
-            if not self._can_get_its_kv(request):
-                self._hand_back(request, "the prompt is too long to prefill on the device")
-                continue
-            if not self._reserve(request):
+        self._fetcher = None
+        for request in self.policy.candidates() if self.waiting else ():
+            if stuck and not self.policy.outranks(request, stuck):
                 break
-            self.started.append(self.waiting.popleft())
-            started.append(request)
-            if request.remote_prefill:
-                self._settle()
-                request.phase = Phase.RECEIVING
-            else:
-                request.phase = Phase.PREFILLING
-                self._end_prefill_if_complete(request)
+            if obstacle := self._start_by_preempting(request):
+                self.policy.note_blocked(request, obstacle)
+            elif request.phase is not Phase.DONE:
+                started.append(request)
         return started
 
     def admit(self, request: Request) -> None:
@@ -114,7 +118,7 @@ class Scheduler:
         now, share = next(self._turns), -(-len(streams) // self.num_stages)
         for request in sorted(ready, key=lambda request: request.last_turn)[:share]:
             request.last_turn = next(self._turns)
-        batch, budget = [], self.chunk_size
+        batch, budget = [], self.policy.token_budget()
         for request in (request for request in ready if request.last_turn > now):
             if request.phase is not Phase.REPLAYING:
                 batch.append(self._launch(request, 1))
@@ -160,8 +164,8 @@ class Scheduler:
         """Ends a request in any phase. The exact KV that it has stays in the cache."""
         if request in self.started:
             self._give_up_pages(request)
-        elif request in self.waiting:
-            self.waiting.remove(request)
+        else:
+            self.policy.remove(request)
         request.phase = Phase.DONE
 
     def prefill_backlog(self) -> int:
@@ -184,25 +188,63 @@ class Scheduler:
 
     def pages_for_next(self) -> int:
         """What the first waiting request needs, even with the worker to itself."""
-        return pages_needed(self.waiting[0], self.cache.page_size) if self.waiting else 0
+        return pages_needed(next(iter(self.waiting)), self.cache.page_size) if self.waiting else 0
 
-    def _fetch(self, request: Request) -> bool:
-        """From the lower tiers, once all of it would fit. True when there is no more to get."""
+    def _start_by_preempting(self, request: Request) -> Obstacle | None:
+        """Like `_start`, but takes slots and pages from groups that have more than their share."""
+        while (obstacle := self._start(request)) in (Obstacle.NO_SLOT, Obstacle.NO_PAGES):
+            if not (victim := self.policy.choose_preempted(request)):
+                break
+            self._retract(victim)
+        return obstacle
+
+    def _start(self, request: Request) -> Obstacle | None:
+        """Starts a waiting request or hands it back. Otherwise returns what it waits for."""
+        if obstacle := self._fetch(request):
+            return obstacle
+        if not self._has_turn(request):
+            return Obstacle.NOT_YET
+        if len(self.started) >= self._max_running:
+            return Obstacle.NO_SLOT
+        if not self._can_get_its_kv(request):
+            self._hand_back(request, "the prompt is too long to prefill on the device")
+            return None
+        if not self._reserve(request):
+            return Obstacle.NO_PAGES
+        self.policy.note_started(request)
+        self.started.append(request)
+        if request.remote_prefill:
+            self._settle()
+            request.phase = Phase.RECEIVING
+        else:
+            request.phase = Phase.PREFILLING
+            self._end_prefill_if_complete(request)
+        return None
+
+    def _fetch(self, request: Request) -> Obstacle | None:
+        """Fetches its prefix from the lower tiers, once all of it would fit. None when done."""
         if request.remote_prefill or not self.tiers.lower:
-            return True
-        prefix = reusable(request)
+            return None
+        prefix, tiers = reusable(request), self.tiers
         table = self.cache.acquire(prefix.tokens, prefix.cache_salt)
         has_room = fits(self.cache, request, table, self.started)
         self.cache.release(table)
-        return has_room and self.tiers.fetch(request, prefix)
+        if not has_room:
+            return Obstacle.NO_PAGES
+        if tiers.is_looking_up(request):
+            return Obstacle.NOT_YET
+        if self._fetcher in (None, request):
+            self._fetcher = request
+            is_done = tiers.fetch(request, prefix)
+        else:
+            is_done = tiers.cached_length(prefix) == prefix.length_in(self.cache)
+        return None if is_done else Obstacle.NOT_YET
 
     def _has_turn(self, request: Request) -> bool:
-        if len(self.started) >= self._max_running:
-            return False
         # A prompt that started too early would miss what those ahead of it are about to cache.
         ahead = self._in_phase(Phase.PREFILLING)
         return request.remote_prefill or (
-            self.prefill_backlog() < self.chunk_size
+            self.prefill_backlog() < self.policy.token_budget()
             and not any(will_cache(r, request, self.cache.page_size) for r in ahead)
         )
 
@@ -228,7 +270,9 @@ class Scheduler:
             return False
         request.table = table
         request.num_computed = request.num_launched = num_cached
-        fetched = Counter() if request.remote_prefill else self.tiers.pop_fetched_tokens()
+        fetched: Counter[str] = Counter()
+        if request is self._fetcher:
+            fetched, self._fetcher = self.tiers.pop_fetched_tokens(), None
         if request.num_cached_tokens is None:
             request.num_cached_tokens = min(request.num_computed, request.num_prompt_tokens)
             self.totals.hit_tokens += request.num_cached_tokens
@@ -237,7 +281,7 @@ class Scheduler:
         return True
 
     def _make_room(self, request: Request, stop: int, reclaim: Callable[[], bool]) -> bool:
-        """For its next entry. The youngest request gives way, which may be this one."""
+        """For its next entry. The policy picks who gives way, which may be this request."""
         cache, table, reclaimed = self.cache, request.table, False
         num_pages = pages_for(stop, cache.page_size)
         while request.phase in (Phase.PREFILLING, *_STREAM_PHASES):
@@ -251,11 +295,10 @@ class Scheduler:
             if reclaimed := reclaim():
                 continue
             if has_pages:
-                self._drop_hot_buffer(self._in_phase(*_STREAM_PHASES)[-1])
+                self._drop_hot_buffer(self.policy.choose_retracted(self._in_phase(*_STREAM_PHASES)))
             else:
-                self._take_pages(
-                    self._in_phase(Phase.PREFILLING, Phase.RETRACTED, *_STREAM_PHASES)[-1]
-                )
+                holders = self._in_phase(Phase.PREFILLING, Phase.RETRACTED, *_STREAM_PHASES)
+                self._take_pages(self.policy.choose_retracted(holders))
         return False
 
     def _launch(self, request: Request, num_tokens: int) -> Entry:
@@ -286,16 +329,20 @@ class Scheduler:
         self.totals.retractions += 1
 
     def _take_pages(self, request: Request) -> None:
-        """It resumes ahead of every waiting request, and recomputes what was evicted."""
+        """Retracts the request, or hands it back if it cannot resume on this worker."""
         if self.residency.uses_host:
             self._hand_back(request, "the host pool is full")
             return
         if not request.generation:  # Its pages may be on their way to decode.
             self._hand_back(request, "the pool of its window or states is full")
             return
+        self._retract(request)
+
+    def _retract(self, request: Request) -> None:
+        """The request waits again. When it resumes, it recomputes what was evicted meanwhile."""
         self._give_up_pages(request)
         request.phase = Phase.WAITING
-        self.waiting.appendleft(request)
+        self.policy.add_retracted(request)
         self.totals.retractions += 1
 
     def _hand_back(self, request: Request, why: str) -> None:
@@ -309,6 +356,7 @@ class Scheduler:
         self.cache.release(request.table)
         self.residency.release(request)
         self.started.remove(request)
+        self.policy.remove(request)
         request.num_computed = request.num_launched = 0
         request.epoch += 1
 
