@@ -23,6 +23,10 @@ _STATUS: dict[type[KvrelayError], grpc.StatusCode] = {
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
     KvrelayError: grpc.StatusCode.DATA_LOSS,  # gRPC itself uses INTERNAL for broken connections.
 }
+_HANDOFF_CANCELLED = grpc.StatusCode.NOT_FOUND
+# gRPC sheds calls once about 1,000 wait for the server's event loop, as in any large burst.
+# The worker's own limits refuse work with a clear error, so they must be reached first.
+_MAX_PENDING_CALLS = 1 << 17
 
 # A call may rightly be silent for long. Pings end the calls of a peer that has stopped.
 _COMMON = [
@@ -35,6 +39,8 @@ _COMMON = [
 SERVER_OPTIONS = [
     *_COMMON,
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
     ("grpc.so_reuseport", 0),  # Or a second worker would silently share the port.
 ]
 CHANNEL_OPTIONS = [
@@ -67,10 +73,14 @@ def open_port(server: grpc.aio.Server, address: str, secret: str | None) -> int:
 
 
 def status_of(error: KvrelayError) -> grpc.StatusCode:
+    if isinstance(error, KVTransferError) and error.cancelled:
+        return _HANDOFF_CANCELLED
     return _STATUS.get(type(error), _STATUS[KvrelayError])
 
 
 def error_of(failure: grpc.aio.AioRpcError, worker_id: str) -> KvrelayError:
+    if failure.code() == _HANDOFF_CANCELLED:
+        return KVTransferError(f"{worker_id}: {failure.details()}", cancelled=True)
     kind = next(
         (kind for kind, code in _STATUS.items() if code == failure.code()), UnavailableError
     )

@@ -32,6 +32,8 @@ class Job(_message.Message):
     HANDOFF_FIELD_NUMBER: _builtins.int
     ROUTER_FIELD_NUMBER: _builtins.int
     LOAD_TOKENS_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     incarnation: _builtins.str
     """Of the worker that the router means."""
@@ -39,6 +41,14 @@ class Job(_message.Message):
     router: _builtins.str
     """So that other routers can learn what this one has put on the worker."""
     load_tokens: _builtins.int
+    group: _builtins.int
+    """Equal for the choices and prompts of one API request, which get one fair share of a worker
+    and count once towards --max-queued-requests. 0: the job is a request of its own.
+    """
+    accepted: _builtins.bool
+    """Workers have accepted the job's request before. A full queue does not refuse the job, and
+    decode does not revoke its reservation.
+    """
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -65,10 +75,12 @@ class Job(_message.Message):
         handoff: Global___Handoff | None = ...,
         router: _builtins.str = ...,
         load_tokens: _builtins.int = ...,
+        group: _builtins.int = ...,
+        accepted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "handoff", b"handoff"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "generation", b"generation", "handoff", b"handoff", "incarnation", b"incarnation", "load_tokens", b"load_tokens", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "router", b"router"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cache_salt", b"cache_salt", "generation", b"generation", "group", b"group", "handoff", b"handoff", "incarnation", b"incarnation", "load_tokens", b"load_tokens", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "router", b"router"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -84,6 +84,7 @@ class WorkerServicer:
         Errors: INVALID_ARGUMENT, the job can never run here; RESOURCE_EXHAUSTED, the queue is full;
         ABORTED, the handoff ended and a fresh room may succeed; FAILED_PRECONDITION, the worker is
         draining or has restarted; OUT_OF_RANGE, it needs a prefill worker; DATA_LOSS, the model failed.
+        NOT_FOUND, one side chose to end the handoff, and neither is at fault.
         Any other means that the worker is lost.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -36,6 +36,7 @@ class WorkerStub:
     Errors: INVALID_ARGUMENT, the job can never run here; RESOURCE_EXHAUSTED, the queue is full;
     ABORTED, the handoff ended and a fresh room may succeed; FAILED_PRECONDITION, the worker is
     draining or has restarted; OUT_OF_RANGE, it needs a prefill worker; DATA_LOSS, the model failed.
+    NOT_FOUND, one side chose to end the handoff, and neither is at fault.
     Any other means that the worker is lost.
     """
     GetState: _grpc.UnaryUnaryMultiCallable[_worker_pb2.StateRequest, _worker_pb2.State]
@@ -56,6 +57,7 @@ class WorkerAsyncStub(WorkerStub):
     Errors: INVALID_ARGUMENT, the job can never run here; RESOURCE_EXHAUSTED, the queue is full;
     ABORTED, the handoff ended and a fresh room may succeed; FAILED_PRECONDITION, the worker is
     draining or has restarted; OUT_OF_RANGE, it needs a prefill worker; DATA_LOSS, the model failed.
+    NOT_FOUND, one side chose to end the handoff, and neither is at fault.
     Any other means that the worker is lost.
     """
     GetState: _aio.UnaryUnaryMultiCallable[_worker_pb2.StateRequest, _worker_pb2.State]  # type: ignore[assignment]
@@ -79,6 +81,7 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         Errors: INVALID_ARGUMENT, the job can never run here; RESOURCE_EXHAUSTED, the queue is full;
         ABORTED, the handoff ended and a fresh room may succeed; FAILED_PRECONDITION, the worker is
         draining or has restarted; OUT_OF_RANGE, it needs a prefill worker; DATA_LOSS, the model failed.
+        NOT_FOUND, one side chose to end the handoff, and neither is at fault.
         Any other means that the worker is lost.
         """
 

@@ -1,6 +1,7 @@
 """Runs the jobs of one request side by side."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import aclosing
@@ -42,6 +43,11 @@ class Choices:
         self._placements: dict[int, Placement] = {}
         self._begun = asyncio.Event()
         self._has_token = False
+        # Not the request's id, which clients choose and may repeat.
+        job_group = secrets.randbits(63) + 1
+        for group in order.groups:
+            for choice in group.choices:
+                choice.job.group = job_group
 
     async def run(self, begin: Begin, deliver: Deliver) -> None:
         """`begin` is called once workers have accepted every prompt, and before any `deliver`.

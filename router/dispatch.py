@@ -86,7 +86,7 @@ class Dispatcher:
             route, handing_off = await self._routing.route(job, failover, hints), False
             if not (route.prefill or job.generation.HasField("prompt_logprobs")):
                 self.totals["prefill_fallbacks"] += self._registry.expects_prefill
-            has_token = False
+            has_token, job.accepted = False, failover.accepted
             try:
                 async with aclosing(attempt(job, route, journey)) as events:
                     async for event in events:

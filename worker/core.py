@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
@@ -65,6 +65,7 @@ class Core:
         self.faults = consensus.context.mail.faults
         self.wake = loop.wake
         self.restart_needed: Future[str] = Future()  # Says why.
+        self._calls_by_group: dict[Hashable, set[Call]] = {}  # Until the router's call has ended.
         self._after_step: list[Callable[[], object]] = []
         self._publish()
 
@@ -107,7 +108,7 @@ class Core:
         self._command(partial(self._submit, call))
 
     def cancel(self, call: Call) -> None:
-        self._loop.insist(partial(self._role.cancel, call))
+        self._loop.insist(partial(self._cancel, call))
 
     def between_steps(self, task: Callable[[], T]) -> Future[T]:
         result: Future[T] = Future()
@@ -184,12 +185,28 @@ class Core:
 
     def _submit(self, call: Call) -> None:
         try:
-            waiting = self._num_waiting()
-            if waiting >= self._consensus.context.settings.max_queued_requests:
-                raise OverloadedError(f"{waiting} requests are waiting (--max-queued-requests)")
+            if not (call.job.accepted or _group_of(call) in self._calls_by_group):
+                self._check_queue_has_room()
             self._role.submit(call)
         except KvrelayError as error:
             call.report(error)
+        else:
+            self._calls_by_group.setdefault(_group_of(call), set()).add(call)
+
+    def _cancel(self, call: Call) -> None:
+        self._role.cancel(call)
+        if calls := self._calls_by_group.get(group := _group_of(call)):
+            calls.discard(call)
+            if not calls:
+                del self._calls_by_group[group]
+
+    def _check_queue_has_room(self) -> None:
+        """A request waits while none of its jobs runs, and counts once however many it has."""
+        limit = self._consensus.context.settings.max_queued_requests
+        if self._num_waiting() >= limit:
+            running = {request.group for request in self._engine.scheduler.started}
+            if (waiting := len(self._calls_by_group) - len(running)) >= limit:
+                raise OverloadedError(f"{waiting} requests are waiting (--max-queued-requests)")
 
     def _publish(self) -> None:
         if self._publisher:
@@ -236,6 +253,10 @@ class Core:
             quarantine_s=consensus.quarantine.oldest_s(),
             hisparse=_describe_hisparse(scheduler),
         )
+
+
+def _group_of(call: Call) -> Hashable:
+    return call.job.group or call
 
 
 def _describe_hisparse(scheduler: Scheduler) -> HiSparse | None:

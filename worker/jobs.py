@@ -103,7 +103,8 @@ def _request(job: Job, engine: Engine) -> Request:
     if not job.prompt_ids:
         raise InvalidRequestError("the prompt is empty")
     _check_tokens("token id", tokens, engine.info.vocab_size)
-    return Request(job.request_id, tokens, len(job.prompt_ids), None, job.cache_salt or None)
+    salt, group = job.cache_salt or None, job.group or object()
+    return Request(job.request_id, tokens, len(job.prompt_ids), None, salt, group=group)
 
 
 def _limits(engine: Engine) -> dict[str, int]:
