@@ -27,6 +27,7 @@ from kvrelay.engine.models.groups import Grouping
 from kvrelay.engine.models.parts import Parts
 from kvrelay.engine.paging import InPlace, KVAccess, PagedKV
 from kvrelay.engine.pool import DevicePool, HostPool, KVPool, PinnedPool
+from kvrelay.engine.quantization.choose import linear_method, quantized_revision
 from kvrelay.engine.rope import Rope
 from kvrelay.engine.sizing import Proportions, count_device_pages, count_host_pages
 from kvrelay.engine.stage import Stage
@@ -85,11 +86,13 @@ def load_rank(
     # are made from normed inputs, so they fit even where the residual, as Gemma's, would not.
     kv_dtype = "float16" if on_cpu and dtype == "bfloat16" else dtype
     grouping = Grouping(config, settings.page_size, kv_dtype)
-    model = Parts(config, share, checkpoint, kernels)
+    method = linear_method(settings.quantization, kernels, device)
+    model = Parts(config, share, checkpoint, kernels, method)
     ends = Ends(model, with_head=not prefill_only) if mesh.rank == 0 else None
     layers = [Layer(model, n, grouping.index_of(n, share), mesh) for n in share.layers]
     checkpoint.close()
-    mesh.check_same("model", f"{config.fingerprint} with weights revision {checkpoint.revision}")
+    revision = quantized_revision(checkpoint.revision, settings.quantization)
+    mesh.check_same("model", f"{config.fingerprint} with weights revision {revision}")
     logger.info(
         "loaded %s in %s on %s, with the %s kernels and %d CPU thread(s)",
         *(source.name, dtype, device.type, kernels.name, threads),
@@ -116,8 +119,8 @@ def load_rank(
     _warm_up(stage, grouping.whole, sparse=sparsity is not None)
     info = EngineInfo(
         model=config.fingerprint,
-        weights_revision=checkpoint.revision,
-        files_revision=checkpoint.files_revision,
+        weights_revision=revision,
+        files_revision=quantized_revision(checkpoint.files_revision, settings.quantization),
         vocab_size=config.vocab_size,
         context_length=source.context_length,
         device=device.type,

@@ -11,6 +11,7 @@ from kvrelay.common.families import GEMMA
 from kvrelay.common.model_config import ModelConfig
 from kvrelay.common.sharding import Share
 from kvrelay.engine.kernels.base import Kernels, Linear
+from kvrelay.engine.quantization.base import LinearMethod
 from kvrelay.engine.weights import Checkpoint
 
 # From the input and the residual to this rank's term of their sum. One rank has the residual.
@@ -23,6 +24,7 @@ class Parts:
     share: Share
     checkpoint: Checkpoint
     kernels: Kernels
+    linear_method: LinearMethod  # For the layers' projections.
     prefix: str = "model"
 
     def at(self, name: object) -> "Parts":
@@ -48,14 +50,19 @@ class Parts:
         bias = None
         if any(self.has_bias(name) for name in outputs):
             bias = torch.cat([self.read(f"{n}.bias", s, rows=r) for n, (s, r) in outputs.items()])
-        return self.kernels.linear(torch.cat(weights), bias)
+        return self.linear_method.linear(torch.cat(weights), bias)
 
     def fan_in(self, name: str, inputs: int, own: range) -> Linear:
         """A projection back to the hidden size, from this rank's part of its inputs."""
-        hidden, part = self.config.hidden_size, (slice(None), _slice(own))
-        weight = self.checkpoint.read(f"{self.prefix}.{name}.weight", hidden, inputs, part=part)
+        hidden = self.config.hidden_size
+
+        def read(columns: range) -> Tensor:
+            part = slice(None), _slice(columns)
+            return self.checkpoint.read(f"{self.prefix}.{name}.weight", hidden, inputs, part=part)
+
         adds_bias = self.has_bias(name) and self.share.tp_rank == 0
-        return self.kernels.linear(weight, self.read(f"{name}.bias", hidden) if adds_bias else None)
+        bias = self.read(f"{name}.bias", hidden) if adds_bias else None
+        return self.linear_method.input_shard(read, inputs, own, bias)
 
     def mlp(self, width: int) -> Mlp:
         own = width, self.share.of(width)
@@ -68,7 +75,7 @@ class Parts:
         halves = own, range(width + own.start, width + own.stop)
         weight = torch.cat([self.read("input_linear.weight", *shape, rows=rows) for rows in halves])
         down = self.fan_in("output_linear", width, own)
-        return self._gated(self.kernels.linear(weight, None), down)
+        return self._gated(self.linear_method.linear(weight, None), down)
 
     def has_bias(self, name: str) -> bool:
         return f"{self.prefix}.{name}.bias" in self.checkpoint

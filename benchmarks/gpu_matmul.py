@@ -1,0 +1,149 @@
+"""Times each quantized format's matrix products against torch's in bfloat16.
+
+    python -m benchmarks.gpu_matmul
+
+The matrices are the four of a Llama layer, by default of the 8B model. With `--device cpu`, a small
+`--hidden` and TRITON_INTERPRET=1, the same code runs without a GPU, and its times mean nothing.
+"""
+
+import argparse
+import copy
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.tables import print_markdown
+from kvrelay.engine.quantization.formats import FORMATS, launcher_for
+from kvrelay.engine.quantization.linear import QuantizedLinear
+
+ROWS = (1, 16, 64, 4096)
+_BASELINE = "bfloat16"
+_CYCLED_BYTES = 256 << 20  # Several times an H100's L2 cache, so that weights come from memory.
+_MOST_COPIES = 64
+_Product = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Timing:
+    format: str
+    matrix: str
+    rows: int
+    seconds: float  # Of one product.
+    weight_bytes: int
+    operations: int
+    error: float  # Relative root mean square, against float32 on the dequantized weights.
+
+
+def llama_matrices(hidden: int) -> dict[str, tuple[int, int]]:
+    """Each matrix's outputs and inputs, in the proportions of Llama 3 8B (`hidden` 4096)."""
+    return {
+        "qkv": (hidden * 3 // 2, hidden),
+        "out": (hidden, hidden),
+        "gate_up": (hidden * 7, hidden),
+        "down": (hidden, hidden * 7 // 2),
+    }
+
+
+def measure_products(
+    device: torch.device, hidden: int = 4096, rows: Sequence[int] = ROWS, rounds: int = 5
+) -> list[Timing]:
+    """Times bfloat16 and each format, for each matrix and number of rows."""
+    timings = []
+    for matrix, (outputs, inputs) in llama_matrices(hidden).items():
+        weight = torch.randn(outputs, inputs, dtype=torch.bfloat16, device=device) / inputs**0.5
+        for name in (_BASELINE, *FORMATS):
+            product, exact_weight, nbytes = _product(name, weight)
+            count = min(-(-_CYCLED_BYTES // nbytes), _MOST_COPIES) if weight.is_cuda else 1
+            copies = [copy.deepcopy(product) for _ in range(count)]
+            for num_rows in rows:
+                x = torch.randn(num_rows, inputs, dtype=weight.dtype, device=device)
+                expected = x.float() @ exact_weight.T
+                error = float((product(x) - expected).norm() / expected.norm())
+                seconds, operations = (
+                    time_products(copies, x, rounds),
+                    2 * num_rows * weight.numel(),
+                )
+                timings.append(Timing(name, matrix, num_rows, seconds, nbytes, operations, error))
+    return timings
+
+
+def _product(name: str, weight: Tensor) -> tuple[_Product, Tensor, int]:
+    """The product, the float32 weights that it stands for, and the bytes that it reads."""
+    if name == _BASELINE:
+        return partial(F.linear, weight=weight), weight.float(), weight.nbytes
+    codes, scales = FORMATS[name].quantize(weight.float())
+    linear = QuantizedLinear(launcher_for(name, weight.dtype, weight.device), codes, scales, None)
+    return linear, FORMATS[name].dequantize(codes, scales), linear.nbytes
+
+
+def time_products(products: Sequence[_Product], x: Tensor, rounds: int) -> float:
+    """Seconds for one product, in the best round. On a GPU, a round is one replay of a graph."""
+
+    def run_all() -> None:
+        for product in products:
+            product(x)
+
+    if not x.is_cuda:
+        return min(_host_seconds(run_all) for _ in range(rounds)) / len(products)
+    products[0](x)  # Compiling cannot be captured.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        run_all()
+    graph.replay()  # Keeps the GPU busy while the timed rounds are queued.
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(rounds + 1)]
+    marks[0].record()
+    for mark in marks[1:]:
+        graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    best_ms: float = min(start.elapsed_time(end) for start, end in pairwise(marks))
+    return best_ms / 1e3 / len(products)
+
+
+def _host_seconds(work: Callable[[], None]) -> float:
+    started_s = time.perf_counter()
+    work()
+    return time.perf_counter() - started_s
+
+
+def table_of(timings: Sequence[Timing]) -> tuple[list[str], list[list[str]]]:
+    """Headings, and a line for each format and number of rows. Rates are over a whole layer."""
+    layers: dict[tuple[int, str], list[Timing]] = {}
+    for timing in sorted(timings, key=lambda timing: timing.rows):
+        layers.setdefault((timing.rows, timing.format), []).append(timing)
+    lines = []
+    for (rows, name), layer in layers.items():
+        seconds = sum(timing.seconds for timing in layer)
+        lines.append(
+            [
+                str(rows),
+                name,
+                *(f"{timing.seconds * 1e6:.1f}" for timing in layer),
+                f"{sum(timing.weight_bytes for timing in layer) / seconds / 1e9:.0f}",
+                f"{sum(timing.operations for timing in layer) / seconds / 1e12:.0f}",
+                f"{sum(timing.seconds for timing in layers[rows, _BASELINE]) / seconds:.2f}",
+                f"{max(timing.error for timing in layer):.1e}",
+            ]
+        )
+    matrices = [f"{name}, µs" for name in dict.fromkeys(timing.matrix for timing in timings)]
+    return ["Rows", "Format", *matrices, "GB/s", "TFLOP/s", "Speed-up", "Error"], lines
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--hidden", type=int, default=4096, help="a multiple of 64")
+    parser.add_argument("--rows", type=int, nargs="+", default=ROWS)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    timings = measure_products(torch.device(args.device), args.hidden, args.rows, args.rounds)
+    print_markdown("Matrix products of one layer", *table_of(timings))
+
+
+if __name__ == "__main__":
+    main()

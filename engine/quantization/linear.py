@@ -1,0 +1,174 @@
+"""Quantizes matrices at load, and launches their products."""
+
+import logging
+
+import torch
+from torch import Tensor
+
+from kvrelay.engine.kernels.base import Linear
+from kvrelay.engine.quantization import packing
+from kvrelay.engine.quantization.base import ColumnReader, LinearMethod, WeightFormat
+from kvrelay.engine.quantization.matmul import quantized_matmul
+from kvrelay.engine.quantization.tiles import Tile, TileTable, count_splits, tile_for
+
+logger = logging.getLogger(__name__)
+
+_ALIGNMENT_BYTES = 16
+
+
+class Launcher:
+    """What the matrices of one model share: the kernel's variants, and its scratch memory.
+
+    The scratch memory serves one launch at a time, so products must not run on two streams at once.
+    """
+
+    def __init__(
+        self, format: WeightFormat, tiles: TileTable, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.format, self.tiles, self.dtype = format, tiles, dtype
+        most_programs = max(tile.programs for tile in tiles.values())
+        most_sums = max(tile.programs * tile.rows * tile.outputs for tile in tiles.values())
+        self.partials = torch.empty(max(most_sums, 1), dtype=torch.float32, device=device)
+        self.arrivals = torch.zeros(max(most_programs, 1), dtype=torch.int32, device=device)
+        self.options = {
+            tile: kernel_options(format, tile, dtype, device) for tile in tiles.values()
+        }
+
+
+def kernel_options(
+    format: WeightFormat, tile: Tile, dtype: torch.dtype, device: torch.device
+) -> dict[str, object]:
+    """The compile-time arguments of `quantized_matmul`."""
+    return {
+        "DECODE": format.decode_pair,
+        "BITS": format.bits,
+        "BLOCK_SCALES": format.block is not None,
+        "BF16": dtype == torch.bfloat16,
+        "PACKED": dtype != torch.float32 and device.type == "cuda",
+        "ROWS": tile.rows,
+        "OUTPUTS": tile.outputs,
+        "INPUTS": tile.inputs,
+        "STAGES": tile.stages,
+        "MAY_SPLIT": tile.programs > 0,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+
+
+class QuantizedLinear:
+    """A `Linear` whose weights stay quantized in memory. A call is one kernel launch."""
+
+    def __init__(
+        self, launcher: Launcher, codes: Tensor, scales: Tensor, bias: Tensor | None
+    ) -> None:
+        self._launcher, self._bias = launcher, bias
+        self._outputs, self._inputs = codes.shape
+        self._codes = packing.pack_codes(codes, launcher.format.bits)
+        # The kernel multiplies by a block's scale in the dtype of the tensor cores' operands.
+        self._scale_dtype = torch.bfloat16 if launcher.dtype == torch.bfloat16 else torch.float16
+        if launcher.format.block:
+            scales = packing.pack_block_scales(scales.to(self._scale_dtype))
+        self._scales = scales
+
+    @property
+    def nbytes(self) -> int:
+        return self._codes.nbytes + self._scales.nbytes
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        launcher, num_rows = self._launcher, len(x)
+        x = _dense(x, launcher.dtype)
+        out = x.new_empty(num_rows, self._outputs)
+        if num_rows == 0:
+            return out
+        tile = tile_for(launcher.tiles, num_rows)
+        row_tiles, output_tiles = -(-num_rows // tile.rows), -(-self._outputs // tile.outputs)
+        num_splits = count_splits(tile, row_tiles * output_tiles, self._inputs)
+        # `out` stands in for a missing bias or residual, which then needs no variant of its own.
+        quantized_matmul[row_tiles, output_tiles, num_splits](
+            x,
+            self._codes,
+            self._scales,
+            out if self._bias is None else self._bias,
+            out if residual is None else _dense(residual, launcher.dtype),
+            out,
+            launcher.partials,
+            launcher.arrivals,
+            num_rows,
+            self._outputs,
+            self._codes.shape[1],
+            self._inputs,
+            num_splits,
+            int(self._bias is not None),
+            int(residual is not None),
+            **launcher.options[tile],
+        )
+        return out
+
+    def rows(self, indices: Tensor) -> Tensor:
+        format = self._launcher.format
+        codes = packing.unpack_codes(self._codes[:, indices], format.bits)
+        if format.block:
+            scales = packing.unpack_block_scales(self._scales[:, indices], self._scale_dtype)
+        else:
+            scales = self._scales[indices]
+        return format.dequantize(codes, scales)[:, : self._inputs].to(self._launcher.dtype)
+
+    def compile_variants(self) -> None:
+        """Runs each tile once, so that Triton compiles nothing while the model serves."""
+        fewest_rows = 1
+        for most_rows in self._launcher.tiles:
+            self(self._codes.new_zeros(fewest_rows, self._inputs, dtype=self._launcher.dtype))
+            fewest_rows = most_rows + 1
+
+
+class QuantizedMethod:
+    """The `LinearMethod` of a format. Matrices that the format cannot hold go to `unquantized`."""
+
+    def __init__(self, launcher: Launcher, unquantized: LinearMethod) -> None:
+        self._launcher, self._format, self._unquantized = launcher, launcher.format, unquantized
+        self._compiled_shapes: set[torch.Size] = set()
+        self._unfit_widths: set[int] = set()
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        if not self._format.fits(weight.shape[1]):
+            return self._left_unquantized(weight, bias)
+        return self._quantized(*self._format.quantize(weight.float()), bias)
+
+    def input_shard(
+        self, read: ColumnReader, inputs: int, own: range, bias: Tensor | None
+    ) -> Linear:
+        """Quantizes whole rows and then cuts them, so that every TP size has the same weights."""
+        format, columns = self._format, slice(own.start, own.stop)
+        if not format.fits(inputs):
+            return self._left_unquantized(read(own), bias)
+        codes, scales = format.quantize(read(range(inputs)).float())
+        if not (format.fits(own.start) and format.fits(own.stop)):
+            rounded = format.dequantize(codes, scales)[:, columns]
+            return self._left_unquantized(rounded.to(self._launcher.dtype).contiguous(), bias)
+        if format.block:
+            scales = scales[:, own.start // format.block : own.stop // format.block]
+        return self._quantized(codes[:, columns], scales, bias)
+
+    def _quantized(self, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Linear:
+        if bias is not None:
+            bias = _dense(bias, self._launcher.dtype)
+        linear = QuantizedLinear(self._launcher, codes, scales, bias)
+        if codes.is_cuda and codes.shape not in self._compiled_shapes:
+            self._compiled_shapes.add(codes.shape)
+            linear.compile_variants()
+        return linear
+
+    def _left_unquantized(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        if (inputs := weight.shape[1]) not in self._unfit_widths:
+            self._unfit_widths.add(inputs)
+            logger.warning(
+                "matrices with %d inputs on this rank stay in %s: %s needs whole blocks of %d",
+                *(inputs, weight.dtype, self._format.name, self._format.block),
+            )
+        return self._unquantized.linear(weight, bias)
+
+
+def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor` as the kernel reads it. A misaligned address would make Triton compile again."""
+    tensor = tensor.to(dtype).contiguous()
+    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT_BYTES else tensor

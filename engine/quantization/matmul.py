@@ -1,0 +1,148 @@
+"""The Triton kernel of all formats: `x @ weights.T + bias + residual`, in one launch.
+
+The kernel computes the transposed product, so that the weights are the tensor cores' left operand.
+They are then decoded in registers, and a few rows of `x` do not have to be padded to 64.
+
+A format supplies `DECODE(words, scales, PAIR, BF16, PACKED)`. It returns pair number `PAIR` of each
+int32 word as two floats along a new last axis, multiplied by `scales` if the format has blocks.
+"""
+
+# mypy: disable-error-code="untyped-decorator"
+
+import triton
+import triton.language as tl
+
+from kvrelay.engine.quantization.pairs import halves
+
+
+@triton.jit
+def _decode_tile(
+    words: tl.tensor,
+    scales: tl.tensor,
+    DECODE: tl.constexpr,
+    BF16: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> tl.tensor:
+    """From `words` [chunk][output][thread][block][word] to weights [output][input].
+
+    `packing.py` chose its layout so that these joins and permutations move no data on a GPU.
+    """
+    CHUNKS: tl.constexpr = words.shape[0]
+    OUTPUTS: tl.constexpr = words.shape[1]
+    first = DECODE(words, scales, 0, BF16, PACKED)
+    second = DECODE(words, scales, 1, BF16, PACKED)
+    if words.shape[4] == 1:  # A word has four pairs of 4-bit codes.
+        third = DECODE(words, scales, 2, BF16, PACKED)
+        fourth = DECODE(words, scales, 3, BF16, PACKED)
+        pairs = tl.join(tl.join(first, third), tl.join(second, fourth))
+        pairs = pairs.reshape(CHUNKS, OUTPUTS, 4, 2, 2, 4)
+    else:
+        pairs = tl.join(first, second).reshape(CHUNKS, OUTPUTS, 4, 4, 2, 2)
+    # From [chunk][output][thread][word][half][pair] to [output][chunk][word][pair][thread][half].
+    return pairs.permute(1, 0, 3, 5, 2, 4).reshape(OUTPUTS, CHUNKS * 64)
+
+
+# Triton would compile again whenever one of these became 1 or a multiple of 16.
+@triton.jit(do_not_specialize=["num_rows", "num_splits", "has_bias", "has_residual"])
+def quantized_matmul(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    num_rows: int,
+    num_outputs: int,
+    padded_outputs: int,
+    num_inputs: int,
+    num_splits: int,
+    has_bias: int,
+    has_residual: int,
+    DECODE: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK_SCALES: tl.constexpr,
+    BF16: tl.constexpr,
+    PACKED: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    STAGES: tl.constexpr,
+    MAY_SPLIT: tl.constexpr,
+) -> None:
+    """One program for a tile of ROWS by OUTPUTS, and for one split of the inputs.
+
+    With several splits, each program leaves its sums in `partials` and counts itself in `arrivals`.
+    The last to arrive adds the sums up in the order of the splits, so the result is deterministic.
+    """
+    CHUNKS: tl.constexpr = INPUTS // 64
+    WORDS: tl.constexpr = 2 * BITS  # Of one output in one chunk.
+    first_row, first_output = tl.program_id(0) * ROWS, tl.program_id(1) * OUTPUTS
+    split = tl.program_id(2)
+    num_steps = tl.cdiv(num_inputs, INPUTS)
+    first_step, last_step = split * num_steps // num_splits, (split + 1) * num_steps // num_splits
+
+    rows, outputs = tl.arange(0, ROWS), first_output + tl.arange(0, OUTPUTS)
+    real_rows = first_row + rows < num_rows
+    inputs, chunks = tl.arange(0, INPUTS), tl.arange(0, CHUNKS)[:, None]
+    x += first_row.to(tl.int64) * num_inputs
+    x_at = rows[:, None] * num_inputs + inputs[None, :]
+    codes_at = (chunks * padded_outputs + first_output) * WORDS + tl.arange(0, OUTPUTS * WORDS)
+    scales_at = chunks * padded_outputs + outputs[None, :]
+
+    sums = tl.zeros([OUTPUTS, ROWS], tl.float32)
+    for step in tl.range(first_step, last_step, num_stages=STAGES):
+        skipped = step * CHUNKS * padded_outputs
+        words = tl.load(codes + skipped * WORDS + codes_at)
+        words = words.reshape(CHUNKS, OUTPUTS, 4, 2, BITS // 4)
+        if BLOCK_SCALES:
+            block_scales = halves(tl.load(scales + skipped + scales_at))
+            block_scales = block_scales.reshape(CHUNKS, OUTPUTS, 1, 2, 1)
+        else:
+            block_scales = words  # The format's decoder ignores this argument.
+        weights = _decode_tile(words, block_scales, DECODE, BF16, PACKED)
+        real = real_rows[:, None] & (inputs < num_inputs - step * INPUTS)[None, :]
+        activations = tl.load(x + step * INPUTS + x_at, real, 0.0).to(weights.dtype)
+        sums = tl.dot(weights, activations.T, sums, input_precision="ieee")
+
+    finishes = True
+    if MAY_SPLIT:  # noqa: SIM102 (Triton evaluates this condition while compiling.)
+        if num_splits > 1:
+            tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+            partials += tile * num_splits * (ROWS * OUTPUTS)
+            partials_at = rows[None, :] * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+            tl.store(partials + split * (ROWS * OUTPUTS) + partials_at, sums, real_rows[None, :])
+            tl.debug_barrier()  # All threads have stored before one of them announces the program.
+            finishes = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == num_splits - 1
+            if finishes:
+                tl.store(arrivals + tile, 0)  # For the next launch.
+                sums = _sum_splits(partials + partials_at, real_rows[None, :], num_splits)
+
+    if finishes:
+        real_outputs = outputs < num_outputs
+        if not BLOCK_SCALES:
+            sums *= tl.load(scales + outputs, real_outputs, 0.0)[:, None]
+        if has_bias:
+            sums += tl.load(bias + outputs, real_outputs, 0.0).to(tl.float32)[:, None]
+        earlier = first_row.to(tl.int64) * num_outputs
+        out_at = rows[None, :] * num_outputs + outputs[:, None]
+        stored = real_rows[None, :] & real_outputs[:, None]
+        if has_residual:
+            sums += tl.load(residual + earlier + out_at, stored, 0.0).to(tl.float32)
+        tl.store(out + earlier + out_at, sums, stored)
+
+
+@triton.jit
+def _sum_splits(first: tl.tensor, real: tl.tensor, num_splits: int) -> tl.tensor:
+    """Adds up `num_splits` adjacent tiles. `first` points to the items of the first tile."""
+    ITEMS: tl.constexpr = first.shape[0] * first.shape[1]
+    AT_ONCE: tl.constexpr = 4 if ITEMS <= 4096 else 2  # Loads that wait for memory together.
+    sums = tl.zeros(first.shape, tl.float32)
+    for start in range(0, num_splits, AT_ONCE):
+        for offset in tl.static_range(AT_ONCE):
+            split = start + offset
+            # ".cg" bypasses the L1 cache, which does not see other multiprocessors' writes.
+            wanted = tl.where(real, split, num_splits) < num_splits
+            sums += tl.load(first + split * ITEMS, wanted, 0.0, cache_modifier=".cg")
+    return sums
