@@ -14,7 +14,7 @@ from pathlib import Path
 from kvrelay.common.errors import ConfigError
 from kvrelay.storage.base import Buffer
 from kvrelay.storage.ledger import locked_ledger, try_lock
-from kvrelay.storage.quota import ENTRY, Quota, footprint, look_at, remove
+from kvrelay.storage.quota import ENTRY, OTHER_KEY_PREFIX, Quota, footprint, look_at, remove
 
 SUBFOLDER = "kvrelay-pages"
 
@@ -161,7 +161,9 @@ class _Stamps:
 
 
 def _name(key: str) -> str:
-    if not ENTRY.fullmatch(name := f"{key}.page"):
+    is_page_key = ENTRY.fullmatch(f"{key}.page") and not key.startswith(OTHER_KEY_PREFIX)
+    name = f"{key}.page" if is_page_key else f"{OTHER_KEY_PREFIX}{key}.page"
+    if not ENTRY.fullmatch(name):
         raise ValueError(f"{key!r} is not a key")
     return name
 

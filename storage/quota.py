@@ -10,7 +10,10 @@ from collections.abc import Iterator
 
 from kvrelay.storage.ledger import Ledger, locked_ledger, try_lock
 
-ENTRY = re.compile(r"[a-z0-9-]{1,128}\.page")
+# Only files with these names are counted or deleted. A page's key, of any format, is its file's
+# name. Any other key that the Store contract allows gets a prefix, so that it is known for ours.
+OTHER_KEY_PREFIX = "kvrelay-key-"
+ENTRY = re.compile(rf"(kvrelay[0-9]+-[0-9a-f]{{64}}|{OTHER_KEY_PREFIX}[a-z0-9-]{{1,128}})\.page")
 DRAFT = re.compile(r"[0-9a-f]{32}\.draft")  # Its writer keeps it locked.
 
 _BLOCK_BYTES = 4096

@@ -13,6 +13,7 @@ import pytest
 
 from kvrelay.storage import ledger
 from kvrelay.storage.folder import SUBFOLDER, FolderStore
+from kvrelay.storage.quota import OTHER_KEY_PREFIX
 
 BLOCK = 4096
 
@@ -23,7 +24,8 @@ def fill(store, keys):
 
 
 def names(folder, kind="page"):
-    return {path.stem for path in (folder / SUBFOLDER).glob(f"*.{kind}")}
+    paths = (folder / SUBFOLDER).glob(f"*.{kind}")
+    return {path.stem.removeprefix(OTHER_KEY_PREFIX) for path in paths}
 
 
 def stored_bytes(folder):
@@ -150,9 +152,9 @@ def test_what_is_not_an_entry_is_neither_followed_nor_deleted(tmp_path):
     for path in (mine := [tmp_path / "mine.page", root / "notes.txt", root / "my.draft"]):
         path.write_bytes(b"mine")
         os.utime(path, (1, 1))
-    (root / "link.page").symlink_to(mine[0])
-    (root / "folder.page").mkdir()
-    os.mkfifo(root / "pipe.page")
+    (root / f"{OTHER_KEY_PREFIX}link.page").symlink_to(mine[0])
+    (root / f"{OTHER_KEY_PREFIX}folder.page").mkdir()
+    os.mkfifo(root / f"{OTHER_KEY_PREFIX}pipe.page")
     for key in (others := ["link", "folder", "pipe"]):
         store.contains([key])
         assert store.read(key) is None
@@ -162,6 +164,19 @@ def test_what_is_not_an_entry_is_neither_followed_nor_deleted(tmp_path):
     fill(store, "bcde")
     assert names(tmp_path) == {"d", "e", *others}
     assert [(path.read_bytes(), path.stat().st_mtime) for path in mine] == [(b"mine", 1)] * 3
+
+
+def test_eviction_deletes_pages_of_any_format_and_no_file_that_only_ends_in_page(tmp_path):
+    store = FolderStore(tmp_path, 2 * BLOCK)
+    fill(store, [f"kvrelay1-{'a' * 64}"])
+    foreign = {"notes", "index-2024", "kvrelay1-notes", "f" * 64}
+    for stem in (*foreign, f"kvrelay2-{'b' * 64}"):
+        (path := tmp_path / SUBFOLDER / f"{stem}.page").write_bytes(b"an old file")
+        os.utime(path, (1, 1))
+    newest = {f"kvrelay1-{digit * 64}" for digit in "cd"}
+    fill(store := FolderStore(tmp_path, 2 * BLOCK), newest)
+    store.delete("notes")
+    assert names(tmp_path) == foreign | newest
 
 
 def test_a_folder_that_stops_being_private_is_not_used_until_it_is_mended(tmp_path):
