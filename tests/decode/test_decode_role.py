@@ -68,6 +68,16 @@ def test_a_failed_transfer_is_counted_and_leaves_nothing_in_the_cache(world):
     assert decode.scheduler.cache.counts().cached == 0
 
 
+def test_a_stream_that_is_cancelled_has_had_a_prefix_of_its_tokens(world):
+    prefill, decode = Side(world, "prefill"), Side(world, "decode")
+    client = Client(prefill, decode, range(40), 50)
+    world.run_until(lambda: len(client.tokens) >= 5)
+    client.cancel()
+    world.run_until_clean()
+    assert 5 <= len(client.tokens) < 50
+    assert client.tokens == toy_output(range(40), 50)[: len(client.tokens)]
+
+
 def test_a_model_that_gives_no_token_fails_the_request(world):
     decode = Side(world, "decode")
     decode.engine.runner.forward = lambda batch: [NO_TOKEN]
@@ -96,16 +106,19 @@ def test_random_traffic_on_small_pools_ends_right_and_clean(backend, seed):
             Side(world, "prefill", num_pages=12, chunk=rng.randint(1, 12)) for _ in range(2)
         ]
         decodes = [Side(world, "decode", rng.randint(0, 6), num_pages=24) for _ in range(2)]
-        wanted = {}
+        wanted, cancelled = {}, {}
         for _ in range(40):
             prompt, length = rng.choices([1, 1, 1, 1, 2], k=rng.randint(1, 45)), rng.randint(1, 50)
             client = Client(rng.choice(prefills), rng.choice(decodes), prompt, length)
             wanted[client] = toy_output(prompt, length)
             world.step(*rng.choices(world.sides, k=rng.randint(1, 20)))
             if rng.random() < 0.2:
-                wanted.pop(victim := rng.choice(list(wanted)))
+                victim = rng.choice(list(wanted))
+                cancelled[victim] = wanted.pop(victim)
                 victim.cancel()
         world.run_until_clean()
+        for client, tokens in (wanted | cancelled).items():
+            assert client.tokens == tokens[: len(client.tokens)]
         for client, tokens in wanted.items():
             assert client.tokens == tokens or client.error.cancelled
         assert all(decode.consensus.received_tokens[backend] for decode in decodes)
