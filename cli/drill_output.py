@@ -70,11 +70,17 @@ def print_report(report: Json, folder: Path, *, as_json: bool) -> None:
         raise KvrelayError(f"{', '.join(failed)} failed" if failed else "memory grew in the soak")
 
 
+def _verdict(drill: Json) -> str:
+    if not drill["passed"]:
+        return "FAILED"
+    return "passed (counts only)" if drill["counts_only"] else "passed"
+
+
 def _print_results(report: Json) -> None:
     rows = [
         [
             drill["name"],
-            "passed" if drill["passed"] else "FAILED",
+            _verdict(drill),
             "yes" if drill["fired"] else "NO",
             len(drill["requests"]),
             sum(request["outcome"] == "lost" for request in drill["requests"]),

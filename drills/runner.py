@@ -86,7 +86,7 @@ class Runner:
         finally:
             watching.cancel()
             await scene.traffic.finish(0)
-        return _result(drill, victims, scene)
+        return _result(drill, victims, scene) | {"counts_only": self.compared != _EXACT}
 
     async def _cast(self, scene: Scene, drill: Drill) -> list[str]:
         """Picks the victims, and steers the load to them and to one worker of the other role."""
@@ -109,9 +109,11 @@ class Runner:
         wanted = [each for each in exchanges if not each.doomed]
         lost = [f"{e.id}: {e.error or 'it never ended'}" for e in wanted if e.error or not e.usage]
         wrong = [f"{each.id}: {fault}" for each in exchanges if (fault := self._difference(each))]
+        exact = self.compared == _EXACT
+        claim = "the output equals the reference" if exact else "the token counts are right"
         return [
             Check("every request finished", bool(wanted) and not lost, _first_of(lost)),
-            Check("the output equals the reference", not wrong, _first_of(wrong)),
+            Check(claim, not wrong, _first_of(wrong)),
         ]
 
     def _difference(self, exchange: Exchange) -> str | None:
