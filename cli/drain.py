@@ -21,11 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="then requests move to other workers (default: the worker's --drain-timeout)",
     )
     parser.add_argument("--undo", action="store_true", help="let it take requests again")
+    parser.add_argument(
+        "--force", action="store_true", help="drain it even if it is the last ready decode worker"
+    )
     add_admin(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    body = {"timeout_s": args.timeout, "undo": args.undo}
+    body = {"timeout_s": args.timeout, "undo": args.undo, "force": args.force}
     reply = call_router(args, "POST", f"{worker_path(args.worker)}/drain", body)
     name, deadline_s = reply["worker"]["id"], time.monotonic() + reply["timeout_s"] + _MOVING_S
     if args.undo:

@@ -39,6 +39,7 @@ class NewWorker(_Strict):
 class Drain(_Strict):
     timeout_s: float | None = Field(None, ge=0, le=86400)
     undo: bool = False
+    force: bool = False
 
 
 class Scale(_Strict):
@@ -77,6 +78,7 @@ class Admin:
         self._routing = routing
         self._completions = completions
         self._key = key
+        self._one_drain_at_a_time = asyncio.Lock()  # Or two could each count on the other's worker.
 
     def routes(self) -> APIRouter:
         guarded = APIRouter(dependencies=[Depends(self._check_caller)])
@@ -120,8 +122,18 @@ class Admin:
 
     async def _drain(self, name: str, request: Request) -> Json:
         body, worker = Drain.parse(await read_body(request) or b"{}"), self._registry.find(name)
-        reply = await worker.call("Drain", pb.DrainRequest(**body.model_dump()), _QUICK_TIMEOUT_S)
-        await self._registry.refresh([worker])
+        drain = pb.DrainRequest(timeout_s=body.timeout_s, undo=body.undo)
+        async with self._one_drain_at_a_time:
+            if not (body.undo or body.force):
+                await self._registry.refresh()  # Another router may have drained the others.
+                if list(self._registry.pairs.decodes) == [worker]:
+                    raise InvalidRequestError(
+                        f"{worker.id} is the last decode worker that is ready, so no request "
+                        "could be served. Add another first, or give --force.",
+                        "force",
+                    )
+            reply = await worker.call("Drain", drain, _QUICK_TIMEOUT_S)
+            await self._registry.refresh([worker])
         return {"worker": describe(worker), "timeout_s": reply.timeout_s}
 
     async def _arm(self, name: str, request: Request) -> Json:

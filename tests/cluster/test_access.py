@@ -196,7 +196,7 @@ def test_the_tcp_transport_and_the_metrics_port_are_the_only_others(site):
     ]
     assert get("/metrics", KEYS["api"]).status_code == 401
     assert "vllm:kv_cache_usage_perc" in get("/metrics", KEYS["metrics"]).text
-    site.admin.http.post("/workers/decode-0/drain").raise_for_status()
+    site.admin.http.post("/workers/decode-0/drain", json={"force": True}).raise_for_status()
     assert (get("/ready", None).status_code, get("/health", None).status_code) == (200, 200)
     assert "decode-0" not in site.callers["none"].http.get("/ready").text
     site.admin.http.post("/workers/decode-0/drain", json={"undo": True}).raise_for_status()
