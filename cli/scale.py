@@ -1,9 +1,11 @@
 """Change the number of workers of a running `kvrelay serve`."""
 
 import argparse
+import sys
 import time
 
 from kvrelay.cli.options import add_admin, call_router
+from kvrelay.cluster.pool_sizes import describe_small_pool
 from kvrelay.common.errors import ConfigError, UnavailableError
 from kvrelay.common.flags import flag_type
 from kvrelay.common.settings import number
@@ -34,6 +36,9 @@ def run(args: argparse.Namespace) -> None:
         late = [w for w in workers if w["id"] in new and w["state"] != "ready"]
         if not late and all(roles.count(role) == count for role, count in counts.items()):
             print(f"{roles.count('prefill')} prefill and {roles.count('decode')} decode workers")
+            for worker in workers:
+                if worker["id"] in new and (message := describe_small_pool(worker, workers)):
+                    print(f"warning: {message}", file=sys.stderr)
             return
         for worker in late:
             if "could not start" in (worker["last_error"] or ""):

@@ -1,16 +1,23 @@
 """Keeps the wanted number of workers running as Ray actors, and tells the router who they are."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import NoReturn
 
 from kvrelay.cluster.placement import Placer
+from kvrelay.cluster.pool_sizes import describe_small_pool
 from kvrelay.cluster.slot import Slot
 from kvrelay.common.errors import ConfigError, UnavailableError
 from kvrelay.common.settings import WorkerPlan
 from kvrelay.router.registry import Registry
+from kvrelay.router.reports import describe
+
+logger = logging.getLogger(__name__)
 
 _JOIN_TIMEOUT_S = 30
+_RAY_TIMEOUT_S = 20
 
 
 class Controller:
@@ -48,12 +55,16 @@ class Controller:
             self._keepers = keepers
             for slot in slots:
                 keepers.create_task(self._keep(slot, started=True))
-            await asyncio.Future()  # With no worker left, `scale` may still add some.
+            await self._log_small_pools()  # Also with no worker left: `scale` may add some.
 
     async def scale(self, role: str, count: int) -> None:
-        """Returns at once. Those that are not up leave first, then the newest."""
+        """Does not wait for the workers. Workers that are not up leave first, then the newest."""
         if self._keepers is None:
             raise UnavailableError("the cluster is still starting")
+        try:
+            await asyncio.wait_for(self._placer.refresh(), _RAY_TIMEOUT_S)
+        except TimeoutError:
+            raise UnavailableError("Ray's control service does not answer") from None
         own = [s.client for s in self._slots if s.client.role == role and not s.client.leaving]
         for client in sorted(own, key=lambda client: client.status != "ready")[count:]:
             self._registry.remove(client)
@@ -64,6 +75,19 @@ class Controller:
         """The router has drained by now, so the workers have nothing in hand."""
         for slot in self._slots:
             slot.kill()
+
+    async def _log_small_pools(self) -> NoReturn:
+        """Check each worker's pool once, whenever the worker has started."""
+        checked: set[str] = set()
+        while True:
+            ready = {c.state.peer.incarnation: c for c in self._registry.workers if c.is_up}
+            if started := ready.keys() - checked:
+                workers = {incarnation: describe(client) for incarnation, client in ready.items()}
+                for incarnation in started:
+                    if message := describe_small_pool(workers[incarnation], [*workers.values()]):
+                        logger.warning("%s", message)
+            checked = set(ready)
+            await asyncio.sleep(1)
 
     def _add(self, role: str) -> Slot:
         plan = self._plans[role]

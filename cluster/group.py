@@ -5,11 +5,12 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from kvrelay.cluster.actor import RankActor
 from kvrelay.cluster.placement import Bundles, live_nodes
+from kvrelay.cluster.ray_calls import call_ray, call_ray_later
 from kvrelay.common.errors import ConfigError, KvrelayError
 from kvrelay.common.settings import WorkerPlan
 
@@ -19,14 +20,20 @@ _SCHEDULING_TIMEOUT_S = 120
 
 class Group:
     def __init__(self, worker_id: str, bundles: Bundles) -> None:
+        self._worker_id = worker_id
+        self._bundles = bundles
+        self._placement: PlacementGroup | None = None
+        self._actors: list[Any] = []
+
+    def _create(self) -> None:
+        worker_id, bundles = self._worker_id, self._bundles
         asked = {"CPU": bundles.cpus, "GPU": bundles.gpus}
         # A bundle has to ask for something.
         resources = {name: amount for name, amount in asked.items() if amount} or {"memory": 1.0}
         labels = [{"ray.io/node-id": bundles.node}] * bundles.count if bundles.node else None
         options: dict[str, Any] = {"bundle_label_selector": labels}
-        self._node = bundles.node
         self._placement = placement_group([resources] * bundles.count, "PACK", **options)
-        self._actors: list[Any] = [
+        self._actors = [
             ray.remote(RankActor)
             .options(
                 num_cpus=bundles.cpus,
@@ -39,6 +46,7 @@ class Group:
 
     async def start(self, plan: WorkerPlan) -> str:
         """Returns the worker's address."""
+        await call_ray(self._create)
         (first, *others), late = self._actors, "other jobs hold the CPUs or GPUs that it needs"
         try:
             async with asyncio.timeout(_SCHEDULING_TIMEOUT_S):
@@ -59,16 +67,21 @@ class Group:
         return asyncio.ensure_future(self._actors[0].wait_for_restart.remote())
 
     def kill(self) -> None:
+        call_ray_later(self._destroy)
+
+    def _destroy(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
-        remove_placement_group(self._placement)
+        if self._placement:
+            remove_placement_group(self._placement)
 
     async def _wait_for_actors(self) -> None:
         """Ray would wait for ever for a node that has died since it was chosen."""
         ready = asyncio.create_task(_results([a.__ray_ready__.remote() for a in self._actors]))
         try:
             while not (await asyncio.wait([ready], timeout=1))[0]:
-                if self._node and self._node not in [node.id for node in live_nodes()]:
+                chosen = self._bundles.node
+                if chosen and chosen not in [node.id for node in await call_ray(live_nodes)]:
                     raise ConfigError("its Ray node has died")
             ready.result()
         finally:

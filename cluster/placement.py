@@ -8,6 +8,7 @@ from pathlib import Path
 
 import ray
 
+from kvrelay.cluster.ray_calls import call_ray
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model_config import ModelSource
 from kvrelay.common.settings import (
@@ -45,6 +46,8 @@ class Bundles:
 
 
 class Placer:
+    """Decides from the nodes that were alive at the last `refresh`, without calling Ray."""
+
     def __init__(self, source: ModelSource, settings: ClusterSettings) -> None:
         self._source = source
         self._settings = settings
@@ -53,7 +56,11 @@ class Placer:
         self._routers: dict[str, tuple[Node, int]] = {}  # With its number on its host.
         self._marked_roles: set[str] = set()  # Those that have ever had nodes of their own.
         own_id = ray.get_runtime_context().get_node_id()
-        self._home = next(node for node in live_nodes() if node.id == own_id)
+        self._nodes = live_nodes()
+        self._home = next(node for node in self._nodes if node.id == own_id)
+
+    async def refresh(self) -> None:
+        self._nodes = await call_ray(live_nodes)
 
     def place(self, worker_id: str, plan: WorkerPlan, *, avoid: Node | None = None) -> Node:
         """Of the nodes with room: its old one, or else the one with the fewest of its role."""
@@ -128,7 +135,7 @@ class Placer:
 
     def _nodes_for(self, role: str) -> list[Node]:
         """Those that are marked for the role, or else those that are marked for none."""
-        nodes = [n for n in live_nodes() if self._settings.multi_node or n.ip == self._home.ip]
+        nodes = [n for n in self._nodes if self._settings.multi_node or n.ip == self._home.ip]
         marked, unmarked = [n for n in nodes if role in n.roles], [n for n in nodes if not n.roles]
         if marked:
             self._marked_roles.add(role)
@@ -155,7 +162,7 @@ class Placer:
         return cpus <= node.num_cpus and (gpus <= node.num_gpus or not node.num_gpus)
 
     def _grant(self, worker_id: str, bundles: Bundles) -> None:
-        nodes = [node for node in live_nodes() if bundles.node in (None, node.id)]
+        nodes = [node for node in self._nodes if bundles.node in (None, node.id)]
         others = [b for b in self._granted.values() if bundles.node in (None, b.node)]
         for kind in ("cpus", "gpus"):
             total = sum(getattr(node, f"num_{kind}") for node in nodes)
@@ -178,6 +185,7 @@ class Placer:
 
 
 def live_nodes() -> list[Node]:
+    """Blocks until Ray's control service answers."""
     return [
         Node(
             node["NodeID"],

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import ray
@@ -13,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvrelay.cluster.group import last_line
 from kvrelay.cluster.placement import Placer
+from kvrelay.cluster.ray_calls import call_ray, call_ray_later
 from kvrelay.cluster.router_actor import Member, News, RouterActor
 from kvrelay.cluster.slot import STABLE_AFTER_S, backoff_s
 from kvrelay.common.errors import ConfigError, KvrelayError
@@ -63,11 +65,11 @@ class Routers:
         return [Member(w.id, w.role, w.address, w.node, w.last_error) for w in staying]
 
     async def _start(self, name: str) -> None:
+        await self._placer.refresh()
         node, plan = self._placer.place_router(name, self._plan)
         where = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        actor: Any = (
-            ray.remote(RouterActor).options(num_cpus=0, scheduling_strategy=where).remote(name)
-        )
+        actor_class = ray.remote(RouterActor).options(num_cpus=0, scheduling_strategy=where)
+        actor: Any = await call_ray(partial(actor_class.remote, name))
         self._actors[name] = actor
         try:
             error = await asyncio.wait_for(
@@ -117,5 +119,5 @@ class Routers:
 
     def _kill(self, name: str) -> None:
         if name in self._actors:
-            ray.kill(self._actors.pop(name))
+            call_ray_later(partial(ray.kill, self._actors.pop(name)))
         self._in_use.pop(name, None)

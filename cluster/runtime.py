@@ -15,12 +15,15 @@ from pathlib import Path
 
 import psutil
 
+from kvrelay.cluster.home import temporary_home
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.machine import cache_folder
 
 _MAX_TEMP_PATH = 24  # Ray's sockets lie some 70 characters deeper, and a socket's path has 103.
 _EXIT_TIMEOUT_S = 5
 OBJECT_STORE_BYTES = 80 << 20  # The least that Ray takes. We put nothing there.
+# Ray's default is nice 15, at which any busy program on the machine starves ranks and routers.
+_NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
 
 
 @contextlib.contextmanager
@@ -39,7 +42,7 @@ def _joined() -> Iterator[None]:
     import ray
 
     try:
-        ray.init(logging_level=logging.ERROR)
+        ray.init(logging_level=logging.ERROR, runtime_env={"env_vars": dict(_NORMAL_PRIORITY)})
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise ConfigError(f"cannot join the Ray at {os.environ['RAY_ADDRESS']}: {error}") from error
     try:
@@ -53,10 +56,10 @@ def private_home() -> Iterator[str]:
     """Sets the environment that keeps a Ray on this machine. Yields the folder for its files."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported too early to be kept on this machine")
-    parent = None if len(tempfile.gettempdir()) + 12 <= _MAX_TEMP_PATH else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="kv-", dir=parent, ignore_cleanup_errors=True) as home:
-        os.environ.update(_private_environment(Path(home)))
-        yield home
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) + 12 <= _MAX_TEMP_PATH else "/tmp"
+    with temporary_home(Path(parent)) as home:
+        os.environ.update(_private_environment(home))
+        yield str(home)
 
 
 @contextlib.contextmanager
@@ -110,7 +113,7 @@ def _private_environment(home: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_DEDUP_LOGS": "0",
-        "RAY_worker_niceness": "0",  # Or any busy program on the machine would starve the workers.
+        **_NORMAL_PRIORITY,
         # Bookkeeping that nobody reads here, and that keeps an idle machine awake.
         "RAY_enable_metrics_collection": "0",
         "RAY_event_stats": "0",

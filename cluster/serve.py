@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
+from kvrelay.cluster.ray_calls import finish_ray_calls
 from kvrelay.cluster.runtime import ray_runtime
 from kvrelay.common.checkpoint import fetch_weights
 from kvrelay.common.errors import ConfigError
@@ -53,8 +54,11 @@ def serve(
         num_ranks = sum(counts[plan.role] * plan.engine.num_ranks for plan in plans)
         if stack.enter_context(ray_runtime(num_ranks + (cluster.routers or 0))):
             cluster = replace(cluster, cpus_per_rank=0)  # Nothing else runs on a private Ray.
+        stack.callback(finish_ray_calls)
+        from kvrelay.cluster.job import extend_job_stop_wait
         from kvrelay.cluster.placement import Placer
 
+        extend_job_stop_wait(front.http.drain_timeout_s)
         placer = Placer(source, cluster)
         if cluster.routers:
             uvloop.run(

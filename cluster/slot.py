@@ -5,7 +5,7 @@ import logging
 import time
 from typing import NoReturn
 
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from kvrelay.cluster.group import Group, last_line
 from kvrelay.cluster.placement import Placer
@@ -69,6 +69,7 @@ class Slot:
             await self.client.disconnect("is dead")
             logger.info("restarting %s in %g s", self.client.id, backoff_s(failures))
             await asyncio.sleep(backoff_s(failures))
+            await self._placer.refresh()
             self._node = self._placer.place(self.client.id, self._plan, avoid=avoid)
             self.client.set_status("starting", cause)
 
@@ -91,6 +92,11 @@ class Slot:
         except RayTaskError as error:
             logger.error("%s crashed: %s", client.id, error)
             return f"it crashed: {last_line(error)}"
+        except OutOfMemoryError:
+            return (
+                "Ray's memory monitor killed it. Start Ray's nodes with "
+                "RAY_memory_monitor_refresh_ms=0, or leave them more free memory"
+            )
         except RayError:
             return "its process or its Ray node has died"
         finally:

@@ -3,9 +3,9 @@
 import ipaddress
 import os
 import re
-import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
@@ -13,6 +13,7 @@ import openai
 import psutil
 import pytest
 
+from kvrelay.cluster.home import temporary_home
 from tests.support.models import SMOLLM, random_tokens
 from tests.support.needs import need_namespaces, need_program
 from tests.support.programs import BIN, Program, is_running, only_error, run, served, wait_for
@@ -56,6 +57,15 @@ def test_the_real_model_answers_the_openai_client_and_ctrl_c_drains():
         assert "Traceback" not in server.log
 
 
+@pytest.fixture
+def default_sighup():
+    """Under `nohup` a child would inherit an ignored SIGHUP, and the server rightly keeps that."""
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, inherited)
+
+
+@pytest.mark.usefixtures("default_sighup")
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
 def test_a_signal_to_the_whole_group_leaves_ray_running_for_the_drain(tiny, number):
     model = tiny(max_position_embeddings=60_000)
@@ -98,6 +108,7 @@ def test_actors_restart_scale_and_leave_and_a_killed_server_leaves_no_worker(tin
         assert_all_end([leaving])
         served_by = {api.post([n]).headers["x-kvrelay-decode-worker"] for n in range(4)}
         assert served_by == {"decode-0", "decode-1"}
+        assert "KV pool of" not in scaled.stderr + server.log
 
         family = family_of(server)
         home = psutil.Process(api.workers()["decode-0"]["pids"][0]).environ()["HOME"]
@@ -107,7 +118,51 @@ def test_actors_restart_scale_and_leave_and_a_killed_server_leaves_no_worker(tin
         for agent in filter(is_running, agents):  # Ray's agents take a minute to give up.
             agent.kill()
         assert Path(home).name.startswith("kv-")
-        shutil.rmtree(home, ignore_errors=True)
+        with temporary_home(Path(home).parent):  # As the next `kvrelay serve` does.
+            assert not Path(home).exists()
+
+
+@pytest.fixture(scope="module")
+def one_worker(tiny):
+    """The pages are large, so that memory limits a default pool, not the number of pages."""
+    with served(tiny().folder, "--prefill", 0, "--page-size", 256) as running:
+        yield running
+
+
+def test_the_last_decode_worker_is_drained_only_by_force(one_worker):
+    def drain(*flags):
+        return run("kvrelay", "drain", "decode-0", "--url", api.url, *flags)
+
+    _, api = one_worker
+    assert "the last decode worker that is ready" in only_error(drain())
+    assert api.workers()["decode-0"]["state"] == "ready"
+    assert "decode-0 is drained" in drain("--force").stdout
+    assert drain("--undo").stdout == "decode-0 is ready\n"
+
+
+def test_a_stalled_ray_control_service_does_not_pause_the_router(one_worker):
+    server, api = one_worker
+    [control_service] = [p for p in family_of(server) if p.name() == "gcs_server"]
+    with ThreadPoolExecutor() as pool:
+        control_service.suspend()
+        try:
+            scaling = pool.submit(api.http.post, "/scale", json={"decode": 1, "prefill": 1})
+            for token in range(10):
+                assert api.http.get("/health", timeout=10).status_code == 200
+                assert len(api.generate([token])) == 8
+            assert not scaling.done()
+        finally:
+            control_service.resume()
+        assert scaling.result().status_code == 200
+
+
+def test_an_added_worker_with_a_smaller_pool_is_reported(one_worker):
+    server, api = one_worker
+    scaled = run("kvrelay", "scale", "--url", api.url, "--prefill", 0, "--decode", 2)
+    first, added = (256 * api.workers()[f"decode-{n}"]["pages"]["total"] for n in range(2))
+    message = f"decode-1 has a KV pool of {added:,} tokens, but decode-0 has {first:,}"
+    assert (scaled.returncode, f"warning: {message}" in scaled.stderr) == (0, True)
+    server.wait_for_log(f"WARNING {message}")
 
 
 def test_sigterm_during_start_up_leaves_no_process(tiny):

@@ -34,7 +34,7 @@ def ray(monkeypatch):
         return placement.Placer(SimpleNamespace(name="m", folder=ROOT), ClusterSettings(True))
 
     nodes = []
-    monkeypatch.setattr(placement, "live_nodes", lambda: nodes)
+    monkeypatch.setattr(placement, "live_nodes", lambda: list(nodes))
     context = SimpleNamespace(get_node_id=lambda: "head")
     monkeypatch.setattr(placement.ray, "get_runtime_context", lambda: context)
     return SimpleNamespace(nodes=nodes, add=add, placer=placer)
@@ -68,6 +68,7 @@ def test_the_examples_fill_the_gpus_that_they_speak_of(ray, example, others):
 @pytest.mark.parametrize("role", ["router", "decode"])
 def test_a_role_with_nodes_of_its_own_waits_for_a_lost_ones_successor(ray, role):
     def start(name):
+        asyncio.run(placer.refresh())
         if role == "router":
             node, plan = placer.place_router(name, RouterPlan(MODEL))
             assert plan.http.port == 8000

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from itertools import count, islice
 from types import SimpleNamespace
 
 import httpx
@@ -20,6 +20,7 @@ from tests.support.programs import (
     is_running,
     only_error,
     run,
+    tokens_of,
     wait_for,
 )
 
@@ -78,6 +79,11 @@ def test_prefill_and_decode_serve_from_different_nodes_behind_routers_off_the_he
         ray.second,
     }
     assert [p.parent() for p in ray.ours() if "RouterActor" in title_of(p)] == [ray.second] * 2
+
+
+def test_ranks_and_routers_run_at_the_priority_of_ray_itself(ray, serving):
+    actors = [process for process in ray.ours() if "Actor" in title_of(process)]
+    assert [actor.nice() for actor in actors] == [ray.head.nice()] * 4
 
 
 def test_scaling_up_and_down_under_load_loses_no_request(ray, serving, tiny):
@@ -139,9 +145,26 @@ def test_a_drill_runs_as_a_job(ray, serving, tmp_path):
     assert json.loads((tmp_path / "report.json").read_text())["passed"]
 
 
-def test_stopping_the_job_leaves_nothing(ray, serving):
+def test_stopping_the_job_waits_for_a_stream_and_then_leaves_nothing(ray, serving, tiny):
+    def is_draining():
+        try:
+            serving.apis[0].http.get("/health")
+        except httpx.TransportError:
+            return True
+        return False
+
     assert len(ray.ours()) >= 5
-    assert ray.job("stop", "serving").returncode == 0
+    serving.apis[1].pace("decode-0", 0.1)
+    with ThreadPoolExecutor() as pool:
+        with serving.apis[1].stream([1], 2000) as response:
+            stopping = pool.submit(ray.job, "stop", "serving")
+            lines, tokens = filter(None, response.iter_lines()), []
+            while not is_draining():
+                tokens += tokens_of([next(lines)])
+            expected = len(tokens) + 60  # Twice the 3 s after which Ray would kill the job.
+            tokens += tokens_of(islice(lines, 60))
+        tiny().assert_greedy([1], tokens, expected)
+        assert stopping.result().returncode == 0
     wait_for(lambda: not ray.ours(), "its processes to end", 60)
     with pytest.raises(httpx.ConnectError):
         serving.apis[0].http.get("/health")

@@ -17,6 +17,7 @@ if __name__ == "__main__":
         os.environ.update(
             RAY_TMPDIR=home, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex()
         )
+        del os.environ["RAY_worker_niceness"]  # noqa: SIM112 - A user's Ray has the default.
         os.environ["PATH"] = f"{Path(psutil.Process().cmdline()[0]).parent}:{os.environ['PATH']}"
         from ray.cluster_utils import Cluster
 

@@ -1,0 +1,43 @@
+"""Makes `ray job stop` wait for the drain.
+
+A job's supervisor sends SIGTERM, and SIGKILL 3 s later. The only setting for that delay is a
+variable in the supervisor's own environment, which the supervisor reads when the job is stopped.
+"""
+
+import json
+import logging
+import math
+import os
+
+import ray
+from ray.exceptions import RayError
+
+logger = logging.getLogger(__name__)
+
+_STOP_WAIT = "RAY_JOB_STOP_WAIT_TIME_S"
+_SHUTDOWN_S = 30  # After the drain, for ending the actors.
+_CALL_TIMEOUT_S = 60
+
+
+def extend_job_stop_wait(drain_timeout_s: float) -> None:
+    """Does nothing outside `ray job submit`, or if the operator has set the delay."""
+    job_config = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    job_id = job_config.get("metadata", {}).get("job_submission_id")
+    if not job_id or _STOP_WAIT in os.environ:
+        return
+    from ray.dashboard.modules.job import common  # Only ray[default] has it, as any job's Ray is.
+
+    wait_s = str(math.ceil(drain_timeout_s) + _SHUTDOWN_S)
+    name = common.JOB_ACTOR_NAME_TEMPLATE.format(job_id=job_id)
+    try:
+        supervisor = ray.get_actor(name, common.SUPERVISOR_ACTOR_RAY_NAMESPACE)
+        call = supervisor.__ray_call__.remote(lambda _: os.environ.update({_STOP_WAIT: wait_s}))
+        ray.get(call, timeout=_CALL_TIMEOUT_S)
+    except (RayError, ValueError) as error:
+        logger.warning(
+            "this Ray's job supervisor cannot be told to wait for the drain (%s). Set %s=%s in "
+            "the job's environment.",
+            error,
+            _STOP_WAIT,
+            wait_s,
+        )

@@ -1,0 +1,26 @@
+"""Notices a worker whose KV pool is much smaller than the pools of its role's other workers.
+
+A default pool is a share of the memory that is free when the worker starts. A worker that is added
+later, or moved off a lost node, finds less.
+"""
+
+from typing import Any
+
+_SMALL_RATIO = 0.9  # Workers that start together differ by a few percent.
+
+
+def describe_small_pool(worker: dict[str, Any], workers: list[dict[str, Any]]) -> str | None:
+    """What to tell the operator, if anything. The arguments are entries of `GET /cluster`."""
+    role = worker["role"]
+    largest = max((each for each in [worker, *workers] if each["role"] == role), key=_num_tokens)
+    if _num_tokens(worker) >= _SMALL_RATIO * _num_tokens(largest):
+        return None
+    return (
+        f"{worker['id']} has a KV pool of {_num_tokens(worker):,} tokens, but {largest['id']} has "
+        f"{_num_tokens(largest):,}: a default pool is a share of the memory that is free when its "
+        f"worker starts. For equal pools, start the cluster with --{role}-max-total-tokens."
+    )
+
+
+def _num_tokens(worker: dict[str, Any]) -> int:
+    return int(worker["pages"]["total"] * (worker["page_size"] or 0))
