@@ -148,6 +148,12 @@ def test_the_plain_manifests_are_the_charts():
     assert list(filter(None, plain)) == render("--set", "secrets.existingSecret=kvrelay")
 
 
+def test_the_kuberay_mode_turns_rays_memory_monitor_off_in_every_pod():
+    pods = ray_pods(render("--set", "mode=kuberay"))
+    off = {"name": "RAY_memory_monitor_refresh_ms", "value": "0"}
+    assert [off in pod["template"]["spec"]["containers"][0]["env"] for pod in pods] == [True] * 4
+
+
 def test_the_kuberay_modes_config_is_one_that_serve_takes(tmp_path):
     objects = render(*GPU_NODE, "--set", "mode=kuberay,decode.flags.max-total-tokens=2000000")
     [text] = [o["data"]["kvrelay.yaml"] for o in objects if "kvrelay.yaml" in o.get("data", {})]

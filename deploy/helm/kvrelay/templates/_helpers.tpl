@@ -93,6 +93,9 @@ env:
   - name: POD_IP
     valueFrom:
       fieldRef: {fieldPath: status.podIP}
+  {{- if eq $.Values.mode "kuberay" }}
+  - {name: RAY_memory_monitor_refresh_ms, value: "0"} # Pools are sized at start; Ray must not kill their workers.
+  {{- end }}
   {{- range $keys }}
   - name: KVRELAY_{{ snakecase . | upper }}
     valueFrom:
