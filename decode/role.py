@@ -10,6 +10,7 @@ from kvrelay.common.errors import (
 )
 from kvrelay.common.settings import WorkerSettings
 from kvrelay.decode.grammars import GrammarQueue
+from kvrelay.decode.masks import MaskQueue
 from kvrelay.decode.stream import Stream
 from kvrelay.decode.transfers import TransferQueue
 from kvrelay.engine.batch import Batch
@@ -30,6 +31,7 @@ class DecodeRole:
         self._consensus = consensus
         self._clock = consensus.context.clock
         self._grammars = GrammarQueue(engine.grammars, self._clock)
+        self._masks = MaskQueue()
         self._max_local = settings.local_prefill_limit(engine.info.device)
         self._requests: dict[Call, Request] = {}
         self._streams: dict[Request, Stream] = {}
@@ -52,6 +54,7 @@ class DecodeRole:
         if request := self._requests.pop(call, None):
             del self._streams[request]
             self._grammars.close(request)
+            self._masks.discard(request)
             self._transfers.close(request)
             self._scheduler.remove(request)
 
@@ -68,10 +71,13 @@ class DecodeRole:
                 self._transfers.ask_for_missing_pages(request)
         completed = self._engine.run_batch(self._reclaim_pages)
         self._deliver(completed or [])
+        masked = list(self._masks.update_some())
+        for request in masked:
+            self._send_token(request)
         handed_back, self._scheduler.handed_back = self._scheduler.handed_back, []
         for request, why in handed_back:
             self._return_to_router(request, HandedBackError(why))
-        return bool(started or handed_back) or completed is not None
+        return bool(started or masked or handed_back) or completed is not None
 
     def _find_kv(self, request: Request, job: Job) -> None:
         if job.HasField("handoff") and self._scheduler.check_storage(request):
@@ -165,8 +171,13 @@ class DecodeRole:
         for entry in batch:
             if entry.scores:
                 self._streams[entry.request].take_prompt_scores()
+            elif entry.samples and entry.request.awaits_mask:
+                self._masks.add(entry.request)
             elif entry.samples:
-                stream = self._streams[entry.request]
-                stream.send_token()
-                if entry.request.finish_reason:
-                    self.cancel(stream.call)
+                self._send_token(entry.request)
+
+    def _send_token(self, request: Request) -> None:
+        stream = self._streams[request]
+        stream.send_token()
+        if request.finish_reason:
+            self.cancel(stream.call)

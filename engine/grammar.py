@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
     from kvrelay.engine.grammar_compiler import Compiler
 
+_SLOW_MASK_S = 0.002
+_COST_FADE = 0.8
 _MAX_ERROR_CHARS = 500  # It may quote the grammar, and it must fit in gRPC's trailers.
 
 
@@ -32,8 +35,15 @@ class Matcher:
         self.accepts = False  # Whether the output may end here.
         self.is_complete = False  # Whether it must.
         self.error = ""
+        self.last_cost_s = 0.0  # CPU time of the last `advance`.
+        self.recent_cost_s = 0.0  # The highest such time, fading with each token.
+
+    @property
+    def is_slow(self) -> bool:
+        return self.recent_cost_s > _SLOW_MASK_S
 
     def advance(self, tokens: list[int]) -> None:
+        started_s = time.thread_time()
         self._matcher.consume_tokens(tokens)
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self.allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
@@ -45,6 +55,8 @@ class Matcher:
         elif not self.allowed.any():
             self.is_complete = self.accepts
             self.error = "" if self.accepts else "no token of this model can come next"
+        self.last_cost_s = time.thread_time() - started_s
+        self.recent_cost_s = max(self.last_cost_s, _COST_FADE * self.recent_cost_s)
 
 
 class Grammars:

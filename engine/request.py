@@ -59,7 +59,7 @@ class Request:
     cache_salt: str | None = None
     remote_prefill: bool = False
     is_lossy: bool = False  # Decoding gives other KV than a prefill of the same tokens would.
-    matcher: Matcher | None = None  # It has read every output, and `append` keeps it so.
+    matcher: Matcher | None = None  # It has read every output, unless the request `awaits_mask`.
     # Equal for the choices and prompts of one API request, which share one fair share.
     group: Hashable = field(default_factory=object)
 
@@ -70,6 +70,7 @@ class Request:
     last_turn: int = 0  # When a stream last had its turn in a batch.
     epoch: int = 0  # Counts its retractions and its end, which void the steps on their way.
     num_cached_tokens: int | None = None  # Prompt tokens that nobody had to compute.
+    awaits_mask: bool = False  # It needs `update_mask` before its token is sent or it runs again.
     finish_reason: str = ""  # Once it has finished: "stop", "length" or "error".
     score: Score | None = None  # Of its newest token.
     num_scored: int = 0  # Prompt tokens after the first. A retraction does not undo this.
@@ -96,6 +97,12 @@ class Request:
             return 0
         return self.num_prompt_tokens + self.generation.max_new_tokens - len(self.tokens)
 
+    def can_launch(self, *, ahead: bool) -> bool:
+        """Whether this stream may join a batch. With `ahead`, even before its last step ends."""
+        if self.num_launched == self.num_computed:
+            return not self.awaits_mask
+        return ahead and self.num_tokens_left > 1 and not (self.matcher and self.matcher.is_slow)
+
     def append(self, token: int) -> None:
         assert self.generation is not None
         if token == NO_TOKEN:
@@ -107,9 +114,16 @@ class Request:
             return
         if self.num_tokens_left <= 0:
             self.finish_reason = "length"
-        if self.matcher:
-            self.matcher.advance([token])
-            if self.matcher.is_complete:
-                self.finish_reason = "stop"
-            elif self.matcher.error and not self.finish_reason:
-                self.finish_reason = "error"
+        self.awaits_mask = self.matcher is not None
+        if self.awaits_mask and self.num_launched > self.num_computed:
+            self.update_mask()  # The overlapped loop has already scheduled the next step.
+
+    def update_mask(self) -> None:
+        """Gives the newest token to the grammar, which may end the request."""
+        assert self.matcher is not None
+        self.awaits_mask = False
+        self.matcher.advance(self.tokens[-1:])
+        if self.matcher.is_complete:
+            self.finish_reason = "stop"
+        elif self.matcher.error and not self.finish_reason:
+            self.finish_reason = "error"

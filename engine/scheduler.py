@@ -108,11 +108,7 @@ class Scheduler:
         With `ahead`, a stream may go on from a token that is still being sampled.
         """
         streams = self._in_phase(*_STREAM_PHASES)
-        ready = [
-            r
-            for r in streams
-            if r.num_launched == r.num_computed or (ahead and r.num_tokens_left > 1)
-        ]
+        ready = [r for r in streams if r.can_launch(ahead=ahead)]
         ready = [r for r in ready if self._make_room(r, r.num_launched + 1, reclaim)]
         ready = [r for r in ready if r.phase in _STREAM_PHASES]  # A later one may have needed room.
         now, share = next(self._turns), -(-len(streams) // self.num_stages)

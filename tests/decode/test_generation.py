@@ -16,7 +16,7 @@ from kvrelay.common.errors import GrammarError, InvalidRequestError, KvrelayErro
 from kvrelay.common.settings import WorkerSettings
 from kvrelay.decode.grammars import TIMEOUT_S
 from kvrelay.decode.role import DecodeRole
-from kvrelay.engine.grammar import Grammars
+from kvrelay.engine.grammar import Grammars, Matcher
 from kvrelay.engine.grammar_compiler import Compiler
 from kvrelay.proto.worker_pb2 import Generation, Handoff, Job, Score, Update
 from kvrelay.worker.role import Call
@@ -340,6 +340,37 @@ def test_the_vocabulary_is_indexed_before_any_stream_could_be_paused(world, tiny
     worker = Worker(world, tiny())
     monkeypatch.delattr(grammar_trial, "LLTokenizer")
     assert worker.run(9, grammar=regex("ab")).text == "ab"
+
+
+@pytest.mark.parametrize("overlap_schedule", ["off", "on"])
+def test_costly_masks_delay_only_their_own_streams(world, tiny, monkeypatch, overlap_schedule):
+    worker = Worker(world, tiny(), overlap_schedule=overlap_schedule)
+    how = [{"grammar": regex("[a-z]{6}"), "temperature": 1, "seed": seed} for seed in range(8)]
+    expected = [worker.run(9, **each).tokens for each in how]
+    advance, costly = Matcher.advance, []
+
+    def advance_at_a_cost(matcher, tokens):
+        advance(matcher, tokens)
+        is_costly = matcher.allowed.sum() != len("0123456789")
+        matcher.last_cost_s = matcher.recent_cost_s = 0.1 * is_costly
+        costly.extend(tokens * int(is_costly))
+
+    monkeypatch.setattr(Matcher, "advance", advance_at_a_cost)
+    others = [worker.submit(500), worker.submit(500, grammar=regex("[0-9]+"))]
+    replies = [worker.submit(9, **each) for each in how]
+    worker.run_until(lambda: all(reply.tokens for reply in replies[-1:] + others))
+    worker.role.cancel(replies.pop().call)
+    while not all(reply[-1].finish_reason for reply in replies):
+        lengths = [len(other.tokens) + 1 for other in others]
+        costly.clear()
+        worker.role.step()
+        assert len(costly) <= 2
+        assert [len(other.tokens) for other in others] == lengths
+    assert [reply.tokens for reply in replies] == expected[:-1]
+    assert {reply[-1].finish_reason for reply in replies} == {"stop"}
+    for other in others:
+        worker.role.cancel(other.call)
+    worker.finish()
 
 
 def test_a_sleeping_loop_is_woken_when_a_compile_has_ended(worker):
