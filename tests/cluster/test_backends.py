@@ -48,6 +48,7 @@ def test_auto_chooses_for_each_pair_and_faults_need_their_flag(tiny):
             arm(decode, "land", "corrupt")
 
 
+@pytest.mark.slow
 def test_without_checksums_auto_leaves_shm_out(tiny):
     with Cluster(tiny(), kv_checksums="off") as cluster:
         api, prompt = cluster.split(), random_tokens(30, 0)
@@ -55,6 +56,7 @@ def test_without_checksums_auto_leaves_shm_out(tiny):
         assert api.total("decode-0", "received_tokens") == {"tcp": 29}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "message"),
     [
@@ -75,6 +77,7 @@ main()
     assert message in only_error(run("python", "-c", script, tiny().folder, *options))
 
 
+@pytest.mark.slow
 def test_fake_loads_decode_alone_and_says_that_its_output_means_nothing(tiny):
     with served(tiny().folder, "--transfer-backend", "fake", "--device", "cpu") as (server, api):
         response = api.post(random_tokens(300, 0))
@@ -126,6 +129,7 @@ def strand_pages_and_see_a_restart(model, api, prefill):
 FLAGS = {"transfer_backend": "files", "max_total_tokens": 1024, "enable_fault_injection": True}
 
 
+@pytest.mark.slow
 def test_a_plug_in_without_a_fence_makes_a_binary_restart_for_its_pages(tiny, plug_in):
     with Cluster(tiny(), max_local_prefill_tokens=0, **FLAGS) as cluster:
         prefill, decode = (cluster.worker(role, env=plug_in) for role in ("prefill", "decode"))
@@ -135,6 +139,7 @@ def test_a_plug_in_without_a_fence_makes_a_binary_restart_for_its_pages(tiny, pl
         assert "draining, to restart" in decode.log
 
 
+@pytest.mark.slow
 def test_a_plug_in_without_a_fence_makes_an_actor_restart_for_its_pages(tiny, plug_in):
     with served(tiny().folder, *flags(device="cpu", **FLAGS), env=plug_in) as (server, api):
         address = server.wait_for_log(r"prefill-0 INFO listening on (\S+)\n")[1]

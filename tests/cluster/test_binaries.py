@@ -10,6 +10,7 @@ from tests.support.models import random_tokens
 from tests.support.programs import Cluster, only_error, run, tokens_of, wait_for
 
 
+@pytest.mark.slow
 def test_round_robin_then_requests_outlive_their_workers(tiny):
     with Cluster(tiny(), max_local_prefill_tokens=0) as cluster:
         prefill, decodes = cluster.worker("prefill"), [cluster.worker("decode") for _ in range(2)]
@@ -50,6 +51,7 @@ def test_round_robin_then_requests_outlive_their_workers(tiny):
         assert api.http.get("/health").status_code == 200
 
 
+@pytest.mark.slow
 def test_a_mismatched_worker_is_named_and_passed_over(tiny):
     with Cluster(tiny(), max_local_prefill_tokens=0) as cluster:
         odd, good = cluster.worker("prefill", page_size=32), cluster.worker("prefill")
@@ -101,6 +103,7 @@ def test_requests_that_outlast_the_drain_get_an_error(tiny):
         assert cluster.router.process.wait(60) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [["kvrelay-decode"], ["kvrelay-router", "--decode", "127.0.0.1:1"], ["kvrelay", "serve"]],

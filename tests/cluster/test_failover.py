@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.marks import slow
 from tests.support.models import byte_tokenizer, random_tokens
 from tests.support.programs import Cluster, chunks_of, run, state_of, tokens_of, wait_for
 
@@ -102,6 +103,7 @@ def test_a_stream_moves_with_its_seed_penalties_half_a_character_and_half_a_stop
             assert (moved.result(), api.failovers()) == (expected, failovers + 1)
 
 
+@pytest.mark.slow
 def test_queued_requests_outlive_the_only_prefill_worker_and_it_returns_without_credit(api, pool):
     api.generate(warm := random_tokens(100, "warm"))
     assert api.overlaps(warm)["prefill-0"] == 96
@@ -134,6 +136,7 @@ def test_a_paused_decode_worker_is_bypassed_and_rejoins(api, pool):
     assert api.post([1], headers=ON_FIRST).headers["x-kvrelay-decode-worker"] == "decode-0"
 
 
+@pytest.mark.slow
 def test_a_long_honest_prefill_is_not_taken_for_a_hang(pool):
     """The prompt is doubled until its one step has outlasted the timeout several times."""
     with Cluster(pool.model, max_total_tokens=60_000, chunked_prefill_size=60_000) as cluster:
@@ -147,7 +150,7 @@ def test_a_long_honest_prefill_is_not_taken_for_a_hang(pool):
         assert "unreachable" not in cluster.router.log
 
 
-@pytest.mark.parametrize("how", ["drain", "SIGTERM"])
+@pytest.mark.parametrize("how", ["drain", slow("SIGTERM")])
 def test_a_drain_finishes_short_requests_and_moves_long_ones(api, pool, how):
     failovers = api.failovers()
     api.pace("decode-0", 0.02)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.support.marks import quick_only_for, slow
 from tests.support.models import random_tokens
 from tests.support.pair import BACKENDS, ONE_SIDED, need_backend
 from tests.support.programs import Cluster, arm, state_of, wait_for
@@ -16,7 +17,8 @@ from tests.support.programs import Cluster, arm, state_of, wait_for
 P, POOL = 16, 512
 
 
-@pytest.fixture(scope="module", params=BACKENDS)
+# A one-sided backend has the most ways to fail.
+@pytest.fixture(scope="module", params=quick_only_for(["mooncake"], BACKENDS))
 def shared_cluster(request, tiny):
     need_backend(request.param)
     settings = {
@@ -84,6 +86,7 @@ def test_an_aborted_requests_late_write_does_not_garble_the_next(cluster):
     assert_cached_and_right(cluster, victim)
 
 
+@pytest.mark.slow
 def test_a_request_for_a_paused_prefill_worker_is_served_all_the_same(cluster):
     before, prompt = decode_state(cluster).totals.failed_transfers, random_tokens(100, "frozen")
     cluster.prefill.process.send_signal(signal.SIGSTOP)
@@ -110,6 +113,7 @@ def test_a_paused_sender_that_wakes_does_not_garble_reused_pages(cluster):
     assert_cached_and_right(cluster, victim)
 
 
+@pytest.mark.slow
 def test_a_paused_receiver_fails_its_rooms_and_serves_again(cluster):
     before = state_of(cluster.prefill).totals.failed_transfers
     with start_held_up(cluster, "receiver paused", 0.5):
@@ -160,7 +164,8 @@ def test_a_page_aligned_prompt_repeated_leaks_nothing(cluster):
     cluster.model.assert_greedy(prompt, outputs.pop(), 2)
 
 
-def test_5000_short_requests_leave_sockets_threads_and_rooms_flat(cluster):
+@pytest.mark.parametrize("count", [200, slow(5000)])
+def test_many_short_requests_leave_sockets_threads_and_rooms_flat(cluster, count):
     programs = (cluster.prefill, cluster.decode, cluster.router)
     processes = [psutil.Process(program.process.pid) for program in programs]
 
@@ -173,10 +178,10 @@ def test_5000_short_requests_leave_sockets_threads_and_rooms_flat(cluster):
         ]
 
     before, totals = run(range(-300, 0)), decode_state(cluster).totals
-    after, totals_after = run(range(5000)), decode_state(cluster).totals
+    after, totals_after = run(range(count)), decode_state(cluster).totals
     assert (
         totals_after.received_tokens[cluster.backend]
-        == totals.received_tokens[cluster.backend] + 4 * 5000
+        == totals.received_tokens[cluster.backend] + 4 * count
     )
     assert totals_after.failed_transfers == totals.failed_transfers
     # Pools of threads and connections may still grow to their bounds, but not with the requests.
@@ -186,6 +191,7 @@ def test_5000_short_requests_leave_sockets_threads_and_rooms_flat(cluster):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_worker_killed_in_a_transfer_leaves_the_other_clean_and_restarts_in_place(cluster, role):
     prompt, victim = random_tokens(200, role), getattr(cluster, role)

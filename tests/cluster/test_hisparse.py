@@ -73,6 +73,7 @@ def test_without_a_prefill_worker_only_what_fits_the_device_is_served(cluster):
     assert (refused.status_code, "need a prefill worker" in refused.text) == (503, True)
 
 
+@pytest.mark.slow
 def test_deepseek_on_ray_with_tp_into_pp_and_hisparse_equals_transformers(tiny):
     model = tiny("deepseek_v32")
     flags = ["--prefill-tp-size", 2, "--decode-pp-size", 2, "--enable-hisparse", "--device", "cpu"]

@@ -1,5 +1,7 @@
 """What needs a network or a resolver of its own. Each test runs this file inside namespaces."""
 
+import pytest
+
 from tests.support.models import random_tokens
 from tests.support.namespaces import (
     add_network,
@@ -77,10 +79,12 @@ def follow_a_name(model, folder):
         assert api.failovers() == 0
 
 
+@pytest.mark.slow
 def test_a_network_cut_between_workers_ends_in_failover_and_a_clean_pool(tiny, tmp_path):
     in_namespaces(cut_between_workers, tiny(), tmp_path)
 
 
+@pytest.mark.slow
 def test_workers_come_and_go_with_the_addresses_of_a_name(tiny, tmp_path):
     in_namespaces(follow_a_name, tiny(), tmp_path)
 

@@ -281,6 +281,7 @@ def test_dynamos_indexer_reads_a_live_workers_stream(cluster, api):
         asyncio.run(check(worker))
 
 
+@pytest.mark.slow
 def test_bench_replays_a_trace_and_calibrates_the_simulator(cluster, api, tmp_path):
     (trace := tmp_path / "trace").write_text(lines_of(chat_trace(num_chats=4, turns=4)))
     replay = ["--trace", trace, "--speed", 100, "--block-tokens", 32, "--concurrency", 1, "--json"]

@@ -65,6 +65,7 @@ def default_sighup():
     signal.signal(signal.SIGHUP, inherited)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("default_sighup")
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=lambda number: number.name)
 def test_a_signal_to_the_whole_group_leaves_ray_running_for_the_drain(tiny, number):
@@ -87,6 +88,7 @@ def test_a_signal_to_the_whole_group_leaves_ray_running_for_the_drain(tiny, numb
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_actors_restart_scale_and_leave_and_a_killed_server_leaves_no_worker(tiny):
     flags = ["--max-total-tokens", 1024, "--decode-max-total-tokens", 512]
     with served(tiny().folder, *flags) as (server, api):
@@ -156,6 +158,7 @@ def test_a_stalled_ray_control_service_does_not_pause_the_router(one_worker):
         assert scaling.result().status_code == 200
 
 
+@pytest.mark.slow
 def test_an_added_worker_with_a_smaller_pool_is_reported(one_worker):
     server, api = one_worker
     scaled = run("kvrelay", "scale", "--url", api.url, "--prefill", 0, "--decode", 2)
@@ -165,6 +168,7 @@ def test_an_added_worker_with_a_smaller_pool_is_reported(one_worker):
     server.wait_for_log(f"WARNING {message}")
 
 
+@pytest.mark.slow
 def test_sigterm_during_start_up_leaves_no_process(tiny):
     with Program(BIN / "kvrelay", "serve", tiny().folder, "--port", 0) as server:
         wait_for(lambda: len(family_of(server)) >= 3, "Ray to be starting")
@@ -175,6 +179,7 @@ def test_sigterm_during_start_up_leaves_no_process(tiny):
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -186,6 +191,7 @@ def test_a_cluster_that_cannot_serve_ends_with_the_cause(tiny, flags, message):
     assert message in only_error(run("kvrelay", "serve", tiny().folder, "--port", 0, *flags))
 
 
+@pytest.mark.slow
 def test_it_joins_the_ray_in_ray_address_and_leaves_it_running(tiny):
     script = """
 import os, signal
@@ -212,6 +218,7 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+@pytest.mark.slow
 def test_a_private_ray_contacts_nothing_outside_the_machine(tiny, tmp_path):
     """In a network namespace with only loopback, so that even a failure sends nothing out."""
     need_program("strace", "on Linux, install strace")

@@ -24,10 +24,22 @@ def cluster(tiny):
         yield cluster
 
 
+def test_two_stages_feed_two_tensor_parallel_ranks_and_equal_transformers(tiny):
+    with Cluster(tiny(), chunked_prefill_size=32, max_local_prefill_tokens=0) as cluster:
+        prefill, decode = cluster.worker("prefill", pp_size=2), cluster.worker("decode", tp_size=2)
+        api = cluster.route([prefill], [decode]).wait_until_ready()
+        prompts = [random_tokens(length, "two shapes") for length in (2, 17, 34, 150)]
+        for prompt, output in zip(prompts, api.generate_together(prompts, 12), strict=True):
+            tiny().assert_greedy(prompt, output, 12)
+        api.assert_clean()
+        assert sum(api.total("decode-0", "received_tokens").values()) == 1 + 16 + 33 + 149
+
+
 def prefer(prefill, decode):
     return {"x-kvrelay-prefer": f"prefill-{prefill},decode-{decode}"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("prefill", "decode"), list(product(range(4), range(4))))
 def test_each_pair_of_shapes_equals_transformers(cluster, prefill, decode):
     api = cluster.api
@@ -46,6 +58,7 @@ def test_each_pair_of_shapes_equals_transformers(cluster, prefill, decode):
     assert api.failovers() == failovers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("worker", "rank", "point", "action"),
     [("decode-3", 2, "land", "corrupt"), ("prefill-2", 1, "write", "fail")],
@@ -67,12 +80,14 @@ def test_one_ranks_failed_transfer_is_tried_again_and_leaks_nothing(
     wait_for(lambda: api.workers()[worker]["faults_fired"] == {f"{point}:{action}": 1}, "its count")
 
 
+@pytest.mark.slow
 def test_a_fault_for_a_rank_that_cannot_take_it_is_refused(cluster):
     for fields, message in [({"rank": 2}, "last rank is 1"), ({"action": "hoard"}, "only rank 0")]:
         body = {"point": "loop", "action": "kill", "rank": 1, **fields}
         assert message in cluster.api.http.post("/workers/decode-1/faults", json=body).text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
 def test_a_stream_outlives_a_follower_and_the_worker_comes_back(cluster, how):
     api, prompt = cluster.api, random_tokens(40, how)
@@ -96,6 +111,7 @@ def test_a_stream_outlives_a_follower_and_the_worker_comes_back(cluster, how):
     api.assert_clean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "how"), [(2, signal.SIGTERM), (3, signal.SIGKILL)])
 def test_followers_end_with_their_first_rank(cluster, number, how):
     first, *followers = map(psutil.Process, cluster.api.workers()[f"decode-{number}"]["pids"])
@@ -104,6 +120,7 @@ def test_followers_end_with_their_first_rank(cluster, number, how):
     assert "Traceback" not in cluster.decodes[number].log
 
 
+@pytest.mark.slow
 def test_a_later_stage_that_cannot_load_ends_the_worker_with_the_cause(tiny, tmp_path):
     model = tiny(shard="40KB")
     for path in model.folder.iterdir():

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.engines import generate, make_engine, tapped_logits
+from tests.support.marks import slow
 from tests.support.models import random_tokens
 from tests.support.needs import need_compiler
 from tests.support.pair import BACKENDS, need_backend
@@ -18,7 +19,7 @@ LENGTHS = [1, 2, P - 1, P, P + 1, P + 2, 2 * P, CHUNK + 1, CHUNK + 2, 3 * CHUNK 
 
 
 @pytest.fixture(
-    scope="module", params=[*(f"tiny over {name}" for name in BACKENDS), "real over shm"]
+    scope="module", params=[*(f"tiny over {name}" for name in BACKENDS), slow("real over shm")]
 )
 def split(request):
     which, _, backend = request.param.split()
@@ -72,6 +73,7 @@ def test_output_under_retraction_equals_transformers(split):
     api.assert_clean()
 
 
+@pytest.mark.slow
 def test_bfloat16_logits_keep_their_bits_when_moved_batched_cached_and_retracted(smollm, tmp_path):
     need_compiler()
     prompts = {seed: random_tokens(length, "bits") for seed, length in enumerate(LENGTHS)}

@@ -125,6 +125,7 @@ def test_a_worker_that_is_stopped_finishes_its_writes(cluster):
     assert served(cluster, prompt, "decode-2") == 384
 
 
+@pytest.mark.slow
 def test_hisparse_stages_share_mooncake_store_and_outlive_its_master(tiny):
     sparse = {"enable_hisparse": True, "hisparse_top_k": 96, "max_total_tokens": 512, "pp_size": 2}
     model, prompts = tiny(), [random_tokens(300, seed) for seed in range(4)]
@@ -152,6 +153,7 @@ def test_hisparse_stages_share_mooncake_store_and_outlive_its_master(tiny):
         wait_for(lambda: api.total("decode-0", "storage_failures"), "the failures to be counted")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -390,6 +390,7 @@ def in_router(api):
     return api.http.get("/cluster").json()["router"]["requests"]
 
 
+@pytest.mark.slow
 def test_a_thousand_streams_are_open_at_once(api):
     allow_files(1000)
     for name in ("decode-0", "decode-1"):
@@ -402,6 +403,7 @@ def test_a_thousand_streams_are_open_at_once(api):
         assert in_router(api) == 1000
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has TCP_USER_TIMEOUT")
 def test_a_reader_that_stalls_holds_up_nobody_and_is_dropped(cluster, api):
     prompt = random_tokens(30, "bystander")
@@ -412,6 +414,7 @@ def test_a_reader_that_stalls_holds_up_nobody_and_is_dropped(cluster, api):
         wait_for(lambda: in_router(api) == 0, "the router to drop it", 60)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error_and_no_reply_off_the_document(api, tmp_path):
     url = f"{api.url}/v1/openapi.json"
     assert api.http.get(url, headers={"authorization": "Bearer other"}).status_code == 401

@@ -215,6 +215,7 @@ def run_pods(model, folder, backend):
         assert (api.total("decode-0", "received_tokens"), api.failovers()) == ({backend: 299}, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tcp", "mooncake", "nixl"])
 def test_its_commands_serve_from_separate_network_namespaces(tiny, tmp_path, backend):
     need_backend(backend)

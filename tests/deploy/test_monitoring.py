@@ -64,6 +64,7 @@ def load(cluster, num_requests=4, prompt_tokens=100, output_tokens=20):
     return cluster.api.generate_together(prompts, output_tokens)
 
 
+@pytest.mark.slow
 def test_under_load_every_dashboard_query_has_data_and_no_alert_fires(cluster):
     panels = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
     queries = {target["expr"] for panel in panels for target in panel["targets"]}
@@ -81,6 +82,7 @@ def test_under_load_every_dashboard_query_has_data_and_no_alert_fires(cluster):
     assert cluster.prometheus.fired() <= {"RouterDown"}
 
 
+@pytest.mark.slow
 def test_the_gauges_for_gateways_follow_the_queue(cluster):
     def gauges():
         text = cluster.api.http.get("/metrics", headers={"authorization": "Bearer scraper"}).text
@@ -94,6 +96,7 @@ def test_the_gauges_for_gateways_follow_the_queue(cluster):
     wait_for(lambda: gauges() == [0, 0, 0], "idleness")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("role", "step_s", "sizes"), [("prefill", 0.05, (6, 130, 2)), ("decode", 0.01, (4, 600, 30))]
 )
@@ -110,6 +113,7 @@ def test_watching_the_status_names_the_role_that_is_short(cluster, role, step_s,
     assert "mean time of" in run("kvrelay", "status", "--url", cluster.api.url).stdout
 
 
+@pytest.mark.slow
 def test_each_alert_fires_on_its_own_cause(cluster):
     api, prometheus, expected = cluster.api, cluster.prometheus, set()
 

@@ -24,6 +24,8 @@ from tests.support.programs import (
     wait_for,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def ray():

@@ -34,6 +34,7 @@ def drill(model, folder, *arguments):
     return json.loads((folder / "report.json").read_text())
 
 
+@pytest.mark.slow
 def test_every_drill_passes_and_is_reported(tiny, tmp_path):
     need_backend("shm")
     report = drill(tiny(), tmp_path, "--dtype", "bfloat16", "--prefill", 1)
@@ -47,6 +48,7 @@ def test_every_drill_passes_and_is_reported(tiny, tmp_path):
     assert not re.search(r"src=|href=\"[^#]|url\(|@import", page)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tcp", "mooncake", "nixl"])
 def test_the_transfer_drills_pass_on_the_other_backends(tiny, tmp_path, backend):
     need_backend(backend)

@@ -100,6 +100,7 @@ def test_live_drills_keep_to_their_targets_and_their_own_requests(cluster, drill
     cluster.model.assert_greedy([1], output, 300)
 
 
+@pytest.mark.slow
 def test_a_dry_run_and_a_refusal_touch_nothing(cluster, drill):
     before = cluster.api.workers()
     plan = {step["name"]: step for step in json.loads(drill("--dry-run").stdout)["plan"]}
@@ -113,6 +114,7 @@ def test_a_dry_run_and_a_refusal_touch_nothing(cluster, drill):
     assert all(after[name]["totals"] == worker["totals"] for name, worker in before.items())
 
 
+@pytest.mark.slow
 def test_ctrl_c_undoes_a_pause_and_a_forgotten_pause_expires(cluster, tmp_path):
     def is_paused():
         return psutil.Process(cluster.prefill.process.pid).status() == psutil.STATUS_STOPPED
@@ -130,6 +132,7 @@ def test_ctrl_c_undoes_a_pause_and_a_forgotten_pause_expires(cluster, tmp_path):
     cluster.api.assert_clean()
 
 
+@pytest.mark.slow
 def test_a_drill_fails_when_its_fault_does_not_fire(drill):
     result = drill("corrupt-transfer", "--target", "decode-2", "--timeout", 5)
     assert failed_checks(result) == ["land:corrupt fired on decode-2", "the fault fired"]
@@ -140,6 +143,7 @@ def test_a_drill_fails_when_quarantine_is_broken(drill):
     assert failed_checks(result) == ["the output equals the reference"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("patch", "name", "check"),
     [

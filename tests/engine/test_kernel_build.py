@@ -78,6 +78,7 @@ def test_auto_takes_the_best_that_the_cpu_runs(monkeypatch):
         cpu_kernels("avx512bf16", 1)
 
 
+@pytest.mark.slow
 def test_the_best_build_for_this_architecture_compiles_even_if_this_cpu_lacks_it():
     need_compiler()
     best = "avx512bf16" if platform.machine() == "x86_64" else "portable"

@@ -106,6 +106,7 @@ def test_greedy_output_holds_for_any_pages_chunks_and_cache_state(tiny, page_siz
     assert engine.scheduler.totals.hit_tokens > 0
 
 
+@pytest.mark.slow
 def test_bfloat16_logits_of_the_real_model_have_the_same_bits_however_computed(smollm):
     need_compiler()
     prompts = [random_tokens(length, 2) for length in (1, 17, 34, 140)]

@@ -54,6 +54,7 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(source, wheel):
     } == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_it_serves_when_installed(source, wheel, tiny, tmp_path, origin):
     # The libraries are borrowed. A folder added like this does not bring its editable installs.

@@ -7,18 +7,20 @@ from kvrelay.transfer.one_sided import OneSidedKVReceiver
 from kvrelay.transfer.quarantine import Quarantine
 from kvrelay.transfer.room import Room
 from kvrelay.transfer.sender import CommonKVSender
+from tests.support.marks import slow
 from tests.transfer.simulation import simulate
 
 SCHEDULES = 2000
 
 
-def test_no_schedule_breaks_an_invariant():
-    seen = sum(map(simulate, range(SCHEDULES)), Counter())
+@pytest.mark.parametrize("schedules", [SCHEDULES // 10, slow(SCHEDULES)])
+def test_no_schedule_breaks_an_invariant(schedules):
+    seen = sum(map(simulate, range(schedules)), Counter())
     for event in ("finished", "retries", "tokens received", "steps with pages in quarantine"):
-        assert seen[event] > SCHEDULES, seen
+        assert seen[event] > schedules, seen
     for event in ("fences", "writes stopped by a fence", "restarts for pages"):
-        assert seen[event] > SCHEDULES / 50, seen
-    assert min(seen["window pages"], seen["recurrent pages"]) > SCHEDULES / 10, seen
+        assert seen[event] > schedules / 50, seen
+    assert min(seen["window pages"], seen["recurrent pages"]) > schedules / 10, seen
 
 
 def test_a_seed_replays():
