@@ -7,7 +7,6 @@ The matrices are the four of a Llama layer, by default of the 8B model. With `--
 """
 
 import argparse
-import copy
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -58,13 +57,11 @@ def measure_products(
     for matrix, (outputs, inputs) in llama_matrices(hidden).items():
         weight = torch.randn(outputs, inputs, dtype=torch.bfloat16, device=device) / inputs**0.5
         for name in (_BASELINE, *FORMATS):
-            product, exact_weight, nbytes = _product(name, weight)
-            count = min(-(-_CYCLED_BYTES // nbytes), _MOST_COPIES) if weight.is_cuda else 1
-            copies = [copy.deepcopy(product) for _ in range(count)]
+            copies, exact_weight, nbytes = _copies(name, weight)
             for num_rows in rows:
                 x = torch.randn(num_rows, inputs, dtype=weight.dtype, device=device)
                 expected = x.float() @ exact_weight.T
-                error = float((product(x) - expected).norm() / expected.norm())
+                error = float((copies[0](x) - expected).norm() / expected.norm())
                 seconds, operations = (
                     time_products(copies, x, rounds),
                     2 * num_rows * weight.numel(),
@@ -73,13 +70,18 @@ def measure_products(
     return timings
 
 
-def _product(name: str, weight: Tensor) -> tuple[_Product, Tensor, int]:
-    """The product, the float32 weights that it stands for, and the bytes that it reads."""
+def _copies(name: str, weight: Tensor) -> tuple[Sequence[_Product], Tensor, int]:
+    """Equal products with their own memory, the float32 weights of one, and the bytes of one."""
+    bits = 16 if name == _BASELINE else FORMATS[name].bits
+    wanted = -(-_CYCLED_BYTES * 8 // (bits * weight.numel()))
+    count = min(wanted, _MOST_COPIES) if weight.is_cuda else 1
     if name == _BASELINE:
-        return partial(F.linear, weight=weight), weight.float(), weight.nbytes
-    codes, scales = FORMATS[name].quantize(weight.float())
-    linear = QuantizedLinear(launcher_for(name, weight.dtype, weight.device), codes, scales, None)
-    return linear, FORMATS[name].dequantize(codes, scales), linear.nbytes
+        plain = [partial(F.linear, weight=weight.clone()) for _ in range(count)]
+        return plain, weight.float(), weight.nbytes
+    launcher = launcher_for(name, weight.dtype, weight.device)
+    codes, scales = launcher.format.quantize(weight.float())
+    copies = [QuantizedLinear(launcher, codes, scales, None) for _ in range(count)]
+    return copies, launcher.format.dequantize(codes, scales), copies[0].nbytes
 
 
 def time_products(products: Sequence[_Product], x: Tensor, rounds: int) -> float:
