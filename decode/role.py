@@ -61,7 +61,8 @@ class DecodeRole:
     def step(self) -> bool:
         self._poll_grammars()
         self._poll_storage()
-        self._accept_jobs()
+        if self._accept_jobs():
+            return True  # So the acceptances leave before a step that might hang on these jobs.
         self._poll_transfers()
         self._scheduler.cache.end_quarantine(self._consensus.pop_safe_pages())
         started = self._scheduler.start_waiting()
@@ -133,9 +134,9 @@ class DecodeRole:
             except KvrelayError as error:
                 self._return_to_router(request, error)
 
-    def _accept_jobs(self) -> None:
-        """The router calls prefill when it hears of this."""
-        unanswered, self._unanswered = self._unanswered, []
+    def _accept_jobs(self) -> bool:
+        """True if it accepted any. The router calls prefill when it hears of an acceptance."""
+        unanswered, self._unanswered, accepted = self._unanswered, [], False
         for request in (request for request in unanswered if request in self._streams):
             if not request.remote_prefill:
                 self._streams[request].note_queued(self._clock())
@@ -143,6 +144,8 @@ class DecodeRole:
                 self._unanswered.append(request)
                 continue
             self._streams[request].accept()
+            accepted = True
+        return accepted
 
     def _poll_transfers(self) -> None:
         for request, status in self._transfers.poll():
@@ -158,9 +161,14 @@ class DecodeRole:
     def _reclaim_pages(self) -> bool:
         if self._consensus.quarantine.expects_pages_soon():
             return True
-        if request := self._transfers.abort_newest_unstarted():
+        if request := self._transfers.abort_newest_unstarted(self._may_revoke):
             self._return_to_router(request, self._transfers.failure(request))
         return request is not None
+
+    def _may_revoke(self, request: Request) -> bool:
+        """Not on a second attempt, which could starve it, nor for a request with many choices."""
+        is_retry = self._streams[request].call.job.accepted
+        return not (is_retry or self._scheduler.policy.outranks_any(request))
 
     def _return_to_router(self, request: Request, error: KvrelayError) -> None:
         call = self._streams[request].call

@@ -1,6 +1,6 @@
 """Requests whose KV is to come from a prefill worker."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 
 from kvrelay.cache.base import BasePrefixCache
@@ -72,13 +72,14 @@ class TransferQueue:
     def failure(self, request: Request) -> KVTransferError:
         return self._consensus.count_failure(self._receivers[request])
 
-    def abort_newest_unstarted(self) -> Request | None:
+    def abort_newest_unstarted(self, may_revoke: Callable[[Request], bool]) -> Request | None:
         """Gives up a reservation for which nothing has been sent yet."""
         for request, receiver in reversed(self._receivers.items()):
             if (
                 request.phase is Phase.RECEIVING
                 and receiver.verdict.status.is_open
                 and not receiver.verdict.started
+                and may_revoke(request)
             ):
                 receiver.revoke("decode needs the pages for its streams")
                 return request

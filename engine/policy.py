@@ -45,6 +45,11 @@ class FairQueue:
     def __iter__(self) -> Iterator[Request]:
         return chain.from_iterable(self.groups.values())
 
+    def in_turns(self) -> list[Request]:
+        """The first request of each group, then the second of each, and so on."""
+        numbered = chain.from_iterable(map(enumerate, self.groups.values()))
+        return [request for _, request in sorted(numbered, key=lambda pair: pair[0])]
+
     def append(self, request: Request) -> None:
         self.groups.setdefault(request.group, deque()).append(request)
         self._requests.add(request)
@@ -151,10 +156,14 @@ class FairSharePolicy:
         """Whether giving the place of `running` to `request` makes their groups more even."""
         return self._num_running[running.group] > self._num_running[request.group] + 1
 
+    def outranks_any(self, request: Request) -> bool:
+        """Whether some group has more than its share, compared with the group of `request`."""
+        return max(self._num_running.values(), default=0) > self._num_running[request.group] + 1
+
     def choose_preempted(self, request: Request) -> Request | None:
         """The running request that must make room for this waiting one, if any must."""
         wait = self._wait_of(request)
-        if not self._outranks_any(request) or (
+        if not self.outranks_any(request) or (
             wait.preempted_in_vain and not self._is_starving(request)
         ):
             return None
@@ -182,7 +191,7 @@ class FairSharePolicy:
     def _ends_pass(self, blocked: Request, obstacle: Obstacle) -> bool:
         """Whether the requests behind a blocked one must wait too."""
         wait = self._waits[blocked]
-        if obstacle is Obstacle.NO_SLOT and not self._outranks_any(blocked):
+        if obstacle is Obstacle.NO_SLOT and not self.outranks_any(blocked):
             return True  # No later request can get a slot either.
         keeps_room_it_made = wait.has_preempted and not wait.preempted_in_vain
         return wait.was_retracted or keeps_room_it_made or self._is_starving(blocked)
@@ -194,9 +203,6 @@ class FairSharePolicy:
             return False
         held = sum(len(r.table.pages) for r, at in self._started_at.items() if at < wait.since)
         return held + pages_needed(request, self._page_size) <= self._num_pages
-
-    def _outranks_any(self, request: Request) -> bool:
-        return max(self._num_running.values(), default=0) > self._num_running[request.group] + 1
 
     def _wait_of(self, request: Request) -> _Wait:
         if request not in self._waits:

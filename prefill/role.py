@@ -1,11 +1,13 @@
 """The prefill worker's loop: invite, compute a chunk, send it."""
 
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from kvrelay.common.errors import HandedBackError, InvalidRequestError
 from kvrelay.common.settings import WorkerSettings
 from kvrelay.engine.engine import Engine
+from kvrelay.engine.policy import FairQueue
 from kvrelay.engine.request import Phase, Request
 from kvrelay.proto.worker_pb2 import Update
 from kvrelay.transfer.consensus import Consensus, WholeRoom
@@ -15,6 +17,9 @@ from kvrelay.worker.role import Call
 
 # Decode reserves pages when invited, so invite only as far ahead as keeps this worker busy.
 _LOOKAHEAD_CHUNKS = 2
+# Decode answers an invitation once it has room for the request. After this long without an answer,
+# other requests are invited too, since decode may have room for them.
+_ANSWER_WAIT_S = 0.25
 
 
 @dataclass
@@ -25,6 +30,7 @@ class Send:
     idle_before_s: float  # The worker's idle time so far, when it came.
     queued_s: float = 0
     idle_s: float = 0
+    invited_s: float = 0
     scheduled: bool = False  # Only a room with destinations may take pages.
 
 
@@ -34,6 +40,7 @@ class PrefillRole:
         self._scheduler = engine.scheduler
         self._consensus = consensus
         self._sends: dict[Call, Send] = {}  # Oldest first.
+        self._uninvited = FairQueue()
         self._idle_s = 0.0
         self._idle_since_s: float | None = None
 
@@ -48,11 +55,14 @@ class PrefillRole:
             handoff.room, handoff.peer, request.prefill_length, request.id
         )
         self._sends[call] = Send(request, sender, self._keep_time(), self._idle_s)
+        self._uninvited.append(request)
         call.report(Update())
 
     def cancel(self, call: Call) -> None:
         if send := self._sends.pop(call, None):
             send.sender.clear()
+            if send.request in self._uninvited:
+                self._uninvited.remove(send.request)
             self._scheduler.remove(send.request)
 
     def step(self) -> bool:
@@ -107,17 +117,33 @@ class PrefillRole:
         return True
 
     def _invite_next(self) -> None:
-        """A decode worker that is slow to answer holds up only its own later rooms."""
+        """Invites rooms, one of each request in turn, until there is enough work ahead.
+
+        An unanswered invitation counts as work ahead only for the same decode worker's rooms.
+        """
         lookahead = _LOOKAHEAD_CHUNKS * self._scheduler.chunk_size
         backlog = self._scheduler.prefill_backlog()
         backlog += sum(request.prefill_length for request in self._scheduler.waiting)
-        unanswered: Counter[str] = Counter()
-        for send in self._sends.values():
+        if not self._uninvited or backlog >= lookahead:
+            return
+        now_s, sends = self._keep_time(), {send.request: send for send in self._sends.values()}
+        recent: Counter[str] = Counter()  # Tokens of unanswered invitations, by decode worker.
+        overdue: Counter[tuple[str, Hashable]] = Counter()  # These hold up only their own group.
+        for request, send in sends.items():
+            if send.sender.invited and not send.scheduled:
+                decode = send.sender.peer.incarnation
+                if now_s - send.invited_s < _ANSWER_WAIT_S:
+                    recent[decode] += request.prefill_length
+                else:
+                    overdue[decode, request.group] += request.prefill_length
+        for request in self._uninvited.in_turns():
+            send = sends[request]
             decode = send.sender.peer.incarnation
-            if not send.sender.invited and backlog + unanswered[decode] < lookahead:
+            if backlog + recent[decode] + overdue[decode, request.group] < lookahead:
+                self._uninvited.take_turn(request)
                 send.sender.invite()
-            if not send.scheduled:
-                unanswered[decode] += send.request.prefill_length
+                send.invited_s = now_s
+                recent[decode] += request.prefill_length
 
     def _note_starts(self, started: list[Request]) -> None:
         for send in self._sends.values():

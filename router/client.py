@@ -13,7 +13,7 @@ from typing import Any
 import grpc
 
 from kvrelay.cache.event_log import Numbered
-from kvrelay.common.errors import UnavailableError
+from kvrelay.common.errors import HandedBackError, UnavailableError
 from kvrelay.common.network import split_address
 from kvrelay.common.rpc import error_of, open_channel
 from kvrelay.common.secret import alarm_word
@@ -24,7 +24,7 @@ from kvrelay.router.index import PageIndex
 from kvrelay.router.load import Claim, WorkerView
 from kvrelay.router.prompt import Paging
 from kvrelay.router.replica import Replica
-from kvrelay.router.running import JobFailedError, RunningJob
+from kvrelay.router.running import JobFailedError, Liveness, RunningJob
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +67,7 @@ class WorkerClient:
         self._jobs: dict[RunningJob, str] = {}  # Each with its request's id.
         self._polls: set[asyncio.Task[None]] = set()
         self._heard_s = 0.0
+        self._liveness = Liveness()
 
     @property
     def is_up(self) -> bool:
@@ -81,6 +82,9 @@ class WorkerClient:
 
     async def disconnect(self, why: str) -> None:
         channel, self._channel = self._channel, None
+        if self.leaving and self.is_up:  # The router chose this, so no request is to blame.
+            for job in self._jobs:
+                job.abort(HandedBackError(f"{self.id} {why}"))
         self._abort_jobs(why)
         self._forget_cache()
         for poll in self._polls:
@@ -95,10 +99,11 @@ class WorkerClient:
         poll.add_done_callback(self._polls.discard)
         return poll
 
-    def set_status(self, status: str, error: str | None) -> None:
+    def set_status(self, status: str, error: str | None, *, hung: bool = False) -> None:
+        """A worker that is not up has died, unless it has `hung`: is silent or stuck."""
         previous, self.status, self.last_error = self.status, status, error
         if not self.is_up:
-            self._abort_jobs(f"is {status}: {error}")
+            self._abort_jobs(f"is {status}: {error}", hung=hung)
         if status != previous:
             self.status_since_s = time.monotonic()
             level = logging.WARNING if error and status != "starting" else logging.INFO
@@ -114,7 +119,7 @@ class WorkerClient:
             raise JobFailedError(self.id, error, lost_worker=False)
         connected = self._channel.get_state() == grpc.ChannelConnectivity.READY
         closed = partial(self._close_job, claim, self.replica if self._follower else None)
-        running = RunningJob(self.id, self._stub.Run(job), connected, closed)
+        running = RunningJob(self.id, self._stub.Run(job), connected, closed, self._liveness)
         self._jobs[running] = job.request_id
         return running
 
@@ -154,27 +159,30 @@ class WorkerClient:
             state = await self._stub.GetState(request, timeout=timeout_s)
         except grpc.aio.AioRpcError as failure:
             we_were_held_up = time.monotonic() - asked_s > timeout_s + 1
-            if self._heard_s < asked_s and not we_were_held_up:
-                silent = failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            silent = failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            # The poll waits behind every job of a burst. A worker that accepts those is not silent.
+            is_busy = silent and self._liveness.accepted_job_s > asked_s + timeout_s / 2
+            if self._heard_s < asked_s and not (we_were_held_up or is_busy):
                 cause = f"silent for {timeout_s:g} s" if silent else failure.details()
                 if not (silent or self.state.role or _UNREACHED.search(cause or "")):
                     cause = f"{cause} (has it the router's --cluster-secret?)"
                 status = "starting" if self.status == "starting" else "unreachable"
-                self.set_status(status, f"no answer from {self.address}: {cause}")
+                self.set_status(status, f"no answer from {self.address}: {cause}", hung=silent)
             return
         self._heard_s = time.monotonic()
         self.objection = self._fleet.objection(self, state)
         if self.objection:
             self.set_status("unreachable", self.objection)
         else:
-            self._accept(state)
+            self._accept(state, asked_s)
 
-    def _accept(self, state: State) -> None:
+    def _accept(self, state: State, asked_s: float) -> None:
         restarted = self.state.peer.incarnation not in ("", state.peer.incarnation)
         state.peer.id = self.id
         self.state = state
         if restarted:
             self.restarts += 1
+            self._liveness = Liveness()
             self._abort_jobs("has restarted")
             self._forget_cache()
         page_size = state.peer.spec.page_size
@@ -189,8 +197,10 @@ class WorkerClient:
             )
             self._follower.check()
         if state.overdue_s > self._fleet.hang_timeout_s:
-            self.set_status("unreachable", f"its step has been stuck for {state.overdue_s:.0f} s")
+            stuck = f"its step has been stuck for {state.overdue_s:.0f} s"
+            self.set_status("unreachable", stuck, hung=True)
         else:
+            self._liveness.healthy_s = max(self._liveness.healthy_s, asked_s)
             self.set_status("draining" if state.draining or self.leaving else "ready", None)
         if restarted:
             self._fleet.changed()
@@ -207,9 +217,9 @@ class WorkerClient:
         self.view.index = PageIndex()
         self.replica = Replica(self.view.index)
 
-    def _abort_jobs(self, why: str) -> None:
+    def _abort_jobs(self, why: str, *, hung: bool = False) -> None:
         for job in self._jobs:
-            job.abort(UnavailableError(f"{self.id} {why}"))
+            job.abort(UnavailableError(f"{self.id} {why}"), worker_died=not hung)
 
     def _close_job(self, claim: Claim, replica: Replica | None, job: RunningJob) -> None:
         del self._jobs[job]

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager
 
 from kvrelay.common.errors import (
+    HandedBackError,
     InvalidRequestError,
     KVTransferError,
     NeedsPrefillError,
@@ -116,13 +117,15 @@ class Dispatcher:
         scores_prompt = job.generation.HasField("prompt_logprobs")
         if scores_prompt and isinstance(failure.error, NeedsPrefillError):
             failure.error = InvalidRequestError(f"only decode scores a prompt: {failure}", "echo")
+        if type(failure.error) in (UnavailableError, HandedBackError):
+            # First ask whether the worker is really lost. That decides the blame, and keeps other
+            # requests from trying a dead worker, even if this one is given up.
+            [worker] = [pick.worker for pick in route.picks if pick.worker.id == failure.worker_id]
+            if worker.status == "ready":
+                await self._registry.refresh([worker])
         failover.note_failure(failure, route.pair[0], route.cached_tokens)
         if isinstance(failure.error, KVTransferError | UnavailableError):
             self.totals["failovers"] += 1
             logger.warning("trying request %s again: %s", job.request_id, failure)
-        if isinstance(failure.error, KVTransferError):
+        if isinstance(failure.error, KVTransferError) and not failure.error.cancelled:
             self._registry.pairs.note_handoff(route.pair, succeeded=False)
-        elif isinstance(failure.error, UnavailableError):
-            [worker] = [pick.worker for pick in route.picks if pick.worker.id == failure.worker_id]
-            if worker.status == "ready":
-                await self._registry.refresh([worker])  # So that no request tries it for nothing.

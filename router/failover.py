@@ -40,7 +40,8 @@ class Failover:
         self.failed_on: set[str] = set()  # These are taken only if there are no others.
         self.stalled_since_s: float | None = None  # The first setback since its last token.
         self._clock = clock
-        self._deaths: list[str] = []
+        # Each worker that was lost with the request in hand, and whether it has recovered since.
+        self._losses: list[tuple[str, Callable[[], bool]]] = []
         self._failures_in_a_row = 0
         self._failed_handoffs = 0
         self._most_cached_tokens: int | None = None
@@ -54,6 +55,11 @@ class Failover:
     def is_suspect(self) -> bool:
         return len(self._deaths) >= DEATHS_BEFORE_TRIAL
 
+    @property
+    def _deaths(self) -> list[str]:
+        """A worker that has recovered was paused or cut off, and the request did not kill it."""
+        return [worker_id for worker_id, recovered in self._losses if not recovered()]
+
     def note_update(self, update: Update) -> None:
         """Also takes out of its `cached_tokens` what a failed attempt had computed."""
         if self._most_cached_tokens is not None:
@@ -64,8 +70,8 @@ class Failover:
             self._running_since_s, self.stalled_since_s = now_s, None
             self._failures_in_a_row = self._failed_handoffs = 0
             self.refusals, self.failed_on = {}, set()
-        elif self._deaths and now_s - self._running_since_s >= HONEST_RUN_S:
-            self._deaths = []
+        elif self._losses and now_s - self._running_since_s >= HONEST_RUN_S:
+            self._losses = []
 
     def note_stall(self) -> float:
         """Returns how long the request has gone without progress."""
@@ -89,14 +95,15 @@ class Failover:
             self._most_cached_tokens = cached_tokens
         self.stalled_since_s = self._clock()  # However long the attempt was queued.
         if isinstance(error, KVTransferError):
-            self._failed_handoffs += 1
-            self.failed_on.add(prefill_id)
+            if not error.cancelled:  # As when decode needs the pages: no fault of prefill's.
+                self._failed_handoffs += 1
+                self.failed_on.add(prefill_id)
         elif isinstance(error, UnavailableError):
             self.failed_on.add(failure.worker_id)
         else:
             raise error
-        if failure.lost_worker:
-            self._deaths.append(failure.worker_id)
+        if failure.lost_worker and not failure.worker_recovered():
+            self._losses.append((failure.worker_id, failure.worker_recovered))
             if on_trial or len(self._deaths) >= MAX_DEATHS:
                 raise WorkerKillerError(
                     "gave up on this request, which seems to kill workers: "

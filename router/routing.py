@@ -81,6 +81,8 @@ class Routing:
             hopeful = failover.accepted  # Room may come, or a larger worker may return.
         if not hopeful:
             raise cause
+        if isinstance(cause, OverloadedError):
+            failover.stalled_since_s = None  # Waiting for a healthy worker is no outage.
         if (left_s := self._timeout_s - failover.note_stall()) <= 0:
             raise GaveUpError(f"gave up after {self._timeout_s:g} s (--failover-timeout): {cause}")
         await registry.wait_for_change(min(left_s, _ASK_AGAIN_S))

@@ -75,7 +75,7 @@ def test_a_preempted_choice_goes_on_with_the_models_own_tokens(tiny, settings):
         model.assert_greedy(list(range(20)), request.output_ids, 30)
 
 
-@pytest.mark.parametrize("full", ["slots"])
+@pytest.mark.parametrize("full", ["slots", "hot buffers"])
 def test_under_hisparse_a_request_gets_a_place_from_many_choices(tiny, full):
     sparse = {"enable_hisparse": True, "hisparse_top_k": 48, "hisparse_host_tokens": 8192}
     room = {"max_running_requests": 4} if full == "slots" else {"max_total_tokens": 320}
@@ -83,7 +83,7 @@ def test_under_hisparse_a_request_gets_a_place_from_many_choices(tiny, full):
     choices = add_choices(engine, 8, range(50), 40)
     step(engine, 10)
     assert engine.scheduler.waiting
-    small = add(engine, range(50, 60), 4)
+    small = add(engine, range(50, 150), 4)
     assert steps_until(engine, lambda: small.output_ids) <= 5
     steps_until(engine, lambda: all(request.finish_reason for request in choices))
     assert engine.scheduler.totals.retractions > 0

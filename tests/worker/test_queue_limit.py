@@ -1,0 +1,52 @@
+"""--max-queued-requests counts API requests, and never refuses work that was accepted."""
+
+import dataclasses
+from types import SimpleNamespace
+
+import pytest
+
+from kvrelay.common.errors import OverloadedError
+from kvrelay.common.settings import WorkerSettings
+from kvrelay.proto.worker_pb2 import State
+from kvrelay.worker.core import Core
+from kvrelay.worker.role import Call
+from tests.support.pair import Side, World, toy_job
+
+
+class Worker:
+    """One request may run on it, and two may wait. Commands run at once."""
+
+    def __init__(self, world):
+        side = Side(world, "decode", max_running=1)
+        settings = WorkerSettings(max_queued_requests=2)
+        side.consensus.context = dataclasses.replace(side.consensus.context, settings=settings)
+        loop = SimpleNamespace(call=lambda run: run() or True, insist=lambda run: run(), wake=None)
+        self.core = Core(State(), side.role, side.engine, side.consensus, None, loop, [])
+        self.calls = []
+
+    def takes(self, **fields):
+        job, reports = toy_job([1], 200, 0, None), []
+        job.MergeFrom(type(job)(**fields))
+        self.calls.append(Call(job, reports.append))
+        self.core.submit(self.calls[-1])
+        self.core.step()
+        return not isinstance(reports[0], OverloadedError)
+
+
+@pytest.fixture
+def worker():
+    with World("tcp") as world:
+        yield Worker(world)
+
+
+def test_the_choices_of_one_request_neither_overflow_the_queue_nor_fill_it_for_others(worker):
+    assert all(worker.takes(group=1) for _ in range(64))
+    assert [worker.takes(group=group) for group in (2, 3, 4, 3)] == [True, True, False, True]
+
+
+def test_a_full_queue_takes_accepted_work_and_has_room_again_once_requests_leave(worker):
+    assert [worker.takes() for _ in range(4)] == [True, True, True, False]
+    assert worker.takes(accepted=True)
+    for call in worker.calls[2:]:
+        worker.core.cancel(call)
+    assert [worker.takes() for _ in range(2)] == [True, False]
