@@ -44,8 +44,9 @@ class Detokenizer:
         if new:
             del self._window[: self._num_context]
             text = self._decode(self._window)
-        elif len(self._window) > self._num_context:
-            self._window.pop()  # A special token, which has no text.
+        elif len(self._window) > self._num_context and not self._decode(self._window[-1:] * 2):
+            # A hidden special token. A space that is dropped only at the start stays in view.
+            self._window.pop()
         self._num_context, self._emitted = len(self._window), len(text)
         return new
 
@@ -58,22 +59,40 @@ class StopStrings:
         self._stops = sorted(stop for stop in stops if stop)
         self._initials = frozenset(stop[0] for stop in self._stops)
         self._held = ""
+        self._hidden: set[int] = set()  # Places in the held text that belong to special tokens.
         self.stopped = False
+
+    def add_hidden(self, text: str, *, may_stop: bool = True) -> str:
+        """Takes the text of a special token that the output leaves out.
+
+        That text counts only if a stop string contains it, and is shown only as part of one.
+        """
+        if not any(text in stop for stop in self._stops):
+            return ""
+        self._hidden.update(range(len(self._held), len(self._held) + len(text)))
+        return self.add(text, may_stop=may_stop)
 
     def add(self, text: str, *, may_stop: bool = True) -> str:
         """Only a stop string that ends in this text counts, and only if it `may_stop`."""
-        if not self._held and self._initials.isdisjoint(text):
+        if not (self._held or self._hidden) and self._initials.isdisjoint(text):
             return text
         num_old, text = len(self._held), self._held + text
         if may_stop:
             places = ((text.find(s, max(num_old - len(s) + 1, 0)), len(s)) for s in self._stops)
-            if found := [at + size * self._shows_stop for at, size in places if at >= 0]:
-                self.stopped, self._held = True, ""
-                return text[: min(found)]
+            if found := [(at + size * self._shows_stop, at) for at, size in places if at >= 0]:
+                self.stopped, (end, start) = True, min(found)
+                return self._release(text[:start], start) + text[start:end]
         # A position that fails is passed on, so none is tried in vain twice.
         safe = next((at for at in range(len(text)) if self._begins_a_stop(text, at)), len(text))
-        self._held = text[safe:]
-        return text[:safe]
+        return self._release(text, safe)
+
+    def _release(self, text: str, count: int) -> str:
+        """Returns the first `count` characters, less the hidden ones, and holds the rest."""
+        released, self._held = text[:count], text[count:]
+        if self._hidden:
+            released = "".join(c for at, c in enumerate(released) if at not in self._hidden)
+            self._hidden = {at - count for at in self._hidden if count <= at < len(text)}
+        return released
 
     def _begins_a_stop(self, text: str, at: int) -> bool:
         if text[at] not in self._initials:
@@ -82,5 +101,4 @@ class StopStrings:
         return nearest < len(self._stops) and self._stops[nearest].startswith(ending)
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        return self._release(self._held, len(self._held))

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Collection, Iterator
+from functools import partial
 
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.model_config import ModelSource
@@ -152,13 +153,11 @@ class OrderMaker:
 
     def _echo(self, body: AnyBody, ids: list[int], text: str | None) -> Echo:
         tokenizer, scored = self._tokenizer, body.num_top_logprobs is not None
-        return Echo(
-            tokenizer.decode_all(ids) if text is None else text,
-            ids,
-            0 if text is None else tokenizer.count_added(ids),
-            tokenizer.decode_all,
-            CompletionLogprobs(tokenizer.vocabulary) if scored else None,
-        )
+        logprobs = CompletionLogprobs(tokenizer.vocabulary) if scored else None
+        if text is None:
+            decoded = tokenizer.decode_all(ids)
+            return Echo(decoded, ids, partial(tokenizer.offsets_in_decoded, ids), logprobs)
+        return Echo(text, ids, partial(tokenizer.offsets_in_text, text), logprobs)
 
     def _output(
         self, body: AnyBody, job: Job, logprobs: Logprobs | None, echo: Echo | None
@@ -181,6 +180,7 @@ class OrderMaker:
             job.generation.min_tokens,
             logprobs,
             tools,
+            self._tokenizer.special_texts,
             offset=len(echo.text) if echo else 0,
             is_wanted=body.token_limit != 0,
         )

@@ -1,6 +1,6 @@
 """From one choice's tokens to its text, scores and tool calls."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,19 +51,17 @@ class Echo:
 
     text: str
     token_ids: Sequence[int]
-    num_added: int  # Leading tokens that the tokenizer added, and that the text lacks.
-    decode: Callable[[list[int]], str]
+    find_offsets: Callable[[], list[int]]  # Where each token begins in the text.
     logprobs: CompletionLogprobs | None
 
     def delta(self, scores: Sequence[Score]) -> Delta:
         """Its time grows with the prompt, so it is not for the event loop."""
         if not self.logprobs:
             return Delta(self.text)
-        detokenizer, offset, entries = Detokenizer(self.decode), 0, []
-        for at, token in enumerate(self.token_ids):
-            entries.append(self.logprobs.entry(token, scores[at - 1] if at else None, offset))
-            if at >= self.num_added:
-                offset = min(offset + len(detokenizer.add(token)), len(self.text))
+        entries = [
+            self.logprobs.entry(self.token_ids[at], scores[at - 1] if at else None, offset)
+            for at, offset in enumerate(self.find_offsets())
+        ]
         return Delta(self.text, logprobs=entries)
 
 
@@ -77,6 +75,7 @@ class Output:
     min_tokens: int
     logprobs: Logprobs | None
     tools: ToolParser | None
+    special_texts: Mapping[int, str]  # By token. A stop string may name one that is not shown.
     offset: int = 0  # Characters so far, an echoed prompt's included.
     is_wanted: bool = True  # With max_tokens 0 it is not, but a worker always makes one token.
     num_tokens: int = 0
@@ -92,7 +91,11 @@ class Output:
                 entries.append(self.logprobs.entry(token, update.scores[at], self.offset))
             if token not in self.stop_token_ids:
                 self.offset += len(piece := self.detokenizer.add(token))
-                text += stops.add(piece, may_stop=self.num_tokens > self.min_tokens)
+                may_stop = self.num_tokens > self.min_tokens
+                if not piece and token in self.special_texts:
+                    text += stops.add_hidden(self.special_texts[token], may_stop=may_stop)
+                else:
+                    text += stops.add(piece, may_stop=may_stop)
                 if stops.stopped:
                     break
         reason = update.finish_reason or None

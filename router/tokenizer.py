@@ -1,6 +1,7 @@
 """Text to token ids, and the chat template. transformers' tokenizers would import torch."""
 
 from collections.abc import Callable, Collection
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from kvrelay.common.checkpoint import read_json, read_text
 from kvrelay.common.errors import ConfigError, InvalidRequestError
+from kvrelay.router.detokenizer import Detokenizer
 from kvrelay.router.vocabulary import Vocabulary
 
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
@@ -29,7 +31,7 @@ class Tokenizer:
         self.longest_token = max(map(len, vocab), default=1)
         added = self._tokenizer.get_added_tokens_decoder()
         self._added_ids = {token.content: at for at, token in added.items()}
-        self._special_ids = {at for at, token in added.items() if token.special}
+        self.special_texts = {at: token.content for at, token in added.items() if token.special}
         config = {
             **read_json(folder / "special_tokens_map.json", required=False),
             **read_json(folder / "tokenizer_config.json", required=False),
@@ -64,16 +66,27 @@ class Tokenizer:
 
     def decoder_showing(self, markers: Collection[str]) -> Callable[[list[int]], str]:
         """A `decode` that keeps these, even if they are special tokens."""
-        hidden = self._special_ids - set(map(self.added_token_id, markers))
+        hidden = self.special_texts.keys() - set(map(self.added_token_id, markers))
         return lambda ids: self.decode_all([token for token in ids if token not in hidden])
 
     def added_token_id(self, text: str) -> int | None:
         return self._added_ids.get(text)
 
-    def count_added(self, token_ids: list[int]) -> int:
-        """How many tokens `encode` has put before those of the text."""
-        pairs = zip(self.encode(""), token_ids, strict=False)
-        return sum(added == token for added, token in pairs)
+    def offsets_in_text(self, text: str) -> list[int]:
+        """Where each token of `encode(text)` begins in the text, before any normalization."""
+        [encoding] = self._tokenizer.encode_batch([text])
+        offsets, previous_end = [], 0
+        for (start, end), added in zip(encoding.offsets, encoding.special_tokens_mask, strict=True):
+            # Some tokenizers leave a token's leading space out of its span.
+            follows_directly = added or text[previous_end:start].isspace()
+            offsets.append(previous_end if follows_directly else start)
+            previous_end = max(previous_end, end)
+        return offsets
+
+    def offsets_in_decoded(self, token_ids: list[int]) -> list[int]:
+        """Where each token begins in `decode_all(token_ids)`."""
+        lengths = map(len, map(Detokenizer(self.decode_all).add, token_ids[:-1]))
+        return list(accumulate(lengths, initial=0))
 
     def render_chat(
         self,
