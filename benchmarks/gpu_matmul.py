@@ -97,7 +97,8 @@ def time_products(products: Sequence[_Product], x: Tensor, rounds: int) -> float
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         run_all()
     graph.replay()  # Keeps the GPU busy while the timed rounds are queued.
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(rounds + 1)]
+    timed = partial(torch.cuda.Event, enable_timing=True)
+    marks = [timed() for _ in range(rounds + 1)]
     marks[0].record()
     for mark in marks[1:]:
         graph.replay()
