@@ -10,8 +10,10 @@ from kvrelay.engine.pool import HostPool
 from kvrelay.transfer import BackendContext
 from kvrelay.transfer.mooncake import MooncakeLibrary
 from kvrelay.transfer.nixl import NixlLibrary
+from kvrelay.transfer.tcp_sockets import TlsSocket
 
 BLOCK = 1 << 20
+TLS = "tcp+tls"  # The tcp backend as it runs between machines.
 
 
 class Bare:
@@ -19,13 +21,14 @@ class Bare:
 
     def __init__(self, backend: str, context: BackendContext) -> None:
         self._backend, self._memory = backend, context.memory
+        self._secret = context.secret or ""
         self._bytes = _bytes_of(context.memory)
         self.endpoint: Any = None
         if backend == "shm":
             other = HostPool(self._memory.group, len(self._bytes) // self._memory.group.page_bytes)
             other.tensor.fill_(1)
             self._other = _bytes_of(other)
-        elif backend == "tcp":
+        elif backend in ("tcp", TLS):
             self._listener = listen(LOOPBACK)
             self.endpoint = self._listener.getsockname()
         else:
@@ -37,20 +40,25 @@ class Bare:
 
     def connect(self, endpoint: Any) -> None:
         self._peer = endpoint
-        if self._backend == "tcp":
+        if self._backend in ("tcp", TLS):
             self._socket = socket.create_connection(endpoint)
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._start_tls(is_server=False)
         elif self._backend == "nixl":
             self._name = self._library.agent.add_remote_agent(endpoint[0].split(b" ", 2)[2])
 
     def accept(self) -> None:
-        if self._backend == "tcp":
+        if self._backend in ("tcp", TLS):
             self._socket, _ = self._listener.accept()
+            self._start_tls(is_server=True)
 
     def receive(self, offsets: list[int]) -> None:
-        if self._backend == "tcp":
+        if self._backend in ("tcp", TLS):
+            flags = 0 if self._backend == TLS else socket.MSG_WAITALL
             for at in offsets:
-                self._socket.recv_into(self._bytes[at : at + BLOCK], BLOCK, socket.MSG_WAITALL)
+                rest = self._bytes[at : at + BLOCK]
+                while rest:
+                    rest = rest[self._socket.recv_into(rest, len(rest), flags) :]
             self._socket.sendall(b".")
 
     def send(self, sources: list[int], destinations: list[int]) -> float:
@@ -59,7 +67,7 @@ class Bare:
         if self._backend == "shm":
             for source, at in zip(sources, destinations, strict=True):
                 self._other[at : at + BLOCK] = self._bytes[source : source + BLOCK]
-        elif self._backend == "tcp":
+        elif self._backend in ("tcp", TLS):
             for at in sources:
                 self._socket.sendall(self._bytes[at : at + BLOCK])
             self._socket.recv(1)
@@ -67,6 +75,11 @@ class Bare:
             local = [self._memory.address + at for at in sources]
             self._write(local, [self._peer[1] + at for at in destinations])
         return time.monotonic() - started_s
+
+    def _start_tls(self, *, is_server: bool) -> None:
+        """The handshake happens in the first round, which is not timed."""
+        if self._backend == TLS:
+            self._socket = TlsSocket(self._socket, self._secret, is_server=is_server).socket
 
     def _write(self, local: list[int], remote: list[int]) -> None:
         if self._backend == "mooncake":

@@ -3,14 +3,16 @@
 import argparse
 import multiprocessing
 import random
+import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
 from functools import partial
 from statistics import median
 from typing import Any
+from unittest import mock
 
-from benchmarks.bare import BLOCK, Bare
+from benchmarks.bare import BLOCK, TLS, Bare
 from benchmarks.harness import MODEL, print_table
 from kvrelay.common.model_config import open_model
 from kvrelay.common.settings import LOOPBACK, EngineSettings, ModelSettings, WorkerSettings
@@ -33,7 +35,8 @@ TOKENS, PAGES, POOL_PAGES = 2048, 128, 768
 class End:
     """A real worker but for gRPC. Times are `time.monotonic`, which processes share."""
 
-    def __init__(self, role: str, backend: str) -> None:
+    def __init__(self, role: str, name: str, secret: str) -> None:
+        backend = "tcp" if name == TLS else name
         plan = plan_backends(backend, on_gpu=False, on_loopback=True, has_rdma=False)
         engine: Any = load_engine(
             open_model(ModelSettings(MODEL)),
@@ -50,13 +53,15 @@ class End:
         self.checksums, self.checking = memory.checksums, False
         memory.checksums = lambda *pages: self.checksums(*pages) if self.checking else b""
         self.loop = Loop(engine.pulse)
-        context = BackendContext(role, memory, LOOPBACK, LOOPBACK, settings, self.loop.wake)
-        self.handoffs = Station(plan, [context], engine.info.identity, self.loop.call).handoffs
+        context = BackendContext(role, memory, LOOPBACK, LOOPBACK, settings, self.loop.wake, secret)
+        # The tcp backend encrypts only beyond loopback, where a benchmark should not listen.
+        with mock.patch("kvrelay.transfer.tcp.is_loopback", return_value=name != TLS):
+            self.handoffs = Station(plan, [context], engine.info.identity, self.loop.call).handoffs
         self.consensus = Consensus(Desk(self.handoffs))
         self.role = (PrefillRole if role == "prefill" else DecodeRole)(
             self.engine, self.consensus, settings
         )
-        self.bare = Bare(backend, context)
+        self.bare = Bare(name, context)
         self.step: Callable[[], bool] = lambda: False
         self.loop.start(lambda: 0 if self.step() else 0.5)
 
@@ -162,8 +167,8 @@ def scattered(count: int, among: int) -> list[int]:
 _ends: list[End] = []  # The one of this process.
 
 
-def _start(role: str, backend: str) -> None:
-    _ends.append(End(role, backend))
+def _start(role: str, backend: str, secret: str) -> None:
+    _ends.append(End(role, backend, secret))
 
 
 def _call(method: str, *arguments: Any) -> Any:
@@ -171,8 +176,8 @@ def _call(method: str, *arguments: Any) -> Any:
 
 
 class Remote(ProcessPoolExecutor):
-    def __init__(self, role: str, backend: str) -> None:
-        super().__init__(1, multiprocessing.get_context("spawn"), _start, (role, backend))
+    def __init__(self, role: str, backend: str, secret: str) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"), _start, (role, backend, secret))
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         return self.submit(_call, method, *arguments).result()
@@ -218,12 +223,15 @@ def measure(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("backends", nargs="*", default=["shm", "tcp", "mooncake", "nixl"])
+    parser.add_argument("backends", nargs="*", default=["shm", "tcp", TLS, "mooncake", "nixl"])
     parser.add_argument("--rounds", type=int, default=3, help="the median round is reported")
     args = parser.parse_args()
-    rows = []
+    rows, secret = [], secrets.token_hex(16)
     for backend in args.backends:
-        with Remote("prefill", backend) as prefill, Remote("decode", backend) as decode:
+        with (
+            Remote("prefill", backend, secret) as prefill,
+            Remote("decode", backend, secret) as decode,
+        ):
             rows.append(measure(backend, prefill, decode, args.rounds))
     speeds, waits = map(list, zip(*rows, strict=True))
     print_table(

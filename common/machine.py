@@ -66,7 +66,3 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
-
-
-def rdma_devices() -> list[str]:
-    return sorted(path.name for path in Path("/sys/class/infiniband").glob("*"))

@@ -190,6 +190,9 @@ class WorkerSettings:
         backend_name,
         "shm, tcp, mooncake, nixl, fake, a plug-in, or auto for the best of each pair",
     )
+    trusted_network: bool = switch(
+        "let KV cross the network in clear, and auto use mooncake and nixl, which check no caller"
+    )
     disaggregation_ib_device: str | None = setting(
         None, str, "RDMA devices for mooncake and nixl, as in mlx5_0,mlx5_1 (default: all)"
     )

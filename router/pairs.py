@@ -73,7 +73,9 @@ class Pairs:
             news = f"{prefill.id} sends KV to {decode.id} over {backend}, the best that both offer"
             level = logging.INFO
             if decode.state.device == "cuda" and backend == "tcp":
-                news += ". It is staged through the host: install the nixl extra to avoid that"
+                news += (
+                    ". KV goes through the host; the nixl extra and --trusted-network avoid that"
+                )
                 level = logging.WARNING
         if self._logged.get((prefill.id, decode.id)) != news:
             self._logged[prefill.id, decode.id] = news

@@ -1,15 +1,17 @@
 """The `mooncake` backend, on Mooncake's Transfer Engine. Its calls return error codes."""
 
+import json
 import logging
 import math
 import os
+from typing import Any
 
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.machine import rdma_devices
 from kvrelay.common.network import join_address
 from kvrelay.transfer.backend import Backend, BackendContext
 from kvrelay.transfer.lanes import Copy
 from kvrelay.transfer.one_sided import OneSidedBackend
+from kvrelay.transfer.rdma import check_named_devices, usable_rdma_devices
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +39,8 @@ class MooncakeLibrary:
                 f"pip install '.[{extra}]' && apt-get install libibverbs1 libnuma1 libcurl4"
             ) from error
         devices = context.settings.disaggregation_ib_device or ""
-        self.protocol = "rdma" if devices or rdma_devices() else "tcp"
         self.engine = TransferEngine()
+        self.protocol = _protocol(self.engine, devices)
         host = context.advertised_host
         _check("start", self.engine.initialize(host, "P2PHANDSHAKE", self.protocol, devices))
         self._endpoint = join_address(host, self.engine.get_rpc_port())
@@ -63,6 +65,19 @@ class MooncakeLibrary:
 
     def close(self) -> None:
         del self.engine
+
+
+def _protocol(engine: Any, devices: str) -> str:
+    """What the engine will really use: told "rdma", it takes TCP if it finds no device."""
+    if "MC_FORCE_TCP" in os.environ or not (devices or usable_rdma_devices()):
+        return "tcp"
+    # For each kind of memory, the topology has a list of preferred devices and a list of others.
+    topology = json.loads(engine.get_local_topology(devices))
+    found = sorted({name for lists in topology.values() for names in lists for name in names})
+    check_named_devices(devices, found)
+    if not found:
+        logger.warning("Mooncake can use none of this machine's RDMA devices, and will use TCP")
+    return "rdma" if found else "tcp"
 
 
 def _check(action: str, code: int) -> None:

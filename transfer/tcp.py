@@ -1,4 +1,4 @@
-"""The `tcp` backend: one connection for each pair of pools.
+"""The `tcp` backend: one connection for each pair of pools, over TLS beyond loopback.
 
 A thread of the receiver does the final copy, under a lock that `clear` takes: that is the fence.
 """
@@ -6,7 +6,8 @@ A thread of the receiver does the final copy, under a lock that `clear` takes: t
 from typing import NoReturn
 
 from kvrelay.cache.layout import PageMemory
-from kvrelay.common.network import join_address
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.network import is_loopback
 from kvrelay.proto.handoff_pb2 import BackendOffer, Destinations
 from kvrelay.transfer.backend import BackendContext
 from kvrelay.transfer.links import Links
@@ -49,7 +50,7 @@ class TcpKVReceiver(CommonKVReceiver):
             self.first_page, self.memory, self.pages, self.room.cut.destinations
         )
         self._listener.open(self.room.id, self._landing)
-        wanted.endpoint = join_address(self._host, self._listener.port).encode()
+        wanted.endpoint = self._listener.endpoint(self._host).encode()
 
     def poll(self) -> KVPoll:
         while (chunk := self.next_chunk()) and chunk.first_page < self._landing.next_page:
@@ -72,12 +73,16 @@ class TcpBackend:
         self._context = context
         timeout_s, page_bytes = context.settings.transfer_timeout_s, context.memory.group.page_bytes
         self._connections = Links(
-            lambda address: PageConnection(address, timeout_s, context.secret)
+            lambda endpoint: PageConnection(endpoint, timeout_s, context.secret)
         )
         self._listener = None
         if context.role == "decode":
+            # No other account can read loopback traffic, so encryption would only slow it.
+            tls = not (is_loopback(context.host) or context.settings.trusted_network)
+            if tls and not context.secret:
+                raise ConfigError("beyond loopback, the tcp backend needs a cluster secret")
             self._listener = PageListener(
-                context.host, page_bytes, timeout_s, context.wake, context.secret
+                context.host, page_bytes, timeout_s, context.wake, context.secret, tls=tls
             )
 
     def sender(self, room: Room, num_tokens: int) -> TcpKVSender:

@@ -1,4 +1,4 @@
-"""The sockets and threads of the `tcp` backend. A frame is a header, then pages."""
+"""The connections and threads of the `tcp` backend. A frame is a header, then pages."""
 
 import contextlib
 import socket
@@ -9,8 +9,8 @@ from collections.abc import Callable
 from functools import partial
 
 from kvrelay.cache.layout import Extent, PageMemory
-from kvrelay.common.network import listen, split_address
-from kvrelay.common.secret import authenticate
+from kvrelay.common.network import join_address, listen, split_address
+from kvrelay.transfer.tcp_sockets import PageSocket, interrupt, wrap
 
 # Magic, room, first page within the prompt, number of pages, bytes of each. Padded to a cache line:
 # the kernel packs frames end to end, and on some CPUs a misaligned copy takes four times as long.
@@ -18,17 +18,19 @@ HEADER = struct.Struct("<4sQIII40x")
 MAGIC = b"KVR1"
 _MAX_CONNECTIONS = 512
 _HANDSHAKE_TIMEOUT_S = 5
-_READ_SLICE_S = 0.01  # The longest that a stalled sender can hold up a fence.
+_TLS_SCHEME = "tls://"
 
 
 class PageConnection:
     """To one receiver, for one thread at a time."""
 
-    def __init__(self, address: str, timeout_s: float, secret: str | None) -> None:
+    def __init__(self, endpoint: str, timeout_s: float, secret: str | None) -> None:
+        """`endpoint` is a `PageListener`'s."""
         self._secret = secret
-        self._address = split_address(address)
+        self._tls = endpoint.startswith(_TLS_SCHEME)
+        self._address = split_address(endpoint.removeprefix(_TLS_SCHEME))
         self._timeout_s = timeout_s
-        self._socket: socket.socket | None = None
+        self._connection: PageSocket | None = None
 
     def write(
         self,
@@ -39,27 +41,30 @@ class PageConnection:
         extents: list[Extent],
     ) -> None:
         try:
-            if self._socket is None:
-                self._socket = socket.create_connection(self._address, self._timeout_s)
-                authenticate(self._socket, self._secret, is_server=False)
-                _block_for(self._socket, socket.SO_SNDTIMEO, self._timeout_s)
-                self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection = self._connection or self._connect()
             size = sum(length for _, length in extents)
-            self._socket.sendall(HEADER.pack(MAGIC, room, first_page, len(pages), size))
+            connection.send(HEADER.pack(MAGIC, room, first_page, len(pages), size))
             for buffers in memory.read_batches(pages, extents):
                 for piece in _pieces(buffers, extents):
-                    self._socket.sendall(piece)
+                    connection.send(piece)
         except Exception as error:
             self.close()  # Half a frame spoils this connection, but not the next.
-            if isinstance(error, BlockingIOError):
+            if isinstance(error, TimeoutError):
                 raise TimeoutError(f"it took no byte for {self._timeout_s:g} s") from None
             raise
 
     def close(self) -> None:
-        if connection := self._socket:
-            self._socket = None
-            _interrupt(connection)
-            connection.close()
+        if connection := self._connection:
+            self._connection = None
+            interrupt(connection.socket)
+            connection.socket.close()
+
+    def _connect(self) -> PageSocket:
+        bare = socket.create_connection(self._address, self._timeout_s)
+        bare.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._connection = connection = wrap(bare, self._secret, tls=self._tls, is_server=False)
+        connection.shake_hands(self._timeout_s)
+        return connection
 
 
 class Landing:
@@ -97,12 +102,12 @@ class Landing:
                     self._memory.commit(batch, buffers, self._extents)
         self.next_page += len(pages)
 
-    def read(self, connection: socket.socket, buffer: memoryview, waste: memoryview) -> int:
+    def read(self, connection: PageSocket, buffer: memoryview, waste: memoryview) -> int:
         if not self._fenced:
             with self._lock:
                 if not self._fenced:
-                    return connection.recv_into(buffer, 0, socket.MSG_WAITALL)
-        return connection.recv_into(waste, len(buffer), socket.MSG_WAITALL)
+                    return connection.receive_some(buffer)
+        return connection.receive_some(waste[: len(buffer)])
 
     def fence(self) -> None:
         self._fenced = True
@@ -120,8 +125,10 @@ class PageListener:
         timeout_s: float,
         wake: Callable[[], None],
         secret: str | None = None,
+        *,
+        tls: bool = False,
     ) -> None:
-        self._secret = secret
+        self._secret, self._tls = secret, tls
         self._socket = listen(host)
         self.port: int = self._socket.getsockname()[1]
         self._timeout_s = timeout_s
@@ -130,6 +137,10 @@ class PageListener:
         self._connections: set[socket.socket] = set()
         self._bin = memoryview(bytearray(page_bytes))  # For pages that nobody wants.
         threading.Thread(target=self._accept, name="kv-tcp-accept", daemon=True).start()
+
+    def endpoint(self, host: str) -> str:
+        """Tells senders where to connect, and whether with TLS."""
+        return (_TLS_SCHEME if self._tls else "") + join_address(host, self.port)
 
     def open(self, room: int, landing: Landing) -> None:
         self._landings[room] = landing
@@ -141,44 +152,41 @@ class PageListener:
 
     def close(self) -> None:
         for connection in (self._socket, *self._connections):
-            _interrupt(connection)
+            interrupt(connection)
         self._socket.close()
 
     def _accept(self) -> None:
         while self._socket.fileno() >= 0:
             try:
-                connection, _ = self._socket.accept()
+                bare, _ = self._socket.accept()
             except OSError:
                 time.sleep(0.1)  # Closed, or out of file descriptors.
                 continue
             if len(self._connections) >= _MAX_CONNECTIONS:
-                connection.close()
+                bare.close()
                 continue
-            self._connections.add(connection)
-            threading.Thread(
-                target=self._serve, args=[connection], name="kv-tcp-reader", daemon=True
-            ).start()
+            with contextlib.suppress(OSError):  # The caller may be gone already.
+                connection = wrap(bare, self._secret, tls=self._tls, is_server=True)
+                self._connections.add(connection.socket)
+                threading.Thread(
+                    target=self._serve, args=[connection], name="kv-tcp-reader", daemon=True
+                ).start()
 
-    def _serve(self, connection: socket.socket) -> None:
+    def _serve(self, connection: PageSocket) -> None:
         header = memoryview(bytearray(HEADER.size))
-        with connection, contextlib.suppress(OSError, RuntimeError):
-            connection.settimeout(_HANDSHAKE_TIMEOUT_S)
-            authenticate(connection, self._secret, is_server=True)
+        with connection.socket, contextlib.suppress(OSError, RuntimeError):
+            connection.shake_hands(_HANDSHAKE_TIMEOUT_S)
             # Between frames a sender may be silent for good; keepalive finds one that is gone.
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            while True:
-                _block_for(connection, socket.SO_RCVTIMEO, 0)
-                if connection.recv_into(header, HEADER.size, socket.MSG_WAITALL) < HEADER.size:
-                    break
+            connection.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            while connection.receive_header(header):
                 magic, room, first_page, count, size = HEADER.unpack(header)
                 if magic != MAGIC or not 0 < size <= len(self._bin):
                     break
-                _block_for(connection, socket.SO_RCVTIMEO, _READ_SLICE_S)
                 self._land(connection, room, first_page, count, size)
-        self._connections.discard(connection)
+        self._connections.discard(connection.socket)
 
     def _land(
-        self, connection: socket.socket, room: int, first_page: int, count: int, size: int
+        self, connection: PageSocket, room: int, first_page: int, count: int, size: int
     ) -> None:
         landing = self._landings.get(room)
         pages = landing.claim(first_page, count, size) if landing else None
@@ -194,33 +202,16 @@ class PageListener:
         finally:
             self._wake()
 
-    def _fill(self, connection: socket.socket, landing: Landing | None, page: memoryview) -> None:
+    def _fill(self, connection: PageSocket, landing: Landing | None, page: memoryview) -> None:
         filled, deadline_s = 0, time.monotonic() + self._timeout_s
         while filled < len(page):
             if time.monotonic() > deadline_s:
                 raise TimeoutError(f"a page took over {self._timeout_s:g} s")
-            with contextlib.suppress(BlockingIOError):
-                if landing:
-                    count = landing.read(connection, page[filled:], self._bin)
-                else:
-                    count = connection.recv_into(page[filled:], 0, socket.MSG_WAITALL)
-                if not count:
-                    raise ConnectionError("the sender closed the connection")
-                filled += count
+            if landing:
+                filled += landing.read(connection, page[filled:], self._bin)
+            else:
+                filled += connection.receive_some(page[filled:])
 
 
 def _pieces(pages: list[memoryview], extents: list[Extent]) -> list[memoryview]:
     return [page[at : at + size] for page in pages for at, size in extents]
-
-
-def _block_for(connection: socket.socket, option: int, timeout_s: float) -> None:
-    """The kernel's own timeout; 0 for none. Python's polls before each call, at half the speed."""
-    connection.settimeout(None)
-    timeval = struct.pack("ll", int(timeout_s), int(timeout_s % 1 * 1e6))
-    connection.setsockopt(socket.SOL_SOCKET, option, timeval)
-
-
-def _interrupt(connection: socket.socket) -> None:
-    """Wakes a thread that is blocked on the socket."""
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)

@@ -2,7 +2,6 @@
 
 import socket
 
-from kvrelay.common.machine import rdma_devices
 from kvrelay.common.model_config import open_model
 from kvrelay.common.network import WILDCARDS, advertisable, is_loopback, listen
 from kvrelay.common.settings import WorkerPlan
@@ -10,7 +9,7 @@ from kvrelay.engine.devices import choose_device
 from kvrelay.engine.loading import load_rank
 from kvrelay.engine.mesh import Board, DistributedMesh, Mesh
 from kvrelay.transfer.backend import BackendContext
-from kvrelay.transfer.backends import plan_backends
+from kvrelay.transfer.backends import plan_for
 from kvrelay.transfer.desk import Desk
 from kvrelay.transfer.station import Station
 from kvrelay.worker.loop import Loop
@@ -29,11 +28,8 @@ class Rank:
         """All ranks build theirs together."""
         self.host, self.advertised_host = host, advertised = hosts_of(plan)
         device = choose_device(plan.engine.device)
-        backends = plan_backends(
-            plan.worker.transfer_backend,
-            on_gpu=device.type == "cuda",
-            on_loopback=is_loopback(host),
-            has_rdma=bool(plan.worker.disaggregation_ib_device or rdma_devices()),
+        backends = plan_for(
+            plan.worker, on_gpu=device.type == "cuda", on_loopback=is_loopback(host)
         )
         self.source, mesh = open_model(plan.model), Mesh()
         if plan.engine.num_ranks > 1:

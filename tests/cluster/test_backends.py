@@ -23,12 +23,18 @@ from tests.support.programs import ROOT, Cluster, arm, flags, only_error, run, s
         (True, False, False, "nixl mooncake tcp"),
     ],
 )
-def test_auto_ranks_what_is_installed(monkeypatch, on_gpu, on_loopback, has_rdma, expected):
+def test_on_a_trusted_network_auto_ranks_what_is_installed(
+    monkeypatch, on_gpu, on_loopback, has_rdma, expected
+):
     def plan(installed):
         monkeypatch.setattr("kvrelay.transfer.backends.find_spec", lambda _: installed)
         return list(
             plan_backends(
-                "auto", on_gpu=on_gpu, on_loopback=on_loopback, has_rdma=has_rdma
+                "auto",
+                on_gpu=on_gpu,
+                on_loopback=on_loopback,
+                has_rdma=has_rdma,
+                trusted_network=True,
             ).starters
         )
 
