@@ -73,7 +73,7 @@ def _fields(spec: KVSpec) -> Iterator[tuple[str, object]]:
         yield "the KV layout", group.order
         yield "the KV shape", (group.num_layers, group.num_kv_heads, group.head_dim)
         yield "the window size", group.window
-    yield "the checksums (set by --kv-checksums and --device)", spec.checksums
+    yield "the checksums (set by --kv-checksums)", spec.checksums
 
 
 def _names(peer: Peer) -> str:
