@@ -12,13 +12,15 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 
 from benchmarks.random_llama import SHAPES, Shape, write_model
-from benchmarks.stepping import joint_rate, run_together
+from benchmarks.stepping import joint_rate, prefill_seconds, run_together
 from benchmarks.tables import print_markdown
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model_config import open_model
@@ -27,15 +29,20 @@ from kvrelay.engine.assembly import load_engine
 from kvrelay.engine.devices import choose_device
 from kvrelay.engine.request import Generation
 
-# Whether each has CUDA graphs, and the overlapped loop.
-VARIANTS = {
-    "both": (True, True),
-    "graphs": (True, False),
-    "overlap": (False, True),
-    "plain": (False, False),
+# Each one's description, and the settings in which it differs from the default.
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "default": ("bf16", {}),
+    "plain": (
+        "No graphs or overlap",
+        {"disable_cuda_graph": True, "overlap_schedule": "off"},
+    ),
+    "fp8": ("fp8 weights and KV", {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}),
+    "q4_0": ("q4_0 weights", {"quantization": "q4_0"}),
 }
-_SETTLE = 8  # Steps at the full batch that are not counted. They may capture a graph.
+_SETTLE = 8  # Steps at the full batch that are not counted.
 _CALLS = 10
+_GREEDY = Generation(1)
+_SAMPLED = Generation(1, temperature=0.8, top_p=0.95, repetition_penalty=1.1)
 
 
 def measure_limits(shape: Shape, device: torch.device, rounds: int) -> tuple[float, float]:
@@ -67,32 +74,31 @@ def output_tokens(batch: int, args: argparse.Namespace) -> int:
 
 
 def measure(variant: str, folder: Path, args: argparse.Namespace) -> list[float]:
-    """Tokens per second of prefill, and then of decode at each batch size."""
-    (graphs, overlap), most = VARIANTS[variant], max(args.batches)
+    """Tokens per second of prefill, of greedy decode at each batch size, and of sampled decode."""
+    most = max(args.batches)
     longest = args.context + output_tokens(most, args) + 32
     settings = EngineSettings(
         device=args.device,
         max_total_tokens=2 * max(most * longest, args.prompts * (args.prompt_tokens + 32)),
         max_running_requests=max(most, args.prompts),
-        disable_cuda_graph=not graphs,
-        overlap_schedule="on" if overlap else "off",
+        **VARIANTS[variant][1],
     )
     engine, dice = load_engine(open_model(ModelSettings(str(folder))), settings), random.Random(0)
 
-    def run(count: int, length: int, num_outputs: int) -> list[list[float]]:
-        prompts = [dice.choices(range(engine.info.vocab_size), k=length) for _ in range(count)]
-        return run_together(engine, prompts, Generation(num_outputs))
+    def prompts(count: int, length: int) -> list[list[int]]:
+        return [dice.choices(range(engine.info.vocab_size), k=length) for _ in range(count)]
 
     def prefill_rate() -> float:
-        seconds = max(times_s[0] for times_s in run(args.prompts, args.prompt_tokens, 1))
+        seconds = prefill_seconds(engine, prompts(args.prompts, args.prompt_tokens + 1))
         return float(args.prompts * args.prompt_tokens / seconds)
 
-    prefill_rate()  # Triton compiles for these shapes.
+    def decode_rate(batch: int, params: Generation) -> float:
+        params = replace(params, max_new_tokens=output_tokens(batch, args))
+        return joint_rate(run_together(engine, prompts(batch, args.context), params), _SETTLE)
+
+    cases = [*((batch, _GREEDY) for batch in args.batches), (most, _SAMPLED)]
     rates = [median(prefill_rate() for _ in range(args.rounds))]
-    for batch in args.batches:
-        runs = (run(batch, args.context, output_tokens(batch, args)) for _ in range(args.rounds))
-        rates.append(median(joint_rate(arrivals_s, _SETTLE) for arrivals_s in runs))
-    return rates
+    return rates + [median(decode_rate(*case) for _ in range(args.rounds)) for case in cases]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -118,12 +124,15 @@ def _count(text: str) -> int:
 
 
 def describe(
-    rates: list[float], operations: float, bandwidth: float, args: argparse.Namespace
+    variant: str, rates: list[float], operations: float, bandwidth: float, args: argparse.Namespace
 ) -> list[str]:
-    shape, (prefill, *decode) = SHAPES[args.shape], rates
+    """A table's row. The shares of the card's limits count bf16 weights and KV."""
+    shape, (title, settings), (prefill, *decode) = SHAPES[args.shape], VARIANTS[variant], rates
+    if "quantization" in settings:
+        return [title, *(f"{rate:,.0f}" for rate in rates)]
     share = prefill * shape.prefill_operations(args.prompt_tokens) / operations
-    cells = [f"{prefill:,.0f} ({share:.0%})"]
-    for batch, rate in zip(args.batches, decode, strict=True):
+    cells = [title, f"{prefill:,.0f} ({share:.0%})"]
+    for batch, rate in zip([*args.batches, max(args.batches)], decode, strict=True):
         step_bytes = shape.decode_bytes(batch, args.context + output_tokens(batch, args) / 2)
         cells.append(f"{rate:,.0f} ({rate / batch * step_bytes / bandwidth:.0%})")
     return cells
@@ -139,7 +148,7 @@ def main() -> None:
     name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     title = f"{name}: {operations / 1e12:.3g} TFLOP/s in bf16, and {bandwidth / 1e9:,.0f} GB/s"
     print(title, flush=True)
-    positions = max(args.prompt_tokens, args.context) + output_tokens(max(args.batches), args)
+    positions = max(args.prompt_tokens + 1, args.context) + output_tokens(max(args.batches), args)
     rows, failed = [], []
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as folder:
         write_model(shape, positions, Path(folder), device)
@@ -152,11 +161,11 @@ def main() -> None:
                     traceback.print_exception(error_of_variant)
                     failed.append(variant)
                     continue
-            switches = ["on" if switch else "off" for switch in VARIANTS[variant]]
-            rows.append([*switches, *describe(outcome.result(), operations, bandwidth, args)])
-            print(variant, *rows[-1][2:], sep="  ", flush=True)
-    headings = ["CUDA graphs", "Overlap", f"Prefill of {args.prompt_tokens:,} (of the matmul rate)"]
+            rows.append(describe(variant, outcome.result(), operations, bandwidth, args))
+            print(*rows[-1], sep="  ", flush=True)
+    headings = ["Engine", f"Prefill of {args.prompt_tokens:,} (of the matmul rate)"]
     headings += [f"Decode, batch {batch} (of the bandwidth)" for batch in args.batches]
+    headings += [f"Batch {max(args.batches)}, sampled and penalized"]
     print_markdown(f"{title}. Tokens per second, decode from {args.context:,}:", headings, rows)
     if failed:
         sys.exit(f"not measured: {', '.join(failed)}")

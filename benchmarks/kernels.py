@@ -22,7 +22,6 @@ from kvrelay.cache.layout import CacheGroup, pages_for
 from kvrelay.common.flags import flag_type
 from kvrelay.common.model_config import ModelConfig, ModelSource, open_model
 from kvrelay.common.settings import COUNT, EngineSettings, ModelSettings
-from kvrelay.engine import choosing
 from kvrelay.engine.assembly import load_engine
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
@@ -31,7 +30,8 @@ from kvrelay.engine.kernels.cpu import kernels as cpu
 from kvrelay.engine.kernels.cpu.library import load_library
 from kvrelay.engine.pool import HostPool
 from kvrelay.engine.request import Generation, Request
-from kvrelay.engine.sampler import sample
+from kvrelay.engine.sampling import cpu as cpu_sampler
+from kvrelay.engine.sampling.draw import sample
 
 PAGE, CHUNK = 16, 256
 KERNELS = {
@@ -226,7 +226,7 @@ def main() -> None:
     source = open_model(ModelSettings(MODEL))
     with (
         mock.patch.object(cpu, "load_library", watch.load_library),
-        mock.patch.object(choosing, "sample", watch.sample),
+        mock.patch.object(cpu_sampler, "sample", watch.sample),
     ):
         kernels, config = cpu_kernels("auto", 1), source.config
         if not isinstance(kernels, cpu.CpuKernels):

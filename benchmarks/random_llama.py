@@ -41,8 +41,12 @@ class Shape:
         return sum(rows * columns for rows, columns in self.matrices.values())
 
     def prefill_operations(self, length: int) -> float:
-        """For each token of a prompt. Causal attention sees half of it on average."""
-        return self.layers * (2 * self.layer_weights + 2 * self.hidden * length)
+        """For each token of a prompt. Causal attention sees half of the prompt on average.
+
+        Of the last layer, a prefill needs only the keys and values.
+        """
+        whole_layer = 2 * self.layer_weights + 2 * self.hidden * length
+        return (self.layers - 1) * whole_layer + 4 * self.kv_width * self.hidden
 
     def decode_bytes(self, batch: int, context: float) -> float:
         """What a step must read: the layers, the output head and every stream's KV."""

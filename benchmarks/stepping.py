@@ -3,7 +3,7 @@
 import time
 
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.request import Generation, Request
+from kvrelay.engine.request import Generation, Phase, Request
 
 _STALL_S = 600
 
@@ -22,7 +22,6 @@ def run_together(
         if engine.run_batch() is None:
             if time.perf_counter() - stepped_s > _STALL_S:
                 raise SystemExit("the engine is stuck")
-            time.sleep(1e-5)  # An overlapped step is running, on a thread that needs the GIL.
             continue
         stepped_s = time.perf_counter()
         for request, times_s in zip(requests, arrivals_s, strict=True):
@@ -31,6 +30,22 @@ def run_together(
     if reasons := {request.finish_reason for request in requests} - {"length"}:
         raise SystemExit(f"a request ended early, with {reasons.pop()}")
     return arrivals_s
+
+
+def prefill_seconds(engine: Engine, prompts: list[list[int]]) -> float:
+    """The time to compute the prompts' KV as a prefill worker does: all but each last token."""
+    requests = [Request(str(i), list(p), len(p), None) for i, p in enumerate(prompts)]
+    started_s = time.perf_counter()
+    for request in requests:
+        engine.scheduler.add(request)
+    while any(request.phase is not Phase.PREFILLED for request in requests):
+        engine.scheduler.start_waiting()
+        if engine.run_batch() is None:
+            raise SystemExit("the engine is stuck")
+    seconds = time.perf_counter() - started_s
+    for request in requests:
+        engine.scheduler.remove(request)
+    return seconds
 
 
 def joint_rate(arrivals_s: list[list[float]], settle: int = 2) -> float:

@@ -12,7 +12,7 @@ NO_PAGE = -1  # In the table of a side group: a page that is no longer needed.
 
 Extent = tuple[int, int]  # An offset within a page, and a length, in bytes.
 
-_ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
 
 
 def pages_for(num_tokens: int, page_size: int) -> int:

@@ -1,4 +1,4 @@
-"""Whether a worker prepares its next batch while one runs."""
+"""Whether a worker launches its next batch while one runs."""
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.settings import EngineSettings
@@ -13,6 +13,5 @@ def overlaps(settings: EngineSettings, device: str, *, prefill_only: bool) -> bo
         obstacle = "--enable-hisparse"
     if settings.overlap_schedule == "on" and obstacle:
         raise ConfigError(f"--overlap-schedule on does not work with {obstacle}")
-    # A CPU runs both on the same cores. On prefill, each send would wait for the next chunk.
-    pays = device == "cuda" and not prefill_only and not obstacle
+    pays = device == "cuda" and not obstacle  # A CPU finishes each batch as it launches it.
     return {"on": True, "off": False, "auto": pays}[settings.overlap_schedule]

@@ -2,21 +2,17 @@
 
 from collections.abc import Callable
 
-from torch import Tensor
-
 from kvrelay.cache.events import KVCacheEventRecorder, Medium
 from kvrelay.common.model_config import ModelSource
 from kvrelay.common.overlap import overlaps
 from kvrelay.common.settings import ALONE, EngineSettings, Neighbours
-from kvrelay.engine.choosing import Chooser
+from kvrelay.engine.backends.base import DeviceBackend
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.grammar import Grammars
-from kvrelay.engine.graphs import DecodeGraphs, can_capture, capture_on_cuda
 from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.engine.loading import LoadedRank, load_rank
-from kvrelay.engine.runner import Followers, TorchRunner
+from kvrelay.engine.runner.torch_runner import Followers, TorchRunner
 from kvrelay.engine.scheduler import Scheduler
-from kvrelay.engine.stage import Prepared
 from kvrelay.engine.tiers.building import build_mover, build_tiers, build_tree
 from kvrelay.engine.tiers.crew import Crew
 
@@ -29,10 +25,16 @@ def load_engine(
     prefill_only: bool = False,
     shared_pool: bool = False,
     record_events: bool = False,
+    backend: DeviceBackend | None = None,
 ) -> Engine:
     """An engine of one rank."""
     rank = load_rank(
-        source, settings, neighbours, prefill_only=prefill_only, shared_pool=shared_pool
+        source,
+        settings,
+        neighbours,
+        prefill_only=prefill_only,
+        shared_pool=shared_pool,
+        backend=backend,
     )
     return build_engine(
         source, settings, rank, None, record_events=record_events, prefill_only=prefill_only
@@ -60,13 +62,9 @@ def build_engine(
     cache = build_tree(rank, settings, recorder, medium, rank.num_pages)
 
     overlapped = overlaps(settings, info.device, prefill_only=prefill_only)
-    compute: Callable[[Prepared, Tensor], Tensor] = stage.compute
-    if info.device == "cuda" and not prefill_only and can_capture(source.config, settings):
-        compute = DecodeGraphs(stage, rank.ends.embed, info, max_running, capture_on_cuda).compute
-    chooser = Chooser(rank.ends.logits)
-    runner = TorchRunner(
-        source.config, rank.ends, chooser, stage, followers, compute, overlaps=overlapped
-    )
+    # A prefill worker never samples, so its sampler gets the least room.
+    sampler = rank.backend.sampler(info.vocab_size, 1 if prefill_only else max_running)
+    runner = TorchRunner(source.config, rank.ends, sampler, stage, followers, max_running)
 
     tiers = None
     if mover := build_mover(rank, settings):
@@ -84,5 +82,5 @@ def build_engine(
         stage.kv.swaps,
         Grammars(source.folder, info.vocab_size, wake),
         lambda: mover.num_storage_failures if mover else 0,
-        runner.prepare if overlapped else None,
+        overlapped,
     )

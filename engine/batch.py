@@ -14,6 +14,9 @@ class Kind(Enum):
     DECODE = auto()  # The token that the last step sampled. It samples.
 
 
+_SAMPLING_KINDS = (Kind.DECODE, Kind.CONTINUATION)
+
+
 def classify(request: Request) -> Kind:
     """Goes by state, never by length: a prompt's last chunk may be one token long."""
     match request.phase:
@@ -28,7 +31,7 @@ def classify(request: Request) -> Kind:
     raise RuntimeError(f"request {request.id} cannot run while it is {request.phase.name}")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # Not frozen, which would make one five times as slow to build.
 class Entry:
     """The tokens from `start` up to `stop` of one request."""
 
@@ -47,7 +50,7 @@ class Entry:
 
     @property
     def samples(self) -> bool:
-        return self.kind in (Kind.CONTINUATION, Kind.DECODE)
+        return self.kind in _SAMPLING_KINDS
 
 
 Batch = list[Entry]

@@ -8,7 +8,7 @@ from kvrelay.cache.layout import CacheGroup, PageMemory
 from kvrelay.common.pulse import Pulse
 from kvrelay.engine.batch import Batch
 from kvrelay.engine.grammar import Grammars
-from kvrelay.engine.runner import Runner
+from kvrelay.engine.runner.base import Runner
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.step import Swaps
 
@@ -43,8 +43,7 @@ class Engine:
     swaps: Callable[[], Swaps] = Swaps  # HiSparse's totals on this rank.
     grammars: Grammars | None = None
     storage_failures: Callable[[], int] = int  # On this rank.
-    # For the overlapped loop: gets the next batch's inputs ready. The runner launches it next.
-    prepare: Callable[[Batch], None] | None = None
+    overlapped: bool = False  # Whether a batch is launched before the one ahead of it completes.
     _launched: deque[Batch] = field(default_factory=deque)
 
     def run_batch(self, reclaim: Callable[[], bool] = lambda: False) -> Batch | None:
@@ -52,8 +51,8 @@ class Engine:
 
         None means that nothing can happen until a later stage finishes or a request starts.
         """
-        if self.prepare:
-            return self._run_overlapped(self.prepare, reclaim)
+        if self.overlapped:
+            return self._run_overlapped(reclaim)
         if (completed := self._complete()) is not None:
             return completed
         if len(self._launched) == self.scheduler.num_stages:
@@ -64,18 +63,15 @@ class Engine:
         self.runner.launch(batch)
         return self._complete() or []
 
-    def _run_overlapped(
-        self, prepare: Callable[[Batch], None], reclaim: Callable[[], bool]
-    ) -> Batch | None:
+    def _run_overlapped(self, reclaim: Callable[[], bool]) -> Batch | None:
         """Returns with the next batch running, so the caller's own work overlaps that too."""
+        has_earlier_batch = bool(self._launched)
         if batch := self.scheduler.next_batch(reclaim, ahead=True):
-            prepare(batch)
-        completed = self._complete()
-        if all(entry.is_void for entry in batch):
-            return completed
-        self._launched.append(batch)
-        self.runner.launch(batch)
-        return completed or []
+            self._launched.append(batch)
+            self.runner.launch(batch)
+        if has_earlier_batch:
+            return self._complete()
+        return [] if batch else None
 
     def _complete(self) -> Batch | None:
         if not self._launched or (sampled := self.runner.collect()) is None:

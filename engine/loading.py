@@ -2,10 +2,11 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
-from kvrelay.cache.layout import CacheGroup
+from kvrelay.cache.layout import CacheGroup, pages_for
 from kvrelay.common.checkpoint import fetch_weights
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.families import GEMMA
@@ -15,28 +16,32 @@ from kvrelay.common.pulse import Pulse
 from kvrelay.common.settings import ALONE, EngineSettings, Neighbours
 from kvrelay.common.sharding import share_of
 from kvrelay.common.sparsity import Sparsity, sparsity_of
+from kvrelay.engine.backends.base import DeviceBackend
+from kvrelay.engine.backends.choose import backend_for
 from kvrelay.engine.cores import share_cores
 from kvrelay.engine.devices import choose_device
 from kvrelay.engine.engine import EngineInfo
+from kvrelay.engine.graphs import can_capture
 from kvrelay.engine.hisparse.buffers import HotBuffers
-from kvrelay.engine.kernels.choose import cpu_kernels, cuda_kernels
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
 from kvrelay.engine.mesh import Mesh
 from kvrelay.engine.models.decoder import Ends, Layer, attention_of
 from kvrelay.engine.models.groups import Grouping
 from kvrelay.engine.models.parts import Parts
+from kvrelay.engine.page_tables import DevicePageTables
 from kvrelay.engine.paging import InPlace, KVAccess, PagedKV
-from kvrelay.engine.pool import DevicePool, HostPool, KVPool, PinnedPool
+from kvrelay.engine.pool import KVPool
 from kvrelay.engine.quantization.choose import linear_method, quantized_revision
 from kvrelay.engine.rope import Rope
 from kvrelay.engine.sizing import Proportions, count_device_pages, count_host_pages
 from kvrelay.engine.stage import Stage
-from kvrelay.engine.step import HotBuffer, Span, Staging
+from kvrelay.engine.warm_up import dummy_span, warm_up
 from kvrelay.engine.weights import Checkpoint
 
 logger = logging.getLogger(__name__)
 
 _ONE_RANK = Mesh()
+_POOL_NAMES = {"window": "window", "recurrent": "state"}  # In the log, by group.
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class LoadedRank:
     sparsity: Sparsity | None
     info: EngineInfo
     neighbours: Neighbours
+    backend: DeviceBackend
 
 
 def load_rank(
@@ -60,32 +66,28 @@ def load_rank(
     *,
     prefill_only: bool = False,
     shared_pool: bool = False,
+    backend: DeviceBackend | None = None,
 ) -> LoadedRank:
     """All ranks call this together.
 
     A `prefill_only` worker has no output head and no HiSparse. A `shared_pool` can be mapped again.
+    Without a `backend`, `settings.device` chooses one.
     """
-    config, device = source.config, choose_device(settings.device)
+    backend = backend or backend_for(choose_device(settings.device))
+    config, device = source.config, backend.device
     share = share_of(config, settings, mesh.rank)
     sparsity = None if prefill_only else sparsity_of(config, settings)
     settings = replace(settings, enable_hisparse=sparsity is not None)
     dtype = config.dtype if settings.dtype == "auto" else settings.dtype
     if dtype not in ("float32", "bfloat16", "float16"):
         raise ConfigError(f"the checkpoint's dtype {dtype} is not supported. Pass --dtype.")
+    grouping = Grouping(config, settings.page_size, backend.kv_dtype(config, settings, dtype))
     fetch_weights(source.name, source.folder)
     checkpoint = Checkpoint(source.folder, getattr(torch, dtype), device)
     threads = settings.threads or max(usable_cores() // neighbours.on_host, 1)
-    on_cpu = device.type == "cpu"
-    if on_cpu:
-        kernels = cpu_kernels(settings.cpu_kernels, threads)
-    else:
-        kernels = cuda_kernels(getattr(torch, dtype))
+    kernels = backend.kernels(settings, dtype, threads)
     if config.family == GEMMA and dtype == "float16" and not isinstance(kernels, CpuKernels):
         raise ConfigError("Gemma's activations overflow float16. Pass --dtype bfloat16.")
-    # On a CPU, float16 KV costs the same as bfloat16 and is eight times as precise. Keys and values
-    # are made from normed inputs, so they fit even where the residual, as Gemma's, would not.
-    kv_dtype = "float16" if on_cpu and dtype == "bfloat16" else dtype
-    grouping = Grouping(config, settings.page_size, kv_dtype)
     method = linear_method(settings.quantization, kernels, device)
     model = Parts(config, share, checkpoint, kernels, method)
     ends = Ends(model, with_head=not prefill_only) if mesh.rank == 0 else None
@@ -102,21 +104,33 @@ def load_rank(
     own, proportions = grouping.held_by(share), Proportions(grouping.whole, settings, device)
     device_pages = mesh.least("device pages", count_device_pages(proportions, own, neighbours))
     counts, pulse = proportions.pages(device_pages), Pulse()
-    pools = {g.name: _pool(g, counts[g.name], device, shared_pool and not sparsity) for g in own}
+    pools = {}
+    for group in own:
+        _announce(_POOL_NAMES.get(group.name, "KV"), group, counts[group.name])
+        is_shared = shared_pool and not sparsity
+        pools[group.name] = backend.pool(group, counts[group.name], shared=is_shared)
+    max_running, context_length = settings.max_running_requests, source.context_length
+    paged_kv = partial(_paged_kv, model, max_running, context_length)
     kinds = dict.fromkeys(config.kinds[n] for n in share.layers if config.kinds[n] != "recurrent")
-    paged = {kind: _paged(model, kind, pools[grouping.name_of(kind)]) for kind in kinds}
+    paged = {kind: paged_kv(kind, pools[grouping.name_of(kind)]) for kind in kinds}
     kv: KVAccess = InPlace(paged)
     if sparsity:
         [group] = own
         count = count_host_pages(group, settings, device_pages, neighbours)
         counts[group.name] = count = mesh.least("host pages", count)
-        pools[group.name] = _host_pool(group, count, device, shared_pool)
-        host = _paged(model, group.name, pools[group.name])
-        max_running = settings.max_running_requests
+        _announce("host", group, count)
+        pools[group.name] = backend.host_pool(group, count, shared=shared_pool)
+        host = paged_kv(group.name, pools[group.name])
         kv = HotBuffers(model, sparsity, paged[group.name], host, max_running, pulse)
     cores = share_cores(kernels, settings, neighbours)
     stage = Stage(model, layers, kv, pools.get("recurrent"), mesh, device, pulse, cores)
-    _warm_up(stage, grouping.whole, sparse=sparsity is not None)
+    max_rows = min(settings.chunk_size(device.type) + max_running, context_length)
+    warm_up(stage, grouping.whole, backend.warm_up_rows(max_rows), hisparse=sparsity is not None)
+    if backend.capture and not prefill_only and can_capture(config, settings):
+        span = dummy_span(grouping.whole, 1)
+        stage.capture_graphs(span, max_running, context_length, backend.capture)
+    pulse.rest()
+    cores.release()
     info = EngineInfo(
         model=config.fingerprint,
         weights_revision=revision,
@@ -128,22 +142,7 @@ def load_rank(
         kernels=kernels.name,
         groups=grouping.whole,
     )
-    return LoadedRank(stage, ends, pools, counts, device_pages, sparsity, info, neighbours)
-
-
-def _pool(group: CacheGroup, num_pages: int, device: torch.device, shared: bool) -> KVPool:
-    _announce({"window": "window", "recurrent": "state"}.get(group.name, "KV"), group, num_pages)
-    if device.type == "cpu":
-        return HostPool(group, num_pages, shared=shared)
-    return DevicePool(group, num_pages, device)
-
-
-def _host_pool(group: CacheGroup, num_pages: int, device: torch.device, shared: bool) -> KVPool:
-    """HiSparse's."""
-    _announce("host", group, num_pages)
-    if device.type == "cpu":
-        return HostPool(group, num_pages, shared=shared)
-    return PinnedPool(group, num_pages, device, shared=shared)
+    return LoadedRank(stage, ends, pools, counts, device_pages, sparsity, info, neighbours, backend)
 
 
 def _announce(name: str, group: CacheGroup, num_pages: int) -> None:
@@ -152,20 +151,12 @@ def _announce(name: str, group: CacheGroup, num_pages: int) -> None:
     logger.info("the %s pool holds %s (%d MiB)", name, content, num_pages * group.page_bytes >> 20)
 
 
-def _paged(model: Parts, kind: str, pool: KVPool) -> PagedKV:
+def _paged_kv(
+    model: Parts, num_slots: int, context_length: int, kind: str, pool: KVPool
+) -> PagedKV:
     config = model.config
     parameters = config.window_rope if kind == "window" and config.window_rope else config.rope
     rope = Rope(parameters, config.head_dim, pool.tensor.device)
-    return PagedKV(pool, len(model.share.heads), rope, attention_of(config, model.kernels))
-
-
-def _warm_up(stage: Stage, groups: tuple[CacheGroup, ...], *, sparse: bool) -> None:
-    """Has Triton compile its kernels and NCCL connect now, and not under the first request."""
-    pages = [0, 0]
-    sides = {group.name: pages for group in groups if group.reach}
-    staging = Staging(pages, is_new=False) if sparse else None
-    stage.run([Span("warm-up", 0, 2, pages, samples=True, staging=staging, sides=sides)])
-    hot = HotBuffer(0, 0, pages, pages) if sparse else None
-    stage.run([Span("warm-up", 0, 1, pages, samples=True, hot=hot, sides=sides)])
-    stage.pulse.rest()
-    stage.cores.release()
+    max_pages = pages_for(context_length, pool.group.page_size)
+    tables = DevicePageTables(num_slots, max_pages, pool.tensor.device)
+    return PagedKV(pool, tables, len(model.share.heads), rope, attention_of(config, model.kernels))

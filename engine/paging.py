@@ -1,48 +1,30 @@
 """From a step's spans to what the attention and scan kernels take."""
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+from collections.abc import Callable
 from typing import Protocol
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from kvrelay.cache.layout import NO_PAGE, pages_for
+from kvrelay.engine.device_io import integers
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, StateInputs
+from kvrelay.engine.page_tables import DevicePageTables
 from kvrelay.engine.pool import KVPool
 from kvrelay.engine.rope import Rope
 from kvrelay.engine.step import Span, Step, Swaps
+from kvrelay.engine.step_inputs import StepInputs
 
 
 class KVAccess(Protocol):
-    """How a stage reaches its KV. Keys are kinds of layer, as in `ModelConfig.kinds`."""
+    """How a stage reaches its KV. For each step it calls `update`, `begin` and `end`."""
 
-    def prepare(self, step: Step) -> dict[str, AttentionInputs]:
-        """Neither reads nor writes a page."""
+    def update(self, step: Step) -> None:
+        """Sends the device whatever has changed in the step's page tables."""
 
-    def begin(self, step: Step, inputs: dict[str, AttentionInputs]) -> dict[str, Attention]: ...
+    def begin(self, step: Step, inputs: StepInputs) -> dict[str, Attention]:
+        """The step's attention for each kind of layer, as `ModelConfig.kinds` names them."""
 
     def end(self, step: Step) -> None: ...
 
     def swaps(self) -> Swaps: ...
-
-
-def integers(values: Sequence[int], device: torch.device) -> Tensor:
-    return _upload(torch.tensor(values, dtype=torch.int32), device)
-
-
-def padded(lists: Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    """int32, with zeros after the shorter ones."""
-    table = np.zeros((len(lists), max(map(len, lists))), dtype=np.int32)
-    for row, values in zip(table, lists, strict=True):
-        row[: len(values)] = values
-    return _upload(torch.from_numpy(table), device)
-
-
-def _upload(values: Tensor, device: torch.device) -> Tensor:
-    """A copy from pageable memory would wait for every kernel that is queued."""
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
 
 
 class PagedKV:
@@ -51,37 +33,49 @@ class PagedKV:
     def __init__(
         self,
         pool: KVPool,
+        tables: DevicePageTables,
         num_heads: int,
         rope: Rope,
         attention: Callable[[AttentionInputs], Attention],
     ) -> None:
         self.pool = pool
         self.num_heads = num_heads
-        self._rope = rope
         self.attention = attention
+        self._tables = tables
+        self._rope = rope
 
-    def inputs(self, step: Step) -> AttentionInputs:
-        device = self.pool.tensor.device
-        tables = list(map(self._table, step))
-        self.pool.prepare(max(map(max, tables)))
-        positions = [position for span in step for position in range(span.start, span.stop)]
-        cos, sin = self._rope(integers(positions, device))
+    def update(self, step: Step) -> None:
+        if self.pool.group.window:
+            tables = [(span.slot, self._window_table(span)) for span in step]
+        else:
+            tables = [(span.slot, span.pages) for span in step]
+        if new_pages := self._tables.update(tables):
+            self.pool.prepare(max(new_pages))
+
+    def gather(self, inputs: StepInputs) -> AttentionInputs:
+        """After `update`. It reads only the device's memory, so a CUDA graph can hold it."""
+        cos, sin = self._rope(inputs.positions)
+        num_pages = pages_for(inputs.max_length, self.pool.group.page_size)
         return AttentionInputs(
             pool=self.pool.tensor,
             group=self.pool.group,
             num_heads=self.num_heads,
-            query_starts=_query_starts(step, device),
-            lengths=integers([span.stop for span in step], device),
-            page_tables=padded(tables, device),
+            query_starts=inputs.query_starts,
+            lengths=inputs.lengths,
+            page_tables=self._tables.gather(inputs.slots, num_pages),
             cos=cos,
             sin=sin,
-            max_query_rows=max(span.num_rows for span in step),
+            max_query_rows=inputs.max_query_rows,
+            num_single_rows=inputs.num_single_rows,
         )
 
-    def _table(self, span: Span) -> list[int]:
+    def inputs(self, step: Step) -> AttentionInputs:
+        """`update` and `gather` at once, for HiSparse, which runs parts of a step apart."""
+        self.update(step)
+        return self.gather(StepInputs.of(step, self.pool.tensor.device))
+
+    def _window_table(self, span: Span) -> list[int]:
         group = self.pool.group
-        if not group.window:
-            return span.pages
         first = max(span.start + 1 - group.window, 0) // group.page_size
         seen = span.sides[group.name][first : pages_for(span.stop, group.page_size)]
         if NO_PAGE in seen:
@@ -90,7 +84,7 @@ class PagedKV:
         return [seen[0]] * first + seen
 
 
-def state_inputs(pool: KVPool, step: Step) -> StateInputs:
+def state_inputs(pool: KVPool, step: Step, inputs: StepInputs) -> StateInputs:
     def page(span: Span, num_tokens: int) -> int:
         found = span.sides[pool.group.name][(num_tokens - 1) // pool.group.page_size]
         if found == NO_PAGE:
@@ -103,15 +97,11 @@ def state_inputs(pool: KVPool, step: Step) -> StateInputs:
     pool.prepare(max(targets))
     return StateInputs(
         pool=pool.tensor,
-        query_starts=_query_starts(step, device),
+        query_starts=inputs.query_starts,
         sources=integers(sources, device),
         targets=integers(targets, device),
         row_counts=tuple(span.num_rows for span in step),
     )
-
-
-def _query_starts(step: Step, device: torch.device) -> Tensor:
-    return integers([0, *accumulate(span.num_rows for span in step)], device)
 
 
 class InPlace:
@@ -120,11 +110,12 @@ class InPlace:
     def __init__(self, by_kind: dict[str, PagedKV]) -> None:
         self._by_kind = by_kind
 
-    def prepare(self, step: Step) -> dict[str, AttentionInputs]:
-        return {kind: paged.inputs(step) for kind, paged in self._by_kind.items()}
+    def update(self, step: Step) -> None:
+        for paged in self._by_kind.values():
+            paged.update(step)
 
-    def begin(self, step: Step, inputs: dict[str, AttentionInputs]) -> dict[str, Attention]:
-        return {kind: paged.attention(inputs[kind]) for kind, paged in self._by_kind.items()}
+    def begin(self, step: Step, inputs: StepInputs) -> dict[str, Attention]:
+        return {kind: kv.attention(kv.gather(inputs)) for kind, kv in self._by_kind.items()}
 
     def end(self, step: Step) -> None:
         """The KV is where it belongs."""

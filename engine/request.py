@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import count
 from typing import NamedTuple
 
 from kvrelay.cache.base import PageTable
@@ -63,6 +64,7 @@ class Request:
     # Equal for the choices and prompts of one API request, which share one fair share.
     group: Hashable = field(default_factory=object)
 
+    serial: int = field(default_factory=count().__next__)  # Unlike `id`, never shared or reused.
     phase: Phase = Phase.WAITING
     table: PageTable = field(default_factory=PageTable)
     num_computed: int = 0  # Leading tokens whose KV is in the table's pages.

@@ -1,35 +1,25 @@
 """One rank's layers. Every rank runs each step, in the same order."""
 
-from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from kvrelay.common.pulse import Pulse
 from kvrelay.engine.cores import Cores
-from kvrelay.engine.kernels.base import AttentionInputs, StateInputs
+from kvrelay.engine.device_io import mark_queue
+from kvrelay.engine.graphs import Capture, DecodeGraphs
 from kvrelay.engine.mesh import Mesh
 from kvrelay.engine.models.decoder import Layer
 from kvrelay.engine.models.mixers import Caches
 from kvrelay.engine.models.parts import Parts
-from kvrelay.engine.paging import KVAccess, integers, state_inputs
+from kvrelay.engine.paging import KVAccess, state_inputs
 from kvrelay.engine.pool import KVPool
-from kvrelay.engine.step import Step
+from kvrelay.engine.step import Span, Step
+from kvrelay.engine.step_inputs import StepInputs
 
 # Operations per second that even a slow or crowded device reaches.
 _SLOWEST_FLOPS = {"cpu": 5e9, "cuda": 5e12}
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """A step's inputs on the device. But for HiSparse, only these tensors steer its kernels."""
-
-    step: Step
-    attention: dict[str, AttentionInputs]  # By kind of layer, for those that the stage has.
-    rows: Tensor  # int32: those that need logits.
-    states: StateInputs | None = None  # If the stage has recurrent layers.
 
 
 class Stage:
@@ -57,50 +47,66 @@ class Stage:
         self._states = states
         self._layers = layers
         self._mesh = mesh
+        self._graphs: DecodeGraphs | None = None
+        # How long the last two steps may honestly take. On a GPU both may still be queued.
+        self._last_allowances_s = (0.0, 0.0)
+
+    @torch.inference_mode()
+    def capture_graphs(
+        self, span: Span, max_batch: int, context_length: int, capture: Capture
+    ) -> None:
+        """From now on, decode steps replay graphs. `span` is one row whose pages are free."""
+        self.kv.update([span])
+        forward = partial(self._forward, [span])
+        self._graphs = DecodeGraphs(forward, span, self._zeros, max_batch, context_length, capture)
 
     def run(self, step: Step, embedded: Tensor | None = None) -> Tensor:
-        """Stores the KV of every row. The last stage returns the rows that need logits.
-
-        Only the first rank is given the rows' embeddings.
-        """
-        self.pulse.beat(self._layer_allowance_s(step))
-        x = self.compute(self.prepare(step), embedded)
-        if x.is_cuda:  # A transfer that is ordered next must not overtake these kernels.
-            torch.cuda.current_stream().synchronize()
+        """As `launch`, but the KV is written when it returns, so a transfer may be ordered next."""
+        x = self.launch(step, embedded)
+        mark_queue(self.device)()
         return x
 
     @torch.inference_mode()
-    def prepare(self, step: Step) -> Prepared:
-        """Touches no page, so another thread may be computing an earlier step meanwhile."""
-        ends = accumulate(span.num_rows for span in step)
-        rows = [
-            row
-            for span, end in zip(step, ends, strict=True)
-            for row in range(end - (span.num_rows if span.scores else span.samples), end)
-        ]
-        states = state_inputs(self._states, step) if self._states else None
-        return Prepared(step, self.kv.prepare(step), integers(rows, self.device), states)
+    def launch(self, step: Step, embedded: Tensor | None = None) -> Tensor:
+        """Stores the KV of every row. The last stage returns the rows that need logits.
 
-    @torch.inference_mode()
-    def compute(self, prepared: Prepared, embedded: Tensor | None = None) -> Tensor:
-        """As `run`, but on CUDA the kernels may only be queued when it returns."""
-        step, rows = prepared.step, prepared.rows
-        beat = partial(self.pulse.beat, self._layer_allowance_s(step))
-        beat()
-        recurrence = self._recurrence(prepared.states) if prepared.states else None
-        caches = Caches(self.kv.begin(step, prepared.attention), recurrence)
-        x = self._take_input(sum(span.num_rows for span in step), embedded)
-        for layer in self._layers:
-            beat()
-            self.cores.claim()
-            stored = layer.store(x, caches)
-            # Only logits need the rest of the model's last layer.
-            if len(rows) or not self.is_last or layer is not self._layers[-1]:
-                x = layer.finish(x, stored, caches)
+        Only the first rank is given the rows' embeddings, which the layers may overwrite. On a
+        GPU, the kernels may only be queued when this returns.
+        """
+        num_rows = sum([span.stop - span.start for span in step])
+        self._last_allowances_s = self._last_allowances_s[1], self._layer_allowance_s(step)
+        self._beat()
+        self.kv.update(step)
+        x = self._take_input(num_rows, embedded)
+        self._beat()
+        if self._graphs and self._graphs.covers(step, num_rows):
+            x = self._graphs.replay(step, x)
+        else:
+            x = self._forward(step, StepInputs.of(step, self.device), x)
         if not self.is_last:
             self._mesh.send(x)
         self.kv.end(step)
-        return x.index_select(0, rows) if self.is_last else x
+        return x
+
+    def queued_allowance_s(self) -> float:
+        """How long the work that `launch` has left queued on the device may honestly take."""
+        is_queued = self.device.type == "cuda"
+        return sum(self._last_allowances_s) * self._config.num_layers if is_queued else 0
+
+    def _beat(self) -> None:
+        self.pulse.beat(self._last_allowances_s[1] + self.queued_allowance_s())
+
+    def _forward(self, step: Step, inputs: StepInputs, x: Tensor) -> Tensor:
+        states = state_inputs(self._states, step, inputs) if self._states else None
+        caches = Caches(self.kv.begin(step, inputs), self._recurrence(states) if states else None)
+        for layer in self._layers:
+            self._beat()
+            self.cores.claim()
+            stored = layer.store(x, caches)
+            # Only logits need the rest of the model's last layer.
+            if not self.is_last or layer is not self._layers[-1] or len(inputs.logit_rows):
+                x = layer.finish(x, stored, caches)
+        return x.index_select(0, inputs.logit_rows) if self.is_last else x
 
     def pack(self, hidden: Tensor) -> bytes:
         return hidden.cpu().view(torch.uint8).numpy().tobytes() if len(hidden) else b""
@@ -129,7 +135,6 @@ class Stage:
         config = self._config
         width = config.num_heads * (config.latent.key_width if config.latent else config.head_dim)
         weights = config.hidden_size * (4 * width + 3 * config.intermediate_size)
-        flops = sum(span.num_rows * (2 * weights + 4 * width * span.stop) for span in step)
-        if self.device.type == "cuda":
-            flops *= config.num_layers  # Layers are only queued. The wait for all comes at the end.
+        per_row, per_key = 2 * weights, 4 * width
+        flops = sum([(span.stop - span.start) * (per_row + per_key * span.stop) for span in step])
         return self.allowance_s(flops)

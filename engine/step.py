@@ -25,8 +25,10 @@ class HotBuffer:
 Place = Staging | HotBuffer | None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Span:
+    """One request's rows in a step. Its lists are the scheduler's: read them during the launch."""
+
     request_id: str
     start: int
     stop: int
@@ -38,6 +40,7 @@ class Span:
     # By side group, a page for each of the sequence's up to `stop`, or `NO_PAGE`. A recurrent span
     # reads its state from the page of token `start - 1`, and leaves it in that of `stop - 1`.
     sides: dict[str, list[int]] = field(default_factory=dict)
+    slot: int = 0  # The request's row in the device's page tables. Unique within a step.
 
     @property
     def num_rows(self) -> int:

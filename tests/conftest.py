@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("tests.support")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--rehearse", action="store_true", help="run tests/gpu on the CPU")
 
 
 def is_named(item, config):
@@ -35,11 +36,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    is_rehearsed = item.config.getoption("rehearse") and "gpu" in item.fixturenames
+    if item.get_closest_marker("gpu") and not is_rehearsed:
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs an NVIDIA GPU: run ./run test on a machine with one")
+            pytest.skip("needs an NVIDIA GPU: run ./run gpu-check on a machine with one")
 
 
 @pytest.hookimpl(wrapper=True)

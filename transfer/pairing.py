@@ -69,7 +69,7 @@ def _fields(spec: KVSpec) -> Iterator[tuple[str, object]]:
     yield "--page-size", spec.page_size
     yield "the cache groups", [group.name for group in spec.groups]
     for group in spec.groups:
-        yield "the KV dtype (set by --dtype and --device)", group.dtype
+        yield "the KV dtype (set by --kv-cache-dtype, --dtype and --device)", group.dtype
         yield "the KV layout", group.order
         yield "the KV shape", (group.num_layers, group.num_kv_heads, group.head_dim)
         yield "the window size", group.window

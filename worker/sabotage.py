@@ -16,7 +16,7 @@ from kvrelay.common.network import listen
 from kvrelay.common.secret import alarm_word
 from kvrelay.engine.batch import Batch
 from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
-from kvrelay.engine.runner import Runner
+from kvrelay.engine.runner.base import Runner
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.proto.worker_pb2 import FaultRequest
 

@@ -12,10 +12,11 @@ from kvrelay.common.sparsity import Sparsity
 from kvrelay.engine.hisparse.books import Books
 from kvrelay.engine.hisparse.indexer import Indexer
 from kvrelay.engine.hisparse.quest import Quest
-from kvrelay.engine.kernels.base import Attention, AttentionInputs
+from kvrelay.engine.kernels.base import Attention
 from kvrelay.engine.models.parts import Parts
 from kvrelay.engine.paging import PagedKV
 from kvrelay.engine.step import Span, Step, Swaps
+from kvrelay.engine.step_inputs import StepInputs
 
 _SUMMARY_TOKENS_AT_ONCE = 256
 
@@ -52,11 +53,10 @@ class HotBuffers:
         self._summarized: dict[int, tuple[int, int]] = {}  # By row: a serial, and its tokens.
         self._swaps = Swaps()
 
-    def prepare(self, step: Step) -> dict[str, AttentionInputs]:
-        """What a step needs depends on what the one before left in the buffers."""
-        return {}
+    def update(self, step: Step) -> None:
+        """`begin` updates the page tables, as each part of a step uses another pool's."""
 
-    def begin(self, step: Step, inputs: dict[str, AttentionInputs]) -> dict[str, Attention]:
+    def begin(self, step: Step, inputs: StepInputs) -> dict[str, Attention]:
         streams = [span for span in step if not span.staging]
         if step[: len(streams)] != streams:
             raise RuntimeError("a step's streams must come before its prefills")

@@ -5,10 +5,11 @@ from torch import Tensor
 
 from kvrelay.common.model_config import LatentConfig
 from kvrelay.common.sparsity import Sparsity
+from kvrelay.engine.device_io import padded
 from kvrelay.engine.hisparse.books import Books, hot_of
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
 from kvrelay.engine.models.latent import LatentAttention, item_offsets, write_items
-from kvrelay.engine.paging import PagedKV, padded
+from kvrelay.engine.paging import PagedKV
 from kvrelay.engine.step import Span, Step
 
 

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.sparsity import Sparsity
+from kvrelay.engine.device_io import integers, padded
 from kvrelay.engine.hisparse.books import Books, hot_of
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
-from kvrelay.engine.paging import PagedKV, integers, padded
+from kvrelay.engine.paging import PagedKV
 from kvrelay.engine.step import Span, Step
 
 
@@ -100,6 +101,7 @@ class _Round:
             cos=on_host.cos[self.rows].repeat_interleave(heads, 0),
             sin=on_host.sin[self.rows].repeat_interleave(heads, 0),
             max_query_rows=1,
+            num_single_rows=len(spans) * heads,
         )
         # The first page and the newest are never scored, so they always win.
         self._scores = torch.full((len(spans) * heads, max(counts)), torch.inf, device=device)

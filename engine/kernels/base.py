@@ -24,6 +24,7 @@ class AttentionInputs:
     cos: Tensor  # float32 [rows][head_dim / 2]
     sin: Tensor
     max_query_rows: int
+    num_single_rows: int = 0  # Leading sequences known to have one row each, as in decode.
 
 
 class Attention(Protocol):
@@ -74,7 +75,8 @@ class Recurrence(Protocol):
 
 
 class Linear(Protocol):
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """The product plus `residual`, whose memory the result may take over."""
 
     def rows(self, indices: Tensor) -> Tensor:
         """Rows of the weight: a tied embedding then needs no second copy."""
@@ -164,6 +166,9 @@ class Kernels(Protocol):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """`x` is [rows][width]; `weight` is float32."""
+
+    def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+        """RMSNorm of each row's leading heads, in place. `weight` is float32 [heads][head_dim]."""
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """`gate_up` is [rows][2 * width]: the gates, then the ups."""

@@ -1,4 +1,4 @@
-"""Picks the kernels for a device, once, at start-up."""
+"""Picks the kernels for this CPU, once, at start-up."""
 
 import logging
 import tempfile
@@ -18,17 +18,6 @@ from kvrelay.engine.kernels.cpu.kernels import CpuKernels
 from kvrelay.engine.kernels.reference import TorchKernels
 
 logger = logging.getLogger(__name__)
-
-
-def cuda_kernels(dtype: torch.dtype) -> Kernels:
-    try:
-        from kvrelay.engine.kernels.triton_attention import TritonAttention
-        from kvrelay.engine.kernels.triton_sparse import TritonSparse
-    except ImportError as error:
-        raise ConfigError(
-            f"--device cuda needs Triton ({error}). In a clone, run: pip install '.[cuda]'"
-        ) from error
-    return TorchKernels(dtype, "triton", TritonAttention, TritonSparse)
 
 
 def cpu_kernels(wanted: str, num_threads: int) -> Kernels:

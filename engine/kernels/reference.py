@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay.cache.layout import pages_for
-from kvrelay.engine.kernels.base import Attention, AttentionInputs, SparseKernels, StateInputs
+from kvrelay.engine.kernels.base import AttentionInputs, StateInputs
 from kvrelay.engine.kernels.reference_mamba import TorchRecurrence
 from kvrelay.engine.kernels.reference_sparse import TorchSparse
 from kvrelay.engine.rope import rotate
@@ -99,19 +99,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
 
 
 class TorchKernels:
-    """On CUDA these run too, around Triton's attention."""
+    name = "torch"
 
-    def __init__(
-        self,
-        activation_dtype: torch.dtype,
-        name: str = "torch",
-        attention: Callable[[AttentionInputs], Attention] = TorchAttention,
-        sparse: Callable[[], SparseKernels] = TorchSparse,
-    ) -> None:
-        self.sparse = sparse()
+    def __init__(self, activation_dtype: torch.dtype) -> None:
+        self.sparse = TorchSparse()
         self.activation_dtype = activation_dtype
-        self.name = name
-        self._attention = attention
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> TorchLinear:
         """A float32 weight in a 16-bit model is one whose results must stay exact."""
@@ -124,6 +116,10 @@ class TorchKernels:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
 
+    def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+        heads = qkv[:, : weight.numel()].view(-1, *weight.shape)
+        heads.copy_(F.rms_norm(heads.float(), weight.shape[1:], eps=eps) * weight)
+
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up
@@ -132,8 +128,8 @@ class TorchKernels:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.gelu(gate, approximate="tanh") * up
 
-    def attention(self, inputs: AttentionInputs) -> Attention:
-        return self._attention(inputs)
+    def attention(self, inputs: AttentionInputs) -> TorchAttention:
+        return TorchAttention(inputs)
 
     def recurrence(self, inputs: StateInputs) -> TorchRecurrence:
         return TorchRecurrence(inputs)

@@ -37,10 +37,12 @@ class Parts:
         return self.checkpoint.read(f"{self.prefix}.{name}", *shape, part=part, exact=exact)
 
     def norm(self, name: str, width: int, eps: float | None = None) -> Callable[[Tensor], Tensor]:
-        weight = self.read(f"{name}.weight", width).to(torch.float32, copy=True)
-        if self.config.family == GEMMA:
-            weight += 1
+        weight = self.norm_weight(name, width)
         return partial(self.kernels.rms_norm, weight=weight, eps=eps or self.config.norm_eps)
+
+    def norm_weight(self, name: str, width: int) -> Tensor:
+        weight = self.read(f"{name}.weight", width).to(torch.float32, copy=True)
+        return weight + 1 if self.config.family == GEMMA else weight
 
     def fan_out(self, inputs: int, outputs: dict[str, tuple[int, range | None]]) -> Linear:
         """Projections of one input, fused: each with its size, and this rank's part if not all."""

@@ -17,7 +17,7 @@ ABSENT = ["ray", "zmq", "msgspec", "grpc", "transformers", "tokenizers", "httpx"
 def test_it_reports_every_batch_with_nothing_but_the_engine_installed(tmp_path):
     for name in ABSENT:
         (tmp_path / f"{name}.py").write_text(f"raise ImportError('{name} is not installed')")
-    flags = "--device cpu --shape tiny --variants both --batches 1 3 --context 20 --rounds 1"
+    flags = "--device cpu --shape tiny --variants default --batches 1 3 --context 20 --rounds 1"
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks.gpu", *flags.split(), "--prompt-tokens=40", "--steps=2"],
         cwd=Path(__file__).parents[2],
@@ -27,7 +27,7 @@ def test_it_reports_every_batch_with_nothing_but_the_engine_installed(tmp_path):
         timeout=400,
     )
     assert done.returncode == 0, done.stderr
-    assert re.search(r"^\| on \| on \|( [1-9][\d,]* \(\d+%\) \|){3}$", done.stdout, re.MULTILINE)
+    assert re.search(r"^\| bf16 \|( [1-9][\d,]* \(\d+%\) \|){4}$", done.stdout, re.MULTILINE)
 
 
 def test_the_large_shape_has_as_many_weights_as_llama_3_8b():

@@ -2,16 +2,21 @@
 
 import pytest
 
-from kvrelay.common.model_config import open_model
-from kvrelay.common.settings import EngineSettings, ModelSettings
-from kvrelay.engine.assembly import build_engine
-from kvrelay.engine.graphs import DecodeGraphs
-from kvrelay.engine.loading import load_rank
+from kvrelay.engine import loading
+from kvrelay.engine.backends.cpu import CpuBackend
 from tests.support.engines import generate, make_engine
 from tests.support.models import SIDE_MODELS, random_tokens
 
 MODELS = {"llama": {}, **SIDE_MODELS}
 PROMPTS = [random_tokens(length, "overlap") for length in (1, 16, 34, 70, 90)]
+
+
+class CpuBackendWithGraphs(CpuBackend):
+    def __init__(self):
+        self.replayed = set()
+
+    def capture(self, runs):
+        return [lambda run=run: self.replayed.add(run) or run() for run in runs]
 
 
 @pytest.mark.parametrize("name", ["llama", "granite"])
@@ -23,7 +28,7 @@ def test_overlap_changes_no_token_under_stops_penalties_and_retraction(tiny, nam
     )
     expected = generate(plain, PROMPTS, 150, **how)
     assert generate(overlapped, PROMPTS, 150, **how) == expected
-    assert overlapped.prepare
+    assert overlapped.overlapped
     assert overlapped.scheduler.totals.retractions > 0
     assert min(map(len, expected)) < 150
 
@@ -31,30 +36,23 @@ def test_overlap_changes_no_token_under_stops_penalties_and_retraction(tiny, nam
 @pytest.mark.parametrize("name", ["llama", "gemma"])
 def test_padded_steps_on_fixed_tensors_equal_transformers(tiny, name):
     """Without a GPU, each replay runs the step again on the tensors that a graph would hold."""
-    model, replayed = tiny(**MODELS[name]), set()
-    source = open_model(ModelSettings(str(model.folder)))
-    settings = EngineSettings(
-        device="cpu", max_total_tokens=1024, chunked_prefill_size=8, threads=1
-    )
-    rank = load_rank(source, settings)
-    engine = build_engine(source, settings, rank, None, record_events=False)
-
-    def capture(runs):
-        return [lambda run=run: replayed.add(run) or run() for run in runs]
-
-    engine.runner._compute = DecodeGraphs(
-        rank.stage, rank.ends.embed, rank.info, 6, capture
-    ).compute
+    model, backend = tiny(**MODELS[name]), CpuBackendWithGraphs()
+    engine = make_engine(model, backend=backend, chunked_prefill_size=8, max_running_requests=6)
     for prompt, output in zip(PROMPTS, generate(engine, PROMPTS, 40), strict=True):
         model.assert_greedy(prompt, output, 40)
-    assert len(replayed) == 4
+    assert len(backend.replayed) == 4
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", MODELS)
-def test_graphs_and_overlap_on_cuda_equal_transformers(tiny, name):
-    model = tiny(**MODELS[name])
-    engine = make_engine(model, device="cuda", chunked_prefill_size=8)
-    assert engine.prepare
-    for prompt, output in zip(PROMPTS, generate(engine, PROMPTS, 40), strict=True):
-        model.assert_greedy(prompt, output, 40)
+@pytest.mark.parametrize("shape", [{"tp_size": 2}, {"pp_size": 2}], ids=str)
+def test_every_rank_of_a_parallel_worker_replays_graphs(tiny, shape, monkeypatch):
+    backends = []
+
+    def new_backend(device):
+        backends.append(backend := CpuBackendWithGraphs())
+        return backend
+
+    monkeypatch.setattr(loading, "backend_for", new_backend)
+    engine = make_engine(tiny(), max_running_requests=6, **shape)
+    for prompt, output in zip(PROMPTS, generate(engine, PROMPTS, 12), strict=True):
+        tiny().assert_greedy(prompt, output, 12)
+    assert [bool(backend.replayed) for backend in backends] == [True, True]

@@ -5,33 +5,28 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from kvrelay.engine.penalties import Penalties
 from kvrelay.engine.request import Generation, Request
+from kvrelay.engine.sampling.penalties import Penalties
 
 PROMPT, OUTPUT = [1, 2, 2, 9], [2, 3, 3, 3]
 LOGITS = torch.linspace(-2, 2, 10).repeat(2, 1)
 
 
-def penalized(device="cpu", **penalties):
+def penalized(**penalties):
     hows = Generation(9, **penalties), Generation(9)
     requests = [Request("r", PROMPT + OUTPUT, len(PROMPT), how) for how in hows]
-    row, neighbour = Penalties().apply(LOGITS.to(device, copy=True), requests).cpu()
+    row, neighbour = Penalties().apply(LOGITS.clone(), requests)
     assert torch.equal(neighbour, LOGITS[1])
     return row
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
-def test_repetition_equals_transformers(device):
+def test_repetition_equals_transformers():
     expected = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([PROMPT + OUTPUT]), LOGITS[:1])
-    torch.testing.assert_close(penalized(device, repetition_penalty=1.5), expected[0])
+    torch.testing.assert_close(penalized(repetition_penalty=1.5), expected[0])
 
 
-def test_frequency_and_presence_count_only_the_output(device):
-    change = penalized(device, frequency_penalty=0.5, presence_penalty=-0.25) - LOGITS[0]
+def test_frequency_and_presence_count_only_the_output():
+    change = penalized(frequency_penalty=0.5, presence_penalty=-0.25) - LOGITS[0]
     torch.testing.assert_close(change, torch.tensor([0, 0, -0.25, -1.25, 0, 0, 0, 0, 0, 0]))
 
 

@@ -1,14 +1,14 @@
 import math
-import random
 from dataclasses import replace
 
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from kvrelay.engine import sampler
 from kvrelay.engine.request import Generation
-from kvrelay.engine.sampler import noise, sample
+from kvrelay.engine.sampling.cpu import CpuSampler
+from kvrelay.engine.sampling.draw import noise, sample
+from tests.support.sampling import assert_each_row_gets_only_what_it_asked_for, varied_rows
 
 
 def logits_for(vocab_size, spread):
@@ -51,26 +51,21 @@ def test_a_token_does_not_depend_on_the_rest_of_the_batch():
     assert sample(logits, hows, list(range(40))) == alone
 
 
-def varied_rows(count, vocab_size):
-    rng = random.Random(2)
-    logits = torch.randn(count, vocab_size, generator=torch.Generator().manual_seed(2)) * 3
-    ways = [0.3, 1, 4, 1e300], [0, 0, 1, 40, 700], [1, 1, 0.5, 0.97]
-    with_ties = logits.bfloat16().float()
-    return with_ties, [Generation(1, *map(rng.choice, ways), seed=row) for row in range(count)]
-
-
 def test_a_seed_gives_the_tokens_that_it_gave_in_earlier_releases():
     logits, hows = varied_rows(12, 300)
     assert sample(logits, hows, [7] * 12) == [27, 181, 86, 69, 299, 84, 51, 219, 11, 77, 228, 77]
 
 
-def test_the_batched_draw_agrees_with_the_cpus_and_neither_takes_a_forbidden_token():
+def test_a_forbidden_token_is_never_drawn():
     logits, hows = varied_rows(200, 5000)
     hows = [replace(how, min_p=[0, 0.05, 1][row % 3]) for row, how in enumerate(hows)]
     logits[:50, 1::2] = logits[50:100, 3:] = -math.inf
     tokens = sample(logits, hows, [7] * 200)
-    assert sampler._draw(logits, hows, [7] * 200) == tokens
     assert logits[range(200), tokens].isfinite().all()
+
+
+def test_each_row_of_a_mixed_batch_gets_only_what_it_asked_for():
+    assert_each_row_gets_only_what_it_asked_for(CpuSampler(), torch.arange(8.0))
 
 
 def test_noise_depends_on_each_of_seed_choice_and_position():

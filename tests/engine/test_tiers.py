@@ -14,47 +14,22 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.model_config import open_model
 from kvrelay.common.settings import EngineSettings, ModelSettings, Neighbours
 from kvrelay.engine.assembly import load_engine
-from kvrelay.engine.request import Generation, Request
 from kvrelay.engine.tiers import archive, building
 from kvrelay.engine.tiers.building import origin_of
 from kvrelay.storage import patience
 from kvrelay.storage.folder import FolderStore
-from tests.support.engines import make_engine, tapped_logits
+from tests.support.engines import make_engine
 from tests.support.models import SIDE_MODELS, Model, random_tokens
 from tests.support.programs import wait_for
+from tests.support.tiered import assert_tiers_keep_logits, serve
 
 MODELS = {"llama": {}, "deepseek": {"family": "deepseek_v32"}, **SIDE_MODELS}
-PROMPT = random_tokens(150, "tiers")
 ORIGIN = ("llama-a7212cb93948", "5408b16dc75098f7f3b98fabb7e2b8eb", "bfloat16", "cpu tp=1")
 
 
-def serve(engine, prompt=PROMPT):
-    """Returns the cached tokens, and the logits."""
-    request, rows = Request("r", list(prompt), len(prompt), Generation(4)), []
-    engine.scheduler.add(request)
-
-    def is_over():
-        engine.scheduler.start_waiting()
-        engine.run_batch()
-        return request.finish_reason and not engine.scheduler.tiers.num_pending_writes
-
-    with tapped_logits(lambda seed, position, row: rows.append(row)):
-        wait_for(is_over, "the request and its writes", interval_s=0.001)
-    return request.num_cached_tokens, torch.stack(rows)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", MODELS)
-def test_logits_keep_their_bits_through_each_tier_and_a_restart(tiny, tmp_path, name, device):
-    settings = {"device": device, "dtype": "bfloat16", "storage_cache": str(tmp_path)}
-    engine = make_engine(tiny(**MODELS[name]), host_cache_tokens=8192, **settings)
-    serve(engine)
-    cached, expected = serve(engine)
-    engine.scheduler.cache.evict_all()
-    restarted = make_engine(tiny(**MODELS[name]), **settings)
-    for each, tier in ((engine, "host"), (restarted, "storage")):
-        assert torch.equal(serve(each)[1], expected)
-        assert each.scheduler.totals.fetched_tokens == {tier: cached} == {tier: 144}
+def test_logits_keep_their_bits_through_each_tier_and_a_restart(tiny, tmp_path, name):
+    assert_tiers_keep_logits(partial(make_engine, tiny(**MODELS[name])), tmp_path)
 
 
 def test_pages_of_other_weights_or_another_dtype_or_page_size_are_not_used(tiny, tmp_path):

@@ -1,7 +1,7 @@
 """Random attention problems, for comparing a kernel with the torch version."""
 
 import dataclasses
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import torch
 
@@ -42,7 +42,8 @@ class Problem:
         ]
         on_device = (tensor.to(self.device) for tensor in tensors)
         qkv = torch.cat([self.qkv[sequence][start:stop] for sequence, start, stop in spans])
-        inputs = AttentionInputs(self.pool, self.group, self.heads, *on_device, max(sizes))
+        single = len(list(takewhile(lambda size: size == 1, sizes)))
+        inputs = AttentionInputs(self.pool, self.group, self.heads, *on_device, max(sizes), single)
         return inputs, qkv.to(self.device, dtype)
 
     def compare(self, make_attention, steps, window, tolerance, dtype=torch.float32):

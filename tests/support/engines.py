@@ -2,16 +2,17 @@
 
 import contextlib
 from collections import defaultdict
+from types import SimpleNamespace
 from unittest import mock
 
 from kvrelay.common.model_config import open_model
 from kvrelay.common.settings import EngineSettings, ModelSettings
-from kvrelay.engine import choosing
 from kvrelay.engine.assembly import load_engine
 from kvrelay.engine.request import Generation, Request
+from kvrelay.engine.runner.torch_runner import TorchRunner
 
 
-def make_engine(model, *, prefill_only=False, **settings):
+def make_engine(model, *, prefill_only=False, backend=None, **settings):
     settings = {"device": "cpu", "max_total_tokens": 4096, "threads": 1, **settings}
     source = open_model(ModelSettings(str(model.folder)))
     settings = EngineSettings(**settings)
@@ -19,7 +20,7 @@ def make_engine(model, *, prefill_only=False, **settings):
         from tests.support.ranks import ThreadedRanks  # One rank needs nothing but the engine.
 
         return ThreadedRanks(source, settings).engine
-    return load_engine(source, settings, prefill_only=prefill_only)
+    return load_engine(source, settings, prefill_only=prefill_only, backend=backend)
 
 
 def generate(engine, prompts, length, earlier=(), **how):
@@ -41,14 +42,20 @@ def generate(engine, prompts, length, earlier=(), **how):
 @contextlib.contextmanager
 def tapped_logits(tap):
     """Calls `tap(seed, position, logits)` for each row that is sampled from."""
-    sample = choosing.sample
+    queue_sampling = TorchRunner._queue_sampling
 
-    def tapped(logits, generations, positions):
-        for row, how, position in zip(logits, generations, positions, strict=True):
-            tap(how.seed, position, row.cpu().clone())
-        return sample(logits, generations, positions)
+    def with_tap(runner, launched):
+        sampler = runner._sampler
 
-    with mock.patch.object(choosing, "sample", tapped):
+        def sample(logits, requests):
+            for row, request in zip(logits, requests, strict=True):
+                tap(request.generation.seed, len(request.tokens), row.cpu().clone())
+            return sampler.sample(logits, requests)
+
+        with mock.patch.object(runner, "_sampler", SimpleNamespace(sample=sample)):
+            return queue_sampling(runner, launched)
+
+    with mock.patch.object(TorchRunner, "_queue_sampling", with_tap):
         yield
 
 

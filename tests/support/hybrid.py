@@ -1,6 +1,7 @@
 """The toy engine with any of the cache's parts. Steps and moves happen as late as they may."""
 
 import struct
+from copy import deepcopy
 
 from kvrelay.cache.allocator import PageAllocator
 from kvrelay.cache.events import KVCacheEventRecorder, Medium
@@ -10,7 +11,7 @@ from kvrelay.cache.sides import SideCache
 from kvrelay.cache.tiers import Tiers
 from kvrelay.engine.engine import Engine, EngineInfo
 from kvrelay.engine.pool import HostPool
-from kvrelay.engine.runner import _span_of
+from kvrelay.engine.runner.torch_runner import span_of
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.tiers.archive import Archive
 from kvrelay.engine.tiers.mover import Mover
@@ -44,26 +45,36 @@ class HybridRunner:
 
     def __init__(self, pools):
         self._pools = pools
-        self._prepared, self._unrun, self._results = None, [], []
+        self._unrun, self._results = [], []
+        self._sampled = {}  # By request: the token of the step that ran last.
         self.batches = []
 
-    def prepare(self, batch):
-        self._prepared = list(map(_span_of, batch))
-
     def launch(self, batch):
-        spans, self._prepared = self._prepared or list(map(_span_of, batch)), None
+        """As on a GPU, the step runs as late as it may, on the pages that it was launched with."""
         self.batches.append(batch)
-        hashes = [None if e.is_void else prefix_hashes(e.request.tokens[: e.stop]) for e in batch]
-        self._unrun.append(list(zip(spans, hashes, strict=True)))
+        spans = [deepcopy(span_of(entry, 0)) for entry in batch]
+        tokens = [entry.request.tokens[: entry.stop] for entry in batch]
+        self._unrun.append(list(zip(batch, spans, tokens, strict=True)))
 
     def settle(self):
         while self._unrun:
-            tokens = [(span, self._run(span, hashes)) for span, hashes in self._unrun.pop(0)]
-            self._results.append([token for span, token in tokens if span.samples])
+            self._run_oldest()
 
     def collect(self):
-        self.settle()
+        if not self._results:
+            self._run_oldest()
         return self._results.pop(0)
+
+    def _run_oldest(self):
+        sampled = {}
+        for entry, span, tokens in self._unrun.pop(0):
+            if len(tokens) < span.stop:
+                tokens.append(self._sampled[entry.request])
+            token = self._run(span, None if entry.is_void else prefix_hashes(tokens))
+            if span.samples:
+                sampled[entry.request] = token
+        self._sampled = sampled
+        self._results.append(list(sampled.values()))
 
     def _run(self, span, hashes):
         """A void entry writes rubbish."""
@@ -136,8 +147,8 @@ class Hybrid:
             self.cache, chunk, running, tiers=self.tiers, settle=self.runner.settle
         )
         info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", tuple(groups))
-        memory, prepare = next(iter(self.pools.values())), self.runner.prepare if overlap else None
-        self.engine = Engine(self.scheduler, self.runner, memory, info, prepare=prepare)
+        memory = next(iter(self.pools.values()))
+        self.engine = Engine(self.scheduler, self.runner, memory, info, overlapped=overlap)
 
     def step(self):
         """False if nothing is left to do."""

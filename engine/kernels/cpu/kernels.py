@@ -55,6 +55,11 @@ class CpuKernels:
         )
         return out
 
+    def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+        heads, dim = qkv[:, : weight.numel()].view(-1, *weight.shape), weight.shape[1]
+        normed = self.rms_norm(heads.contiguous().view(-1, dim), weight.new_ones(dim), eps)
+        torch.mul(normed.view_as(heads), weight, out=heads)
+
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return self._gated(self.library.kv_silu_mul, gate_up)
 

@@ -1,4 +1,4 @@
-"""The sparse kernels on CUDA. As in `triton_kernels.py`, loaded values become float32 at once."""
+"""Triton kernels for sparse attention: scoring, swap-in, and attention to chosen tokens."""
 
 # mypy: disable-error-code="untyped-decorator"
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvrelay.engine.kernels.base import AttentionInputs
 from kvrelay.engine.kernels.reference_sparse import TorchSparse
-from kvrelay.engine.kernels.triton_kernels import load_rotated
+from kvrelay.engine.kernels.triton.attention_kernels import load_rotated
 
 BLOCK_KEYS, BLOCK_HEADS, BLOCK_ITEMS = 32, 16, 1024
 

@@ -1,4 +1,4 @@
-"""Penalties and bias. They follow from a request's tokens, so any worker can continue it."""
+"""Penalties and bias on a CPU. They follow from a request's tokens, so they survive a failover."""
 
 from weakref import WeakKeyDictionary
 
@@ -25,10 +25,14 @@ class Penalties:
             assert how is not None
             if how.repetition_penalty != 1 or _counts_outputs(how) or how.logit_bias:
                 if request not in self._rows:
-                    self._rows[request] = _Row(how, request.num_prompt_tokens, logits.device)
+                    self._rows[request] = _Row(how, request.num_prompt_tokens)
                 logits = logits.float()
                 self._rows[request].apply(logits[index], request.tokens)
         return logits
+
+
+def repetition_factor(params: Generation) -> float:
+    return min(max(params.repetition_penalty, 1 / _MAX_FACTOR), _MAX_FACTOR)
 
 
 def _counts_outputs(how: Generation) -> bool:
@@ -55,22 +59,22 @@ class _Tally:
 
 
 class _Row:
-    def __init__(self, how: Generation, num_prompt_tokens: int, device: torch.device) -> None:
+    def __init__(self, how: Generation, num_prompt_tokens: int) -> None:
         self._how = how
         self._seen, self._made = _Tally(0), _Tally(num_prompt_tokens)
-        self._biased = torch.tensor([t for t, _ in how.logit_bias], dtype=torch.long, device=device)
-        self._bias = torch.tensor([bias for _, bias in how.logit_bias], device=device)
+        self._biased = torch.tensor([t for t, _ in how.logit_bias], dtype=torch.long)
+        self._bias = torch.tensor([bias for _, bias in how.logit_bias])
 
     def apply(self, logits: Tensor, tokens: list[int]) -> None:
         how = self._how
         if how.logit_bias:  # First, as in transformers.
             logits.index_add_(0, self._biased, self._bias)
         if how.repetition_penalty != 1:
-            seen = torch.from_numpy(self._seen.read(tokens)[0]).to(logits.device)
-            by = min(max(how.repetition_penalty, 1 / _MAX_FACTOR), _MAX_FACTOR)
+            seen = torch.from_numpy(self._seen.read(tokens)[0])
+            by = repetition_factor(how)
             scores = logits.index_select(0, seen)
             logits.index_copy_(0, seen, torch.where(scores < 0, scores * by, scores / by))
         if _counts_outputs(how):
             made, counts = self._made.read(tokens)
             amounts = torch.from_numpy(counts * how.frequency_penalty + how.presence_penalty)
-            logits.index_add_(0, torch.from_numpy(made).to(logits.device), -amounts.to(logits))
+            logits.index_add_(0, torch.from_numpy(made), -amounts.to(logits))

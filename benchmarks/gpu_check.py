@@ -1,0 +1,192 @@
+"""Checks and benchmarks the CUDA path, and writes one report. It needs no network.
+
+Each part runs in a process of its own, so a failure or a hang in one leaves the rest to run.
+"""
+
+import argparse
+import contextlib
+import importlib.metadata
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+_PART_LIMIT_S = 8 * 60
+_WHOLE_LIMIT_S = 20 * 60
+_OUTPUT_CHARS = 6000  # Of a part's output, the last that the report keeps.
+_TEST_PROCESSES = 8  # Most of a test's time goes to compiling, on one core.
+
+_ENGINE = ("triton", "safetensors", "psutil", "xxhash")
+_ORACLE = (*_ENGINE, "pytest", "hypothesis", "transformers")
+_TRANSFER = (*_ORACLE, "cryptography", "google.protobuf", "grpc", "msgspec", "zmq")
+_HTTP = ("fastapi", "httptools", "httpx", "prometheus_client", "uvicorn", "uvloop")
+_CLUSTER = (*_TRANSFER, *_HTTP, "llguidance")
+
+
+@dataclass(frozen=True)
+class Part:
+    """Either test files, of which the tests marked `gpu` run, or a benchmark."""
+
+    name: str
+    title: str
+    needs: tuple[str, ...]  # Modules.
+    tests: tuple[str, ...] = ()
+    benchmark: str = ""
+    rehearsal_flags: str = ""  # Of the benchmark.
+
+
+PARTS = (
+    Part("kernels", "Each kernel against the reference", _ORACLE,
+         ("tests/gpu/test_kernels.py", "tests/gpu/test_sampling.py")),
+    Part("models", "Whole models against transformers", _ORACLE,
+         ("tests/gpu/test_model.py", "tests/engine/test_side_pools.py")),
+    Part("cluster", "A split cluster on one GPU, and a killed worker", _CLUSTER,
+         ("tests/gpu/test_cluster.py",)),
+    Part("memory", "HiSparse and the tiers", _ORACLE, ("tests/gpu/test_hisparse_and_tiers.py",)),
+    Part("transfers", "Staging buffers, checksums and NCCL", _TRANSFER,
+         ("tests/transfer/test_gpu_pools.py", "tests/transfer/test_gpu_handoffs.py")),
+    Part("quantization", "Quantized weights", _TRANSFER, ("tests/engine/test_quantization.py",)),
+    Part("engine-speed", "An 8B-shaped model against the card's limits", _ENGINE, benchmark="gpu",
+         rehearsal_flags="--device cpu --shape tiny --variants default --batches 2 --context 20 "
+         "--prompt-tokens 40 --steps 2 --rounds 1"),
+    Part("attention-speed", "Attention against torch's SDPA", _ENGINE, benchmark="gpu_attention",
+         rehearsal_flags="--device cpu --shape tiny --rounds 1"),
+    Part("matmul-speed", "Quantized products against bfloat16", _ENGINE, benchmark="gpu_matmul",
+         rehearsal_flags="--device cpu --hidden 64 --rows 1 --rounds 1"),
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: str  # "passed", "FAILED" or "not run"
+    summary: str = ""
+    details: str = ""  # Markdown.
+
+
+def run_part(part: Part, args: argparse.Namespace, limit_s: float) -> Outcome:
+    if missing := [name for name in part.needs if not _is_installed(name)]:
+        return Outcome("not run", f"needs {', '.join(missing)}")
+    if limit_s <= 0:
+        return Outcome("FAILED", f"the check's {_WHOLE_LIMIT_S // 60} minutes were over")
+    with tempfile.TemporaryDirectory(prefix="kvrelay-") as folder:
+        results = Path(folder) / "results.xml"
+        status, output = _run(_command(part, args, results), limit_s, rehearse=args.rehearse)
+        log = f"```\n{output[-_OUTPUT_CHARS:].strip()}\n```"
+        if status is None:
+            return Outcome("FAILED", f"stopped after {limit_s:.0f} s", log)
+        if part.benchmark and not status:
+            return Outcome("passed", details=output[max(output.find("\n\n"), 0) :].strip())
+        if not results.exists():
+            return Outcome("FAILED", f"exit status {status}", log)
+        return _test_outcome(results, status, log)
+
+
+def _is_installed(module: str) -> bool:
+    with contextlib.suppress(ModuleNotFoundError):  # Raised if the module's package is missing.
+        return importlib.util.find_spec(module) is not None
+    return False
+
+
+def _command(part: Part, args: argparse.Namespace, results: Path) -> list[str]:
+    if part.benchmark:
+        flags = part.rehearsal_flags.split() if args.rehearse else []
+        return [sys.executable, "-m", f"benchmarks.{part.benchmark}", *flags]
+    command = [sys.executable, "-m", "pytest", *part.tests, "-m", "gpu", "-q", "--tb=short"]
+    command += [f"--junitxml={results}", "--rehearse" if args.rehearse else "--full"]
+    processes = min((os.cpu_count() or 1) // 2, _TEST_PROCESSES)
+    if processes > 1 and _is_installed("xdist"):
+        command += ["-n", str(processes)]
+    return command + (["--full"] if args.rehearse and args.full else [])
+
+
+def _run(command: list[str], limit_s: float, *, rehearse: bool) -> tuple[int | None, str]:
+    """The exit status, or None if the command ran out of time, and the command's output."""
+    environment = os.environ | {"TRITON_INTERPRET": str(int(rehearse)), "PYTHONUNBUFFERED": "1"}
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = subprocess.Popen(
+            command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
+        )
+        status = None
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                status = process.wait(limit_s)
+        finally:
+            if status is None:
+                _end_with_descendants(process.pid)
+                process.wait()
+        log.seek(0)
+        return status, log.read()
+
+
+def _end_with_descendants(pid: int) -> None:
+    """A test's workers are in sessions of their own, and would keep their share of the GPU."""
+    import psutil  # Every part needs it, so a part that has started can count on it.
+
+    root = psutil.Process(pid)
+    for process in [root, *root.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(signal.SIGKILL)
+
+
+def _test_outcome(results: Path, status: int, log: str) -> Outcome:
+    passed, failed, not_run = 0, [], []
+    for case in ElementTree.parse(results).iter("testcase"):
+        if case.find("failure") is not None or case.find("error") is not None:
+            failed.append(f"- FAILED: `{case.get('name')}`")
+        elif (skipped := case.find("skipped")) is not None:
+            not_run.append(f"- Not run: `{case.get('name')}` {skipped.get('message')}")
+        else:
+            passed += 1
+    summary = f"{passed} passed, {len(failed)} failed, {len(not_run)} not run"
+    details = "\n".join(failed + not_run)
+    if status:
+        return Outcome("FAILED", summary, f"{details}\n\n{log}")
+    return Outcome("passed" if passed else "not run", summary, details)
+
+
+def report(outcomes: list[tuple[Part, Outcome, float]], *, rehearse: bool) -> str:
+    machine = "a CPU, as a rehearsal" if rehearse else torch.cuda.get_device_name()
+    packages = filter(_is_installed, ("triton", "transformers"))
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    lines = ["# GPU check", "", f"On {machine}, with torch {torch.__version__}, {versions}.", ""]
+    lines += ["| Part | Result | | Seconds |", "|---|---|---|---|"]
+    for part, outcome, seconds in outcomes:
+        lines.append(f"| {part.title} | {outcome.verdict} | {outcome.summary} | {seconds:.0f} |")
+    for part, outcome, _ in outcomes:
+        lines += ["", f"## {part.title}", "", outcome.details] if outcome.details else []
+    return "\n".join(lines) + "\n"
+
+
+def main() -> None:
+    names = [part.name for part in PARTS]
+    parser = argparse.ArgumentParser(prog="./run gpu-check", description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="run on the CPU, at a tiny size")
+    parser.add_argument("--full", action="store_true", help="rehearse the slow tests too")
+    parser.add_argument("--parts", nargs="+", choices=names, default=names, help="to run")
+    parser.add_argument("--report", type=Path, default=Path("gpu-check.md"), help="to write")
+    args = parser.parse_args()
+    if not args.rehearse and not torch.cuda.is_available():
+        sys.exit(f"torch {torch.__version__} sees no GPU. To try the check here, add --rehearse.")
+    outcomes: list[tuple[Part, Outcome, float]] = []
+    deadline_s = time.monotonic() + _WHOLE_LIMIT_S
+    for part in (part for part in PARTS if part.name in args.parts):
+        started_s = time.monotonic()
+        outcome = run_part(part, args, min(_PART_LIMIT_S, deadline_s - started_s))
+        outcomes.append((part, outcome, time.monotonic() - started_s))
+        print(f"{part.title}: {outcome.verdict}. {outcome.summary}", flush=True)
+        args.report.write_text(report(outcomes, rehearse=args.rehearse))  # In case it is cut short.
+    print(f"The report is in {args.report}")
+    sys.exit(any(outcome.verdict == "FAILED" for _, outcome, _ in outcomes))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+"""Picks the `DeviceBackend` for a device."""
+
+import torch
+
+from kvrelay.common.errors import ConfigError
+from kvrelay.engine.backends.base import DeviceBackend
+from kvrelay.engine.backends.cpu import CpuBackend
+
+
+def backend_for(device: torch.device) -> DeviceBackend:
+    if device.type == "cpu":
+        return CpuBackend()
+    try:
+        from kvrelay.engine.backends.cuda import CudaBackend
+    except ImportError as error:
+        raise ConfigError(
+            f"--device cuda needs Triton ({error}). In a clone, run: pip install '.[cuda]'"
+        ) from error
+    return CudaBackend(device)

@@ -1,0 +1,39 @@
+"""The `DeviceBackend` for a CPU."""
+
+import torch
+
+from kvrelay.cache.layout import CacheGroup
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.model_config import ModelConfig
+from kvrelay.common.settings import EngineSettings
+from kvrelay.engine.kernels.base import Kernels
+from kvrelay.engine.kernels.choose import cpu_kernels
+from kvrelay.engine.pool import HostPool
+from kvrelay.engine.sampling.cpu import CpuSampler
+
+
+class CpuBackend:
+    device = torch.device("cpu")
+    capture = None
+
+    def kernels(self, settings: EngineSettings, dtype: str, num_threads: int) -> Kernels:
+        return cpu_kernels(settings.cpu_kernels, num_threads)
+
+    def kv_dtype(self, config: ModelConfig, settings: EngineSettings, dtype: str) -> str:
+        if settings.kv_cache_dtype != "auto":
+            raise ConfigError(f"--kv-cache-dtype {settings.kv_cache_dtype} needs --device cuda")
+        # float16 KV costs the same as bfloat16 and is eight times as precise. Keys and values are
+        # made from normed inputs, so they fit even where the residual, as Gemma's, would not.
+        return "float16" if dtype == "bfloat16" else dtype
+
+    def pool(self, group: CacheGroup, num_pages: int, *, shared: bool) -> HostPool:
+        return HostPool(group, num_pages, shared=shared)
+
+    def host_pool(self, group: CacheGroup, num_pages: int, *, shared: bool) -> HostPool:
+        return HostPool(group, num_pages, shared=shared)
+
+    def sampler(self, vocab_size: int, max_batch: int) -> CpuSampler:
+        return CpuSampler()
+
+    def warm_up_rows(self, max_rows: int) -> list[int]:
+        return [2]

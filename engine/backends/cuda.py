@@ -1,0 +1,51 @@
+"""The `DeviceBackend` for an NVIDIA GPU. Importing it needs Triton."""
+
+from dataclasses import dataclass
+
+import torch
+
+from kvrelay.cache.layout import CacheGroup
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.model_config import ModelConfig
+from kvrelay.common.settings import EngineSettings
+from kvrelay.engine.graphs import Capture, capture_on_cuda
+from kvrelay.engine.kernels.triton.kernels import TritonKernels
+from kvrelay.engine.pool import DevicePool, KVPool, PinnedPool
+from kvrelay.engine.sampling.cuda import CudaSampler
+
+_FIRST_WITH_FP8 = (8, 9)  # A compute capability: Ada's.
+
+
+@dataclass(frozen=True)
+class CudaBackend:
+    """Tests without a GPU give it a CPU as its `device`, and run Triton's interpreter."""
+
+    device: torch.device
+    capture: Capture | None = capture_on_cuda
+
+    def kernels(self, settings: EngineSettings, dtype: str, num_threads: int) -> TritonKernels:
+        return TritonKernels(getattr(torch, dtype))
+
+    def kv_dtype(self, config: ModelConfig, settings: EngineSettings, dtype: str) -> str:
+        if settings.kv_cache_dtype == "auto":
+            return dtype
+        flag = f"--kv-cache-dtype {settings.kv_cache_dtype}"
+        if config.latent or settings.enable_hisparse:
+            raise ConfigError(f"{flag} does not work with latent attention or --enable-hisparse")
+        is_gpu = self.device.type == "cuda"
+        if is_gpu and torch.cuda.get_device_capability(self.device) < _FIRST_WITH_FP8:
+            raise ConfigError(f"{flag} needs a GPU of compute capability 8.9 or later")
+        return "float8_e4m3fn"
+
+    def pool(self, group: CacheGroup, num_pages: int, *, shared: bool) -> KVPool:
+        return DevicePool(group, num_pages, self.device)
+
+    def host_pool(self, group: CacheGroup, num_pages: int, *, shared: bool) -> KVPool:
+        return PinnedPool(group, num_pages, self.device, shared=shared)
+
+    def sampler(self, vocab_size: int, max_batch: int) -> CudaSampler:
+        return CudaSampler(vocab_size, max_batch, self.device)
+
+    def warm_up_rows(self, max_rows: int) -> list[int]:
+        """Matrix products choose their kernels by the power of two that the rows round up to."""
+        return [min(1 << bits, max_rows) for bits in range(1, (max_rows - 1).bit_length() + 1)]

@@ -1,0 +1,159 @@
+"""Attention on CUDA: chooses tiles and splits for a step, and launches `attention_kernels.py`."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay.cache.layout import CacheGroup
+from kvrelay.engine.kernels.base import AttentionInputs
+from kvrelay.engine.kernels.triton import attention_kernels
+
+_IS_INTERPRETED = triton.knobs.runtime.interpret
+_STORE_ROWS = 16
+_LOCATE_ROWS = 1024
+_MERGED_AT_ONCE = 64  # Partial outputs, each as long as a head.
+_PROGRAMS_PER_MULTIPROCESSOR = 2  # Decode splits its keys until it has about this many.
+_LEAST_SPLIT_KEYS = 64
+_LEAST_SPLITS = 4  # So that one long sequence in a large batch does not finish far behind the rest.
+_LEAST_SPLIT_KEYS_IN_LARGE_BATCH = 2048
+
+
+class Gpu(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # The most that one program may use.
+
+
+_H100_SHARED_BYTES = 227 << 10
+
+
+@functools.cache
+def describe_gpu(device: torch.device) -> Gpu:
+    """Triton's interpreter, which runs on a CPU, gets an H100's tiles but few splits."""
+    if device.type != "cuda":
+        return Gpu(4, _H100_SHARED_BYTES)
+    properties: Any = torch.cuda.get_device_properties(device)
+    return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+
+def _block_dim(group: CacheGroup) -> int:
+    return max(int(triton.next_power_of_2(group.head_dim)), 16)
+
+
+@functools.cache
+def shape_constants(group: CacheGroup, num_heads: int) -> dict[str, int]:
+    return {
+        "LAYERS": group.num_layers,
+        "HEADS": num_heads,
+        "KV_HEADS": group.num_kv_heads,
+        "DIM": group.head_dim,
+        "PAGE": group.page_size,
+        "BLOCK_DIM": _block_dim(group),
+    }
+
+
+@functools.cache
+def prefill_tiles(group: CacheGroup, dtype: torch.dtype, gpu: Gpu) -> dict[str, int]:
+    """Tiles for 16-bit heads of up to 128 items were tuned on an H100. Other cases only fit."""
+    if dtype == torch.float32 or group.head_dim > 128:
+        return {"BLOCK_QUERIES": 32, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 1}
+    if gpu.shared_bytes < _H100_SHARED_BYTES:
+        return {"BLOCK_QUERIES": 64, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 3}
+    return {"BLOCK_QUERIES": 128, "BLOCK_KEYS": 64, "num_warps": 8, "num_stages": 3}
+
+
+@functools.cache
+def decode_tiles(group: CacheGroup, num_heads: int, dtype: torch.dtype) -> dict[str, int]:
+    block_group = triton.next_power_of_2(num_heads // group.num_kv_heads)
+    is_large = dtype == torch.float32 or group.head_dim > 128
+    return {
+        "BLOCK_QUERIES": max(block_group, 16),
+        "BLOCK_KEYS": 32 if is_large else 64,
+        "BLOCK_GROUP": block_group,
+        "BLOCK_SPLITS": max(_MERGED_AT_ONCE // block_group, 1),
+        "num_warps": 4,
+        "num_stages": 1 if is_large else 3,
+    }
+
+
+def decode_splits(num_sequences: int, num_kv_heads: int, gpu: Gpu) -> tuple[int, int]:
+    """The most splits of a sequence's keys, and the fewest keys that are worth a split.
+
+    Neither depends on the sequences' lengths, so one CUDA graph serves every length.
+    """
+    to_fill = _PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors // (num_sequences * num_kv_heads)
+    if to_fill > 1:
+        return to_fill, _LEAST_SPLIT_KEYS
+    return _LEAST_SPLITS, _LEAST_SPLIT_KEYS_IN_LARGE_BATCH
+
+
+def _dot_dtype(qkv: Tensor) -> Any:
+    if qkv.dtype == torch.float32 or (qkv.dtype == torch.bfloat16 and _IS_INTERPRETED):
+        return tl.float32  # Triton's interpreter cannot multiply bfloat16.
+    return tl.bfloat16 if qkv.dtype == torch.bfloat16 else tl.float16
+
+
+class TritonAttention:
+    """`Attention` for one step. Its leading sequences of one row take the decode kernel."""
+
+    def __init__(self, inputs: AttentionInputs) -> None:
+        self._inputs = inputs
+        group, num_sequences = inputs.group, len(inputs.lengths)
+        self._gpu = describe_gpu(inputs.pool.device)
+        self._shape = shape_constants(group, inputs.num_heads)
+        self._locations = inputs.lengths.new_empty(len(inputs.cos), dtype=torch.int64)
+        attention_kernels.locate_rows[(num_sequences,)](
+            *(inputs.query_starts, inputs.lengths, inputs.page_tables, self._locations),
+            *(inputs.page_tables.shape[1], group.page_size, _LOCATE_ROWS),
+        )
+        if count := inputs.num_single_rows:
+            splits, self._least_split_keys = decode_splits(count, group.num_kv_heads, self._gpu)
+            self._decode_grid = group.num_kv_heads, count, splits
+            self._partial_logs = inputs.cos.new_empty(count, inputs.num_heads, splits)
+            self._partial_outs = inputs.cos.new_empty(*self._partial_logs.shape, group.head_dim)
+            self._arrivals = inputs.lengths.new_zeros(count, group.num_kv_heads)
+
+    def store(self, layer: int, qkv: Tensor) -> None:
+        inputs, num_rows = self._inputs, qkv.shape[0]
+        attention_kernels.store_kv[-(-num_rows // _STORE_ROWS), inputs.group.num_kv_heads](
+            *(qkv, inputs.pool, inputs.cos, inputs.sin, self._locations, num_rows, layer),
+            LARGEST=torch.finfo(inputs.pool.dtype).max,
+            BLOCK_ROWS=_STORE_ROWS,
+            **self._shape,
+        )
+
+    def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
+        inputs, num_rows = self._inputs, qkv.shape[0]
+        out = qkv.new_empty(num_rows, inputs.num_heads * inputs.group.head_dim)
+        if inputs.num_single_rows:
+            self._attend_decode(layer, qkv, window, out)
+        if inputs.num_single_rows < num_rows:
+            self._attend_prefill(layer, qkv, window, out)
+        return out
+
+    def _attend_decode(self, layer: int, qkv: Tensor, window: int, out: Tensor) -> None:
+        inputs = self._inputs
+        attention_kernels.attend_decode[self._decode_grid](
+            *(qkv, inputs.pool, inputs.cos, inputs.sin, inputs.lengths, inputs.page_tables, out),
+            *(self._partial_outs, self._partial_logs, self._arrivals),
+            *(inputs.page_tables.shape[1], layer, self._least_split_keys, window, _dot_dtype(qkv)),
+            **decode_tiles(inputs.group, inputs.num_heads, qkv.dtype),
+            **self._shape,
+        )
+
+    def _attend_prefill(self, layer: int, qkv: Tensor, window: int, out: Tensor) -> None:
+        inputs, kv_heads = self._inputs, self._inputs.group.num_kv_heads
+        first, (num_sequences, max_pages) = inputs.num_single_rows, inputs.page_tables.shape
+        tiles = prefill_tiles(inputs.group, qkv.dtype, self._gpu)
+        num_queries = (qkv.shape[0] - first) * inputs.num_heads // kv_heads
+        num_tiles = num_queries // tiles["BLOCK_QUERIES"] + num_sequences - first
+        attention_kernels.attend_prefill[(num_tiles * kv_heads,)](
+            *(qkv, inputs.pool, inputs.cos, inputs.sin),
+            *(inputs.query_starts, inputs.lengths, inputs.page_tables, out),
+            *(first, num_sequences, max_pages, layer, window, _dot_dtype(qkv)),
+            **tiles,
+            **self._shape,
+        )

@@ -1,0 +1,83 @@
+"""`Kernels` on CUDA: matrix products from cuBLAS, and the rest of a dense layer from Triton."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+import triton
+from torch import Tensor
+
+from kvrelay.engine.kernels.base import AttentionInputs, StateInputs
+from kvrelay.engine.kernels.reference import TorchKernels
+from kvrelay.engine.kernels.reference_mamba import TorchRecurrence
+from kvrelay.engine.kernels.triton import row_kernels
+from kvrelay.engine.kernels.triton.attention import TritonAttention
+from kvrelay.engine.kernels.triton.sparse import TritonSparse
+
+_ACTIVATION_COLUMNS = 1024
+_NORMED_HEADS = 8
+
+
+class CublasLinear:
+    """Adds the product onto the residual within the product's own kernel."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._transposed, self._bias = weight, weight.T, bias
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        x = x.to(self._weight.dtype)
+        if residual is None:
+            return F.linear(x, self._weight, self._bias)
+        residual.addmm_(x, self._transposed)
+        return residual if self._bias is None else residual.add_(self._bias)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return self._weight.index_select(0, indices)
+
+
+class TritonKernels:
+    name = "triton"
+
+    def __init__(self, activation_dtype: torch.dtype) -> None:
+        self.activation_dtype = activation_dtype
+        self.sparse = TritonSparse()
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> CublasLinear:
+        return CublasLinear(weight, bias)
+
+    def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        return TorchKernels(self.activation_dtype).head_linear(weight)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        x, (num_rows, width) = x.contiguous(), x.shape
+        out, block = torch.empty_like(x), triton.next_power_of_2(width)
+        warps = min(max(block // 512, 1), 16)
+        row_kernels.rms_norm[(num_rows,)](x, weight, out, eps, width, block, num_warps=warps)
+        return out
+
+    def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+        (num_rows, width), (num_heads, dim) = qkv.shape, weight.shape
+        row_kernels.norm_heads[num_rows, -(-num_heads // _NORMED_HEADS)](
+            qkv, weight, eps, width, num_heads, dim, _NORMED_HEADS, triton.next_power_of_2(dim)
+        )
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        return _gated_activation(gate_up, gelu=False)
+
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        return _gated_activation(gate_up, gelu=True)
+
+    def attention(self, inputs: AttentionInputs) -> TritonAttention:
+        return TritonAttention(inputs)
+
+    def recurrence(self, inputs: StateInputs) -> TorchRecurrence:
+        return TorchRecurrence(inputs)
+
+
+def _gated_activation(gate_up: Tensor, *, gelu: bool) -> Tensor:
+    num_rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty(num_rows, width)
+    row_kernels.gated_activation[num_rows, -(-width // _ACTIVATION_COLUMNS)](
+        gate_up, out, gelu, width, _ACTIVATION_COLUMNS
+    )
+    return out

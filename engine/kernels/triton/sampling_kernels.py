@@ -1,0 +1,181 @@
+"""The Triton kernel that chooses a step's tokens. `sampling/cuda.py` launches it.
+
+One program takes one row of logits, so a token never depends on the rest of the batch. The kernel
+follows `sampling/draw.py`, the CPU's sampler, but finds the top-k and top-p cuts without a sort.
+"""
+
+# mypy: disable-error-code="untyped-decorator"
+
+import triton
+import triton.language as tl
+
+# The columns of a row's float64 parameters.
+TEMPERATURE = tl.constexpr(0)  # 0 for greedy.
+TOP_K = tl.constexpr(1)  # 0 keeps every token.
+TOP_P = tl.constexpr(2)
+MIN_P = tl.constexpr(3)
+REPETITION = tl.constexpr(4)
+FREQUENCY = tl.constexpr(5)
+PRESENCE = tl.constexpr(6)
+COUNTS_ROW = tl.constexpr(7)  # The row of `counts`, or -1 for a request without penalties.
+MASK_ROW = tl.constexpr(8)  # The row of `masks`, or -1 for a request without a grammar.
+NOISE = tl.constexpr(9)
+NUM_PARAMETERS = tl.constexpr(10)
+
+# What a token's entry in `counts` gains: once if it is in the prompt, and for each time as output.
+IN_PROMPT = tl.constexpr(1)
+PER_OUTPUT = tl.constexpr(2)
+
+_ONE_BITS = tl.constexpr(0x3F800000)  # 1.0 as a float32.
+
+
+@triton.jit
+def penalize_and_mask(
+    scores: tl.tensor,
+    parameters: tl.tensor,
+    counts: tl.tensor,
+    masks: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Rewrites one row of `scores`. Returns the best score, infinity for NaN, and its token."""
+    counts_row = tl.load(parameters + COUNTS_ROW).to(tl.int64)
+    mask_row = tl.load(parameters + MASK_ROW).to(tl.int64)
+    repetition = tl.load(parameters + REPETITION).to(tl.float32)
+    frequency = tl.load(parameters + FREQUENCY).to(tl.float32)
+    presence = tl.load(parameters + PRESENCE).to(tl.float32)
+    best = tl.full([BLOCK], -float("inf"), tl.float32)
+    best_tokens = tl.zeros([BLOCK], tl.int32)
+    for start in tl.range(0, VOCAB, BLOCK, num_stages=2):
+        tokens = start + tl.arange(0, BLOCK)
+        x = tl.load(scores + tokens, tokens < VOCAB, -float("inf"))
+        if counts_row >= 0:
+            seen = tl.load(counts + counts_row * VOCAB + tokens, tokens < VOCAB, 0)
+            x = tl.where(seen > 0, tl.where(x < 0, x * repetition, tl.div_rn(x, repetition)), x)
+            x -= tl.where(seen >= PER_OUTPUT, seen // PER_OUTPUT * frequency + presence, 0.0)
+        if mask_row >= 0:
+            bits = tl.load(masks + mask_row * tl.cdiv(VOCAB, 8) + tokens // 8, tokens < VOCAB, 0)
+            x = tl.where((bits.to(tl.int32) >> (tokens % 8)) & 1 == 1, x, -float("inf"))
+        tl.store(scores + tokens, x, tokens < VOCAB)
+        x = tl.where(x == x, x, float("inf"))
+        best_tokens = tl.where(x > best, tokens, best_tokens)
+        best = tl.maximum(x, best)
+    top = tl.max(best)
+    return top, tl.min(tl.where(best == top, best_tokens, VOCAB))
+
+
+@triton.jit
+def find_cut(
+    weights: tl.tensor,
+    wanted: tl.tensor,
+    BY_WEIGHT: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The largest value such that the weights at or above it number, or sum to, `wanted`.
+
+    Weights lie between 0 and 1, where float32s order as their bits do. Each pass over the row
+    tries four values and so settles two more of the result's 30 bits.
+    """
+    cut = tl.zeros([], tl.int32)
+    for shift in range(28, -1, -2):
+        tried = cut + (tl.arange(0, 4) << shift)
+        limits = tried.to(tl.float32, bitcast=True)[:, None]
+        reached = tl.zeros([4, BLOCK], tl.float32)
+        for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
+            tokens = start + tl.arange(0, BLOCK)[None, :]
+            x = tl.load(weights + tokens, tokens < VOCAB, 0.0)
+            reached += tl.where(x >= limits, x if BY_WEIGHT else 1.0, 0.0)
+        cut = tl.max(tl.where((tl.sum(reached, 1) >= wanted) & (tried <= _ONE_BITS), tried, cut))
+    return cut.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def sum_of_largest(
+    weights: tl.tensor, count: tl.tensor, cut: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The sum of the `count` largest weights, of which the smallest is `cut`."""
+    excess = tl.zeros([BLOCK], tl.float32)
+    for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
+        tokens = start + tl.arange(0, BLOCK)
+        excess += tl.maximum(tl.load(weights + tokens, tokens < VOCAB, 0.0) - cut, 0.0)
+    return tl.sum(excess) + count * cut
+
+
+@triton.jit
+def first_past(amounts: tl.tensor, point: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The first index at which the running sum passes `point`, and never one whose amount is 0."""
+    indices = tl.arange(0, SIZE)
+    last = tl.max(tl.where(amounts > 0, indices, 0))
+    return tl.min(tl.where((tl.cumsum(amounts, 0) > point) & (amounts > 0), indices, last))
+
+
+@triton.jit
+def draw(
+    weights: tl.tensor,
+    cut: tl.tensor,
+    noise: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    NUM_BLOCKS: tl.constexpr,
+) -> tl.tensor:
+    """The token at the fraction `noise` of the cumulative weights that are `cut` or more."""
+    blocks, block_sums = tl.arange(0, NUM_BLOCKS), tl.zeros([NUM_BLOCKS], tl.float64)
+    for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
+        tokens = start + tl.arange(0, BLOCK)
+        x = tl.load(weights + tokens, tokens < VOCAB, 0.0)
+        kept = tl.where(x >= cut, x, 0.0).to(tl.float64)
+        block_sums = tl.where(blocks == start // BLOCK, tl.sum(kept), block_sums)
+    point = noise * tl.sum(block_sums)
+    block = first_past(block_sums, point, NUM_BLOCKS)
+    point -= tl.sum(tl.where(blocks < block, block_sums, 0.0))
+    in_block = block * BLOCK + tl.arange(0, BLOCK)
+    last = tl.load(weights + in_block, in_block < VOCAB, 0.0)
+    return block * BLOCK + first_past(tl.where(last >= cut, last, 0.0).to(tl.float64), point, BLOCK)
+
+
+@triton.jit
+def sample(
+    all_scores: tl.tensor,
+    all_parameters: tl.tensor,
+    counts: tl.tensor,
+    masks: tl.tensor,
+    out: tl.tensor,
+    NO_TOKEN: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    NUM_BLOCKS: tl.constexpr,
+) -> None:
+    """Sets `out[row]` from the float32 logits in `all_scores`, which it uses as scratch space.
+
+    `masks` has a bit for each token, set if a grammar allows the token.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    scores, parameters = all_scores + row * VOCAB, all_parameters + row * NUM_PARAMETERS
+    top, token = penalize_and_mask(scores, parameters, counts, masks, VOCAB, BLOCK)
+    temperature = tl.load(parameters + TEMPERATURE).to(tl.float32)
+    if tl.abs(top) == float("inf"):
+        token = NO_TOKEN
+    elif temperature > 0:
+        tl.debug_barrier()  # A thread may load scores that another thread has stored.
+        # The row becomes weights: probabilities, divided by the largest of them.
+        totals = tl.zeros([BLOCK], tl.float32)
+        for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
+            tokens = start + tl.arange(0, BLOCK)
+            x = tl.load(scores + tokens, tokens < VOCAB, -float("inf"))
+            weights = tl.exp((x - top) / temperature)
+            tl.store(scores + tokens, weights, tokens < VOCAB)
+            totals += weights
+        tl.debug_barrier()
+        total = tl.sum(totals)
+        top_k = tl.load(parameters + TOP_K).to(tl.float32)
+        top_p = tl.load(parameters + TOP_P).to(tl.float32)
+        cut = tl.load(parameters + MIN_P).to(tl.float32)
+        if top_k > 0:
+            top_k_cut = find_cut(scores, top_k, False, VOCAB, BLOCK)
+            total = sum_of_largest(scores, top_k, top_k_cut, VOCAB, BLOCK)
+            cut = tl.maximum(cut, top_k_cut)
+        if top_p < 1:
+            cut = tl.maximum(cut, find_cut(scores, top_p * total, True, VOCAB, BLOCK))
+        token = draw(scores, cut, tl.load(parameters + NOISE), VOCAB, BLOCK, NUM_BLOCKS)
+    tl.store(out + row, token)

@@ -1,0 +1,17 @@
+"""What the engine needs from whatever runs its batches."""
+
+from typing import Protocol
+
+from kvrelay.engine.batch import Batch
+
+
+class Runner(Protocol):
+    def launch(self, batch: Batch) -> None:
+        """Starts to write the batch's KV into its pages.
+
+        In the overlapped loop one earlier batch may be uncollected. An entry may then start at the
+        token which that batch is still sampling, and which its request does not hold yet.
+        """
+
+    def collect(self) -> list[int] | None:
+        """Once the oldest batch is through every stage, a token for each entry that samples."""

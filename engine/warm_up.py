@@ -1,0 +1,24 @@
+"""Steps that every rank runs at start-up, on page 0 of each pool, before any request holds it."""
+
+from kvrelay.cache.layout import CacheGroup, pages_for
+from kvrelay.engine.stage import Stage
+from kvrelay.engine.step import HotBuffer, Span, Staging
+
+
+def dummy_span(groups: tuple[CacheGroup, ...], num_rows: int) -> Span:
+    pages = [0] * (pages_for(num_rows, groups[0].page_size) + 1)
+    sides = {group.name: pages for group in groups if group.reach}
+    return Span("warm-up", 0, num_rows, pages, samples=True, sides=sides)
+
+
+def warm_up(
+    stage: Stage, groups: tuple[CacheGroup, ...], prefill_rows: list[int], *, hisparse: bool
+) -> None:
+    """Has Triton compile its kernels and NCCL connect now, and not under the first request."""
+    for num_rows in prefill_rows:
+        prefill = dummy_span(groups, num_rows)
+        prefill.staging = Staging(prefill.pages, is_new=False) if hisparse else None
+        stage.run([prefill])
+    decode = dummy_span(groups, 1)
+    decode.hot = HotBuffer(0, 0, decode.pages, decode.pages) if hisparse else None
+    stage.run([decode])

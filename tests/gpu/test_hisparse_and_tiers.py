@@ -1,0 +1,36 @@
+"""KV that leaves the GPU and comes back: HiSparse, and the host and storage tiers."""
+
+from functools import partial
+
+import pytest
+
+from tests.support.engines import generate
+from tests.support.models import SIDE_MODELS, random_tokens
+from tests.support.quest import quest_logits
+from tests.support.tiered import assert_tiers_keep_logits
+
+pytestmark = pytest.mark.gpu
+
+
+def test_hisparse_equals_the_masked_oracle(gpu, tiny):
+    prompt_length, length, top_k = gpu.size((300, 40, 96), (100, 2, 64))
+    engine = gpu.engine(tiny(), enable_hisparse=True, hisparse_top_k=top_k)
+    [output] = generate(engine, [prompt := random_tokens(prompt_length, 0)], length)
+    tiny().assert_greedy(prompt, output, length, quest_logits(tiny(), prompt, output, top_k))
+    assert engine.swaps().swapped_bytes
+
+
+@pytest.mark.slow
+def test_deepseek_under_hisparse_equals_transformers(gpu, tiny):
+    prompt_length, length = gpu.size((100, 20), (30, 2))
+    engine = gpu.engine(tiny("deepseek_v32"), enable_hisparse=True)
+    [output] = generate(engine, [prompt := random_tokens(prompt_length, 0)], length)
+    tiny("deepseek_v32").assert_greedy(prompt, output, length)
+    assert engine.swaps().swapped_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [{}, {"family": "deepseek_v32"}, *SIDE_MODELS.values()], ids=str)
+def test_logits_keep_their_bits_through_each_tier_and_a_restart(gpu, tiny, tmp_path, model):
+    prompt = random_tokens(gpu.size(150, 18), "tiers")
+    assert_tiers_keep_logits(partial(gpu.engine, tiny(**model)), tmp_path, prompt)

@@ -1,0 +1,99 @@
+"""Whole models on the CUDA path, against transformers."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support.engines import generate, logits_of
+from tests.support.models import SIDE_MODELS, random_tokens
+
+pytestmark = pytest.mark.gpu
+
+FAMILIES = {
+    "qwen2": {"family": "qwen2"},
+    "qwen3": {"family": "qwen3"},
+    "deepseek": {"family": "deepseek_v32"},
+    **SIDE_MODELS,
+}
+
+
+def assert_equals_transformers(gpu, model, **settings):
+    engine = gpu.engine(model, chunked_prefill_size=32, **settings)
+    prompts = [random_tokens(n, 0) for n in gpu.size((1, 2, 16, 17, 34, 90, 200), (1, 2, 34))]
+    length = gpu.size(40, 3)
+    for prompt, output in zip(prompts, generate(engine, prompts, length), strict=True):
+        model.assert_greedy(prompt, output, length)
+    assert engine.info.kernels == "triton"
+
+
+@pytest.mark.parametrize(
+    ("graphs", "overlap"),
+    [
+        (True, "on"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(True, "off"), (False, "on"), (False, "off")]
+        ),
+    ],
+)
+def test_llama_equals_transformers_with_graphs_and_overlap_on_and_off(gpu, tiny, graphs, overlap):
+    assert_equals_transformers(gpu, tiny(), disable_cuda_graph=not graphs, overlap_schedule=overlap)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_equals_transformers(gpu, tiny, name):
+    assert_equals_transformers(gpu, tiny(**FAMILIES[name]), overlap_schedule="on")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "kv_dtype", "mean_error"),
+    [("float16", "auto", 0.02), ("bfloat16", "auto", 0.1), ("bfloat16", "fp8_e4m3", 0.35)],
+)
+def test_narrow_dtypes_stay_close_to_transformers(gpu, tiny, dtype, kv_dtype, mean_error):
+    """The tiny model's logits have a standard deviation of 1.5."""
+    prompt = random_tokens(gpu.size(100, 20), 0)
+    engine = gpu.engine(tiny(), dtype=dtype, kv_cache_dtype=kv_dtype)
+    [output], [rows] = logits_of(engine, [prompt], gpu.size(8, 2))
+    error = (torch.stack(rows) - tiny().logits(prompt, output)).abs().mean()
+    assert error < mean_error * gpu.size(1, 2)  # The interpreter truncates where a GPU rounds.
+    assert engine.memory.tensor.itemsize == (2 if kv_dtype == "auto" else 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3", "granite"])
+def test_overlap_changes_no_token_under_stops_penalties_and_retraction(gpu, tiny, name):
+    prompts = [random_tokens(n, "overlap") for n in gpu.size((1, 16, 34, 70, 90), (12, 13))]
+    pool_tokens, length = gpu.size((416, 150), (48, 7))
+    params = {"temperature": 0.8, "frequency_penalty": 0.7, "stop_token_ids": frozenset([9])}
+    sizes = {"max_total_tokens": pool_tokens, "chunked_prefill_size": 32}
+    plain, overlapped = (
+        gpu.engine(tiny(**FAMILIES[name]), overlap_schedule=mode, **sizes) for mode in ("off", "on")
+    )
+    expected = generate(plain, prompts, length, **params)
+    assert generate(overlapped, prompts, length, **params) == expected
+    assert overlapped.scheduler.totals.retractions > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3", "gemma"])
+def test_serving_compiles_nothing_and_waits_for_the_gpu_only_at_the_end_of_a_step(gpu, tiny, name):
+    import triton
+
+    engine = gpu.engine(tiny(**FAMILIES[name]), dtype="bfloat16", overlap_schedule="on")
+    prompts = [random_tokens(n, 0) for n in gpu.size(range(1, 400, 23), (1, 5))]
+    params = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "top_logprobs": 2}
+    compiled = []
+    hook = lambda **details: compiled.append(details["repr"])  # noqa: E731
+    with mock.patch.object(triton.knobs.runtime, "jit_post_compile_hook", hook):
+        if gpu.is_real:
+            torch.cuda.set_sync_debug_mode("error")  # It lets a wait for an event pass.
+        try:
+            outputs = generate(engine, prompts, gpu.size(30, 2), **params)
+        finally:
+            if gpu.is_real:
+                torch.cuda.set_sync_debug_mode("default")
+    assert all(outputs)
+    assert compiled == []

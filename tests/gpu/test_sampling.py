@@ -1,0 +1,98 @@
+"""The GPU's sampler against the CPU's, which tests/engine checks against transformers."""
+
+import math
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from kvrelay.engine.request import NO_TOKEN, Generation, Request
+from kvrelay.engine.sampling.cpu import CpuSampler
+from tests.support.sampling import (
+    assert_each_row_gets_only_what_it_asked_for,
+    sample_now,
+    varied_rows,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+def cuda_sampler(gpu, vocab_size, max_batch):
+    from kvrelay.engine.sampling.cuda import CudaSampler
+
+    return CudaSampler(vocab_size, max_batch, gpu.device)
+
+
+def test_each_row_of_a_mixed_batch_gets_only_what_it_asked_for(gpu):
+    logits = torch.arange(8, dtype=torch.bfloat16, device=gpu.device)
+    assert_each_row_gets_only_what_it_asked_for(cuda_sampler(gpu, 8, 4), logits)
+
+
+def test_a_seed_draws_the_same_token_as_on_a_cpu_and_never_a_forbidden_one(gpu):
+    count, vocab_size = gpu.size(200, 16), 5000
+    logits, generations = varied_rows(count, vocab_size)
+    logits[: count // 4, 1::2] = logits[count // 4 : count // 2, 3:] = -math.inf
+    requests = [
+        Request("r", [0] * 7, 7, replace(params, min_p=[0, 0.05, 1][row % 3]))
+        for row, params in enumerate(generations)
+    ]
+    tokens = sample_now(cuda_sampler(gpu, vocab_size, count), logits.to(gpu.device), requests)
+    assert tokens == sample_now(CpuSampler(), logits, requests)
+    assert logits[range(count), tokens].isfinite().all()
+
+
+@pytest.mark.slow
+def test_draws_from_a_large_vocabulary_differ_from_a_cpus_only_by_rounding(gpu):
+    """Rounding moves the cut or the drawn point by about 1e-6, and some tokens are that narrow."""
+    count, vocab_size = gpu.size((400, 128_256), (4, 9000))
+    logits, generations = varied_rows(count, vocab_size)
+    requests = [Request("r", [0] * 7, 7, params) for params in generations]
+    tokens = sample_now(cuda_sampler(gpu, vocab_size, count), logits.to(gpu.device), requests)
+    apart = abs(np.subtract(tokens, sample_now(CpuSampler(), logits, requests)))
+    assert (apart > 0).sum() <= count // 50
+    assert apart.max() <= 20
+
+
+def test_penalties_bias_and_masks_follow_the_cpus_as_requests_come_and_go(gpu):
+    rng, vocab_size, max_batch = random.Random(0), 90, 4
+    ours, reference = cuda_sampler(gpu, vocab_size, max_batch), CpuSampler()
+
+    def new_request():
+        params = Generation(
+            999,
+            temperature=rng.choice([0, 0, 0, 0.8]),
+            seed=rng.randrange(99),
+            frequency_penalty=rng.choice([0, 0.7, -0.2]),
+            presence_penalty=rng.choice([0, 1]),
+            repetition_penalty=rng.choice([1, 1.7, 0.8]),
+            logit_bias=rng.choice([(), ((5, 2.0), (89, -1.5))]),
+            stop_token_ids=frozenset({88, 89}),
+            min_tokens=rng.choice([0, 4]),
+        )
+        request = Request("r", rng.choices(range(70, vocab_size), k=9), 6, params)
+        if rng.random() < 0.3:
+            allowed = np.array([rng.random() < 0.5 for _ in range(vocab_size)])
+            request.matcher = SimpleNamespace(allowed=allowed, accepts=rng.random() < 0.5)
+        return request
+
+    requests = [new_request() for _ in range(max_batch + 2)]
+    for _ in range(gpu.size(400, 20)):
+        requests[rng.randrange(len(requests))] = new_request()
+        batch = rng.sample(requests, rng.randint(1, max_batch))
+        logits = torch.linspace(-2, rng.choice([-1, 2]), vocab_size).repeat(len(batch), 1)
+        expected = sample_now(reference, logits, batch)
+        assert sample_now(ours, logits.to(gpu.device), batch) == expected
+        for request, token in zip(batch, expected, strict=True):
+            request.tokens += [token] * rng.randrange(3)  # None: a step that is run again.
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_numbers_give_no_token(gpu, temperature):
+    logits = torch.arange(8.0).repeat(4, 1)
+    logits[0, 3], logits[1, 3], logits[2], logits[3, 7] = math.nan, math.inf, -math.inf, 1e4
+    requests = [Request("r", [0], 1, Generation(9, temperature)) for _ in logits]
+    tokens = sample_now(cuda_sampler(gpu, 8, 4), logits.to(gpu.device), requests)
+    assert tokens == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 7]
