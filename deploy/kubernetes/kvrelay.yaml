@@ -1,5 +1,5 @@
-# The chart with its defaults. Make the secret first, as docs/deploying.md shows. From:
-#   helm template kvrelay deploy/helm/kvrelay --set secrets.existingSecret=kvrelay
+# The chart with its defaults. Make the two secrets first, as docs/deploying.md shows. From:
+#   helm template kvrelay deploy/helm/kvrelay --set secrets.existingSecret=kvrelay,secrets.tlsSecret=kvrelay-tls
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -182,6 +182,8 @@ spec:
           emptyDir: {medium: Memory, sizeLimit: 1Gi}
         - name: models
           emptyDir: {}
+        - name: tls
+          secret: {secretName: "kvrelay-tls"}
       containers:
         - name: router
           image: "kvrelay:0.1.0"
@@ -201,31 +203,33 @@ spec:
                 fieldRef: {fieldPath: status.podIP}
             - name: KVRELAY_CLUSTER_SECRET
               valueFrom:
-                secretKeyRef: {name: kvrelay, key: cluster-secret}
+                secretKeyRef: {name: "kvrelay", key: cluster-secret}
             - name: KVRELAY_METRICS_KEY
               valueFrom:
-                secretKeyRef: {name: kvrelay, key: metrics-key}
+                secretKeyRef: {name: "kvrelay", key: metrics-key}
             - name: KVRELAY_API_KEY
               valueFrom:
-                secretKeyRef: {name: kvrelay, key: api-key}
+                secretKeyRef: {name: "kvrelay", key: api-key}
             - name: KVRELAY_ADMIN_KEY
               valueFrom:
-                secretKeyRef: {name: kvrelay, key: admin-key}
+                secretKeyRef: {name: "kvrelay", key: admin-key}
             - name: HF_TOKEN
               valueFrom:
-                secretKeyRef: {name: kvrelay, key: hf-token, optional: true}
+                secretKeyRef: {name: "kvrelay", key: hf-token, optional: true}
           volumeMounts:
             - {name: home, mountPath: /home/kvrelay}
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
             - {name: models, mountPath: /models}
+            - {name: tls, mountPath: /etc/kvrelay/tls, readOnly: true}
           command: [kvrelay-router]
           args:
             - "HuggingFaceTB/SmolLM2-135M-Instruct"
             - --drain-timeout=30
-            - --allow-plaintext
             - "--host=0.0.0.0"
             - "--port=8000"
+            - "--ssl-certfile=/etc/kvrelay/tls/tls.crt"
+            - "--ssl-keyfile=/etc/kvrelay/tls/tls.key"
             - --prefill=kvrelay-prefill:9000
             - --decode=kvrelay-decode:9000
           ports:
@@ -234,15 +238,15 @@ spec:
             preStop: # Until the Service has stopped sending it requests.
               exec: {command: [sleep, "5"]}
           startupProbe:
-            httpGet: {path: /health, port: api, scheme: HTTP}
+            httpGet: {path: /health, port: api, scheme: HTTPS}
             periodSeconds: 5
             failureThreshold: 60
           readinessProbe:
-            httpGet: {path: /ready, port: api, scheme: HTTP}
+            httpGet: {path: /ready, port: api, scheme: HTTPS}
             periodSeconds: 5
             timeoutSeconds: 3
           livenessProbe:
-            httpGet: {path: /health, port: api, scheme: HTTP}
+            httpGet: {path: /health, port: api, scheme: HTTPS}
             periodSeconds: 10
             timeoutSeconds: 5
 ---
@@ -317,13 +321,13 @@ spec:
                 fieldRef: {fieldPath: status.podIP}
             - name: KVRELAY_CLUSTER_SECRET
               valueFrom:
-                secretKeyRef: {name: kvrelay, key: cluster-secret}
+                secretKeyRef: {name: "kvrelay", key: cluster-secret}
             - name: KVRELAY_METRICS_KEY
               valueFrom:
-                secretKeyRef: {name: kvrelay, key: metrics-key}
+                secretKeyRef: {name: "kvrelay", key: metrics-key}
             - name: HF_TOKEN
               valueFrom:
-                secretKeyRef: {name: kvrelay, key: hf-token, optional: true}
+                secretKeyRef: {name: "kvrelay", key: hf-token, optional: true}
           volumeMounts:
             - {name: home, mountPath: /home/kvrelay}
             - {name: tmp, mountPath: /tmp}
@@ -425,13 +429,13 @@ spec:
                 fieldRef: {fieldPath: status.podIP}
             - name: KVRELAY_CLUSTER_SECRET
               valueFrom:
-                secretKeyRef: {name: kvrelay, key: cluster-secret}
+                secretKeyRef: {name: "kvrelay", key: cluster-secret}
             - name: KVRELAY_METRICS_KEY
               valueFrom:
-                secretKeyRef: {name: kvrelay, key: metrics-key}
+                secretKeyRef: {name: "kvrelay", key: metrics-key}
             - name: HF_TOKEN
               valueFrom:
-                secretKeyRef: {name: kvrelay, key: hf-token, optional: true}
+                secretKeyRef: {name: "kvrelay", key: hf-token, optional: true}
           volumeMounts:
             - {name: home, mountPath: /home/kvrelay}
             - {name: tmp, mountPath: /tmp}

@@ -1,8 +1,10 @@
 """The chart, on a real API server. No pod runs: its commands do, as local processes."""
 
+import base64
 import json
 import os
 import re
+import ssl
 import subprocess
 import warnings
 from contextlib import ExitStack
@@ -145,7 +147,8 @@ def test_wrong_values_are_refused(setting, message):
 
 def test_the_plain_manifests_are_the_charts():
     plain = yaml.safe_load_all((ROOT / "deploy/kubernetes/kvrelay.yaml").read_text())
-    assert list(filter(None, plain)) == render("--set", "secrets.existingSecret=kvrelay")
+    secrets = "secrets.existingSecret=kvrelay,secrets.tlsSecret=kvrelay-tls"
+    assert list(filter(None, plain)) == render("--set", secrets)
 
 
 def test_the_kuberay_mode_turns_rays_memory_monitor_off_in_every_pod():
@@ -176,7 +179,10 @@ def run_pods(model, folder, backend):
         own_hosts_file(folder),
         {},
     )
-    [secret] = [each["data"] for each in objects if each["kind"] == "Secret"]
+    secrets = {o["metadata"]["name"]: o["data"] for o in objects if o["kind"] == "Secret"}
+    secret = secrets["kvrelay"]
+    for name, content in secrets["kvrelay-generated-tls"].items():
+        (folder / name).write_bytes(base64.b64decode(content))
     forward(True)
     with ExitStack() as stack:
         for n, workload in enumerate((o for o in objects if o["kind"] == "Deployment"), 1):
@@ -189,6 +195,7 @@ def run_pods(model, folder, backend):
             arguments = [
                 re.sub(r"\$\((\w+)\)", lambda m, env=env: env[m[1]], a) for a in pod["args"]
             ]
+            arguments = [a.replace("/etc/kvrelay/tls", str(folder)) for a in arguments]
             command = [*add_network(pod["name"], n), BIN / pod["command"][0], *arguments]
             program = stack.enter_context(Program(*command, env=env))
             ports = {port["name"]: port["containerPort"] for port in pod["ports"]}
@@ -196,7 +203,8 @@ def run_pods(model, folder, backend):
                 pod[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")
             ]
             urls[program] = [
-                (f"http://{ip}:{ports[probe['port']]}", probe["path"]) for probe in probes
+                (f"{probe.get('scheme', 'http')}://{ip}:{ports[probe['port']]}", probe["path"])
+                for probe in probes
             ]
             labels = workload["spec"]["template"]["metadata"]["labels"].items()
             [service] = [
@@ -209,7 +217,9 @@ def run_pods(model, folder, backend):
             program.wait_for_log("listening on")
         for url, path in (probe for probes in urls.values() for probe in probes):
             wait_for(lambda url=url, path=path: Api(url).http.get(path).is_success, path)
-        api, prompt = Api("http://kvrelay:8000", secret["api-key"]), random_tokens(300, backend)
+        trust = ssl.create_default_context(cafile=folder / "ca.crt")
+        api = Api("https://kvrelay:8000", secret["api-key"], trust)
+        prompt = random_tokens(300, backend)
         assert Api(api.url).post(prompt).status_code == 401
         model.assert_greedy(prompt, api.generate(prompt), 8)
         assert (api.total("decode-0", "received_tokens"), api.failovers()) == ({backend: 299}, 0)

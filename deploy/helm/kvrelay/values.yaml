@@ -19,7 +19,11 @@ secrets:
   # With api-key, admin-key, metrics-key and cluster-secret, and for a gated model hf-token.
   # Without one, the chart makes random keys, and keeps them across upgrades.
   existingSecret: ""
-  tlsSecret: "" # Of type kubernetes.io/tls. Without one the routers speak plain HTTP.
+  # The routers' certificate, of type kubernetes.io/tls. Without one, the chart makes a certificate
+  # and keeps it across upgrades. For plain HTTP, as behind a proxy or a mesh that has TLS, set
+  # `allow-plaintext: true` in router.flags.
+  tlsSecret: ""
+  tlsNames: [] # More DNS names and addresses for the chart's own certificate, such as a LoadBalancer's.
 
 drainSeconds: 30
 startupSeconds: 1800 # For downloading and loading the model.
@@ -82,7 +86,7 @@ monitoring:
   dashboard: false # A ConfigMap for Grafana's sidecar.
   labels: {} # By which Prometheus selects them.
   interval: 15s
-  serverName: "" # With TLS, a name in the certificate. Its authority is the secret's ca.crt.
+  serverName: "" # With secrets.tlsSecret, a name in its certificate. Its authority is the secret's ca.crt.
 
 head: # Of Ray, in the kuberay mode.
   resources:

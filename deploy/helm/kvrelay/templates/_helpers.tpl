@@ -6,6 +6,26 @@
 {{- .Values.secrets.existingSecret | default (include "kvrelay.name" .) -}}
 {{- end }}
 
+{{/* The Secret with the routers' certificate. Empty if the operator has allowed plain HTTP. */}}
+{{- define "kvrelay.tlsSecret" -}}
+{{- $flags := .Values.router.flags }}
+{{- if .Values.secrets.tlsSecret }}
+  {{- .Values.secrets.tlsSecret }}
+{{- else if not (has true (list (get $flags "allow-plaintext") (get $flags "allow-insecure"))) }}
+  {{- include "kvrelay.name" . }}-generated-tls
+{{- end }}
+{{- end }}
+
+{{/* One of a container's args. Kubernetes expands $(NAME) there, and reads $$ as $. */}}
+{{- define "kvrelay.argument" -}}
+{{- replace "$" "$$" . | quote -}}
+{{- end }}
+
+{{/* JSON leaves U+0085 as it is, and YAML reads that as a line break. */}}
+{{- define "kvrelay.jsonAsYaml" -}}
+{{- replace "\u0085" "\\u0085" . -}}
+{{- end }}
+
 {{/* KubeRay overwrites app.kubernetes.io/name on its pods, so selectors use labels of our own. */}}
 {{- define "kvrelay.labels" -}}
 app.kubernetes.io/name: kvrelay
@@ -57,9 +77,9 @@ volumes:
     {{- else }}
     emptyDir: {}
     {{- end }}
-  {{- if and $.Values.secrets.tlsSecret (has $role (list "router" "head")) }}
+  {{- if and (include "kvrelay.tlsSecret" $) (has $role (list "router" "head")) }}
   - name: tls
-    secret: {secretName: {{ quote $.Values.secrets.tlsSecret }}}
+    secret: {secretName: {{ include "kvrelay.tlsSecret" $ | quote }}}
   {{- end }}
   {{- if eq $role "head" }}
   - name: config
@@ -78,7 +98,7 @@ volumes:
 {{- $keys := list "cluster-secret" "metrics-key" }}
 {{- if not $isWorker }}{{ $keys = concat $keys (list "api-key" "admin-key") }}{{ end -}}
 name: {{ $role }}
-image: "{{ $.Values.image.repository }}:{{ $.Values.image.tag | default $.Chart.AppVersion }}"
+image: {{ printf "%s:%s" $.Values.image.repository ($.Values.image.tag | default $.Chart.AppVersion) | quote }}
 imagePullPolicy: {{ $.Values.image.pullPolicy }}
 resources: {{- toYaml $resources | nindent 2 }}
 securityContext:
@@ -99,17 +119,17 @@ env:
   {{- range $keys }}
   - name: KVRELAY_{{ snakecase . | upper }}
     valueFrom:
-      secretKeyRef: {name: {{ include "kvrelay.secret" $ }}, key: {{ . }}}
+      secretKeyRef: {name: {{ include "kvrelay.secret" $ | quote }}, key: {{ . }}}
   {{- end }}
   - name: HF_TOKEN
     valueFrom:
-      secretKeyRef: {name: {{ include "kvrelay.secret" $ }}, key: hf-token, optional: true}
+      secretKeyRef: {name: {{ include "kvrelay.secret" $ | quote }}, key: hf-token, optional: true}
 volumeMounts:
   - {name: home, mountPath: /home/kvrelay}
   - {name: tmp, mountPath: /tmp}
   - {name: shm, mountPath: /dev/shm}
   - {name: models, mountPath: /models}
-  {{- if and $.Values.secrets.tlsSecret (not $isWorker) }}
+  {{- if and (include "kvrelay.tlsSecret" $) (not $isWorker) }}
   - {name: tls, mountPath: /etc/kvrelay/tls, readOnly: true}
   {{- end }}
   {{- if eq $role "head" }}
@@ -121,8 +141,8 @@ volumeMounts:
 {{- define "kvrelay.flags" -}}
 {{- $ := first . }}{{ $role := last . }}{{ $own := get $.Values $role }}{{ $flags := dict }}
 {{- if eq $role "router" }}
-  {{- $flags = dict "host" "0.0.0.0" "port" 8000 "allow-plaintext" true }}
-  {{- if $.Values.secrets.tlsSecret }}
+  {{- $flags = dict "host" "0.0.0.0" "port" 8000 }}
+  {{- if include "kvrelay.tlsSecret" $ }}
     {{- $flags = dict "host" "0.0.0.0" "port" 8000 "ssl-certfile" "/etc/kvrelay/tls/tls.crt" "ssl-keyfile" "/etc/kvrelay/tls/tls.key" }}
   {{- end }}
   {{- with get $.Values.workers.flags "context-length" }}{{ $_ := set $flags "context-length" . }}{{ end }}
@@ -139,10 +159,10 @@ volumeMounts:
 
 {{- define "kvrelay.arguments" -}}
 {{- $ := first . -}}
-- {{ quote $.Values.model }}
+- {{ include "kvrelay.argument" $.Values.model }}
 - --drain-timeout={{ $.Values.drainSeconds }}
 {{- with $.Values.revision }}
-- {{ print "--revision=" . | quote }}
+- {{ include "kvrelay.argument" (print "--revision=" .) }}
 {{- end }}
 {{- range $name, $value := include "kvrelay.flags" . | fromJson }}
 {{- if kindIs "bool" $value }}
@@ -150,7 +170,9 @@ volumeMounts:
 - --{{ $name }}
 {{- end }}
 {{- else }}
-- {{ printf "--%s=%s" $name (kindIs "string" $value | ternary $value (toJson $value)) | quote }}
+{{- range kindIs "slice" $value | ternary $value (list $value) }}
+- {{ include "kvrelay.argument" (printf "--%s=%s" $name (kindIs "string" . | ternary . (toJson .))) }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

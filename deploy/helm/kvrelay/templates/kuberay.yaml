@@ -14,7 +14,7 @@ metadata:
   name: {{ include "kvrelay.name" . }}
   labels: {{- include "kvrelay.labels" . | nindent 4 }}
 data:
-  kvrelay.yaml: | {{- toPrettyJson $config | nindent 4 }}
+  kvrelay.yaml: | {{- toPrettyJson $config | include "kvrelay.jsonAsYaml" | nindent 4 }}
 ---
 apiVersion: ray.io/v1
 kind: RayJob
@@ -27,6 +27,8 @@ spec:
   shutdownAfterJobFinishes: true
   backoffLimit: 1000 # If the head or the driver is lost, all starts again.
   rayClusterSpec:
+    rayVersion: "2.52.0" # The oldest Ray with tokens. KubeRay checks this field, not the image.
+    authOptions: {mode: token} # Whoever can call Ray can run code beside the workers.
     headGroupSpec:
       rayStartParams: {num-cpus: "0", num-gpus: "0", dashboard-host: 0.0.0.0, disable-usage-stats: "true"}
       template:

@@ -14,11 +14,15 @@ spec:
       path: /metrics
       interval: {{ $monitoring.interval }}
       authorization:
-        credentials: {name: {{ include "kvrelay.secret" . }}, key: metrics-key}
-      {{- with .Values.secrets.tlsSecret }}
+        credentials: {name: {{ include "kvrelay.secret" . | quote }}, key: metrics-key}
+      {{- with include "kvrelay.tlsSecret" . }}
       scheme: https
       tlsConfig:
-        serverName: {{ required "with TLS, set monitoring.serverName" $monitoring.serverName | quote }}
+        {{- if $.Values.secrets.tlsSecret }}
+        serverName: {{ required "with secrets.tlsSecret, set monitoring.serverName" $monitoring.serverName | quote }}
+        {{- else }}
+        serverName: {{ include "kvrelay.name" $ }}
+        {{- end }}
         ca:
           secret: {name: {{ quote . }}, key: ca.crt}
       {{- end }}

@@ -1,5 +1,5 @@
 {{- $of := list . "router" }}
-{{- $scheme := .Values.secrets.tlsSecret | empty | ternary "HTTP" "HTTPS" }}
+{{- $scheme := include "kvrelay.tlsSecret" . | empty | ternary "HTTP" "HTTPS" }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -29,6 +29,10 @@ spec:
       labels:
         {{- include "kvrelay.labels" . | nindent 8 }}
         {{- include "kvrelay.selector" $of | nindent 8 }}
+      {{- with .Values.secrets.tlsNames }}
+      annotations: # A router reads its certificate when it starts.
+        kvrelay/tls-names: {{ join " " . | quote }}
+      {{- end }}
     spec:
       {{- include "kvrelay.pod" $of | nindent 6 }}
       containers:

@@ -7,6 +7,6 @@ metadata:
   labels: {{- include "kvrelay.labels" . | nindent 4 }}
 data:
   {{- range list "api-key" "admin-key" "metrics-key" "cluster-secret" }}
-  {{ . }}: {{ get $old . | default (randAlphaNum 40 | b64enc) }}
+  {{ . }}: {{ get $old . | default (randAlphaNum 40 | b64enc) | quote }}
   {{- end }}
 {{- end }}
