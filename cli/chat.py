@@ -10,6 +10,7 @@ from kvrelay.cli.options import add_url
 from kvrelay.common.errors import KvrelayError
 from kvrelay.common.flags import flag_type
 from kvrelay.common.settings import COUNT, number
+from kvrelay.common.terminal import printable
 from kvrelay.drills.endpoint import Endpoint
 
 
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
         return ask(args.message)
     model = asyncio.run(_model_name(args))
     if at_terminal := sys.stdin.isatty():
-        print(f"Talking to {model}. Ctrl-C cuts an answer short; Ctrl-D leaves.")
+        print(f"Talking to {printable(model)}. Ctrl-C cuts an answer short; Ctrl-D leaves.")
     while True:
         try:
             line = input("> " if at_terminal else "").strip()
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
         except (KeyboardInterrupt, KvrelayError) as error:
             if not at_terminal:
                 raise
-            print(f"\n{error}", file=sys.stderr)  # The conversation so far is kept.
+            print(printable(f"\n{error}"), file=sys.stderr)  # The conversation so far is kept.
 
 
 async def _model_name(args: argparse.Namespace) -> str:
@@ -61,6 +62,6 @@ async def _answer(args: argparse.Namespace, body: dict[str, Any]) -> str:
             for choice in chunk["choices"]:
                 text = choice["delta"].get("content") or ""
                 answer += text
-                print(text, end="", flush=True)
+                print(printable(text), end="", flush=True)
     print()
     return answer

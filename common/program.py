@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from kvrelay.common.errors import KvrelayError
+from kvrelay.common.terminal import printable
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -51,7 +52,7 @@ def run_program(name: str, body: Callable[[], None]) -> None:
     try:
         body()
     except KvrelayError as error:
-        sys.exit(f"{name}: error: {error}")
+        sys.exit(printable(f"{name}: error: {error}"))  # It may quote a server.
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
