@@ -58,6 +58,11 @@ class Publisher:
         elif fault.action == "forget":
             self.log.forget()
 
+    def forget(self, cache: BasePrefixCache) -> None:
+        """Drops the batches kept for replay, which hold prompts. Call it before a flush."""
+        self.publish(cache)
+        self.log.forget()
+
     def close(self) -> None:
         self._live.close()
         self._context.term()

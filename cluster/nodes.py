@@ -4,10 +4,8 @@ import contextlib
 import logging
 import os
 import re
-import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -45,9 +43,6 @@ def two_nodes() -> Iterator[tuple[str, SpareNode]]:
     with private_home() as home:
         # Ray notes the address in its temporary folder, where a user's own may be noted.
         os.environ["RAY_TMPDIR"] = home
-        Path(home, ".ray").mkdir(0o700)
-        Path(home, ".ray/auth_token").touch(0o600)
-        Path(home, ".ray/auth_token").write_text(secrets.token_hex(32))  # Or Ray logs making one.
         from ray.cluster_utils import Cluster
 
         logging.getLogger("ray").setLevel(logging.ERROR)

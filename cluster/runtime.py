@@ -6,6 +6,7 @@ Ray reads some settings when it is imported, so nothing may import it before `ra
 import contextlib
 import logging
 import os
+import secrets
 import signal
 import site
 import sys
@@ -75,7 +76,7 @@ def _private(num_actors: int) -> Iterator[None]:
                     include_dashboard=False,
                     object_store_memory=OBJECT_STORE_BYTES,
                     logging_level=logging.ERROR,
-                    _temp_dir=home,
+                    _temp_dir=f"{home}/ray",  # Ray opens this folder to every account.
                 )
             yield
         finally:
@@ -103,6 +104,9 @@ def _private_environment(home: Path) -> dict[str, str]:
     # Unless this file exists, Ray asks the clouds' metadata services where it runs. No setting
     # stops that, and the file is not ours to put in the user's home.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (token := home / ".ray/auth_token").parent.mkdir(0o700)
+    token.touch(0o600)
+    token.write_text(secrets.token_hex(32))  # Or Ray logs making one.
     return {
         "HOME": str(home),
         # What the new HOME would otherwise move.
@@ -111,6 +115,7 @@ def _private_environment(home: Path) -> dict[str, str]:
         "TRITON_HOME": os.environ.get("TRITON_HOME", str(Path.home())),
         # Despite its name: use 127.0.0.1, instead of the route towards a public DNS server.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",  # Or any local account could run code beside the workers.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_DEDUP_LOGS": "0",
         **_NORMAL_PRIORITY,

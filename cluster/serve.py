@@ -6,6 +6,7 @@ import secrets
 import signal
 import socket
 from dataclasses import replace
+from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import uvloop
@@ -14,7 +15,7 @@ from kvrelay.cluster.ray_calls import finish_ray_calls
 from kvrelay.cluster.runtime import ray_runtime
 from kvrelay.common.checkpoint import fetch_weights
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.exposure import check_router, check_worker
+from kvrelay.common.exposure import check_private_ray, check_router, check_worker
 from kvrelay.common.model_config import ModelSource, open_model
 from kvrelay.common.network import listen
 from kvrelay.common.overlap import overlaps
@@ -53,6 +54,7 @@ def serve(
             fetch_weights(source.name, source.folder)
         num_ranks = sum(counts[plan.role] * plan.engine.num_ranks for plan in plans)
         if stack.enter_context(ray_runtime(num_ranks + (cluster.routers or 0))):
+            check_private_ray(version("ray"), access)
             cluster = replace(cluster, cpus_per_rank=0)  # Nothing else runs on a private Ray.
         stack.callback(finish_ray_calls)
         from kvrelay.cluster.job import extend_job_stop_wait

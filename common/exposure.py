@@ -1,4 +1,4 @@
-"""What a program must have before it listens beyond loopback."""
+"""What a program must have before it opens a socket that strangers can reach."""
 
 import logging
 import ssl
@@ -8,6 +8,8 @@ from kvrelay.common.network import is_loopback, resolve
 from kvrelay.common.settings import AccessSettings, RouterSettings, WorkerPlan
 
 logger = logging.getLogger(__name__)
+
+_FIRST_RAY_WITH_TOKENS = 2, 52
 
 
 def check_router(host: str, settings: RouterSettings, access: AccessSettings) -> None:
@@ -48,6 +50,12 @@ def check_worker(plan: WorkerPlan) -> None:
             logger.warning("%s, as --kv-events-config asks", risk)
         else:
             _refuse(access, risk, '--cluster-secret to close them, or "open": true to confirm')
+
+
+def check_private_ray(version: str, access: AccessSettings) -> None:
+    if tuple(map(int, version.split(".")[:2])) < _FIRST_RAY_WITH_TOKENS:
+        risk = f"Ray {version} checks no caller, so any local account could read prompts"
+        _refuse(access, risk, "kvrelay a newer one, with `pip install -U 'ray[default]'`")
 
 
 def _refuse(access: AccessSettings, risk: str, cure: str) -> None:

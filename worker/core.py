@@ -138,6 +138,8 @@ class Core:
         self._after_step.append(action)
 
     def flush_cache(self) -> None:
+        if self._publisher:
+            self._publisher.forget(self._cache)
         self._tiers.flush()
 
     def snapshot(self) -> Snapshot:

@@ -5,7 +5,6 @@ import json
 
 import pytest
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from kvrelay.cache.publisher import Publisher
 from kvrelay.common.errors import ConfigError
@@ -13,21 +12,11 @@ from kvrelay.common.events_config import EventsConfig
 from kvrelay.common.exposure import check_worker
 from kvrelay.common.faults import Faults
 from kvrelay.common.settings import AccessSettings, WorkerPlan, WorkerSettings
+from tests.support.stranger import zmq_admits
 from tests.support.tools import free_port
 
 GIVEN = AccessSettings("the operator's own secret")
 GENERATED = AccessSettings().with_secret(lambda: "a secret that we made up")
-
-
-def admits_a_stranger(kind, at):
-    outcomes = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-    with zmq.Context() as context, context.socket(kind) as reader:
-        with reader.get_monitor_socket(outcomes) as monitor:
-            reader.connect("tcp://{}:{}".format(*at))
-            assert monitor.poll(30_000)
-            event = recv_monitor_message(monitor)["event"]
-            reader.disable_monitor()
-        return event == zmq.EVENT_HANDSHAKE_SUCCEEDED
 
 
 @pytest.mark.parametrize(
@@ -47,8 +36,8 @@ def test_a_socket_is_open_only_where_the_config_asks(keys, access, live, replay)
     keys = {k: f"tcp://127.0.0.1:{free_port()}" if v is ... else v for k, v in keys.items()}
     publisher = Publisher(EventsConfig.parse(json.dumps(keys)), "127.0.0.1", Faults(), access)
     with contextlib.closing(publisher):
-        assert admits_a_stranger(zmq.SUB, publisher.live_at) == live
-        assert admits_a_stranger(zmq.DEALER, publisher.replay_at) == replay
+        assert zmq_admits(zmq.SUB, publisher.live_at) == live
+        assert zmq_admits(zmq.DEALER, publisher.replay_at) == replay
 
 
 def test_opening_events_beyond_loopback_must_be_confirmed():
