@@ -7,11 +7,11 @@ router. The tests hold this one to its results.
 import hashlib
 import json
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from kvrelay.common.checkpoint import find_model, read_json
+from kvrelay.common.checkpoint import find_model, read_json, read_text
 from kvrelay.common.config_values import count, positive, read_rope
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.families import GEMMA, GRANITE, completed, layer_types
@@ -134,6 +134,22 @@ class ModelSource:
     folder: Path
     config: ModelConfig
     context_length: int
+    # The text of tokenizer.json, or "" if there is none. The folder may hold another one by now.
+    tokenizer: str = field(default="", repr=False)
+
+    @property
+    def vocabulary_digest(self) -> str:
+        """Equal for two tokenizers that give each token the same id. Empty without a tokenizer."""
+        if not self.tokenizer:
+            return ""
+        try:
+            definition = json.loads(self.tokenizer)
+            added = {token["content"]: token["id"] for token in definition.get("added_tokens", [])}
+            tokens = json.dumps([definition["model"]["vocab"], added], sort_keys=True)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            path = self.folder / "tokenizer.json"
+            raise ConfigError(f"{path} is not a tokenizer: {error!r}") from error
+        return hashlib.sha256(tokens.encode()).hexdigest()[:16]
 
 
 def open_model(settings: ModelSettings) -> ModelSource:
@@ -145,7 +161,8 @@ def open_model(settings: ModelSettings) -> ModelSource:
             f"--context-length {context_length} is more than the {config.max_context} positions "
             f"that {settings.model} supports"
         )
-    return ModelSource(settings.model, folder, config, context_length)
+    tokenizer = read_text(path) if (path := folder / "tokenizer.json").exists() else ""
+    return ModelSource(settings.model, folder, config, context_length, tokenizer)
 
 
 def read_config(path: Path) -> ModelConfig:
@@ -199,7 +216,7 @@ def _parse(raw: dict[str, Any]) -> ModelConfig:
 
 
 def _latent(raw: dict[str, Any]) -> LatentConfig:
-    latent = LatentConfig(*(count(raw, field.name) for field in fields(LatentConfig)))
+    latent = LatentConfig(*(count(raw, each.name) for each in fields(LatentConfig)))
     if latent.index_head_dim < latent.qk_rope_head_dim:
         raise ValueError("index_head_dim must be at least qk_rope_head_dim")
     return latent

@@ -80,7 +80,7 @@ def build_engine(
         info,
         stage.pulse,
         stage.kv.swaps,
-        Grammars(source.folder, info.vocab_size, wake),
+        Grammars(source.tokenizer, info.vocab_size, wake),
         lambda: mover.num_storage_failures if mover else 0,
         overlapped,
     )

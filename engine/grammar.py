@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -62,10 +61,10 @@ class Matcher:
 class Grammars:
     """Makes a matcher for each output, on a thread that runs while there are any to make."""
 
-    def __init__(self, folder: Path, vocab_size: int, wake: Callable[[], None]) -> None:
-        """Its thread calls `wake` whenever it has settled a future."""
+    def __init__(self, tokenizer: str, vocab_size: int, wake: Callable[[], None]) -> None:
+        """`tokenizer` is the text of tokenizer.json. The thread calls `wake` after each future."""
         self._wake = wake
-        self._path = folder / "tokenizer.json"
+        self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._lock = threading.Lock()
         # By grammar, each future with its output so far. Grammars take turns, so the many choices
@@ -134,7 +133,7 @@ class Grammars:
     def _compiler(self) -> "Compiler":
         from kvrelay.engine.grammar_compiler import Compiler
 
-        return Compiler(self._path, self._vocab_size)
+        return Compiler(self._tokenizer, self._vocab_size)
 
 
 def _refusal(why: str) -> GrammarError:

@@ -1,11 +1,9 @@
 """Compiles grammars with llguidance, each after a trial in a child process."""
 
 import functools
-from pathlib import Path
 
 from llguidance import LLMatcher
 
-from kvrelay.common.checkpoint import read_text
 from kvrelay.common.grammar_trial import (
     TOO_HARD,
     GrammarTrials,
@@ -18,9 +16,11 @@ _REMEMBERED_TRIALS = 32
 
 
 class Compiler:
-    def __init__(self, path: Path, vocab_size: int) -> None:
-        """`path` is a tokenizer.json. Indexing its tokens holds the GIL, for up to seconds."""
-        tokens = ModelTokens(read_text(path), vocab_size)
+    def __init__(self, tokenizer: str, vocab_size: int) -> None:
+        """`tokenizer` is the text of tokenizer.json. Indexing it may hold the GIL for seconds."""
+        if not tokenizer:
+            raise ValueError("the decode worker's model folder has no tokenizer.json")
+        tokens = ModelTokens(tokenizer, vocab_size)
         self.tokenizer = load_tokenizer(tokens)
         trials = GrammarTrials(tokens)
         self._is_too_hard = functools.lru_cache(_REMEMBERED_TRIALS)(

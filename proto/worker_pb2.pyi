@@ -405,6 +405,7 @@ class State(_message.Message):
     LOCAL_PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     OTHER_PAGES_FIELD_NUMBER: _builtins.int
     PENDING_WRITES_FIELD_NUMBER: _builtins.int
+    VOCABULARY_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     version: _builtins.str
     kernels: _builtins.str
@@ -431,6 +432,8 @@ class State(_message.Message):
     local_prefill_tokens: _builtins.int
     pending_writes: _builtins.int
     """Prefixes on their way to the tiers below the device."""
+    vocabulary: _builtins.str
+    """A digest of the tokens that its grammars match. Empty if it has none."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -486,10 +489,11 @@ class State(_message.Message):
         local_prefill_tokens: _builtins.int = ...,
         other_pages: _abc.Mapping[_builtins.str, Global___Pages] | None = ...,
         pending_writes: _builtins.int = ...,
+        vocabulary: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "hisparse", b"hisparse", "pages", b"pages", "peer", b"peer", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alarm_port", b"alarm_port", "device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "local_prefill_tokens", b"local_prefill_tokens", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "other_pages", b"other_pages", "overdue_s", b"overdue_s", "pages", b"pages", "peer", b"peer", "pending_writes", b"pending_writes", "pids", b"pids", "pp_size", b"pp_size", "quarantine_s", b"quarantine_s", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alarm_port", b"alarm_port", "device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "local_prefill_tokens", b"local_prefill_tokens", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "other_pages", b"other_pages", "overdue_s", b"overdue_s", "pages", b"pages", "peer", b"peer", "pending_writes", b"pending_writes", "pids", b"pids", "pp_size", b"pp_size", "quarantine_s", b"quarantine_s", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "vocabulary", b"vocabulary", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

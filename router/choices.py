@@ -9,6 +9,7 @@ from contextlib import aclosing
 from kvrelay.router.attempt import Placement
 from kvrelay.router.dispatch import Dispatcher, Events
 from kvrelay.router.journey import Journey
+from kvrelay.router.model_pin import ModelPin
 from kvrelay.router.order import Choice, Group, Order
 from kvrelay.router.output import Delta
 from kvrelay.router.replies import Usage
@@ -39,6 +40,7 @@ class Choices:
         self._telemetry = telemetry
         self._journey = journey
         self._preferred = preferred
+        self._pin = ModelPin()
         self._tasks = asyncio.TaskGroup()
         self._placements: dict[int, Placement] = {}
         self._begun = asyncio.Event()
@@ -65,7 +67,7 @@ class Choices:
     async def _lead(self, group: Group, begin: Begin, deliver: Deliver) -> None:
         choice, *followers = group.choices
         journey = Journey() if choice.index else self._journey
-        hints = Hints(group.prompt, self._preferred)
+        hints = Hints(group.prompt, self._pin, self._preferred)
         async with aclosing(self._dispatcher.run(choice.job, journey, hints)) as events:
             placement = await anext(events)
             assert isinstance(placement, Placement)
@@ -83,7 +85,7 @@ class Choices:
             echo = None
             if group.echo:
                 echo = await asyncio.to_thread(group.echo.delta, first.prompt_scores)
-            hints = Hints(group.prompt, self._preferred, journey.workers)
+            hints = Hints(group.prompt, self._pin, self._preferred, journey.workers)
             for follower in followers:
                 self._tasks.create_task(self._follow(follower, hints, echo, deliver))
             if echo:

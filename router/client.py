@@ -55,7 +55,7 @@ class WorkerClient:
         self.replica = Replica(self.view.index)
         self.restarts = 0
         self.last_error: str | None = None
-        self.mismatch: str | None = None  # With a worker of the other role.
+        self.mismatch: str | None = None  # With another worker.
         self.objection: str | None = None
         self.address: str | None = None
         self.node: str | None = None  # Its Ray node.

@@ -32,7 +32,7 @@ class OrderMaker:
     def __init__(self, source: ModelSource) -> None:
         self._vocab_size = source.config.vocab_size
         self._context_length = source.context_length
-        self._tokenizer = tokenizer = Tokenizer(source.folder, self._vocab_size)
+        self._tokenizer = tokenizer = Tokenizer(source.folder, self._vocab_size, source.tokenizer)
         self._defaults = ModelDefaults.read(source.folder)
         self._chat = ChatPrompts(tokenizer)
         self._tool_format = form = self._chat.tool_format

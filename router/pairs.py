@@ -3,9 +3,11 @@
 import logging
 import time
 from collections import Counter
+from itertools import pairwise
 
 from kvrelay.common.errors import UnavailableError
 from kvrelay.router.client import WorkerClient
+from kvrelay.router.model_pin import ServedModel, difference, served_model
 from kvrelay.transfer.pairing import choose_backend
 
 logger = logging.getLogger(__name__)
@@ -21,15 +23,18 @@ Pair = tuple[str, str]
 class Pairs:
     def __init__(self) -> None:
         self.mismatch: str | None = None
-        self._feeders: dict[WorkerClient, list[WorkerClient]] = {}
+        self.decodes: list[WorkerClient] = []  # Those that take new requests.
+        self._feeders: dict[WorkerClient, list[WorkerClient]] = {}  # Of every ready decode worker.
         self._logged: dict[Pair, str] = {}
         self._failures: Counter[Pair] = Counter()  # In a row.
         self._resting_until_s: dict[Pair, float] = {}
 
-    @property
-    def decodes(self) -> list[WorkerClient]:
-        """Those that can serve."""
-        return list(self._feeders)
+    def decodes_for(self, model: ServedModel | None) -> list[WorkerClient]:
+        """Those that may take a request that is pinned to `model`, or to none."""
+        if model is None:
+            return self.decodes
+        paired = [worker for worker in self.decodes if served_model(worker.state) == model]
+        return paired or [w for w in self._feeders if served_model(w.state) == model]
 
     def feeders(self, decode: WorkerClient, *, or_resting: bool = False) -> list[WorkerClient]:
         now_s, resting, feeders = time.monotonic(), self._resting_until_s, self._feeders[decode]
@@ -45,22 +50,35 @@ class Pairs:
         if self._failures[pair] >= _FAILURES_BEFORE_REST:
             self._resting_until_s[pair] = time.monotonic() + _REST_S
 
-    def update(self, workers: list[WorkerClient]) -> None:
+    def update(self, workers: list[WorkerClient], *, has_started: bool) -> None:
+        """Once the cluster `has_started`, decode workers prefill if no pair matches.
+
+        Before that, doing so would hide a mistake in the flags.
+        """
         ready = [worker for worker in workers if worker.status == "ready"]
         prefills = [worker for worker in ready if worker.role == "prefill"]
         self._feeders, self.mismatch = {}, None
         for worker in workers:
             worker.mismatch = None
         for decode in (worker for worker in ready if worker.role == "decode"):
-            feeders = [prefill for prefill in prefills if self._can_feed(prefill, decode)]
-            # With no prefill worker up, decode prefills. With only unsuitable ones, doing so
-            # would hide a mistake in the flags.
-            if feeders or not prefills:
-                self._feeders[decode] = feeders
+            self._feeders[decode] = [p for p in prefills if self._can_feed(p, decode)]
+        self.decodes = [decode for decode, feeders in self._feeders.items() if feeders]
+        if not self.decodes and (has_started or not prefills):
+            self.decodes = list(self._feeders)
+        for one, other in pairwise(self._feeders):
+            self._compare_decodes(one, other)
         up = {worker.id for worker in ready}
         for table in (self._logged, self._failures, self._resting_until_s):
             for pair in [pair for pair in table if not up.issuperset(pair)]:
                 del table[pair]
+
+    def _compare_decodes(self, one: WorkerClient, other: WorkerClient) -> None:
+        if differs := difference(one.id, served_model(one.state), other):
+            news = f"{differs}, so neither can continue the other's streams."
+            other.mismatch = other.mismatch or news
+            if self._logged.get((one.id, other.id)) != news:
+                self._logged[one.id, other.id] = news
+                logger.warning(news)
 
     def _can_feed(self, prefill: WorkerClient, decode: WorkerClient) -> bool:
         one, other, usable = prefill.state.peer, decode.state.peer, True

@@ -30,8 +30,9 @@ class Registry:
         drain_timeout_s: float,
         secret: str | None = None,
         first_number: int = 0,
+        vocabulary: str = "",
     ) -> None:
-        """`model` is the fingerprint that a worker's must equal."""
+        """A worker must have the `model` fingerprint, and a decode worker the `vocabulary` too."""
         self.workers: list[WorkerClient] = []
         self.pairs = Pairs()
         self.all_joined = asyncio.Event()
@@ -39,6 +40,8 @@ class Registry:
         self.named_roles: set[str] = set()  # Of the DNS names that are followed.
         self._unresolved: list[str] = []
         self._model = model
+        self._vocabulary = vocabulary
+        self._has_started = False  # All workers have joined, and could serve together.
         self._drain_timeout_s = drain_timeout_s
         self._fleet = Fleet(
             secrets.token_hex(8), hang_timeout_s, self._objection, self._update, secret
@@ -157,6 +160,11 @@ class Registry:
             return f"{worker.address} is a {state.role} worker"
         if (model := state.peer.spec.model) != self._model:
             return f"it serves the model {model}, but the router has {self._model}"
+        if state.role == "decode" and state.vocabulary not in ("", self._vocabulary):
+            return (
+                f"its tokenizer.json has the vocabulary {state.vocabulary}, but the router's has "
+                f"{self._vocabulary}. Start both from the same files."
+            )
         for other in self.workers:
             same = other.state.peer.incarnation == state.peer.incarnation
             if same and other is not worker and not (other.leaving or worker.leaving):
@@ -164,10 +172,11 @@ class Registry:
         return None
 
     def _update(self) -> None:
-        self.pairs.update(self.workers)
+        self.pairs.update(self.workers, has_started=self._has_started)
         self.has_served |= bool(self.pairs.decodes)
         joined = all(w.state.role or "another address" in (w.objection or "") for w in self.workers)
         if joined and not self._unresolved and any(w.role == "decode" for w in self.workers):
             self.all_joined.set()
+        self._has_started |= self.all_joined.is_set() and bool(self.pairs.decodes)
         self._change.set()
         self._change = asyncio.Event()

@@ -40,6 +40,7 @@ def describe(worker: WorkerClient) -> dict[str, Any]:
         "incarnation": state.peer.incarnation or None,
         "version": state.version or None,
         "kernels": state.kernels or None,
+        "weights_revision": state.peer.spec.weights_revision or None,
         "dtype": state.peer.spec.dtype or None,
         "page_size": state.peer.spec.page_size or None,
         "restarts": worker.restarts,

@@ -44,6 +44,7 @@ class Router:
             drain_timeout_s,
             secret,
             first_number,
+            source.vocabulary_digest,
         )
         self.discovery = Discovery(self.registry)
         self.model_name = name = settings.served_model_name or source.name

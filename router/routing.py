@@ -11,6 +11,7 @@ from kvrelay.router.attempt import Pick, Route
 from kvrelay.router.client import WorkerClient
 from kvrelay.router.failover import Failover, GaveUpError
 from kvrelay.router.load import Claim
+from kvrelay.router.model_pin import ModelPin, ServedModel, difference
 from kvrelay.router.policies import POLICIES
 from kvrelay.router.prompt import Prompt
 from kvrelay.router.registry import Registry
@@ -23,6 +24,7 @@ class Hints:
     """What is known of a job before it is routed."""
 
     prompt: Prompt  # As it is until the job has output.
+    pin: ModelPin
     preferred: Collection[str] = ()  # Workers that the client has asked for.
     warm: Collection[str] = ()  # Workers that have just run the same prompt.
 
@@ -36,9 +38,12 @@ class Routing:
 
     async def route(self, job: Job, failover: Failover, hints: Hints) -> Route:
         """The workers are claimed as they are picked, so the very next request sees the load."""
-        pairs = self._registry.pairs
-        while not (decodes := [w for w in pairs.decodes if w.id not in failover.refusals]):
-            await self._wait_for_decode(failover)
+        pairs, pin = self._registry.pairs, hints.pin
+        pin.release_if_unstarted(job)
+        while not (
+            decodes := [w for w in pairs.decodes_for(pin.model) if w.id not in failover.refusals]
+        ):
+            await self._wait_for_decode(failover, pin.model)
         prompt, scores_prompt = hints.prompt, job.generation.HasField("prompt_logprobs")
         if job.output_ids:
             prompt = Prompt.of([*job.prompt_ids, *job.output_ids], job.cache_salt)
@@ -54,6 +59,7 @@ class Routing:
             return Pick(worker, Claim(worker.view, prompt, [each.view for each in workers]))
 
         decode = pick(decodes)
+        pin.bind(job, decode.worker)
         feeders = pairs.feeders(decode.worker, or_resting=failover.needs_prefill)
         feeders = feeders if failover.may_hand_off and not scores_prompt else []
         if willing := [worker for worker in feeders if worker.id not in failover.refusals]:
@@ -68,16 +74,20 @@ class Routing:
         by_view = {worker.view: worker for worker in workers}
         return by_view[self._policy(list(by_view), prompt, self._dice)]
 
-    async def _wait_for_decode(self, failover: Failover) -> None:
+    async def _wait_for_decode(self, failover: Failover, model: ServedModel | None) -> None:
         """Raises if waiting cannot help, or has lasted until the deadline."""
         registry = self._registry
         try:
-            registry.check_serving()
+            if not (decodes := registry.pairs.decodes_for(model)):
+                registry.check_serving()
+                assert model is not None
+                differs = difference("this request", model, registry.pairs.decodes[0])
+                raise UnavailableError(f"no ready decode worker has the same model: {differs}")
         except UnavailableError as error:
             cause: KvrelayError = error
             hopeful = failover.accepted or (registry.has_served and not registry.pairs.mismatch)
         else:
-            cause = _most_hopeful([failover.refusals[w.id] for w in registry.pairs.decodes])
+            cause = _most_hopeful([failover.refusals[w.id] for w in decodes])
             hopeful = failover.accepted  # Room may come, or a larger worker may return.
         if not hopeful:
             raise cause

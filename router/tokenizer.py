@@ -18,9 +18,12 @@ _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, vocab_size: int = 0) -> None:
-        """`vocab_size` is the model's, which may have more rows than there are tokens."""
-        definition = read_text(folder / "tokenizer.json")
+    def __init__(self, folder: Path, vocab_size: int = 0, definition: str = "") -> None:
+        """`vocab_size` is the model's, which may have more rows than there are tokens.
+
+        `definition` is the text of the folder's tokenizer.json, if that has been read already.
+        """
+        definition = definition or read_text(folder / "tokenizer.json")
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # The library has no narrower class.

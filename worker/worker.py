@@ -82,6 +82,7 @@ class Worker:
             tp_size=plan.engine.tp_size,
             local_prefill_tokens=plan.worker.local_prefill_limit(engine.info.device),
             peer=consensus.me,
+            vocabulary=rank.source.vocabulary_digest if plan.role == "decode" else "",
             kernels=engine.info.kernels,
             device=engine.info.device,
             warning=fake.WARNING if consensus.is_fake else "",

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 import threading
 import time
 
@@ -13,7 +14,8 @@ from llguidance import LLMatcher, LLParserLimits
 
 from kvrelay.common import grammar_trial
 from kvrelay.common.errors import GrammarError, InvalidRequestError, KvrelayError, OverloadedError
-from kvrelay.common.settings import WorkerSettings
+from kvrelay.common.model_config import open_model
+from kvrelay.common.settings import ModelSettings, WorkerSettings
 from kvrelay.decode.grammars import TIMEOUT_S
 from kvrelay.decode.role import DecodeRole
 from kvrelay.engine.grammar import Grammars, Matcher
@@ -21,7 +23,15 @@ from kvrelay.engine.grammar_compiler import Compiler
 from kvrelay.proto.worker_pb2 import Generation, Handoff, Job, Score, Update
 from kvrelay.worker.role import Call
 from tests.support.engines import make_engine
-from tests.support.models import EOS, SIDE_MODELS, VOCAB_SIZE, byte_tokenizer, random_tokens
+from tests.support.models import (
+    EOS,
+    SIDE_MODELS,
+    VOCAB_SIZE,
+    Model,
+    byte_tokenizer,
+    random_tokens,
+    swap_tokens,
+)
 from tests.support.pair import Side, World
 
 PROMPT = random_tokens(20, 0)
@@ -375,15 +385,23 @@ def test_costly_masks_delay_only_their_own_streams(world, tiny, monkeypatch, ove
 
 def test_a_sleeping_loop_is_woken_when_a_compile_has_ended(worker):
     woken = threading.Event()
-    future = Grammars(worker.model.folder, VOCAB_SIZE, woken.set).start(regex("a"), [])
+    future = Grammars(TOKENIZER.to_str(), VOCAB_SIZE, woken.set).start(regex("a"), [])
     assert woken.wait(60)
     assert future.result(timeout=0).allowed.sum() == 1
 
 
-def test_a_grammar_may_name_a_token_of_a_tokenizer_saved_on_windows(tmp_path):
-    (path := tmp_path / "tokenizer.json").write_text(TOKENIZER.to_str(), encoding="utf-8-sig")
-    matcher = Compiler(path, VOCAB_SIZE).compile("start: <|start|>")
+def test_a_grammar_may_name_a_token_of_a_tokenizer_saved_on_windows(tiny, tmp_path):
+    shutil.copy(tiny().folder / "config.json", tmp_path)
+    (tmp_path / "tokenizer.json").write_text(TOKENIZER.to_str(), encoding="utf-8-sig")
+    source = open_model(ModelSettings(str(tmp_path)))
+    matcher = Compiler(source.tokenizer, VOCAB_SIZE).compile("start: <|start|>")
     assert matcher.consume_token(TOKENIZER.token_to_id("<|start|>"))
+
+
+def test_a_grammar_uses_the_tokenizer_that_the_worker_started_with(world, tiny, tmp_path):
+    worker = Worker(world, model := Model(shutil.copytree(tiny().folder, tmp_path / "model")))
+    swap_tokens(model, "a", "z")
+    assert worker.run(9, grammar=regex("abc")).text == "abc"
 
 
 def test_a_window_model_serves_a_request_longer_than_its_pool(world, tiny):

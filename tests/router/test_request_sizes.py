@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay.common.errors import InvalidRequestError
+from kvrelay.common.model_config import ModelSource
 from kvrelay.router import limits
 from kvrelay.router.generation import OrderMaker
 from kvrelay.router.schemas import ChatBody, CompletionBody
@@ -22,7 +23,7 @@ def order_of(tmp_path_factory):
     tokenizer.add_tokens([WORD, " " * 100])
     tokenizer.save(str(folder / "tokenizer.json"))
     config = SimpleNamespace(vocab_size=300)
-    maker = OrderMaker(SimpleNamespace(folder=folder, config=config, context_length=CONTEXT))
+    maker = OrderMaker(ModelSource("m", folder, config, CONTEXT))
     return lambda **fields: maker.make("id", CompletionBody.parse(json.dumps(fields).encode()))
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from kvrelay.common.errors import ConfigError, InvalidRequestError
+from kvrelay.common.model_config import ModelSource
 from kvrelay.proto.worker_pb2 import Score, Update
 from kvrelay.router.generation import OrderMaker
 from kvrelay.router.grammars import MAX_BLANKS
@@ -67,7 +68,7 @@ HISTORY = [
 
 def maker_in(folder):
     config = SimpleNamespace(vocab_size=300)
-    return OrderMaker(SimpleNamespace(folder=folder, config=config, context_length=4096))
+    return OrderMaker(ModelSource("m", folder, config, 4096))
 
 
 class Model:
@@ -167,7 +168,7 @@ def test_the_model_sees_its_tools_and_earlier_calls_with_arguments_as_objects(mo
 def test_a_template_that_ignores_tools_gets_them_in_a_system_message(smollm):
     body = ChatBody.parse(json.dumps({"messages": HISTORY, "tools": TOOLS}).encode())
     source = SimpleNamespace(vocab_size=49152)
-    maker = OrderMaker(SimpleNamespace(folder=smollm.folder, config=source, context_length=4096))
+    maker = OrderMaker(ModelSource("m", smollm.folder, source, 4096))
     ids = maker.make("id", body).groups[0].choices[0].job.prompt_ids
     tokens = LLTokenizer((smollm.folder / "tokenizer.json").read_text(), slices=[])
     _, system, _, call, results, _ = tokens.decode_str(list(ids)).split("<|im_start|>")

@@ -188,6 +188,14 @@ def retrained(model, folder):
     return Model(folder)
 
 
+def swap_tokens(model, one, other):
+    """Rewrites the model's tokenizer.json, so that two tokens trade their ids."""
+    definition = json.loads((path := model.folder / "tokenizer.json").read_text())
+    vocab = definition["model"]["vocab"]
+    vocab[one], vocab[other] = vocab[other], vocab[one]
+    path.write_text(json.dumps(definition))
+
+
 def real_model():
     try:
         folder = find_model(SMOLLM, None)
