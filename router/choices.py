@@ -67,7 +67,7 @@ class Choices:
     async def _lead(self, group: Group, begin: Begin, deliver: Deliver) -> None:
         choice, *followers = group.choices
         journey = Journey() if choice.index else self._journey
-        hints = Hints(group.prompt, self._pin, self._preferred)
+        hints = Hints(group.prompt, self._preferred, pin=self._pin)
         async with aclosing(self._dispatcher.run(choice.job, journey, hints)) as events:
             placement = await anext(events)
             assert isinstance(placement, Placement)
@@ -85,7 +85,7 @@ class Choices:
             echo = None
             if group.echo:
                 echo = await asyncio.to_thread(group.echo.delta, first.prompt_scores)
-            hints = Hints(group.prompt, self._pin, self._preferred, journey.workers)
+            hints = Hints(group.prompt, self._preferred, journey.workers, self._pin)
             for follower in followers:
                 self._tasks.create_task(self._follow(follower, hints, echo, deliver))
             if echo:

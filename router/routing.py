@@ -1,7 +1,7 @@
 """Picks the workers of an attempt, and waits if there are none."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 
 from kvrelay.common.errors import KvrelayError, OverloadedError, UnavailableError
@@ -24,9 +24,9 @@ class Hints:
     """What is known of a job before it is routed."""
 
     prompt: Prompt  # As it is until the job has output.
-    pin: ModelPin
     preferred: Collection[str] = ()  # Workers that the client has asked for.
     warm: Collection[str] = ()  # Workers that have just run the same prompt.
+    pin: ModelPin = field(default_factory=ModelPin)  # The jobs of one request share theirs.
 
 
 class Routing:

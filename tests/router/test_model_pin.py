@@ -43,7 +43,8 @@ class Fleet:
     def route(self, choice="r", output_ids=(), pin=None):
         """The ids of the workers that are picked, prefill's first."""
         job = Job(request_id=choice, prompt_ids=[1, 2], output_ids=output_ids)
-        failover, hints = Failover(time.monotonic), Hints(Prompt.of([1, 2], ""), pin or self.pin)
+        hints = Hints(Prompt.of([1, 2], ""), pin=pin or self.pin)
+        failover = Failover(time.monotonic)
         failover.accepted = bool(output_ids)
         route = asyncio.run(self._routing.route(job, failover, hints))
         return [pick.worker.id for pick in route.picks]
