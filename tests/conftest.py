@@ -7,6 +7,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
+# These folders have the longest files. Started first, they leave short ones to even out the end.
+LONGEST_FIRST = ["drills", "cluster", "deploy", "engine"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked slow")
@@ -24,7 +27,13 @@ def is_named(item, config):
     return False
 
 
+def starting_order(item):
+    folder = item.path.parent.name
+    return LONGEST_FIRST.index(folder) if folder in LONGEST_FIRST else len(LONGEST_FIRST)
+
+
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=starting_order)
     if config.getoption("full") or "slow" in config.getoption("markexpr"):
         return
     quick, slow = [], []

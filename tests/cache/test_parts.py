@@ -15,6 +15,7 @@ from kvrelay.cache.tiers import LOOKUP_S
 from kvrelay.engine.batch import Kind
 from kvrelay.engine.request import Generation, Request
 from tests.support.hybrid import GROUPS, DictStore, Hybrid
+from tests.support.marks import slow
 from tests.support.toy import PAGE, prefix_hashes, toy_output
 
 MODELS = [
@@ -138,10 +139,11 @@ def run_schedule(rng, names, host, stored, overlap):
     return totals
 
 
+@pytest.mark.parametrize("seeds", [1, slow(3)])
 @pytest.mark.parametrize("names", MODELS, ids="+".join)
-def test_with_any_parts_pages_add_up_locked_ones_stay_and_the_events_are_the_contents(names):
+def test_with_any_parts_pages_add_up_locked_ones_stay_and_the_events_are_the_contents(names, seeds):
     totals = Counter()
-    for seed, host, stored, overlap in product(range(3), *[(False, True)] * 3):
+    for seed, host, stored, overlap in product(range(seeds), *[(False, True)] * 3):
         rng = random.Random(f"{seed}{host}{stored}{overlap}{names}")
         totals += run_schedule(rng, names, host, stored, overlap)
     assert {"hits", "host", "storage"} <= set(totals)

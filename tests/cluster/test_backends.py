@@ -42,6 +42,7 @@ def test_on_a_trusted_network_auto_ranks_what_is_installed(
     assert plan(installed=False) == [name for name in expected.split() if name in ("shm", "tcp")]
 
 
+@pytest.mark.slow
 def test_auto_chooses_for_each_pair_and_faults_need_their_flag(tiny):
     need_backend("shm")
     with Cluster(tiny(), max_local_prefill_tokens=0) as cluster:

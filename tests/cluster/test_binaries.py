@@ -90,6 +90,7 @@ def test_a_full_queue_answers_429_and_sigterm_finishes_what_is_in_hand(tiny):
         assert "Traceback" not in decode.log
 
 
+@pytest.mark.slow
 def test_requests_that_outlast_the_drain_get_an_error(tiny):
     with Cluster(tiny(max_position_embeddings=60_000), max_total_tokens=120_000) as cluster:
         api = cluster.route([], [cluster.worker("decode")]).wait_until_ready()

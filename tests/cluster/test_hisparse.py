@@ -6,6 +6,8 @@ from tests.support.models import random_tokens
 from tests.support.programs import Cluster, served, tokens_of
 from tests.support.quest import quest_logits
 
+pytestmark = pytest.mark.slow
+
 TOP_K = 96
 SPARSE = {"enable_hisparse": True, "hisparse_top_k": TOP_K, "max_total_tokens": 512}
 
@@ -73,7 +75,6 @@ def test_without_a_prefill_worker_only_what_fits_the_device_is_served(cluster):
     assert (refused.status_code, "need a prefill worker" in refused.text) == (503, True)
 
 
-@pytest.mark.slow
 def test_deepseek_on_ray_with_tp_into_pp_and_hisparse_equals_transformers(tiny):
     model = tiny("deepseek_v32")
     flags = ["--prefill-tp-size", 2, "--decode-pp-size", 2, "--enable-hisparse", "--device", "cpu"]

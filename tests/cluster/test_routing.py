@@ -210,6 +210,21 @@ def test_workers_join_leave_and_drain_by_the_cli(cluster, api):
         assert placement(second.post([1]))[1] == "decode-1"
 
 
+def test_the_last_decode_worker_is_drained_only_by_force(api):
+    def drain(worker, **body):
+        return api.http.post(f"/workers/{worker}/drain", json=body)
+
+    with ThreadPoolExecutor() as pool:
+        statuses = [reply.status_code for reply in pool.map(drain, DECODES)]
+    assert sorted(statuses) == [200, 400]
+    command = "kvrelay", "drain", (last := DECODES[statuses.index(400)]), "--url", api.url
+    assert f"{last} is the last decode worker that is ready" in only_error(run(*command))
+    assert placement(api.post([1]))[1] == last
+    assert f"{last} is drained" in run(*command, "--force").stdout
+    for worker in DECODES:
+        assert drain(worker, undo=True).json()["worker"]["state"] == "ready"
+
+
 def test_explain_shows_overlap_load_and_cost_and_flush_cache_ends_the_overlap(api):
     text = "A prompt that is long enough to go to a prefill worker."
     prefill, decode = placement(api.post(text))

@@ -131,17 +131,7 @@ def one_worker(tiny):
         yield running
 
 
-def test_the_last_decode_worker_is_drained_only_by_force(one_worker):
-    def drain(*flags):
-        return run("kvrelay", "drain", "decode-0", "--url", api.url, *flags)
-
-    _, api = one_worker
-    assert "the last decode worker that is ready" in only_error(drain())
-    assert api.workers()["decode-0"]["state"] == "ready"
-    assert "decode-0 is drained" in drain("--force").stdout
-    assert drain("--undo").stdout == "decode-0 is ready\n"
-
-
+@pytest.mark.slow
 def test_a_stalled_ray_control_service_does_not_pause_the_router(one_worker):
     server, api = one_worker
     [control_service] = [p for p in family_of(server) if p.name() == "gcs_server"]

@@ -4,14 +4,15 @@ import shutil
 
 import pytest
 
-from tests.support.marks import quick_only_for
 from tests.support.models import SIDE_MODELS, random_tokens
 from tests.support.programs import Cluster, tokens_of
+
+pytestmark = pytest.mark.slow
 
 SIDES = {"gemma": ("window", 2), "granite": ("recurrent", 1)}  # Each one's group, and its reach.
 
 
-@pytest.fixture(scope="module", params=quick_only_for(["granite"], SIDES))
+@pytest.fixture(scope="module", params=SIDES)
 def cluster(request, tiny, tmp_path_factory):
     settings = {
         "enable_fault_injection": True,

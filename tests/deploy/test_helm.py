@@ -109,6 +109,7 @@ def ray_pods(objects):
     return [{**pod, "template": group["template"]} for group in groups]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("values", [[], GPU_NODE], ids=["defaults", "8 GPUs"])
 @pytest.mark.parametrize("mode", ["roles", "kuberay"])
 def test_it_passes_lint_and_a_server_side_dry_run(dry_run, mode, values):
@@ -125,6 +126,7 @@ def test_it_passes_lint_and_a_server_side_dry_run(dry_run, mode, values):
     assert bool(result.stderr) == (len(values) > 2)
 
 
+@pytest.mark.slow
 def test_the_server_would_refuse_a_broken_chart(dry_run):
     [job] = [each for each in render("--set", "mode=kuberay") if each["kind"] == "RayJob"]
     job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["volums"] = []

@@ -7,6 +7,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.engine.kernels.reference import TorchKernels
 from kvrelay.engine.step import Span
 from tests.support.engines import generate, logits_of, make_engine
+from tests.support.marks import slow
 from tests.support.models import NEAR_TIE, random_tokens
 from tests.support.needs import need_compiler
 from tests.support.quest import quest_logits
@@ -57,8 +58,8 @@ def test_with_a_top_k_over_the_context_it_has_the_bits_of_dense(tiny, shape):
         (96, 144, {"cpu_kernels": "torch"}),
         (160, 1024, {}),
         (96, 192, {"max_total_tokens": 320}),
-        (96, 192, {"max_total_tokens": 320, "pp_size": 3}),
-        (96, 96, {"tp_size": 2, "pp_size": 2}),
+        slow(96, 192, {"max_total_tokens": 320, "pp_size": 3}),
+        slow(96, 96, {"tp_size": 2, "pp_size": 2}),
         (35, 40, {"page_size": 5}),
     ],
     ids=str,
@@ -73,13 +74,15 @@ def test_a_smaller_top_k_equals_masked_attention(tiny, top_k, buffer, settings):
     assert_clean(engine, retracted="max_total_tokens" in settings)
 
 
-@pytest.mark.parametrize("top_k", [48, 160])
-def test_a_replay_has_the_bits_of_the_uninterrupted_run_and_caches_no_lossy_page(tiny, top_k):
+@pytest.mark.parametrize(
+    ("top_k", "cuts"), [(48, [9]), slow(48, [1, 8, 9, 120]), slow(160, [1, 8, 9, 120])], ids=str
+)
+def test_a_replay_has_the_bits_of_the_uninterrupted_run_and_caches_no_lossy_page(tiny, top_k, cuts):
     need_compiler()
     prompt, same = random_tokens(200, 1), {"dtype": "bfloat16"}
     first = sparse_engine(tiny(), top_k, top_k, **same)
     [output], [rows] = logits_of(first, [prompt], 150)
-    for done in (1, 8, 9, 120):
+    for done in cuts:
         second = sparse_engine(tiny(), top_k, 2 * top_k, pp_size=2, **same)
         # The other stream's steps run the last layer, which steps of a replay alone leave out.
         [again, _], [later, _] = logits_of(second, [prompt, [1]], 150, output[:done])
@@ -100,7 +103,7 @@ def test_deepseek_equals_transformers(tiny, kernels, changes):
 
 @pytest.mark.parametrize(
     ("buffer", "settings"),
-    [(24, {}), (60, {"pp_size": 2, "page_size": 4, "max_total_tokens": 132})],
+    [(24, {}), slow(60, {"pp_size": 2, "page_size": 4, "max_total_tokens": 132})],
     ids=str,
 )
 def test_with_its_own_indexer_deepseek_loses_nothing(tiny, buffer, settings):

@@ -26,6 +26,7 @@ def compiler(tmp_path, monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_workers_that_start_together_build_once(compiler, tmp_path):
     compiler(f'echo run >> "{tmp_path}/runs"; sleep 3; touch "$out"')
     command = [sys.executable, "-c", f"import {build.__name__} as b; print(b.build([]))"]

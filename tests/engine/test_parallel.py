@@ -11,6 +11,7 @@ from kvrelay.common.settings import EngineSettings
 from kvrelay.common.sharding import share_of
 from kvrelay.engine.weights import Checkpoint
 from tests.support.engines import generate, logits_of, make_engine
+from tests.support.marks import slow
 from tests.support.models import random_tokens
 from tests.support.needs import need_compiler
 
@@ -22,12 +23,12 @@ PROMPTS = [random_tokens(length, 0) for length in (1, 2, 17, 34, 100)]
     [
         ("llama", {}, {"pp_size": 3}),
         ("llama", {}, {"pp_size": 2, "pp_layer_partition": "2,1", "tp_size": 2}),
-        ("llama", {"attention_bias": True, "mlp_bias": True}, {"tp_size": 4}),
+        slow("llama", {"attention_bias": True, "mlp_bias": True}, {"tp_size": 4}),
         ("llama", {"num_key_value_heads": 3, "tie_word_embeddings": True}, {"tp_size": 2}),
         ("mistral", {"sliding_window": 70}, {"pp_size": 2, "cpu_kernels": "torch"}),
-        ("qwen2", {}, {"tp_size": 2, "cpu_kernels": "torch"}),
-        ("qwen3", {}, {"pp_size": 2, "tp_size": 2}),
-        ("deepseek_v32", {}, {"pp_size": 2, "tp_size": 4}),
+        slow("qwen2", {}, {"tp_size": 2, "cpu_kernels": "torch"}),
+        slow("qwen3", {}, {"pp_size": 2, "tp_size": 2}),
+        slow("deepseek_v32", {}, {"pp_size": 2, "tp_size": 4}),
     ],
     ids=str,
 )
@@ -39,7 +40,9 @@ def test_any_shape_equals_transformers_also_under_retraction(tiny, family, chang
     assert engine.scheduler.totals.retractions
 
 
-@pytest.mark.parametrize(("family", "tp_size"), [("llama", 1), ("llama", 4), ("deepseek_v32", 2)])
+@pytest.mark.parametrize(
+    ("family", "tp_size"), [("llama", 1), slow("llama", 4), ("deepseek_v32", 2)]
+)
 def test_bfloat16_logits_keep_their_bits_at_one_tp_size(tiny, family, tp_size):
     need_compiler()
     same = {"dtype": "bfloat16", "tp_size": tp_size}

@@ -262,6 +262,7 @@ def test_chat_keeps_the_conversation(client, api):
     assert result.stdout.decode() == f"{messages[1]['content']}\n{messages[3]['content']}\n"
 
 
+@pytest.mark.slow
 def test_bench_counts_tokens_and_reports_failures(api):
     load = ["--url", api.url, "--num-requests", 5, "--output-tokens", 7, "--rate", 50]
     report = json.loads(

@@ -111,6 +111,7 @@ def test_a_full_mooncake_evicts_and_a_killed_client_is_replaced(caplog):
         assert client_of(master.location) != client
 
 
+@pytest.mark.slow
 def test_lmcache_logs_in_and_outlasts_a_full_server_and_a_foreign_value(monkeypatch):
     monkeypatch.setenv("LMCACHE_RESP_PASSWORD", "for-this-test")
     server = lmcache_server("--maxmemory", "4mb", "--requirepass", "for-this-test")

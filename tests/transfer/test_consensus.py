@@ -8,6 +8,7 @@ import pytest
 from kvrelay.common.errors import KVTransferError
 from kvrelay.common.faults import Fault
 from kvrelay.engine.request import Phase
+from tests.support.marks import slow
 from tests.support.pair import BACKENDS, ONE_SIDED, World
 from tests.support.teams import SHAPES, RetryingClient, ToyTeam, run_to_the_end, run_until
 from tests.support.toy import toy_output
@@ -59,7 +60,8 @@ def test_pages_stay_quarantined_while_one_rank_could_still_be_written(backend):
 
 
 @pytest.mark.parametrize(
-    ("backend", "seeds"), [("shm", range(25)), *((name, range(2)) for name in BACKENDS[1:])]
+    ("backend", "seeds"),
+    [("shm", range(3)), slow("shm", range(25)), *((name, range(2)) for name in BACKENDS[1:])],
 )
 def test_random_traffic_between_random_shapes_ends_right_and_clean(backend, seeds):
     seen = Counter()

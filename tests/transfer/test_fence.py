@@ -76,6 +76,7 @@ def test_a_paused_sender_that_wakes_writes_into_reused_pages_unless_fenced(backe
         assert_the_pair_still_works(sender, receiver)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ONE_SIDED)
 def test_a_write_that_timed_out_on_a_paused_receiver_does_not_land_after_the_fence(backend):
     with pair(backend, 5) as (sender, receiver):
