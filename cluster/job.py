@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import os
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
@@ -30,7 +31,7 @@ def extend_job_stop_wait(drain_timeout_s: float) -> None:
     wait_s = str(math.ceil(drain_timeout_s) + _SHUTDOWN_S)
     name = common.JOB_ACTOR_NAME_TEMPLATE.format(job_id=job_id)
     try:
-        supervisor = ray.get_actor(name, common.SUPERVISOR_ACTOR_RAY_NAMESPACE)
+        supervisor: Any = ray.get_actor(name, common.SUPERVISOR_ACTOR_RAY_NAMESPACE)
         call = supervisor.__ray_call__.remote(lambda _: os.environ.update({_STOP_WAIT: wait_s}))
         ray.get(call, timeout=_CALL_TIMEOUT_S)
     except (RayError, ValueError) as error:

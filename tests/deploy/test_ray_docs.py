@@ -2,6 +2,7 @@
 
 They use Ray's fixed ports and leave daemons, so they run in network and PID namespaces of their
 own. Only the model, the device and the numbers of workers are changed, to fit a small machine.
+The command for the other nodes is left out: a Ray that is kept on loopback refuses it.
 """
 
 import os
@@ -30,7 +31,7 @@ def shell(script):
 
 
 def follow_the_docs(model_folder):
-    _install, start_head, start_node, submit, scale, stop = documented_blocks()
+    _install, start_head, _start_node, submit, scale, stop = documented_blocks()
     config = yaml.safe_load((ROOT / "deploy/ray/multi-node.yaml").read_text())
     config |= {"model": model_folder, "device": "cpu", "transfer-backend": "tcp", "threads": 1}
     config |= {"prefill": 0, "decode": 1, "prefill-tp-size": 1, "decode-tp-size": 1}
@@ -40,7 +41,6 @@ def follow_the_docs(model_folder):
 
     shell("ip link set lo up")
     shell(start_head + "export -p > head.env")
-    shell(start_node.replace("HEAD", "127.0.0.1"))
     in_head_shell = ". ./head.env\n"
     key = shell(in_head_shell + "echo $KVRELAY_API_KEY").strip()
     for _ in range(2):  # The second submit uses the same id.

@@ -50,9 +50,9 @@ def test_pages_stay_quarantined_while_one_rank_could_still_be_written(backend):
         clients = [RetryingClient(prefill, decode, range(33), 3)]
         run_until(world, teams, clients, lambda: world.sent("chunk"))
         clients.pop().hang_up()
-        for slow in (decode, prefill):  # First it has not heard, and then it has no ack.
+        for laggard in (decode, prefill):  # First it has not heard, and then it has no ack.
             turns = iter(range(20, -1, -1))
-            held_back = [slow.ranks[1], prefill.ranks[1]]
+            held_back = [laggard.ranks[1], prefill.ranks[1]]
             run_until(world, teams, [], lambda: not next(turns), held_back=held_back)  # noqa: B023
             assert decode.scheduler.cache.counts().quarantined == 9
         assert not decode.ranks[0].desk.hazards()
