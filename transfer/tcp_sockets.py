@@ -86,7 +86,7 @@ class TlsSocket:
         filled, size, until_s = 0, len(buffer), time.monotonic() + _READ_SLICE_S
         with contextlib.suppress(TimeoutError):
             while filled < size:  # Each read returns one TLS record, of at most 16 KiB.
-                filled += _unless_closed(self.socket.read(size - filled, buffer[filled:]))
+                filled += _unless_closed(self.socket.recv_into(buffer[filled:], size - filled))
                 if time.monotonic() > until_s:
                     break
         return filled
