@@ -76,6 +76,7 @@ def fetch_weights(model: str, folder: Path) -> None:
 def _find_on_hub(model: str, revision: str | None) -> Path:
     """Another program may have cached only the files that it needed, so the rest are fetched."""
     import huggingface_hub as hub  # A model in a folder needs no hub client.
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     with _hub_errors(model):
         # For each file: its path, a mark that the model has no such file, or None for unknown.
@@ -85,7 +86,10 @@ def _find_on_hub(model: str, revision: str | None) -> Path:
     folder = Path(config).parent
     if (folder / _SINGLE_FILE).is_file():
         del cached[WEIGHTS_INDEX]
-    return _download(model, folder.name, _SMALL_FILES) if None in cached.values() else folder
+    if None not in cached.values():
+        return folder
+    with disable_progress_bars():  # Nearly always there is nothing to fetch.
+        return _download(model, folder.name, _SMALL_FILES)
 
 
 def _download(model: str, revision: str | None, names: list[str]) -> Path:

@@ -63,7 +63,7 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("shard", ["1GB", "200KB"])
-def test_files_that_another_program_left_uncached_are_fetched_once(hub, tiny, shard):
+def test_files_that_another_program_left_uncached_are_fetched_once(hub, tiny, shard, capsys):
     hub.folder = tiny(shard=shard).folder
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
         huggingface_hub.hf_hub_download(NAME, name)
@@ -72,5 +72,6 @@ def test_files_that_another_program_left_uncached_are_fetched_once(hub, tiny, sh
     assert (len(weight_files(folder)) > 1) == (shard == "200KB")
 
     hub.paths.clear()
+    capsys.readouterr()
     fetch_weights(NAME, find_model(NAME, None))
-    assert hub.paths == []
+    assert (hub.paths, capsys.readouterr().err) == ([], "")

@@ -1,5 +1,6 @@
 import http.server
 import json
+import shutil
 import threading
 
 import pytest
@@ -8,6 +9,7 @@ import transformers
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model_config import open_model, read_config
 from kvrelay.common.settings import ModelSettings
+from tests.support.models import Model, swap_tokens
 from tests.support.programs import environment, only_error, run
 
 LEAST = {
@@ -130,6 +132,18 @@ def test_linear_scaling_stretches_a_context_only_once(tmp_path):
     assert context_length(rope_scaling=linear) == 4 * 2048
     assert context_length(rope_scaling=linear | {"original_max_position_embeddings": 512}) == 2048
     assert context_length(**OLDER_GEMMA) == 131072
+
+
+def test_the_vocabulary_digest_follows_the_tokens_and_not_the_file(tiny, tmp_path):
+    def digest():
+        return open_model(ModelSettings(str(model.folder))).vocabulary_digest
+
+    model = Model(shutil.copytree(tiny().folder, tmp_path / "model"))
+    first = digest()
+    swap_tokens(model, "a", "z")
+    assert digest() != first
+    swap_tokens(model, "a", "z")  # The file is now laid out differently.
+    assert digest() == first
 
 
 def test_a_name_that_the_hub_does_not_know_gets_one_line(tmp_path):

@@ -11,14 +11,14 @@ from safetensors.torch import load_file, save_file
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model_config import open_model
 from kvrelay.common.settings import LOOPBACK, EngineSettings, ModelSettings
-from kvrelay.engine.assembly import build_engine
+from kvrelay.engine.assembly import build_engine, load_engine
 from kvrelay.engine.loading import load_rank
 from kvrelay.engine.mesh import DistributedMesh
 from kvrelay.engine.weights import Checkpoint
 from kvrelay.worker.link import SharedBoard
 from tests.engine.test_tiers import serve
 from tests.support.engines import generate, make_engine
-from tests.support.models import Model, random_tokens, retrained
+from tests.support.models import Model, byte_tokenizer, random_tokens, retrained, swap_tokens
 
 PROMPT = random_tokens(40, "weights")
 WEIGHTS = "model.safetensors"
@@ -116,6 +116,14 @@ def test_pages_are_stored_under_the_weights_that_computed_them(tiny, tmp_path):
     serve(build_engine(source, settings, rank, None, record_events=False))
     assert serve(make_engine(model, storage_cache=store))[0] == 0
     assert serve(make_engine(tiny(), storage_cache=store))[0] > 0
+
+
+def test_a_tokenizer_replaced_while_the_weights_load_changes_no_grammar(tiny, tmp_path):
+    source = open_model(ModelSettings(str((model := copied(tiny(), tmp_path)).folder)))
+    swap_tokens(model, "a", "z")
+    engine = load_engine(source, EngineSettings(device="cpu", max_total_tokens=256, threads=1))
+    allowed = engine.grammars.start('start: "a"', []).result(timeout=60).allowed
+    assert allowed.nonzero()[0].tolist() == [byte_tokenizer().token_to_id("a")]
 
 
 @pytest.mark.parametrize("shape", [{"tp_size": 2}, {"pp_size": 2}])
