@@ -17,7 +17,7 @@ from kvrelay.common.checkpoint import fetch_weights
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.exposure import check_private_ray, check_router, check_worker
 from kvrelay.common.model_config import ModelSource, open_model
-from kvrelay.common.network import listen
+from kvrelay.common.network import WILDCARDS, listen
 from kvrelay.common.overlap import overlaps
 from kvrelay.common.program import on_stop_signals, stop_signals
 from kvrelay.common.settings import ClusterSettings, RouterPlan, WorkerPlan
@@ -41,6 +41,11 @@ def serve(
     for number in stop_signals():  # Until the router takes over.
         signal.signal(number, signal.default_int_handler)
     access = front.access.with_secret(secrets.token_hex)  # Ray hands it to the actors.
+    if cluster.multi_node:
+        # Ray's nodes all get the secret, as from an operator. So only "open": true opens events.
+        access = replace(access, secret_is_generated=False)
+        # For the checks below. The placer then gives each worker its node's address.
+        plans = [replace(plan, listen=replace(plan.listen, host=WILDCARDS[0])) for plan in plans]
     front, plans = replace(front, access=access), [replace(plan, access=access) for plan in plans]
     check_router(front.http.host, front.router, access)
     with contextlib.ExitStack() as stack:

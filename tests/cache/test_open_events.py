@@ -7,10 +7,12 @@ import pytest
 import zmq
 
 from kvrelay.cache.publisher import Publisher
+from kvrelay.cli import serve
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.events_config import EventsConfig
 from kvrelay.common.exposure import check_worker
 from kvrelay.common.faults import Faults
+from kvrelay.common.flags import Parser
 from kvrelay.common.settings import AccessSettings, WorkerPlan, WorkerSettings
 from tests.support.stranger import zmq_admits
 from tests.support.tools import free_port
@@ -38,6 +40,21 @@ def test_a_socket_is_open_only_where_the_config_asks(keys, access, live, replay)
     with contextlib.closing(publisher):
         assert zmq_admits(zmq.SUB, publisher.live_at) == live
         assert zmq_admits(zmq.DEALER, publisher.replay_at) == replay
+
+
+@pytest.mark.parametrize(("keys", "is_open"), [({}, False), ({"open": True}, True)])
+def test_on_several_nodes_only_the_key_open_opens_events(tiny, monkeypatch, keys, is_open):
+    def stop_before_ray(plan):
+        events, given = plan.worker.kv_events_config, plan.access.secret_is_given
+        raise ConfigError(f"{plan.listen.host} {any(events.open_sockets(secret_is_given=given))}")
+
+    monkeypatch.setattr("kvrelay.cluster.serve.check_worker", stop_before_ray)
+    monkeypatch.setattr("kvrelay.cluster.serve.stop_signals", list)
+    events = json.dumps({"format": "dynamo", **keys})
+    serve.add_arguments(parser := Parser())
+    flags = ["--port=0", "--multi-node", f"--kv-events-config={events}"]
+    with pytest.raises(ConfigError, match=rf"0\.0\.0\.0 {is_open}"):
+        serve.run(parser.parse_args([str(tiny().folder), *flags]))
 
 
 def test_opening_events_beyond_loopback_must_be_confirmed():
