@@ -5,7 +5,6 @@ from collections import defaultdict
 from typing import Any
 
 from fastapi.responses import Response
-from msgspec import Raw
 from starlette.types import Receive, Scope, Send
 
 from kvrelay.common.errors import KvrelayError, UnavailableError
@@ -59,15 +58,27 @@ class Answer(Response):
             if answering not in done:
                 raise UnavailableError("the router is shutting down")
             rest = answering.result()
-            response = Response(rest, 200, self._extra_headers, "application/json")
             self._record(200)
         except KvrelayError as error:
             self._record(status_of(error))
-            rest, response = event(error_body(error)), error_response(error, self._extra_headers)
+            if not self._streaming:
+                await error_response(error, self._extra_headers)(scope, receive, send)
+                return
+            rest = [event(error_body(error))]
         if self._streaming:
-            await send({"type": "http.response.body", "body": rest + b"data: [DONE]\n\n"})
+            rest = [b"".join([*rest, b"data: [DONE]\n\n"])]
         else:
-            await response(scope, receive, send)
+            length = str(sum(map(len, rest)))
+            await self._start(send, {"content-type": "application/json", "content-length": length})
+        for number, piece in enumerate(rest, 1):
+            await send(
+                {"type": "http.response.body", "body": piece, "more_body": number < len(rest)}
+            )
+
+    async def _start(self, send: Send, content_headers: dict[str, str]) -> None:
+        headers = {**content_headers, **self._extra_headers}
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw})
 
     def _record(self, status: int) -> None:
         usage = self._choices.usage
@@ -82,10 +93,10 @@ class Answer(Response):
         if placement.warning:
             self._extra_headers["x-kvrelay-warning"] = placement.warning
 
-    async def _collect(self) -> bytes:
+    async def _collect(self) -> list[bytes]:
         """Returns the whole body."""
         running: dict[int, Transcript] = defaultdict(Transcript)
-        finished: dict[int, Raw] = {}
+        finished: dict[int, bytes] = {}
 
         async def keep(index: int, delta: Delta) -> None:
             running[index].add(delta)
@@ -95,15 +106,13 @@ class Answer(Response):
         await self._choices.run(self._name_workers, keep)
         return self._reply.whole([finished[index] for index in sorted(finished)])
 
-    async def _stream(self, send: Send) -> bytes:
+    async def _stream(self, send: Send) -> list[bytes]:
         """Returns what is left to send."""
         chunk = self._reply.chunk
 
         async def begin(placement: Placement) -> None:
             await self._name_workers(placement)
-            headers = {**_STREAM_HEADERS, **self._extra_headers}
-            raw = [(name.encode(), value.encode()) for name, value in headers.items()]
-            await send({"type": "http.response.start", "status": 200, "headers": raw})
+            await self._start(send, _STREAM_HEADERS)
             self._streaming = True
 
         async def deliver(index: int, delta: Delta) -> None:
@@ -111,4 +120,4 @@ class Answer(Response):
             await send({"type": "http.response.body", "body": body, "more_body": True})
 
         await self._choices.run(begin, deliver)
-        return self._reply.usage_chunk() if self._reply.style.usage_at_end else b""
+        return [self._reply.usage_chunk()] if self._reply.style.usage_at_end else []

@@ -4,6 +4,8 @@ import secrets
 from collections.abc import Collection, Iterator
 from functools import partial
 
+import pydantic_core
+
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.model_config import ModelSource
 from kvrelay.proto.worker_pb2 import Generation, Job
@@ -32,6 +34,10 @@ class OrderMaker:
     def __init__(self, source: ModelSource) -> None:
         self._vocab_size = source.config.vocab_size
         self._context_length = source.context_length
+        self._max_prompt_bytes = max(
+            source.context_length * limits.MAX_PROMPT_BYTES_PER_TOKEN,
+            limits.MAX_PROMPT_BYTES_AT_LEAST,
+        )
         self._tokenizer = tokenizer = Tokenizer(source.folder, self._vocab_size, source.tokenizer)
         self._defaults = ModelDefaults.read(source.folder)
         self._chat = ChatPrompts(tokenizer)
@@ -111,7 +117,7 @@ class OrderMaker:
     def _prompts(self, body: AnyBody, how: Generation) -> Iterator[tuple[list[int], str | None]]:
         """Each one's tokens, and its text if it came as text."""
         is_chat = isinstance(body, ChatBody)
-        batch = [self._chat.render(body)] if isinstance(body, ChatBody) else body.prompt
+        batch = [self._render(body)] if isinstance(body, ChatBody) else body.prompt
         wanted, total = how.max_new_tokens or how.min_tokens or 1, 0
         for prompt in batch:
             ids = self._encode(prompt, not is_chat) if isinstance(prompt, str) else prompt
@@ -127,14 +133,19 @@ class OrderMaker:
             self._check_ids(ids, "prompt")
             yield ids, prompt if isinstance(prompt, str) else None
 
+    def _render(self, body: ChatBody) -> str:
+        """A template copies its text many times and holds the GIL, so far too much is refused."""
+        given = body.messages, body.offered_tools, body.documents, body.chat_template_kwargs
+        # Twice a prompt's limit, since templates leave some things out, such as earlier thoughts.
+        if (num_bytes := len(pydantic_core.to_json(given))) > 2 * self._max_prompt_bytes:
+            raise self._too_long(f"{num_bytes} bytes")
+        return self._chat.render(body)
+
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         """Tokenizing a text takes hundreds of times its size, so a long one is refused first."""
         if len(text) > self._context_length * self._tokenizer.longest_token:
             raise self._too_long(f"{len(text)} characters")
-        most_bytes = max(
-            self._context_length * limits.MAX_PROMPT_BYTES_PER_TOKEN,
-            limits.MAX_PROMPT_BYTES_AT_LEAST,
-        )
+        most_bytes = self._max_prompt_bytes
         if len(text) > most_bytes or len(data := text.encode()) > most_bytes:
             raise self._too_long(f"over {most_bytes} bytes")
         self._refuse_far_too_many_tokens(data)
@@ -218,10 +229,13 @@ class OrderMaker:
 
 
 def _check_copies(generation: Generation, prompt_lengths: list[int], n: int) -> None:
-    """Each choice's job has its own copy of the prompt and of the grammar."""
+    """Each choice's job has its own copy of the prompt, the grammar and the biases."""
     if len(generation.grammar) * len(prompt_lengths) * n > limits.MAX_GRAMMAR_BYTES:
         limit = f"{limits.MAX_GRAMMAR_BYTES >> 20} MiB"
         raise refusal("n", f"the schemas' size times the number of choices is over {limit}")
+    if len(generation.logit_bias) * len(prompt_lengths) * n > limits.MAX_COPIED_BIASES:
+        cause = f"its entries times the number of choices may be at most {limits.MAX_COPIED_BIASES}"
+        raise refusal("logit_bias", cause)
     if n > 1 and sum(prompt_lengths) * n > limits.MAX_COPIED_TOKENS:
         raise refusal("n", f"times the prompts' tokens may be at most {limits.MAX_COPIED_TOKENS}")
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastapi.responses import JSONResponse
-from msgspec import Raw
 from msgspec.json import encode
 
 from kvrelay.common.errors import InvalidRequestError, KvrelayError, NotFoundError, OverloadedError
@@ -15,6 +14,8 @@ from kvrelay.router.output import Delta
 from kvrelay.router.tool_parser import CallDelta
 
 Json = dict[str, Any]
+
+_MAX_JOINED_BYTES = 1 << 20
 
 
 class HttpError(InvalidRequestError):
@@ -93,11 +94,16 @@ class Reply:
         self._chunk_head = b'data: %b,"choices":[' % encode(self._head)[:-1]
         self._chunk_tail = b'],"usage":null}\n\n' if style.usage_at_end else b"]}\n\n"
 
-    def whole_choice(self, index: int, delta: Delta) -> Raw:
-        return Raw(encode(self._choice(index, delta)))
+    def whole_choice(self, index: int, delta: Delta) -> bytes:
+        return encode(self._choice(index, delta))
 
-    def whole(self, choices: list[Raw]) -> bytes:
-        return encode({**self._head, "choices": choices, "usage": self._usage.describe()})
+    def whole(self, choices: list[bytes]) -> list[bytes]:
+        """The body, in pieces if it is large. Joining those would double it and stall the loop."""
+        pieces = [b'%b,"choices":[' % encode(self._head)[:-1]]
+        for choice in choices:
+            pieces += choice, b","
+        pieces[-1] = b'],"usage":%b}' % encode(self._usage.describe())
+        return pieces if sum(map(len, pieces)) > _MAX_JOINED_BYTES else [b"".join(pieces)]
 
     def chunk(self, index: int, delta: Delta) -> bytes:
         tail = self._chunk_tail

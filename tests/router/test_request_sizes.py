@@ -9,6 +9,9 @@ from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.model_config import ModelSource
 from kvrelay.router import limits
 from kvrelay.router.generation import OrderMaker
+from kvrelay.router.order import Style
+from kvrelay.router.output import Delta
+from kvrelay.router.replies import Reply, Usage
 from kvrelay.router.schemas import ChatBody, CompletionBody
 from kvrelay.router.tokenizer import Tokenizer
 from tests.support.models import byte_tokenizer
@@ -18,12 +21,16 @@ WORD = "tidewater"  # One token.
 
 
 @pytest.fixture(scope="module")
-def order_of(tmp_path_factory):
+def maker(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("model"), byte_tokenizer()
     tokenizer.add_tokens([WORD, " " * 100])
     tokenizer.save(str(folder / "tokenizer.json"))
     config = SimpleNamespace(vocab_size=300)
-    maker = OrderMaker(ModelSource("m", folder, config, CONTEXT))
+    return OrderMaker(ModelSource("m", folder, config, CONTEXT))
+
+
+@pytest.fixture
+def order_of(maker):
     return lambda **fields: maker.make("id", CompletionBody.parse(json.dumps(fields).encode()))
 
 
@@ -47,6 +54,21 @@ def test_a_prompt_that_just_fits_keeps_its_tokens_though_slices_cut_them(order_o
     [group] = order_of(prompt=WORD * (CONTEXT - 1), max_tokens=1).groups
     ids = group.choices[0].job.prompt_ids
     assert (len(ids), len(set(ids))) == (CONTEXT - 1, 1)
+
+
+@pytest.mark.parametrize("field", ["messages", "tools", "documents", "chat_template_kwargs"])
+def test_a_chat_far_past_the_context_never_reaches_the_template(maker, monkeypatch, field):
+    text = "x" * (4 << 20)
+    large = {
+        "messages": [{"role": "user", "content": text}],
+        "tools": [{"function": {"name": "f", "description": text}}],
+        "documents": [{"text": text}],
+        "chat_template_kwargs": {"text": text},
+    }
+    body = {"messages": [{"role": "user", "content": "x"}], field: large[field]}
+    monkeypatch.delattr(Tokenizer, "render_chat")
+    with pytest.raises(InvalidRequestError, match=f"context length of {CONTEXT}"):
+        maker.make("id", ChatBody.parse(json.dumps(body).encode()))
 
 
 def chat_with_calls(arguments, count):
@@ -91,3 +113,18 @@ def test_what_n_multiplies_is_bounded(order_of, param, most, make_prompt, fields
     with pytest.raises(InvalidRequestError, match=str(most)) as refused:
         order_of(prompt=make_prompt(most // 128 + 1), n=128, **fields)
     assert refused.value.param == param
+
+
+def test_biases_times_choices_are_bounded(order_of):
+    batch = {"prompt": ["x"] * 8, "n": 128}
+    assert order_of(logit_bias=dict.fromkeys(range(128), 1), **batch).num_choices == 1024
+    with pytest.raises(InvalidRequestError, match="logit_bias: its entries times"):
+        order_of(logit_bias=dict.fromkeys(range(129), 1), **batch)
+
+
+def test_a_large_reply_is_never_copied_into_one_piece():
+    reply = Reply("id", "model", Style(False, False, False, False, False, None), Usage(1))
+    texts = [letter * (1 << 20) for letter in "abc"]
+    pieces = reply.whole([reply.whole_choice(at, Delta(text)) for at, text in enumerate(texts)])
+    assert max(map(len, pieces)) < 2 << 20
+    assert [choice["text"] for choice in json.loads(b"".join(pieces))["choices"]] == texts
