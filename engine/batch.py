@@ -20,14 +20,14 @@ _SAMPLING_KINDS = (Kind.DECODE, Kind.CONTINUATION)
 def classify(request: Request) -> Kind:
     """Goes by state, never by length: a prompt's last chunk may be one token long."""
     match request.phase:
+        case Phase.DECODING:
+            return Kind.DECODE
+        case Phase.ADMITTED:
+            return Kind.CONTINUATION
         case Phase.PREFILLING:
             return Kind.PREFILL
         case Phase.REPLAYING:
             return Kind.REPLAY
-        case Phase.ADMITTED:
-            return Kind.CONTINUATION
-        case Phase.DECODING:
-            return Kind.DECODE
     raise RuntimeError(f"request {request.id} cannot run while it is {request.phase.name}")
 
 

@@ -14,7 +14,9 @@ from kvrelay.engine.policy import FairSharePolicy, Obstacle
 from kvrelay.engine.request import Phase, Request
 from kvrelay.engine.residency import Residency
 
-_STREAM_PHASES = (Phase.REPLAYING, Phase.ADMITTED, Phase.DECODING)
+# The commonest phase comes first, as each step looks up every running request in these.
+_STREAM_PHASES = (Phase.DECODING, Phase.ADMITTED, Phase.REPLAYING)
+_COMPUTING_PHASES = (*_STREAM_PHASES, Phase.PREFILLING)
 
 
 @dataclass
@@ -111,11 +113,10 @@ class Scheduler:
         ready = [r for r in streams if r.can_launch(ahead=ahead)]
         ready = [r for r in ready if self._make_room(r, r.num_launched + 1, reclaim)]
         ready = [r for r in ready if r.phase in _STREAM_PHASES]  # A later one may have needed room.
-        now, share = next(self._turns), -(-len(streams) // self.num_stages)
-        for request in sorted(ready, key=lambda request: request.last_turn)[:share]:
-            request.last_turn = next(self._turns)
+        if self.num_stages > 1:
+            ready = self._take_turns(ready, -(-len(streams) // self.num_stages))
         batch, budget = [], self.policy.token_budget()
-        for request in (request for request in ready if request.last_turn > now):
+        for request in ready:
             if request.phase is not Phase.REPLAYING:
                 batch.append(self._launch(request, 1))
             elif budget:
@@ -276,15 +277,22 @@ class Scheduler:
                 self.totals.fetched_tokens += fetched
         return True
 
+    def _take_turns(self, ready: list[Request], count: int) -> list[Request]:
+        """The `count` streams that have waited longest for a batch, in the order of `ready`."""
+        now = next(self._turns)
+        for request in sorted(ready, key=lambda request: request.last_turn)[:count]:
+            request.last_turn = next(self._turns)
+        return [request for request in ready if request.last_turn > now]
+
     def _make_room(self, request: Request, stop: int, reclaim: Callable[[], bool]) -> bool:
         """For its next entry. The policy picks who gives way, which may be this request."""
         cache, table, reclaimed = self.cache, request.table, False
         num_pages = pages_for(stop, cache.page_size)
-        while request.phase in (Phase.PREFILLING, *_STREAM_PHASES):
+        while request.phase in _COMPUTING_PHASES:
             has_pages = num_pages <= len(table.pages) or cache.grow(table, num_pages)
             if has_pages and cache.sides:
                 has_pages = cache.cover(table, request.num_launched, stop)
-            if has_pages and (request.phase is Phase.PREFILLING or self.residency.grow(request)):
+            if has_pages and (request.phase not in _STREAM_PHASES or self.residency.grow(request)):
                 return True
             if reclaimed or self.tiers.holds_pages():
                 break

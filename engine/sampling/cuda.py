@@ -69,14 +69,15 @@ class CudaSampler:
         if new:
             self._start([(requests[row], slots[row]) for row in new])
         self._count_new_outputs(requests, slots)
-        all_params = list(map(_params, requests))
+        all_params = [request.generation for request in requests if request.generation]
         scored = [row for row, params in enumerate(all_params) if params.top_logprobs is not None]
         if scored:
             scored_rows = integers(scored, self._device)
             logprobs = log_probabilities(logits.index_select(0, scored_rows))
 
         scores = logits.float().contiguous()
-        self._add_biases(scores, requests, slots)
+        if any(params.logit_bias or params.min_tokens for params in all_params):
+            self._add_biases(scores, requests, slots)
         parameters = self._parameters[slots]
         parameters[:, kernels.NOISE.value] = [
             noise(params.seed, params.choice_index, len(r.tokens)) if params.temperature else 0
