@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
@@ -138,16 +139,16 @@ def _end_with_descendants(pid: int) -> None:
 
 
 def _test_outcome(results: Path, status: int, log: str) -> Outcome:
-    passed, failed, not_run = 0, [], []
+    passed, failed, not_run = 0, [], Counter[str]()
     for case in ElementTree.parse(results).iter("testcase"):
         if case.find("failure") is not None or case.find("error") is not None:
             failed.append(f"- FAILED: `{case.get('name')}`")
         elif (skipped := case.find("skipped")) is not None:
-            not_run.append(f"- Not run: `{case.get('name')}` {skipped.get('message')}")
+            not_run[skipped.get("message", "")] += 1
         else:
             passed += 1
-    summary = f"{passed} passed, {len(failed)} failed, {len(not_run)} not run"
-    details = "\n".join(failed + not_run)
+    summary = f"{passed} passed, {len(failed)} failed, {not_run.total()} not run"
+    details = "\n".join(failed + [f"- {count} not run: {why}" for why, count in not_run.items()])
     if status:
         return Outcome("FAILED", summary, f"{details}\n\n{log}")
     return Outcome("passed" if passed else "not run", summary, details)
@@ -185,7 +186,7 @@ def main() -> None:
         print(f"{part.title}: {outcome.verdict}. {outcome.summary}", flush=True)
         args.report.write_text(report(outcomes, rehearse=args.rehearse))  # In case it is cut short.
     print(f"The report is in {args.report}")
-    sys.exit(any(outcome.verdict == "FAILED" for _, outcome, _ in outcomes))
+    sys.exit(int(any(outcome.verdict == "FAILED" for _, outcome, _ in outcomes)))
 
 
 if __name__ == "__main__":

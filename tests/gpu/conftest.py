@@ -29,7 +29,7 @@ class Gpu:
             return make_engine(model, device="cuda", **settings)
         from tests.support.triton_backend import InterpretedBackend
 
-        settings = {"max_running_requests": 4, "chunked_prefill_size": 32, **settings}
+        settings = {"max_running_requests": 2, "chunked_prefill_size": 32, **settings}
         return make_engine(model, backend=InterpretedBackend(), **settings)
 
 

@@ -6,15 +6,13 @@ import torch
 from kvrelay.engine.kernels.reference import TorchKernels
 from tests.support import sparse
 from tests.support.attention import LAYER, Problem, usual_steps
+from tests.support.marks import quick_only_for, slow
 
 pytestmark = pytest.mark.gpu
 
 TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 3e-2}
 # Rehearsed, the 16-bit cases take long and add little: the interpreter computes in float32.
-DTYPES = [
-    "float32",
-    *(pytest.param(name, marks=pytest.mark.slow) for name in ("float16", "bfloat16")),
-]
+DTYPES = quick_only_for(["float32"], TOLERANCES)
 # Query heads, KV heads, head size, page size and window.
 SHAPES = [(6, 2, 16, 16, 0), (3, 1, 24, 5, 0), (2, 2, 64, 16, 20), (20, 1, 8, 1, 0)]
 REAL_SHAPES = [(32, 8, 128, 16, 0), (8, 4, 256, 16, 1024), (14, 2, 64, 64, 0)]
@@ -33,7 +31,7 @@ def compare_attention(gpu, dtype, shape, lengths, steps=usual_steps):
     problem.compare(attention, steps(lengths), window, TOLERANCES[dtype], getattr(torch, dtype))
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("shape", quick_only_for(SHAPES[1:3], SHAPES), ids=str)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_attention_equals_torch(gpu, dtype, shape):
     compare_attention(gpu, dtype, shape, gpu.size([1, 2, 17, 150, 1500], [1, 2, 17, 80]))
@@ -56,7 +54,7 @@ def test_decode_equals_torch_when_one_sequence_is_split_many_ways(gpu, count):
     compare_attention(gpu, "float16", (4, 2, 64, 16, 0), lengths, prefill_then_decode)
 
 
-@pytest.mark.parametrize("shape", [SHAPES[0], pytest.param(REAL_SHAPES[0], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shape", [SHAPES[0], slow(REAL_SHAPES[0])])
 def test_attention_on_fp8_kv_equals_torch_on_the_same_bytes(gpu, shape):
     *shape, window = shape
     lengths = gpu.size([2, 17, 150, 1500], [2, 9])
@@ -102,6 +100,15 @@ def test_norms_and_activations_equal_torch(gpu, dtype):
     ours.norm_heads(qkv, weight, 1e-6)
     reference.norm_heads(expected, weight, 1e-6)
     torch.testing.assert_close(qkv, expected, **close)
+
+
+def test_the_indexer_gives_an_overflowed_key_no_score(gpu):
+    memory, weights = torch.ones(2 * 16, device=gpu.device), torch.ones(1, 4, device=gpu.device)
+    memory[16:] = torch.nan
+    keys, owners, lengths = (torch.tensor(x, device=gpu.device) for x in ([[0, 16]], [0], [2]))
+    score_tokens = triton_kernels("float32").sparse.score_tokens
+    scores = score_tokens(memory.new_ones(1, 4, 16), weights, memory, keys, owners, lengths)
+    assert scores.isnan().tolist() == [[False, True]]
 
 
 @pytest.mark.parametrize("check", sparse.CHECKS)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support.engines import generate, logits_of
+from tests.support.marks import slow
 from tests.support.models import SIDE_MODELS, random_tokens
 
 pytestmark = pytest.mark.gpu
@@ -20,22 +21,15 @@ FAMILIES = {
 
 def assert_equals_transformers(gpu, model, **settings):
     engine = gpu.engine(model, chunked_prefill_size=32, **settings)
-    prompts = [random_tokens(n, 0) for n in gpu.size((1, 2, 16, 17, 34, 90, 200), (1, 2, 34))]
-    length = gpu.size(40, 3)
+    prompts = [random_tokens(n, 0) for n in gpu.size((1, 2, 16, 17, 34, 90, 200), (2, 34))]
+    length = gpu.size(40, 2)
     for prompt, output in zip(prompts, generate(engine, prompts, length), strict=True):
         model.assert_greedy(prompt, output, length)
     assert engine.info.kernels == "triton"
 
 
 @pytest.mark.parametrize(
-    ("graphs", "overlap"),
-    [
-        (True, "on"),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [(True, "off"), (False, "on"), (False, "off")]
-        ),
-    ],
+    ("graphs", "overlap"), [(True, "on"), slow(True, "off"), slow(False, "on"), slow(False, "off")]
 )
 def test_llama_equals_transformers_with_graphs_and_overlap_on_and_off(gpu, tiny, graphs, overlap):
     assert_equals_transformers(gpu, tiny(), disable_cuda_graph=not graphs, overlap_schedule=overlap)

@@ -128,7 +128,7 @@ def attend_to_keys(
         # K's tokens are adjacent in memory, so a mask on tokens would forbid 16-byte loads. K is
         # read in whole pages instead, and the scores of unwritten tokens are masked below.
         key_at = (blocks + tokens % PAGE)[None, :] + dims[:, None] * PAGE
-        if PAGE % _ITEMS_AT_ONCE == 0:
+        if PAGE % _ITEMS_AT_ONCE.value == 0:
             key_at = tl.max_contiguous(key_at, [1, _ITEMS_AT_ONCE])
         k = tl.load(key_at, (dims < DIM)[:, None], 0.0)
         value_mask = (dims < DIM)[None, :]

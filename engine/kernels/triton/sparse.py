@@ -99,7 +99,8 @@ def score_tokens(
     real = (heads < HEADS)[:, None] & (dims < DIM)[None, :]
     q = tl.load(queries + (row * HEADS + heads)[:, None] * DIM + dims[None, :], real, 0.0)
     w = tl.load(weights + row * HEADS + heads, heads < HEADS, 0.0)
-    products = tl.maximum(tl.dot(q, k, input_precision=PRECISION), 0.0)
+    products = tl.dot(q, k, input_precision=PRECISION)
+    products = tl.where(products < 0, 0.0, products)  # `maximum` would hide an overflowed key.
     tl.store(out + row * max_tokens + tokens, tl.sum(products * w[:, None], 0), tokens < length)
 
 
