@@ -102,7 +102,9 @@ def _schemas() -> Iterator[Case]:
     def pattern(regex: str, **fields: Any) -> Json:
         return with_schema({"type": "string", "pattern": regex}) | fields
 
-    wide = {"properties": {f"key{at}": {"type": "integer"} for at in range(2000)}}
+    keys = [f"key{at}" for at in range(1600)]  # All required: llguidance allows few choices.
+    wide: Json = {"type": "object", "properties": {key: {"type": "integer"} for key in keys}}
+    wide["required"] = keys
     tools = [{"function": {"name": f"f{at}", "parameters": wide}} for at in range(16)]
     slow = (pattern(f"^{at}{'a?' * 30_000}$") for at in range(5))
     yield _case("schema: 5 that never compile", 400, *slow)
