@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 import yaml
 
@@ -30,6 +31,13 @@ def shell(script):
     return done.stdout
 
 
+def is_ready(port):
+    try:
+        return httpx.get(f"http://127.0.0.1:{port}/ready", trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
 def follow_the_docs(model_folder):
     _install, start_head, _start_node, submit, scale, stop = documented_blocks()
     config = yaml.safe_load((ROOT / "deploy/ray/multi-node.yaml").read_text())
@@ -45,12 +53,8 @@ def follow_the_docs(model_folder):
     key = shell(in_head_shell + "echo $KVRELAY_API_KEY").strip()
     for _ in range(2):  # The second submit uses the same id.
         shell(in_head_shell + submit)
-        wait_for(
-            lambda: shell(in_head_shell + "ray job logs kvrelay").count("INFO ready:") == 2,
-            "both routers",
-            timeout_s=200,
-            interval_s=2,
-        )
+        wait_for(lambda: is_ready(8000) and is_ready(8001), "both routers", 200, interval_s=1)
+        assert "router-0 runs on the node at" in shell(in_head_shell + "ray job logs kvrelay")
         assert len(Api("http://127.0.0.1:8000", key).generate([1])) == 8
         assert Api("http://127.0.0.1:8000").post([1]).status_code == 401
         small_scale = scale.replace("--prefill 6 --decode 2", "--prefill 0 --decode 1")
