@@ -187,6 +187,7 @@ def test_a_client_that_leaves_frees_both_workers_before_another_step(api, pool):
     assert api.total("prefill-0", "prefill_tokens") == before + 2 * 64
 
 
+@pytest.mark.slow
 def test_a_request_that_keeps_killing_workers_is_given_up_and_its_neighbour_is_not(api, pool):
     with Cluster(pool.model, enable_fault_injection=True) as own:
         decodes = [*map(pool.program, DECODES), own.worker("decode"), own.worker("decode")]

@@ -157,6 +157,7 @@ def test_one_bad_transfer_is_retried_and_does_not_stick(cluster, role, point, ac
     assert state_of(worker).totals.failed_transfers == before + 1
 
 
+@pytest.mark.slow
 def test_a_page_aligned_prompt_repeated_leaks_nothing(cluster):
     prompt = random_tokens(4 * P, "aligned")
     outputs = {tuple(cluster.api.generate(prompt, 2)) for _ in range(200)}

@@ -11,6 +11,8 @@ from tests.support.programs import Cluster, only_error, patched, run, wait_for
 from tests.support.quest import quest_logits
 from tests.support.stores import mooncake_master
 
+pytestmark = pytest.mark.slow
+
 # With a file "slow" in the store's folder writes are slow, and with "fatal" one is cut short.
 FAULTY_WRITES = """
 import os, pathlib, time
@@ -125,7 +127,6 @@ def test_a_worker_that_is_stopped_finishes_its_writes(cluster):
     assert served(cluster, prompt, "decode-2") == 384
 
 
-@pytest.mark.slow
 def test_hisparse_stages_share_mooncake_store_and_outlive_its_master(tiny):
     sparse = {"enable_hisparse": True, "hisparse_top_k": 96, "max_total_tokens": 512, "pp_size": 2}
     model, prompts = tiny(), [random_tokens(300, seed) for seed in range(4)]
@@ -153,7 +154,6 @@ def test_hisparse_stages_share_mooncake_store_and_outlive_its_master(tiny):
         wait_for(lambda: api.total("decode-0", "storage_failures"), "the failures to be counted")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

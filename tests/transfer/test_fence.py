@@ -9,6 +9,7 @@ import time
 import pytest
 
 from kvrelay.transfer.nixl import can_fence
+from tests.support.marks import quick_only_for
 from tests.support.pair import ONE_SIDED, need_backend
 from tests.support.programs import ROOT
 
@@ -61,7 +62,7 @@ def assert_the_pair_still_works(sender, receiver):
     assert receiver.ask("share_written") == "1.0"
 
 
-@pytest.mark.parametrize("backend", ONE_SIDED)
+@pytest.mark.parametrize("backend", quick_only_for(["nixl"], ONE_SIDED))
 def test_a_paused_sender_that_wakes_writes_into_reused_pages_unless_fenced(backend):
     with pair(backend, 60) as (sender, receiver):
         for fence, is_corrupted in (("none", True), ("fence", False)):
