@@ -14,6 +14,7 @@ from kvrelay.engine import sizing
 from kvrelay.engine.loading import load_rank
 from kvrelay.engine.step import Span
 from tests.support.models import SIDE_MODELS, random_tokens
+from tests.support.oracles import model_with_oracle
 
 TOKENS = random_tokens(150, 0)
 CUTS = [0, 1, 3, 16, 17, 80, 81, 82, 149, 150]
@@ -52,8 +53,9 @@ def assert_close(ours, theirs):
     ids=str,
 )
 @pytest.mark.parametrize("name", SIDE_MODELS)
-def test_a_step_needs_only_its_window_or_its_last_state(tiny, name, settings):
-    model, size = tiny(**SIDE_MODELS[name]), settings["page_size"]
+def test_a_step_needs_only_its_window_or_its_last_state(tiny, tmp_path, name, settings):
+    is_gpu, size = settings.get("device") == "cuda", settings["page_size"]
+    model = model_with_oracle(tiny, tmp_path, name) if is_gpu else tiny(**SIDE_MODELS[name])
     rank = load(model, **settings)
     group, rows = rank.info.groups[-1], []
     pool = rank.pools[group.name].tensor.fill_(torch.nan)

@@ -4,6 +4,7 @@ With `--rehearse` they run on the CPU at a tiny size, with the kernels in Triton
 Triton must then be imported with TRITON_INTERPRET=1, so a rehearsal needs a process of its own.
 """
 
+import functools
 from dataclasses import dataclass
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 
 from tests.support.engines import make_engine
 from tests.support.needs import need_module
+from tests.support.oracles import model_with_oracle
 
 
 @dataclass(frozen=True)
@@ -37,3 +39,9 @@ class Gpu:
 def gpu(request):
     need_module("triton", "cuda")
     return Gpu(is_real=not request.config.getoption("rehearse"))
+
+
+@pytest.fixture
+def model_of(tiny, tmp_path):
+    """`model_of("gemma")` is a tiny model of that family."""
+    return functools.cache(lambda name: model_with_oracle(tiny, tmp_path, name))

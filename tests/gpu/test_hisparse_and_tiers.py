@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from tests.support.engines import generate
-from tests.support.models import SIDE_MODELS, random_tokens
+from tests.support.models import random_tokens
 from tests.support.quest import quest_logits
 from tests.support.tiered import assert_tiers_keep_logits
 
@@ -21,16 +21,17 @@ def test_hisparse_equals_the_masked_oracle(gpu, tiny):
 
 
 @pytest.mark.slow
-def test_deepseek_under_hisparse_equals_transformers(gpu, tiny):
+def test_deepseek_under_hisparse_equals_transformers(gpu, model_of):
+    model = model_of("deepseek")
     prompt_length, length = gpu.size((100, 20), (30, 2))
-    engine = gpu.engine(tiny("deepseek_v32"), enable_hisparse=True)
+    engine = gpu.engine(model, enable_hisparse=True)
     [output] = generate(engine, [prompt := random_tokens(prompt_length, 0)], length)
-    tiny("deepseek_v32").assert_greedy(prompt, output, length)
+    model.assert_greedy(prompt, output, length)
     assert engine.swaps().swapped_bytes
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [{}, {"family": "deepseek_v32"}, *SIDE_MODELS.values()], ids=str)
-def test_logits_keep_their_bits_through_each_tier_and_a_restart(gpu, tiny, tmp_path, model):
+@pytest.mark.parametrize("name", ["llama", "deepseek", "gemma", "granite", "mistral"])
+def test_logits_keep_their_bits_through_each_tier_and_a_restart(gpu, model_of, tmp_path, name):
     prompt = random_tokens(gpu.size(150, 18), "tiers")
-    assert_tiers_keep_logits(partial(gpu.engine, tiny(**model)), tmp_path, prompt)
+    assert_tiers_keep_logits(partial(gpu.engine, model_of(name)), tmp_path, prompt)

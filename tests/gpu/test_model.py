@@ -7,19 +7,13 @@ import torch
 
 from tests.support.engines import generate, logits_of
 from tests.support.marks import slow
-from tests.support.models import SIDE_MODELS, random_tokens
+from tests.support.models import random_tokens
+from tests.support.oracles import FAMILIES, save_without_transformers
 
 pytestmark = pytest.mark.gpu
 
-FAMILIES = {
-    "qwen2": {"family": "qwen2"},
-    "qwen3": {"family": "qwen3"},
-    "deepseek": {"family": "deepseek_v32"},
-    **SIDE_MODELS,
-}
 
-
-def assert_equals_transformers(gpu, model, **settings):
+def assert_equals_oracle(gpu, model, **settings):
     engine = gpu.engine(model, chunked_prefill_size=32, **settings)
     prompts = [random_tokens(n, 0) for n in gpu.size((1, 2, 16, 17, 34, 90, 200), (2, 34))]
     length = gpu.size(40, 2)
@@ -32,13 +26,19 @@ def assert_equals_transformers(gpu, model, **settings):
     ("graphs", "overlap"), [(True, "on"), slow(True, "off"), slow(False, "on"), slow(False, "off")]
 )
 def test_llama_equals_transformers_with_graphs_and_overlap_on_and_off(gpu, tiny, graphs, overlap):
-    assert_equals_transformers(gpu, tiny(), disable_cuda_graph=not graphs, overlap_schedule=overlap)
+    assert_equals_oracle(gpu, tiny(), disable_cuda_graph=not graphs, overlap_schedule=overlap)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
-def test_each_family_equals_transformers(gpu, tiny, name):
-    assert_equals_transformers(gpu, tiny(**FAMILIES[name]), overlap_schedule="on")
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "llama"])
+def test_each_family_equals_transformers(gpu, model_of, name):
+    assert_equals_oracle(gpu, model_of(name), overlap_schedule="on")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deepseek", "granite"])
+def test_a_family_that_transformers_lacks_is_checked_against_the_reference(gpu, tmp_path, name):
+    assert_equals_oracle(gpu, save_without_transformers(tmp_path / name, **FAMILIES[name]))
 
 
 @pytest.mark.slow
@@ -58,13 +58,13 @@ def test_narrow_dtypes_stay_close_to_transformers(gpu, tiny, dtype, kv_dtype, me
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3", "granite"])
-def test_overlap_changes_no_token_under_stops_penalties_and_retraction(gpu, tiny, name):
+def test_overlap_changes_no_token_under_stops_penalties_and_retraction(gpu, model_of, name):
     prompts = [random_tokens(n, "overlap") for n in gpu.size((1, 16, 34, 70, 90), (12, 13))]
     pool_tokens, length = gpu.size((416, 150), (48, 7))
     params = {"temperature": 0.8, "frequency_penalty": 0.7, "stop_token_ids": frozenset([9])}
     sizes = {"max_total_tokens": pool_tokens, "chunked_prefill_size": 32}
     plain, overlapped = (
-        gpu.engine(tiny(**FAMILIES[name]), overlap_schedule=mode, **sizes) for mode in ("off", "on")
+        gpu.engine(model_of(name), overlap_schedule=mode, **sizes) for mode in ("off", "on")
     )
     expected = generate(plain, prompts, length, **params)
     assert generate(overlapped, prompts, length, **params) == expected
@@ -73,10 +73,12 @@ def test_overlap_changes_no_token_under_stops_penalties_and_retraction(gpu, tiny
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3", "gemma"])
-def test_serving_compiles_nothing_and_waits_for_the_gpu_only_at_the_end_of_a_step(gpu, tiny, name):
+def test_serving_compiles_nothing_and_waits_for_the_gpu_only_at_the_end_of_a_step(
+    gpu, model_of, name
+):
     import triton
 
-    engine = gpu.engine(tiny(**FAMILIES[name]), dtype="bfloat16", overlap_schedule="on")
+    engine = gpu.engine(model_of(name), dtype="bfloat16", overlap_schedule="on")
     prompts = [random_tokens(n, 0) for n in gpu.size(range(1, 400, 23), (1, 5))]
     params = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "top_logprobs": 2}
     compiled = []

@@ -142,7 +142,7 @@ class TinyModels:
         return self._made[key]
 
 
-def _save(folder, family, seed, shard, changes):
+def tiny_config(family, changes):
     shape = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 96,
@@ -155,23 +155,30 @@ def _save(folder, family, seed, shard, changes):
         "bos_token_id": 257,
         "eos_token_id": EOS,
     }
-    shape |= _SHAPES.get(family, {})
-    config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(shape | changes)))
+    return json.loads(json.dumps(shape | _SHAPES.get(family, {}) | changes))
+
+
+def _save(folder, family, seed, shard, changes):
+    config = transformers.AutoConfig.for_model(family, **tiny_config(family, changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
     # With the usual small weights, unit norms and zero biases, wrong KV would change no token.
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(*_spread(family, name), generator=generator)
+        parameter.data.normal_(*spread_of(family, name), generator=generator)
     for name, buffer in model.named_buffers():
         if name.endswith("correction_bias"):
             buffer.normal_(0.0, 0.15, generator=generator)
     model.save_pretrained(folder, max_shard_size=shard)
+    save_tokenizer(folder)
+
+
+def save_tokenizer(folder):
     byte_tokenizer().save(str(folder / "tokenizer.json"))
     settings = {"eos_token": "<|end|>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def _spread(family, name):
+def spread_of(family, name):
     """A weight's mean and deviation."""
     if name.endswith("A_log"):  # Some heads forget within tokens, and some keep hundreds.
         return -3.5, 2.0
