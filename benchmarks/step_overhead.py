@@ -89,7 +89,7 @@ def main() -> None:
             for name, params in (("Greedy", greedy), ("Sampled and penalized", sampled))
         ]
     title = f"The host's time for a step of {args.streams} streams, from {args.context:,} tokens"
-    print_markdown(title, ["Streams", "Milliseconds"], rows)
+    print_markdown(title, ["Sampling", "Milliseconds per step"], rows)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from kvrelay.engine.step import Span, Step
 from kvrelay.engine.step_inputs import StepInputs
 
 Run = Callable[[], Tensor]
-# Takes the runs, largest batch first. Returns for each a replay: the same work on the same tensors.
+# Captures each forward pass, largest batch first, and returns a function that replays each.
 Capture = Callable[[list[Run]], list[Run]]
 
 _BATCH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 64))
@@ -64,7 +64,7 @@ class DecodeGraphs:
         context_length: int,
         capture: Capture,
     ) -> None:
-        """`forward` runs on copies of `span` now. `new_hidden` makes its input of so many rows."""
+        """Captures `forward` on copies of `span`. `new_hidden(n)` makes n rows of hidden states."""
         self._sizes = _BATCH_SIZES[: bisect_left(_BATCH_SIZES, max_batch) + 1]
         self._hidden = [new_hidden(size) for size in self._sizes]
         self._inputs = [

@@ -25,7 +25,7 @@ def _split(memory: memoryview, pages: list[int] | range, page_bytes: int) -> lis
 
 
 class HostPool:
-    """Backends read and write these pages in place."""
+    """A KV pool in host memory. Transfer backends read and write its pages in place."""
 
     gpu = None
     checksum_kind = "xxh3"
@@ -41,7 +41,7 @@ class HostPool:
         self.address, self.num_bytes = self.tensor.data_ptr(), num_bytes
 
     def prepare(self, last_page: int) -> None:
-        """Says how far into the pool a step reaches. Pages are first used in order."""
+        """Backs a shared pool with huge pages up to `last_page`. Pages are first used in order."""
         if self._shared:
             self._shared.use_huge_pages((last_page + 1) * self.group.page_bytes)
 
@@ -69,7 +69,7 @@ class HostPool:
 
 
 class PinnedPool(HostPool):
-    """HiSparse's host pool: host memory to the backends, and a CUDA tensor to the kernels."""
+    """HiSparse's host pool: host memory to transfer backends, a CUDA tensor to the kernels."""
 
     def __init__(
         self, group: CacheGroup, num_pages: int, device: torch.device, *, shared: bool
@@ -81,14 +81,14 @@ class PinnedPool(HostPool):
         self._checksums = GpuChecksums(mapped, group, side_stream(device))
 
     def prepare(self, last_page: int) -> None:
-        """Pinning has settled where all of it lies."""
+        """Does nothing: pinned memory is already resident."""
 
     def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
         return self._checksums(pages, extents)
 
 
 class DevicePool:
-    """One-sided backends write these pages in place. The others go through staging buffers.
+    """A KV pool on a GPU. Mooncake and NIXL write its pages in place; `tcp` stages them.
 
     Copies and checksums run on a stream of the pool's own, and are complete on return. They do not
     wait for the default stream: the caller names only pages that no queued step writes.
@@ -110,7 +110,7 @@ class DevicePool:
         self._checksums = GpuChecksums(self.raw, group, self._stream) if self.raw.is_cuda else None
 
     def prepare(self, last_page: int) -> None:
-        """All of it is ready from the start."""
+        """Does nothing: device memory is allocated at start-up."""
 
     def bind_thread(self) -> None:
         if self._stream is not None:

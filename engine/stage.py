@@ -48,7 +48,7 @@ class Stage:
         self._layers = layers
         self._mesh = mesh
         self._graphs: DecodeGraphs | None = None
-        # How long the last two steps may honestly take. On a GPU both may still be queued.
+        # The hang detector's time for one layer of the last two steps. A GPU may have both queued.
         self._last_allowances_s = (0.0, 0.0)
 
     @torch.inference_mode()
@@ -89,7 +89,7 @@ class Stage:
         return x
 
     def queued_allowance_s(self) -> float:
-        """How long the work that `launch` has left queued on the device may honestly take."""
+        """The time that the hang detector allows for the work still queued on the device."""
         is_queued = self.device.type == "cuda"
         return sum(self._last_allowances_s) * self._config.num_layers if is_queued else 0
 
@@ -121,7 +121,7 @@ class Stage:
         return flops / _SLOWEST_FLOPS[self.device.type]
 
     def _take_input(self, num_rows: int, embedded: Tensor | None) -> Tensor:
-        self.pulse.rest()  # A rank that is late answers for that itself.
+        self.pulse.rest()  # A wait for another rank is not a hang of this one.
         if self._is_first:
             return self._mesh.sum(self._zeros(num_rows) if embedded is None else embedded)
         return self._mesh.receive(self._zeros(num_rows))
@@ -131,7 +131,7 @@ class Stage:
         return torch.zeros(shape, dtype=self._dtype, device=self.device)
 
     def _layer_allowance_s(self, step: Step) -> float:
-        """How long one layer of this step may honestly take."""
+        """The time that the hang detector allows for one layer of this step."""
         config = self._config
         width = config.num_heads * (config.latent.key_width if config.latent else config.head_dim)
         weights = config.hidden_size * (4 * width + 3 * config.intermediate_size)

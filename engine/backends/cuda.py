@@ -18,7 +18,7 @@ _FIRST_WITH_FP8 = (8, 9)  # A compute capability: Ada's.
 
 @dataclass(frozen=True)
 class CudaBackend:
-    """Tests without a GPU give it a CPU as its `device`, and run Triton's interpreter."""
+    """The backend for CUDA. Tests pass a CPU as `device`, to run Triton's interpreter."""
 
     device: torch.device
     capture: Capture | None = capture_on_cuda
@@ -47,5 +47,5 @@ class CudaBackend:
         return CudaSampler(vocab_size, max_batch, self.device)
 
     def warm_up_rows(self, max_rows: int) -> list[int]:
-        """Matrix products choose their kernels by the power of two that the rows round up to."""
+        """The powers of two up to `max_rows`, as matrix products pick their kernels by size."""
         return [min(1 << bits, max_rows) for bits in range(1, (max_rows - 1).bit_length() + 1)]

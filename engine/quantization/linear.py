@@ -26,8 +26,8 @@ class Launcher:
         self, format: WeightFormat, tiles: TileTable, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.format, self.tiles, self.dtype = format, tiles, dtype
-        most_programs = max(tile.programs for tile in tiles.values())
-        most_sums = max(tile.programs * tile.rows * tile.outputs for tile in tiles.values())
+        most_programs = max(tile.max_programs for tile in tiles.values())
+        most_sums = max(tile.max_programs * tile.rows * tile.outputs for tile in tiles.values())
         self.partials = torch.empty(max(most_sums, 1), dtype=torch.float32, device=device)
         self.arrivals = torch.zeros(max(most_programs, 1), dtype=torch.int32, device=device)
         self.options = {
@@ -49,7 +49,7 @@ def kernel_options(
         "OUTPUTS": tile.outputs,
         "INPUTS": tile.inputs,
         "STAGES": tile.stages,
-        "MAY_SPLIT": tile.programs > 0,
+        "MAY_SPLIT": tile.max_programs > 0,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }

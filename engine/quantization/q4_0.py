@@ -33,7 +33,7 @@ def _decode_pair(
     BF16: tl.constexpr,
     PACKED: tl.constexpr,
 ) -> tl.tensor:
-    # In the low mantissa bits of 128 (bfloat16) or 1024 (float16), a code adds itself to the float.
+    # A code placed in the low mantissa bits of 128 (bfloat16) or 1024 (float16) gives base + code.
     BASE: tl.constexpr = 0x43004300 if BF16 else 0x64006400
     pairs = inserted(words >> (4 * PAIR), 0x000F000F, BASE, PACKED)
     offsets = tl.full(words.shape, BASE + 0x00080008, tl.int32)

@@ -36,8 +36,8 @@ def _decode_pair(
 ) -> tl.tensor:
     codes = words >> (8 * PAIR)
     if BF16:
-        # bfloat16 has seven mantissa bits. A code's low seven add themselves to 128, and its sign
-        # bit doubles the offset from 128 to 256.
+        # bfloat16 has seven mantissa bits. Placed in those of 128, a code's low seven bits give 128
+        # plus their value. The code's sign bit doubles the offset to subtract, from 128 to 256.
         pairs = inserted(codes, 0x007F007F, 0x43004300, PACKED)
         offsets = inserted(codes, 0x00800080, 0x43004300, PACKED)
     else:

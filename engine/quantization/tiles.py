@@ -11,10 +11,10 @@ class Tile(NamedTuple):
     inputs: int  # Of one step of the loop: from `packing.CHUNK` to `packing.INPUT_MULTIPLE`.
     warps: int
     stages: int  # Steps whose loads are in flight.
-    programs: int  # The inputs are split until a launch has up to this many programs. 0: never.
+    max_programs: int  # Split-K adds programs up to this total for a launch. 0 disables split-K.
 
 
-# Each tile with the most rows that it is used for. The last tile also takes all larger counts.
+# From a maximum row count to its tile, ascending. The last tile also takes all larger counts.
 TileTable = dict[int, Tile]
 
 _EIGHT_BITS: TileTable = {
@@ -52,4 +52,4 @@ def tile_for(table: TileTable, num_rows: int) -> Tile:
 def count_splits(tile: Tile, num_tiles: int, num_inputs: int) -> int:
     """Few rows make too few tiles to occupy a GPU, so several programs share a tile's inputs."""
     most = min(num_inputs // (tile.inputs * _FEWEST_STEPS), _MOST_SPLITS)
-    return max(min(tile.programs // num_tiles, most), 1)
+    return max(min(tile.max_programs // num_tiles, most), 1)

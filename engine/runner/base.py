@@ -14,4 +14,4 @@ class Runner(Protocol):
         """
 
     def collect(self) -> list[int] | None:
-        """Once the oldest batch is through every stage, a token for each entry that samples."""
+        """A token for each sampling entry of the oldest batch, or None until its stages end."""

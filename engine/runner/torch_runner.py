@@ -1,6 +1,6 @@
 """The `Runner` for torch, on a worker's first rank.
 
-On a GPU, `launch` only queues kernels, and `collect` is the one place where the host waits. The
+On a GPU, `launch` only queues kernels, and the host waits for the tokens in `collect`. The
 overlapped loop gives the GPU this order of work:
 
     layers of batch 1 | sampling of batch 1 | layers of batch 2 | sampling of batch 2 | ...
@@ -37,7 +37,7 @@ class Followers(OtherMovers, Protocol):
     def announce(self, step: Step) -> None: ...
 
     def pop_result(self) -> bytes | None:
-        """What the last stage made of the oldest step, if it is another rank and has finished."""
+        """The oldest step's hidden states from the last pipeline stage, once they have come."""
 
 
 @dataclass
@@ -123,7 +123,7 @@ class TorchRunner:
         return token_ids
 
     def _queue_sampling(self, launched: _LaunchedBatch) -> Callable[[], None]:
-        """Does so once. Returns a function that waits for the batch's KV and tokens."""
+        """Queues the batch's sampling unless it is queued. Returns a function that waits for it."""
         stage, hidden = self._stage, launched.hidden
         assert hidden is not None
         head_s = stage.allowance_s(len(hidden) * self._head_flops)

@@ -12,7 +12,7 @@ class SampledTokens(Protocol):
 
     @property
     def tokens(self) -> Tensor:
-        """int32 [rows], on the device. A row whose logits are not numbers has `NO_TOKEN`."""
+        """int32 [rows], on the device. `NO_TOKEN` for a NaN or an infinite best logit."""
 
     def read(self) -> list[int]:
         """The tokens. Also sets the `score` of the requests that want log-probabilities.

@@ -1,4 +1,4 @@
-"""The `Sampler` for a GPU: a fixed number of launches for any batch, and one copy back."""
+"""The `Sampler` for a GPU: its launches do not grow with the batch, and it copies back once."""
 
 import math
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class CudaTokens:
 
 
 class CudaSampler:
-    """What is constant for a request, and its penalties' token counts, are kept by its slot."""
+    """Keeps each request's parameters, and the token counts of its penalties, in a slot."""
 
     def __init__(self, vocab_size: int, max_batch: int, device: torch.device) -> None:
         self._vocab_size, self._device = vocab_size, device

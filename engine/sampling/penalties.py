@@ -13,7 +13,11 @@ _MAX_FACTOR = 1e20  # Logits stay finite in float32, even at the lowest temperat
 
 
 class Penalties:
-    """Repetition is transformers', and counts the prompt. OpenAI's other two do not."""
+    """Applies logit bias and penalties.
+
+    The repetition penalty counts prompt and output tokens, as in transformers. The frequency and
+    presence penalties count only output tokens, as in OpenAI's API.
+    """
 
     def __init__(self) -> None:
         self._rows: WeakKeyDictionary[Request, _Row] = WeakKeyDictionary()

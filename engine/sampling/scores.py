@@ -15,12 +15,12 @@ def log_probabilities(logits: Tensor) -> Tensor:
     return logits.float().log_softmax(-1)
 
 
-def score(logprobs: Tensor, tokens: list[int], num_rivals: int) -> list[Score]:
+def score(logprobs: Tensor, tokens: list[int], num_top_logprobs: int) -> list[Score]:
     """One for each row and its token."""
     own = logprobs[range(len(tokens)), tokens].tolist()
-    if not num_rivals:
+    if not num_top_logprobs:
         return [Score(logprob, [], []) for logprob in own]
-    best = logprobs.topk(num_rivals)
+    best = logprobs.topk(num_top_logprobs)
     return list(map(Score, own, best.indices.tolist(), best.values.tolist()))
 
 
@@ -30,7 +30,7 @@ def score_prompt(logits_of: Callable[[Tensor], Tensor], hidden: Tensor, entry: E
     assert params is not None
     assert params.prompt_logprobs is not None
     assert entry.start <= request.num_scored or not request.scores_prompt
-    # A retracted request comes by its scored tokens again, and outputs may follow the prompt.
+    # Skip the tokens that were scored before a retraction, and the rows past the prompt's end.
     stop = min(entry.stop, request.num_prompt_tokens - 1)
     for first in range(request.num_scored, stop, _SCORED_AT_ONCE):
         end = min(first + _SCORED_AT_ONCE, stop)

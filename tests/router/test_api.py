@@ -6,6 +6,7 @@ import openai
 import psutil
 import pytest
 
+from kvrelay.common.terminal import printable
 from kvrelay.router.limits import MAX_BODY_BYTES
 from tests.support.models import EOS, VOCAB_SIZE, byte_tokenizer, random_tokens
 from tests.support.programs import Cluster, only_error, run, wait_for
@@ -259,7 +260,8 @@ def test_chat_keeps_the_conversation(client, api):
         messages.append(
             {"role": "assistant", "content": complete(client, False, messages, max_tokens=6)[0]}
         )
-    assert result.stdout.decode() == f"{messages[1]['content']}\n{messages[3]['content']}\n"
+    replies = f"{messages[1]['content']}\n{messages[3]['content']}\n"
+    assert result.stdout.decode() == printable(replies)
 
 
 @pytest.mark.slow

@@ -18,7 +18,8 @@ _LOCATE_ROWS = 1024
 _MERGED_AT_ONCE = 64  # Partial outputs, each as long as a head.
 _PROGRAMS_PER_MULTIPROCESSOR = 2  # Decode splits its keys until it has about this many.
 _LEAST_SPLIT_KEYS = 64
-_LEAST_SPLITS = 4  # So that one long sequence in a large batch does not finish far behind the rest.
+# A large batch still splits long sequences, so that one does not finish far behind the rest.
+_MAX_SPLITS_IN_LARGE_BATCH = 4
 _LEAST_SPLIT_KEYS_IN_LARGE_BATCH = 2048
 
 
@@ -57,7 +58,7 @@ def shape_constants(group: CacheGroup, num_heads: int) -> dict[str, int]:
 
 @functools.cache
 def prefill_tiles(group: CacheGroup, dtype: torch.dtype, gpu: Gpu) -> dict[str, int]:
-    """Tiles for 16-bit heads of up to 128 items were tuned on an H100. Other cases only fit."""
+    """Tiles that fit the GPU's shared memory. The largest are for an H100."""
     if dtype == torch.float32 or group.head_dim > 128:
         return {"BLOCK_QUERIES": 32, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 1}
     if gpu.shared_bytes < _H100_SHARED_BYTES:
@@ -87,7 +88,7 @@ def decode_splits(num_sequences: int, num_kv_heads: int, gpu: Gpu) -> tuple[int,
     to_fill = _PROGRAMS_PER_MULTIPROCESSOR * gpu.multiprocessors // (num_sequences * num_kv_heads)
     if to_fill > 1:
         return to_fill, _LEAST_SPLIT_KEYS
-    return _LEAST_SPLITS, _LEAST_SPLIT_KEYS_IN_LARGE_BATCH
+    return _MAX_SPLITS_IN_LARGE_BATCH, _LEAST_SPLIT_KEYS_IN_LARGE_BATCH
 
 
 def _dot_dtype(qkv: Tensor) -> Any:

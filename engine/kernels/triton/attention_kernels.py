@@ -74,7 +74,7 @@ def store_kv(
 ) -> None:
     """Applies RoPE to K, and stores K and V. One program for each run of rows and KV head.
 
-    A head that is too large for the pool's dtype is stored with NaN as K and zeros as V. A request
+    If an item overflows the pool's dtype, that token's head gets NaN as K and zeros as V. A request
     that sees the token then ends with an error, where clamped values would give wrong tokens.
     """
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
@@ -180,8 +180,8 @@ def attend_prefill(
 ) -> None:
     """Attention for the sequences from `first_sequence` on. Those before it have one row each.
 
-    One program for each tile of queries and KV head. A sequence's first tile has the number of
-    whole tiles in all earlier rows, plus one for each earlier sequence.
+    One program for each tile of queries and KV head. Counted from `first_sequence`, sequence i
+    starts at tile (queries before it) // BLOCK_QUERIES + i. A program finds its own by bisection.
     """
     group: tl.constexpr = HEADS // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
