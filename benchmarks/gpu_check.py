@@ -6,8 +6,8 @@ Each part runs in a process of its own, so a failure or a hang in one leaves the
 import argparse
 import contextlib
 import importlib.metadata
-import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -19,17 +19,20 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import torch
+from torch.torch_version import TorchVersion
 
 ROOT = Path(__file__).parents[1]
 _PART_LIMIT_S = 8 * 60
 _WHOLE_LIMIT_S = 20 * 60
+_STUCK_TEST_S = 240
+_REPORTING_S = 5  # For pytest to write its results, once it is interrupted.
 _OUTPUT_CHARS = 6000  # Of a part's output, the last that the report keeps.
 _TEST_PROCESSES = 8  # Most of a test's time goes to compiling, on one core.
 
 _ENGINE = ("triton", "safetensors", "psutil", "xxhash")
 _ORACLE = (*_ENGINE, "pytest", "hypothesis", "transformers")
-_TRANSFER = (*_ORACLE, "cryptography", "google.protobuf", "grpc", "msgspec", "zmq")
-_HTTP = ("fastapi", "httptools", "httpx", "prometheus_client", "uvicorn", "uvloop")
+_TRANSFER = (*_ORACLE, "cryptography", "grpcio", "httpx", "msgspec", "protobuf", "pyzmq")
+_HTTP = ("fastapi", "httptools", "prometheus-client", "uvicorn", "uvloop")
 _CLUSTER = (*_TRANSFER, *_HTTP, "llguidance")
 
 
@@ -39,7 +42,7 @@ class Part:
 
     name: str
     title: str
-    needs: tuple[str, ...]  # Modules.
+    needs: tuple[str, ...]  # Packages, as pyproject.toml names them.
     tests: tuple[str, ...] = ()
     benchmark: str = ""
     rehearsal_flags: str = ""  # Of the benchmark.
@@ -74,7 +77,7 @@ class Outcome:
 
 
 def run_part(part: Part, args: argparse.Namespace, limit_s: float) -> Outcome:
-    if missing := [name for name in part.needs if not _is_installed(name)]:
+    if missing := list(filter(None, map(_unmet_requirement, part.needs))):
         return Outcome("not run", f"needs {', '.join(missing)}")
     if limit_s <= 0:
         return Outcome("FAILED", f"the check's {_WHOLE_LIMIT_S // 60} minutes were over")
@@ -83,7 +86,8 @@ def run_part(part: Part, args: argparse.Namespace, limit_s: float) -> Outcome:
         status, output = _run(_command(part, args, results), limit_s, rehearse=args.rehearse)
         log = f"```\n{output[-_OUTPUT_CHARS:].strip()}\n```"
         if status is None:
-            return Outcome("FAILED", f"stopped after {limit_s:.0f} s", log)
+            so_far = _test_outcome(results, 1, log).details if results.exists() else log
+            return Outcome("FAILED", f"stopped after {limit_s:.0f} s", so_far)
         if part.benchmark and not status:
             return Outcome("passed", details=output[max(output.find("\n\n"), 0) :].strip())
         if not results.exists():
@@ -91,21 +95,32 @@ def run_part(part: Part, args: argparse.Namespace, limit_s: float) -> Outcome:
         return _test_outcome(results, status, log)
 
 
-def _is_installed(module: str) -> bool:
-    with contextlib.suppress(ModuleNotFoundError):  # Raised if the module's package is missing.
-        return importlib.util.find_spec(module) is not None
-    return False
+def _version(package: str) -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(package)
+    return None
+
+
+def _unmet_requirement(package: str) -> str | None:
+    """The requirement, if the package is missing or older than pyproject.toml allows."""
+    floor = re.search(rf'"({package}>=([\d.]+))', (ROOT / "pyproject.toml").read_text())
+    if (version := _version(package)) and not (floor and TorchVersion(version) < floor[2]):
+        return None
+    return floor[1] if floor else package
 
 
 def _command(part: Part, args: argparse.Namespace, results: Path) -> list[str]:
     if part.benchmark:
         flags = part.rehearsal_flags.split() if args.rehearse else []
         return [sys.executable, "-m", f"benchmarks.{part.benchmark}", *flags]
-    command = [sys.executable, "-m", "pytest", *part.tests, "-m", "gpu", "-q", "--tb=short"]
+    command = [sys.executable, "-m", "pytest", *part.tests, "-m", "gpu", "-v", "--tb=short"]
+    command += ["-o", f"faulthandler_timeout={_STUCK_TEST_S}"]
     command += [f"--junitxml={results}", "--rehearse" if args.rehearse else "--full"]
     processes = min((os.cpu_count() or 1) // 2, _TEST_PROCESSES)
-    if processes > 1 and _is_installed("xdist"):
+    if processes > 1 and _version("pytest-xdist"):
         command += ["-n", str(processes)]
+        if _version("pytest-timeout"):  # It ends the stuck test's process, which xdist replaces.
+            command += [f"--timeout={_STUCK_TEST_S}", "--timeout-method=thread"]
     return command + (["--full"] if args.rehearse and args.full else [])
 
 
@@ -119,23 +134,27 @@ def _run(command: list[str], limit_s: float, *, rehearse: bool) -> tuple[int | N
         status = None
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                status = process.wait(limit_s)
+                status = process.wait(limit_s - _REPORTING_S)
         finally:
             if status is None:
-                _end_with_descendants(process.pid)
-                process.wait()
+                _end_with_descendants(process)
         log.seek(0)
         return status, log.read()
 
 
-def _end_with_descendants(pid: int) -> None:
+def _end_with_descendants(process: "subprocess.Popen[bytes]") -> None:
     """A test's workers are in sessions of their own, and would keep their share of the GPU."""
     import psutil  # Every part needs it, so a part that has started can count on it.
 
-    root = psutil.Process(pid)
-    for process in [root, *root.children(recursive=True)]:
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(signal.SIGINT)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(_REPORTING_S)
+    process.kill()
+    process.wait()
+    for descendant in descendants:
         with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(signal.SIGKILL)
+            descendant.kill()
 
 
 def _test_outcome(results: Path, status: int, log: str) -> Outcome:
@@ -156,8 +175,8 @@ def _test_outcome(results: Path, status: int, log: str) -> Outcome:
 
 def report(outcomes: list[tuple[Part, Outcome, float]], *, rehearse: bool) -> str:
     machine = "a CPU, as a rehearsal" if rehearse else torch.cuda.get_device_name()
-    packages = filter(_is_installed, ("triton", "transformers"))
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    packages = filter(_version, ("triton", "transformers"))
+    versions = ", ".join(f"{name} {_version(name)}" for name in packages)
     lines = ["# GPU check", "", f"On {machine}, with torch {torch.__version__}, {versions}.", ""]
     lines += ["| Part | Result | | Seconds |", "|---|---|---|---|"]
     for part, outcome, seconds in outcomes:

@@ -1,5 +1,6 @@
 """Decode steps as CUDA graphs: one launch in place of hundreds."""
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
@@ -38,6 +39,7 @@ def capture_on_cuda(runs: list[Run]) -> list[Run]:
         graph.replay()
         return out
 
+    gc.collect()  # Freeing an earlier engine's graph during a capture would spoil the capture.
     memory, replays = torch.cuda.graph_pool_handle(), list[Run]()
     for run in runs:
         run()  # Triton compiles, and cuBLAS picks its kernels.
@@ -74,6 +76,9 @@ class DecodeGraphs:
         pairs = zip(self._inputs, self._hidden, strict=True)
         runs: list[Run] = [partial(forward, *pair) for pair in pairs]
         self._replays = capture(runs[::-1])[::-1]
+
+    def release(self) -> None:
+        self._replays.clear()
 
     def covers(self, step: Step, num_rows: int) -> bool:
         return len(step) == num_rows <= self._sizes[-1] and all(span.samples for span in step)

@@ -1,5 +1,6 @@
 """One rank's layers. Every rank runs each step, in the same order."""
 
+import weakref
 from functools import partial
 
 import torch
@@ -59,6 +60,8 @@ class Stage:
         self.kv.update([span])
         forward = partial(self._forward, [span])
         self._graphs = DecodeGraphs(forward, span, self._zeros, max_batch, context_length, capture)
+        # The graphs must be freed before the mesh, since NCCL's shutdown waits for them for ever.
+        weakref.finalize(self, self._graphs.release)
 
     def run(self, step: Step, embedded: Tensor | None = None) -> Tensor:
         """As `launch`, but the KV is written when it returns, so a transfer may be ordered next."""

@@ -49,13 +49,15 @@ def test_the_check_reports_a_failure_a_hang_and_a_missing_package_and_goes_on(
     parts = [
         part("wrong", "assert 2 + 2 == 5"),
         part("stuck", hang),
-        part("unmet", "assert False", needs=("no_such_package.module",)),
+        part("unmet", "assert False", needs=("no-such-package", "psutil", "xxhash")),
         part("right", "assert 2 + 2 == 4"),
     ]
     (tmp_path / "conftest.py").write_text(
         "def pytest_addoption(parser): parser.addoption('--rehearse', action='store_true')"
     )
     monkeypatch.setattr(gpu_check, "PARTS", parts)
+    version = gpu_check._version
+    monkeypatch.setattr(gpu_check, "_version", lambda p: "0.9" if p == "xxhash" else version(p))
     monkeypatch.setattr(gpu_check, "_PART_LIMIT_S", 15)
     monkeypatch.setattr(gpu_check, "_TEST_PROCESSES", 1)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
@@ -63,7 +65,12 @@ def test_the_check_reports_a_failure_a_hang_and_a_missing_package_and_goes_on(
     with pytest.raises(SystemExit, match="1"):
         gpu_check.main()
     assert verdicts_in(text := report.read_text()) == ["FAILED", "FAILED", "not run", "passed"]
-    for expected in ("FAILED: `test_wrong`", "stopped after 15 s", "needs no_such_package.module"):
+    for expected in (
+        "FAILED: `test_wrong`",
+        "stopped after 15 s",
+        "::test_stuck",
+        "needs no-such-package, xxhash>=",
+    ):
         assert expected in text
     pid = int(pid_file.read_text())
     wait_for(

@@ -1,9 +1,14 @@
 """The overlapped loop, and decode steps on fixed tensors as CUDA graphs need them."""
 
+import weakref
+
 import pytest
 
+from kvrelay.common.model_config import open_model
+from kvrelay.common.settings import EngineSettings, ModelSettings
 from kvrelay.engine import loading
 from kvrelay.engine.backends.cpu import CpuBackend
+from kvrelay.engine.mesh import Mesh
 from tests.support.engines import generate, make_engine
 from tests.support.models import SIDE_MODELS, random_tokens
 
@@ -56,3 +61,19 @@ def test_every_rank_of_a_parallel_worker_replays_graphs(tiny, shape, monkeypatch
     for prompt, output in zip(PROMPTS, generate(engine, PROMPTS, 12), strict=True):
         tiny().assert_greedy(prompt, output, 12)
     assert [bool(backend.replayed) for backend in backends] == [True, True]
+
+
+def test_graphs_are_freed_before_the_mesh_whose_all_reduces_they_hold(tiny):
+    freed = []
+
+    class Backend(CpuBackend):
+        def capture(self, runs):
+            weakref.finalize(replay := lambda: None, freed.append, "graphs")
+            return [replay] * len(runs)
+
+    weakref.finalize(mesh := Mesh(), freed.append, "mesh")
+    settings = EngineSettings(device="cpu", max_total_tokens=256, threads=1)
+    source = open_model(ModelSettings(str(tiny().folder)))
+    rank = loading.load_rank(source, settings, mesh=mesh, backend=Backend())
+    del mesh, rank
+    assert freed == ["graphs", "mesh"]
