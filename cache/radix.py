@@ -58,6 +58,11 @@ class RadixCache(BasePrefixCache):
     def cached_length(self, tokens: Sequence[int], cache_salt: str | None) -> int:
         return self._match(tuple(tokens), cache_salt or None)[1] * self.page_size
 
+    def num_held_pages(self, tokens: Sequence[int], cache_salt: str | None) -> int:
+        """The leading pages of `tokens` that requests hold now. Sharing them takes no room."""
+        matches = self._tree.matches(self.root, tuple(tokens), cache_salt or None)
+        return sum(num_pages for node, num_pages in matches if node.locks)
+
     def acquire(self, tokens: Sequence[int], cache_salt: str | None) -> PageTable:
         table, key = PageTable(cache_salt or None), tuple(tokens)
         matched, table.num_shared = self._match(key, table.cache_salt)

@@ -5,9 +5,8 @@ request, so a request with `n=128` has the same claim on a busy worker as one wi
 """
 
 import heapq
-import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain, count
@@ -19,6 +18,9 @@ from kvrelay.engine.request import Phase, Request
 MAX_OVERTAKES = 16
 # Of the waiting requests, so many may fail to start in one step. Each try walks the prefix tree.
 _MAX_FAILED_TRIES = 16
+# For so many more in one step, the policy walks the tree to see whether a shared prefix may let
+# them fit. The rest are judged by their whole length.
+_MAX_PREFIX_LOOKUPS = 64
 
 
 class Obstacle(Enum):
@@ -122,23 +124,32 @@ class FairSharePolicy:
             if not self._num_running[request.group]:
                 del self._num_running[request.group]
 
-    def candidates(self) -> Iterator[Request]:
+    def candidates(self, num_held_pages: Callable[[Request], int]) -> Iterator[Request]:
         """The waiting requests to try in this step. Call `note_started` or `note_blocked` on each.
 
         A request that is blocked is overtaken by later ones, until that would starve it.
+        `num_held_pages` counts the pages of a request's prefix that running requests hold.
         """
         self._blocked = {}
-        fewest_pages = math.inf  # That a request of this pass needed and did not get.
+        # For each request that found too few pages in this pass: all the pages that it needs,
+        # and how many of those are new, which means that no running request holds them.
+        too_large: list[tuple[int, int]] = []
+        lookups = count()
         for request in self._in_order():
             num_pages = pages_needed(request, self._page_size)
-            if num_pages >= fewest_pages and request.group not in self._num_running:
-                continue  # No smaller than a blocked request, and with no sibling's pages to share.
+            # Skip a request that needs as many pages as a blocked one, both in all and new: it
+            # cannot fit either. A request whose group is running is always tried.
+            refused = [num_new for num_all, num_new in too_large if num_all <= num_pages]
+            if refused and request.group not in self._num_running:
+                num_held = num_held_pages(request) if next(lookups) < _MAX_PREFIX_LOOKUPS else 0
+                if num_pages - num_held >= min(refused):
+                    continue
             yield request
             if obstacle := self._blocked.get(request):
                 if len(self._blocked) >= _MAX_FAILED_TRIES or self._ends_pass(request, obstacle):
                     return
                 if obstacle is Obstacle.NO_PAGES:
-                    fewest_pages = min(fewest_pages, num_pages)
+                    too_large.append((num_pages, num_pages - num_held_pages(request)))
 
     def note_started(self, request: Request) -> None:
         self.waiting.take_turn(request)
@@ -194,13 +205,19 @@ class FairSharePolicy:
         if obstacle is Obstacle.NO_SLOT and not self.outranks_any(blocked):
             return True  # No later request can get a slot either.
         keeps_room_it_made = wait.has_preempted and not wait.preempted_in_vain
-        return wait.was_retracted or keeps_room_it_made or self._is_starving(blocked)
+        is_due_to_resume = wait.was_retracted and self._fits_beside_older(blocked)
+        return is_due_to_resume or keeps_room_it_made or self._is_starving(blocked)
 
     def _is_starving(self, request: Request) -> bool:
-        """Being overtaken costs a request nothing while older ones hold the pages that it needs."""
+        """Whether the request has been overtaken so often that the worker keeps room for it."""
+        return self._waits[request].overtakes >= MAX_OVERTAKES and self._fits_beside_older(request)
+
+    def _fits_beside_older(self, request: Request) -> bool:
+        """Whether the request would fit beside those that were running when its wait began.
+
+        If not, it has to wait for one of them to end, and holding back newer requests is no help.
+        """
         wait = self._waits[request]
-        if wait.overtakes < MAX_OVERTAKES:
-            return False
         held = sum(len(r.table.pages) for r, at in self._started_at.items() if at < wait.since)
         return held + pages_needed(request, self._page_size) <= self._num_pages
 

@@ -80,7 +80,7 @@ class Scheduler:
             self.admit(request)
             started.append(request)
         self._fetcher = None
-        for request in self.policy.candidates() if self.waiting else ():
+        for request in self.policy.candidates(self._num_held_pages) if self.waiting else ():
             if stuck and not self.policy.outranks(request, stuck):
                 break
             if obstacle := self._start_by_preempting(request):
@@ -186,6 +186,10 @@ class Scheduler:
     def pages_for_next(self) -> int:
         """What the first waiting request needs, even with the worker to itself."""
         return pages_needed(next(iter(self.waiting)), self.cache.page_size) if self.waiting else 0
+
+    def _num_held_pages(self, request: Request) -> int:
+        prefix = reusable(request)
+        return self.cache.num_held_pages(prefix.tokens, prefix.cache_salt)
 
     def _start_by_preempting(self, request: Request) -> Obstacle | None:
         """Like `_start`, but takes slots and pages from groups that have more than their share."""

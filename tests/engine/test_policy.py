@@ -131,6 +131,56 @@ def test_requests_that_fit_overtake_those_that_wait_for_an_older_streams_pages()
     finish(engine, [stream, *large])
 
 
+def retract_a_large_stream():
+    engine = toy_engine(200, chunk=1000)
+    older = add(engine, range(60 * PAGE), 300)
+    step(engine)
+    retracted = add(engine, [3] * 100 * PAGE, 300)
+    steps_until(engine, lambda: engine.scheduler.totals.retractions)
+    return engine, older, retracted
+
+
+def test_a_retracted_stream_that_waits_for_an_older_streams_pages_holds_nobody_back():
+    engine, older, retracted = retract_a_large_stream()
+    small = add(engine, [1, 2], 2)
+    assert steps_until(engine, lambda: small.finish_reason) <= 4
+    finish(engine, [older, retracted, small])
+
+
+def test_once_the_older_stream_ends_no_newcomer_starts_ahead_of_a_retracted_stream():
+    engine, older, retracted = retract_a_large_stream()
+    overtaker = add(engine, [4] * 80 * PAGE, 30)
+    steps_until(engine, lambda: overtaker.output_ids, limit=4)
+    engine.scheduler.remove(older)
+    small = add(engine, [1, 2], 2)
+    steps_until(engine, lambda: small.phase is not Phase.WAITING)
+    assert overtaker.finish_reason
+    assert engine.scheduler.started[0] is retracted
+    finish(engine, [retracted, overtaker, small])
+
+
+def test_a_request_whose_prefix_is_held_overtakes_shorter_ones_that_are_blocked():
+    engine = toy_engine(200, chunk=1000)
+    stream = add(engine, range(120 * PAGE), 100)
+    step(engine, 2)
+    blocked = [add(engine, [token] * 100 * PAGE, 1) for token in range(20)]
+    sharing = add(engine, [*range(120 * PAGE), 5], 1)
+    assert steps_until(engine, lambda: sharing.finish_reason) <= 2
+    finish(engine, [stream, *blocked, sharing])
+
+
+def test_blocked_requests_whose_prefix_is_cached_but_not_held_hold_nobody_back():
+    engine = toy_engine(200, chunk=1000)
+    finish(engine, [add(engine, [7] * 90 * PAGE, 1)])
+    stream = add(engine, range(100 * PAGE), 100)
+    step(engine, 2)
+    blocked = [add(engine, [7] * 90 * PAGE + [token] * 5 * PAGE, 1) for token in range(20)]
+    small = add(engine, [8] * 10 * PAGE, 1)
+    assert steps_until(engine, lambda: small.finish_reason) <= 2
+    assert {request.phase for request in blocked} == {Phase.WAITING}
+    finish(engine, [stream, *blocked, small])
+
+
 def test_endless_small_requests_do_not_starve_a_large_one():
     engine = toy_engine(60, chunk=1000)
     add(engine, [0], 20)

@@ -49,13 +49,20 @@ def test_a_stop_token_ends_the_request_even_as_its_first():
     assert generate(toy_engine(), [[1, 2]], 9, stop_token_ids=frozenset([first])) == [[first]]
 
 
-def test_the_youngest_is_retracted_and_resumes_before_newcomers():
+@pytest.mark.parametrize(
+    ("newcomer", "length", "first_doors"),
+    [([3] * 50, 70, ["0", "1", "1", "2"]), ([3], 100, ["0", "1", "2"])],
+    ids=["no room for either", "room for the newcomer alone"],
+)
+def test_the_youngest_is_retracted_and_resumes_before_newcomers_once_it_fits(
+    newcomer, length, first_doors
+):
     engine = toy_engine(num_pages=30, max_running=2)
-    prompts = [[1], [2], [3]]
-    assert generate(engine, prompts, 100) == [toy_output(prompt, 100) for prompt in prompts]
+    prompts = [[1], [2], newcomer]
+    assert generate(engine, prompts, length) == [toy_output(prompt, length) for prompt in prompts]
     entries = [entry for batch in engine.runner.batches for entry in batch]
     doors = [entry.request.id for entry in entries if entry.kind is Kind.CONTINUATION]
-    assert doors[:4] == ["0", "1", "1", "2"]
+    assert doors[: len(first_doors)] == first_doors
     assert engine.scheduler.totals.retractions == len(doors) - 3
 
 
