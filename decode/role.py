@@ -62,7 +62,9 @@ class DecodeRole:
         self._poll_grammars()
         self._poll_storage()
         if self._accept_jobs():
-            return True  # So the acceptances leave before a step that might hang on these jobs.
+            # Reports are sent between steps. End this step, so that the router knows which jobs
+            # the worker has accepted before one of them can hang it.
+            return True
         self._poll_transfers()
         self._scheduler.cache.end_quarantine(self._consensus.pop_safe_pages())
         started = self._scheduler.start_waiting()
@@ -72,19 +74,20 @@ class DecodeRole:
                 self._transfers.ask_for_missing_pages(request)
         completed = self._engine.run_batch(self._reclaim_pages)
         self._deliver(completed or [])
-        masked = list(self._masks.update_some())
-        for request in masked:
-            self._send_token(request)
+        # Before the masks: a mask may end its stream, and a stream must end only once.
         handed_back, self._scheduler.handed_back = self._scheduler.handed_back, []
         for request, why in handed_back:
             self._return_to_router(request, HandedBackError(why))
+        masked = list(self._masks.update_some())
+        for request in masked:
+            self._send_token(request)
         return bool(started or masked or handed_back) or completed is not None
 
     def _find_kv(self, request: Request, job: Job) -> None:
         if job.HasField("handoff") and self._scheduler.check_storage(request):
-            self._checking.append(
-                request
-            )  # Or a stale list would stall the streams with a prefill.
+            # Check that storage still has the prefix. If it is gone, a local prefill would be
+            # long and stall the streams.
+            self._checking.append(request)
         else:
             self._choose_source(request, job)
 
@@ -166,7 +169,12 @@ class DecodeRole:
         return request is not None
 
     def _may_revoke(self, request: Request) -> bool:
-        """Not on a second attempt, which could starve it, nor for a request with many choices."""
+        """Whether running streams may take the pages that are reserved for this request's KV.
+
+        They may not if the router has sent the job before, since it could then lose its pages
+        every time. Nor may they while another API request runs more than its share of streams:
+        one of those streams is retracted instead.
+        """
         is_retry = self._streams[request].call.job.accepted
         return not (is_retry or self._scheduler.policy.outranks_any(request))
 

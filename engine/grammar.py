@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
@@ -67,9 +67,9 @@ class Grammars:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._lock = threading.Lock()
-        # By grammar, each future with its output so far. Grammars take turns, so the many choices
-        # of one request do not hold up another request.
-        self._pending: dict[str, dict[Future[Matcher], list[int]]] = {}
+        # By grammar and then by API request: each future with its output so far. Grammars take
+        # turns, and so do a grammar's requests, so a large request does not hold up another one.
+        self._pending: dict[str, dict[Hashable, dict[Future[Matcher], list[int]]]] = {}
         self._is_working = False
 
     def index_vocabulary(self) -> None:
@@ -78,24 +78,30 @@ class Grammars:
         with contextlib.suppress(KvrelayError, LookupError, ValueError):
             _ = self._compiler
 
-    def start(self, grammar: str, output_ids: list[int]) -> Future[Matcher]:
-        """A matcher that has read `output_ids`, or a `KvrelayError`. It may be cancelled."""
+    def start(self, grammar: str, output_ids: list[int], group: Hashable = None) -> Future[Matcher]:
+        """A matcher that has read `output_ids`, or a `KvrelayError`. It may be cancelled.
+
+        `group` is equal for the choices and prompts of one API request.
+        """
         future: Future[Matcher] = Future()
-        future.add_done_callback(functools.partial(self._forget, grammar))
+        future.add_done_callback(functools.partial(self._forget, grammar, group))
         with self._lock:
-            self._pending.setdefault(grammar, {})[future] = output_ids
+            self._pending.setdefault(grammar, {}).setdefault(group, {})[future] = output_ids
             if not self._is_working:
                 self._is_working = True
                 threading.Thread(target=self._work, name="kv-grammar", daemon=True).start()
         return future
 
-    def _forget(self, grammar: str, future: Future[Matcher]) -> None:
-        """Takes a settled or cancelled future out, and sends its grammar to the end of the line."""
+    def _forget(self, grammar: str, group: Hashable, future: Future[Matcher]) -> None:
+        """Takes a settled or cancelled future out. Its grammar and its group go to the back."""
         with self._lock:
-            others = self._pending.pop(grammar, {})
-            others.pop(future, None)
-            if others:
-                self._pending[grammar] = others
+            groups = self._pending.pop(grammar, {})
+            futures = groups.pop(group, {})
+            futures.pop(future, None)
+            if futures:
+                groups[group] = futures
+            if groups:
+                self._pending[grammar] = groups
 
     def _work(self) -> None:
         while True:
@@ -103,13 +109,14 @@ class Grammars:
                 if not self._pending:
                     self._is_working = False
                     return
-                grammar, futures = next(iter(self._pending.items()))
+                grammar, groups = next(iter(self._pending.items()))
+                group, futures = next(iter(groups.items()))
                 future, output_ids = next(iter(futures.items()))
             if future.set_running_or_notify_cancel():
                 self._settle(future, grammar, output_ids)
                 self._wake()
             else:
-                self._forget(grammar, future)
+                self._forget(grammar, group, future)
 
     def _settle(self, future: Future[Matcher], grammar: str, output_ids: list[int]) -> None:
         try:

@@ -51,7 +51,7 @@ class Phase(Enum):
     DONE = auto()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Request:
     id: str
     tokens: list[int]  # The prompt, then the outputs.
@@ -77,6 +77,10 @@ class Request:
     score: Score | None = None  # Of its newest token.
     num_scored: int = 0  # Prompt tokens after the first. A retraction does not undo this.
     prompt_scores: list[Score] = field(default_factory=list)  # Those that nobody has taken yet.
+
+    def __repr__(self) -> str:
+        """Shows no token, score or cache salt, because tracebacks with a repr end up in logs."""
+        return f"Request(id={self.id!r}, phase={self.phase.name}, num_tokens={len(self.tokens)})"
 
     @property
     def prefill_length(self) -> int:

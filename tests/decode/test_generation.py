@@ -71,9 +71,10 @@ class Worker:
             self.engine, self.consensus, WorkerSettings(max_local_prefill_tokens=0)
         )
 
-    def submit(self, length, prompt=PROMPT, earlier=(), handoff=None, **how):
+    def submit(self, length, prompt=PROMPT, earlier=(), handoff=None, group=0, **how):
         how = Generation(max_new_tokens=length, **{"top_p": 1, **how})
         job = Job(prompt_ids=prompt, output_ids=earlier, generation=how, handoff=handoff)
+        job.group = group
         reply = Reply()
         reply.call = Call(job, reply.append)
         try:
@@ -344,6 +345,24 @@ def test_a_grammar_does_not_wait_for_all_the_choices_of_another(worker, monkeypa
     gate.set()
     worker.finish()
     assert compiled.index(regex("one")) == 1
+
+
+def test_a_request_does_not_wait_for_a_whole_batch_with_the_same_grammar(worker, monkeypatch):
+    gate, outputs, match = threading.Event(), [], Grammars._match
+
+    def slow(grammars, grammar, output_ids):
+        assert gate.wait(60)
+        outputs.append(output_ids)
+        return match(grammars, grammar, output_ids)
+
+    monkeypatch.setattr(Grammars, "_match", slow)
+    for _ in range(9):
+        worker.submit(1, grammar=regex("a+"), group=1)
+    earlier = TOKENIZER.encode("a", add_special_tokens=False).ids
+    worker.submit(2, earlier=earlier, grammar=regex("a+"), group=2)
+    gate.set()
+    worker.finish()
+    assert outputs.index(earlier) == 1
 
 
 def test_the_vocabulary_is_indexed_before_any_stream_could_be_paused(world, tiny, monkeypatch):

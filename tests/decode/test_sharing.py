@@ -6,7 +6,9 @@ from unittest import mock
 
 import pytest
 
-from kvrelay.decode.grammars import GrammarQueue
+from kvrelay.common.errors import HandedBackError, OverloadedError
+from kvrelay.decode.grammars import TIMEOUT_S, GrammarQueue
+from kvrelay.engine.request import Request
 from kvrelay.worker.role import Call
 from tests.support.pair import Client, Side, World, toy_job
 from tests.support.toy import PAGE, toy_output
@@ -96,3 +98,43 @@ def test_a_job_that_is_accepted_late_does_not_run_in_the_step_that_accepts_it(wo
     assert decode.role.step()
     assert (len(reports), decode.engine.runner.batches) == (1, [])
     world.run_until_clean()
+
+
+def test_a_stream_that_is_handed_back_as_its_grammar_ends_is_ended_once(world):
+    decode, compiled, reports = Side(world, "decode"), Future(), []
+    matcher = mock.Mock(recent_cost_s=0, last_cost_s=0, is_complete=True)
+    compiled.set_result(matcher)
+    decode.role._grammars = GrammarQueue(mock.Mock(**{"start.return_value": compiled}), lambda: 0)
+    job = toy_job([1], 9, 0, None)
+    job.generation.grammar = "any"
+    decode.role.submit(Call(job, reports.append))
+    with mock.patch.object(decode.role._masks, "update_some", list):  # Other masks took the time.
+        world.run_until(lambda: any(request.awaits_mask for request in decode.scheduler.started))
+    decode.scheduler._hand_back(decode.scheduler.started[0], "the host pool is full")
+    world.run_until_clean()
+    assert [type(report) for report in reports[1:]] == [HandedBackError]
+
+
+def test_a_traceback_that_shows_a_request_shows_neither_its_tokens_nor_its_salt():
+    request = Request("the-id", [31337], 1, None, "secret")
+    request.table.cache_salt = request.cache_salt
+    shown = str(KeyError(request))
+    assert [word in shown for word in ("the-id", "31337", "secret")] == [True, False, False]
+
+
+def test_a_request_times_out_only_while_no_matcher_of_its_grammar_is_made(world):
+    futures = [Future() for _ in range(5)]
+    queue = GrammarQueue(mock.Mock(**{"start.side_effect": futures}), lambda: world.now_s)
+    for number, grammar in enumerate(["stuck", *["batch"] * 4]):
+        queue.open(Request(str(number), [1], 1, None), grammar)
+
+    def outcomes_after(seconds):
+        world.now_s += seconds
+        return {request.id: type(outcome) for request, outcome in queue.poll()}
+
+    futures[2].set_result("a matcher")
+    assert outcomes_after(TIMEOUT_S) == {"0": OverloadedError, "2": str}
+    assert outcomes_after(TIMEOUT_S - 1) == {}
+    futures[1].set_result("a matcher")
+    assert outcomes_after(TIMEOUT_S - 1) == {"1": str}
+    assert outcomes_after(TIMEOUT_S) == {"3": OverloadedError, "4": OverloadedError}
