@@ -4,8 +4,9 @@ import asyncio
 import hashlib
 import re
 import threading
+import time
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from kvrelay.common.errors import OverloadedError
@@ -52,8 +53,20 @@ class SchemaChecks:
                 raise refusal(rule.param, f"the schema cannot be enforced: {fault}")
 
 
+@dataclass(eq=False)
+class _Trial:
+    key: bytes
+    rules: list[SchemaRule]
+    num_chars: int
+    faults: Future[list[str]] = field(default_factory=Future)
+
+
 class _TrialQueue:
-    """Tries one request's schemas at a time, and remembers the outcomes, refusals included."""
+    """Tries one request's schemas at a time, and remembers the outcomes, refusals included.
+
+    Half of the time goes to the smallest waiting schemas, which are nearly always quick. The other
+    half goes to the oldest, so that large schemas are not starved.
+    """
 
     def __init__(self, trials: GrammarTrials) -> None:
         self._trials = trials
@@ -61,11 +74,33 @@ class _TrialQueue:
         self._lock = threading.Lock()
         # By all of a request's schemas, since they share the trial's time. Least recent first.
         self._outcomes: OrderedDict[bytes, list[str]] = OrderedDict()
+        self._waiting: list[_Trial] = []  # Oldest first.
+        self._owed_to_smallest_s = 0.0  # Time spent on the oldest, less that on the smallest.
 
     async def find_faults(self, rules: list[SchemaRule]) -> list[str]:
         key = hashlib.sha256(b"".join(rule.digest for rule in rules)).digest()
-        loop = asyncio.get_running_loop()
-        return self._recall(key) or await loop.run_in_executor(self._thread, self._try, key, rules)
+        if faults := self._recall(key):
+            return faults
+        trial = _Trial(key, rules, sum(len(rule.text) for rule in rules))
+        with self._lock:
+            self._waiting.append(trial)
+        self._thread.submit(self._run_next)  # One call for each trial, though not in their order.
+        return await asyncio.wrap_future(trial.faults)
+
+    def _run_next(self) -> None:
+        by_size = self._owed_to_smallest_s > 0
+        with self._lock:
+            trial = min(self._waiting, key=lambda t: t.num_chars) if by_size else self._waiting[0]
+            self._waiting.remove(trial)
+        if not trial.faults.set_running_or_notify_cancel():
+            return
+        started_s = time.monotonic()
+        try:
+            trial.faults.set_result(self._try(trial.key, trial.rules))
+        except Exception as error:
+            trial.faults.set_exception(error)
+        took_s = time.monotonic() - started_s
+        self._owed_to_smallest_s += -took_s if by_size else took_s
 
     def _recall(self, key: bytes) -> list[str] | None:
         with self._lock:

@@ -92,6 +92,29 @@ def test_a_schema_waits_for_others_only_until_its_deadline_and_is_then_not_tried
     assert tried == ["start: a", "start: c"]
 
 
+def test_small_schemas_go_ahead_of_large_ones_which_still_get_half_of_the_time(monkeypatch):
+    gate, tried = threading.Event(), []
+
+    def find_faults(trials, grammars):
+        assert gate.wait(10)
+        tried.append("L" if "large" in grammars[0] else "s")
+        return [""]
+
+    async def main():
+        checks = schema_checks.SchemaChecks()
+        texts = [f"large {n}" for n in range(4)] + [str(n) for n in range(12)]
+        done = asyncio.gather(*(checks.check([schema_checks.SchemaRule("f", t)]) for t in texts))
+        await asyncio.sleep(0)
+        gate.set()
+        await done
+
+    clock = SimpleNamespace(monotonic=lambda: 3 * tried.count("L") + tried.count("s"))
+    monkeypatch.setattr(schema_checks, "time", clock, raising=False)
+    monkeypatch.setattr(GrammarTrials, "find_faults", find_faults)
+    asyncio.run(main())
+    assert "".join(tried) == "Lsss" * 4
+
+
 def rule_of(schema):
     return [schema_checks.SchemaRule("field", f"%json {json.dumps(schema)}")]
 
