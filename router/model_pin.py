@@ -32,8 +32,9 @@ def difference(name: str, model: ServedModel, worker: WorkerClient) -> str | Non
 class ModelPin:
     """The model that answers one request. The jobs of all the request's choices share one pin.
 
-    The first job to be routed chooses the model. The choice is open again only while no job has
-    made a token and none is with a worker.
+    The first job to be routed pins the model of its decode worker. Later jobs and retries go only
+    to workers with that model. If every job loses its worker before any has made a token, the pin
+    is cleared, and the next job to be routed sets it again.
     """
 
     def __init__(self) -> None:
