@@ -19,6 +19,9 @@ from kvrelay.router.telemetry import Telemetry
 Deliver = Callable[[int, Delta], Awaitable[None]]
 Begin = Callable[[Placement], Awaitable[None]]
 
+# Routing a job and opening its gRPC call takes about 0.4 ms, in which no stream gets a token.
+MAX_STARTS_PER_TURN = 16
+
 
 class Choices:
     """A prompt's first choice leads. The others start at its first token, when the prompt's
@@ -44,6 +47,7 @@ class Choices:
         self._tasks = asyncio.TaskGroup()
         self._placements: dict[int, Placement] = {}
         self._begun = asyncio.Event()
+        self._starts = asyncio.Semaphore(MAX_STARTS_PER_TURN)
         self._has_token = False
         # Not the request's id, which clients choose and may repeat.
         job_group = secrets.randbits(63) + 1
@@ -64,7 +68,14 @@ class Choices:
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
 
+    async def _wait_for_turn(self) -> None:
+        """Spreads the starts of a large request's jobs over many turns of the event loop."""
+        if self._order.num_choices > MAX_STARTS_PER_TURN:
+            async with self._starts:
+                await asyncio.sleep(0)
+
     async def _lead(self, group: Group, begin: Begin, deliver: Deliver) -> None:
+        await self._wait_for_turn()
         choice, *followers = group.choices
         journey = Journey() if choice.index else self._journey
         hints = Hints(group.prompt, self._preferred, pin=self._pin)
@@ -97,6 +108,7 @@ class Choices:
     async def _follow(
         self, choice: Choice, hints: Hints, echo: Delta | None, deliver: Deliver
     ) -> None:
+        await self._wait_for_turn()
         if echo:
             await deliver(choice.index, echo)
         events = self._dispatcher.run(choice.job, Journey(), hints, is_accepted=True)

@@ -1,17 +1,28 @@
 """The one thread that touches a worker's role, cache and rooms. Others send it commands."""
 
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
 from kvrelay.common.pulse import Pulse
 
 _MAX_COMMANDS = 1 << 16
+# Between two steps, commands may take this long, or as long as the last step if that was longer.
+# So a burst of jobs does not pause the streams, and slow steps do not starve the commands.
+COMMAND_BUDGET_S = 0.05
 
 
 class Loop:
-    def __init__(self, pulse: Pulse, before_sleep: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        pulse: Pulse,
+        before_sleep: Callable[[], None] = lambda: None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._clock = clock
         self._pulse = pulse
         self._before_sleep = before_sleep
         self.ended: Future[None] = Future()  # Holds the exception that ended it, if one did.
@@ -20,7 +31,7 @@ class Loop:
         self._stopping = False
 
     def call(self, command: Callable[[], None]) -> bool:
-        """Runs `command` before the next step. False if the queue is full."""
+        """Runs `command` between steps, after all earlier commands. False if the queue is full."""
         if has_room := self._commands.qsize() < _MAX_COMMANDS:
             self.insist(command)
         return has_room
@@ -43,16 +54,18 @@ class Loop:
         self.wake()
 
     def _run(self, step: Callable[[], float | None]) -> None:
+        step_s = 0.0
         try:
             while True:
                 self._pulse.beat()
                 self._woken.clear()
                 stopping = self._stopping
-                for _ in range(self._commands.qsize()):
-                    self._commands.get_nowait()()
+                self._run_commands(math.inf if stopping else max(COMMAND_BUDGET_S, step_s))
                 if stopping:
                     break
+                started_s = self._clock()
                 sleep_s = step()
+                step_s = self._clock() - started_s
                 self._pulse.rest()
                 if sleep_s != 0 and not self._woken.is_set():
                     self._before_sleep()
@@ -61,3 +74,11 @@ class Loop:
             self.ended.set_exception(error)
         else:
             self.ended.set_result(None)
+
+    def _run_commands(self, budget_s: float) -> None:
+        deadline_s = self._clock() + budget_s
+        for _ in range(self._commands.qsize()):
+            self._commands.get_nowait()()
+            if self._clock() >= deadline_s:
+                self.wake()  # The loop must not sleep on the commands that are left.
+                return
