@@ -100,7 +100,10 @@ class PageMemory(Protocol):
     def checksum_kind(self) -> str: ...
 
     def bind_thread(self) -> None:
-        """Gives the calling thread the pool's CUDA context, without which UCX shuns NVLink."""
+        """Makes the pool's GPU current in the calling thread. Does nothing for host memory.
+
+        UCX, the library under NIXL, uses NVLink only from a thread that has a CUDA context.
+        """
 
     def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
         """Eight bytes for each block of those extents, so that they hold however pages are cut."""

@@ -27,7 +27,8 @@ def _add(args: argparse.Namespace) -> None:
 
 
 def _remove(args: argparse.Namespace) -> None:
-    reply = call_router(args, "DELETE", worker_path(args.worker), timeout_s=3600)
+    path = worker_path(args.worker) + ("?force=true" if args.force else "")
+    reply = call_router(args, "DELETE", path, timeout_s=3600)
     print(json.dumps(reply) if args.json else f"removed {reply['removed']}")
 
 
@@ -95,6 +96,9 @@ def _operate() -> None:
     add.add_argument("address", metavar="HOST:PORT")
     remove = actions.add_parser("remove", help="let its requests finish, then forget it")
     remove.add_argument("worker", metavar="WORKER", help="its id or address")
+    remove.add_argument(
+        "--force", action="store_true", help="remove it even if it is the last ready decode worker"
+    )
     explain = commands.add_parser(
         "explain", description="Each worker's overlap, load and cost for a prompt. Runs nothing."
     )

@@ -55,7 +55,9 @@ class Controller:
             self._keepers = keepers
             for slot in slots:
                 keepers.create_task(self._keep(slot, started=True))
-            await self._log_small_pools()  # Also with no worker left: `scale` may add some.
+            # This call never returns. It keeps the task group open even when no worker is left,
+            # so that `scale` can still add tasks to it.
+            await self._log_small_pools()
 
     async def scale(self, role: str, count: int) -> None:
         """Does not wait for the workers. Workers that are not up leave first, then the newest."""

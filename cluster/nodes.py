@@ -38,7 +38,8 @@ class SpareNode:
 def two_nodes() -> Iterator[tuple[str, SpareNode]]:
     """Yields the address. Enter it on the main thread. It changes our environment, as it must."""
     # Under `ray job submit` these would tie it to the job's own Ray.
-    for name in [name for name in os.environ if re.match("RAY_(ADDRESS|JOB|AUTH|RAYLET)", name)]:
+    of_the_job = re.compile("RAY_(ADDRESS|JOB|AUTH|RAYLET|USE_TLS|TLS)")
+    for name in [name for name in os.environ if of_the_job.match(name)]:
         del os.environ[name]
     with private_home() as home:
         # Ray notes the address in its temporary folder, where a user's own may be noted.

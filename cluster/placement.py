@@ -101,15 +101,20 @@ class Placer:
             shared = max(node.num_gpus - sum(ranks for ranks in on_node if ranks > 1), 1)
             per_gpu = math.ceil(on_node.count(1) / shared)
         spans_nodes = self._settings.multi_node and on_gpu and num_ranks > node.num_gpus
+        if spans_nodes and num_ranks > 1 and not plan.worker.trusted_network:
+            raise ConfigError(
+                f"it has {num_ranks} ranks, but its Ray node has {node.num_gpus} GPU(s). Ranks on "
+                "several nodes would exchange tokens and hidden states unencrypted. Lower "
+                "--tp-size or --pp-size; or accept that with --trusted-network."
+            )
         gpus = math.floor(1000 / per_gpu) / 1000 if on_gpu else 0
         bundles = Bundles(num_ranks, self._cpus(plan, node), gpus, None if spans_nodes else node.id)
         self._grant(worker_id, bundles)
         # With no host, each rank takes its node's address.
         listen = replace(plan.listen, host="" if self._settings.multi_node else LOOPBACK, port=port)
+        plan = replace(plan, model=self._model(plan.model), listen=listen)
         neighbours = Neighbours(on_host, per_gpu)
-        return replace(
-            plan, model=self._model(plan.model), listen=listen, neighbours=neighbours
-        ), bundles
+        return replace(plan, neighbours=neighbours, spans_nodes=bool(spans_nodes)), bundles
 
     def place_router(self, name: str, plan: RouterPlan) -> tuple[Node, RouterPlan]:
         """Off the head if it can be. Routers on one host take consecutive ports."""

@@ -15,7 +15,7 @@ from kvrelay.cluster.ray_calls import finish_ray_calls
 from kvrelay.cluster.runtime import ray_runtime
 from kvrelay.common.checkpoint import fetch_weights
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.exposure import check_private_ray, check_router, check_worker
+from kvrelay.common.exposure import check_ray_version, check_router, check_worker
 from kvrelay.common.model_config import ModelSource, open_model
 from kvrelay.common.network import WILDCARDS, listen
 from kvrelay.common.overlap import overlaps
@@ -42,9 +42,11 @@ def serve(
         signal.signal(number, signal.default_int_handler)
     access = front.access.with_secret(secrets.token_hex)  # Ray hands it to the actors.
     if cluster.multi_node:
-        # Ray's nodes all get the secret, as from an operator. So only "open": true opens events.
+        # Ray gives the secret to every node, so treat it as if --cluster-secret had named it:
+        # workers may listen beyond loopback, and their KV events open only with "open": true.
         access = replace(access, secret_is_generated=False)
-        # For the checks below. The placer then gives each worker its node's address.
+        # Workers will listen on their nodes' addresses, which the placer fills in later. Until
+        # then the wildcard address makes `check_worker` apply its rules for beyond loopback.
         plans = [replace(plan, listen=replace(plan.listen, host=WILDCARDS[0])) for plan in plans]
     front, plans = replace(front, access=access), [replace(plan, access=access) for plan in plans]
     check_router(front.http.host, front.router, access)
@@ -58,9 +60,15 @@ def serve(
         if not cluster.multi_node:
             fetch_weights(source.name, source.folder)
         num_ranks = sum(counts[plan.role] * plan.engine.num_ranks for plan in plans)
+        check_ray_version(version("ray"), access)
         if stack.enter_context(ray_runtime(num_ranks + (cluster.routers or 0))):
-            check_private_ray(version("ray"), access)
             cluster = replace(cluster, cpus_per_rank=0)  # Nothing else runs on a private Ray.
+        else:
+            from kvrelay.cluster.joined import check_node_settings, read_node_settings
+
+            is_trusted = all(plan.worker.trusted_network for plan in plans)
+            nodes = read_node_settings(multi_node=cluster.multi_node)
+            check_node_settings(nodes, access, needs_tls=cluster.multi_node and not is_trusted)
         stack.callback(finish_ray_calls)
         from kvrelay.cluster.job import extend_job_stop_wait
         from kvrelay.cluster.placement import Placer

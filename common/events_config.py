@@ -46,16 +46,17 @@ class EventsConfig:
         return json.dumps(given)
 
     def open_sockets(self, *, secret_is_given: bool) -> OpenSockets:
-        """`open` decides. Without it, the keys that only another project's indexer needs do.
+        """Which sockets serve readers that lack the cluster secret.
 
-        An operator who gave --cluster-secret has asked for closed sockets, so only `open` counts.
+        Without the key `open`, a named endpoint or Dynamo's format asks for open sockets, since
+        only another project's indexer needs those keys. With --cluster-secret they do not.
+        If the config names an endpoint, a socket whose endpoint it does not name stays closed.
         """
-        if self.open is not None or secret_is_given:
-            return OpenSockets(bool(self.open), bool(self.open))
-        for_dynamo = self.format == "dynamo"
-        return OpenSockets(
-            for_dynamo or bool(self.endpoint), for_dynamo or bool(self.replay_endpoint)
-        )
+        named = OpenSockets(bool(self.endpoint), bool(self.replay_endpoint))
+        is_implied = not secret_is_given and (any(named) or self.format == "dynamo")
+        if not (is_implied if self.open is None else self.open):
+            return OpenSockets(False, False)
+        return named if any(named) else OpenSockets(True, True)
 
     def shifted(self, offset: int) -> Self:
         """For one of several workers on a host, which cannot share a port."""

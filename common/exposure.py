@@ -52,10 +52,19 @@ def check_worker(plan: WorkerPlan) -> None:
             _refuse(access, risk, '--cluster-secret to close them, or "open": true to confirm')
 
 
-def check_private_ray(version: str, access: AccessSettings) -> None:
+def check_ray_version(version: str, access: AccessSettings) -> None:
     if tuple(map(int, version.split(".")[:2])) < _FIRST_RAY_WITH_TOKENS:
-        risk = f"Ray {version} checks no caller, so any local account could read prompts"
+        risk = f"Ray {version} checks no caller, so whoever reaches it could read prompts"
         _refuse(access, risk, "kvrelay a newer one, with `pip install -U 'ray[default]'`")
+
+
+def check_ray_token(nodes_without_token: str, access: AccessSettings) -> None:
+    if nodes_without_token:
+        risk = (
+            f"Ray checks no caller (nodes {nodes_without_token}), so whoever reaches it could read "
+            "the cluster secret, the API keys and prompts"
+        )
+        _refuse(access, risk, "every Ray node RAY_AUTH_MODE=token, as docs/deploying.md shows")
 
 
 def _refuse(access: AccessSettings, risk: str, cure: str) -> None:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from kvrelay.common.config_file import add_config, apply_config
@@ -48,6 +49,30 @@ class StoreKey(argparse.Action):
         setattr(namespace, self.dest, values)
 
 
+class ExtendList(argparse._ExtendAction):
+    """Notes the last of several values in a row, which may have been meant as MODEL."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        super().__call__(parser, namespace, values, option_string)
+        if len(values) > 1 and _could_be_a_model(values[-1]):
+            namespace.possible_model = option_string, values[-1]
+
+
+def _could_be_a_model(name: str) -> bool:
+    """A bare word, or an entry of this folder. `name` has been put in lower case by its flag.
+
+    No list flag takes a path or an `owner/name`, so those are errors already.
+    """
+    is_bare_word = not set(name) & set(".:*")
+    return is_bare_word or any(entry.name.lower() == name for entry in Path().glob("*"))
+
+
 def flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:
     """Makes argparse show the parser's own message."""
 
@@ -73,7 +98,7 @@ def add_flags(parser: argparse._ActionsContainer, *groups: type, role: str | Non
                 options = {"type": flag_type(parse), "metavar": "X"}
                 text += "" if field.default in (None, ()) else f" (default: {field.default})"
             if "several" in field.metadata:
-                options |= {"action": "extend", "nargs": "+"}
+                options |= {"action": ExtendList, "nargs": "+"}
             if "variable" in field.metadata:
                 options["action"] = StoreKey
             parser.add_argument(
@@ -93,6 +118,12 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
 
 def settle_model_argument(args: argparse.Namespace) -> None:
     """Applies the config file too."""
+    if not args.model and hasattr(args, "possible_model"):
+        flag, value = args.possible_model
+        args.flag_parser.error(
+            f"{flag} took {value!r} as one of its values. If that is the model, put it before "
+            f"the flag. If it is not, write {flag}={value}"
+        )
     apply_config(args)
     args.model = args.model or os.environ.get("KVRELAY_MODEL")
     if not args.model:

@@ -191,7 +191,8 @@ class WorkerSettings:
         "shm, tcp, mooncake, nixl, fake, a plug-in, or auto for the best of each pair",
     )
     trusted_network: bool = switch(
-        "let KV cross the network in clear, and auto use mooncake and nixl, which check no caller"
+        "let KV, ranks' tensors and Ray's messages cross the network in clear, and auto use "
+        "mooncake and nixl, which check no caller"
     )
     disaggregation_ib_device: str | None = setting(
         None, str, "RDMA devices for mooncake and nixl, as in mlx5_0,mlx5_1 (default: all)"
@@ -271,7 +272,9 @@ class AccessSettings:
         "KVRELAY_CLUSTER_SECRET", "shared by routers and workers; one machine makes its own", 16
     )
     metrics_key: str | None = key("KVRELAY_METRICS_KEY", "key of /metrics alone")
-    allow_insecure: bool = switch("listen beyond loopback without keys or TLS")
+    allow_insecure: bool = switch(
+        "listen beyond loopback without keys or TLS, or use a Ray that has no token"
+    )
     secret_is_generated: bool = False  # The operator gave no --cluster-secret.
 
     def with_secret(self, generate: Callable[[], str]) -> Self:
@@ -330,6 +333,7 @@ class WorkerPlan:
     neighbours: Neighbours = ALONE
     access: AccessSettings = AccessSettings()
     probes: ProbeSettings = ProbeSettings()
+    spans_nodes: bool = False  # Its ranks may run on several machines.
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
-"""Parsers for `--allowed-hosts` and `--allowed-origins`, which give what a browser would send."""
+"""Host names and origins, in the form in which a browser sends them."""
 
 import re
+from collections.abc import Collection
 
-from kvrelay.common.network import host_of
+from kvrelay.common.network import WILDCARDS, host_of, is_loopback
 
 _HOST = r"[a-z0-9_.-]+|\[[0-9a-f:.]+\]"
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
@@ -20,3 +21,14 @@ def allowed_origin(text: str) -> str:
     if not re.fullmatch(rf"\*|[a-z][a-z0-9+.-]*://({_HOST})(:\d+)?", origin):
         raise ValueError(f"{text!r} is not an origin such as https://chat.example.com, or *")
     return origin.removesuffix(_DEFAULT_PORTS.get(origin.partition(":")[0], ""))
+
+
+def is_own_host(header: str, names: Collection[str]) -> bool:
+    """Whether a `Host` header names loopback or one of `names`, and not a web page's own domain."""
+    name = host_of(header)
+    if name in (*names, *WILDCARDS) or "*" in names or name.rpartition(".")[2] == "localhost":
+        return True
+    try:
+        return is_loopback(name)
+    except ValueError:  # A DNS name.
+        return False

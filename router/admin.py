@@ -78,7 +78,8 @@ class Admin:
         self._routing = routing
         self._completions = completions
         self._key = key
-        self._one_drain_at_a_time = asyncio.Lock()  # Or two could each count on the other's worker.
+        # Without the lock, two drains or removals could each count on the other's worker.
+        self._one_leaves_at_a_time = asyncio.Lock()
 
     def routes(self) -> APIRouter:
         guarded = APIRouter(dependencies=[Depends(self._check_caller)])
@@ -114,27 +115,39 @@ class Admin:
             raise InvalidRequestError(str(error), "address") from None
         return {"workers": list(map(describe, await self._discovery.add(body.role, host, port)))}
 
-    async def _remove(self, name: str) -> Json:
+    async def _remove(self, name: str, force: str = "false") -> Json:
+        if force not in ("true", "false"):
+            raise InvalidRequestError("force must be true or false", "force")
         worker = self._registry.find(name)
-        self._registry.remove(worker)
+        async with self._one_leaves_at_a_time:
+            if force == "false":
+                await self._refuse_last_decode(worker)
+            self._registry.remove(worker)
         await worker.removed.wait()  # For the drain timeout at most.
         return {"removed": worker.id}
 
     async def _drain(self, name: str, request: Request) -> Json:
         body, worker = Drain.parse(await read_body(request) or b"{}"), self._registry.find(name)
         drain = pb.DrainRequest(timeout_s=body.timeout_s, undo=body.undo)
-        async with self._one_drain_at_a_time:
+        async with self._one_leaves_at_a_time:
             if not (body.undo or body.force):
-                await self._registry.refresh()  # Another router may have drained the others.
-                if list(self._registry.pairs.decodes) == [worker]:
-                    raise InvalidRequestError(
-                        f"{worker.id} is the last decode worker that is ready, so no request "
-                        "could be served. Add another first, or give --force.",
-                        "force",
-                    )
+                await self._refuse_last_decode(worker)
             reply = await worker.call("Drain", drain, _QUICK_TIMEOUT_S)
             await self._registry.refresh([worker])
         return {"worker": describe(worker), "timeout_s": reply.timeout_s}
+
+    async def _refuse_last_decode(self, worker: WorkerClient) -> None:
+        """Any other ready decode worker will do: one with no prefill partner prefills by itself."""
+        if worker.role != "decode":
+            return
+        await self._registry.refresh()  # Another router may have drained the others.
+        ready = [w for w in self._registry.workers if w.role == "decode" and w.status == "ready"]
+        if ready == [worker]:
+            raise InvalidRequestError(
+                f"{worker.id} is the last decode worker that is ready, so no request "
+                "could be served. Add another first, or give --force.",
+                "force",
+            )
 
     async def _arm(self, name: str, request: Request) -> Json:
         body, worker = NewFault.parse(await read_body(request)), self._registry.find(name)

@@ -8,8 +8,9 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvrelay.common.network import WILDCARDS, host_of, is_loopback
+from kvrelay.common.network import host_of, is_loopback
 from kvrelay.common.settings import RouterPlan
+from kvrelay.common.web_names import is_own_host
 from kvrelay.router.replies import HttpError, error_response
 
 _MODEL_ROUTES = "/v1/"
@@ -21,7 +22,7 @@ class BrowserGuard:
     def __init__(self, app: ASGIApp, plan: RouterPlan) -> None:
         self._app = app
         self._has_api_key = bool(plan.router.api_key)
-        self._hosts = {host_of(plan.http.host), *WILDCARDS, *plan.router.allowed_hosts}
+        self._hosts = {host_of(plan.http.host), *plan.router.allowed_hosts}
         self._origins = plan.router.allowed_origins
         self._with_cors = CORSMiddleware(
             app, self._origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
@@ -33,7 +34,7 @@ class BrowserGuard:
 
     def _handler(self, scope: Scope, host: str | None, origin: str | None) -> ASGIApp:
         # A page cannot know the API key, so with a key any name for the router will do.
-        host_is_ours = self._has_api_key or host is None or self._is_allowed(host_of(host))
+        host_is_ours = self._has_api_key or host is None or is_own_host(host, self._hosts)
         if not host_is_ours and is_loopback(scope["server"][0]):
             message = f"the Host {host!r} is not among the router's --allowed-hosts"
             return error_response(HttpError(403, message, "host_not_allowed"))
@@ -46,11 +47,3 @@ class BrowserGuard:
         else:
             return self._with_cors
         return error_response(HttpError(403, message, "origin_not_allowed"))
-
-    def _is_allowed(self, name: str) -> bool:
-        if name in self._hosts or "*" in self._hosts or name.rpartition(".")[2] == "localhost":
-            return True
-        try:
-            return is_loopback(name)
-        except ValueError:  # A DNS name.
-            return False

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 
 from kvrelay.storage.ledger import Ledger, locked_ledger, try_lock
 
-# Only files with these names are counted or deleted. A page's key, of any format, is its file's
-# name. Any other key that the Store contract allows gets a prefix, so that it is known for ours.
+# The folder may hold a user's own files, so only names that match ENTRY or DRAFT are counted or
+# deleted. A KV page's file is named after its key: "kvrelay", a format number, and a hash. A store
+# also accepts other keys. Their files start with this prefix, which marks them as kvrelay's.
 OTHER_KEY_PREFIX = "kvrelay-key-"
 ENTRY = re.compile(rf"(kvrelay[0-9]+-[0-9a-f]{{64}}|{OTHER_KEY_PREFIX}[a-z0-9-]{{1,128}})\.page")
 DRAFT = re.compile(r"[0-9a-f]{32}\.draft")  # Its writer keeps it locked.

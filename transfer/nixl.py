@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 import os
 import secrets
 import threading
@@ -17,6 +18,8 @@ from kvrelay.transfer.backend import Backend, BackendContext
 from kvrelay.transfer.lanes import Copy
 from kvrelay.transfer.one_sided import OneSidedBackend
 from kvrelay.transfer.windows import mapper_of
+
+logger = logging.getLogger(__name__)
 
 # With these UCX transports the sender's kernel pins our pages and copies, past any fence.
 _UNFENCEABLE = {"cma", "knem", "xpmem"}
@@ -133,5 +136,9 @@ def can_fence(ucx_tls: str) -> bool:
 
 def start(context: BackendContext) -> Backend:
     library = NixlLibrary(context)
+    logger.warning(
+        "NIXL checks no one and encrypts nothing: whoever reaches its ports, another account on "
+        "this machine included, can read and write the KV pool. Keep it behind a firewall."
+    )
     make_mapper = mapper_of if can_fence(os.environ["UCX_TLS"]) else None
     return OneSidedBackend("nixl", library, context, make_mapper)

@@ -9,13 +9,16 @@ import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.core import Metric
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvrelay.common.http import QuietServer, bears_one_of
-from kvrelay.common.network import join_address
+from kvrelay.common.network import host_of, is_loopback, join_address
 from kvrelay.common.settings import WorkerPlan
+from kvrelay.common.web_names import is_own_host
 from kvrelay.proto.worker_pb2 import State
 from kvrelay.worker.calls import OpenCalls
 from kvrelay.worker.metrics import gateway_metrics, worker_metrics
@@ -24,6 +27,20 @@ logger = logging.getLogger(__name__)
 
 # Routers pass a stuck worker over within seconds. This is for one that does not recover.
 _STUCK_FOR_GOOD_S = 60
+
+
+def refuse_foreign_hosts(app: ASGIApp, names: list[str]) -> ASGIApp:
+    """A web page can point its own DNS name at 127.0.0.1, which the `Host` header reveals."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        host = Headers(scope=scope).get("host")
+        if host and is_loopback(scope["server"][0]) and not is_own_host(host, names):
+            message = "on loopback, a worker with no --metrics-key answers only to its own names"
+            await PlainTextResponse(message, 403)(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return guarded
 
 
 class Probes:
@@ -37,7 +54,9 @@ class Probes:
         self._registry = CollectorRegistry()
         self._registry.register(self)
         routes = {"/health": self._health, "/ready": self._ready, "/metrics": self._metrics}
-        app = Starlette(routes=[Route(path, answer) for path, answer in routes.items()])
+        app: ASGIApp = Starlette(routes=[Route(path, answer) for path, answer in routes.items()])
+        if not plan.access.metrics_key:  # A web page cannot know the key.
+            app = refuse_foreign_hosts(app, [host_of(plan.listen.host), host_of(address)])
         self._server = QuietServer(
             uvicorn.Config(app, log_level="error", lifespan="off", ws="none", limit_concurrency=256)
         )

@@ -4,7 +4,7 @@ import socket
 
 from kvrelay.common.model_config import open_model
 from kvrelay.common.network import WILDCARDS, advertisable, is_loopback, listen
-from kvrelay.common.settings import WorkerPlan
+from kvrelay.common.settings import LOOPBACK, WorkerPlan
 from kvrelay.engine.devices import choose_device
 from kvrelay.engine.loading import load_rank
 from kvrelay.engine.mesh import Board, DistributedMesh, Mesh
@@ -23,6 +23,14 @@ def hosts_of(plan: WorkerPlan) -> tuple[str, str]:
     return host, advertisable(told)
 
 
+def host_between_ranks(plan: WorkerPlan) -> str:
+    """Where the ranks listen for each other. gloo and NCCL check no caller and encrypt nothing."""
+    if not plan.spans_nodes:
+        return LOOPBACK
+    host, advertised = hosts_of(plan)
+    return advertised if host in WILDCARDS else host
+
+
 class Rank:
     def __init__(self, plan: WorkerPlan, number: int, board: Board) -> None:
         """All ranks build theirs together."""
@@ -33,8 +41,7 @@ class Rank:
         )
         self.source, mesh = open_model(plan.model), Mesh()
         if plan.engine.num_ranks > 1:
-            reachable = advertised if host in WILDCARDS else host
-            mesh = DistributedMesh(number, plan.engine, board, reachable, device)
+            mesh = DistributedMesh(number, plan.engine, board, host_between_ranks(plan), device)
         self.loaded = loaded = load_rank(
             self.source,
             plan.engine,

@@ -21,7 +21,7 @@ from kvrelay.transfer.orders import Clear, Order, Vote
 from kvrelay.transfer.pursuits import Hazard
 from kvrelay.worker import link
 from kvrelay.worker.link import Invitation, Link, SharedBoard
-from kvrelay.worker.rank import hosts_of
+from kvrelay.worker.rank import host_between_ranks
 
 _JOIN_TIMEOUT_S = 300
 _HELLO_TIMEOUT_S = 10
@@ -77,9 +77,8 @@ class Team:
         self._outcomes: deque[Outcome] = deque()  # One for each rank and move that was ordered.
         self._token = secrets.token_hex(16)
         if followers := range(1, plan.engine.num_ranks):
-            host, advertised = hosts_of(plan)
-            self._listener = listen(host)
-            address = join_address(advertised, self._listener.getsockname()[1])
+            self._listener = listen(host_between_ranks(plan))
+            address = join_address(*self._listener.getsockname()[:2])
             self.invitations = [Invitation(address, self._token, rank) for rank in followers]
 
     def gather(self) -> None:

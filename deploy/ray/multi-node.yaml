@@ -8,7 +8,9 @@ prefill-tp-size: 2
 decode: 2
 decode-tp-size: 4
 threads: 4
-transfer-backend: nixl
+# By default KV moves over encrypted TCP. The next line allows NIXL and Mooncake, which are faster
+# but check no caller: whoever reaches a node could then read and write the prompts' KV.
+# trusted-network: true
 routers: 2
 host: 0.0.0.0
 allow-plaintext: true

@@ -32,6 +32,10 @@ GENERATED = AccessSettings().with_secret(lambda: "a secret that we made up")
         ({"endpoint": ..., "open": False}, GENERATED, False, False),
         ({"endpoint": ..., "replay_endpoint": ..., "format": "dynamo"}, GIVEN, False, False),
         ({"open": True}, GIVEN, True, True),
+        ({"open": True, "endpoint": ...}, GIVEN, True, False),
+        ({"open": True, "replay_endpoint": ...}, GIVEN, False, True),
+        ({"open": True, "endpoint": ..., "replay_endpoint": ...}, GIVEN, True, True),
+        ({"format": "dynamo", "endpoint": ...}, GENERATED, True, False),
     ],
 )
 def test_a_socket_is_open_only_where_the_config_asks(keys, access, live, replay):

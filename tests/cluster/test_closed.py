@@ -17,7 +17,7 @@ import zmq
 from kvrelay.cache.publisher import END_OF_REPLAY
 from kvrelay.common.curve import protect
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.exposure import check_private_ray
+from kvrelay.common.exposure import check_ray_version
 from kvrelay.common.network import is_loopback, split_address
 from kvrelay.common.secret_file import machine_secret
 from kvrelay.common.settings import AccessSettings
@@ -187,9 +187,9 @@ def test_every_socket_of_kvrelay_serve_and_its_ray_refuses_a_stranger(tiny, tmp_
 
 def test_a_private_ray_that_has_no_tokens_is_refused():
     with pytest.raises(ConfigError, match=r"Ray 2\.51\.1 checks no caller"):
-        check_private_ray("2.51.1", AccessSettings())
-    check_private_ray("2.52.0", AccessSettings())
-    check_private_ray("2.49.0", AccessSettings(allow_insecure=True))
+        check_ray_version("2.51.1", AccessSettings())
+    check_ray_version("2.52.0", AccessSettings())
+    check_ray_version("2.49.0", AccessSettings(allow_insecure=True))
 
 
 @pytest.mark.slow

@@ -209,6 +209,9 @@ def test_workers_join_leave_and_drain_by_the_cli(cluster, api):
         run("kvrelay", "drain", "decode-1", "--undo", "--url", api.url).check_returncode()
         assert placement(second.post([1]))[1] == "decode-1"
 
+        assert "give --force" in only_error(operate("workers", "remove", "decode-1"))
+        assert operate("workers", "remove", "decode-1", "--force").stdout == "removed decode-1\n"
+
 
 def test_the_last_decode_worker_is_drained_only_by_force(api):
     def drain(worker, **body):

@@ -10,6 +10,7 @@ from cryptography import x509
 
 from tests.support.tools import CHART, helm, render
 
+KUBERAY = {"mode": "kuberay", "workers": {"flags": {"trusted-network": True}}}
 ODD_TEXTS = ["2024", "true", 'x"\nhostPID: true #', "a, b}", "$(KVRELAY_API_KEY) $$ $", "a\x85b"]
 
 
@@ -72,7 +73,7 @@ def test_a_value_reaches_the_pod_as_it_was_written(rendered, text):
     [scrape] = objects["ServiceMonitor", "kvrelay"]["spec"]["endpoints"]
     assert scrape["authorization"]["credentials"]["name"] == text
 
-    objects = rendered(mode="kuberay", **values)
+    objects = rendered(**KUBERAY, **values)
     config = yaml.safe_load(objects["ConfigMap", "kvrelay"]["data"]["kvrelay.yaml"])
     assert (config["model"], config["allowed-origins"]) == (text, [text, "b"])
 
@@ -83,5 +84,5 @@ def test_a_model_cannot_be_a_flag():
 
 
 def test_the_kuberay_mode_turns_on_rays_token(rendered):
-    objects = rendered(mode="kuberay", secrets={"tlsSecret": "tls"})
+    objects = rendered(**KUBERAY, secrets={"tlsSecret": "tls"})
     assert objects["RayJob", "kvrelay"]["spec"]["rayClusterSpec"]["authOptions"]["mode"] == "token"

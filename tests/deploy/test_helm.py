@@ -15,7 +15,7 @@ import yaml
 
 from kvrelay.cli import serve
 from kvrelay.common.flags import Parser, read_flags, settle_model_argument
-from kvrelay.common.settings import EngineSettings
+from kvrelay.common.settings import EngineSettings, WorkerSettings
 from tests.support.models import random_tokens
 from tests.support.namespaces import (
     add_network,
@@ -29,6 +29,7 @@ from tests.support.programs import BIN, ROOT, Api, Program, wait_for
 from tests.support.tools import CHART, free_port, helm, need_tool, render, self_signed
 
 GPU_NODE = ["--values", CHART.parent / "values-8-gpu.yaml"]
+KUBERAY = "mode=kuberay,workers.flags.trusted-network=true"
 RAY_CRDS = Path(os.environ.get("KVRELAY_KUBERAY_CRDS", "unset")) / "ray.io_rayjobs.yaml"
 
 
@@ -113,7 +114,7 @@ def ray_pods(objects):
 @pytest.mark.parametrize("values", [[], GPU_NODE], ids=["defaults", "8 GPUs"])
 @pytest.mark.parametrize("mode", ["roles", "kuberay"])
 def test_it_passes_lint_and_a_server_side_dry_run(dry_run, mode, values):
-    values = [*values, "--set", f"mode={mode}"]
+    values = [*values, "--set", KUBERAY if mode == "kuberay" else f"mode={mode}"]
     linted = helm("lint", "--strict", CHART, *values)
     assert linted.returncode == 0, linted.stdout
     objects = render(*values)
@@ -128,7 +129,7 @@ def test_it_passes_lint_and_a_server_side_dry_run(dry_run, mode, values):
 
 @pytest.mark.slow
 def test_the_server_would_refuse_a_broken_chart(dry_run):
-    [job] = [each for each in render("--set", "mode=kuberay") if each["kind"] == "RayJob"]
+    [job] = [each for each in render("--set", KUBERAY) if each["kind"] == "RayJob"]
     job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["volums"] = []
     assert "volums" in dry_run([job] if RAY_CRDS.exists() else ray_pods([job])).stderr
 
@@ -138,6 +139,8 @@ def test_the_server_would_refuse_a_broken_chart(dry_run):
     [
         ("decode.replica=2", "replica"),
         ("mode=ray", "roles"),
+        ("mode=kuberay", "set workers.flags.trusted-network=true"),
+        (f"{KUBERAY},decode.flags.trusted-network=false", "unencrypted"),
         ("router.flags.api-key=k", "api-key"),
         ("decode.gpus=2", "pp-size times tp-size is 1"),
     ],
@@ -154,18 +157,19 @@ def test_the_plain_manifests_are_the_charts():
 
 
 def test_the_kuberay_mode_turns_rays_memory_monitor_off_in_every_pod():
-    pods = ray_pods(render("--set", "mode=kuberay"))
+    pods = ray_pods(render("--set", KUBERAY))
     off = {"name": "RAY_memory_monitor_refresh_ms", "value": "0"}
     assert [off in pod["template"]["spec"]["containers"][0]["env"] for pod in pods] == [True] * 4
 
 
 def test_the_kuberay_modes_config_is_one_that_serve_takes(tmp_path):
-    objects = render(*GPU_NODE, "--set", "mode=kuberay,decode.flags.max-total-tokens=2000000")
+    objects = render(*GPU_NODE, "--set", f"{KUBERAY},decode.flags.max-total-tokens=2000000")
     [text] = [o["data"]["kvrelay.yaml"] for o in objects if "kvrelay.yaml" in o.get("data", {})]
     (tmp_path / "c.yaml").write_text(text)
     serve.add_arguments(parser := Parser())
     settle_model_argument(args := parser.parse_args(["--config", str(tmp_path / "c.yaml")]))
     decode = read_flags(args, EngineSettings, "decode")
+    assert all(read_flags(args, WorkerSettings, r).trusted_network for r in ("prefill", "decode"))
     assert (args.prefill, args.routers, decode.tp_size, decode.max_total_tokens) == (
         4,
         2,

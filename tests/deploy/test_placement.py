@@ -1,11 +1,13 @@
 """The placer on nodes that we do not have. `test_ray_job.py` has real ones."""
 
 import asyncio
+import re
 from contextlib import suppress
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import yaml
 
 from kvrelay.cli import serve
 from kvrelay.common.errors import ConfigError
@@ -16,6 +18,7 @@ from kvrelay.common.settings import (
     ModelSettings,
     RouterPlan,
     WorkerPlan,
+    WorkerSettings,
 )
 from kvrelay.router.registry import Registry
 from tests.support.programs import ROOT
@@ -63,6 +66,30 @@ def test_the_examples_fill_the_gpus_that_they_speak_of(ray, example, others):
     with mock.patch("kvrelay.cluster.slot.Group", group):
         asyncio.run(start())
     assert sum(asked) == 8 * len(ray.nodes)
+
+
+@pytest.mark.parametrize(
+    "example", sorted([*ROOT.glob("deploy/ray/*.yaml"), *ROOT.glob("deploy/helm/*.yaml")])
+)
+def test_no_example_opens_the_kv_to_the_network(example):
+    settings = yaml.safe_dump(yaml.safe_load(example.read_text()))  # Without the comments.
+    assert not re.findall("nixl|mooncake|trusted-network|allow-insecure", settings)
+
+
+def test_a_workers_ranks_span_nodes_only_on_a_trusted_network(ray):
+    def node_of(tp_size, **flags):
+        engine, placer = EngineSettings(device="cuda", tp_size=tp_size), ray.placer()
+        placer.place("one", WorkerPlan("decode", MODEL, engine, WorkerSettings(**flags)))
+        plan, bundles = placer.fit("one", 0)
+        assert plan.spans_nodes == (bundles.node is None)
+        return bundles.node
+
+    for name in ("head", "a"):
+        ray.add(name, gpus=2)
+    assert node_of(2) == "head"
+    with pytest.raises(ConfigError, match=r"4 ranks.*unencrypted.*--trusted-network"):
+        node_of(4)
+    assert node_of(4, trusted_network=True) is None
 
 
 @pytest.mark.parametrize("role", ["router", "decode"])

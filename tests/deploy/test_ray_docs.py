@@ -41,14 +41,14 @@ def is_ready(port):
 def follow_the_docs(model_folder):
     _install, start_head, _start_node, submit, scale, stop = documented_blocks()
     config = yaml.safe_load((ROOT / "deploy/ray/multi-node.yaml").read_text())
-    config |= {"model": model_folder, "device": "cpu", "transfer-backend": "tcp", "threads": 1}
+    config |= {"model": model_folder, "device": "cpu", "threads": 1}
     config |= {"prefill": 0, "decode": 1, "prefill-tp-size": 1, "decode-tp-size": 1}
     config |= {"max-total-tokens": 1024, "cpus-per-rank": 0}
     Path("deploy/ray").mkdir(parents=True)
     Path("deploy/ray/multi-node.yaml").write_text(yaml.safe_dump(config))
 
     shell("ip link set lo up")
-    shell(start_head + "export -p > head.env")
+    shell(re.sub("IP:(HEAD|NODE)", "IP:127.0.0.1", start_head) + "export -p > head.env")
     in_head_shell = ". ./head.env\n"
     key = shell(in_head_shell + "echo $KVRELAY_API_KEY").strip()
     for _ in range(2):  # The second submit uses the same id.

@@ -112,6 +112,20 @@ def test_the_lists_come_from_repeated_flags_or_a_config_file(tmp_path):
     assert router.allowed_origins == ["http://a:1", "app://b"]
 
 
+@pytest.mark.parametrize("model", ["mymodel", "My-Model-2.5"])
+def test_a_list_flag_does_not_swallow_the_model_in_silence(monkeypatch, tmp_path, model):
+    monkeypatch.setenv("KVRELAY_MODEL", "default")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "My-Model-2.5").mkdir()
+    for later_flags in ([], ["--port", 0], ["--allowed-hosts", "b.test"]):
+        with pytest.raises(ConfigError, match="If that is the model, put it before the flag"):
+            plan_of("--allowed-hosts", "a.test", model, *later_flags)
+    assert plan_of(model, "--allowed-hosts", "a.test", "proxy").model.model == model
+    plan = plan_of("--allowed-hosts", "a.test", "b.test", "--allowed-hosts=proxy")
+    assert plan.model.model == "default"
+    assert plan.router.allowed_hosts == ["a.test", "b.test", "proxy"]
+
+
 @pytest.mark.parametrize(
     "flag",
     [

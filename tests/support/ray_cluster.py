@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from kvrelay.cluster.runtime import OBJECT_STORE_BYTES, end_processes, private_home
-from tests.support.tools import free_port
+from tests.support.tools import free_port, self_signed
 
 if __name__ == "__main__":
     before = dict(os.environ)
@@ -17,6 +17,9 @@ if __name__ == "__main__":
         os.environ.update(
             RAY_TMPDIR=home, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex()
         )
+        certificate, key = map(str, self_signed(Path(home)))
+        os.environ.update(RAY_USE_TLS="1", RAY_TLS_SERVER_KEY=key)
+        os.environ.update(RAY_TLS_SERVER_CERT=certificate, RAY_TLS_CA_CERT=certificate)
         del os.environ["RAY_worker_niceness"]  # noqa: SIM112 - A user's Ray has the default.
         os.environ["PATH"] = f"{Path(psutil.Process().cmdline()[0]).parent}:{os.environ['PATH']}"
         from ray.cluster_utils import Cluster

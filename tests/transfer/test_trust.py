@@ -9,7 +9,7 @@ import pytest
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.settings import LOOPBACK, WorkerSettings
 from kvrelay.engine.pool import HostPool
-from kvrelay.transfer import BackendContext, mooncake
+from kvrelay.transfer import BackendContext, mooncake, nixl
 from kvrelay.transfer.backends import plan_for
 from kvrelay.transfer.rdma import usable_rdma_devices
 from tests.support.pair import need_backend
@@ -91,3 +91,11 @@ def test_mooncake_offers_rdma_if_it_finds_a_device_and_tcp_is_not_forced(monkeyp
     assert mooncake._protocol(engine, "mlx5_0") == "rdma"
     monkeypatch.setenv("MC_FORCE_TCP", "1")
     assert mooncake._protocol(engine, "mlx5_0") == "tcp"
+
+
+def test_nixl_warns_at_its_start_that_it_checks_no_caller(monkeypatch, caplog):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    for name in ("NixlLibrary", "OneSidedBackend"):
+        monkeypatch.setattr(nixl, name, mock.Mock())
+    nixl.start(mock.Mock())
+    assert "can read and write the KV pool" in caplog.text

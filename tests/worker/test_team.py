@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvrelay.common.network import split_address
-from kvrelay.common.settings import EngineSettings, WorkerPlan
+from kvrelay.common.settings import EngineSettings, ListenSettings, WorkerPlan
 from kvrelay.engine.mesh import RANK_TIMEOUT_S
 from kvrelay.worker.link import Health, Hello, Link
 from kvrelay.worker.team import Team
@@ -49,3 +49,11 @@ def test_a_follower_that_stays_stuck_is_lost_though_it_still_reports(team):
     assert not team.lost.done()
     follower.send(Health(overdue_s=RANK_TIMEOUT_S + 1))
     assert "rank 1 is stuck" in str(team.lost.result(30))
+
+
+@pytest.mark.parametrize(("spans_nodes", "host"), [(False, "127.0.0.1"), (True, "127.0.0.2")])
+def test_ranks_meet_on_the_workers_own_address_only_if_they_span_nodes(spans_nodes, host):
+    settings = {"listen": ListenSettings("127.0.0.2"), "spans_nodes": spans_nodes}
+    team = Team(WorkerPlan("decode", None, EngineSettings(pp_size=2), **settings))
+    with team._listener:
+        assert team.invitations[0].address.rpartition(":")[0] == host

@@ -1,4 +1,6 @@
 # roles: a Deployment for each role. kuberay: a RayJob that runs `kvrelay serve`.
+# The kuberay mode sends keys and KV between pods unencrypted, so it needs `trusted-network: true`
+# in workers.flags.
 mode: roles
 
 image:

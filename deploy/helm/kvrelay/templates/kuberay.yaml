@@ -3,6 +3,9 @@
 {{- with .Values.revision }}{{ $_ := set $config "revision" . }}{{ end }}
 {{- $config = mergeOverwrite $config (include "kvrelay.flags" (list . "router") | fromJson) }}
 {{- range $role := list "prefill" "decode" }}
+  {{- if ne "true" (get (include "kvrelay.flags" (list $ $role) | fromJson) "trusted-network" | toString) }}
+    {{- fail "The kuberay mode has no TLS for Ray, so the cluster secret and the API keys would cross the pod network unencrypted. Use mode=roles; or, if you trust that network with them and with the KV, set workers.flags.trusted-network=true." }}
+  {{- end }}
   {{- $_ := set $config $role (get $.Values $role).replicas }}
   {{- range $name, $value := include "kvrelay.flags" (list $ $role) | fromJson }}
     {{- $_ := set $config (has $name (list "context-length") | ternary $name (print $role "-" $name)) $value }}
