@@ -4,13 +4,13 @@ import socket
 import time
 from typing import Any
 
-from kvrelay.common.network import listen
-from kvrelay.common.settings import LOOPBACK
-from kvrelay.engine.pool import HostPool
+from kvrelay.common.config.settings import LOOPBACK
+from kvrelay.common.net.addresses import listen
+from kvrelay.engine.memory.pool import HostPool
 from kvrelay.transfer import BackendContext
-from kvrelay.transfer.mooncake import MooncakeLibrary
-from kvrelay.transfer.nixl import NixlLibrary
-from kvrelay.transfer.tcp_sockets import TlsSocket
+from kvrelay.transfer.backends.mooncake import MooncakeLibrary
+from kvrelay.transfer.backends.nixl import NixlLibrary
+from kvrelay.transfer.backends.tcp_sockets import TlsSocket
 
 BLOCK = 1 << 20
 TLS = "tcp+tls"  # The tcp backend as it runs between machines.

@@ -8,8 +8,8 @@ from statistics import mean
 from typing import Any
 
 from benchmarks.harness import KVRELAY, MODEL, print_table, running
-from kvrelay.drills.endpoint import Endpoint
-from kvrelay.drills.load import TOKEN_IDS
+from kvrelay.drills.endpoint import EndpointClient
+from kvrelay.drills.load.synthetic import TOKEN_IDS
 
 SHAPES = ((8, 6), (6, 12))  # Chats, and the turns of each.
 USERS = 2
@@ -39,7 +39,7 @@ async def converse(url: str, num_chats: int, turns: int, seed: int) -> tuple[flo
             usages.append(chunk["usage"])
 
     slots = asyncio.Semaphore(USERS)
-    async with aclosing(Endpoint(url)) as endpoint:
+    async with aclosing(EndpointClient(url)) as endpoint:
         for turn in range(turns):
             for chat in chats:
                 chat += dice.choices(

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay.router import limits
-from kvrelay.router.intake import LARGE_BODY_BYTES
+from kvrelay.router.api.body_reader import LARGE_BODY_BYTES
+from kvrelay.router.request import limits
 
 CONTEXT = 131_072
 TOKEN = 1000  # Any ordinary one.

@@ -8,12 +8,12 @@ from statistics import median
 
 from benchmarks.harness import MODEL, print_ratios
 from benchmarks.llama_cpp import FLASH_ATTENTION, parse_arguments
-from kvrelay.common.model_config import open_model
+from kvrelay.common.config.settings import EngineSettings, ModelSettings
+from kvrelay.common.model.source import open_model
 from kvrelay.common.program import configure_logging
-from kvrelay.common.settings import EngineSettings, ModelSettings
-from kvrelay.engine.assembly import load_engine
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.request import Generation, Phase, Request
+from kvrelay.engine.factory import load_engine
+from kvrelay.engine.scheduler.request import Phase, Request, SamplingParams
 
 CONTEXT, STEPS = 1024, 32
 
@@ -25,7 +25,7 @@ def new_engine() -> Engine:
 
 def new_request(engine: Engine, num_tokens: int, max_new_tokens: int) -> Request:
     tokens = random.choices(range(engine.info.vocab_size), k=num_tokens)  # So nothing is cached.
-    return Request("", tokens, num_tokens, Generation(max_new_tokens))
+    return Request("", tokens, num_tokens, SamplingParams(max_new_tokens))
 
 
 def step(engine: Engine) -> int:

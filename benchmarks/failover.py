@@ -11,13 +11,13 @@ from statistics import median
 from typing import Any
 
 from benchmarks.harness import KVRELAY, MODEL, print_table, running
-from kvrelay.drills.endpoint import Endpoint
-from kvrelay.drills.load import TOKEN_IDS, Trace, record
+from kvrelay.drills.endpoint import EndpointClient
+from kvrelay.drills.load.synthetic import TOKEN_IDS, RequestTiming, send_and_time
 
 PROMPT_TOKENS, CUT_AT, ROUNDS = 1024, 64, 3
 
 
-async def workers_when_ready(endpoint: Endpoint) -> dict[str, Any]:
+async def workers_when_ready(endpoint: EndpointClient) -> dict[str, Any]:
     async with asyncio.timeout(120):
         while True:
             workers = {each["id"]: each for each in (await endpoint.get("/cluster"))["workers"]}
@@ -26,15 +26,15 @@ async def workers_when_ready(endpoint: Endpoint) -> dict[str, Any]:
             await asyncio.sleep(0.5)
 
 
-async def recompute_s(endpoint: Endpoint) -> float:
+async def recompute_s(endpoint: EndpointClient) -> float:
     """The TTFT of a prompt that is cached but for as many tokens as the cut stream had made."""
     prompt = random.choices(TOKEN_IDS, k=PROMPT_TOKENS + CUT_AT)
     for tokens in (prompt[:PROMPT_TOKENS], prompt):
-        await record(endpoint, MODEL, tokens, 1, trace := Trace(time.perf_counter()))
+        await send_and_time(endpoint, MODEL, tokens, 1, trace := RequestTiming(time.perf_counter()))
     return trace.ttft_s
 
 
-async def pause_s(endpoint: Endpoint, fault: str) -> float:
+async def pause_s(endpoint: EndpointClient, fault: str) -> float:
     [pid] = (await workers_when_ready(endpoint))["decode-0"]["pids"]
     if fault == "stuck":
         body = {"point": "step", "action": "delay", "skip": CUT_AT, "delay_s": 60}
@@ -56,7 +56,7 @@ async def pause_s(endpoint: Endpoint, fault: str) -> float:
 
 async def measure(url: str) -> list[list[str]]:
     rows = []
-    async with aclosing(Endpoint(url)) as endpoint:
+    async with aclosing(EndpointClient(url)) as endpoint:
         recomputing_s = median([await recompute_s(endpoint) for _ in range(ROUNDS)])
         for fault, target in (("killed", "1 s"), ("stopped", "5 s"), ("stuck", "5 s")):
             worst_s = max([await pause_s(endpoint, fault) for _ in range(ROUNDS)])

@@ -10,11 +10,11 @@ from typing import Any
 import psutil
 
 from benchmarks.harness import KVRELAY, MODEL, print_table, running
-from kvrelay.common.checkpoint import weight_files
-from kvrelay.common.model_config import open_model
-from kvrelay.common.settings import ModelSettings
-from kvrelay.drills.endpoint import Endpoint
-from kvrelay.drills.load import LoadSettings, apply_load, summarize
+from kvrelay.common.config.settings import ModelSettings
+from kvrelay.common.model.files import weight_files
+from kvrelay.common.model.source import open_model
+from kvrelay.drills.endpoint import EndpointClient
+from kvrelay.drills.load.synthetic import LoadSettings, apply_load, summarize
 
 POOL_TOKENS = 8192
 IDLE_S = 30
@@ -26,7 +26,7 @@ LOADS = [
 
 
 async def load_and_list_workers(url: str) -> Any:
-    async with aclosing(Endpoint(url)) as endpoint:
+    async with aclosing(EndpointClient(url)) as endpoint:
         for load in LOADS:
             if errors := summarize(await apply_load(endpoint, MODEL, load), load)["errors"]:
                 raise SystemExit(errors[0])

@@ -16,9 +16,9 @@ from benchmarks.goodput_report import Result, Results, Trial, load, plot, report
 from benchmarks.goodput_rules import Workload, grid, highest_rate, is_good, p99, pauses_s
 from benchmarks.harness import KVRELAY, MODEL, describe_machine, new_parser, running, word_ids
 from benchmarks.llama_cpp import add_peer_flags, read_peer
-from kvrelay.common.flags import flag_type
+from kvrelay.common.config.flags import flag_type
+from kvrelay.common.config.settings import COUNT, number
 from kvrelay.common.machine import usable_cores
-from kvrelay.common.settings import COUNT, number
 
 _SILENCE_TIMEOUT_S = 300
 

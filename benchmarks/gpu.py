@@ -22,12 +22,12 @@ import torch
 from benchmarks.random_llama import SHAPES, Shape, write_model
 from benchmarks.stepping import joint_rate, prefill_seconds, run_together
 from benchmarks.tables import print_markdown
+from kvrelay.common.config.settings import EngineSettings, ModelSettings
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.model_config import open_model
-from kvrelay.common.settings import EngineSettings, ModelSettings
-from kvrelay.engine.assembly import load_engine
-from kvrelay.engine.devices import choose_device
-from kvrelay.engine.request import Generation
+from kvrelay.common.model.source import open_model
+from kvrelay.engine.device.devices import choose_device
+from kvrelay.engine.factory import load_engine
+from kvrelay.engine.scheduler.request import SamplingParams
 
 # Each one's description, and the settings in which it differs from the default.
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -41,8 +41,8 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 _SETTLE = 8  # Steps at the full batch that are not counted.
 _CALLS = 10
-_GREEDY = Generation(1)
-_SAMPLED = Generation(1, temperature=0.8, top_p=0.95, repetition_penalty=1.1)
+_GREEDY = SamplingParams(1)
+_SAMPLED = SamplingParams(1, temperature=0.8, top_p=0.95, repetition_penalty=1.1)
 
 
 def measure_limits(shape: Shape, device: torch.device, rounds: int) -> tuple[float, float]:
@@ -92,7 +92,7 @@ def measure(variant: str, folder: Path, args: argparse.Namespace) -> list[float]
         seconds = prefill_seconds(engine, prompts(args.prompts, args.prompt_tokens + 1))
         return float(args.prompts * args.prompt_tokens / seconds)
 
-    def decode_rate(batch: int, params: Generation) -> float:
+    def decode_rate(batch: int, params: SamplingParams) -> float:
         params = replace(params, max_new_tokens=output_tokens(batch, args))
         return joint_rate(run_together(engine, prompts(batch, args.context), params), _SETTLE)
 

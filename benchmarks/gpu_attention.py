@@ -14,7 +14,7 @@ from torch import Tensor
 from benchmarks.gpu_matmul import time_products
 from benchmarks.random_llama import SHAPES, Shape
 from benchmarks.tables import print_markdown
-from kvrelay.cache.layout import CacheGroup, pages_for
+from kvrelay.cache.layout import KVCacheSpec, pages_for
 from kvrelay.engine.kernels.base import AttentionInputs
 from kvrelay.engine.kernels.triton.attention import TritonAttention
 
@@ -38,7 +38,7 @@ def paged_layers(
 ) -> tuple[Layers, Tensor]:
     """Our attention for each layer of a pool with scattered pages, and its input."""
     (sequences, rows, length), dim = case, shape.hidden // shape.heads
-    group = CacheGroup("full", num_layers, shape.kv_heads, dim, _PAGE, "bfloat16")
+    group = KVCacheSpec("full", num_layers, shape.kv_heads, dim, _PAGE, "bfloat16")
     num_pages = sequences * pages_for(length, _PAGE)
     noise = partial(torch.randn, device=device, dtype=torch.bfloat16)
     angles = noise(sequences * rows, dim // 2).float()

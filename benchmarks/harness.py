@@ -15,10 +15,10 @@ import httpx
 import torch
 
 from benchmarks.tables import print_markdown
-from kvrelay.common.checkpoint import find_model, read_json
+from kvrelay.common.config.settings import LOOPBACK
 from kvrelay.common.machine import usable_cores
-from kvrelay.common.network import listen
-from kvrelay.common.settings import LOOPBACK
+from kvrelay.common.model.files import find_model, read_json
+from kvrelay.common.net.addresses import listen
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KVRELAY = Path(sys.executable).with_name("kvrelay")

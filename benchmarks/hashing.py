@@ -12,8 +12,8 @@ import xxhash
 from safetensors import safe_open
 
 from benchmarks.harness import KVRELAY, new_parser, print_table, running
-from kvrelay.common.checkpoint import fetch_weights, find_model, weight_files
-from kvrelay.engine.weights import Checkpoint
+from kvrelay.common.model.files import fetch_weights, find_model, weight_files
+from kvrelay.engine.weights.checkpoint import Checkpoint
 
 NUM_WORKERS = 2
 

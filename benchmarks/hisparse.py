@@ -14,12 +14,12 @@ from torch import Tensor
 
 from benchmarks.engine import step
 from benchmarks.harness import MODEL, print_table
-from kvrelay.common.model_config import open_model
-from kvrelay.common.settings import EngineSettings, ModelSettings
+from kvrelay.common.config.settings import EngineSettings, ModelSettings
+from kvrelay.common.model.source import open_model
 from kvrelay.engine import runner
-from kvrelay.engine.assembly import load_engine
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.request import Generation, Request
+from kvrelay.engine.factory import load_engine
+from kvrelay.engine.scheduler.request import Request, SamplingParams
 
 CONTEXT, TOP_K, PAGE = 4096, 1024, 16
 STEPS, ROUNDS, OFFERED = 16, 7, 14
@@ -103,7 +103,7 @@ class Bench:
 
 
 def submit(engine: Engine, prompt: list[int], max_new_tokens: int) -> Request:
-    request = Request("", list(prompt), len(prompt), Generation(max_new_tokens, temperature=0))
+    request = Request("", list(prompt), len(prompt), SamplingParams(max_new_tokens, temperature=0))
     request.is_lossy = engine.scheduler.residency.is_lossy
     engine.scheduler.add(request)
     return request

@@ -27,10 +27,10 @@ import torch
 from benchmarks.costly_requests import CONTEXT, TOKEN, Case, cases, with_schema
 from benchmarks.harness import KVRELAY, MODEL, Server, new_parser, print_table, running
 from benchmarks.random_llama import SHAPES, write_model
-from kvrelay.common.checkpoint import find_model, read_json
-from kvrelay.common.flags import flag_type
-from kvrelay.common.http import HEADERS_TIMEOUT_S
-from kvrelay.common.settings import COUNT
+from kvrelay.common.config.flags import flag_type
+from kvrelay.common.config.settings import COUNT
+from kvrelay.common.model.files import find_model, read_json
+from kvrelay.common.net.http import HEADERS_TIMEOUT_S
 
 _PARTS = ("limits", "choices", "schemas")
 _STEP_S = 0.02

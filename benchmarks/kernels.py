@@ -18,20 +18,20 @@ import torch
 from benchmarks.engine import step
 from benchmarks.harness import MODEL, new_parser, print_table
 from benchmarks.limits import Limits, measure_limits
-from kvrelay.cache.layout import CacheGroup, pages_for
-from kvrelay.common.flags import flag_type
-from kvrelay.common.model_config import ModelConfig, ModelSource, open_model
-from kvrelay.common.settings import COUNT, EngineSettings, ModelSettings
-from kvrelay.engine.assembly import load_engine
+from kvrelay.cache.layout import KVCacheSpec, pages_for
+from kvrelay.common.config.flags import flag_type
+from kvrelay.common.config.settings import COUNT, EngineSettings, ModelSettings
+from kvrelay.common.model.source import ModelConfig, ModelSource, open_model
 from kvrelay.engine.engine import Engine
+from kvrelay.engine.factory import load_engine
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
 from kvrelay.engine.kernels.choose import cpu_kernels
 from kvrelay.engine.kernels.cpu import kernels as cpu
 from kvrelay.engine.kernels.cpu.library import load_library
-from kvrelay.engine.pool import HostPool
-from kvrelay.engine.request import Generation, Request
+from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.sampling import cpu as cpu_sampler
 from kvrelay.engine.sampling.draw import sample
+from kvrelay.engine.scheduler.request import Request, SamplingParams
 
 PAGE, CHUNK = 16, 256
 KERNELS = {
@@ -109,7 +109,7 @@ def attention_cases(
 ) -> Iterator[Case]:
     """Each goes through every layer of 16 sequences' scattered pages, or of two for prefill."""
     heads, kv_heads, dim = config.num_heads, config.num_kv_heads, config.head_dim
-    group = CacheGroup("full", config.num_layers, kv_heads, dim, PAGE, "float16")
+    group = KVCacheSpec("full", config.num_layers, kv_heads, dim, PAGE, "float16")
     pool = HostPool(group, 16 * pages_for(context, PAGE)).tensor
     pool[:] = torch.randn(pool.shape[1:]).half()
     tables, chunk = torch.randperm(len(pool)).view(16, -1).int(), min(CHUNK, context)
@@ -163,7 +163,7 @@ def small_cases(
         yield case(f"SiLU, {rows} rows", 100, 3 * rows * wide, kernels.silu_mul, gate_up)
     logits = 4 * torch.randn(16, config.vocab_size)
     for name, temperature, top_p in (("greedy", 0, 1), ("at random", 1, 1), ("top-p", 0.7, 0.9)):
-        generations = [Generation(1, temperature, top_p=top_p)] * 16
+        generations = [SamplingParams(1, temperature, top_p=top_p)] * 16
         name = f"Sampler, 16 rows, {name}"
         yield case(name, 5, logits.numel(), watch.sample, logits, generations, [0] * 16)
 
@@ -199,7 +199,7 @@ def step_rows(source: ModelSource, watch: Stopwatch, args: argparse.Namespace) -
     def add(count: int) -> None:
         for _ in range(count):
             tokens = random.choices(range(source.config.vocab_size), k=context)
-            requests.append(Request(str(len(requests)), tokens, context, Generation(room)))
+            requests.append(Request(str(len(requests)), tokens, context, SamplingParams(room)))
             engine.scheduler.add(requests[-1])
 
     add(1)

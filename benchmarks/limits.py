@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from kvrelay.engine.host_memory import map_private
+from kvrelay.engine.device.host_memory import map_private
 from kvrelay.engine.kernels.cpu.build import FLAGS, INSTRUCTION_SETS, SOURCES
 
 _CACHED_FLOATS = 64 << 10  # More than any L1 holds, and less than most L2s.

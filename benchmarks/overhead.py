@@ -10,18 +10,20 @@ import uvloop
 from benchmarks.harness import KVRELAY, MODEL, new_parser, print_table, running, word_ids
 from benchmarks.light_client import open_stream
 from benchmarks.stepping import joint_rate, run_together
-from kvrelay.common.flags import flag_type
+from kvrelay.common.config.flags import flag_type
+from kvrelay.common.config.settings import COUNT, EngineSettings, ModelSettings
 from kvrelay.common.machine import usable_cores
-from kvrelay.common.model_config import open_model
-from kvrelay.common.settings import COUNT, EngineSettings, ModelSettings
-from kvrelay.engine.assembly import load_engine
-from kvrelay.engine.request import Generation
+from kvrelay.common.model.source import open_model
+from kvrelay.engine.factory import load_engine
+from kvrelay.engine.scheduler.request import SamplingParams
 
 SERVERS: dict[str, list[object]] = {"`--prefill 0`": ["--prefill", 0], "Split": []}
 _TIMEOUT_S = 900
 
 
-async def through_http(url: str, prompts: list[list[int]], how: Generation) -> list[list[float]]:
+async def through_http(
+    url: str, prompts: list[list[int]], how: SamplingParams
+) -> list[list[float]]:
     """When each token of each stream came."""
     body = {"model": MODEL, "max_tokens": how.max_new_tokens, "temperature": how.temperature}
     body |= {"top_p": how.top_p, "seed": how.seed, "ignore_eos": True, "return_token_ids": True}
@@ -55,7 +57,7 @@ def main() -> None:
     serve = [KVRELAY, "serve", MODEL, "--device", "cpu", "--max-total-tokens", pool_tokens]
     serve += ["--threads", args.threads] if args.threads else []
     dice, words = random.Random(0), word_ids()
-    how, rounds = Generation(args.output_tokens, args.temperature), []
+    how, rounds = SamplingParams(args.output_tokens, args.temperature), []
     with ExitStack() as stack:
         servers = [stack.enter_context(running(serve + f, "/ready")) for f in SERVERS.values()]
         for _ in range(args.rounds):  # Taking turns spreads the machine's noise over all.

@@ -7,7 +7,7 @@ from statistics import median
 import httpx
 
 from benchmarks.harness import KVRELAY, MODEL, print_table, running
-from kvrelay.drills.load import TOKEN_IDS
+from kvrelay.drills.load.synthetic import TOKEN_IDS
 
 LENGTHS = (2048, 4096)
 ROUNDS = 5

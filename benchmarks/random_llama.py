@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from kvrelay.common.checkpoint import WEIGHTS_INDEX
+from kvrelay.common.model.files import WEIGHTS_INDEX
 
 
 @dataclass(frozen=True)

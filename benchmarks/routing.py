@@ -7,28 +7,28 @@ from collections.abc import Callable
 from statistics import median
 
 from benchmarks.harness import print_table
+from kvrelay.cache.event_codec import decode_batch, encode_batch
 from kvrelay.cache.events import BlockStored
 from kvrelay.cache.hashing import page_digests
-from kvrelay.cache.wire import decode_batch, encode_batch
-from kvrelay.router.load import Claim, WorkerView
-from kvrelay.router.policies import kv_aware
-from kvrelay.router.prompt import Paging, Prompt
+from kvrelay.router.routing.load import LoadClaim, WorkerLoad
+from kvrelay.router.routing.policies import kv_aware
+from kvrelay.router.routing.prompt import HashedPrompt, PageHashing
 
 WORKERS, PROMPT_TOKENS, PAGE, PROMPTS = 64, 8000, 16, 200
 SIZES = (1_000_000, 10_000_000)
 DICE = random.Random(0)
 
 
-def cluster(num_pages: int, prompts: list[list[int]]) -> list[WorkerView]:
+def cluster(num_pages: int, prompts: list[list[int]]) -> list[WorkerLoad]:
     """Every worker has the prompts' shared start, and a few have more of each."""
     roles = ["prefill", "decode"] * (WORKERS // 2)
-    workers = [WorkerView(str(n), role, capacity_tokens=10**9) for n, role in enumerate(roles)]
+    workers = [WorkerLoad(str(n), role, capacity_tokens=10**9) for n, role in enumerate(roles)]
 
-    def store(worker: WorkerView, hashes: list[int]) -> None:
+    def store(worker: WorkerLoad, hashes: list[int]) -> None:
         worker.index.apply(decode_batch(encode_batch(0, [BlockStored(hashes, None, [], PAGE)])))
 
     for number, tokens in enumerate(prompts):
-        hashes = list(Prompt.of(tokens, None).hashes(Paging(PAGE)))
+        hashes = list(HashedPrompt.of(tokens, None).hashes(PageHashing(PAGE)))
         for worker in DICE.sample(workers, 4 if number else WORKERS):
             store(worker, hashes[: DICE.randrange(64, len(hashes))])
     for worker in workers:
@@ -37,13 +37,15 @@ def cluster(num_pages: int, prompts: list[list[int]]) -> list[WorkerView]:
     return workers
 
 
-def decider(workers: list[WorkerView]) -> Callable[[list[int]], object]:
+def decider(workers: list[WorkerLoad]) -> Callable[[list[int]], object]:
     by_role = [[w for w in workers if w.role == role] for role in ("decode", "prefill")]
 
     def decide(tokens: list[int]) -> None:
         """Hashes, picks a worker of each role, claims them, and gives the claims back."""
-        prompt = Prompt.of(tokens, None)
-        for claim in [Claim(kv_aware(rivals, prompt, DICE), prompt, rivals) for rivals in by_role]:
+        prompt = HashedPrompt.of(tokens, None)
+        for claim in [
+            LoadClaim(kv_aware(rivals, prompt, DICE), prompt, rivals) for rivals in by_role
+        ]:
             claim.release()
             claim.forget_pages()
 

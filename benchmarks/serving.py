@@ -7,8 +7,8 @@ from statistics import median
 from benchmarks.harness import KVRELAY, MODEL, print_ratios, running
 from benchmarks.llama_cpp import FLASH_ATTENTION, parse_arguments
 from kvrelay.common.machine import usable_cores
-from kvrelay.drills.endpoint import Endpoint
-from kvrelay.drills.load import LoadSettings, apply_load, summarize
+from kvrelay.drills.endpoint import EndpointClient
+from kvrelay.drills.load.synthetic import LoadSettings, apply_load, summarize
 
 # Each load, and the rate that it is judged by.
 LOADS = {
@@ -25,7 +25,7 @@ WARM_UP = LoadSettings(num_requests=1, output_tokens=8)
 
 
 async def measure(url: str, load: LoadSettings, key: str) -> float:
-    async with aclosing(Endpoint(url)) as endpoint:
+    async with aclosing(EndpointClient(url)) as endpoint:
         model = await endpoint.model_name()
         await apply_load(endpoint, model, WARM_UP)
         traces = await apply_load(endpoint, model, load)

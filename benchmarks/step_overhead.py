@@ -19,18 +19,18 @@ from triton.runtime.jit import JITFunction
 
 from benchmarks.random_llama import SHAPES, write_model
 from benchmarks.tables import print_markdown
-from kvrelay.common.model_config import open_model
-from kvrelay.common.settings import EngineSettings, ModelSettings
-from kvrelay.engine.assembly import load_engine
+from kvrelay.common.config.settings import EngineSettings, ModelSettings
+from kvrelay.common.model.source import open_model
 from kvrelay.engine.backends.cuda import CudaBackend
-from kvrelay.engine.graphs import Run
-from kvrelay.engine.models.decoder import Ends, Layer
-from kvrelay.engine.request import Generation, Request
+from kvrelay.engine.factory import load_engine
+from kvrelay.engine.layers.decoder import DecoderLayer, EmbeddingAndHead
+from kvrelay.engine.runner.cuda_graphs import ForwardPass
+from kvrelay.engine.scheduler.request import Request, SamplingParams
 
 _CPU = torch.device("cpu")
 
 
-def _capture_nothing(runs: list[Run]) -> list[Run]:
+def _capture_nothing(runs: list[ForwardPass]) -> list[ForwardPass]:
     def replay_of(out: Tensor) -> Callable[[], Tensor]:
         return lambda: out
 
@@ -42,7 +42,7 @@ def _launch_nothing(kernel: JITFunction, *arguments: Tensor, **options: object) 
         arguments[kernel.arg_names.index("out")].zero_()
 
 
-def step_seconds(folder: Path, params: Generation, args: argparse.Namespace) -> float:
+def step_seconds(folder: Path, params: SamplingParams, args: argparse.Namespace) -> float:
     """The mean over the steps, since a request needs a new page only at some of them."""
     settings = EngineSettings(
         max_total_tokens=args.streams * (args.context + params.max_new_tokens + 32),
@@ -77,13 +77,13 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory(prefix="kvrelay-") as folder,
         mock.patch.object(JITFunction, "run", _launch_nothing),
-        mock.patch.object(Layer, "store", lambda layer, x, caches: x),
-        mock.patch.object(Layer, "finish", lambda layer, x, stored, caches: x),
-        mock.patch.object(Ends, "logits", lambda ends, hidden: logits[: len(hidden)]),
+        mock.patch.object(DecoderLayer, "store", lambda layer, x, caches: x),
+        mock.patch.object(DecoderLayer, "finish", lambda layer, x, stored, caches: x),
+        mock.patch.object(EmbeddingAndHead, "logits", lambda ends, hidden: logits[: len(hidden)]),
     ):
         write_model(shape, args.context + args.steps, Path(folder), _CPU)
-        greedy = Generation(args.steps)
-        sampled = Generation(args.steps, temperature=0.8, top_p=0.95, repetition_penalty=1.1)
+        greedy = SamplingParams(args.steps)
+        sampled = SamplingParams(args.steps, temperature=0.8, top_p=0.95, repetition_penalty=1.1)
         rows = [
             [name, f"{step_seconds(Path(folder), params, args) * 1e3:.2f}"]
             for name, params in (("Greedy", greedy), ("Sampled and penalized", sampled))

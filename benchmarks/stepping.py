@@ -3,13 +3,13 @@
 import time
 
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.request import Generation, Phase, Request
+from kvrelay.engine.scheduler.request import Phase, Request, SamplingParams
 
 _STALL_S = 600
 
 
 def run_together(
-    engine: Engine, prompts: list[list[int]], generation: Generation
+    engine: Engine, prompts: list[list[int]], generation: SamplingParams
 ) -> list[list[float]]:
     """For each prompt, the seconds from the common start to each of its tokens."""
     requests = [Request(str(i), list(p), len(p), generation) for i, p in enumerate(prompts)]

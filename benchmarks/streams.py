@@ -16,11 +16,11 @@ import psutil
 
 from benchmarks.harness import KVRELAY, MODEL, Server, new_parser, print_table, running, word_ids
 from benchmarks.light_client import Stream, open_stream
-from kvrelay.common.flags import flag_type
-from kvrelay.common.model_config import open_model
-from kvrelay.common.rpc import SERVER_OPTIONS, open_port
-from kvrelay.common.secret_file import machine_secret
-from kvrelay.common.settings import COUNT, LOOPBACK, ModelSettings, number
+from kvrelay.common.config.flags import flag_type
+from kvrelay.common.config.settings import COUNT, LOOPBACK, ModelSettings, number
+from kvrelay.common.model.source import open_model
+from kvrelay.common.net.rpc import SERVER_OPTIONS, add_server_port
+from kvrelay.common.security.secret_file import machine_secret
 from kvrelay.proto import worker_pb2 as pb
 from kvrelay.proto.handoff_pb2 import KVSpec, Peer
 from kvrelay.proto.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
@@ -132,7 +132,7 @@ async def run(args: argparse.Namespace) -> list[list[str]]:
     server = grpc.aio.server(options=SERVER_OPTIONS)
     add_WorkerServicer_to_server(worker, server)
     secret = os.environ.get("KVRELAY_CLUSTER_SECRET") or machine_secret()  # As the router does.
-    address = f"{LOOPBACK}:{open_port(server, f'{LOOPBACK}:0', secret)}"
+    address = f"{LOOPBACK}:{add_server_port(server, f'{LOOPBACK}:0', secret)}"
     await server.start()
     command: list[object] = [KVRELAY.with_name("kvrelay-router"), MODEL, "--decode", address]
     with ExitStack() as stack:

@@ -12,8 +12,8 @@ import httpx
 
 from benchmarks import chats
 from benchmarks.harness import KVRELAY, MODEL, new_parser, print_table, running
-from kvrelay.drills.endpoint import Endpoint
-from kvrelay.drills.load import TOKEN_IDS
+from kvrelay.drills.endpoint import EndpointClient
+from kvrelay.drills.load.synthetic import TOKEN_IDS
 
 PREFIX_TOKENS, NEW_TOKENS = 2048, 8
 SERVE = [KVRELAY, "serve", MODEL]
@@ -30,7 +30,7 @@ async def complete(url: str, prompts: list[list[int]], length: int) -> float:
         body = {"prompt": prompt, "max_tokens": length, "temperature": 0, "ignore_eos": True}
         await endpoint.call("POST", "/v1/completions", body)
 
-    async with aclosing(Endpoint(url)) as endpoint:
+    async with aclosing(EndpointClient(url)) as endpoint:
         started_s = time.perf_counter()
         await asyncio.gather(*map(send, prompts))
         return time.perf_counter() - started_s

@@ -14,20 +14,20 @@ from unittest import mock
 
 from benchmarks.bare import BLOCK, TLS, Bare
 from benchmarks.harness import MODEL, print_table
-from kvrelay.common.model_config import open_model
-from kvrelay.common.settings import LOOPBACK, EngineSettings, ModelSettings, WorkerSettings
+from kvrelay.common.config.settings import LOOPBACK, EngineSettings, ModelSettings, WorkerSettings
+from kvrelay.common.model.source import open_model
 from kvrelay.decode.role import DecodeRole
-from kvrelay.engine.assembly import load_engine
+from kvrelay.engine.factory import load_engine
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.proto.handoff_pb2 import Peer
 from kvrelay.proto.worker_pb2 import Generation, Handoff, Job
 from kvrelay.transfer import BackendContext, KVPoll
-from kvrelay.transfer.backends import plan_backends
-from kvrelay.transfer.consensus import Consensus
-from kvrelay.transfer.desk import Desk, cause_of
-from kvrelay.transfer.station import Station
-from kvrelay.worker.loop import Loop
-from kvrelay.worker.role import Call
+from kvrelay.transfer.assembly import RankTransport
+from kvrelay.transfer.backends.registry import plan_backends
+from kvrelay.transfer.manager import KVTransferManager
+from kvrelay.transfer.ranks.rank_transfers import RankTransfers, failure_of
+from kvrelay.worker.loop import WorkerLoop
+from kvrelay.worker.role import JobCall
 
 TOKENS, PAGES, POOL_PAGES = 2048, 128, 768
 
@@ -52,14 +52,16 @@ class End:
         allocator.free(random.sample(allocator.allocate(POOL_PAGES), POOL_PAGES))
         self.checksums, self.checking = memory.checksums, False
         memory.checksums = lambda *pages: self.checksums(*pages) if self.checking else b""
-        self.loop = Loop(engine.pulse)
+        self.loop = WorkerLoop(engine.watchdog)
         context = BackendContext(role, memory, LOOPBACK, LOOPBACK, settings, self.loop.wake, secret)
         # The tcp backend encrypts only beyond loopback, where a benchmark should not listen.
-        with mock.patch("kvrelay.transfer.tcp.is_loopback", return_value=name != TLS):
-            self.handoffs = Station(plan, [context], engine.info.identity, self.loop.call).handoffs
-        self.consensus = Consensus(Desk(self.handoffs))
+        with mock.patch("kvrelay.transfer.backends.tcp.is_loopback", return_value=name != TLS):
+            self.lane_registry = RankTransport(
+                plan, [context], engine.info.identity, self.loop.call
+            ).lane_registry
+        self.transfer_manager = KVTransferManager(RankTransfers(self.lane_registry))
         self.role = (PrefillRole if role == "prefill" else DecodeRole)(
-            self.engine, self.consensus, settings
+            self.engine, self.transfer_manager, settings
         )
         self.bare = Bare(name, context)
         self.step: Callable[[], bool] = lambda: False
@@ -67,7 +69,7 @@ class End:
 
     def identify(self) -> tuple[bytes, Any, int]:
         return (
-            self.handoffs.me.SerializeToString(),
+            self.lane_registry.me.SerializeToString(),
             self.bare.endpoint,
             self.engine.memory.group.page_bytes,
         )
@@ -84,7 +86,7 @@ class End:
         """`result` is when it succeeded."""
         self.checking, self.outcome = False, Future[float]()
         receiver, pages = (
-            self.handoffs.open_receiver(room, Peer.FromString(peer), self.backend),
+            self.lane_registry.open_receiver(room, Peer.FromString(peer), self.backend),
             scattered(PAGES, POOL_PAGES),
         )
 
@@ -98,7 +100,7 @@ class End:
         """`result` is when it sent."""
         self.checking, self.outcome = False, Future[float]()
         sender, pages = (
-            self.handoffs.open_sender(room, Peer.FromString(peer), self.backend, TOKENS),
+            self.lane_registry.open_sender(room, Peer.FromString(peer), self.backend, TOKENS),
             scattered(PAGES, POOL_PAGES),
         )
         sent_s = 0.0
@@ -136,9 +138,11 @@ class End:
         def submit() -> None:
             handoff = Handoff(room=room, peer=Peer.FromString(peer))
             how = Generation(max_new_tokens=1, top_p=1)
-            self.role.submit(Call(Job(prompt_ids=prompt, generation=how, handoff=handoff), report))
+            self.role.submit(
+                JobCall(Job(prompt_ids=prompt, generation=how, handoff=handoff), report)
+            )
             if is_prefill and all_at_the_end:
-                sender: Any = self.consensus.rooms[room]
+                sender: Any = self.transfer_manager.rooms[room]
                 send = sender.send
                 sender.send = lambda table, n, cached: n == TOKENS and send(table, n, cached)
 
@@ -153,7 +157,7 @@ class End:
             self.step, outcome = lambda: False, when()
             side.clear()
             if status is KVPoll.Failed:
-                self.outcome.set_exception(cause_of(side))
+                self.outcome.set_exception(failure_of(side))
             else:
                 self.outcome.set_result(outcome)
         return False

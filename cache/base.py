@@ -18,14 +18,16 @@ class PageTable:
     cache_salt: str | None = None
     pages: list[int] = field(default_factory=list)
     num_shared: int = 0
-    sides: dict[str, list[int]] = field(default_factory=dict)  # With `NO_PAGE` where it has none.
+    aux_groups: dict[str, list[int]] = field(
+        default_factory=dict
+    )  # With `NO_PAGE` where it has none.
     # Numbers of pages after which others are likely to resume: its hit, where it forks from the
     # tree, and its prompt's end.
-    marks: tuple[int, ...] = ()
+    resume_points: tuple[int, ...] = ()
 
     @property
     def num_held(self) -> int:
-        return len(self.pages) + sum(len(p) - p.count(NO_PAGE) for p in self.sides.values())
+        return len(self.pages) + sum(len(p) - p.count(NO_PAGE) for p in self.aux_groups.values())
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class BasePrefixCache(ABC):
         """
 
     @abstractmethod
-    def share(self, table: PageTable, tokens: Sequence[int]) -> None:
+    def insert(self, table: PageTable, tokens: Sequence[int]) -> None:
         """Enters the whole pages of `tokens`, whose KV `table` must hold, into the cache.
 
         A page that the cache already has replaces the table's own, which is freed.

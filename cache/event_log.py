@@ -6,26 +6,26 @@ from collections import deque
 from collections.abc import Sequence
 from itertools import islice
 
+from kvrelay.cache.event_codec import encode_batch, in_format
 from kvrelay.cache.events import AllBlocksCleared, BlockStored, KVCacheEvent
-from kvrelay.cache.wire import encode_batch, in_format
 
-Numbered = tuple[int, bytes]  # A batch's sequence number and payload.
+NumberedBatch = tuple[int, bytes]  # A batch's sequence number and payload.
 
 _MAX_KEPT_BYTES = 32 << 20
 
 
-class EventLog:
+class KVEventLog:
     """`since` is for any thread, and the rest for the cache's."""
 
     def __init__(self, max_batches: int, id_format: str = "default") -> None:
         self.next_sequence = 0
         self._max_batches = max_batches
         self._id_format = id_format
-        self._kept: deque[Numbered] = deque()
+        self._kept: deque[NumberedBatch] = deque()
         self._kept_bytes = 0
         self._lock = threading.Lock()
 
-    def append(self, events: Sequence[KVCacheEvent]) -> Numbered:
+    def append(self, events: Sequence[KVCacheEvent]) -> NumberedBatch:
         batch = self.next_sequence, self._encode(events)
         with self._lock:
             self._kept.append(batch)
@@ -35,7 +35,7 @@ class EventLog:
                 self._kept_bytes -= len(self._kept.popleft()[1])
         return batch
 
-    def since(self, sequence: int) -> list[Numbered]:
+    def since(self, sequence: int) -> list[NumberedBatch]:
         """Those that are still kept, from `sequence` on."""
         with self._lock:
             count = max(self.next_sequence - sequence, 0)
@@ -46,7 +46,7 @@ class EventLog:
             self._kept.clear()
             self._kept_bytes = 0
 
-    def snapshot(self, contents: Sequence[BlockStored]) -> Numbered:
+    def snapshot(self, contents: Sequence[BlockStored]) -> NumberedBatch:
         """One batch that stands for all before its number. Append the cache's events first."""
         return self.next_sequence, self._encode([AllBlocksCleared(), *contents])
 

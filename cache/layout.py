@@ -20,7 +20,7 @@ def pages_for(num_tokens: int, page_size: int) -> int:
 
 
 @dataclass(frozen=True)
-class CacheGroup:
+class KVCacheSpec:
     """Layers whose KV shares a pool and a page table.
 
     A "full" or "latent" group keeps every page; in the latter, V is part of K. The *side* groups
@@ -39,7 +39,7 @@ class CacheGroup:
     window: int = 0  # The tokens that a query of a "window" group sees, its own included.
 
     @property
-    def reach(self) -> int | None:
+    def lookback_pages(self) -> int | None:
         """For a side group, the pages before a page boundary that are needed to go on from it."""
         if self.name == "window":
             return max(pages_for(self.window - 1, self.page_size), 1)
@@ -47,9 +47,9 @@ class CacheGroup:
 
     def peak_pages(self, chunk_size: int, num_stages: int) -> int:
         """The most that a request holds of a side group at once, however long it is."""
-        assert self.reach is not None
+        assert self.lookback_pages is not None
         per_chunk = 1 if self.name == "recurrent" else pages_for(chunk_size, self.page_size)
-        return 2 * self.reach + (num_stages + 1) * per_chunk + 1
+        return 2 * self.lookback_pages + (num_stages + 1) * per_chunk + 1
 
     @property
     def order(self) -> str:
@@ -79,7 +79,7 @@ class PageMemory(Protocol):
     """A group's pool as the transfer backends see it."""
 
     @property
-    def group(self) -> CacheGroup: ...
+    def group(self) -> KVCacheSpec: ...
 
     @property
     def fd(self) -> int | None:

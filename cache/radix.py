@@ -7,11 +7,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 from kvrelay.cache.allocator import PageAllocator
+from kvrelay.cache.aux_groups import AuxGroupCache, deepest_resume_point
 from kvrelay.cache.base import BasePrefixCache, PageCounts, PageTable
 from kvrelay.cache.events import BlockStored, KVCacheEventRecorder, Medium
 from kvrelay.cache.hashing import block_hash
-from kvrelay.cache.sides import SideCache, deepest_resumption
-from kvrelay.cache.tree import Node, Tree
+from kvrelay.cache.radix_tree import RadixNode, RadixTree
 
 
 class RadixCache(BasePrefixCache):
@@ -21,20 +21,20 @@ class RadixCache(BasePrefixCache):
         page_size: int,
         recorder: KVCacheEventRecorder,
         medium: Medium = Medium.GPU,
-        sides: Sequence[SideCache] = (),
+        aux_groups: Sequence[AuxGroupCache] = (),
         group: str | None = "full",
     ) -> None:
         """`group` is that of the allocator's pages. With None they are mere numbers."""
         super().__init__(page_size, recorder)
-        self.sides = sides
+        self.aux_groups = aux_groups
         self.group = group
         self.medium = medium
-        self._tree = Tree(page_size, finds_digests=bool(sides))
+        self._tree = RadixTree(page_size, finds_digests=bool(aux_groups))
         self.root = self._tree.root
         self._allocator = allocator
-        self._last_node: dict[PageTable, Node] = {}
+        self._last_node: dict[PageTable, RadixNode] = {}
         # Oldest first. Paths are unlocked from the leaf up, so the first node is always a leaf.
-        self._unlocked: OrderedDict[Node, None] = OrderedDict()
+        self._unlocked: OrderedDict[RadixNode, None] = OrderedDict()
         self._num_cached = 0
         self._num_held = 0
         self._num_quarantined = 0
@@ -43,7 +43,7 @@ class RadixCache(BasePrefixCache):
     @property
     def max_tokens(self) -> int:
         """Of one request."""
-        small = [total for s in self.sides if (total := s.counts().total) < s.peak_pages]
+        small = [total for s in self.aux_groups if (total := s.counts().total) < s.peak_pages]
         return min([self._allocator.num_pages, *small]) * self.page_size
 
     def contents(self) -> list[BlockStored]:
@@ -66,10 +66,10 @@ class RadixCache(BasePrefixCache):
     def acquire(self, tokens: Sequence[int], cache_salt: str | None) -> PageTable:
         table, key = PageTable(cache_salt or None), tuple(tokens)
         matched, table.num_shared = self._match(key, table.cache_salt)
-        table.marks = table.num_shared, matched, len(key) // self.page_size
+        table.resume_points = table.num_shared, matched, len(key) // self.page_size
         self._last_node[table] = self.root
         table.pages = self._lock_matches(table, key[: table.num_shared * self.page_size])[0]
-        for side in self.sides:
+        for side in self.aux_groups:
             side.acquire(table, self._last_node[table].digests_from_root())
         return table
 
@@ -86,26 +86,26 @@ class RadixCache(BasePrefixCache):
         self._num_held += missing
         return True
 
-    def step_stop(self, table: PageTable, start: int, stop: int) -> int:
+    def max_step_end(self, table: PageTable, start: int, stop: int) -> int:
         """How far towards `stop` one step may go. A state is only ever left at a page's end."""
-        if not any(side.is_recurrent for side in self.sides):
+        if not any(side.is_recurrent for side in self.aux_groups):
             return stop
         size = self.page_size
-        ends = [mark * size for mark in table.marks] + [
+        ends = [mark * size for mark in table.resume_points] + [
             stop // size * size,
             -(-start // size) * size,
         ]
         return min([stop, *(end for end in ends if end > start)])
 
-    def cover(self, table: PageTable, start: int, stop: int) -> bool:
+    def allocate_aux_for_step(self, table: PageTable, start: int, stop: int) -> bool:
         """Gives `table` the side pages that a step writes, or nothing."""
         return self._fill_sides(table, lambda side: side.written_by(start, stop))
 
-    def expect(self, table: PageTable, num_tokens: int) -> bool:
+    def allocate_aux_for_receive(self, table: PageTable, num_tokens: int) -> bool:
         """Gives `table` the side pages in which to receive that many tokens' KV, or nothing."""
         return self._fill_sides(table, lambda side: side.needed_at(num_tokens))
 
-    def share(self, table: PageTable, tokens: Sequence[int]) -> None:
+    def insert(self, table: PageTable, tokens: Sequence[int]) -> None:
         size, first = self.page_size, table.num_shared
         stop = len(tokens) // size
         if stop <= first:
@@ -121,8 +121,8 @@ class RadixCache(BasePrefixCache):
             self.recorder.record_store(leaf, self.medium)
             digests += leaf.digests
         table.num_shared = stop
-        for side in self.sides:
-            side.share(table, first, digests)
+        for side in self.aux_groups:
+            side.insert(table, first, digests)
 
     def release(self, table: PageTable) -> None:
         for node in self._last_node.pop(table).path_to_root():
@@ -131,7 +131,7 @@ class RadixCache(BasePrefixCache):
                 self._unlocked[node] = None
                 self._num_cached += len(node.pages)
                 self._num_held -= len(node.pages)
-        for side in self.sides:
+        for side in self.aux_groups:
             side.release(table)
         self._free_own(table.pages[table.num_shared :])
         table.pages, table.num_shared = [], 0
@@ -182,19 +182,24 @@ class RadixCache(BasePrefixCache):
     def counts_by_group(self) -> dict[str, PageCounts]:
         total, free = self._allocator.num_pages, self._allocator.num_free
         own = PageCounts(total, free, self._num_cached, self._num_held, self._num_quarantined)
-        return ({self.group: own} if self.group else {}) | {s.name: s.counts() for s in self.sides}
+        return ({self.group: own} if self.group else {}) | {
+            s.name: s.counts() for s in self.aux_groups
+        }
 
     def _match(self, key: tuple[int, ...], cache_salt: str | None) -> tuple[int, int]:
         """The pages that the tree has of `key`, and those after which a request can resume."""
         matches = self._tree.matches(self.root, key, cache_salt)
         matched = sum(num_pages for _, num_pages in matches)
-        if not self.sides or not matches:
+        if not self.aux_groups or not matches:
             return matched, matched
         return matched, self._resumption(matches[-1][0].digests_from_root()[:matched])
 
     def _resumption(self, digests: list[bytes]) -> int:
-        present = [(side.reach, [digest in side for digest in digests]) for side in self.sides]
-        return deepest_resumption(len(digests), present)
+        present = [
+            (side.lookback_pages, [digest in side for digest in digests])
+            for side in self.aux_groups
+        ]
+        return deepest_resume_point(len(digests), present)
 
     def _lock_matches(
         self, table: PageTable, key: tuple[int, ...]
@@ -214,13 +219,13 @@ class RadixCache(BasePrefixCache):
             digests += node.digests
         return pages, digests
 
-    def _fill_sides(self, table: PageTable, wanted: Callable[[SideCache], range]) -> bool:
-        lacking = [(side, side.lacking(table, wanted(side))) for side in self.sides]
+    def _fill_sides(self, table: PageTable, wanted: Callable[[AuxGroupCache], range]) -> bool:
+        lacking = [(side, side.lacking(table, wanted(side))) for side in self.aux_groups]
         if any(len(indices) > side.num_available for side, indices in lacking):
             return False
         for side, indices in lacking:
             for digest in side.evict_for(len(indices)):
-                for leaf in self._tree.leaves_within(digest, side.reach):
+                for leaf in self._tree.leaves_within(digest, side.lookback_pages):
                     self._trim(leaf)
             side.allocate(table, indices)
         return True
@@ -231,16 +236,16 @@ class RadixCache(BasePrefixCache):
             leaf = next(iter(self._unlocked))
             self._trim(self._cut(leaf, min(missing, len(leaf.pages))))
 
-    def _trim(self, node: Node) -> None:
+    def _trim(self, node: RadixNode) -> None:
         """If it is a leaf, cuts it back to where a request can resume."""
-        if self.sides and not node.children:
+        if self.aux_groups and not node.children:
             digests = node.digests_from_root()
             excess = len(digests) - self._resumption(digests)
             while excess and not node.children:
                 excess -= (count := min(excess, len(node.pages)))
                 node = self._cut(node, count)
 
-    def _cut(self, leaf: Node, num_pages: int) -> Node:
+    def _cut(self, leaf: RadixNode, num_pages: int) -> RadixNode:
         """Evicts a leaf's last pages. Returns the node before them."""
         if num_pages < len(leaf.pages):
             head = self._tree.split(leaf, len(leaf.pages) - num_pages)
@@ -251,7 +256,7 @@ class RadixCache(BasePrefixCache):
         self.recorder.record_remove(leaf, self.medium)
         self._allocator.free(leaf.pages)
         self._num_cached -= len(leaf.pages)
-        for side in self.sides:
+        for side in self.aux_groups:
             for digest in leaf.digests:
                 side.drop(digest)
         assert leaf.parent is not None
@@ -261,8 +266,8 @@ class RadixCache(BasePrefixCache):
         self._allocator.free(pages)
         self._num_held -= len(pages)
 
-    def _numbering(self) -> list[tuple[SideCache, range]]:
+    def _numbering(self) -> list[tuple[AuxGroupCache, range]]:
         ranges = [range(self._allocator.num_pages)]
-        for side in self.sides:
+        for side in self.aux_groups:
             ranges.append(range(ranges[-1].stop, ranges[-1].stop + side.counts().total))
-        return list(zip(self.sides, ranges[1:], strict=True))
+        return list(zip(self.aux_groups, ranges[1:], strict=True))

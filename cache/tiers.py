@@ -11,28 +11,28 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Se
 from dataclasses import dataclass, field
 from itertools import accumulate, count, takewhile
 
+from kvrelay.cache.aux_groups import deepest_resume_point
 from kvrelay.cache.base import PageTable
 from kvrelay.cache.events import BlockStored
 from kvrelay.cache.hashing import page_digests, root_digest
-from kvrelay.cache.moves import Item, Move, Movers, Way
 from kvrelay.cache.radix import RadixCache
-from kvrelay.cache.sides import deepest_resumption
+from kvrelay.cache.tier_moves import MoveExecutor, MoveItem, MoveKind, TierMove
 
-Flow = Generator[Move, list[bool], None]
+Flow = Generator[TierMove, list[bool], None]
 
 LOOKUP_S = 2.0  # How long a request waits to hear what storage has.
 _MAX_QUEUED_WRITES = 256  # Past this, the oldest are not written.
 _MAX_WRITES = 16  # At once, to each tier.
-_LOCKING = (Way.SAVE, Way.LOAD, Way.READ, Way.STASH)
+_LOCKING = (MoveKind.SAVE, MoveKind.LOAD, MoveKind.READ, MoveKind.STASH)
 
 
 @dataclass(frozen=True)
-class Prefix:
+class TokenPrefix:
     tokens: Sequence[int]
     cache_salt: str | None
 
-    def first(self, num_tokens: int) -> "Prefix":
-        return Prefix(self.tokens[:num_tokens], self.cache_salt)
+    def first(self, num_tokens: int) -> "TokenPrefix":
+        return TokenPrefix(self.tokens[:num_tokens], self.cache_salt)
 
     def length_in(self, tier: RadixCache | None) -> int:
         return tier.cached_length(self.tokens, self.cache_salt) if tier else 0
@@ -44,7 +44,7 @@ class Prefix:
 
 @dataclass
 class _Writes:
-    queued: deque[Prefix] = field(default_factory=lambda: deque(maxlen=_MAX_QUEUED_WRITES))
+    queued: deque[TokenPrefix] = field(default_factory=lambda: deque(maxlen=_MAX_QUEUED_WRITES))
     running: set[Flow] = field(default_factory=set)
 
     @property
@@ -52,13 +52,13 @@ class _Writes:
         return bool(self.queued) and len(self.running) < _MAX_WRITES
 
 
-class Tiers:
+class TieredCache:
     """With neither `host` nor `stored`, it does nothing."""
 
     def __init__(
         self,
         device: RadixCache,
-        movers: Movers | None = None,
+        movers: MoveExecutor | None = None,
         host: RadixCache | None = None,
         stored: RadixCache | None = None,
         page_bytes: Mapping[str, int] = {},
@@ -75,7 +75,7 @@ class Tiers:
         self._page_bytes, self._stash_room = page_bytes, stash_bytes
         self._clock = clock
         self._numbers = count()
-        self._moving: dict[int, tuple[Flow, Way]] = {}
+        self._moving: dict[int, tuple[Flow, MoveKind]] = {}
         self._saves, self._stores = _Writes(), _Writes()
         self._lookups: dict[Hashable, tuple[Flow, float]] = {}  # Oldest first, with deadlines.
         self._fetching: Flow | None = None
@@ -103,7 +103,7 @@ class Tiers:
         """Whether pages of the device are about to come back."""
         return any(way in _LOCKING for _, way in self._moving.values())
 
-    def cached_length(self, prefix: Prefix) -> int:
+    def cached_length(self, prefix: TokenPrefix) -> int:
         return max(map(prefix.length_in, [self.device, *self.lower]))
 
     def contents(self) -> list[BlockStored]:
@@ -118,13 +118,13 @@ class Tiers:
         else:
             self.device.flush()
 
-    def write_down(self, prefix: Prefix) -> None:
+    def offload(self, prefix: TokenPrefix) -> None:
         """Soon, as far as the device has it by then."""
         for tier, writes in ((self.host, self._saves), (self.stored, self._stores)):
             if tier and prefix.tokens:
                 writes.queued.append(prefix)
 
-    def look_up(self, owner: Hashable, prefix: Prefix) -> None:
+    def look_up(self, owner: Hashable, prefix: TokenPrefix) -> None:
         """Asks storage what it has, unless it is late with an answer. That takes no page."""
         if not self.stored or (self._lookups and not self.is_looking_up(next(iter(self._lookups)))):
             return
@@ -136,7 +136,7 @@ class Tiers:
     def is_looking_up(self, owner: Hashable) -> bool:
         return owner in self._lookups and self._clock() < self._lookups[owner][1]
 
-    def fetch(self, owner: Hashable, prefix: Prefix) -> bool:
+    def fetch(self, owner: Hashable, prefix: TokenPrefix) -> bool:
         """Brings to the device what the tiers have of it. Call it until it says True."""
         if self.is_looking_up(owner) or self._fetching:
             return False
@@ -183,39 +183,47 @@ class Tiers:
         self._moving[number] = flow, move.way
         self._movers.start(number, move)
 
-    def _fetch(self, prefix: Prefix) -> Flow:
+    def _fetch(self, prefix: TokenPrefix) -> Flow:
         if self.host:
-            copied, _ = yield from _copy(Way.LOAD, self.host, self.device, prefix)
+            copied, _ = yield from _copy(MoveKind.LOAD, self.host, self.device, prefix)
             self._fetched_tokens["host"] += copied
         for _ in range(2 if self.stored else 0):  # Again, for the side pages before a failure.
             assert self.stored
-            copied, failed = yield from _copy(Way.READ, self.stored, self.device, prefix)
+            copied, failed = yield from _copy(MoveKind.READ, self.stored, self.device, prefix)
             self._fetched_tokens["storage"] += copied
             if failed is None:
                 break
             self.stored.forget(prefix.tokens, prefix.cache_salt, failed)
 
-    def _save(self, host: RadixCache, prefix: Prefix) -> Flow:
-        copied, _ = yield from _copy(Way.SAVE, self.device, host, prefix.first(host.max_tokens))
+    def _save(self, host: RadixCache, prefix: TokenPrefix) -> Flow:
+        copied, _ = yield from _copy(
+            MoveKind.SAVE, self.device, host, prefix.first(host.max_tokens)
+        )
         self.written_tokens["host"] += copied
 
-    def _look_up(self, stored: RadixCache, prefix: Prefix, *, just_written: bool = False) -> Flow:
+    def _look_up(
+        self, stored: RadixCache, prefix: TokenPrefix, *, just_written: bool = False
+    ) -> Flow:
         digests, groups = prefix.digests(self._page_size), list(stored.counts_by_group())
-        found = yield Move(Way.PROBE, [Item(g, digest) for g in groups for digest in digests])
+        found = yield TierMove(
+            MoveKind.PROBE, [MoveItem(g, digest) for g in groups for digest in digests]
+        )
         of = {g: found[i * len(digests) : (i + 1) * len(digests)] for i, g in enumerate(groups)}
         matched = len([*takewhile(bool, of[stored.group])]) if stored.group else len(digests)
-        depth = deepest_resumption(matched, [(side.reach, of[side.name]) for side in stored.sides])
+        depth = deepest_resume_point(
+            matched, [(side.lookback_pages, of[side.name]) for side in stored.aux_groups]
+        )
         if prefix.length_in(stored) > depth * self._page_size:
             stored.forget(prefix.tokens, prefix.cache_salt, depth)
         tokens = prefix.tokens[: depth * self._page_size]
         table = stored.acquire(tokens, prefix.cache_salt)
         if just_written:  # Two writes of one prefix may overlap, and it counts once.
             self.written_tokens["storage"] += len(tokens) - table.num_shared * self._page_size
-        if stored.grow(table, depth) and stored.expect(table, len(tokens)):
-            stored.share(table, tokens)
+        if stored.grow(table, depth) and stored.allocate_aux_for_receive(table, len(tokens)):
+            stored.insert(table, tokens)
         stored.release(table)
 
-    def _store(self, stored: RadixCache, prefix: Prefix) -> Flow:
+    def _store(self, stored: RadixCache, prefix: TokenPrefix) -> Flow:
         """A stash at a time, from whichever tier still has the pages."""
         source = max([self.device, *filter(None, [self.host])], key=prefix.length_in)
         prefix = prefix.first(prefix.length_in(source))
@@ -228,11 +236,13 @@ class Tiers:
             table, batch = source.acquire(prefix.tokens, prefix.cache_salt), next(self._numbers)
             sizes = list(accumulate(self._page_bytes[group] for group, _ in places[done:]))
             part = places[done : done + max(bisect_right(sizes, self._stash_room), 1)]
-            items = [Item(g, digests[i], _page(table, g, i)) for g, i in part]
+            items = [MoveItem(g, digests[i], _page(table, g, i)) for g, i in part]
             self._stash_room -= sizes[len(items) - 1]
-            yield Move(Way.STASH if source is self.device else Way.STASH_HOST, items, batch)
+            yield TierMove(
+                MoveKind.STASH if source is self.device else MoveKind.STASH_HOST, items, batch
+            )
             source.release(table)
-            worked = yield Move(Way.WRITE, items, batch)
+            worked = yield TierMove(MoveKind.WRITE, items, batch)
             self._stash_room += sizes[len(items) - 1]
             if not all(worked):
                 return
@@ -244,21 +254,25 @@ class Tiers:
 
 
 def _copy(
-    way: Way, source: RadixCache, target: RadixCache, prefix: Prefix
-) -> Generator[Move, list[bool], tuple[int, int | None]]:
+    way: MoveKind, source: RadixCache, target: RadixCache, prefix: TokenPrefix
+) -> Generator[TierMove, list[bool], tuple[int, int | None]]:
     """Returns the tokens that `target` has gained, and the first page that failed, if one did."""
     size, held = source.page_size, source.acquire(prefix.tokens, prefix.cache_salt)
     stop, prefix = held.num_shared, prefix.first(held.num_shared * size)
     table = target.acquire(prefix.tokens, prefix.cache_salt)
     first, failed = table.num_shared, None
-    if first < stop and target.grow(table, stop) and target.expect(table, stop * size):
-        digests = prefix.digests(size) if way is Way.READ else [b""] * stop
+    if (
+        first < stop
+        and target.grow(table, stop)
+        and target.allocate_aux_for_receive(table, stop * size)
+    ):
+        digests = prefix.digests(size) if way is MoveKind.READ else [b""] * stop
         places = _places(target, first, stop)
-        items = [Item(g, digests[i], _page(held, g, i), _page(table, g, i)) for g, i in places]
-        worked = yield Move(way, items)
+        items = [MoveItem(g, digests[i], _page(held, g, i), _page(table, g, i)) for g, i in places]
+        worked = yield TierMove(way, items)
         failed = min((i for (_, i), ok in zip(places, worked, strict=True) if not ok), default=None)
-        if failed is None or not target.sides:
-            target.share(table, prefix.tokens[: stop * size if failed is None else failed * size])
+        if failed is None or not target.aux_groups:
+            target.insert(table, prefix.tokens[: stop * size if failed is None else failed * size])
     gained = (table.num_shared - first) * size
     source.release(held)
     target.release(table)
@@ -270,9 +284,11 @@ def _places(tier: RadixCache, first: int, stop: int) -> list[tuple[str, int]]:
     spans: list[tuple[str, Iterable[int]]] = (
         [(tier.group, range(first, stop))] if tier.group else []
     )
-    spans += [(side.name, range(max(stop - side.reach, first), stop)) for side in tier.sides]
+    spans += [
+        (side.name, range(max(stop - side.lookback_pages, first), stop)) for side in tier.aux_groups
+    ]
     return [(group, index) for group, indices in spans for index in indices]
 
 
 def _page(table: PageTable, group: str, index: int) -> int:
-    return table.sides.get(group, table.pages)[index]
+    return table.aux_groups.get(group, table.pages)[index]

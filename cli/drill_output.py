@@ -4,12 +4,12 @@ import json
 import sys
 from pathlib import Path
 
+from kvrelay.cli.output_files import write_atomically
 from kvrelay.cli.tables import print_table
 from kvrelay.common.errors import ConfigError, KvrelayError
-from kvrelay.common.files import write_whole
-from kvrelay.drills.catalog import DRILLS
-from kvrelay.drills.scene import Json
-from kvrelay.drills.session import Plan
+from kvrelay.drills.faults.catalog import DRILLS
+from kvrelay.drills.faults.context import Json
+from kvrelay.drills.faults.plan import DrillPlan
 
 
 def print_list(*, as_json: bool) -> None:
@@ -29,7 +29,7 @@ def print_list(*, as_json: bool) -> None:
         print_table(["drill", "strikes", "with --url", "does"], cells)
 
 
-def print_plans(plans: list[tuple[Plan, dict[str, Json]]], *, as_json: bool) -> None:
+def print_plans(plans: list[tuple[DrillPlan, dict[str, Json]]], *, as_json: bool) -> None:
     steps: list[Json] = []
     for plan, workers, drill in ((p, w, drill) for p, w in plans for drill in p.drills(w)):
         steps.append({"name": drill.name, "victims": [], "does": drill.does, "refused": None})
@@ -52,15 +52,15 @@ def print_plans(plans: list[tuple[Plan, dict[str, Json]]], *, as_json: bool) -> 
 
 
 def print_report(report: Json, folder: Path, *, as_json: bool) -> None:
-    from kvrelay.drills.timeline import render  # Only this needs jinja2.
+    from kvrelay.drills.faults.timeline import render  # Only this needs jinja2.
 
     text = json.dumps(report, indent=2)
     if as_json:
         print(text)
     else:
         _print_results(report)
-    write_whole(folder / "report.json", f"{text}\n".encode())
-    write_whole(folder / "timeline.html", render(report).encode())
+    write_atomically(folder / "report.json", f"{text}\n".encode())
+    write_atomically(folder / "timeline.html", render(report).encode())
     print(f"wrote report.json and timeline.html in {folder}", file=sys.stderr)
     if report["interrupted"]:
         print("interrupted: the faults were undone", file=sys.stderr)

@@ -2,15 +2,25 @@
 
 from importlib.metadata import version
 
-from kvrelay.cli import bench, chat, drain, drill, flush_cache, scale, serve, simulate, status
-from kvrelay.common.flags import Parser
+from kvrelay.cli.commands import (
+    bench,
+    chat,
+    drain,
+    drill,
+    flush_cache,
+    scale,
+    serve,
+    simulate,
+    status,
+)
+from kvrelay.common.config.flags import FlagParser
 from kvrelay.common.program import run_program
 
 
 def _run() -> None:
-    parser = Parser(prog="kvrelay", description="Disaggregated LLM serving.")
+    parser = FlagParser(prog="kvrelay", description="Disaggregated LLM serving.")
     parser.add_argument("--version", action="version", version=version("kvrelay"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=Parser)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=FlagParser)
     for module in (serve, chat, status, scale, drain, flush_cache, bench, simulate, drill):
         name = module.__name__.rpartition(".")[2].replace("_", "-")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

@@ -7,10 +7,10 @@ from contextlib import aclosing
 from typing import Any
 from urllib.parse import quote
 
+from kvrelay.common.config.flags import StoreKey, add_flags, flag_type
+from kvrelay.common.config.settings import EngineSettings, WorkerSettings, number
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.flags import StoreKey, add_flags, flag_type
-from kvrelay.common.settings import EngineSettings, WorkerSettings, number
-from kvrelay.drills.endpoint import DEFAULT_URL, Endpoint
+from kvrelay.drills.endpoint import DEFAULT_URL, EndpointClient
 
 
 def add_role_flags(parser: argparse._ActionsContainer, *, default_count: int) -> None:
@@ -62,7 +62,7 @@ def call_router(
 ) -> Any:
     async def call() -> Any:
         async with aclosing(
-            Endpoint(args.url, timeout_s, args.admin_key, args.api_key)
+            EndpointClient(args.url, timeout_s, args.admin_key, args.api_key)
         ) as endpoint:
             return await endpoint.call(method, path, body)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from kvrelay.cli.options import add_admin, add_json, call_router, worker_path
 from kvrelay.cli.tables import print_table
+from kvrelay.common.config.flags import FlagParser
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.flags import Parser
 from kvrelay.common.program import run_program
 
 
@@ -86,10 +86,10 @@ def _request(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _operate() -> None:
-    parser = Parser(prog="kvrelay-router")
-    commands = parser.add_subparsers(required=True, parser_class=Parser)
+    parser = FlagParser(prog="kvrelay-router")
+    commands = parser.add_subparsers(required=True, parser_class=FlagParser)
     workers = commands.add_parser("workers", description="List, add and remove a router's workers.")
-    actions = workers.add_subparsers(required=True, metavar="ACTION", parser_class=Parser)
+    actions = workers.add_subparsers(required=True, metavar="ACTION", parser_class=FlagParser)
     listing = actions.add_parser("list", help="each worker's address, state and load")
     add = actions.add_parser("add", help="route to one more worker, or to all behind a DNS name")
     add.add_argument("role", choices=["prefill", "decode"])

@@ -6,13 +6,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import NoReturn
 
-from kvrelay.cluster.placement import Placer
+from kvrelay.cluster.placement import NodePlacer
 from kvrelay.cluster.pool_sizes import describe_small_pool
-from kvrelay.cluster.slot import Slot
+from kvrelay.cluster.worker_supervisor import WorkerSupervisor
+from kvrelay.common.config.settings import WorkerPlan
 from kvrelay.common.errors import ConfigError, UnavailableError
-from kvrelay.common.settings import WorkerPlan
-from kvrelay.router.registry import Registry
-from kvrelay.router.reports import describe
+from kvrelay.router.observability.worker_report import describe_worker
+from kvrelay.router.workers.registry import WorkerRegistry
 
 logger = logging.getLogger(__name__)
 
@@ -20,12 +20,12 @@ _JOIN_TIMEOUT_S = 30
 _RAY_TIMEOUT_S = 20
 
 
-class Controller:
+class ClusterController:
     def __init__(
         self,
         plans: list[WorkerPlan],
-        registry: Registry,
-        placer: Placer,
+        registry: WorkerRegistry,
+        placer: NodePlacer,
         patience_s: float,
         before_end: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
@@ -35,7 +35,7 @@ class Controller:
         self._registry = registry
         self._placer = placer
         self._patience_s = patience_s
-        self._slots: list[Slot] = []
+        self._slots: list[WorkerSupervisor] = []
         self._num_made = 0
         self._keepers: asyncio.TaskGroup | None = None
 
@@ -84,23 +84,27 @@ class Controller:
         while True:
             ready = {c.state.peer.incarnation: c for c in self._registry.workers if c.is_up}
             if started := ready.keys() - checked:
-                workers = {incarnation: describe(client) for incarnation, client in ready.items()}
+                workers = {
+                    incarnation: describe_worker(client) for incarnation, client in ready.items()
+                }
                 for incarnation in started:
                     if message := describe_small_pool(workers[incarnation], [*workers.values()]):
                         logger.warning("%s", message)
             checked = set(ready)
             await asyncio.sleep(1)
 
-    def _add(self, role: str) -> Slot:
+    def _add(self, role: str) -> WorkerSupervisor:
         plan = self._plans[role]
         if events := plan.worker.kv_events_config:
             events = events.shifted(self._num_made)
             plan = replace(plan, worker=replace(plan.worker, kv_events_config=events))
         self._num_made += 1
-        self._slots.append(Slot(self._registry.add(role), plan, self._placer, self._patience_s))
+        self._slots.append(
+            WorkerSupervisor(self._registry.add(role), plan, self._placer, self._patience_s)
+        )
         return self._slots[-1]
 
-    async def _keep(self, slot: Slot, *, started: bool) -> None:
+    async def _keep(self, slot: WorkerSupervisor, *, started: bool) -> None:
         async with asyncio.TaskGroup() as group:
             keeping = group.create_task(slot.keep_alive(started=started))
             await slot.client.removed.wait()

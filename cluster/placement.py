@@ -9,23 +9,23 @@ from pathlib import Path
 import ray
 
 from kvrelay.cluster.ray_calls import call_ray
-from kvrelay.common.errors import ConfigError
-from kvrelay.common.model_config import ModelSource
-from kvrelay.common.settings import (
+from kvrelay.common.config.settings import (
     LOOPBACK,
     ClusterSettings,
+    ColocatedRanks,
     ModelSettings,
-    Neighbours,
     RouterPlan,
     WorkerPlan,
 )
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.model.source import ModelSource
 
 _ROLES = "prefill", "decode", "router"
 _RANKS_THAT_ALWAYS_FIT = 8  # On a node with fewer CPUs, a rank asks for part of one.
 
 
 @dataclass(frozen=True)
-class Node:
+class RayNode:
     id: str
     ip: str
     num_cpus: float
@@ -36,7 +36,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Bundles:
+class RankResources:
     """What each rank of a worker asks of Ray."""
 
     count: int
@@ -45,15 +45,15 @@ class Bundles:
     node: str | None  # None lets Ray pack them onto as few nodes as it can.
 
 
-class Placer:
+class NodePlacer:
     """Decides from the nodes that were alive at the last `refresh`, without calling Ray."""
 
     def __init__(self, source: ModelSource, settings: ClusterSettings) -> None:
         self._source = source
         self._settings = settings
-        self._placed: dict[str, tuple[WorkerPlan, Node]] = {}  # By worker.
-        self._granted: dict[str, Bundles] = {}
-        self._routers: dict[str, tuple[Node, int]] = {}  # With its number on its host.
+        self._placed: dict[str, tuple[WorkerPlan, RayNode]] = {}  # By worker.
+        self._granted: dict[str, RankResources] = {}
+        self._routers: dict[str, tuple[RayNode, int]] = {}  # With its number on its host.
         self._marked_roles: set[str] = set()  # Those that have ever had nodes of their own.
         own_id = ray.get_runtime_context().get_node_id()
         self._nodes = live_nodes()
@@ -62,7 +62,7 @@ class Placer:
     async def refresh(self) -> None:
         self._nodes = await call_ray(live_nodes)
 
-    def place(self, worker_id: str, plan: WorkerPlan, *, avoid: Node | None = None) -> Node:
+    def place(self, worker_id: str, plan: WorkerPlan, *, avoid: RayNode | None = None) -> RayNode:
         """Of the nodes with room: its old one, or else the one with the fewest of its role."""
         nodes = self._nodes_for(plan.role)
         if plan.engine.device != "cpu":
@@ -73,7 +73,7 @@ class Placer:
         of_role = Counter(node for other, node in self._placed.values() if other.role == plan.role)
         of_all = Counter(node for _, node in self._placed.values())
 
-        def order(node: Node) -> tuple[int, ...]:
+        def order(node: RayNode) -> tuple[int, ...]:
             likes = node == avoid, node != old, of_role[node], of_all[node], node != self._home
             is_full = self._is_full(node, plan.role, of_role[node])
             return is_full, not self._has_room(node, plan), *likes
@@ -85,7 +85,7 @@ class Placer:
         self._placed.pop(worker_id, None)
         self._granted.pop(worker_id, None)
 
-    def fit(self, worker_id: str, port: int) -> tuple[WorkerPlan, Bundles]:
+    def fit(self, worker_id: str, port: int) -> tuple[WorkerPlan, RankResources]:
         """Place its neighbours first. Raises if Ray could never start it beside them."""
         plan, node = self._placed[worker_id]
         running = (self._placed[other] for other in self._granted)
@@ -108,15 +108,19 @@ class Placer:
                 "--tp-size or --pp-size; or accept that with --trusted-network."
             )
         gpus = math.floor(1000 / per_gpu) / 1000 if on_gpu else 0
-        bundles = Bundles(num_ranks, self._cpus(plan, node), gpus, None if spans_nodes else node.id)
+        bundles = RankResources(
+            num_ranks, self._cpus(plan, node), gpus, None if spans_nodes else node.id
+        )
         self._grant(worker_id, bundles)
         # With no host, each rank takes its node's address.
         listen = replace(plan.listen, host="" if self._settings.multi_node else LOOPBACK, port=port)
         plan = replace(plan, model=self._model(plan.model), listen=listen)
-        neighbours = Neighbours(on_host, per_gpu)
-        return replace(plan, neighbours=neighbours, spans_nodes=bool(spans_nodes)), bundles
+        colocated_ranks = ColocatedRanks(on_host, per_gpu)
+        return replace(
+            plan, colocated_ranks=colocated_ranks, spans_nodes=bool(spans_nodes)
+        ), bundles
 
-    def place_router(self, name: str, plan: RouterPlan) -> tuple[Node, RouterPlan]:
+    def place_router(self, name: str, plan: RouterPlan) -> tuple[RayNode, RouterPlan]:
         """Off the head if it can be. Routers on one host take consecutive ports."""
         old, _ = self._routers.pop(name, (None, 0))
         others = self._routers.values()
@@ -138,7 +142,7 @@ class Placer:
             ),
         )
 
-    def _nodes_for(self, role: str) -> list[Node]:
+    def _nodes_for(self, role: str) -> list[RayNode]:
         """Those that are marked for the role, or else those that are marked for none."""
         nodes = [n for n in self._nodes if self._settings.multi_node or n.ip == self._home.ip]
         marked, unmarked = [n for n in nodes if role in n.roles], [n for n in nodes if not n.roles]
@@ -146,27 +150,27 @@ class Placer:
             self._marked_roles.add(role)
         return marked or unmarked or nodes or [self._home]
 
-    def _is_full(self, node: Node, role: str, num_there: int) -> bool:
+    def _is_full(self, node: RayNode, role: str, num_there: int) -> bool:
         return role in self._marked_roles and num_there >= node.roles.get(role, 0)
 
-    def _check_mark(self, node: Node, role: str, num_there: int) -> None:
+    def _check_mark(self, node: RayNode, role: str, num_there: int) -> None:
         """A lost pod's successor is worth waiting for, since a Service expects the role there."""
         if self._is_full(node, role, num_there):
             raise ConfigError(f"no Ray node has any kvrelay-{role} left. Add one that has.")
 
-    def _cpus(self, plan: WorkerPlan, node: Node) -> float:
+    def _cpus(self, plan: WorkerPlan, node: RayNode) -> float:
         if self._settings.cpus_per_rank is not None:
             return self._settings.cpus_per_rank
         return plan.engine.threads or min(node.num_cpus / _RANKS_THAT_ALWAYS_FIT, 1)
 
-    def _has_room(self, node: Node, plan: WorkerPlan) -> bool:
+    def _has_room(self, node: RayNode, plan: WorkerPlan) -> bool:
         """Without sharing a GPU."""
         plans = [plan, *(other for other, its in self._placed.values() if its == node)]
         cpus = sum(self._cpus(each, node) * each.engine.num_ranks for each in plans)
         gpus = sum(each.engine.num_ranks for each in plans if each.engine.device != "cpu")
         return cpus <= node.num_cpus and (gpus <= node.num_gpus or not node.num_gpus)
 
-    def _grant(self, worker_id: str, bundles: Bundles) -> None:
+    def _grant(self, worker_id: str, bundles: RankResources) -> None:
         nodes = [node for node in self._nodes if bundles.node in (None, node.id)]
         others = [b for b in self._granted.values() if bundles.node in (None, b.node)]
         for kind in ("cpus", "gpus"):
@@ -189,10 +193,10 @@ class Placer:
         return replace(settings, model=str(folder))
 
 
-def live_nodes() -> list[Node]:
+def live_nodes() -> list[RayNode]:
     """Blocks until Ray's control service answers."""
     return [
-        Node(
+        RayNode(
             node["NodeID"],
             node["NodeManagerAddress"],
             (resources := node["Resources"]).get("CPU", 0),

@@ -3,21 +3,21 @@
 import asyncio
 from dataclasses import dataclass, field
 
+from kvrelay.common.config.exposure import check_router
+from kvrelay.common.config.settings import RouterPlan
 from kvrelay.common.errors import KvrelayError, UnavailableError
-from kvrelay.common.exposure import check_router
-from kvrelay.common.model_config import open_model
-from kvrelay.common.network import listen
+from kvrelay.common.model.source import open_model
+from kvrelay.common.net.addresses import listen
 from kvrelay.common.program import configure_logging
-from kvrelay.common.settings import RouterPlan
-from kvrelay.router.client import WorkerClient
 from kvrelay.router.router import Router
+from kvrelay.router.workers.handle import WorkerHandle
 
 _SCALE_TIMEOUT_S = 30
 _FIRST_OWN_NUMBER = 1_000_000  # For workers that are added by hand, apart from the controller's.
 
 
 @dataclass(frozen=True)
-class Member:
+class ClusterMember:
     id: str
     role: str
     address: str | None
@@ -26,7 +26,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class News:
+class RouterSyncReply:
     in_use: set[str]  # Workers that may still have requests of this router.
     removed: set[str]  # Those that an operator has removed here.
     scalings: list[tuple[str, int]] = field(default_factory=list)
@@ -35,11 +35,11 @@ class News:
 class RouterActor:
     def __init__(self, name: str) -> None:
         configure_logging(name)
-        self._workers: dict[str, WorkerClient] = {}
+        self._workers: dict[str, WorkerHandle] = {}
         self._unsent: list[tuple[tuple[str, int], asyncio.Future[str | None]]] = []
         self._unanswered: list[asyncio.Future[str | None]] = []
 
-    async def start(self, plan: RouterPlan, members: list[Member]) -> KvrelayError | None:
+    async def start(self, plan: RouterPlan, members: list[ClusterMember]) -> KvrelayError | None:
         try:
             check_router(plan.http.host, plan.router, plan.access)  # For this node's files.
             listener = listen(plan.http.host, plan.http.port)
@@ -51,7 +51,9 @@ class RouterActor:
         self._serving = asyncio.create_task(self._router.serve(listener))
         return None
 
-    async def sync(self, members: list[Member], refusals: list[str | None]) -> News:
+    async def sync(
+        self, members: list[ClusterMember], refusals: list[str | None]
+    ) -> RouterSyncReply:
         """`refusals` answer the scalings of the last call."""
         if self._serving.done() and not self._serving.cancelled():
             self._serving.result()  # Raises if it has crashed.
@@ -62,14 +64,16 @@ class RouterActor:
         self._unanswered = [answer for _, answer in unsent]
         workers = self._workers.values()
         in_use = {worker.id for worker in workers if not worker.removed.is_set()}
-        return News(in_use, {w.id for w in workers if w.leaving}, [each for each, _ in unsent])
+        return RouterSyncReply(
+            in_use, {w.id for w in workers if w.leaving}, [each for each, _ in unsent]
+        )
 
     async def drain(self) -> None:
         """A second call cuts it short."""
         self._router.stop()
         await asyncio.wait([self._serving])
 
-    async def _follow(self, members: list[Member]) -> None:
+    async def _follow(self, members: list[ClusterMember]) -> None:
         registry = self._router.registry
         for member in members:
             if member.id not in self._workers:

@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING
 import uvloop
 
 from kvrelay.cluster.ray_calls import finish_ray_calls
-from kvrelay.cluster.runtime import ray_runtime
-from kvrelay.common.checkpoint import fetch_weights
+from kvrelay.cluster.ray_setup.runtime import ray_runtime
+from kvrelay.common.config.exposure import check_ray_version, check_router, check_worker
+from kvrelay.common.config.overlap import should_overlap
+from kvrelay.common.config.settings import ClusterSettings, RouterPlan, WorkerPlan
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.exposure import check_ray_version, check_router, check_worker
-from kvrelay.common.model_config import ModelSource, open_model
-from kvrelay.common.network import WILDCARDS, listen
-from kvrelay.common.overlap import overlaps
+from kvrelay.common.model.files import fetch_weights
+from kvrelay.common.model.hisparse import resolve_hisparse_config
+from kvrelay.common.model.sharding import shard_for_rank
+from kvrelay.common.model.source import ModelSource, open_model
+from kvrelay.common.net.addresses import WILDCARDS, listen
 from kvrelay.common.program import on_stop_signals, stop_signals
-from kvrelay.common.settings import ClusterSettings, RouterPlan, WorkerPlan
-from kvrelay.common.sharding import share_of
-from kvrelay.common.sparsity import sparsity_of
-from kvrelay.router.registry import Registry
 from kvrelay.router.router import Router
-from kvrelay.storage.opening import check_location
+from kvrelay.router.workers.registry import WorkerRegistry
+from kvrelay.storage.registry import check_location
 
 if TYPE_CHECKING:  # It imports Ray, as do the modules that the functions import.
-    from kvrelay.cluster.placement import Placer
+    from kvrelay.cluster.placement import NodePlacer
 
 
 def serve(
@@ -64,17 +64,20 @@ def serve(
         if stack.enter_context(ray_runtime(num_ranks + (cluster.routers or 0))):
             cluster = replace(cluster, cpus_per_rank=0)  # Nothing else runs on a private Ray.
         else:
-            from kvrelay.cluster.joined import check_node_settings, read_node_settings
+            from kvrelay.cluster.ray_setup.node_checks import (
+                check_node_settings,
+                read_node_settings,
+            )
 
             is_trusted = all(plan.worker.trusted_network for plan in plans)
             nodes = read_node_settings(multi_node=cluster.multi_node)
             check_node_settings(nodes, access, needs_tls=cluster.multi_node and not is_trusted)
         stack.callback(finish_ray_calls)
-        from kvrelay.cluster.job import extend_job_stop_wait
-        from kvrelay.cluster.placement import Placer
+        from kvrelay.cluster.placement import NodePlacer
+        from kvrelay.cluster.ray_setup.job_stop import extend_job_stop_wait
 
         extend_job_stop_wait(front.http.drain_timeout_s)
-        placer = Placer(source, cluster)
+        placer = NodePlacer(source, cluster)
         if cluster.routers:
             uvloop.run(
                 _run_beside_routers(front, cluster.routers, router.registry, plans, counts, placer)
@@ -85,10 +88,10 @@ def serve(
 
 def _check(plan: WorkerPlan, source: ModelSource) -> None:
     check_worker(plan)
-    share_of(source.config, plan.engine, 0)
-    overlaps(plan.engine, plan.engine.device, prefill_only=plan.role == "prefill")
+    shard_for_rank(source.config, plan.engine, 0)
+    should_overlap(plan.engine, plan.engine.device, prefill_only=plan.role == "prefill")
     if plan.role == "decode":
-        sparsity_of(source.config, plan.engine)
+        resolve_hisparse_config(source.config, plan.engine)
     if location := plan.engine.storage_cache:
         try:
             check_location(location)
@@ -101,11 +104,13 @@ async def _run_with_router(
     listener: socket.socket,
     plans: list[WorkerPlan],
     counts: dict[str, int],
-    placer: "Placer",
+    placer: "NodePlacer",
 ) -> None:
-    from kvrelay.cluster.controller import Controller
+    from kvrelay.cluster.controller import ClusterController
 
-    controller = Controller(plans, router.registry, placer, router.settings.failover_timeout_s)
+    controller = ClusterController(
+        plans, router.registry, placer, router.settings.failover_timeout_s
+    )
     router.admin.scale_role = controller.scale
     controlling = asyncio.create_task(controller.run(counts))
     controlling.add_done_callback(lambda _: router.stop())
@@ -121,18 +126,18 @@ async def _run_with_router(
 async def _run_beside_routers(
     front: RouterPlan,
     num_routers: int,
-    registry: Registry,
+    registry: WorkerRegistry,
     plans: list[WorkerPlan],
     counts: dict[str, int],
-    placer: "Placer",
+    placer: "NodePlacer",
 ) -> None:
-    from kvrelay.cluster.controller import Controller
-    from kvrelay.cluster.routers import Routers
+    from kvrelay.cluster.controller import ClusterController
+    from kvrelay.cluster.router_supervisor import RouterSupervisor
 
-    registry.follow_no_events()
-    routers = Routers(num_routers, front, registry, placer)
+    registry.disable_kv_events()
+    routers = RouterSupervisor(num_routers, front, registry, placer)
     patience_s = front.router.failover_timeout_s
-    controller = Controller(plans, registry, placer, patience_s, routers.wait_until_unused)
+    controller = ClusterController(plans, registry, placer, patience_s, routers.wait_until_unused)
     # In this order, so that the routers know from the start which workers to wait for.
     jobs = controller.run(counts), registry.watch(), routers.run(controller.scale)
     tasks = [asyncio.create_task(job) for job in jobs]

@@ -30,7 +30,7 @@ class Fault:
 
 
 @dataclass
-class _Armed:
+class _Trigger:
     fault: Fault
     times: int
     skip: int
@@ -38,7 +38,7 @@ class _Armed:
     expires_s: float
 
 
-class Faults:
+class FaultPoints:
     """For any thread."""
 
     def __init__(self, enabled: bool = False, clock: Callable[[], float] = time.monotonic) -> None:
@@ -46,7 +46,7 @@ class Faults:
         # Actions that are the same at every point. `fire` carries these out itself.
         self.handlers: dict[str, Callable[[Fault], object]] = {}
         self._clock = clock
-        self._armed: dict[str, _Armed] = {}
+        self._armed: dict[str, _Trigger] = {}
         self._fired: Counter[str] = Counter()
         self._lock = threading.Condition()
 
@@ -75,7 +75,7 @@ class Faults:
             raise InvalidRequestError(f"a lifetime must be from 0 to {MAX_LIFETIME_S} s")
         with self._lock:
             expires_s = self._clock() + lifetime_s
-            self._armed[point] = _Armed(fault, times, skip, request_prefix, expires_s)
+            self._armed[point] = _Trigger(fault, times, skip, request_prefix, expires_s)
 
     def fire(self, point: str, request_ids: Iterable[str] | None = None) -> Fault | None:
         """What the caller must do at `point`, if anything, while it works for these requests."""

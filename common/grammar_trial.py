@@ -33,12 +33,12 @@ _SIGNALS_OF_A_HARD_GRAMMAR = (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, sig
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
-class ModelTokens(NamedTuple):
+class TokenizerDefinition(NamedTuple):
     definition: str  # The text of tokenizer.json.
     vocab_size: int  # The model's. The tokenizer may have fewer tokens, or more.
 
 
-def load_tokenizer(tokens: ModelTokens) -> LLTokenizer:
+def build_llguidance_tokenizer(tokens: TokenizerDefinition) -> LLTokenizer:
     added = json.loads(tokens.definition)["added_tokens"]
     special = [token["id"] for token in added if token["special"]]
     if not special:  # llguidance would take an ordinary token for the end of the output.
@@ -54,17 +54,17 @@ def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 class GrammarTrials:
     """Owns the child process, which starts at the first trial. Use it from one thread at a time."""
 
-    def __init__(self, tokens: ModelTokens | None = None, cpu_s: float = MAX_CPU_S) -> None:
+    def __init__(self, tokens: TokenizerDefinition | None = None, cpu_s: float = MAX_CPU_S) -> None:
         """Without `tokens`, a grammar that names a <token> is at fault."""
-        self._tokens = tokens or ModelTokens("", 0)
+        self._tokens = tokens or TokenizerDefinition("", 0)
         self._cpu_s = cpu_s
-        self._child: _Child | None = None
+        self._child: _TrialProcess | None = None
 
-    def find_faults(self, grammars: list[str]) -> list[str]:
+    def find_errors(self, grammars: list[str]) -> list[str]:
         """Returns each grammar's fault, or "". From one that kills the child on: `TOO_HARD`."""
         messages = [json.dumps(grammars).encode()]
         if self._child is None or self._child.process.poll() is not None:
-            self._child = _Child(self._cpu_s, self._tokens.vocab_size)
+            self._child = _TrialProcess(self._cpu_s, self._tokens.vocab_size)
             messages.insert(0, self._tokens.definition.encode())
         faults = self._child.exchange(messages, len(grammars))
         if len(faults) < len(grammars):
@@ -82,7 +82,7 @@ def _check_grammar_is_to_blame(status: int) -> None:
         )
 
 
-class _Child:
+class _TrialProcess:
     """The child process. It ends when this object is collected, or when its parent dies."""
 
     def __init__(self, cpu_s: float, vocab_size: int) -> None:
@@ -125,8 +125,8 @@ def _end_child(process: "subprocess.Popen[bytes]", connection: Connection) -> No
 
 
 def _serve_trials(parent: Connection, cpu_s: float, vocab_size: int) -> None:
-    tokens = ModelTokens(parent.recv_bytes().decode(), vocab_size)
-    model_tokenizer = functools.cache(lambda: load_tokenizer(tokens))
+    tokens = TokenizerDefinition(parent.recv_bytes().decode(), vocab_size)
+    model_tokenizer = functools.cache(lambda: build_llguidance_tokenizer(tokens))
     byte_tokenizer = LLTokenizer("byte")
     while True:
         grammars = json.loads(parent.recv_bytes())

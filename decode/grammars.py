@@ -6,8 +6,8 @@ from concurrent import futures
 from typing import NamedTuple
 
 from kvrelay.common.errors import InvalidRequestError, KvrelayError, OverloadedError
-from kvrelay.engine.grammar import Grammars, Matcher
-from kvrelay.engine.request import Request
+from kvrelay.engine.scheduler.request import Request
+from kvrelay.engine.structured_output.matcher import GrammarManager, GrammarMatcher
 
 # The longest that a request waits while no matcher of its grammar is made. An idle loop notices
 # the timeout when the compile in hand ends, which has its own deadline.
@@ -16,14 +16,14 @@ TIMEOUT_S = 20.0
 
 class _Wait(NamedTuple):
     grammar: bytes  # A digest, which is quick to compare in every step.
-    matcher: futures.Future[Matcher]
+    matcher: futures.Future[GrammarMatcher]
     since_s: float
 
 
 class GrammarQueue:
     """`--max-queued-requests` bounds it, since its requests count as waiting."""
 
-    def __init__(self, grammars: Grammars | None, clock: Callable[[], float]) -> None:
+    def __init__(self, grammars: GrammarManager | None, clock: Callable[[], float]) -> None:
         if grammars:
             grammars.index_vocabulary()
         self._grammars = grammars
@@ -42,7 +42,7 @@ class GrammarQueue:
         if wait := self._waiting.pop(request, None):
             wait.matcher.cancel()
 
-    def poll(self) -> Iterator[tuple[Request, Matcher | KvrelayError]]:
+    def poll(self) -> Iterator[tuple[Request, GrammarMatcher | KvrelayError]]:
         """Takes out the requests whose wait is over.
 
         Each output needs a matcher of its own, so a large batch may take longer than `TIMEOUT_S`.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvrelay.engine.request import Request
+from kvrelay.engine.scheduler.request import Request
 
 STEP_BUDGET_S = 0.03
 

@@ -2,55 +2,57 @@
 
 from itertools import chain
 
+from kvrelay.common.config.settings import WorkerSettings
 from kvrelay.common.errors import (
     HandedBackError,
     InvalidRequestError,
     KvrelayError,
     NeedsPrefillError,
 )
-from kvrelay.common.settings import WorkerSettings
 from kvrelay.decode.grammars import GrammarQueue
 from kvrelay.decode.masks import MaskQueue
-from kvrelay.decode.stream import Stream
+from kvrelay.decode.stream import OutputStream
 from kvrelay.decode.transfers import TransferQueue
-from kvrelay.engine.batch import Batch
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.request import Phase, Request
+from kvrelay.engine.scheduler.batch import Batch
+from kvrelay.engine.scheduler.request import Phase, Request
 from kvrelay.proto.worker_pb2 import Job
-from kvrelay.transfer.consensus import Consensus
+from kvrelay.transfer.manager import KVTransferManager
 from kvrelay.transfer.room import KVPoll
 from kvrelay.worker.jobs import decode_request
-from kvrelay.worker.role import Call
+from kvrelay.worker.role import JobCall
 
 
 class DecodeRole:
-    def __init__(self, engine: Engine, consensus: Consensus, settings: WorkerSettings) -> None:
+    def __init__(
+        self, engine: Engine, transfer_manager: KVTransferManager, settings: WorkerSettings
+    ) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._transfers = TransferQueue(consensus, engine.scheduler.cache)
-        self._consensus = consensus
-        self._clock = consensus.context.clock
+        self._transfers = TransferQueue(transfer_manager, engine.scheduler.cache)
+        self._transfer_manager = transfer_manager
+        self._clock = transfer_manager.context.clock
         self._grammars = GrammarQueue(engine.grammars, self._clock)
         self._masks = MaskQueue()
         self._max_local = settings.local_prefill_limit(engine.info.device)
-        self._requests: dict[Call, Request] = {}
-        self._streams: dict[Request, Stream] = {}
+        self._requests: dict[JobCall, Request] = {}
+        self._streams: dict[Request, OutputStream] = {}
         self._checking: list[Request] = []  # Whether storage still has their pages.
         self._unanswered: list[Request] = []
 
     def __len__(self) -> int:
         return len(self._streams)
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: JobCall) -> None:
         request = decode_request(call.job, self._engine)
         if grammar := call.job.generation.grammar:
             self._grammars.open(request, grammar)
         else:
             self._find_kv(request, call.job)
-        self._requests[call], self._streams[request] = request, Stream(call, request)
+        self._requests[call], self._streams[request] = request, OutputStream(call, request)
         self._accept_jobs()
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: JobCall) -> None:
         if request := self._requests.pop(call, None):
             del self._streams[request]
             self._grammars.close(request)
@@ -66,7 +68,7 @@ class DecodeRole:
             # the worker has accepted before one of them can hang it.
             return True
         self._poll_transfers()
-        self._scheduler.cache.end_quarantine(self._consensus.pop_safe_pages())
+        self._scheduler.cache.end_quarantine(self._transfer_manager.pop_safe_pages())
         started = self._scheduler.start_waiting()
         for request in started:
             self._streams[request].note_started(self._clock())
@@ -94,7 +96,7 @@ class DecodeRole:
     def _choose_source(self, request: Request, job: Job) -> None:
         """Opens its room or queues its prefill, or raises why it can do neither."""
         # Only a worker that computes a prompt has its logits.
-        handoff = None if request.scores_prompt else self._transfers.handoff_of(job)
+        handoff = None if request.needs_prompt_logprobs else self._transfers.handoff_of(job)
         missing, residency = self._scheduler.missing_tokens(request), self._scheduler.residency
         in_line = chain(self._scheduler.waiting, [request])
         if (
@@ -108,7 +110,7 @@ class DecodeRole:
                 f"{request.prefill_length + 1} prompt tokens are more than its HiSparse device "
                 "pool (--max-total-tokens) can prefill"
             )
-            if request.scores_prompt:
+            if request.needs_prompt_logprobs:
                 raise InvalidRequestError(f"{why}, as it must for the prompt's logprobs")
             raise NeedsPrefillError(f"{why}, so they need a prefill worker")
         else:
@@ -162,7 +164,7 @@ class DecodeRole:
                 self._return_to_router(request, self._transfers.failure(request))
 
     def _reclaim_pages(self) -> bool:
-        if self._consensus.quarantine.expects_pages_soon():
+        if self._transfer_manager.quarantine.expects_pages_soon():
             return True
         if request := self._transfers.abort_newest_unstarted(self._may_revoke):
             self._return_to_router(request, self._transfers.failure(request))
@@ -185,7 +187,7 @@ class DecodeRole:
 
     def _deliver(self, batch: Batch) -> None:
         for entry in batch:
-            if entry.scores:
+            if entry.needs_prompt_logprobs:
                 self._streams[entry.request].take_prompt_scores()
             elif entry.samples and entry.request.awaits_mask:
                 self._masks.add(entry.request)

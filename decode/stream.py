@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from kvrelay.common.errors import GrammarError, KvrelayError
-from kvrelay.engine.request import Request, Score
+from kvrelay.engine.scheduler.request import Logprob, Request
 from kvrelay.proto import worker_pb2
-from kvrelay.worker.role import Call
+from kvrelay.worker.role import JobCall
 
 _NOT_FINITE = (
     "the model's logits are NaN or infinite: a value overflowed the KV cache's dtype or the "
@@ -13,8 +13,8 @@ _NOT_FINITE = (
 )
 
 
-class Stream:
-    def __init__(self, call: Call, request: Request) -> None:
+class OutputStream:
+    def __init__(self, call: JobCall, request: Request) -> None:
         self.call = call
         self._request = request
         self._next = worker_pb2.Update()  # Gathers what goes with the next token.
@@ -62,7 +62,7 @@ class Stream:
         return KvrelayError(_NOT_FINITE)
 
 
-def _messages(scores: list[Score]) -> Iterable[worker_pb2.Score]:
+def _messages(scores: list[Logprob]) -> Iterable[worker_pb2.Score]:
     return (
         worker_pb2.Score(logprob=s.logprob, top_ids=s.top_ids, top_logprobs=s.top_logprobs)
         for s in scores

@@ -5,27 +5,27 @@ from itertools import count
 
 from kvrelay.cache.base import BasePrefixCache
 from kvrelay.common.errors import KVTransferError
-from kvrelay.engine.request import Phase, Request
+from kvrelay.engine.scheduler.request import Phase, Request
 from kvrelay.proto.worker_pb2 import Handoff, Job
-from kvrelay.transfer.consensus import Consensus, WholeRoom
+from kvrelay.transfer.manager import KVTransferManager, Transfer
 from kvrelay.transfer.room import KVPoll
 
 
 class TransferQueue:
-    def __init__(self, consensus: Consensus, cache: BasePrefixCache) -> None:
-        self._consensus = consensus
+    def __init__(self, transfer_manager: KVTransferManager, cache: BasePrefixCache) -> None:
+        self._transfer_manager = transfer_manager
         self._cache = cache
         self._fake_rooms = count(1)
-        self._receivers: dict[Request, WholeRoom] = {}  # Oldest first.
+        self._receivers: dict[Request, Transfer] = {}  # Oldest first.
         self._uninvited: set[Request] = set()
 
     def handoff_of(self, job: Job) -> Handoff | None:
-        if self._consensus.is_fake:
-            return Handoff(room=next(self._fake_rooms), peer=self._consensus.me)
+        if self._transfer_manager.is_fake:
+            return Handoff(room=next(self._fake_rooms), peer=self._transfer_manager.me)
         return job.handoff if job.HasField("handoff") else None
 
     def open(self, request: Request, handoff: Handoff) -> None:
-        receiver = self._consensus.open_receiver(handoff.room, handoff.peer, request.id)
+        receiver = self._transfer_manager.open_receiver(handoff.room, handoff.peer, request.id)
         self._receivers[request] = receiver
         self._uninvited.add(request)
         request.remote_prefill = True
@@ -41,7 +41,7 @@ class TransferQueue:
             receiver.clear()
             if receiver.may_be_written():
                 pages = self._cache.quarantine(request.table)
-                self._consensus.quarantine.hold(receiver.id, request.id, pages)
+                self._transfer_manager.quarantine.hold(receiver.id, request.id, pages)
 
     def poll(self) -> Iterator[tuple[Request, KVPoll]]:
         """The requests that have just been invited, have succeeded or have failed."""
@@ -60,9 +60,9 @@ class TransferQueue:
         """Closes a room that succeeded."""
         receiver = self._receivers[request]
         if num_tokens := request.prefill_length - request.num_computed:
-            self._consensus.received_tokens[receiver.backend] += num_tokens
+            self._transfer_manager.received_tokens[receiver.backend] += num_tokens
             for group, wanted in receiver.wanted.items():
-                self._consensus.received_pages[group] += len(wanted.pages)
+                self._transfer_manager.received_pages[group] += len(wanted.pages)
             # Prefill computed all that its own cache lacked, whatever ours had.
             request.num_cached_tokens = min(
                 receiver.verdict.cached_tokens, request.num_prompt_tokens
@@ -70,7 +70,7 @@ class TransferQueue:
         self.close(request)
 
     def failure(self, request: Request) -> KVTransferError:
-        return self._consensus.count_failure(self._receivers[request])
+        return self._transfer_manager.count_failure(self._receivers[request])
 
     def abort_newest_unstarted(self, may_revoke: Callable[[Request], bool]) -> Request | None:
         """Gives up a reservation for which nothing has been sent yet."""

@@ -15,7 +15,7 @@ _CONNECT_TIMEOUT_S = 5
 _JSON = {"content-type": "application/json"}
 
 
-class Endpoint:
+class EndpointClient:
     def __init__(
         self,
         url: str,

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvrelay.cache.layout import CacheGroup, PageMemory
-from kvrelay.common.pulse import Pulse
-from kvrelay.engine.batch import Batch
-from kvrelay.engine.grammar import Grammars
-from kvrelay.engine.runner.base import Runner
-from kvrelay.engine.scheduler import Scheduler
-from kvrelay.engine.step import Swaps
+from kvrelay.cache.layout import KVCacheSpec, PageMemory
+from kvrelay.common.watchdog import Watchdog
+from kvrelay.engine.runner.base import ModelRunner
+from kvrelay.engine.scheduler.batch import Batch
+from kvrelay.engine.scheduler.scheduler import Scheduler
+from kvrelay.engine.step import SwapStats
+from kvrelay.engine.structured_output.matcher import GrammarManager
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,11 @@ class EngineInfo:
     device: str
     dtype: str
     kernels: str
-    groups: tuple[CacheGroup, ...]  # Of the whole model. Side groups come last.
+    groups: tuple[KVCacheSpec, ...]  # Of the whole model. Side groups come last.
     files_revision: str = ""  # Names the weights in the keys of stored pages.
 
     @property
-    def identity(self) -> tuple[str, str, str, tuple[CacheGroup, ...]]:
+    def identity(self) -> tuple[str, str, str, tuple[KVCacheSpec, ...]]:
         """What two workers must share to hand KV over."""
         return self.model, self.weights_revision, self.dtype, self.groups
 
@@ -36,12 +36,12 @@ class EngineInfo:
 @dataclass(frozen=True)
 class Engine:
     scheduler: Scheduler
-    runner: Runner
+    runner: ModelRunner
     memory: PageMemory
     info: EngineInfo
-    pulse: Pulse = field(default_factory=Pulse)  # The runner beats it as it goes.
-    swaps: Callable[[], Swaps] = Swaps  # HiSparse's totals on this rank.
-    grammars: Grammars | None = None
+    watchdog: Watchdog = field(default_factory=Watchdog)  # The runner beats it as it goes.
+    swaps: Callable[[], SwapStats] = SwapStats  # HiSparse's totals on this rank.
+    grammars: GrammarManager | None = None
     storage_failures: Callable[[], int] = int  # On this rank.
     overlapped: bool = False  # Whether a batch is launched before the one ahead of it completes.
     _launched: deque[Batch] = field(default_factory=deque)

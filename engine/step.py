@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 @dataclass(frozen=True)
-class Staging:
+class StagingPages:
     """Device pages in which a HiSparse worker prefills."""
 
     pages: list[int]
@@ -22,11 +22,11 @@ class HotBuffer:
     summaries: list[int]
 
 
-Place = Staging | HotBuffer | None
+HiSparsePages = StagingPages | HotBuffer | None
 
 
 @dataclass(slots=True)
-class Span:
+class RequestSpan:
     """One request's rows in a step. Its lists are the scheduler's: read them during the launch."""
 
     request_id: str
@@ -34,12 +34,12 @@ class Span:
     stop: int
     pages: list[int]  # Of the group that keeps every page. Without one, they are mere numbers.
     samples: bool = False
-    staging: Staging | None = None
+    staging: StagingPages | None = None
     hot: HotBuffer | None = None
-    scores: bool = False  # Every row needs its logits, for the logprobs of a prompt.
+    needs_prompt_logprobs: bool = False  # Every row needs its logits, for the logprobs of a prompt.
     # By side group, a page for each of the sequence's up to `stop`, or `NO_PAGE`. A recurrent span
     # reads its state from the page of token `start - 1`, and leaves it in that of `stop - 1`.
-    sides: dict[str, list[int]] = field(default_factory=dict)
+    aux_groups: dict[str, list[int]] = field(default_factory=dict)
     slot: int = 0  # The request's row in the device's page tables. Unique within a step.
 
     @property
@@ -47,10 +47,10 @@ class Span:
         return self.stop - self.start
 
 
-Step = list[Span]
+Step = list[RequestSpan]
 
 
-class Swaps(NamedTuple):
+class SwapStats(NamedTuple):
     """Bytes of selected KV that were in a hot buffer, and that had to be swapped in."""
 
     hit_bytes: int = 0

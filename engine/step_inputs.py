@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.device_io import staged, upload
+from kvrelay.engine.device.copies import upload, upload_source
 from kvrelay.engine.step import Step
 
 # Every array starts on 16 bytes. Triton would compile a kernel again for another alignment.
@@ -48,7 +48,7 @@ class StepInputs:
     def refill(self, step: Step) -> None:
         """Overwrites the tensors in place, for a step with as many sequences, rows and logits."""
         flat, _ = _concatenate(_describe(step))
-        self.buffer.copy_(staged(flat, self.buffer.device), non_blocking=True)
+        self.buffer.copy_(upload_source(flat, self.buffer.device), non_blocking=True)
 
 
 def _describe(step: Step) -> list[NDArray[np.int64]]:
@@ -56,7 +56,9 @@ def _describe(step: Step) -> list[NDArray[np.int64]]:
     starts = np.array([span.start for span in step])
     stops = np.array([span.stop for span in step])
     slots = np.array([span.slot for span in step])
-    first_logits = np.array([s.start if s.scores else s.stop - s.samples for s in step])
+    first_logits = np.array(
+        [s.start if s.needs_prompt_logprobs else s.stop - s.samples for s in step]
+    )
     row_counts = stops - starts
     query_starts = np.concatenate([[0], row_counts.cumsum()])
     positions = np.arange(query_starts[-1]) + (starts - query_starts[:-1]).repeat(row_counts)

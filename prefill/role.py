@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from kvrelay.common.config.settings import WorkerSettings
 from kvrelay.common.errors import HandedBackError, InvalidRequestError
-from kvrelay.common.settings import WorkerSettings
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.policy import FairQueue
-from kvrelay.engine.request import Phase, Request
+from kvrelay.engine.scheduler.policy import FairQueue
+from kvrelay.engine.scheduler.request import Phase, Request
 from kvrelay.proto.worker_pb2 import Update
-from kvrelay.transfer.consensus import Consensus, WholeRoom
+from kvrelay.transfer.manager import KVTransferManager, Transfer
 from kvrelay.transfer.room import KVPoll
 from kvrelay.worker.jobs import prefill_request
-from kvrelay.worker.role import Call
+from kvrelay.worker.role import JobCall
 
 # Decode reserves pages when invited, so invite only as far ahead as keeps this worker busy.
 _LOOKAHEAD_CHUNKS = 2
@@ -23,9 +23,9 @@ _ANSWER_WAIT_S = 0.25
 
 
 @dataclass
-class Send:
+class PrefillRecord:
     request: Request
-    sender: WholeRoom
+    sender: Transfer
     accepted_s: float
     idle_before_s: float  # The worker's idle time so far, when it came.
     queued_s: float = 0
@@ -35,11 +35,13 @@ class Send:
 
 
 class PrefillRole:
-    def __init__(self, engine: Engine, consensus: Consensus, settings: WorkerSettings) -> None:
+    def __init__(
+        self, engine: Engine, transfer_manager: KVTransferManager, settings: WorkerSettings
+    ) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._consensus = consensus
-        self._sends: dict[Call, Send] = {}  # Oldest first.
+        self._transfer_manager = transfer_manager
+        self._sends: dict[JobCall, PrefillRecord] = {}  # Oldest first.
         self._uninvited = FairQueue()
         self._idle_s = 0.0
         self._idle_since_s: float | None = None
@@ -47,18 +49,18 @@ class PrefillRole:
     def __len__(self) -> int:
         return len(self._sends)
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: JobCall) -> None:
         request, handoff = prefill_request(call.job, self._engine), call.job.handoff
         if not call.job.HasField("handoff"):
             raise InvalidRequestError("a prefill worker needs a decode worker to hand KV to")
-        sender = self._consensus.open_sender(
+        sender = self._transfer_manager.open_sender(
             handoff.room, handoff.peer, request.prefill_length, request.id
         )
-        self._sends[call] = Send(request, sender, self._keep_time(), self._idle_s)
+        self._sends[call] = PrefillRecord(request, sender, self._keep_time(), self._idle_s)
         self._uninvited.append(request)
         call.report(Update())
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: JobCall) -> None:
         if send := self._sends.pop(call, None):
             send.sender.clear()
             if send.request in self._uninvited:
@@ -85,7 +87,7 @@ class PrefillRole:
 
     def _keep_time(self) -> float:
         """Brings the idle time up to date. Returns the time."""
-        now_s = self._consensus.context.clock()
+        now_s = self._transfer_manager.context.clock()
         if self._idle_since_s is not None:
             self._idle_s += now_s - self._idle_since_s
             self._idle_since_s = now_s
@@ -101,7 +103,7 @@ class PrefillRole:
                     call.report(Update(finish_reason="sent"))
                     self.cancel(call)
                 case KVPoll.Failed:
-                    call.report(self._consensus.count_failure(send.sender))
+                    call.report(self._transfer_manager.count_failure(send.sender))
                     self.cancel(call)
 
     def _hand_back(self) -> bool:

@@ -5,27 +5,32 @@ from dataclasses import replace
 
 import uvloop
 
-from kvrelay.common.exposure import check_router
-from kvrelay.common.flags import (
-    Parser,
+from kvrelay.common.config.exposure import check_router
+from kvrelay.common.config.flags import (
+    FlagParser,
     add_flags,
     add_model_argument,
     flag_type,
     read_router_plan,
-    settle_model_argument,
+    resolve_model_argument,
 )
-from kvrelay.common.model_config import open_model
-from kvrelay.common.network import listen, split_address
+from kvrelay.common.config.settings import (
+    AccessSettings,
+    HttpSettings,
+    ModelSettings,
+    RouterSettings,
+)
+from kvrelay.common.model.source import open_model
+from kvrelay.common.net.addresses import listen, split_address
 from kvrelay.common.program import on_stop_signals, run_program
-from kvrelay.common.secret_file import machine_secret
-from kvrelay.common.settings import AccessSettings, HttpSettings, ModelSettings, RouterSettings
+from kvrelay.common.security.secret_file import machine_secret
 from kvrelay.router.router import Router
 
 logger = logging.getLogger(__name__)
 
 
 def _run() -> None:
-    parser = Parser(prog="kvrelay-router", description="The OpenAI API in front of workers.")
+    parser = FlagParser(prog="kvrelay-router", description="The OpenAI API in front of workers.")
     parser.epilog = "For a router that runs: `kvrelay-router workers` and `kvrelay-router explain`."
     add_model_argument(parser)
     for role in ("prefill", "decode"):
@@ -38,7 +43,7 @@ def _run() -> None:
             help=f"a {role} worker, or a DNS name of several; may be repeated",
         )
     add_flags(parser, HttpSettings, ModelSettings, RouterSettings, AccessSettings)
-    settle_model_argument(args := parser.parse_args())
+    resolve_model_argument(args := parser.parse_args())
     plan = read_router_plan(args)
     plan = replace(plan, access=plan.access.with_secret(machine_secret))
     check_router(plan.http.host, plan.router, plan.access)

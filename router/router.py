@@ -9,23 +9,23 @@ import socket
 import psutil
 import uvicorn
 
+from kvrelay.common.config.settings import RouterPlan
 from kvrelay.common.errors import UnavailableError
-from kvrelay.common.http import QuietServer
-from kvrelay.common.model_config import ModelSource
-from kvrelay.common.network import join_address
-from kvrelay.common.settings import RouterPlan
-from kvrelay.router.admin import Admin
-from kvrelay.router.app import build_app
-from kvrelay.router.browsers import BrowserGuard
-from kvrelay.router.completions import Completions
-from kvrelay.router.discovery import Discovery
-from kvrelay.router.dispatch import Dispatcher
-from kvrelay.router.guard import Guard
+from kvrelay.common.model.source import ModelSource
+from kvrelay.common.net.addresses import join_address
+from kvrelay.common.net.http import EmbeddedHttpServer
+from kvrelay.router.api.admin import AdminRoutes
+from kvrelay.router.api.app import build_app
+from kvrelay.router.api.browser_guard import BrowserGuard
+from kvrelay.router.api.completions import CompletionHandler
+from kvrelay.router.api.key_guard import KeyGuard
+from kvrelay.router.api.replies import Json
+from kvrelay.router.dispatch.dispatcher import Dispatcher
+from kvrelay.router.dispatch.worker_selector import WorkerSelector
+from kvrelay.router.observability.telemetry import Telemetry
 from kvrelay.router.process import drop_stalled_readers, prepare_process
-from kvrelay.router.registry import Registry
-from kvrelay.router.replies import Json
-from kvrelay.router.routing import Routing
-from kvrelay.router.telemetry import Telemetry
+from kvrelay.router.workers.discovery import WorkerDiscovery
+from kvrelay.router.workers.registry import WorkerRegistry
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Router:
         """`first_number` is that of the first worker that it names itself."""
         self.settings = settings = plan.router
         drain_timeout_s, secret = plan.http.drain_timeout_s, plan.access.cluster_secret
-        self.registry = Registry(
+        self.registry = WorkerRegistry(
             source.config.fingerprint,
             settings.hang_timeout_s,
             drain_timeout_s,
@@ -46,13 +46,13 @@ class Router:
             first_number,
             source.vocabulary_digest,
         )
-        self.discovery = Discovery(self.registry)
+        self.discovery = WorkerDiscovery(self.registry)
         self.model_name = name = settings.served_model_name or source.name
-        routing = Routing(self.registry, settings)
+        routing = WorkerSelector(self.registry, settings)
         self._dispatcher = Dispatcher(self.registry, routing, settings.max_concurrent_requests)
         self._telemetry = Telemetry(name, settings, self.registry, self._dispatcher)
-        self._completions = Completions(name, source, self._dispatcher, self._telemetry)
-        self.admin = Admin(
+        self._completions = CompletionHandler(name, source, self._dispatcher, self._telemetry)
+        self.admin = AdminRoutes(
             self.registry, self.discovery, routing, self._completions, settings.admin_key
         )
         app = build_app(
@@ -65,9 +65,9 @@ class Router:
             is_private=bool(settings.api_key),
         )
         self._drain_timeout_s = drain_timeout_s
-        self._server = QuietServer(
+        self._server = EmbeddedHttpServer(
             uvicorn.Config(
-                BrowserGuard(Guard(app, settings, plan.access.metrics_key), plan),
+                BrowserGuard(KeyGuard(app, settings, plan.access.metrics_key), plan),
                 ssl_certfile=settings.ssl_certfile,
                 ssl_keyfile=settings.ssl_keyfile,
                 proxy_headers=False,  # The admin routes go by the socket's own peer.

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from kvrelay.cache.layout import PageMemory
-from kvrelay.common.settings import WorkerSettings
+from kvrelay.common.config.settings import WorkerSettings
 from kvrelay.proto.handoff_pb2 import BackendOffer
+from kvrelay.transfer.base import CommonKVSender
 from kvrelay.transfer.receiver import CommonKVReceiver
 from kvrelay.transfer.room import Room
-from kvrelay.transfer.sender import CommonKVSender
 
 
 @dataclass(frozen=True)

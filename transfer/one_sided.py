@@ -7,12 +7,17 @@ from kvrelay.cache.layout import PageMemory
 from kvrelay.common.errors import ConfigError
 from kvrelay.proto.handoff_pb2 import BackendOffer, Destinations
 from kvrelay.transfer.backend import BackendContext
-from kvrelay.transfer.lanes import Copy
-from kvrelay.transfer.pages import plan_copies
+from kvrelay.transfer.base import CommonKVSender, PageWrite
+from kvrelay.transfer.control.page_ranges import plan_copies
+from kvrelay.transfer.plan import CopyRange
 from kvrelay.transfer.receiver import CommonKVReceiver
 from kvrelay.transfer.room import KVPoll, Room
-from kvrelay.transfer.sender import CommonKVSender, Write
-from kvrelay.transfer.windows import Mapper, Window, Windows, mapper_of
+from kvrelay.transfer.safety.address_windows import (
+    AddressWindow,
+    AddressWindows,
+    PoolMapper,
+    mapper_of,
+)
 
 
 class Library(Protocol):
@@ -27,7 +32,7 @@ class Library(Protocol):
     def endpoint(self) -> bytes:
         """What a sender needs to reach the memory that is registered now."""
 
-    def write(self, endpoint: bytes, copies: list[Copy]) -> None:
+    def write(self, endpoint: bytes, copies: list[CopyRange]) -> None:
         """Returns once every byte has landed, or raises within --transfer-timeout.
 
         Several threads call this, each for another receiver.
@@ -48,7 +53,7 @@ class OneSidedKVSender(CommonKVSender):
     def failure_exception(self) -> NoReturn:
         self.room.raise_cause()
 
-    def _move(self, write: Write) -> None:
+    def _move(self, write: PageWrite) -> None:
         pools = self.memory.address, write.pool_address
         copies = plan_copies(write.sources, write.destinations, pools, self.room.cut)
         self.memory.bind_thread()
@@ -56,11 +61,13 @@ class OneSidedKVSender(CommonKVSender):
 
 
 class OneSidedKVReceiver(CommonKVReceiver):
-    def __init__(self, room: Room, memory: PageMemory, library: Library, windows: Windows) -> None:
+    def __init__(
+        self, room: Room, memory: PageMemory, library: Library, windows: AddressWindows
+    ) -> None:
         super().__init__(room, memory)
         self._library = library
         self._windows = windows
-        self._window: Window | None = None
+        self._window: AddressWindow | None = None
         self._cleared = False
 
     def expect_writes(self, wanted: Destinations) -> None:
@@ -96,7 +103,7 @@ class OneSidedBackend:
         name: str,
         library: Library,
         context: BackendContext,
-        make_mapper: Callable[[PageMemory], Mapper | None] | None = mapper_of,
+        make_mapper: Callable[[PageMemory], PoolMapper | None] | None = mapper_of,
     ) -> None:
         """`make_mapper=None` claims no fence: for writes that can bypass the page tables."""
         self.offer = BackendOffer(name=name)
@@ -107,7 +114,7 @@ class OneSidedBackend:
                 library.register(memory.address)
             else:
                 mapper = make_mapper(memory) if make_mapper else None
-                self._windows = Windows(
+                self._windows = AddressWindows(
                     memory.address, mapper, library.register, library.unregister
                 )
         except Exception as error:  # Each library has exceptions of its own.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kvrelay.cache.layout import CacheGroup
+from kvrelay.cache.layout import KVCacheSpec
 from kvrelay.common.errors import UnavailableError
 from kvrelay.proto.handoff_pb2 import GroupSpec, KVSpec, Peer
 
@@ -10,7 +10,7 @@ PROTOCOL_VERSION = 2
 
 
 def describe_kv(
-    model: str, weights_revision: str, dtype: str, groups: tuple[CacheGroup, ...], checksums: str
+    model: str, weights_revision: str, dtype: str, groups: tuple[KVCacheSpec, ...], checksums: str
 ) -> KVSpec:
     """`groups` are the whole model's, since the two sides may share them out differently."""
     group_specs = [

@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from kvrelay.cache.layout import PageMemory
 from kvrelay.proto.handoff_pb2 import Chunk, Destinations, Done, RoomMessage, Working
-from kvrelay.transfer.pages import count_pages, encode_pages
+from kvrelay.transfer.control.page_ranges import count_pages, encode_pages
 from kvrelay.transfer.room import KVPoll, Room
 
 
@@ -94,7 +94,7 @@ class CommonKVReceiver(ABC):
     def landed(self, chunk: Chunk) -> None:
         """Checks the bytes that are now in the chunk's pages."""
         room, pages, extents = self.room, self.pages_of(chunk), self.room.cut.destinations
-        if fault := room.context.mail.faults.fire("land", [room.request_id]):
+        if fault := room.context.control.faults.fire("land", [room.request_id]):
             if fault.action == "fail":
                 room.fail("an injected fault")
                 return

@@ -6,12 +6,12 @@ from enum import IntEnum
 from typing import Any, NoReturn
 
 from kvrelay.cache.layout import Extent, PageMemory
+from kvrelay.common.config.settings import WorkerSettings
 from kvrelay.common.errors import KVTransferError
-from kvrelay.common.settings import WorkerSettings
 from kvrelay.proto.handoff_pb2 import Abort, Peer, RoomMessage
-from kvrelay.transfer.lanes import Cut
-from kvrelay.transfer.mail import Heartbeats, Mail
-from kvrelay.transfer.write_log import WriteLog
+from kvrelay.transfer.control.sender import ControlSender, Heartbeats
+from kvrelay.transfer.control.write_log import WriteLog
+from kvrelay.transfer.plan import CopyPlan
 
 REPEAT_INTERVAL_S = 0.5
 ROOM_IS_GONE = Abort(cause="the room is gone", cancelled=True)
@@ -32,7 +32,7 @@ class KVPoll(IntEnum):
 
 
 @dataclass
-class Mismatches:
+class ChecksumMismatches:
     chunks: int = 0  # That differed from their checksums.
 
 
@@ -40,14 +40,14 @@ class Mismatches:
 class RoomContext:
     """The clock and the I/O that a worker's rooms share."""
 
-    mail: Mail
+    control: ControlSender
     heartbeats: Heartbeats
     clock: Callable[[], float]
     # Runs a task in the background, after the earlier tasks for that peer.
     in_background: Callable[[Peer, Callable[[], None]], None]
     settings: WorkerSettings
     writes: WriteLog = field(default_factory=WriteLog)
-    mismatches: Mismatches = field(default_factory=Mismatches)
+    mismatches: ChecksumMismatches = field(default_factory=ChecksumMismatches)
 
     def checksums(self, memory: PageMemory, pages: list[int], extents: list[Extent]) -> bytes:
         return memory.checksums(pages, extents) if self.settings.kv_checksums == "on" else b""
@@ -58,7 +58,7 @@ class Room:
         self,
         room_id: int,
         peer: Peer,
-        cut: Cut,
+        cut: CopyPlan,
         context: RoomContext,
         forget: Callable[[], object],
         request_id: str = "",
@@ -101,7 +101,7 @@ class Room:
 
     def tell(self, **body: Any) -> None:
         self._told_s = self.context.clock()
-        self.context.mail.send(self.peer, self.id, self.request_id, **body)
+        self.context.control.send(self.peer, self.id, self.request_id, **body)
 
     def hear(self, message: RoomMessage) -> bool:
         """Handles what is the same for both sides. True if the caller should read on."""

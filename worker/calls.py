@@ -6,14 +6,14 @@ import math
 from kvrelay.common.errors import HandedBackError, InvalidRequestError, KvrelayError
 from kvrelay.proto.worker_pb2 import Job, Update
 
-Reports = asyncio.Queue[Update | KvrelayError]  # Bounded by the job's length.
+ReportQueue = asyncio.Queue[Update | KvrelayError]  # Bounded by the job's length.
 
 
 class OpenCalls:
     def __init__(self) -> None:
         self.idle = asyncio.Event()
         self.idle.set()
-        self._jobs: dict[Reports, Job] = {}
+        self._jobs: dict[ReportQueue, Job] = {}
         self._drain: asyncio.TimerHandle | None = None
         self._drain_ends_s = math.inf
         self._leaving = False
@@ -27,15 +27,15 @@ class OpenCalls:
         """Whether its drain can no longer be undone."""
         return self._leaving
 
-    def open(self, job: Job) -> Reports:
+    def open(self, job: Job) -> ReportQueue:
         if self.draining:
             raise HandedBackError("the worker is draining")
-        reports = Reports()
+        reports = ReportQueue()
         self._jobs[reports] = job
         self.idle.clear()
         return reports
 
-    def close(self, reports: Reports) -> None:
+    def close(self, reports: ReportQueue) -> None:
         del self._jobs[reports]
         if not self._jobs:
             self.idle.set()

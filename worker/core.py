@@ -11,26 +11,26 @@ from typing import TypeVar
 
 import psutil
 
-from kvrelay.cache.publisher import Publisher
+from kvrelay.cache.event_publisher import KVEventPublisher
 from kvrelay.common.errors import HandedBackError, KvrelayError, OverloadedError
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
-from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.proto.worker_pb2 import HiSparse, Holdings, Pages, Snapshot, State, Totals
-from kvrelay.transfer.consensus import Consensus
-from kvrelay.transfer.quarantine import Quarantine
+from kvrelay.transfer.manager import KVTransferManager
 from kvrelay.transfer.room import REPEAT_INTERVAL_S
-from kvrelay.worker.loop import Loop
-from kvrelay.worker.role import Call, Role
-from kvrelay.worker.team import RemoteRank
+from kvrelay.transfer.safety.quarantine import Quarantine
+from kvrelay.worker.loop import WorkerLoop
+from kvrelay.worker.ranks.group import RemoteRank
+from kvrelay.worker.role import JobCall, Role
 
 T = TypeVar("T")
 
 
-def starvation(scheduler: Scheduler, quarantine: Quarantine) -> str | None:
+def quarantine_restart_reason(scheduler: Scheduler, quarantine: Quarantine) -> str | None:
     """Why the worker must restart to get its pages back, if it must."""
     cache, stranded = scheduler.cache, quarantine.num_stranded_pages()
-    most = {side.name: side.peak_pages for side in cache.sides}
+    most = {side.name: side.peak_pages for side in cache.aux_groups}
     for name, pages in cache.counts_by_group().items() if stranded else ():
         lost, total = min(stranded, pages.quarantined), pages.total
         needed = min(scheduler.pages_for_next(), most.get(name, total))
@@ -39,15 +39,15 @@ def starvation(scheduler: Scheduler, quarantine: Quarantine) -> str | None:
     return None
 
 
-class Core:
+class WorkerCore:
     def __init__(
         self,
         identity: State,
         role: Role,
         engine: Engine,
-        consensus: Consensus,
-        publisher: Publisher | None,
-        loop: Loop,
+        transfer_manager: KVTransferManager,
+        publisher: KVEventPublisher | None,
+        loop: WorkerLoop,
         followers: Sequence[RemoteRank],
     ) -> None:
         """`identity` is the part of the state that never changes."""
@@ -56,16 +56,18 @@ class Core:
         self._engine = engine
         self._cache = engine.scheduler.cache
         self._tiers = engine.scheduler.tiers
-        self._consensus = consensus
+        self._transfer_manager = transfer_manager
         self._publisher = publisher
         self._loop = loop
         self.followers = followers
         self._busy_s = 0.0
         self._process = psutil.Process()
-        self.faults = consensus.context.mail.faults
+        self.faults = transfer_manager.context.control.faults
         self.wake = loop.wake
         self.restart_needed: Future[str] = Future()  # Says why.
-        self._calls_by_group: dict[Hashable, set[Call]] = {}  # Until the router's call has ended.
+        self._calls_by_group: dict[
+            Hashable, set[JobCall]
+        ] = {}  # Until the router's call has ended.
         self._after_step: list[Callable[[], object]] = []
         self._publish()
 
@@ -74,13 +76,15 @@ class Core:
         others = [rank.health for rank in self.followers]
         swaps = [self._engine.swaps(), *(health.swaps for health in others)]
         mismatches = [health.checksum_mismatches for health in others]
-        mismatches.append(self._consensus.context.mismatches.chunks)
+        mismatches.append(self._transfer_manager.context.mismatches.chunks)
         state = State(
             faults_fired=sum(
                 (Counter(h.faults_fired) for h in others), Counter(self.faults.fired())
             ),
             next_event=self.next_event,
-            overdue_s=max([self._engine.pulse.overdue_s(), *(r.overdue_s for r in self.followers)]),
+            overdue_s=max(
+                [self._engine.watchdog.overdue_s(), *(r.overdue_s for r in self.followers)]
+            ),
             rss_bytes=self._process.memory_info().rss + sum(health.rss_bytes for health in others),
             totals=Totals(
                 hisparse_hit_bytes=sum(each.hit_bytes for each in swaps),
@@ -100,15 +104,15 @@ class Core:
         return self._publisher.log.next_sequence if self._publisher else 0
 
     def check_incarnation(self, incarnation: str) -> None:
-        if incarnation not in ("", self._consensus.me.incarnation):
+        if incarnation not in ("", self._transfer_manager.me.incarnation):
             raise HandedBackError("the worker has restarted")
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: JobCall) -> None:
         self.check_incarnation(call.job.incarnation)
         self._command(partial(self._submit, call))
 
-    def cancel(self, call: Call) -> None:
-        self._loop.insist(partial(self._cancel, call))
+    def cancel(self, call: JobCall) -> None:
+        self._loop.call_even_if_full(partial(self._cancel, call))
 
     def between_steps(self, task: Callable[[], T]) -> Future[T]:
         result: Future[T] = Future()
@@ -150,7 +154,7 @@ class Core:
         return Snapshot(next_event=sequence, payload=payload)
 
     def holdings(self, request_prefix: str) -> Holdings:
-        scheduler, rooms = self._engine.scheduler, self._consensus.rooms.values()
+        scheduler, rooms = self._engine.scheduler, self._transfer_manager.rooms.values()
         requests = [*scheduler.started, *scheduler.waiting]
         requests = [request for request in requests if request.id.startswith(request_prefix)]
         return Holdings(
@@ -158,7 +162,7 @@ class Core:
             held_pages=sum(
                 r.table.num_held + scheduler.residency.num_pages_of(r) for r in requests
             ),
-            quarantined_pages=self._consensus.quarantine.num_pages_of(request_prefix),
+            quarantined_pages=self._transfer_manager.quarantine.num_pages_of(request_prefix),
             rooms=sum(room.request_id.startswith(request_prefix) for room in rooms),
         )
 
@@ -173,11 +177,17 @@ class Core:
         if busy := self._role.step():
             self._busy_s += time.monotonic() - started_s
         self._publish()
-        if reason := starvation(self._engine.scheduler, self._consensus.quarantine):
+        if reason := quarantine_restart_reason(
+            self._engine.scheduler, self._transfer_manager.quarantine
+        ):
             self.ask_for_restart(reason)
         if busy or self._tiers.has_writes_to_start:
             return 0
-        if self._consensus.rooms or self._consensus.quarantine or self._tiers.is_moving:
+        if (
+            self._transfer_manager.rooms
+            or self._transfer_manager.quarantine
+            or self._tiers.is_moving
+        ):
             return REPEAT_INTERVAL_S
         return None
 
@@ -185,7 +195,7 @@ class Core:
         if not self._loop.call(command):
             raise OverloadedError("the worker's command queue is full")
 
-    def _submit(self, call: Call) -> None:
+    def _submit(self, call: JobCall) -> None:
         try:
             if not (call.job.accepted or _group_of(call) in self._calls_by_group):
                 self._check_queue_has_room()
@@ -195,7 +205,7 @@ class Core:
         else:
             self._calls_by_group.setdefault(_group_of(call), set()).add(call)
 
-    def _cancel(self, call: Call) -> None:
+    def _cancel(self, call: JobCall) -> None:
         self._role.cancel(call)
         if calls := self._calls_by_group.get(group := _group_of(call)):
             calls.discard(call)
@@ -204,7 +214,7 @@ class Core:
 
     def _check_queue_has_room(self) -> None:
         """A request waits while none of its jobs runs, and counts once however many it has."""
-        limit = self._consensus.context.settings.max_queued_requests
+        limit = self._transfer_manager.context.settings.max_queued_requests
         if self._num_waiting() >= limit:
             running = {request.group for request in self._engine.scheduler.started}
             if (waiting := len(self._calls_by_group) - len(running)) >= limit:
@@ -222,7 +232,7 @@ class Core:
         return len(self._role) - len(self._engine.scheduler.started)
 
     def _take_figures(self) -> None:
-        scheduler, consensus = self._engine.scheduler, self._consensus
+        scheduler, transfer_manager = self._engine.scheduler, self._transfer_manager
         pools, host = self._cache.counts_by_group(), self._tiers.host
         first = next(iter(pools))
         for name, counts in host.counts_by_group().items() if host else ():
@@ -235,29 +245,29 @@ class Core:
         self._figures = State(
             running=len(scheduler.started),
             waiting=self._num_waiting(),
-            rooms=len(consensus.rooms),
+            rooms=len(transfer_manager.rooms),
             pages=Pages(**vars(pools.pop(first))),
             other_pages={name: Pages(**vars(counts)) for name, counts in pools.items()},
             pending_writes=self._tiers.num_pending_writes,
             totals=Totals(
                 prefill_tokens=scheduler.totals.prefill_tokens,
-                received_tokens=consensus.received_tokens,
-                received_pages=consensus.received_pages,
-                failed_transfers=consensus.failed_transfers,
+                received_tokens=transfer_manager.received_tokens,
+                received_pages=transfer_manager.received_pages,
+                failed_transfers=transfer_manager.failed_transfers,
                 retractions=scheduler.totals.retractions,
                 busy_s=self._busy_s,
                 handed_back=scheduler.totals.handed_back,
                 hit_tokens=hits,
                 written_tokens=self._tiers.written_tokens,
-                quarantined_pages=consensus.quarantine.total_pages,
+                quarantined_pages=transfer_manager.quarantine.total_pages,
             ),
-            last_error=consensus.last_error,
-            quarantine_s=consensus.quarantine.oldest_s(),
+            last_error=transfer_manager.last_error,
+            quarantine_s=transfer_manager.quarantine.oldest_s(),
             hisparse=_describe_hisparse(scheduler),
         )
 
 
-def _group_of(call: Call) -> Hashable:
+def _group_of(call: JobCall) -> Hashable:
     return call.job.group or call
 
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable
 
 from kvrelay.common.errors import InvalidRequestError
-from kvrelay.common.rpc import CHANNEL_OPTIONS
+from kvrelay.common.net.rpc import CHANNEL_OPTIONS
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.request import Generation, Request
+from kvrelay.engine.scheduler.request import Request, SamplingParams
 from kvrelay.proto.worker_pb2 import Job
 
-MAX_RIVALS = 256
+MAX_TOP_LOGPROBS = 256
 MAX_GRAMMAR_CHARS = 1 << 20
 _MAX_UPDATE_BYTES = dict(CHANNEL_OPTIONS)["grpc.max_receive_message_length"]
 
@@ -35,7 +35,7 @@ def decode_request(job: Job, engine: Engine) -> Request:
     if max_new_tokens <= len(job.output_ids):
         raise InvalidRequestError("max_tokens leaves no token to generate")
     request.is_lossy = engine.scheduler.residency.is_lossy
-    request.generation = Generation(
+    request.generation = SamplingParams(
         max_new_tokens=max_new_tokens,
         temperature=how.temperature,
         top_k=how.top_k,
@@ -56,7 +56,7 @@ def decode_request(job: Job, engine: Engine) -> Request:
 
 
 def _check_generation(job: Job, vocab_size: int) -> None:
-    how, max_rivals = job.generation, min(MAX_RIVALS, vocab_size)
+    how, max_rivals = job.generation, min(MAX_TOP_LOGPROBS, vocab_size)
     if not (0 <= how.temperature < math.inf and 0 < how.top_p <= 1):
         raise InvalidRequestError("temperature must be at least 0, and top_p above 0 and up to 1")
     ranges: list[tuple[str, Iterable[float], float, float]] = [

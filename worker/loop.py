@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from kvrelay.common.pulse import Pulse
+from kvrelay.common.watchdog import Watchdog
 
 _MAX_COMMANDS = 1 << 16
 # Between two steps, commands may take this long, or as long as the last step if that was longer.
@@ -15,15 +15,15 @@ _MAX_COMMANDS = 1 << 16
 COMMAND_BUDGET_S = 0.05
 
 
-class Loop:
+class WorkerLoop:
     def __init__(
         self,
-        pulse: Pulse,
+        watchdog: Watchdog,
         before_sleep: Callable[[], None] = lambda: None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._clock = clock
-        self._pulse = pulse
+        self._watchdog = watchdog
         self._before_sleep = before_sleep
         self.ended: Future[None] = Future()  # Holds the exception that ended it, if one did.
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -33,10 +33,10 @@ class Loop:
     def call(self, command: Callable[[], None]) -> bool:
         """Runs `command` between steps, after all earlier commands. False if the queue is full."""
         if has_room := self._commands.qsize() < _MAX_COMMANDS:
-            self.insist(command)
+            self.call_even_if_full(command)
         return has_room
 
-    def insist(self, command: Callable[[], None]) -> None:
+    def call_even_if_full(self, command: Callable[[], None]) -> None:
         """Even if the queue is full: for a command that ends what an earlier one began."""
         self._commands.put(command)
         self.wake()
@@ -57,7 +57,7 @@ class Loop:
         step_s = 0.0
         try:
             while True:
-                self._pulse.beat()
+                self._watchdog.beat()
                 self._woken.clear()
                 stopping = self._stopping
                 self._run_commands(math.inf if stopping else max(COMMAND_BUDGET_S, step_s))
@@ -66,7 +66,7 @@ class Loop:
                 started_s = self._clock()
                 sleep_s = step()
                 step_s = self._clock() - started_s
-                self._pulse.rest()
+                self._watchdog.pause()
                 if sleep_s != 0 and not self._woken.is_set():
                     self._before_sleep()
                 self._woken.wait(sleep_s)

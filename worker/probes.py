@@ -15,10 +15,10 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvrelay.common.http import QuietServer, bears_one_of
-from kvrelay.common.network import host_of, is_loopback, join_address
-from kvrelay.common.settings import WorkerPlan
-from kvrelay.common.web_names import is_own_host
+from kvrelay.common.config.settings import WorkerPlan
+from kvrelay.common.net.addresses import host_without_port, is_loopback, join_address
+from kvrelay.common.net.hosts_and_origins import is_own_host
+from kvrelay.common.net.http import EmbeddedHttpServer, has_bearer_key
 from kvrelay.proto.worker_pb2 import State
 from kvrelay.worker.calls import OpenCalls
 from kvrelay.worker.metrics import gateway_metrics, worker_metrics
@@ -43,7 +43,7 @@ def refuse_foreign_hosts(app: ASGIApp, names: list[str]) -> ASGIApp:
     return guarded
 
 
-class Probes:
+class ProbeServer:
     def __init__(
         self, plan: WorkerPlan, address: str, state: Callable[[], State], calls: OpenCalls
     ) -> None:
@@ -56,8 +56,10 @@ class Probes:
         routes = {"/health": self._health, "/ready": self._ready, "/metrics": self._metrics}
         app: ASGIApp = Starlette(routes=[Route(path, answer) for path, answer in routes.items()])
         if not plan.access.metrics_key:  # A web page cannot know the key.
-            app = refuse_foreign_hosts(app, [host_of(plan.listen.host), host_of(address)])
-        self._server = QuietServer(
+            app = refuse_foreign_hosts(
+                app, [host_without_port(plan.listen.host), host_without_port(address)]
+            )
+        self._server = EmbeddedHttpServer(
             uvicorn.Config(app, log_level="error", lifespan="off", ws="none", limit_concurrency=256)
         )
 
@@ -90,7 +92,7 @@ class Probes:
             self._plan.access,
             request.headers.get("authorization", "").encode("latin-1"),
         )
-        if (access.metrics_key or access.secret_is_given) and not bears_one_of(
+        if (access.metrics_key or access.secret_is_given) and not has_bearer_key(
             given, [access.metrics_key]
         ):
             return PlainTextResponse("this route needs the worker's --metrics-key", 401)

@@ -5,38 +5,40 @@ import contextlib
 import os
 import sys
 
-from kvrelay.common.errors import RestartNeededError
-from kvrelay.common.exposure import check_worker
-from kvrelay.common.flags import (
-    Parser,
+from kvrelay.common.config.exposure import check_worker
+from kvrelay.common.config.flags import (
+    FlagParser,
     add_flags,
     add_model_argument,
     read_flags,
-    settle_model_argument,
+    resolve_model_argument,
 )
-from kvrelay.common.program import stop_signals
-from kvrelay.common.secret_file import machine_secret
-from kvrelay.common.settings import (
+from kvrelay.common.config.settings import (
     AccessSettings,
+    ColocatedRanks,
     EngineSettings,
     ListenSettings,
     ModelSettings,
-    Neighbours,
     ProbeSettings,
     WorkerPlan,
     WorkerSettings,
 )
-from kvrelay.worker.processes import follow, followers, own_invitation
+from kvrelay.common.errors import RestartNeededError
+from kvrelay.common.program import stop_signals
+from kvrelay.common.security.secret_file import machine_secret
+from kvrelay.worker.ranks.processes import follow, followers, own_invitation
 from kvrelay.worker.role import RoleFactory
-from kvrelay.worker.worker import Worker
+from kvrelay.worker.server import WorkerServer
 
 
 def run_worker(role: str, make_role: RoleFactory) -> None:
-    parser = Parser(prog=f"kvrelay-{role}", description=f"One {role} worker; --port is for gRPC.")
+    parser = FlagParser(
+        prog=f"kvrelay-{role}", description=f"One {role} worker; --port is for gRPC."
+    )
     add_model_argument(parser)
     add_flags(parser, ListenSettings, ModelSettings, EngineSettings, WorkerSettings)
     add_flags(parser, AccessSettings, ProbeSettings)
-    settle_model_argument(args := parser.parse_args())
+    resolve_model_argument(args := parser.parse_args())
     engine = read_flags(args, EngineSettings)
     plan = WorkerPlan(
         role,
@@ -45,15 +47,15 @@ def run_worker(role: str, make_role: RoleFactory) -> None:
         read_flags(args, WorkerSettings),
         read_flags(args, ListenSettings),
         # It cannot know, so it leaves room for one rank of the other role.
-        Neighbours(on_host=engine.num_ranks + 1),
+        ColocatedRanks(on_host=engine.num_ranks + 1),
         read_flags(args, AccessSettings).with_secret(machine_secret),
         read_flags(args, ProbeSettings),
     )
     if invitation := own_invitation():
         follow(plan, invitation)
     check_worker(plan)
-    with followers(plan) as team:
-        worker = Worker(plan, make_role, team)
+    with followers(plan) as rank_group:
+        worker = WorkerServer(plan, make_role, rank_group)
         with contextlib.suppress(RestartNeededError):
             asyncio.run(_serve(worker))
             return
@@ -61,7 +63,7 @@ def run_worker(role: str, make_role: RoleFactory) -> None:
     os.execv(sys.executable, [*sys.orig_argv, "--port", str(worker.port)])
 
 
-async def _serve(worker: Worker) -> None:
+async def _serve(worker: WorkerServer) -> None:
     signalled = asyncio.Event()
     for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)

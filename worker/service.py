@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 import grpc
 
 from kvrelay.common.errors import InvalidRequestError, KvrelayError
-from kvrelay.common.faults import Faults
-from kvrelay.common.rpc import status_of
+from kvrelay.common.faults import FaultPoints
+from kvrelay.common.net.rpc import grpc_status_for
 from kvrelay.proto import worker_pb2 as pb
 from kvrelay.proto.worker_pb2_grpc import WorkerServicer
 from kvrelay.worker.calls import OpenCalls
-from kvrelay.worker.core import Core
-from kvrelay.worker.link import Arm
-from kvrelay.worker.role import Call
-from kvrelay.worker.sabotage import arm
+from kvrelay.worker.core import WorkerCore
+from kvrelay.worker.fault_injection import arm_fault
+from kvrelay.worker.ranks.link import Arm
+from kvrelay.worker.role import JobCall
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
@@ -24,8 +24,8 @@ T = TypeVar("T")
 _FLUSH_WAIT_S = 3
 
 
-class Service(WorkerServicer):
-    def __init__(self, core: Core, calls: OpenCalls, drain_timeout_s: float) -> None:
+class WorkerService(WorkerServicer):
+    def __init__(self, core: WorkerCore, calls: OpenCalls, drain_timeout_s: float) -> None:
         self._core = core
         self._calls = calls
         self._drain_timeout_s = drain_timeout_s
@@ -45,7 +45,7 @@ class Service(WorkerServicer):
             self._core.cancel(call)
             self._calls.close(reports)
 
-        call = Call(request, deliver)
+        call = JobCall(request, deliver)
         async with _explaining(context):
             reports = self._calls.open(request)
             # Unlike a `finally`, this also runs if the call is cancelled in the middle of a write.
@@ -96,7 +96,10 @@ class Service(WorkerServicer):
             if request.rank > len(followers := self._core.followers):
                 raise InvalidRequestError(f"the worker's last rank is {len(followers)}")
             # For a follower, this only checks it.
-            arm(Faults(self._core.faults.enabled) if request.rank else self._core.faults, request)
+            arm_fault(
+                FaultPoints(self._core.faults.enabled) if request.rank else self._core.faults,
+                request,
+            )
         if request.rank:
             message = Arm(request.SerializeToString())
             await asyncio.to_thread(followers[request.rank - 1].link.send, message)
@@ -121,4 +124,4 @@ async def _explaining(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except KvrelayError as error:
-        await context.abort(status_of(error), str(error))
+        await context.abort(grpc_status_for(error), str(error))

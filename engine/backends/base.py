@@ -4,12 +4,12 @@ from typing import Protocol
 
 import torch
 
-from kvrelay.cache.layout import CacheGroup
-from kvrelay.common.model_config import ModelConfig
-from kvrelay.common.settings import EngineSettings
-from kvrelay.engine.graphs import Capture
+from kvrelay.cache.layout import KVCacheSpec
+from kvrelay.common.config.settings import EngineSettings
+from kvrelay.common.model.source import ModelConfig
 from kvrelay.engine.kernels.base import Kernels
-from kvrelay.engine.pool import KVPool
+from kvrelay.engine.memory.pool import KVPool
+from kvrelay.engine.runner.cuda_graphs import GraphCapture
 from kvrelay.engine.sampling.base import Sampler
 
 
@@ -18,7 +18,7 @@ class DeviceBackend(Protocol):
     def device(self) -> torch.device: ...
 
     @property
-    def capture(self) -> Capture | None:
+    def capture(self) -> GraphCapture | None:
         """How decode steps become graphs, or None if the device has no graphs."""
 
     def kernels(self, settings: EngineSettings, dtype: str, num_threads: int) -> Kernels: ...
@@ -26,10 +26,10 @@ class DeviceBackend(Protocol):
     def kv_dtype(self, config: ModelConfig, settings: EngineSettings, dtype: str) -> str:
         """How keys and values are stored, for a model in `dtype`. Raises if none can serve."""
 
-    def pool(self, group: CacheGroup, num_pages: int, *, shared: bool) -> KVPool:
+    def pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> KVPool:
         """A pool on the device. Other processes may map a `shared` one, if it is host memory."""
 
-    def host_pool(self, group: CacheGroup, num_pages: int, *, shared: bool) -> KVPool:
+    def host_pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> KVPool:
         """A pool in host memory that the device's kernels can reach, for HiSparse."""
 
     def sampler(self, vocab_size: int, max_batch: int) -> Sampler: ...

@@ -2,13 +2,13 @@
 
 import torch
 
-from kvrelay.cache.layout import CacheGroup
+from kvrelay.cache.layout import KVCacheSpec
+from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.model_config import ModelConfig
-from kvrelay.common.settings import EngineSettings
+from kvrelay.common.model.source import ModelConfig
 from kvrelay.engine.kernels.base import Kernels
 from kvrelay.engine.kernels.choose import cpu_kernels
-from kvrelay.engine.pool import HostPool
+from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.sampling.cpu import CpuSampler
 
 
@@ -26,10 +26,10 @@ class CpuBackend:
         # made from normed inputs, so they fit even where the residual, as Gemma's, would not.
         return "float16" if dtype == "bfloat16" else dtype
 
-    def pool(self, group: CacheGroup, num_pages: int, *, shared: bool) -> HostPool:
+    def pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> HostPool:
         return HostPool(group, num_pages, shared=shared)
 
-    def host_pool(self, group: CacheGroup, num_pages: int, *, shared: bool) -> HostPool:
+    def host_pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> HostPool:
         return HostPool(group, num_pages, shared=shared)
 
     def sampler(self, vocab_size: int, max_batch: int) -> CpuSampler:

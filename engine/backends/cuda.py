@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
-from kvrelay.cache.layout import CacheGroup
+from kvrelay.cache.layout import KVCacheSpec
+from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.model_config import ModelConfig
-from kvrelay.common.settings import EngineSettings
-from kvrelay.engine.graphs import Capture, capture_on_cuda
+from kvrelay.common.model.source import ModelConfig
 from kvrelay.engine.kernels.triton.kernels import TritonKernels
-from kvrelay.engine.pool import DevicePool, KVPool, PinnedPool
+from kvrelay.engine.memory.pool import DevicePool, KVPool, PinnedPool
+from kvrelay.engine.runner.cuda_graphs import GraphCapture, capture_on_cuda
 from kvrelay.engine.sampling.cuda import CudaSampler
 
 _FIRST_WITH_FP8 = (8, 9)  # A compute capability: Ada's.
@@ -21,7 +21,7 @@ class CudaBackend:
     """The backend for CUDA. Tests pass a CPU as `device`, to run Triton's interpreter."""
 
     device: torch.device
-    capture: Capture | None = capture_on_cuda
+    capture: GraphCapture | None = capture_on_cuda
 
     def kernels(self, settings: EngineSettings, dtype: str, num_threads: int) -> TritonKernels:
         return TritonKernels(getattr(torch, dtype))
@@ -37,10 +37,10 @@ class CudaBackend:
             raise ConfigError(f"{flag} needs a GPU of compute capability 8.9 or later")
         return "float8_e4m3fn"
 
-    def pool(self, group: CacheGroup, num_pages: int, *, shared: bool) -> KVPool:
+    def pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> KVPool:
         return DevicePool(group, num_pages, self.device)
 
-    def host_pool(self, group: CacheGroup, num_pages: int, *, shared: bool) -> KVPool:
+    def host_pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> KVPool:
         return PinnedPool(group, num_pages, self.device, shared=shared)
 
     def sampler(self, vocab_size: int, max_batch: int) -> CudaSampler:

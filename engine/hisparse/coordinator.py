@@ -7,18 +7,18 @@ from itertools import count
 
 from kvrelay.cache.allocator import PageAllocator
 from kvrelay.cache.layout import pages_for
-from kvrelay.common.sparsity import Sparsity
-from kvrelay.engine.batch import Kind
-from kvrelay.engine.fitting import HEADROOM_TOKENS
-from kvrelay.engine.request import Request
-from kvrelay.engine.residency import Residency
-from kvrelay.engine.step import HotBuffer, Place, Staging
+from kvrelay.common.model.hisparse import HiSparseConfig
+from kvrelay.engine.scheduler.batch import ForwardMode
+from kvrelay.engine.scheduler.kv_cache_manager import HEADROOM_TOKENS
+from kvrelay.engine.scheduler.request import Request
+from kvrelay.engine.scheduler.residency import Residency
+from kvrelay.engine.step import HiSparsePages, HotBuffer, StagingPages
 
 
 class HiSparseCoordinator(Residency):
     uses_host = True
 
-    def __init__(self, sparsity: Sparsity, num_pages: int, max_running: int) -> None:
+    def __init__(self, sparsity: HiSparseConfig, num_pages: int, max_running: int) -> None:
         self.sparsity = sparsity
         self.allocator = PageAllocator(num_pages)
         self.is_lossy = sparsity.is_lossy
@@ -77,12 +77,12 @@ class HiSparseCoordinator(Residency):
         size = self.sparsity.page_size
         return (start // size + self.sparsity.newest_pages) * size
 
-    def place(self, request: Request, kind: Kind) -> Place:
-        if kind is not Kind.PREFILL:
+    def place(self, request: Request, kind: ForwardMode) -> HiSparsePages:
+        if kind is not ForwardMode.PREFILL:
             return self._buffer_of(request)
         is_new = request not in self._staged
         self._staged.add(request)
-        return Staging(list(self._pages[request]), is_new)
+        return StagingPages(list(self._pages[request]), is_new)
 
     def release(self, request: Request) -> None:
         self.allocator.free(self._pages.pop(request, []))

@@ -3,22 +3,22 @@
 import torch
 from torch import Tensor
 
-from kvrelay.common.model_config import LatentConfig
-from kvrelay.common.sparsity import Sparsity
-from kvrelay.engine.device_io import padded
-from kvrelay.engine.hisparse.books import Books, hot_of
+from kvrelay.common.model.hisparse import HiSparseConfig
+from kvrelay.common.model.source import LatentConfig
+from kvrelay.engine.device.copies import upload_padded
+from kvrelay.engine.hisparse.slot_table import HotSlotTable, hot_buffer_of
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
-from kvrelay.engine.models.latent import LatentAttention, item_offsets, write_items
-from kvrelay.engine.paging import PagedKV
-from kvrelay.engine.step import Span, Step
+from kvrelay.engine.layers.latent_attention import LatentAttention, item_offsets, write_items
+from kvrelay.engine.layers.paged_kv import PagedKV
+from kvrelay.engine.step import RequestSpan, Step
 
 
-class Indexer:
+class IndexerSelector:
     def __init__(
         self,
         latent: LatentConfig,
         kernels: Kernels,
-        sparsity: Sparsity,
+        sparsity: HiSparseConfig,
         device: PagedKV,
         host: PagedKV,
         num_rows: int,
@@ -29,9 +29,9 @@ class Indexer:
         self.pool = device.pool
         self._host = host
         num_slots = min(sparsity.buffer_size, len(self.pool.tensor) * sparsity.slots_per_page)
-        self.books = Books(self.pool, host.pool, num_rows, num_slots, latent.key_width, 1)
+        self.books = HotSlotTable(self.pool, host.pool, num_rows, num_slots, latent.key_width, 1)
 
-    def summarize(self, span: Span, start: int, stop: int) -> None:
+    def summarize(self, span: RequestSpan, start: int, stop: int) -> None:
         size, per_page = self.sparsity.page_size, self.sparsity.summaries_per_page
         width, tokens = self.latent.index_head_dim, range(start, stop)
         # Each becomes [page][layer][token][index key].
@@ -40,7 +40,7 @@ class Indexer:
             self.pool.tensor[:, 0, :, 0, : per_page * width], -1, (per_page, width)
         )
         keys = host[[span.pages[t // size] for t in tokens], :, [t % size for t in tokens]]
-        pages = [hot_of(span).summaries[t // per_page] for t in tokens]
+        pages = [hot_buffer_of(span).summaries[t // per_page] for t in tokens]
         device[pages, :, [t % per_page for t in tokens]] = keys
 
     def begin(self, step: Step) -> Attention:
@@ -50,16 +50,21 @@ class Indexer:
 class _IndexerAttention:
     """Nothing is ever replayed, so each span has one row."""
 
-    def __init__(self, indexer: Indexer, step: Step, on_host: AttentionInputs) -> None:
+    def __init__(self, indexer: IndexerSelector, step: Step, on_host: AttentionInputs) -> None:
         latent, sparsity, group = indexer.latent, indexer.sparsity, indexer.pool.group
         self._indexer = indexer
         self._on_host = LatentAttention(latent, indexer.kernels, on_host)
 
         def offsets(lists: list[list[int]], per_page: int, width: int) -> Tensor:
             page_items = group.num_layers * group.block_items
-            return item_offsets(padded(lists, on_host.pool.device), page_items, per_page, width)
+            return item_offsets(
+                upload_padded(lists, on_host.pool.device), page_items, per_page, width
+            )
 
-        slots, summaries = [hot_of(s).slots for s in step], [hot_of(s).summaries for s in step]
+        slots, summaries = (
+            [hot_buffer_of(s).slots for s in step],
+            [hot_buffer_of(s).summaries for s in step],
+        )
         self._index_keys = offsets(summaries, sparsity.summaries_per_page, latent.index_head_dim)
         self._own = self._index_keys[self._on_host.owners, self._on_host.lengths - 1]
         self._hot = indexer.books.open(

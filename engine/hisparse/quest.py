@@ -10,17 +10,22 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from kvrelay.common.sparsity import Sparsity
-from kvrelay.engine.device_io import integers, padded
-from kvrelay.engine.hisparse.books import Books, hot_of
+from kvrelay.common.model.hisparse import HiSparseConfig
+from kvrelay.engine.device.copies import upload_int32, upload_padded
+from kvrelay.engine.hisparse.slot_table import HotSlotTable, hot_buffer_of
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
-from kvrelay.engine.paging import PagedKV
-from kvrelay.engine.step import Span, Step
+from kvrelay.engine.layers.paged_kv import PagedKV
+from kvrelay.engine.step import RequestSpan, Step
 
 
-class Quest:
+class QuestSelector:
     def __init__(
-        self, kernels: Kernels, sparsity: Sparsity, device: PagedKV, host: PagedKV, num_rows: int
+        self,
+        kernels: Kernels,
+        sparsity: HiSparseConfig,
+        device: PagedKV,
+        host: PagedKV,
+        num_rows: int,
     ) -> None:
         self.kernels = kernels
         self.sparsity = sparsity
@@ -30,11 +35,11 @@ class Quest:
         group = device.pool.group
         # An offset is then a page's number, in the pool that is taken to have one head.
         page_items = group.num_layers * group.block_items
-        self.books = Books(
+        self.books = HotSlotTable(
             device.pool, host.pool, num_rows, num_slots, group.block_items, page_items
         )
 
-    def summarize(self, span: Span, start: int, stop: int) -> None:
+    def summarize(self, span: RequestSpan, start: int, stop: int) -> None:
         """Takes the bounds of the pages that those tokens complete."""
         size, dim = self.sparsity.page_size, self.device.pool.group.head_dim
         first, stop = start // size, stop // size
@@ -42,7 +47,9 @@ class Quest:
             summary, at = divmod(first, size)
             pages = span.pages[first : min(stop, (summary + 1) * size)]
             keys = self._host.pool.tensor[pages, :, :, 0].view(len(pages), -1, dim, size)
-            bounds = self.device.pool.tensor[hot_of(span).summaries[summary]].view(-1, 2, dim, size)
+            bounds = self.device.pool.tensor[hot_buffer_of(span).summaries[summary]].view(
+                -1, 2, dim, size
+            )
             for side, bound in enumerate((keys.amin(-1), keys.amax(-1))):
                 bounds[:, side, :, at : at + len(pages)] = bound.permute(1, 2, 0)
             first += len(pages)
@@ -52,12 +59,12 @@ class Quest:
 
 
 class _QuestAttention:
-    def __init__(self, quest: Quest, step: Step, on_host: AttentionInputs) -> None:
+    def __init__(self, quest: QuestSelector, step: Step, on_host: AttentionInputs) -> None:
         self.store = quest.kernels.attention(on_host).store
         self._num_heads, self._group = on_host.num_heads, on_host.group
         # The rows of a replay share one buffer, so they take turns.
         self._rounds = [
-            _Round(quest, step, on_host, turn) for turn in range(on_host.max_query_rows)
+            _QuestRound(quest, step, on_host, turn) for turn in range(on_host.max_query_rows)
         ]
 
     def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
@@ -71,10 +78,12 @@ class _QuestAttention:
         return out
 
 
-class _Round:
+class _QuestRound:
     """At most one row of each span."""
 
-    def __init__(self, quest: Quest, step: Step, on_host: AttentionInputs, turn: int) -> None:
+    def __init__(
+        self, quest: QuestSelector, step: Step, on_host: AttentionInputs, turn: int
+    ) -> None:
         sparsity, pool, device = quest.sparsity, quest.device.pool, on_host.pool.device
         group, size, heads = pool.group, sparsity.page_size, pool.group.num_kv_heads
         self._kernels = quest.kernels.sparse
@@ -85,19 +94,19 @@ class _Round:
         self._top = top = min(sparsity.top_k // size, max(counts))
 
         def by_head(values: list[int]) -> Tensor:
-            return integers(values, device).repeat_interleave(heads)
+            return upload_int32(values, device).repeat_interleave(heads)
 
         def tables(lists: list[list[int]]) -> Tensor:
-            own = padded(lists, device)[:, None] * heads
-            return (own + integers(range(heads), device)[:, None]).flatten(0, 1)
+            own = upload_padded(lists, device)[:, None] * heads
+            return (own + upload_int32(range(heads), device)[:, None]).flatten(0, 1)
 
         self._bounds = AttentionInputs(
             pool=pool.tensor.flatten(0, 1)[:, None],
             group=replace(group, num_kv_heads=1),
             num_heads=on_host.num_heads // heads,
-            query_starts=integers(range(len(spans) * heads + 1), device),
+            query_starts=upload_int32(range(len(spans) * heads + 1), device),
             lengths=by_head([n - sparsity.newest_pages if n > top else 0 for n in counts]),
-            page_tables=tables([hot_of(span).summaries for span in spans]),
+            page_tables=tables([hot_buffer_of(span).summaries for span in spans]),
             cos=on_host.cos[self.rows].repeat_interleave(heads, 0),
             sin=on_host.sin[self.rows].repeat_interleave(heads, 0),
             max_query_rows=1,
@@ -109,8 +118,8 @@ class _Round:
         self._hot = quest.books.open(
             spans,
             sources=tables([span.pages for span in spans]).long(),
-            slots=tables([hot_of(span).slots for span in spans]).long(),
-            num_slots=[len(hot_of(span).slots) for span in spans],
+            slots=tables([hot_buffer_of(span).slots for span in spans]).long(),
+            num_slots=[len(hot_buffer_of(span).slots) for span in spans],
             unfinished=[count - 1 for count in counts],
         )
         left_out = [max(count - top, 0) * size for count in counts]

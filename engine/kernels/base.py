@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from kvrelay.cache.layout import CacheGroup
-from kvrelay.common.mamba_config import MambaConfig
+from kvrelay.cache.layout import KVCacheSpec
+from kvrelay.common.model.config import MambaConfig
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class AttentionInputs:
     """One step's sequences. A row is a token that the step computes; a sequence's are adjacent."""
 
     pool: Tensor  # [page][kv head][layer][K, V][page_size * head_dim]
-    group: CacheGroup
+    group: KVCacheSpec
     num_heads: int
     query_starts: Tensor  # int32 [sequences + 1]: each sequence's first row.
     lengths: Tensor  # int32 [sequences]: its tokens, this step's included.
@@ -42,7 +42,7 @@ class Attention(Protocol):
 
 
 @dataclass(frozen=True)
-class StateInputs:
+class RecurrenceInputs:
     """One step's sequences, for the recurrent layers. Two may share a source, but no target."""
 
     pool: Tensor  # float32 [page][layer][state items]
@@ -178,4 +178,4 @@ class Kernels(Protocol):
 
     def attention(self, inputs: AttentionInputs) -> Attention: ...
 
-    def recurrence(self, inputs: StateInputs) -> Recurrence: ...
+    def recurrence(self, inputs: RecurrenceInputs) -> Recurrence: ...

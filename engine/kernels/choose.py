@@ -15,7 +15,7 @@ from kvrelay.engine.kernels.cpu.build import (
     runnable_instruction_sets,
 )
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
-from kvrelay.engine.kernels.reference import TorchKernels
+from kvrelay.engine.kernels.reference.kernels import TorchKernels
 
 logger = logging.getLogger(__name__)
 

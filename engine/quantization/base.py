@@ -13,7 +13,7 @@ ColumnReader = Callable[[range], Tensor]
 
 
 class LinearMethod(Protocol):
-    """Turns a checkpoint's projection matrices into products. `Parts` calls it for each matrix."""
+    """Turns a checkpoint's projection matrices into products, for `WeightLoader`."""
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """The product with all of `weight`, which is [outputs][inputs]."""

@@ -3,7 +3,7 @@
 import torch
 
 from kvrelay.engine.quantization.fp8 import FP8
-from kvrelay.engine.quantization.linear import Launcher
+from kvrelay.engine.quantization.linear import MatmulLauncher
 from kvrelay.engine.quantization.q4_0 import Q4_0
 from kvrelay.engine.quantization.q8_0 import Q8_0
 from kvrelay.engine.quantization.tiles import FLOAT32_TILES, TILES
@@ -11,6 +11,6 @@ from kvrelay.engine.quantization.tiles import FLOAT32_TILES, TILES
 FORMATS = {format.name: format for format in (FP8, Q8_0, Q4_0)}
 
 
-def launcher_for(name: str, dtype: torch.dtype, device: torch.device) -> Launcher:
+def launcher_for(name: str, dtype: torch.dtype, device: torch.device) -> MatmulLauncher:
     tiles = FLOAT32_TILES if dtype == torch.float32 else TILES[name]
-    return Launcher(FORMATS[name], tiles, dtype, device)
+    return MatmulLauncher(FORMATS[name], tiles, dtype, device)

@@ -9,14 +9,14 @@ from kvrelay.engine.kernels.base import Linear
 from kvrelay.engine.quantization import packing
 from kvrelay.engine.quantization.base import ColumnReader, LinearMethod, WeightFormat
 from kvrelay.engine.quantization.matmul import quantized_matmul
-from kvrelay.engine.quantization.tiles import Tile, TileTable, count_splits, tile_for
+from kvrelay.engine.quantization.tiles import MatmulTile, TileTable, count_splits, tile_for
 
 logger = logging.getLogger(__name__)
 
 _ALIGNMENT_BYTES = 16
 
 
-class Launcher:
+class MatmulLauncher:
     """What the matrices of one model share: the kernel's variants, and its scratch memory.
 
     The scratch memory serves one launch at a time, so products must not run on two streams at once.
@@ -36,7 +36,7 @@ class Launcher:
 
 
 def kernel_options(
-    format: WeightFormat, tile: Tile, dtype: torch.dtype, device: torch.device
+    format: WeightFormat, tile: MatmulTile, dtype: torch.dtype, device: torch.device
 ) -> dict[str, object]:
     """The compile-time arguments of `quantized_matmul`."""
     return {
@@ -59,7 +59,7 @@ class QuantizedLinear:
     """A `Linear` whose weights stay quantized in memory. A call is one kernel launch."""
 
     def __init__(
-        self, launcher: Launcher, codes: Tensor, scales: Tensor, bias: Tensor | None
+        self, launcher: MatmulLauncher, codes: Tensor, scales: Tensor, bias: Tensor | None
     ) -> None:
         self._launcher, self._bias = launcher, bias
         self._outputs, self._inputs = codes.shape
@@ -124,7 +124,7 @@ class QuantizedLinear:
 class QuantizedMethod:
     """The `LinearMethod` of a format. Matrices that the format cannot hold go to `unquantized`."""
 
-    def __init__(self, launcher: Launcher, unquantized: LinearMethod) -> None:
+    def __init__(self, launcher: MatmulLauncher, unquantized: LinearMethod) -> None:
         self._launcher, self._format, self._unquantized = launcher, launcher.format, unquantized
         self._compiled_shapes: set[torch.Size] = set()
         self._unfit_widths: set[int] = set()

@@ -2,10 +2,10 @@
 
 from typing import Protocol
 
-from kvrelay.engine.batch import Batch
+from kvrelay.engine.scheduler.batch import Batch
 
 
-class Runner(Protocol):
+class ModelRunner(Protocol):
     def launch(self, batch: Batch) -> None:
         """Starts to write the batch's KV into its pages.
 

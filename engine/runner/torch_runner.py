@@ -18,20 +18,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.common.model_config import ModelConfig
-from kvrelay.engine.batch import Batch, Entry
-from kvrelay.engine.device_io import integers, mark_queue, upload
-from kvrelay.engine.models.decoder import Ends
-from kvrelay.engine.request import NO_TOKEN, Request
+from kvrelay.common.model.source import ModelConfig
+from kvrelay.engine.device.copies import mark_queue, upload, upload_int32
+from kvrelay.engine.layers.decoder import EmbeddingAndHead
+from kvrelay.engine.runner.stage import PipelineStage
 from kvrelay.engine.sampling.base import SampledTokens, Sampler
-from kvrelay.engine.sampling.scores import score_prompt
-from kvrelay.engine.slots import RequestSlots
-from kvrelay.engine.stage import Stage
-from kvrelay.engine.step import HotBuffer, Span, Staging, Step
-from kvrelay.engine.tiers.crew import OtherMovers
+from kvrelay.engine.sampling.logprobs import score_prompt
+from kvrelay.engine.scheduler.batch import Batch, ScheduledRequest
+from kvrelay.engine.scheduler.request import NO_TOKEN, Request
+from kvrelay.engine.scheduler.slots import RequestSlots
+from kvrelay.engine.step import HotBuffer, RequestSpan, StagingPages, Step
+from kvrelay.engine.tiers.all_ranks_mover import FollowerMovers
 
 
-class Followers(OtherMovers, Protocol):
+class FollowerRanks(FollowerMovers, Protocol):
     """The worker's other ranks."""
 
     def announce(self, step: Step) -> None: ...
@@ -54,14 +54,14 @@ class TorchRunner:
     def __init__(
         self,
         config: ModelConfig,
-        ends: Ends,
+        embedding_and_head: EmbeddingAndHead,
         sampler: Sampler,
-        stage: Stage,
-        followers: Followers | None,
+        stage: PipelineStage,
+        followers: FollowerRanks | None,
         max_batch: int,
     ) -> None:
         self._head_flops = 2 * config.hidden_size * config.vocab_size
-        self._ends = ends
+        self._embedding_and_head = embedding_and_head
         self._sampler = sampler
         self._stage = stage
         self._followers = followers
@@ -76,7 +76,7 @@ class TorchRunner:
         step = list(map(span_of, batch, slots))
         if self._followers:
             self._followers.announce(step)
-        hidden = self._stage.launch(step, self._ends.embed(self._token_ids(batch)))
+        hidden = self._stage.launch(step, self._embedding_and_head.embed(self._token_ids(batch)))
         self._launched.append(_LaunchedBatch(batch, hidden if self._stage.has_results else None))
 
     @torch.inference_mode()
@@ -98,7 +98,7 @@ class TorchRunner:
     def settle(self) -> None:
         """Waits until no launched batch can still read or write a page."""
         if self._launched:
-            self._stage.pulse.beat(self._stage.queued_allowance_s())
+            self._stage.watchdog.beat(self._stage.queued_allowance_s())
             mark_queue(self._stage.device)()
 
     def _token_ids(self, batch: Batch) -> Tensor:
@@ -113,7 +113,7 @@ class TorchRunner:
                 unknown_rows.append(len(known))
                 sampled_rows.append(self._launched[-1].rows[entry.request])
                 known.append(0)
-        token_ids = integers(known, self._stage.device)
+        token_ids = upload_int32(known, self._stage.device)
         if unknown_rows:
             sampled = self._launched[-1].sampled
             assert sampled is not None
@@ -127,39 +127,41 @@ class TorchRunner:
         stage, hidden = self._stage, launched.hidden
         assert hidden is not None
         head_s = stage.allowance_s(len(hidden) * self._head_flops)
-        stage.pulse.beat(head_s + stage.queued_allowance_s())
+        stage.watchdog.beat(head_s + stage.queued_allowance_s())
         if launched.wait:
             return launched.wait
         at, hidden_rows = 0, list[int]()
         for entry in launched.batch:
-            if entry.scores:
-                if not entry.is_void:
-                    score_prompt(self._ends.logits, hidden[at:], entry)
+            if entry.needs_prompt_logprobs:
+                if not entry.is_stale:
+                    score_prompt(self._embedding_and_head.logits, hidden[at:], entry)
                 at += entry.stop - entry.start
             elif entry.samples:
-                if not entry.is_void:
+                if not entry.is_stale:
                     launched.rows[entry.request] = len(hidden_rows)
                     hidden_rows.append(at)
                 at += 1
         if hidden_rows:
             if len(hidden_rows) < at:
-                hidden = hidden.index_select(0, integers(hidden_rows, stage.device))
-            launched.sampled = self._sampler.sample(self._ends.logits(hidden), list(launched.rows))
+                hidden = hidden.index_select(0, upload_int32(hidden_rows, stage.device))
+            launched.sampled = self._sampler.sample(
+                self._embedding_and_head.logits(hidden), list(launched.rows)
+            )
         launched.wait = mark_queue(stage.device)
         return launched.wait
 
 
-def span_of(entry: Entry, slot: int) -> Span:
+def span_of(entry: ScheduledRequest, slot: int) -> RequestSpan:
     request, place = entry.request, entry.place
-    return Span(
+    return RequestSpan(
         request.id,
         entry.start,
         entry.stop,
         request.table.pages,
         entry.samples,
-        place if isinstance(place, Staging) else None,
+        place if isinstance(place, StagingPages) else None,
         place if isinstance(place, HotBuffer) else None,
-        entry.scores,
-        request.table.sides,
+        entry.needs_prompt_logprobs,
+        request.table.aux_groups,
         slot,
     )

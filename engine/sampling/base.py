@@ -4,7 +4,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kvrelay.engine.request import Request
+from kvrelay.engine.scheduler.request import Request
 
 
 class SampledTokens(Protocol):

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvrelay.engine.request import Request, Score
 from kvrelay.engine.sampling.draw import sample
+from kvrelay.engine.sampling.logprobs import log_probabilities, score
 from kvrelay.engine.sampling.masks import forbid
-from kvrelay.engine.sampling.penalties import Penalties
-from kvrelay.engine.sampling.scores import log_probabilities, score
+from kvrelay.engine.sampling.penalties import CpuPenalties
+from kvrelay.engine.scheduler.request import Logprob, Request
 
 
 @dataclass(frozen=True)
 class CpuTokens:
     token_ids: list[int]
-    scores: dict[Request, Score]
+    scores: dict[Request, Logprob]
 
     @property
     def tokens(self) -> Tensor:
@@ -30,7 +30,7 @@ class CpuTokens:
 
 class CpuSampler:
     def __init__(self) -> None:
-        self._penalties = Penalties()
+        self._penalties = CpuPenalties()
 
     def sample(self, logits: Tensor, requests: list[Request]) -> CpuTokens:
         generations = [request.generation for request in requests if request.generation]
@@ -43,7 +43,7 @@ class CpuSampler:
         logits = self._penalties.apply(logits, requests)
         forbid(logits, requests)
         tokens = sample(logits, generations, [len(request.tokens) for request in requests])
-        scores: dict[Request, Score] = {}
+        scores: dict[Request, Logprob] = {}
         for count, rows in scored.items():
             row_scores = score(logprobs[count], [tokens[row] for row in rows], count)
             scores |= {requests[row]: each for row, each in zip(rows, row_scores, strict=True)}

@@ -9,14 +9,14 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.device_io import integers, upload
+from kvrelay.engine.device.copies import upload, upload_int32
 from kvrelay.engine.kernels.triton import sampling_kernels as kernels
-from kvrelay.engine.request import NO_TOKEN, Generation, Request, Score
 from kvrelay.engine.sampling.draw import noise, temperature_of
+from kvrelay.engine.sampling.logprobs import log_probabilities
 from kvrelay.engine.sampling.masks import allowed_by_grammar, premature_stop_tokens
 from kvrelay.engine.sampling.penalties import repetition_factor
-from kvrelay.engine.sampling.scores import log_probabilities
-from kvrelay.engine.slots import RequestSlots
+from kvrelay.engine.scheduler.request import NO_TOKEN, Logprob, Request, SamplingParams
+from kvrelay.engine.scheduler.slots import RequestSlots
 
 _TOKENS_AT_ONCE = 4096  # Of the vocabulary, in one iteration of the kernel.
 
@@ -40,7 +40,7 @@ class CudaTokens:
             )
             for request, (own, *top), top_ids in zip(self.scored, logprobs, ids, strict=True):
                 count = _params(request).top_logprobs
-                request.score = Score(own, top_ids[:count], top[:count])
+                request.score = Logprob(own, top_ids[:count], top[:count])
         token_ids: list[int] = values[:num_rows].tolist()
         return token_ids
 
@@ -72,7 +72,7 @@ class CudaSampler:
         all_params = [request.generation for request in requests if request.generation]
         scored = [row for row, params in enumerate(all_params) if params.top_logprobs is not None]
         if scored:
-            scored_rows = integers(scored, self._device)
+            scored_rows = upload_int32(scored, self._device)
             logprobs = log_probabilities(logits.index_select(0, scored_rows))
 
         scores = logits.float().contiguous()
@@ -155,12 +155,12 @@ class CudaSampler:
 
     def _warm_up(self) -> None:
         """Has Triton compile the kernel, and CUDA load torch's, before the first request."""
-        params = Generation(9, logit_bias=((0, 1.0),), presence_penalty=1, top_logprobs=1)
+        params = SamplingParams(9, logit_bias=((0, 1.0),), presence_penalty=1, top_logprobs=1)
         logits = torch.zeros(1, self._vocab_size, device=self._device)
         self.sample(logits, [Request("warm-up", [0, 0], 1, params)])
 
 
-def _params(request: Request) -> Generation:
+def _params(request: Request) -> SamplingParams:
     assert request.generation is not None
     return request.generation
 

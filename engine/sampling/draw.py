@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.request import NO_TOKEN, Generation
+from kvrelay.engine.scheduler.request import NO_TOKEN, SamplingParams
 
 _GREEDY_BELOW = 1e-5
 _HOTTEST = 1e30  # Finite in float32, or a forbidden token's logit would become NaN.
@@ -21,12 +21,12 @@ def noise(seed: int, choice_index: int, position: int) -> float:
     return (int.from_bytes(digest[:8], "little") >> 11) / 2**53
 
 
-def temperature_of(params: Generation) -> float:
+def temperature_of(params: SamplingParams) -> float:
     """The temperature to divide by, or 0 for greedy."""
     return min(params.temperature, _HOTTEST) if params.temperature >= _GREEDY_BELOW else 0.0
 
 
-def sample(logits: Tensor, generations: list[Generation], positions: list[int]) -> list[int]:
+def sample(logits: Tensor, generations: list[SamplingParams], positions: list[int]) -> list[int]:
     """One token for each row of `logits`. `positions` are those of the new tokens.
 
     A row that holds NaN or infinity gives `NO_TOKEN`.
@@ -41,7 +41,7 @@ def sample(logits: Tensor, generations: list[Generation], positions: list[int]) 
     return tokens
 
 
-def _draw(logits: Tensor, params: Generation, position: int) -> int:
+def _draw(logits: Tensor, params: SamplingParams, position: int) -> int:
     """One row at a time stays in the CPU's cache, and dropped tokens then cost nothing."""
     probs = (logits.float() / temperature_of(params)).softmax(-1)
     values, kept = probs.numpy(), None

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.request import Request
+from kvrelay.engine.scheduler.request import Request
 
 
 def forbid(logits: Tensor, requests: list[Request]) -> None:

@@ -7,12 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.request import Generation, Request
+from kvrelay.engine.scheduler.request import Request, SamplingParams
 
 _MAX_FACTOR = 1e20  # Logits stay finite in float32, even at the lowest temperature.
 
 
-class Penalties:
+class CpuPenalties:
     """Applies logit bias and penalties.
 
     The repetition penalty counts prompt and output tokens, as in transformers. The frequency and
@@ -20,7 +20,7 @@ class Penalties:
     """
 
     def __init__(self) -> None:
-        self._rows: WeakKeyDictionary[Request, _Row] = WeakKeyDictionary()
+        self._rows: WeakKeyDictionary[Request, _RequestPenalties] = WeakKeyDictionary()
 
     def apply(self, logits: Tensor, requests: list[Request]) -> Tensor:
         """May change `logits`, which has a row for each request."""
@@ -29,21 +29,21 @@ class Penalties:
             assert how is not None
             if how.repetition_penalty != 1 or _counts_outputs(how) or how.logit_bias:
                 if request not in self._rows:
-                    self._rows[request] = _Row(how, request.num_prompt_tokens)
+                    self._rows[request] = _RequestPenalties(how, request.num_prompt_tokens)
                 logits = logits.float()
                 self._rows[request].apply(logits[index], request.tokens)
         return logits
 
 
-def repetition_factor(params: Generation) -> float:
+def repetition_factor(params: SamplingParams) -> float:
     return min(max(params.repetition_penalty, 1 / _MAX_FACTOR), _MAX_FACTOR)
 
 
-def _counts_outputs(how: Generation) -> bool:
+def _counts_outputs(how: SamplingParams) -> bool:
     return bool(how.frequency_penalty or how.presence_penalty)
 
 
-class _Tally:
+class _TokenCounts:
     """How often each token occurs from `start` on, in a list that only grows."""
 
     def __init__(self, start: int) -> None:
@@ -62,10 +62,10 @@ class _Tally:
         return self._table[:, : len(self._slots)]
 
 
-class _Row:
-    def __init__(self, how: Generation, num_prompt_tokens: int) -> None:
+class _RequestPenalties:
+    def __init__(self, how: SamplingParams, num_prompt_tokens: int) -> None:
         self._how = how
-        self._seen, self._made = _Tally(0), _Tally(num_prompt_tokens)
+        self._seen, self._made = _TokenCounts(0), _TokenCounts(num_prompt_tokens)
         self._biased = torch.tensor([t for t, _ in how.logit_bias], dtype=torch.long)
         self._bias = torch.tensor([bias for _, bias in how.logit_bias])
 

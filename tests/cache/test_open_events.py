@@ -6,14 +6,14 @@ import json
 import pytest
 import zmq
 
-from kvrelay.cache.publisher import Publisher
-from kvrelay.cli import serve
+from kvrelay.cache.event_publisher import KVEventPublisher
+from kvrelay.cli.commands import serve
+from kvrelay.common.config.exposure import check_worker
+from kvrelay.common.config.flags import FlagParser
+from kvrelay.common.config.kv_events import KVEventsConfig
+from kvrelay.common.config.settings import AccessSettings, WorkerPlan, WorkerSettings
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.events_config import EventsConfig
-from kvrelay.common.exposure import check_worker
-from kvrelay.common.faults import Faults
-from kvrelay.common.flags import Parser
-from kvrelay.common.settings import AccessSettings, WorkerPlan, WorkerSettings
+from kvrelay.common.faults import FaultPoints
 from tests.support.stranger import zmq_admits
 from tests.support.tools import free_port
 
@@ -40,10 +40,12 @@ GENERATED = AccessSettings().with_secret(lambda: "a secret that we made up")
 )
 def test_a_socket_is_open_only_where_the_config_asks(keys, access, live, replay):
     keys = {k: f"tcp://127.0.0.1:{free_port()}" if v is ... else v for k, v in keys.items()}
-    publisher = Publisher(EventsConfig.parse(json.dumps(keys)), "127.0.0.1", Faults(), access)
+    publisher = KVEventPublisher(
+        KVEventsConfig.parse(json.dumps(keys)), "127.0.0.1", FaultPoints(), access
+    )
     with contextlib.closing(publisher):
-        assert zmq_admits(zmq.SUB, publisher.live_at) == live
-        assert zmq_admits(zmq.DEALER, publisher.replay_at) == replay
+        assert zmq_admits(zmq.SUB, publisher.live_address) == live
+        assert zmq_admits(zmq.DEALER, publisher.replay_address) == replay
 
 
 @pytest.mark.parametrize(("keys", "is_open"), [({}, False), ({"open": True}, True)])
@@ -55,7 +57,7 @@ def test_on_several_nodes_only_the_key_open_opens_events(tiny, monkeypatch, keys
     monkeypatch.setattr("kvrelay.cluster.serve.check_worker", stop_before_ray)
     monkeypatch.setattr("kvrelay.cluster.serve.stop_signals", list)
     events = json.dumps({"format": "dynamo", **keys})
-    serve.add_arguments(parser := Parser())
+    serve.add_arguments(parser := FlagParser())
     flags = ["--port=0", "--multi-node", f"--kv-events-config={events}"]
     with pytest.raises(ConfigError, match=rf"0\.0\.0\.0 {is_open}"):
         serve.run(parser.parse_args([str(tiny().folder), *flags]))
@@ -63,7 +65,7 @@ def test_on_several_nodes_only_the_key_open_opens_events(tiny, monkeypatch, keys
 
 def test_opening_events_beyond_loopback_must_be_confirmed():
     def check(**keys):
-        events = EventsConfig.parse(json.dumps({"replay_endpoint": "tcp://*:5558", **keys}))
+        events = KVEventsConfig.parse(json.dumps({"replay_endpoint": "tcp://*:5558", **keys}))
         worker = WorkerSettings(kv_events_config=events)
         check_worker(WorkerPlan("decode", None, worker=worker, access=GENERATED))
 

@@ -19,7 +19,7 @@ def make_cache(num_pages):
 def put(cache, tokens, salt=None):
     table = cache.acquire(tokens, salt)
     assert cache.grow(table, len(tokens) // PAGE)
-    cache.share(table, tokens)
+    cache.insert(table, tokens)
     cache.release(table)
 
 
@@ -89,9 +89,9 @@ class CacheMachine(RuleBasedStateMachine):
 
     @precondition(lambda self: self.tables)
     @rule(which=st.integers(0, 99), length=st.integers(0, 12), end=st.booleans())
-    def share(self, which, length, end):
+    def insert(self, which, length, end):
         table, tokens = self.tables[which % len(self.tables)]
-        self.cache.share(table, tokens if end else tokens[:length])
+        self.cache.insert(table, tokens if end else tokens[:length])
         if end:
             self.release(which)
 

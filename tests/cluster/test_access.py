@@ -15,19 +15,24 @@ import psutil
 import pytest
 import zmq
 
-from kvrelay.common.certificates import NAME, certificates
-from kvrelay.common.curve import protect
+from kvrelay.common.config.exposure import check_router, check_worker
+from kvrelay.common.config.kv_events import KVEventsConfig
+from kvrelay.common.config.settings import (
+    AccessSettings,
+    RouterSettings,
+    WorkerPlan,
+    WorkerSettings,
+)
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.events_config import EventsConfig
-from kvrelay.common.exposure import check_router, check_worker
-from kvrelay.common.network import split_address
-from kvrelay.common.rpc import CHANNEL_OPTIONS, open_channel
-from kvrelay.common.secret import authenticate
-from kvrelay.common.settings import AccessSettings, RouterSettings, WorkerPlan, WorkerSettings
+from kvrelay.common.net.addresses import split_address
+from kvrelay.common.net.rpc import CHANNEL_OPTIONS, open_channel
+from kvrelay.common.security.certificates import TLS_SERVER_NAME, certificates
+from kvrelay.common.security.secret import authenticate
+from kvrelay.common.security.zmq_curve import secure_zmq_socket
 from kvrelay.proto.handoff_pb2 import Heartbeat, RoomMessage
 from kvrelay.proto.worker_pb2 import StateRequest
 from kvrelay.proto.worker_pb2_grpc import WorkerStub
-from kvrelay.transfer.tcp_streams import HEADER, MAGIC
+from kvrelay.transfer.backends.tcp_streams import HEADER, MAGIC
 from tests.support.models import random_tokens
 from tests.support.needs import need_module
 from tests.support.programs import Api, Cluster, environment, only_error, run, wait_for
@@ -128,7 +133,7 @@ def test_grpc_refuses_no_secret_another_secret_and_no_certificate(site):
         with pytest.raises(grpc.RpcError):
             state_of(site.decode.address, secret)
     # These callers trust the worker, so it is the worker that refuses.
-    options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", NAME)]
+    options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", TLS_SERVER_NAME)]
     for own in ((), certificates(WRONG)[1:]):
         credentials = grpc.ssl_channel_credentials(certificates(SECRET)[0], *own)
         channel = grpc.secure_channel(site.decode.address, credentials, options)
@@ -142,7 +147,9 @@ def test_the_zmq_sockets_answer_only_those_with_the_secret(site):
         context.setsockopt(zmq.LINGER, 0)
 
         def connect(kind, secret, address):
-            protect(made := stack.enter_context(context.socket(kind)), secret, is_server=False)
+            secure_zmq_socket(
+                made := stack.enter_context(context.socket(kind)), secret, is_server=False
+            )
             made.connect(f"tcp://{address}")
             return made
 
@@ -153,7 +160,7 @@ def test_the_zmq_sockets_answer_only_those_with_the_secret(site):
             readers[secret, "replay"] = connect(zmq.DEALER, secret, state.events.replay_address)
             readers[secret, "replay"].send_multipart([b"", bytes(8)])
             inbox = readers[secret, "handoff"] = stack.enter_context(context.socket(zmq.PULL))
-            protect(inbox, SECRET, is_server=True)
+            secure_zmq_socket(inbox, SECRET, is_server=True)
             back = f"127.0.0.1:{inbox.bind_to_random_port('tcp://127.0.0.1')}"
             beat = RoomMessage(
                 to_incarnation=state.peer.incarnation, from_address=back, heartbeat=Heartbeat()
@@ -272,7 +279,7 @@ def test_what_a_router_needs_to_listen(host, settings, message):
 def test_what_a_worker_needs_to_listen(tiny):
     for command in ("kvrelay-decode", "kvrelay-router"):
         assert "--allow-insecure" in only_error(run(command, tiny().folder, "--host", "0.0.0.0"))
-    events = WorkerSettings(kv_events_config=EventsConfig.parse('{"endpoint": "tcp://*:5557"}'))
+    events = WorkerSettings(kv_events_config=KVEventsConfig.parse('{"endpoint": "tcp://*:5557"}'))
     with pytest.raises(ConfigError, match="Give --cluster-secret"):
         check_worker(WorkerPlan("decode", None, worker=events))
     check_worker(WorkerPlan("decode", None, worker=events, access=AccessSettings(SECRET)))

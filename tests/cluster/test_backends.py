@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from kvrelay.transfer.backends import plan_backends
+from kvrelay.transfer.backends.registry import plan_backends
 from tests.support.models import random_tokens
 from tests.support.pair import need_backend
 from tests.support.programs import ROOT, Cluster, arm, flags, only_error, run, served, wait_for
@@ -27,7 +27,7 @@ def test_on_a_trusted_network_auto_ranks_what_is_installed(
     monkeypatch, on_gpu, on_loopback, has_rdma, expected
 ):
     def plan(installed):
-        monkeypatch.setattr("kvrelay.transfer.backends.find_spec", lambda _: installed)
+        monkeypatch.setattr("kvrelay.transfer.backends.registry.find_spec", lambda _: installed)
         return list(
             plan_backends(
                 "auto",

@@ -14,13 +14,13 @@ import pytest
 import torch
 import zmq
 
-from kvrelay.cache.publisher import END_OF_REPLAY
-from kvrelay.common.curve import protect
+from kvrelay.cache.event_publisher import END_OF_REPLAY
+from kvrelay.common.config.exposure import check_ray_version
+from kvrelay.common.config.settings import AccessSettings
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.exposure import check_ray_version
-from kvrelay.common.network import is_loopback, split_address
-from kvrelay.common.secret_file import machine_secret
-from kvrelay.common.settings import AccessSettings
+from kvrelay.common.net.addresses import is_loopback, split_address
+from kvrelay.common.security.secret_file import machine_secret
+from kvrelay.common.security.zmq_curve import secure_zmq_socket
 from tests.support.models import random_tokens
 from tests.support.namespaces import (
     add_network,
@@ -62,7 +62,7 @@ def count_kv_values(model, data):
 def replay_of(worker, secret):
     with zmq.Context() as context, context.socket(zmq.DEALER) as reader:
         reader.setsockopt(zmq.RCVTIMEO, 30_000)
-        protect(reader, secret, is_server=False)
+        secure_zmq_socket(reader, secret, is_server=False)
         reader.connect(worker["kv_events"]["replay_endpoint"])
         reader.send_multipart([b"", bytes(8)])
         payloads = []

@@ -13,7 +13,7 @@ import openai
 import psutil
 import pytest
 
-from kvrelay.cluster.home import temporary_home
+from kvrelay.cluster.ray_setup.temporary_home import temporary_home
 from tests.support.models import SMOLLM, random_tokens
 from tests.support.needs import need_namespaces, need_program
 from tests.support.programs import BIN, Program, is_running, only_error, run, served, wait_for
@@ -185,7 +185,7 @@ def test_a_cluster_that_cannot_serve_ends_with_the_cause(tiny, flags, message):
 def test_it_joins_the_ray_in_ray_address_and_leaves_it_running(tiny):
     script = """
 import os, signal
-from kvrelay.cluster.runtime import ray_runtime
+from kvrelay.cluster.ray_setup.runtime import ray_runtime
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 with ray_runtime(1):
     import ray

@@ -13,8 +13,8 @@ import openai
 import pytest
 import torch
 
-from kvrelay.router import limits
 from kvrelay.router.process import allow_files
+from kvrelay.router.request import limits
 from tests.support.models import EOS, VOCAB_SIZE, byte_tokenizer, random_tokens
 from tests.support.programs import Cluster, chunks_of, patched, run, tokens_of, wait_for
 

@@ -1,9 +1,14 @@
 import pytest
 
-from kvrelay.cli import serve
+from kvrelay.cli.commands import serve
+from kvrelay.common.config.flags import (
+    FlagParser,
+    read_flags,
+    read_router_plan,
+    resolve_model_argument,
+)
+from kvrelay.common.config.settings import EngineSettings, WorkerSettings
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.flags import Parser, read_flags, read_router_plan, settle_model_argument
-from kvrelay.common.settings import EngineSettings, WorkerSettings
 from tests.support.programs import ROOT, run
 
 TEXT = """\
@@ -27,8 +32,8 @@ def parse(tmp_path):
         (path := tmp_path / "c.yaml").write_bytes(
             content if type(content) is bytes else content.encode()
         )
-        serve.add_arguments(parser := Parser())
-        settle_model_argument(args := parser.parse_args(["--config", str(path), *flags]))
+        serve.add_arguments(parser := FlagParser())
+        resolve_model_argument(args := parser.parse_args(["--config", str(path), *flags]))
         return args
 
     return parse

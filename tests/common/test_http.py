@@ -7,9 +7,9 @@ import pytest
 import uvicorn
 from starlette.responses import PlainTextResponse
 
-from kvrelay.common import http
-from kvrelay.common.network import listen
-from kvrelay.common.settings import LOOPBACK
+from kvrelay.common.config.settings import LOOPBACK
+from kvrelay.common.net import http
+from kvrelay.common.net.addresses import listen
 
 TIMEOUT_S = 0.2
 GET = b"GET / HTTP/1.1\r\nHost: localhost\r\n"
@@ -41,7 +41,7 @@ def replies_to(first, repeated=b""):
 
     async def main():
         config = uvicorn.Config(app, lifespan="off", log_config=None, timeout_keep_alive=75)
-        server = http.QuietServer(config)
+        server = http.EmbeddedHttpServer(config)
         with listen(LOOPBACK) as listener:
             serving = asyncio.create_task(server.serve([listener]))
             try:

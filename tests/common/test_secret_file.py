@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.secret_file import machine_secret
+from kvrelay.common.security.secret_file import machine_secret
 
 
 @pytest.fixture

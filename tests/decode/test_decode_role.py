@@ -3,8 +3,8 @@ import random
 import pytest
 
 from kvrelay.common.errors import InvalidRequestError, KVTransferError
-from kvrelay.engine.request import NO_TOKEN, Phase
-from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.scheduler.request import NO_TOKEN, Phase
+from kvrelay.engine.scheduler.scheduler import Scheduler
 from tests.support.pair import BACKENDS, Client, Side, World
 from tests.support.toy import PAGE, toy_output
 
@@ -53,7 +53,7 @@ def test_an_unstarted_reservation_is_revoked_before_a_stream_is_retracted(world)
     assert decode.held == 16
     world.run_until(lambda: stream.ended, decode)
     assert isinstance(reserved.error, KVTransferError)
-    assert (decode.scheduler.totals.retractions, decode.consensus.failed_transfers) == (0, 0)
+    assert (decode.scheduler.totals.retractions, decode.transfer_manager.failed_transfers) == (0, 0)
     world.run_until_clean()
 
 
@@ -61,10 +61,10 @@ def test_a_failed_transfer_is_counted_and_leaves_nothing_in_the_cache(world):
     prefill, decode = Side(world, "prefill"), Side(world, "decode")
     client = Client(prefill, decode, range(40), 1)
     world.run_until(lambda: len(world.sent("chunk")) == 2)
-    next(iter(prefill.handoffs.rooms.values())).abort("a broken wire")
+    next(iter(prefill.lane_registry.rooms.values())).abort("a broken wire")
     world.run_until_clean()
     assert (str(client.error), client.tokens) == ("a broken wire", [])
-    assert decode.consensus.failed_transfers == 1
+    assert decode.transfer_manager.failed_transfers == 1
     assert decode.scheduler.cache.counts().cached == 0
 
 
@@ -111,7 +111,7 @@ def test_random_traffic_on_small_pools_ends_right_and_clean(backend, seed):
             prompt, length = rng.choices([1, 1, 1, 1, 2], k=rng.randint(1, 45)), rng.randint(1, 50)
             client = Client(rng.choice(prefills), rng.choice(decodes), prompt, length)
             wanted[client] = toy_output(prompt, length)
-            world.step(*rng.choices(world.sides, k=rng.randint(1, 20)))
+            world.step(*rng.choices(world.aux_groups, k=rng.randint(1, 20)))
             if rng.random() < 0.2:
                 victim = rng.choice(list(wanted))
                 cancelled[victim] = wanted.pop(victim)
@@ -121,5 +121,5 @@ def test_random_traffic_on_small_pools_ends_right_and_clean(backend, seed):
             assert client.tokens == tokens[: len(client.tokens)]
         for client, tokens in wanted.items():
             assert client.tokens == tokens or client.error.cancelled
-        assert all(decode.consensus.received_tokens[backend] for decode in decodes)
-        assert not any(side.consensus.failed_transfers for side in world.sides)
+        assert all(decode.transfer_manager.received_tokens[backend] for decode in decodes)
+        assert not any(side.transfer_manager.failed_transfers for side in world.aux_groups)

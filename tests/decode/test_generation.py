@@ -13,15 +13,15 @@ import transformers
 from llguidance import LLMatcher, LLParserLimits
 
 from kvrelay.common import grammar_trial
+from kvrelay.common.config.settings import ModelSettings, WorkerSettings
 from kvrelay.common.errors import GrammarError, InvalidRequestError, KvrelayError, OverloadedError
-from kvrelay.common.model_config import open_model
-from kvrelay.common.settings import ModelSettings, WorkerSettings
+from kvrelay.common.model.source import open_model
 from kvrelay.decode.grammars import TIMEOUT_S
 from kvrelay.decode.role import DecodeRole
-from kvrelay.engine.grammar import Grammars, Matcher
-from kvrelay.engine.grammar_compiler import Compiler
+from kvrelay.engine.structured_output.compiler import GrammarCompiler
+from kvrelay.engine.structured_output.matcher import GrammarManager, GrammarMatcher
 from kvrelay.proto.worker_pb2 import Generation, Handoff, Job, Score, Update
-from kvrelay.worker.role import Call
+from kvrelay.worker.role import JobCall
 from tests.support.engines import make_engine
 from tests.support.models import (
     EOS,
@@ -66,9 +66,11 @@ class Worker:
         run_batch = self.engine.run_batch  # On threaded ranks it takes no `reclaim`.
         object.__setattr__(self.engine, "run_batch", lambda _: run_batch())
         self.scheduler = self.engine.scheduler
-        self.consensus = Side(world, "decode").consensus  # No KV moves, so a toy's will do.
+        self.transfer_manager = Side(
+            world, "decode"
+        ).transfer_manager  # No KV moves, so a toy's will do.
         self.role = DecodeRole(
-            self.engine, self.consensus, WorkerSettings(max_local_prefill_tokens=0)
+            self.engine, self.transfer_manager, WorkerSettings(max_local_prefill_tokens=0)
         )
 
     def submit(self, length, prompt=PROMPT, earlier=(), handoff=None, group=0, **how):
@@ -76,7 +78,7 @@ class Worker:
         job = Job(prompt_ids=prompt, output_ids=earlier, generation=how, handoff=handoff)
         job.group = group
         reply = Reply()
-        reply.call = Call(job, reply.append)
+        reply.call = JobCall(job, reply.append)
         try:
             self.role.submit(reply.call)
         except KvrelayError as error:
@@ -175,7 +177,7 @@ def test_the_shortest_prompts_are_scored(worker, length):
 
 
 def test_a_scored_prompt_takes_no_handoff_and_no_cached_page(worker):
-    prompt, handoff = random_tokens(150, 1), Handoff(room=1, peer=worker.consensus.me)
+    prompt, handoff = random_tokens(150, 1), Handoff(room=1, peer=worker.transfer_manager.me)
     first = worker.run(3, prompt)
     reply = worker.run(3, prompt, first.tokens[:2], handoff, prompt_logprobs=2)
     assert not reply[0].awaits_handoff
@@ -301,14 +303,14 @@ def test_a_grammar_that_fails_in_mid_stream_ends_only_its_own_request(worker):
 
 
 def test_streams_go_on_while_a_grammar_waits_until_its_deadline_or_a_cancel(worker, monkeypatch):
-    gate, compiled, compile_ = threading.Event(), [], Compiler.compile
+    gate, compiled, compile_ = threading.Event(), [], GrammarCompiler.compile
 
     def slow(compiler, grammar):
         compiled.append(grammar)
         assert gate.wait(60)
         return compile_(compiler, grammar)
 
-    monkeypatch.setattr(Compiler, "compile", slow)
+    monkeypatch.setattr(GrammarCompiler, "compile", slow)
     late, cancelled = (worker.submit(1, grammar=regex(text)) for text in ("late", "cancelled"))
     other = worker.submit(3)
     worker.run_until(lambda: compiled and other[-1].finish_reason)
@@ -332,14 +334,14 @@ def test_outputs_of_one_grammar_do_not_use_up_each_others_lexer_states(world, ti
 
 
 def test_a_grammar_does_not_wait_for_all_the_choices_of_another(worker, monkeypatch):
-    gate, compiled, compile_ = threading.Event(), [], Compiler.compile
+    gate, compiled, compile_ = threading.Event(), [], GrammarCompiler.compile
 
     def slow(compiler, grammar):
         assert gate.wait(60)
         compiled.append(grammar)
         return compile_(compiler, grammar)
 
-    monkeypatch.setattr(Compiler, "compile", slow)
+    monkeypatch.setattr(GrammarCompiler, "compile", slow)
     for text in ["many"] * 9 + ["one"]:
         worker.submit(1, grammar=regex(text))
     gate.set()
@@ -348,14 +350,14 @@ def test_a_grammar_does_not_wait_for_all_the_choices_of_another(worker, monkeypa
 
 
 def test_a_request_does_not_wait_for_a_whole_batch_with_the_same_grammar(worker, monkeypatch):
-    gate, outputs, match = threading.Event(), [], Grammars._match
+    gate, outputs, match = threading.Event(), [], GrammarManager._match
 
     def slow(grammars, grammar, output_ids):
         assert gate.wait(60)
         outputs.append(output_ids)
         return match(grammars, grammar, output_ids)
 
-    monkeypatch.setattr(Grammars, "_match", slow)
+    monkeypatch.setattr(GrammarManager, "_match", slow)
     for _ in range(9):
         worker.submit(1, grammar=regex("a+"), group=1)
     earlier = TOKENIZER.encode("a", add_special_tokens=False).ids
@@ -376,7 +378,7 @@ def test_costly_masks_delay_only_their_own_streams(world, tiny, monkeypatch, ove
     worker = Worker(world, tiny(), overlap_schedule=overlap_schedule)
     how = [{"grammar": regex("[a-z]{6}"), "temperature": 1, "seed": seed} for seed in range(8)]
     expected = [worker.run(9, **each).tokens for each in how]
-    advance, costly = Matcher.advance, []
+    advance, costly = GrammarMatcher.advance, []
 
     def advance_at_a_cost(matcher, tokens):
         advance(matcher, tokens)
@@ -384,7 +386,7 @@ def test_costly_masks_delay_only_their_own_streams(world, tiny, monkeypatch, ove
         matcher.last_cost_s = matcher.recent_cost_s = 0.1 * is_costly
         costly.extend(tokens * int(is_costly))
 
-    monkeypatch.setattr(Matcher, "advance", advance_at_a_cost)
+    monkeypatch.setattr(GrammarMatcher, "advance", advance_at_a_cost)
     others = [worker.submit(500), worker.submit(500, grammar=regex("[0-9]+"))]
     replies = [worker.submit(9, **each) for each in how]
     worker.run_until(lambda: all(reply.tokens for reply in replies[-1:] + others))
@@ -404,7 +406,7 @@ def test_costly_masks_delay_only_their_own_streams(world, tiny, monkeypatch, ove
 
 def test_a_sleeping_loop_is_woken_when_a_compile_has_ended(worker):
     woken = threading.Event()
-    future = Grammars(TOKENIZER.to_str(), VOCAB_SIZE, woken.set).start(regex("a"), [])
+    future = GrammarManager(TOKENIZER.to_str(), VOCAB_SIZE, woken.set).start(regex("a"), [])
     assert woken.wait(60)
     assert future.result(timeout=0).allowed.sum() == 1
 
@@ -413,7 +415,7 @@ def test_a_grammar_may_name_a_token_of_a_tokenizer_saved_on_windows(tiny, tmp_pa
     shutil.copy(tiny().folder / "config.json", tmp_path)
     (tmp_path / "tokenizer.json").write_text(TOKENIZER.to_str(), encoding="utf-8-sig")
     source = open_model(ModelSettings(str(tmp_path)))
-    matcher = Compiler(source.tokenizer, VOCAB_SIZE).compile("start: <|start|>")
+    matcher = GrammarCompiler(source.tokenizer, VOCAB_SIZE).compile("start: <|start|>")
     assert matcher.consume_token(TOKENIZER.token_to_id("<|start|>"))
 
 

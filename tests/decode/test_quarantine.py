@@ -3,9 +3,9 @@
 import pytest
 
 from kvrelay.common.faults import Fault
-from kvrelay.transfer.pursuits import DRAIN_WAIT_S
-from kvrelay.transfer.windows import FileMapper
-from kvrelay.worker.core import starvation
+from kvrelay.transfer.safety.address_windows import FileMapper
+from kvrelay.transfer.safety.pending_fences import DRAIN_WAIT_S
+from kvrelay.worker.core import quarantine_restart_reason
 from tests.support.pair import ONE_SIDED, Client, Side, World
 from tests.support.toy import PAGE, toy_output
 
@@ -55,12 +55,12 @@ def test_a_fence_waits_for_the_healthy_rooms_that_share_its_window(world):
     stalled, healthy, decode = Side(world, "prefill"), Side(world, "prefill"), Side(world, "decode")
     bystander = Client(healthy, decode, [7] * 40, 3)
     world.step(healthy, decode)
-    world.sides.remove(healthy)
+    world.aux_groups.remove(healthy)
     tasks = []
     world.in_background = tasks.append
     client = Client(stalled, decode, range(3 * PAGE), 1)
     world.run_until(lambda: tasks)
-    world.sides[0] = healthy
+    world.aux_groups[0] = healthy
     world.in_background = lambda task: task()
     decode.role.cancel(client.calls[decode])
     world.now_s += DRAIN_WAIT_S
@@ -91,7 +91,10 @@ def test_if_the_fence_breaks_a_slow_ack_is_awaited_and_a_lost_one_asked_for(worl
     abort_during_a_write(world, prefill, decode)
     world.now_s += 2 * DRAIN_WAIT_S
     world.step(decode)
-    assert (decode.quarantined, starvation(decode.scheduler, decode.consensus.quarantine)) == (
+    assert (
+        decode.quarantined,
+        quarantine_restart_reason(decode.scheduler, decode.transfer_manager.quarantine),
+    ) == (
         3,
         None,
     )

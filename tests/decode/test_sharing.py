@@ -8,8 +8,8 @@ import pytest
 
 from kvrelay.common.errors import HandedBackError, OverloadedError
 from kvrelay.decode.grammars import TIMEOUT_S, GrammarQueue
-from kvrelay.engine.request import Request
-from kvrelay.worker.role import Call
+from kvrelay.engine.scheduler.request import Request
+from kvrelay.worker.role import JobCall
 from tests.support.pair import Client, Side, World, toy_job
 from tests.support.toy import PAGE, toy_output
 
@@ -25,7 +25,7 @@ class Job(Client):
             if side is decode or self.reports[0].awaits_handoff:
                 job = toy_job(prompt, length, room, peer)
                 job.MergeFrom(type(job)(**fields))
-                self.calls[side] = Call(job, self.reports.append if side is decode else id)
+                self.calls[side] = JobCall(job, self.reports.append if side is decode else id)
                 side.role.submit(self.calls[side])
 
 
@@ -93,7 +93,7 @@ def test_a_job_that_is_accepted_late_does_not_run_in_the_step_that_accepts_it(wo
     decode.role._grammars = GrammarQueue(grammars, lambda: 0)
     job = toy_job([1], 1, 0, None)
     job.generation.grammar = "any"
-    decode.role.submit(Call(job, reports.append))
+    decode.role.submit(JobCall(job, reports.append))
     compiled.set_result(None)
     assert decode.role.step()
     assert (len(reports), decode.engine.runner.batches) == (1, [])
@@ -107,7 +107,7 @@ def test_a_stream_that_is_handed_back_as_its_grammar_ends_is_ended_once(world):
     decode.role._grammars = GrammarQueue(mock.Mock(**{"start.return_value": compiled}), lambda: 0)
     job = toy_job([1], 9, 0, None)
     job.generation.grammar = "any"
-    decode.role.submit(Call(job, reports.append))
+    decode.role.submit(JobCall(job, reports.append))
     with mock.patch.object(decode.role._masks, "update_some", list):  # Other masks took the time.
         world.run_until(lambda: any(request.awaits_mask for request in decode.scheduler.started))
     decode.scheduler._hand_back(decode.scheduler.started[0], "the host pool is full")

@@ -3,11 +3,11 @@
 import pytest
 
 from kvrelay.common.errors import HandedBackError, InvalidRequestError, NeedsPrefillError
-from kvrelay.engine.batch import Kind
 from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
-from kvrelay.engine.request import Phase
+from kvrelay.engine.scheduler.batch import ForwardMode
+from kvrelay.engine.scheduler.request import Phase
+from tests.support.multi_rank import RetryingClient, ToyWorker, run_to_the_end, run_until
 from tests.support.pair import World
-from tests.support.teams import RetryingClient, ToyTeam, run_to_the_end, run_until
 from tests.support.toy import toy_output
 
 # Decode's stages, whether there is a prefill worker, the earlier outputs, and the admitted phase.
@@ -29,7 +29,7 @@ def world():
 
 
 def serve(world, prompts, length, *, split=True, earlier=0, stages=1, **sizes):
-    teams = [ToyTeam(world, "prefill", 2), decode := ToyTeam(world, "decode", stages, **sizes)]
+    teams = [ToyWorker(world, "prefill", 2), decode := ToyWorker(world, "decode", stages, **sizes)]
     clients = [
         RetryingClient(teams[0] if split else None, decode, p, length, toy_output(p, earlier))
         for p in prompts
@@ -50,7 +50,7 @@ def take(world, way):
 def test_each_way_in_decodes(world, way):
     decode, errors = take(world, way)
     assert (decode.scheduler.totals.retractions > 0, errors) == (True, [])
-    assert (Kind.REPLAY in decode.kinds) == way.startswith("failover")
+    assert (ForwardMode.REPLAY in decode.kinds) == way.startswith("failover")
     # A stream that resumes has kept its KV.
     assert decode.scheduler.totals.prefill_tokens == (0 if WAYS[way][1] else 10)
 
@@ -72,12 +72,12 @@ def test_a_full_host_pool_sends_the_youngest_back_for_a_fresh_prefill(world):
     assert [(type(error), str(error)) for error in errors] == [
         (HandedBackError, "the host pool is full")
     ]
-    assert (Kind.REPLAY in decode.kinds, decode.scheduler.totals.retractions) == (True, 0)
+    assert (ForwardMode.REPLAY in decode.kinds, decode.scheduler.totals.retractions) == (True, 0)
 
 
 def test_a_prompt_longer_than_the_device_pool_takes_a_prefill_worker(world):
     decode, _ = serve(world, [range(101)], 9, hot_pages=13, max_local=500)
-    assert decode.consensus.received_tokens == {"tcp": 100}
+    assert decode.transfer_manager.received_tokens == {"tcp": 100}
     with pytest.raises(NeedsPrefillError, match="need a prefill worker"):
         RetryingClient(None, decode, range(1, 102), 9)
     with pytest.raises(InvalidRequestError, match="under --max-total-tokens is 128"):
@@ -86,7 +86,7 @@ def test_a_prompt_longer_than_the_device_pool_takes_a_prefill_worker(world):
 
 def test_a_long_prompt_whose_cached_pages_go_while_it_waits_is_handed_back(world):
     decode, _ = serve(world, [range(101)], 9, hot_pages=13)
-    prefill = ToyTeam(world, "prefill")
+    prefill = ToyWorker(world, "prefill")
     client = RetryingClient(prefill, decode, range(101), 9)
     decode.scheduler.cache.flush()
     run_to_the_end(world, [prefill, decode], [client])
@@ -95,7 +95,7 @@ def test_a_long_prompt_whose_cached_pages_go_while_it_waits_is_handed_back(world
 
 
 def test_streams_take_turns_even_when_later_stages_answer_at_once(world):
-    decode = ToyTeam(world, "decode", 2)
+    decode = ToyWorker(world, "decode", 2)
     clients = [RetryingClient(None, decode, [token], 20) for token in range(3)]
     run_until(world, [decode], clients, lambda: clients[0].ended)
     assert min(len(client.tokens) for client in clients) >= 19
@@ -103,7 +103,7 @@ def test_streams_take_turns_even_when_later_stages_answer_at_once(world):
 
 def test_a_burst_of_long_cached_prompts_does_not_queue_for_the_device(world):
     decode, _ = serve(world, [range(101)], 1, hot_pages=45, pages=200, max_local=9)
-    teams = [prefill := ToyTeam(world, "prefill"), decode]
+    teams = [prefill := ToyWorker(world, "prefill"), decode]
     clients = [RetryingClient(prefill, decode, [*range(101), n], 30) for n in range(3)]
     run_until(world, teams, clients, lambda: any(client.ended for client in clients))
     assert all(client.tokens for client in clients)

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from kvrelay.cli import serve
-from kvrelay.common.flags import Parser, read_flags, settle_model_argument
-from kvrelay.common.settings import EngineSettings, WorkerSettings
+from kvrelay.cli.commands import serve
+from kvrelay.common.config.flags import FlagParser, read_flags, resolve_model_argument
+from kvrelay.common.config.settings import EngineSettings, WorkerSettings
 from tests.support.models import random_tokens
 from tests.support.namespaces import (
     add_network,
@@ -166,8 +166,8 @@ def test_the_kuberay_modes_config_is_one_that_serve_takes(tmp_path):
     objects = render(*GPU_NODE, "--set", f"{KUBERAY},decode.flags.max-total-tokens=2000000")
     [text] = [o["data"]["kvrelay.yaml"] for o in objects if "kvrelay.yaml" in o.get("data", {})]
     (tmp_path / "c.yaml").write_text(text)
-    serve.add_arguments(parser := Parser())
-    settle_model_argument(args := parser.parse_args(["--config", str(tmp_path / "c.yaml")]))
+    serve.add_arguments(parser := FlagParser())
+    resolve_model_argument(args := parser.parse_args(["--config", str(tmp_path / "c.yaml")]))
     decode = read_flags(args, EngineSettings, "decode")
     assert all(read_flags(args, WorkerSettings, r).trusted_network for r in ("prefill", "decode"))
     assert (args.prefill, args.routers, decode.tp_size, decode.max_total_tokens) == (

@@ -4,15 +4,15 @@ import sys
 
 import pytest
 
+from kvrelay.common.config.settings import AccessSettings
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.settings import AccessSettings
 from tests.support.programs import Program, environment, only_error, run
 
 CLOSED = {"RAY_AUTH_MODE": "token", "RAY_USE_TLS": "1", "RAY_memory_monitor_refresh_ms": "0"}
 
 
 def check(*, without=None, needs_tls=True, **access):
-    from kvrelay.cluster.joined import check_node_settings
+    from kvrelay.cluster.ray_setup.node_checks import check_node_settings
 
     nodes = {"head": CLOSED, "other": {k: v for k, v in CLOSED.items() if k != without}}
     check_node_settings(nodes, AccessSettings(**access), needs_tls=needs_tls)
@@ -41,7 +41,7 @@ def test_the_log_names_the_nodes_whose_memory_monitor_is_on(caplog):
 def test_serve_refuses_a_real_ray_that_has_neither_token_nor_tls(tiny):
     script = """
 import os, signal
-from kvrelay.cluster.runtime import OBJECT_STORE_BYTES, private_home
+from kvrelay.cluster.ray_setup.runtime import OBJECT_STORE_BYTES, private_home
 with private_home() as home:
     os.environ["RAY_AUTH_MODE"] = "disabled"
     import ray

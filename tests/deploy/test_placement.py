@@ -9,10 +9,9 @@ from unittest import mock
 import pytest
 import yaml
 
-from kvrelay.cli import serve
-from kvrelay.common.errors import ConfigError
-from kvrelay.common.flags import Parser, read_flags, settle_model_argument
-from kvrelay.common.settings import (
+from kvrelay.cli.commands import serve
+from kvrelay.common.config.flags import FlagParser, read_flags, resolve_model_argument
+from kvrelay.common.config.settings import (
     ClusterSettings,
     EngineSettings,
     ModelSettings,
@@ -20,7 +19,8 @@ from kvrelay.common.settings import (
     WorkerPlan,
     WorkerSettings,
 )
-from kvrelay.router.registry import Registry
+from kvrelay.common.errors import ConfigError
+from kvrelay.router.workers.registry import WorkerRegistry
 from tests.support.programs import ROOT
 
 MODEL = ModelSettings("some/model")
@@ -31,10 +31,10 @@ def ray(monkeypatch):
     from kvrelay.cluster import placement
 
     def add(name, gpus=0, **roles):
-        nodes.append(placement.Node(name, name, 64, gpus, name == "head", roles))
+        nodes.append(placement.RayNode(name, name, 64, gpus, name == "head", roles))
 
     def placer():
-        return placement.Placer(SimpleNamespace(name="m", folder=ROOT), ClusterSettings(True))
+        return placement.NodePlacer(SimpleNamespace(name="m", folder=ROOT), ClusterSettings(True))
 
     nodes = []
     monkeypatch.setattr(placement, "live_nodes", lambda: list(nodes))
@@ -45,12 +45,14 @@ def ray(monkeypatch):
 
 @pytest.mark.parametrize(("example", "others"), [("gpu-node", ""), ("multi-node", "ab")])
 def test_the_examples_fill_the_gpus_that_they_speak_of(ray, example, others):
-    from kvrelay.cluster.controller import Controller
+    from kvrelay.cluster.controller import ClusterController
 
     for name in ("head", *others):
         ray.add(name, gpus=8)
-    serve.add_arguments(parser := Parser())
-    settle_model_argument(args := parser.parse_args([f"--config={ROOT}/deploy/ray/{example}.yaml"]))
+    serve.add_arguments(parser := FlagParser())
+    resolve_model_argument(
+        args := parser.parse_args([f"--config={ROOT}/deploy/ray/{example}.yaml"])
+    )
     counts, asked = {"prefill": args.prefill, "decode": args.decode}, []
     plans = [WorkerPlan(role, MODEL, read_flags(args, EngineSettings, role)) for role in counts]
 
@@ -59,11 +61,11 @@ def test_the_examples_fill_the_gpus_that_they_speak_of(ray, example, others):
         return SimpleNamespace(start=lambda plan: asyncio.Event().wait())
 
     async def start():
-        controller = Controller(plans, Registry("m", 3, 3), ray.placer(), 60)
+        controller = ClusterController(plans, WorkerRegistry("m", 3, 3), ray.placer(), 60)
         with suppress(TimeoutError):
             await asyncio.wait_for(controller.run(counts), 0.5)
 
-    with mock.patch("kvrelay.cluster.slot.Group", group):
+    with mock.patch("kvrelay.cluster.worker_supervisor.WorkerActors", group):
         asyncio.run(start())
     assert sum(asked) == 8 * len(ray.nodes)
 

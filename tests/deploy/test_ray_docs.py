@@ -15,7 +15,7 @@ import httpx
 import pytest
 import yaml
 
-from kvrelay.cluster.runtime import private_home
+from kvrelay.cluster.ray_setup.runtime import private_home
 from tests.support.needs import need_namespaces, need_program
 from tests.support.programs import BIN, ROOT, Api, Program, wait_for
 

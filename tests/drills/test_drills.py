@@ -6,8 +6,8 @@ import re
 import psutil
 import pytest
 
-from kvrelay.drills.catalog import DRILLS
-from kvrelay.drills.soak import memory_growth
+from kvrelay.drills.faults.catalog import DRILLS
+from kvrelay.drills.faults.soak import memory_growth
 from tests.support.pair import need_backend
 from tests.support.programs import BIN, Program, is_running, only_error, run, wait_for
 

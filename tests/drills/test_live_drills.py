@@ -20,17 +20,17 @@ from tests.support.programs import (
 )
 
 NO_QUARANTINE = """
-from kvrelay.transfer.pursuits import Pursuits
+from kvrelay.transfer.safety.pending_fences import Pursuits
 Pursuits.add = lambda *_: None
 """
 NO_FAILOVER = """
-from kvrelay.router.failover import Failover
+from kvrelay.router.dispatch.failover import Failover
 def give_up(self, failure, *_):
     raise failure.error
 Failover.note_failure = give_up
 """
 FORGETFUL_FAILOVER = """
-from kvrelay.router.dispatch import Dispatcher
+from kvrelay.router.dispatch.dispatcher import Dispatcher
 recover = Dispatcher._recover
 async def lose_a_token(self, job, *others):
     del job.output_ids[-1:]
@@ -42,7 +42,7 @@ from kvrelay.common.faults import Faults
 Faults.fire = lambda *_: None
 """
 NEVER_RELEASED = """
-from kvrelay.router.client import WorkerClient
+from kvrelay.router.workers.handle import WorkerClient
 WorkerClient._close_job = lambda *_: None
 """
 

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from kvrelay.drills.calibration import fit
-from kvrelay.drills.costs import Costs
-from kvrelay.drills.simulator import Shape, simulate
-from kvrelay.drills.traces import TraceRequest
+from kvrelay.drills.load.traces import TraceRequest
+from kvrelay.drills.simulator.calibration import fit
+from kvrelay.drills.simulator.costs import CostModel
+from kvrelay.drills.simulator.simulation import SimulatedCluster, simulate
 from tests.support.programs import only_error, run
 from tests.support.traces import chat_trace, lines_of
 
@@ -29,14 +29,18 @@ def simulated(*arguments):
 def test_prefill_queues_and_hits_as_worked_out_by_hand():
     requests = [(0, [0, 1]), (0, [0, 2]), (9, [3, 4, 5]), (20, [0, 1])]
     trace = [TraceRequest(at_s, 512 * len(blocks), 1, blocks) for at_s, blocks in requests]
-    outcome = simulate(trace, Shape("kv_aware", 1, 4), Costs(0.5, 1 / 512, 0, 0, 0, 0))
+    outcome = simulate(
+        trace, SimulatedCluster("kv_aware", 1, 4), CostModel(0.5, 1 / 512, 0, 0, 0, 0)
+    )
     assert outcome.ttfts_s == [2.5, 3.5, 3.5, 1.5]  # The third evicts blocks 1 and 2.
     assert (outcome.figures["hit_rate"], outcome.figures["imbalance"]) == (2 / 9, 1)
 
 
 def test_decode_batches_and_waits_for_pages_as_worked_out_by_hand():
     trace = [TraceRequest(0, 500, outputs, [block]) for block, outputs in enumerate([3, 5, 2])]
-    outcome = simulate(trace, Shape("kv_aware", 1, 9, 1, 2), Costs(0, 0, 0, 1, 0.5, 0))
+    outcome = simulate(
+        trace, SimulatedCluster("kv_aware", 1, 9, 1, 2), CostModel(0, 0, 0, 1, 0.5, 0)
+    )
     # Steps of two streams take 2 s, and the third request gets the first's page after three.
     assert (outcome.ttfts_s[1:], outcome.figures["duration_s"]) == ([2, 8], 10)
 

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from kvrelay.common.errors import ConfigError
-from kvrelay.drills.replay import scaled
-from kvrelay.drills.traces import TraceRequest, read_trace
+from kvrelay.drills.load.replay import scale_down
+from kvrelay.drills.load.traces import TraceRequest, read_trace
 from tests.support.traces import chat_trace, lines_of
 
 ROWS = chat_trace(num_chats=6, turns=3)
@@ -75,7 +75,7 @@ def test_a_file_that_is_empty_cut_or_missing_says_so(tmp_path):
 
 
 def test_scaled_prompts_share_what_their_blocks_share():
-    one, max_tokens = scaled(TraceRequest(0, 1500, 320, [0, 1, 2]), 16, seed=1)
-    other, least = scaled(TraceRequest(0, 1536, 0, [0, 1, 3]), 16, seed=1)
+    one, max_tokens = scale_down(TraceRequest(0, 1500, 320, [0, 1, 2]), 16, seed=1)
+    other, least = scale_down(TraceRequest(0, 1536, 0, [0, 1, 3]), 16, seed=1)
     assert (len(one), len(other), max_tokens, least) == (47, 48, 10, 1)
     assert (one[:32] == other[:32], one[32:] == other[32:47]) == (True, False)

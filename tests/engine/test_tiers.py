@@ -10,14 +10,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from kvrelay.common.config.settings import ColocatedRanks, EngineSettings, ModelSettings
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.model_config import open_model
-from kvrelay.common.settings import EngineSettings, ModelSettings, Neighbours
-from kvrelay.engine.assembly import load_engine
-from kvrelay.engine.tiers import archive, building
-from kvrelay.engine.tiers.building import origin_of
-from kvrelay.storage import patience
-from kvrelay.storage.folder import FolderStore
+from kvrelay.common.model.source import open_model
+from kvrelay.engine.factory import load_engine
+from kvrelay.engine.tiers import assembly as building
+from kvrelay.engine.tiers import storage_io as archive
+from kvrelay.engine.tiers.assembly import storage_key_origin
+from kvrelay.storage import call_guard as patience
+from kvrelay.storage.local.folder_store import FolderStore
 from tests.support.engines import make_engine
 from tests.support.models import SIDE_MODELS, Model, random_tokens
 from tests.support.programs import wait_for
@@ -92,7 +93,7 @@ def test_a_slow_read_is_cut_short_and_the_rest_is_computed(tiny, tmp_path, monke
 def test_what_keys_in_storage_are_made_from_stays_as_it_is(smollm):
     """Or what users have stored would be lost to them."""
     info = make_engine(smollm, max_total_tokens=16).info
-    assert origin_of(info, EngineSettings()) == ORIGIN
+    assert storage_key_origin(info, EngineSettings()) == ORIGIN
 
 
 @pytest.mark.parametrize(("tokens", "cause"), [(5, "at least one page"), (10**12, "is free")])
@@ -106,5 +107,5 @@ def test_a_host_tier_that_fits_only_alone_gets_a_warning(tiny, monkeypatch, capl
     pool_bytes = make_engine(tiny()).memory.num_bytes
     monkeypatch.setattr(building, "available_memory_bytes", lambda: 10 * pool_bytes)
     settings = EngineSettings(device="cpu", max_total_tokens=4096, host_cache_tokens=8192)
-    load_engine(open_model(ModelSettings(str(tiny().folder))), settings, Neighbours(on_host))
+    load_engine(open_model(ModelSettings(str(tiny().folder))), settings, ColocatedRanks(on_host))
     assert ("they will run out of memory" in caplog.text) == (on_host == 4)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvrelay.engine.kernels.reference import TorchKernels
+from kvrelay.engine.kernels.reference.kernels import TorchKernels
 from tests.support import sparse
 from tests.support.attention import LAYER, Problem, usual_steps
 from tests.support.marks import quick_only_for, slow

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.engine.request import NO_TOKEN, Generation, Request
 from kvrelay.engine.sampling.cpu import CpuSampler
+from kvrelay.engine.scheduler.request import NO_TOKEN, Request, SamplingParams
 from tests.support.sampling import (
     assert_each_row_gets_only_what_it_asked_for,
     sample_now,
@@ -61,7 +61,7 @@ def test_penalties_bias_and_masks_follow_the_cpus_as_requests_come_and_go(gpu):
     ours, reference = cuda_sampler(gpu, vocab_size, max_batch), CpuSampler()
 
     def new_request():
-        params = Generation(
+        params = SamplingParams(
             999,
             temperature=rng.choice([0, 0, 0, 0.8]),
             seed=rng.randrange(99),
@@ -93,6 +93,6 @@ def test_penalties_bias_and_masks_follow_the_cpus_as_requests_come_and_go(gpu):
 def test_logits_that_are_not_numbers_give_no_token(gpu, temperature):
     logits = torch.arange(8.0).repeat(4, 1)
     logits[0, 3], logits[1, 3], logits[2], logits[3, 7] = math.nan, math.inf, -math.inf, 1e4
-    requests = [Request("r", [0], 1, Generation(9, temperature)) for _ in logits]
+    requests = [Request("r", [0], 1, SamplingParams(9, temperature)) for _ in logits]
     tokens = sample_now(cuda_sampler(gpu, 8, 4), logits.to(gpu.device), requests)
     assert tokens == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 7]

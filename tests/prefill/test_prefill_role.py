@@ -1,7 +1,7 @@
 import pytest
 
-from kvrelay.engine.batch import Kind
-from kvrelay.transfer.pages import count_pages
+from kvrelay.engine.scheduler.batch import ForwardMode
+from kvrelay.transfer.control.page_ranges import count_pages
 from tests.support.pair import Client, Side, World
 from tests.support.toy import PAGE, toy_output
 
@@ -20,7 +20,9 @@ def test_each_chunk_is_sent_before_the_next_is_computed(world):
         assert prefill.scheduler.totals.prefill_tokens == num_chunks * 2 * PAGE
     world.run_until_clean()
     assert client.tokens == toy_output(range(6 * PAGE + 2), 3)
-    assert {e.kind for batch in prefill.engine.runner.batches for e in batch} == {Kind.PREFILL}
+    assert {e.kind for batch in prefill.engine.runner.batches for e in batch} == {
+        ForwardMode.PREFILL
+    }
     assert decode.scheduler.totals.prefill_tokens == 0
 
 
@@ -32,7 +34,7 @@ def test_only_the_pages_that_decode_lacks_are_sent(world):
     world.run_until_clean()
     assert client.tokens == toy_output(range(5 * PAGE + 1), 2)
     assert sum(count_pages(chunk.pages) for chunk in world.sent("chunk")) == 2
-    assert decode.consensus.received_tokens == {"tcp": 2 * PAGE}
+    assert decode.transfer_manager.received_tokens == {"tcp": 2 * PAGE}
     assert client.reports[-1].cached_tokens == 0, "prefill had to compute all of it"
 
 

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvrelay.cache.layout import CacheGroup
-from kvrelay.storage.opening import open_store
-from kvrelay.storage.shelf import Shelf
+from kvrelay.cache.layout import KVCacheSpec
+from kvrelay.storage.page_format import PageStore
+from kvrelay.storage.registry import open_store
 from tests.support.stores import install_plug_in, lmcache_server, mooncake_master
 
 
@@ -91,13 +91,13 @@ def test_a_damaged_page_is_a_miss_until_it_is_put_again(store):
         def write(self, key, parts):
             store.write(key, [parts[0], bytes(len(parts[1]))])
 
-    group, digest = CacheGroup("full", 1, 1, 2, 4, "float32"), bytes(32)
+    group, digest = KVCacheSpec("full", 1, 1, 2, 4, "float32"), bytes(32)
     page = bytes(range(group.page_bytes))
-    shelf = Shelf(store, "model", "revision", "float32", "")
-    Shelf(Garbling(), "model", "revision", "float32", "").put(group, digest, page)
-    assert (shelf.get(group, digest), shelf.num_damaged) == (None, 1)
-    shelf.put(group, digest, page)
-    assert shelf.get(group, digest) == page
+    page_store = PageStore(store, "model", "revision", "float32", "")
+    PageStore(Garbling(), "model", "revision", "float32", "").put(group, digest, page)
+    assert (page_store.get(group, digest), page_store.num_damaged) == (None, 1)
+    page_store.put(group, digest, page)
+    assert page_store.get(group, digest) == page
 
 
 def test_another_process_shares_the_entries(store, location):
@@ -105,7 +105,7 @@ def test_another_process_shares_the_entries(store, location):
     # It lends Mooncake no memory, so what it writes outlives it.
     theirs = location.replace("segment_gb=0.06", "segment_gb=0")
     script = f"""
-from kvrelay.storage.opening import open_store
+from kvrelay.storage.registry import open_store
 store = open_store({theirs!r}, 1 << 30)
 store.write("theirs", [store.read("ours"), b" and back"])
 store.close()

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay.storage import ledger
-from kvrelay.storage.folder import SUBFOLDER, FolderStore
-from kvrelay.storage.quota import OTHER_KEY_PREFIX
+from kvrelay.storage.local import ledger
+from kvrelay.storage.local.folder_store import SUBFOLDER, FolderStore
+from kvrelay.storage.local.quota import OTHER_KEY_PREFIX
 
 BLOCK = 4096
 

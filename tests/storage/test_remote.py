@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from kvrelay.common.errors import ConfigError
-from kvrelay.storage import remote
-from kvrelay.storage.opening import open_store
+from kvrelay.storage.registry import open_store
+from kvrelay.storage.remote import remote_store as remote
 from tests.support.programs import Program, is_running, wait_for
 from tests.support.stores import StoreServer, lmcache_server, mooncake_master
 
@@ -77,7 +77,7 @@ def test_closing_ends_a_call_that_is_under_way(monkeypatch):
 def test_what_a_killed_worker_held_is_lost_and_its_client_ends():
     with mooncake_master() as master, opened(master.location.replace("0.06", "0")) as store:
         script = (
-            "from kvrelay.storage.opening import open_store; import signal;"
+            "from kvrelay.storage.registry import open_store; import signal;"
             f"store = open_store({master.location!r}, 0); store.write('lent', [b'1']);"
             "print('written', flush=True); signal.pause()"
         )

@@ -5,10 +5,10 @@ from itertools import accumulate, takewhile
 
 import torch
 
-from kvrelay.cache.layout import CacheGroup, pages_for
+from kvrelay.cache.layout import KVCacheSpec, pages_for
 from kvrelay.engine.kernels.base import AttentionInputs
-from kvrelay.engine.kernels.reference import TorchAttention
-from kvrelay.engine.pool import DevicePool
+from kvrelay.engine.kernels.reference.kernels import TorchAttention
+from kvrelay.engine.memory.pool import DevicePool
 
 LAYER = 1
 
@@ -19,7 +19,7 @@ class Problem:
     def __init__(self, lengths, heads, kv_heads, dim, page_size, dtype, device="cpu"):
         generator = torch.Generator().manual_seed(0)
         self.heads, self.device = heads, device
-        self.group = CacheGroup("full", 3, kv_heads, dim, page_size, dtype)
+        self.group = KVCacheSpec("full", 3, kv_heads, dim, page_size, dtype)
         width = pages_for(max(lengths), page_size)
         self.pool = DevicePool(self.group, len(lengths) * width, torch.device(device)).tensor
         self.pool.fill_(torch.nan)

@@ -8,11 +8,11 @@ from unittest import mock
 import pytest
 import torch
 
-from kvrelay.cache.layout import CacheGroup
-from kvrelay.engine import staging
-from kvrelay.engine.pool import DevicePool, HostPool, PinnedPool
+from kvrelay.cache.layout import KVCacheSpec
+from kvrelay.engine.memory import staging
+from kvrelay.engine.memory.pool import DevicePool, HostPool, PinnedPool
 
-GROUP = CacheGroup("full", 3, 2, 64, 16, "bfloat16")
+GROUP = KVCacheSpec("full", 3, 2, 64, 16, "bfloat16")
 WHOLE = [(0, GROUP.page_bytes)]
 NUM_PAGES, STAGED_PAGES = 48, 3
 SOURCES, DESTINATIONS = (random.Random(seed).sample(range(NUM_PAGES), 20) for seed in (0, 1))

@@ -5,11 +5,11 @@ from collections import defaultdict
 from types import SimpleNamespace
 from unittest import mock
 
-from kvrelay.common.model_config import open_model
-from kvrelay.common.settings import EngineSettings, ModelSettings
-from kvrelay.engine.assembly import load_engine
-from kvrelay.engine.request import Generation, Request
+from kvrelay.common.config.settings import EngineSettings, ModelSettings
+from kvrelay.common.model.source import open_model
+from kvrelay.engine.factory import load_engine
 from kvrelay.engine.runner.torch_runner import TorchRunner
+from kvrelay.engine.scheduler.request import Request, SamplingParams
 
 
 def make_engine(model, *, prefill_only=False, backend=None, **settings):
@@ -26,7 +26,7 @@ def make_engine(model, *, prefill_only=False, backend=None, **settings):
 def generate(engine, prompts, length, earlier=(), **how):
     """Runs the prompts together, after the `earlier` outputs. Each one's seed is its place."""
     requests = [
-        Request(str(seed), [*p, *earlier], len(p), Generation(length, **{"seed": seed, **how}))
+        Request(str(seed), [*p, *earlier], len(p), SamplingParams(length, **{"seed": seed, **how}))
         for seed, p in enumerate(prompts)
     ]
     for request in requests:

@@ -4,25 +4,25 @@ import struct
 from copy import deepcopy
 
 from kvrelay.cache.allocator import PageAllocator
+from kvrelay.cache.aux_groups import AuxGroupCache
 from kvrelay.cache.events import KVCacheEventRecorder, Medium
-from kvrelay.cache.layout import NO_PAGE, CacheGroup
+from kvrelay.cache.layout import NO_PAGE, KVCacheSpec
 from kvrelay.cache.radix import RadixCache
-from kvrelay.cache.sides import SideCache
-from kvrelay.cache.tiers import Tiers
+from kvrelay.cache.tiers import TieredCache
 from kvrelay.engine.engine import Engine, EngineInfo
-from kvrelay.engine.pool import HostPool
+from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.runner.torch_runner import span_of
-from kvrelay.engine.scheduler import Scheduler
-from kvrelay.engine.tiers.archive import Archive
-from kvrelay.engine.tiers.mover import Mover
-from kvrelay.storage.shelf import Shelf
+from kvrelay.engine.scheduler.scheduler import Scheduler
+from kvrelay.engine.tiers.rank_mover import RankMover
+from kvrelay.engine.tiers.storage_io import StorageIO
+from kvrelay.storage.page_format import PageStore
 from tests.support.toy import GROUP, PAGE, VOCAB_SIZE, prefix_hashes
 
 WINDOW = 7
 GROUPS = {
     "full": GROUP,
-    "window": CacheGroup("window", 1, 1, 2, PAGE, "float16", window=WINDOW),
-    "recurrent": CacheGroup("recurrent", 1, 1, 2, PAGE, "float32"),
+    "window": KVCacheSpec("window", 1, 1, 2, PAGE, "float16", window=WINDOW),
+    "recurrent": KVCacheSpec("recurrent", 1, 1, 2, PAGE, "float32"),
 }
 
 
@@ -70,7 +70,7 @@ class HybridRunner:
         for entry, span, tokens in self._unrun.pop(0):
             if len(tokens) < span.stop:
                 tokens.append(self._sampled[entry.request])
-            token = self._run(span, None if entry.is_void else prefix_hashes(tokens))
+            token = self._run(span, None if entry.is_stale else prefix_hashes(tokens))
             if span.samples:
                 sampled[entry.request] = token
         self._sampled = sampled
@@ -79,7 +79,7 @@ class HybridRunner:
     def _run(self, span, hashes):
         """A void entry writes rubbish."""
         for name, pool in self._pools.items():
-            pages = span.sides.get(name, span.pages)
+            pages = span.aux_groups.get(name, span.pages)
 
             def slot(position, name=name, pool=pool, pages=pages):
                 assert pages[position // PAGE] != NO_PAGE
@@ -124,21 +124,29 @@ class Hybrid:
         recorder = KVCacheEventRecorder(True, PAGE)
 
         def tree(medium, sizes):
-            sides = [SideCache(g, sizes[g.name], g.peak_pages(chunk, 1)) for g in groups if g.reach]
+            aux_groups = [
+                AuxGroupCache(g, sizes[g.name], g.peak_pages(chunk, 1))
+                for g in groups
+                if g.lookback_pages
+            ]
             allocator, name = PageAllocator(sizes.get("full", 500)), "full" in sizes
-            return RadixCache(allocator, PAGE, recorder, medium, sides, "full" if name else None)
+            return RadixCache(
+                allocator, PAGE, recorder, medium, aux_groups, "full" if name else None
+            )
 
         self.pools = {g.name: HostPool(g, pages[g.name]) for g in groups}
         self.host_pools = {g.name: HostPool(g, host_pages) for g in groups if host_pages}
         self.cache, self.runner = tree(Medium.GPU, pages), HybridRunner(self.pools)
-        self.shelf = None if store is None else Shelf(store, "toy", "1", "float16", "")
-        mover = Mover(self.pools, self.host_pools, self.shelf and Archive(self.shelf, self.pools))
+        self.page_store = None if store is None else PageStore(store, "toy", "1", "float16", "")
+        mover = RankMover(
+            self.pools, self.host_pools, self.page_store and StorageIO(self.page_store, self.pools)
+        )
         self.movers = LateMovers(mover, self.runner.settle)
-        self.tiers = Tiers(
+        self.tiers = TieredCache(
             self.cache,
             self.movers,
             tree(Medium.CPU_PINNED, dict.fromkeys(pages, host_pages)) if host_pages else None,
-            self.shelf and tree(Medium.DISK, dict.fromkeys(pages, 500)),
+            self.page_store and tree(Medium.DISK, dict.fromkeys(pages, 500)),
             {group.name: group.page_bytes for group in groups},
             stash_bytes,
             lambda: self.now_s,

@@ -13,8 +13,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from kvrelay.common.checkpoint import fetch_weights, find_model
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.model.files import fetch_weights, find_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEAR_TIE = 2e-3

@@ -8,10 +8,10 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from kvrelay.common.model_config import open_model
-from kvrelay.common.settings import EngineSettings, ModelSettings
+from kvrelay.common.config.settings import EngineSettings, ModelSettings
+from kvrelay.common.model.source import open_model
 from kvrelay.engine import loading
-from kvrelay.engine.step import Span
+from kvrelay.engine.step import RequestSpan
 from tests.support.models import SIDE_MODELS, Model, save_tokenizer, spread_of, tiny_config
 
 FAMILIES = {
@@ -41,8 +41,8 @@ class ReferenceModel(Model):
     def logits(self, prompt, output):
         tokens, rank = [*prompt, *output[:-1]], self.oracle
         pages = list(range(len(tokens) // 16 + 1))
-        sides = {group.name: pages for group in rank.info.groups if group.reach}
-        span = Span("oracle", 0, len(tokens), pages, scores=True, sides=sides)
+        aux_groups = {group.name: pages for group in rank.info.groups if group.lookback_pages}
+        span = RequestSpan("oracle", 0, len(tokens), pages, scores=True, aux_groups=aux_groups)
         hidden = rank.stage.run([span], rank.ends.embed(torch.tensor(tokens)))
         return rank.ends.logits(hidden[-len(output) :])
 

@@ -8,20 +8,20 @@ from itertools import count
 
 import pytest
 
-from kvrelay.common.faults import Faults
-from kvrelay.common.settings import LOOPBACK, WorkerSettings
+from kvrelay.common.config.settings import LOOPBACK, WorkerSettings
+from kvrelay.common.faults import FaultPoints
 from kvrelay.decode.role import DecodeRole
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.proto.worker_pb2 import Generation, Handoff, Job, Update
 from kvrelay.transfer.backend import BackendContext
-from kvrelay.transfer.backends import plan_backends
-from kvrelay.transfer.consensus import Consensus
-from kvrelay.transfer.desk import Desk
-from kvrelay.transfer.handoffs import Handoffs
-from kvrelay.transfer.mail import Heartbeats, Mail
+from kvrelay.transfer.backends.registry import plan_backends
+from kvrelay.transfer.control.sender import ControlSender, Heartbeats
+from kvrelay.transfer.manager import KVTransferManager
 from kvrelay.transfer.pairing import describe_kv
+from kvrelay.transfer.ranks.lane_registry import LaneRegistry
+from kvrelay.transfer.ranks.rank_transfers import RankTransfers
 from kvrelay.transfer.room import RoomContext
-from kvrelay.worker.role import Call
+from kvrelay.worker.role import JobCall
 from tests.support.needs import need_module
 from tests.support.toy import toy_engine
 
@@ -46,12 +46,14 @@ def assemble(name, role, pools, start_backends, post, in_background, clock, grou
         )
         for pool in pools
     }
-    mail = Mail(name, name, post, Faults(enabled=True))
-    heartbeats = Heartbeats(mail, lambda: None)
-    rooms = RoomContext(mail, heartbeats, clock, in_background, settings)
-    handoffs = Handoffs(describe_kv("toy", "1", "float16", groups, "xxh3"), groups, backends, rooms)
-    handoffs.me.id = name
-    return handoffs
+    control = ControlSender(name, name, post, FaultPoints(enabled=True))
+    heartbeats = Heartbeats(control, lambda: None)
+    rooms = RoomContext(control, heartbeats, clock, in_background, settings)
+    lane_registry = LaneRegistry(
+        describe_kv("toy", "1", "float16", groups, "xxh3"), groups, backends, rooms
+    )
+    lane_registry.me.id = name
+    return lane_registry
 
 
 def make_handoffs(world, role, plan, pools, groups):
@@ -62,24 +64,24 @@ def make_handoffs(world, role, plan, pools, groups):
         return backends
 
     return assemble(
-        f"{role}-{len(world.sides)}",
+        f"{role}-{len(world.aux_groups)}",
         role,
         pools,
         start_backends,
-        lambda _, message: world.mail.append(message),
+        lambda _, message: world.control.append(message),
         lambda _, task: world.in_background(task),
         lambda: world.now_s,
         groups,
     )
 
 
-def make_role(role, engine, consensus, max_local):
+def make_role(role, engine, transfer_manager, max_local):
     settings = WorkerSettings(max_local_prefill_tokens=max_local)
-    return (PrefillRole if role == "prefill" else DecodeRole)(engine, consensus, settings)
+    return (PrefillRole if role == "prefill" else DecodeRole)(engine, transfer_manager, settings)
 
 
 def toy_job(prompt, length, room, peer, output=()):
-    handoff = Handoff(room=room, peer=peer.handoffs.me) if peer else None
+    handoff = Handoff(room=room, peer=peer.lane_registry.me) if peer else None
     how = Generation(max_new_tokens=length, top_p=1)
     return Job(prompt_ids=prompt, output_ids=output, generation=how, handoff=handoff)
 
@@ -89,12 +91,14 @@ class Side:
         plan = plan_backends(world.backend, on_gpu=False, on_loopback=True, has_rdma=False)
         self.engine = toy_engine(shared=plan.needs_shared_pool(role), **engine)
         self.scheduler, self.memory = self.engine.scheduler, self.engine.memory
-        self.handoffs = make_handoffs(world, role, plan, [self.memory], self.engine.info.groups)
-        self.consensus = Consensus(Desk(self.handoffs))
-        self.role = make_role(role, self.engine, self.consensus, max_local)
-        self.heartbeats = self.handoffs.context.heartbeats
-        self.faults = self.handoffs.context.mail.faults
-        world.sides.append(self)
+        self.lane_registry = make_handoffs(
+            world, role, plan, [self.memory], self.engine.info.groups
+        )
+        self.transfer_manager = KVTransferManager(RankTransfers(self.lane_registry))
+        self.role = make_role(role, self.engine, self.transfer_manager, max_local)
+        self.heartbeats = self.lane_registry.context.heartbeats
+        self.faults = self.lane_registry.context.control.faults
+        world.aux_groups.append(self)
 
     @property
     def quarantined(self):
@@ -117,10 +121,10 @@ class Client:
         def job(peer):
             return toy_job(prompt, length, room, peer)
 
-        self.calls = {decode: Call(job(prefill), self.reports.append)}
+        self.calls = {decode: JobCall(job(prefill), self.reports.append)}
         decode.role.submit(self.calls[decode])
         if self.reports[0].awaits_handoff:
-            self.calls[prefill] = Call(job(decode), lambda _: None)
+            self.calls[prefill] = JobCall(job(decode), lambda _: None)
             prefill.role.submit(self.calls[prefill])
 
     @property
@@ -148,36 +152,38 @@ class World(contextlib.ExitStack):
         need_backend(backend)
         self.backend = backend
         self.now_s = 0.0
-        self.mail = deque()
+        self.control = deque()
         self.delivered = []
-        self.sides = []
+        self.aux_groups = []
         self.in_background = lambda task: task()
 
     def deliver(self):
-        while self.mail:
-            self.delivered.append(message := self.mail.popleft())
-            for side in self.sides:
+        while self.control:
+            self.delivered.append(message := self.control.popleft())
+            for side in self.aux_groups:
                 if side.heartbeats.hear(message):
-                    side.handoffs.dispatch(message)
+                    side.lane_registry.dispatch(message)
 
-    def step(self, *sides):
-        for side in sides or self.sides:
+    def step(self, *aux_groups):
+        for side in aux_groups or self.aux_groups:
             self.deliver()
             side.role.step()
             side.scheduler.cache.counts().check()
 
-    def run_until(self, condition, *sides):
+    def run_until(self, condition, *aux_groups):
         for _ in range(200_000):  # Bytes move on other threads.
             if condition():
                 return
-            self.step(*sides)
+            self.step(*aux_groups)
         raise AssertionError("the workers are stuck")
 
     def run_until_clean(self):
-        self.run_until(lambda: not any(len(side.role) or side.quarantined for side in self.sides))
-        assert [(side.held, side.handoffs.rooms) for side in self.sides] == [(0, {})] * len(
-            self.sides
+        self.run_until(
+            lambda: not any(len(side.role) or side.quarantined for side in self.aux_groups)
         )
+        assert [(side.held, side.lane_registry.rooms) for side in self.aux_groups] == [
+            (0, {})
+        ] * len(self.aux_groups)
 
     def sent(self, kind):
         return [getattr(message, kind) for message in self.delivered if message.HasField(kind)]

@@ -17,9 +17,9 @@ import grpc
 import httpx
 import psutil
 
-from kvrelay.common.certificates import NAME, certificates
-from kvrelay.common.rpc import CHANNEL_OPTIONS
-from kvrelay.common.secret_file import machine_secret
+from kvrelay.common.net.rpc import CHANNEL_OPTIONS
+from kvrelay.common.security.certificates import TLS_SERVER_NAME, certificates
+from kvrelay.common.security.secret_file import machine_secret
 from kvrelay.proto.worker_pb2 import FaultRequest, StateRequest
 from kvrelay.proto.worker_pb2_grpc import WorkerStub
 
@@ -271,7 +271,7 @@ def served(model, *arguments, program=BIN / "kvrelay", **options):
 def channel_to(worker):
     """To a role binary that was given no --cluster-secret."""
     credentials = grpc.ssl_channel_credentials(*certificates(machine_secret()))
-    options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", NAME)]
+    options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", TLS_SERVER_NAME)]
     return grpc.secure_channel(worker.address, credentials, options)
 
 

@@ -7,24 +7,26 @@ from copy import deepcopy
 
 import torch
 
-from kvrelay.common.settings import LOOPBACK
-from kvrelay.engine.assembly import build_engine
+from kvrelay.common.config.settings import LOOPBACK
+from kvrelay.engine.factory import build_engine
 from kvrelay.engine.loading import load_rank
-from kvrelay.engine.mesh import DistributedMesh
-from kvrelay.worker.link import SharedBoard
+from kvrelay.engine.parallel.communicator import DistributedCommunicator
+from kvrelay.worker.ranks.link import ReplicatedStore
 
 
 class ThreadedRanks:
     """It waits for a result only when the pipeline can take no more, so that stays full."""
 
     def __init__(self, source, settings):
-        board, results = SharedBoard(lambda note: None), queue.SimpleQueue()
+        board, results = ReplicatedStore(lambda note: None), queue.SimpleQueue()
         inboxes = [queue.SimpleQueue() for _ in range(settings.num_ranks - 1)]
         self._inboxes = inboxes
 
         def load(rank):
-            mesh = DistributedMesh(rank, settings, board, LOOPBACK, torch.device("cpu"))
-            return load_rank(source, settings, mesh=mesh)
+            communicator = DistributedCommunicator(
+                rank, settings, board, LOOPBACK, torch.device("cpu")
+            )
+            return load_rank(source, settings, communicator=communicator)
 
         def follow(rank, inbox):
             stage = load(rank).stage

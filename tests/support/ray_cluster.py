@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from kvrelay.cluster.runtime import OBJECT_STORE_BYTES, end_processes, private_home
+from kvrelay.cluster.ray_setup.runtime import OBJECT_STORE_BYTES, end_processes, private_home
 from tests.support.tools import free_port, self_signed
 
 if __name__ == "__main__":

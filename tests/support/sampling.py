@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.engine.device_io import mark_queue
-from kvrelay.engine.request import Generation, Request
+from kvrelay.engine.device.copies import mark_queue
+from kvrelay.engine.scheduler.request import Request, SamplingParams
 
 
 def varied_rows(count, vocab_size):
@@ -16,7 +16,7 @@ def varied_rows(count, vocab_size):
     logits = torch.randn(count, vocab_size, generator=torch.Generator().manual_seed(2)) * 3
     ways = [0.3, 1, 4, 1e300], [0, 0, 1, 40, 700], [1, 1, 0.5, 0.97]
     with_ties = logits.bfloat16().float()
-    return with_ties, [Generation(1, *map(rng.choice, ways), seed=row) for row in range(count)]
+    return with_ties, [SamplingParams(1, *map(rng.choice, ways), seed=row) for row in range(count)]
 
 
 def sample_now(sampler, logits, requests):
@@ -29,10 +29,10 @@ def sample_now(sampler, logits, requests):
 def assert_each_row_gets_only_what_it_asked_for(sampler, logits):
     """`logits` is one row of 0 to 7."""
     generations = [
-        Generation(9),
-        Generation(9, stop_token_ids=frozenset({6, 7}), min_tokens=1, top_logprobs=2),
-        Generation(9, logit_bias=((2, 9.0),), top_logprobs=0),
-        Generation(9, temperature=5, min_p=1, top_logprobs=2),
+        SamplingParams(9),
+        SamplingParams(9, stop_token_ids=frozenset({6, 7}), min_tokens=1, top_logprobs=2),
+        SamplingParams(9, logit_bias=((2, 9.0),), top_logprobs=0),
+        SamplingParams(9, temperature=5, min_p=1, top_logprobs=2),
     ]
     requests = [Request("r", [0], 1, params) for params in generations]
     requests[3].matcher = SimpleNamespace(allowed=np.arange(8) < 4, accepts=False)

@@ -6,7 +6,7 @@ import random
 import torch
 
 from kvrelay.engine.kernels.base import HotSlots
-from kvrelay.engine.kernels.reference_sparse import TorchSparse
+from kvrelay.engine.kernels.reference.sparse import TorchSparseKernels
 from tests.support.attention import LAYER, Problem
 
 
@@ -23,7 +23,7 @@ def page_scores_equal_torch(kernels, dtype, device, tolerance):
         bounds, qkv = problem.step([(i, n - 1, n) for i, n in enumerate(lengths)])
         bounds = dataclasses.replace(bounds, lengths=bounds.lengths - 1)
         scores = torch.full((2, len(lengths), 70), torch.inf, device=device)
-        for each, out in zip((kernels, TorchSparse()), scores, strict=True):
+        for each, out in zip((kernels, TorchSparseKernels()), scores, strict=True):
             each.score_pages(bounds, LAYER, qkv, out)
         assert scores[0].isfinite().sum(1).tolist() == [0, 0, 15, 68]
         torch.testing.assert_close(*scores, atol=tolerance, rtol=tolerance)
@@ -37,7 +37,7 @@ def token_scores_and_attention_equal_torch(kernels, dtype, device, tolerance):
         owners, lengths = torch.tensor([[0, 1, 1], [1, 110, 40]], device=device)
         known = torch.arange(110, device=device) < lengths[:, None]
         chosen, results = keys[owners].where(known, -1), []
-        for each in (kernels, TorchSparse()):
+        for each in (kernels, TorchSparseKernels()):
             scores = each.score_tokens(queries, weights, memory, keys, owners, lengths)
             results.append(
                 [scores[known] / dim, each.attend_tokens(queries / 4, memory, chosen, width)]

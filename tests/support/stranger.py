@@ -15,8 +15,8 @@ import httpx
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from kvrelay.common.curve import protect
-from kvrelay.common.network import join_address, split_address
+from kvrelay.common.net.addresses import join_address, split_address
+from kvrelay.common.security.zmq_curve import secure_zmq_socket
 
 _PATIENCE_S = 30
 _NONCE_BYTES = 32
@@ -62,7 +62,7 @@ def protection_of(at):
 
 def zmq_admits(kind, at, secret=None):
     with zmq.Context() as context, context.socket(kind) as caller:
-        protect(caller, secret, is_server=False)
+        secure_zmq_socket(caller, secret, is_server=False)
         caller.setsockopt(zmq.IPV6, ":" in at[0])
         with caller.get_monitor_socket(_ZMQ_OUTCOMES) as monitor:
             caller.connect(f"tcp://{join_address(*at)}")

@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from kvrelay.engine.request import Generation, Request
+from kvrelay.engine.scheduler.request import Request, SamplingParams
 from tests.support.engines import tapped_logits
 from tests.support.models import random_tokens
 
@@ -13,7 +13,7 @@ PROMPT = random_tokens(150, "tiers")
 
 def serve(engine, prompt=PROMPT):
     """Returns the cached tokens, and the logits."""
-    request, rows = Request("r", list(prompt), len(prompt), Generation(4)), []
+    request, rows = Request("r", list(prompt), len(prompt), SamplingParams(4)), []
     engine.scheduler.add(request)
     deadline_s = time.monotonic() + 120
     with tapped_logits(lambda seed, position, row: rows.append(row)):

@@ -9,15 +9,15 @@ from itertools import accumulate
 
 from kvrelay.cache.allocator import PageAllocator
 from kvrelay.cache.events import KVCacheEventRecorder
-from kvrelay.cache.layout import CacheGroup
+from kvrelay.cache.layout import KVCacheSpec
 from kvrelay.cache.radix import RadixCache
 from kvrelay.engine.engine import Engine, EngineInfo
-from kvrelay.engine.pool import HostPool
-from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.memory.pool import HostPool
+from kvrelay.engine.scheduler.scheduler import Scheduler
 
 PAGE = 4
 VOCAB_SIZE = 1000
-GROUP = CacheGroup("full", 1, 1, 2, PAGE, "float16")  # Eight bytes for each token.
+GROUP = KVCacheSpec("full", 1, 1, 2, PAGE, "float16")  # Eight bytes for each token.
 
 
 def prefix_hashes(tokens):

@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from kvrelay.engine.backends.cuda import CudaBackend
-from kvrelay.engine.pool import HostPool
+from kvrelay.engine.memory.pool import HostPool
 
 
 class InterpretedBackend(CudaBackend):

@@ -5,17 +5,17 @@ import time
 
 import torch
 
-from kvrelay.cache.layout import CacheGroup
-from kvrelay.common.settings import LOOPBACK, WorkerSettings
-from kvrelay.engine.pool import HostPool
+from kvrelay.cache.layout import KVCacheSpec
+from kvrelay.common.config.settings import LOOPBACK, WorkerSettings
+from kvrelay.engine.memory.pool import HostPool
 from kvrelay.transfer import BackendContext
-from kvrelay.transfer.mooncake import MooncakeLibrary
-from kvrelay.transfer.nixl import NixlLibrary
-from kvrelay.transfer.pages import Copy
-from kvrelay.transfer.windows import Windows, mapper_of
+from kvrelay.transfer.backends.mooncake import MooncakeLibrary
+from kvrelay.transfer.backends.nixl import NixlLibrary
+from kvrelay.transfer.control.page_ranges import CopyRange
+from kvrelay.transfer.safety.address_windows import AddressWindows, mapper_of
 
 NUM_PAGES = 64
-GROUP = CacheGroup("full", 1, 1, 1024, 1024, "float32")  # 8 MiB pages: a stop cuts a write in two.
+GROUP = KVCacheSpec("full", 1, 1, 1024, 1024, "float32")  # 8 MiB pages: a stop cuts a write in two.
 
 
 class Peer:
@@ -30,7 +30,7 @@ class Peer:
         if role == "prefill":
             library.register(pool.address)
         else:
-            self.windows = Windows(
+            self.windows = AddressWindows(
                 pool.address, mapper_of(pool), library.register, library.unregister
             )
 
@@ -41,7 +41,7 @@ class Peer:
     def write(self, endpoint, address):
         starts = range(0, self.pool.num_bytes, GROUP.page_bytes)
         copies = [
-            Copy(self.pool.address + at, int(address) + at, GROUP.page_bytes) for at in starts
+            CopyRange(self.pool.address + at, int(address) + at, GROUP.page_bytes) for at in starts
         ]
         try:
             self.library.write(bytes.fromhex(endpoint), copies)

@@ -18,20 +18,19 @@ from itertools import count
 from kvrelay.cache.layout import NO_PAGE
 from kvrelay.common.errors import UnavailableError
 from kvrelay.engine.engine import Engine, EngineInfo
-from kvrelay.engine.pool import HostPool
-from kvrelay.engine.scheduler import Scheduler
+from kvrelay.engine.memory.pool import HostPool
+from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.transfer import KVPoll, OneSidedBackend
-from kvrelay.transfer.consensus import Consensus
-from kvrelay.transfer.desk import Desk
-from kvrelay.transfer.lanes import lane_room
-from kvrelay.transfer.mail import HEARTBEAT_INTERVAL_S
-from kvrelay.transfer.pursuits import Hazard
-from kvrelay.transfer.shm import ShmBackend
-from kvrelay.transfer.tables import held_pages
-from kvrelay.worker.core import starvation
-from kvrelay.worker.role import Call
-from tests.support.pair import assemble, make_role, toy_job
-from tests.support.teams import (
+from kvrelay.transfer.backends.shm import ShmBackend
+from kvrelay.transfer.control.sender import HEARTBEAT_INTERVAL_S
+from kvrelay.transfer.manager import KVTransferManager
+from kvrelay.transfer.plan import lane_room_id
+from kvrelay.transfer.ranks.page_lists import source_pages
+from kvrelay.transfer.ranks.rank_transfers import RankTransfers
+from kvrelay.transfer.safety.pending_fences import WriteHazard
+from kvrelay.worker.core import quarantine_restart_reason
+from kvrelay.worker.role import JobCall
+from tests.support.multi_rank import (
     HYBRID,
     PLAIN,
     WINDOW_ONLY,
@@ -40,6 +39,7 @@ from tests.support.teams import (
     check_and_write,
     shares_of,
 )
+from tests.support.pair import assemble, make_role, toy_job
 from tests.support.toy import PAGE, VOCAB_SIZE, prefix_hashes, toy_output
 
 NUM_PAGES = 9  # Of each pool.
@@ -98,8 +98,8 @@ class Node:
         self.engine = Engine(Scheduler(cache, chunk, 3), self, self.pools[groups[0].name], info)
         self.alive, self.paused = True, False
         self.commands, self.tasks, self.writing = deque(), defaultdict(deque), set()
-        self.mapped, self.sides, self.epochs = set(), {}, Counter()
-        self.handoffs = assemble(
+        self.mapped, self.aux_groups, self.epochs = set(), {}, Counter()
+        self.lane_registry = assemble(
             self.name,
             role,
             self.pools.values(),
@@ -109,10 +109,13 @@ class Node:
             lambda: world.now_s,
             groups,
         )
-        self.consensus = Consensus(Desk(self.handoffs))
-        self.role = make_role(role, self.engine, self.consensus, world.rng.choice([0, 0, 4]))
-        self.heartbeats = self.handoffs.context.heartbeats
-        for group, part in ((cache.group, cache), *((side.name, side) for side in cache.sides)):
+        self.transfer_manager = KVTransferManager(RankTransfers(self.lane_registry))
+        self.role = make_role(role, self.engine, self.transfer_manager, world.rng.choice([0, 0, 4]))
+        self.heartbeats = self.lane_registry.context.heartbeats
+        for group, part in (
+            (cache.group, cache),
+            *((side.name, side) for side in cache.aux_groups),
+        ):
             self.count_frees(group, part._allocator)
         world.by_name[self.name] = self
 
@@ -129,7 +132,7 @@ class Node:
         for entry in batch:
             assert entry.request.table.num_shared * PAGE <= entry.start < entry.stop
             kv = prefix_hashes(entry.request.tokens[: entry.stop])
-            for group, pages in held_pages(entry.request.table, self.world.groups).items():
+            for group, pages in source_pages(entry.request.table, self.world.groups).items():
                 check_and_write(self.pools[group], pages, entry.start, kv)
             self.sampled += [kv[-1] % VOCAB_SIZE] * entry.samples
 
@@ -150,7 +153,7 @@ class Node:
         busy = self.role.step()
         self.check_rooms()
         self.check_pages()
-        if starvation(self.engine.scheduler, self.consensus.quarantine):
+        if quarantine_restart_reason(self.engine.scheduler, self.transfer_manager.quarantine):
             self.world.seen["restarts for pages"] += 1
             self.world.restart(self)
         return busy
@@ -165,10 +168,10 @@ class Node:
 
     def check_rooms(self):
         """Invariant 3."""
-        rooms = self.handoffs.rooms
+        rooms = self.lane_registry.rooms
         for room_id, side in rooms.items():
-            self.sides.setdefault(room_id, [side, side.room.status, False])
-        for room_id, known in self.sides.items():
+            self.aux_groups.setdefault(room_id, [side, side.room.status, False])
+        for room_id, known in self.aux_groups.items():
             side, before, cleared = known
             now = side.room.status
             if now is not before:
@@ -179,8 +182,10 @@ class Node:
 
     def check_pages(self):
         """Invariants 4 and 10."""
-        tables = [held_pages(r.table, self.world.groups) for r in self.engine.scheduler.started]
-        quarantined = [p for entry in self.consensus.quarantine._held.values() for p in entry.pages]
+        tables = [source_pages(r.table, self.world.groups) for r in self.engine.scheduler.started]
+        quarantined = [
+            p for entry in self.transfer_manager.quarantine._held.values() for p in entry.pages
+        ]
         for group, counts in self.cache.counts_by_group().items():
             counts.check()
             held = {page for table in tables for page in table[group]} - {NO_PAGE}
@@ -212,7 +217,7 @@ class Client:
 
     def call(self, node, peer):
         job = toy_job(self.prompt, self.length, self.room, peer, self.tokens)
-        call = self.calls[node] = Call(job, lambda report: self.on_report(node, call, report))
+        call = self.calls[node] = JobCall(job, lambda report: self.on_report(node, call, report))
         node.commands.append(partial(node.role.submit, call))
 
     def on_report(self, node, call, report):
@@ -249,7 +254,7 @@ class World:
             self.mode = "fenced"
         self.now_s, self.chaos, self.seen = 0.0, True, Counter()
         self.by_name, self.targets = {}, {}
-        self.mail, self.in_buffers, self.clients = [], [], []
+        self.control, self.in_buffers, self.clients = [], [], []
         self.nodes = [Node(self, kind) for kind in ("prefill", "decode") * 2]
 
     def pick(self, kind):
@@ -264,13 +269,13 @@ class World:
         if not sender.alive or (self.chaos and self.rng.random() < 0.07):
             return
         if not message.HasField("heartbeat"):
-            self.mail.append((self.by_name[address], message))
+            self.control.append((self.by_name[address], message))
         elif not self.by_name[address].paused:
             self.deliver(self.by_name[address], message)
 
     def deliver(self, node, message):
         if node.alive and node.heartbeats.hear(message):
-            node.commands.append(partial(node.handoffs.dispatch, message))
+            node.commands.append(partial(node.lane_registry.dispatch, message))
 
     def can_land(self, piece):
         """Invariant 4: if it can, its page must not have been freed since decode named it."""
@@ -308,7 +313,7 @@ class World:
         node, choices = rng.choice(self.nodes), []
         choices += [(8 if n.commands else 1.5, "step", n.step) for n in awake]
         choices += [(5, "write", partial(n.write, p)) for n in awake for p in n.ready_writers()]
-        if self.mail:
+        if self.control:
             choices.append((10, "deliver", self.deliver_any))
         if self.in_buffers:
             choices.append((0.3, "land late", lambda: self.land(self.in_buffers.pop(0))))
@@ -331,9 +336,9 @@ class World:
         action()
 
     def deliver_any(self):
-        index = self.rng.randrange(len(self.mail))
+        index = self.rng.randrange(len(self.control))
         doubled = self.rng.random() < 0.1
-        self.deliver(*(self.mail[index] if doubled else self.mail.pop(index)))
+        self.deliver(*(self.control[index] if doubled else self.control.pop(index)))
 
     def settle(self):
         """With the faults over, every request must end and every page come back."""
@@ -343,13 +348,13 @@ class World:
         for _ in range(400):
             busy = False
             for node in list(self.nodes):
-                while self.mail:
-                    self.deliver(*self.mail.pop(0))
-                if node.commands or len(node.role) or node.consensus.quarantine:
+                while self.control:
+                    self.deliver(*self.control.pop(0))
+                if node.commands or len(node.role) or node.transfer_manager.quarantine:
                     busy |= node.step()
                 while node.alive and (peers := node.ready_writers()):
                     node.write(peers[0])
-            if busy or self.mail or any(node.commands for node in self.nodes):
+            if busy or self.control or any(node.commands for node in self.nodes):
                 continue
             if all(map(self.is_clean, self.nodes)) and all(c.ended for c in self.clients):
                 break
@@ -362,25 +367,25 @@ class World:
             self.count_received(node)
 
     def count_received(self, node):
-        self.seen["tokens received"] += node.consensus.received_tokens.total()
-        self.seen.update({f"{g} pages": n for g, n in node.consensus.received_pages.items()})
+        self.seen["tokens received"] += node.transfer_manager.received_tokens.total()
+        self.seen.update({f"{g} pages": n for g, n in node.transfer_manager.received_pages.items()})
 
     def is_clean(self, node):
-        pools, handoffs = node.cache.counts_by_group().values(), node.handoffs
+        pools, lane_registry = node.cache.counts_by_group().values(), node.lane_registry
         # Without a fence, the pages of a dead sender or a failed write may be too few to restart.
         lost = {
             room
-            for room, held in handoffs.pursuits._held.items()
-            if held.hazard is Hazard.STRANDED and self.mode == "unfenced"
+            for room, held in lane_registry.pending_fences._held.items()
+            if held.hazard is WriteHazard.STRANDED and self.mode == "unfenced"
             if held.receiver.write_failed or not self.by_name[held.receiver.room.peer.id].alive
         }
         stranded = sum(
             len(entry.pages)
-            for room, entry in node.consensus.quarantine._held.items()
-            if lost & {lane_room(room, lane) for lane in range(len(self.groups))}
+            for room, entry in node.transfer_manager.quarantine._held.items()
+            if lost & {lane_room_id(room, lane) for lane in range(len(self.groups))}
         )
         held = any(counts.held for counts in pools)
-        idle = not (len(node.role) or handoffs.rooms or node.heartbeats._watched or held)
+        idle = not (len(node.role) or lane_registry.rooms or node.heartbeats._watched or held)
         return idle and sum(counts.quarantined for counts in pools) == stranded
 
 

@@ -1,14 +1,14 @@
 import pytest
 import xxhash
 
-from kvrelay.cache.layout import CacheGroup
-from kvrelay.engine.pool import HostPool
+from kvrelay.cache.layout import KVCacheSpec
+from kvrelay.engine.memory.pool import HostPool
 from tests.support.needs import need_module
 from tests.support.programs import ROOT, environment, run
 
 
 def test_a_checksum_is_the_xxh3_of_its_block():
-    pool = HostPool(CacheGroup("full", 2, 1, 8, 16, "float16"), 2)
+    pool = HostPool(KVCacheSpec("full", 2, 1, 8, 16, "float16"), 2)
     pool.raw.random_(256)
     [page] = pool.export([1])
     assert pool.checksums([1], [(512, 512)]) == xxhash.xxh3_64_digest(page[512:])

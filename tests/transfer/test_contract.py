@@ -11,14 +11,14 @@ import torch
 from kvrelay.cache.layout import NO_PAGE
 from kvrelay.common.errors import InvalidRequestError, KVTransferError
 from kvrelay.common.faults import Fault
-from kvrelay.engine.pool import DevicePool
+from kvrelay.engine.memory.pool import DevicePool
 from kvrelay.proto.handoff_pb2 import Chunk, RoomMessage
 from kvrelay.transfer import CommonKVReceiver, CommonKVSender, KVPoll
-from kvrelay.transfer.desk import cause_of
-from kvrelay.transfer.lanes import Copy
-from kvrelay.transfer.mail import HEARTBEAT_INTERVAL_S
-from kvrelay.transfer.pages import encode_pages
+from kvrelay.transfer.control.page_ranges import encode_pages
+from kvrelay.transfer.control.sender import HEARTBEAT_INTERVAL_S
 from kvrelay.transfer.pairing import choose_backend
+from kvrelay.transfer.plan import CopyRange
+from kvrelay.transfer.ranks.rank_transfers import failure_of
 from kvrelay.transfer.room import REPEAT_INTERVAL_S
 from tests.support.pair import BACKENDS, TIMEOUT_S, Side, World
 from tests.support.programs import wait_for
@@ -36,7 +36,7 @@ class Rig:
             page[:] = os.urandom(len(page))
 
     def open(self, room=1):
-        prefill, decode = self.prefill.handoffs, self.decode.handoffs
+        prefill, decode = self.prefill.lane_registry, self.decode.lane_registry
         backend = choose_backend(prefill.me, decode.me)
         self.receiver = decode.open_receiver(room, prefill.me, backend)
         self.sender = prefill.open_sender(room, decode.me, backend, NUM_TOKENS)
@@ -101,7 +101,7 @@ def test_failed_is_final_and_both_sides_raise_its_cause(rig, who):
     rig.bootstrap()
     getattr(rig, who).abort("the first cause")
     rig.finish(KVPoll.Failed)
-    rig.world.mail.extend(rig.world.delivered)
+    rig.world.control.extend(rig.world.delivered)
     assert rig.poll() == (KVPoll.Failed, KVPoll.Failed)
     for side in (rig.sender, rig.receiver):
         side.abort("a later cause")
@@ -127,9 +127,9 @@ def test_late_messages_do_not_revive_a_cleared_room(rig):
     rig.finish()
     rig.sender.clear()
     rig.receiver.clear()
-    rig.world.mail.extend(rig.world.delivered)
+    rig.world.control.extend(rig.world.delivered)
     assert rig.poll() == (KVPoll.Success, KVPoll.Success)
-    assert rig.prefill.handoffs.rooms == rig.decode.handoffs.rooms == {}
+    assert rig.prefill.lane_registry.rooms == rig.decode.lane_registry.rooms == {}
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -138,8 +138,8 @@ def test_status_only_moves_forward_when_messages_are_doubled_and_reordered(rig, 
 
     def step():
         nonlocal computed
-        rig.world.mail.extend(rng.sample(rig.world.delivered, min(len(rig.world.delivered), 3)))
-        rng.shuffle(rig.world.mail)
+        rig.world.control.extend(rng.sample(rig.world.delivered, min(len(rig.world.delivered), 3)))
+        rng.shuffle(rig.world.control)
         statuses.append(rig.poll())
         rig.receiver.send_destinations(1, DESTINATIONS)
         for _ in range(2):
@@ -202,10 +202,10 @@ def test_a_dead_peer_fails_the_room_within_3_s_and_a_stuck_one_at_its_deadline(r
         while rig.receiver.poll() is not KVPoll.Failed:
             rig.world.now_s += HEARTBEAT_INTERVAL_S
             rig.decode.heartbeats.beat()
-            rig.world.deliver() if answering else rig.world.mail.clear()
+            rig.world.deliver() if answering else rig.world.control.clear()
         rig.receiver.clear()
         rig.sender.clear()
-        return rig.world.now_s - started_s, str(cause_of(rig.receiver))
+        return rig.world.now_s - started_s, str(failure_of(rig.receiver))
 
     waited_s, cause = wait(answering=False)
     assert (waited_s < 3, "prefill-0 is dead" in cause) == (True, True)
@@ -249,7 +249,7 @@ def test_a_fault_fails_its_room_and_not_the_next(rig, side, point, action, cause
 def test_no_write_lands_once_the_receiver_says_that_none_may(rig):
     rig.bootstrap()
     rig.receiver.clear()
-    rig.world.mail.clear()  # The sender never hears of it.
+    rig.world.control.clear()  # The sender never hears of it.
     if rig.receiver.may_be_written():
         assert rig.receiver.start_fence()
     assert not rig.receiver.may_be_written()
@@ -278,7 +278,7 @@ def test_a_write_that_never_returns_fails_its_room(rig):
 
 def test_another_incarnation_is_not_heard(rig):
     rig.sender.invite()
-    rig.world.mail[0].from_incarnation = "an earlier one"
+    rig.world.control[0].from_incarnation = "an earlier one"
     assert rig.poll() == (KVPoll.Bootstrapping, KVPoll.Bootstrapping)
 
 
@@ -296,7 +296,7 @@ def test_a_sender_that_lacks_a_wanted_page_fails_the_room_and_sends_no_other(hel
         rig.bootstrap()
         rig.sender.send(held, NUM_TOKENS)
         rig.poll()
-        assert "pages that prefill has not kept" in str(cause_of(rig.receiver))
+        assert "pages that prefill has not kept" in str(failure_of(rig.receiver))
         assert not world.sent("chunk")
 
 
@@ -309,9 +309,9 @@ def test_each_backends_classes_implement_the_contract(rig):
 
 
 def test_a_room_cannot_be_opened_twice(rig):
-    rig.decode.consensus.open_receiver(2, rig.prefill.consensus.me, "")
+    rig.decode.transfer_manager.open_receiver(2, rig.prefill.transfer_manager.me, "")
     with pytest.raises(InvalidRequestError, match="already in use"):
-        rig.decode.consensus.open_receiver(2, rig.prefill.consensus.me, "")
+        rig.decode.transfer_manager.open_receiver(2, rig.prefill.transfer_manager.me, "")
 
 
 def test_pools_on_a_device_are_staged_through_the_host(monkeypatch):
@@ -326,7 +326,7 @@ def test_pools_on_a_device_are_staged_through_the_host(monkeypatch):
         rig.bootstrap()
         rig.finish()
         assert all(rig.arrived())
-        assert [offer.name for offer in rig.prefill.handoffs.me.offers] == ["tcp"]
+        assert [offer.name for offer in rig.prefill.lane_registry.me.offers] == ["tcp"]
 
 
 def test_a_device_checksum_sees_any_bit_and_any_swap_in_its_own_block():
@@ -355,12 +355,12 @@ def test_nixl_addresses_the_receivers_own_kind_of_memory():
     with World("nixl") as world:
         rig = Rig(world)
         sender, receiver = (
-            s.handoffs._backends["full", "nixl"]._library for s in (rig.prefill, rig.decode)
+            s.lane_registry._backends["full", "nixl"]._library for s in (rig.prefill, rig.decode)
         )
         assert receiver.endpoint().startswith(b"DRAM ")
         with (
             mock.patch.object(sender, "agent") as agent,
             mock.patch.object(sender, "_kind", "VRAM"),
         ):
-            sender._prepare(receiver.endpoint(), [Copy(0, 0, 8)])
+            sender._prepare(receiver.endpoint(), [CopyRange(0, 0, 8)])
         assert [call.args[1] for call in agent.get_xfer_descs.call_args_list] == ["VRAM", "DRAM"]

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from kvrelay.transfer.nixl import can_fence
+from kvrelay.transfer.backends.nixl import can_fence
 from tests.support.marks import quick_only_for
 from tests.support.pair import ONE_SIDED, need_backend
 from tests.support.programs import ROOT

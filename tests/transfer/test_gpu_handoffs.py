@@ -10,14 +10,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from kvrelay.common.settings import LOOPBACK, EngineSettings, WorkerSettings
-from kvrelay.engine.mesh import DistributedMesh
+from kvrelay.common.config.settings import LOOPBACK, EngineSettings, WorkerSettings
+from kvrelay.engine.parallel.communicator import DistributedCommunicator
 from kvrelay.transfer import BackendContext, KVPoll, OneSidedBackend
-from kvrelay.transfer.backends import BackendPlan, plan_backends
-from kvrelay.transfer.desk import cause_of
-from kvrelay.transfer.station import Station
-from kvrelay.transfer.tcp_streams import Landing
-from kvrelay.worker.link import SharedBoard
+from kvrelay.transfer.assembly import RankTransport
+from kvrelay.transfer.backends.registry import BackendPlan, plan_backends
+from kvrelay.transfer.backends.tcp_streams import ReceiveTarget
+from kvrelay.transfer.ranks.rank_transfers import failure_of
+from kvrelay.worker.ranks.link import ReplicatedStore
 from tests.support.device_pools import (
     DESTINATIONS,
     DEVICES,
@@ -42,8 +42,8 @@ def hand_over(plan, source, destination, after_send=lambda: None):
             context = BackendContext(
                 role, pool, LOOPBACK, LOOPBACK, WorkerSettings(), lambda: None, "a test's secret"
             )
-            stations.append(Station(plan, [context], identity, commands.put))
-        prefill, decode = (station.handoffs for station in stations)
+            stations.append(RankTransport(plan, [context], identity, commands.put))
+        prefill, decode = (transport.lane_registry for transport in stations)
         assert prefill.me.spec == decode.me.spec
         assert prefill.me.spec.checksums != "off"
         [backend] = plan.starters
@@ -61,8 +61,8 @@ def hand_over(plan, source, destination, after_send=lambda: None):
             sender.poll()
         return receiver
     finally:
-        for station in stations:
-            station.close()
+        for transport in stations:
+            transport.close()
 
 
 def plan_of(backend):
@@ -89,7 +89,7 @@ def test_a_prefix_larger_than_the_staging_buffer_arrives_whole(
     source, destination = make_pool(source, device), make_pool(destination, device)
     content = fill(source)
     receiver = hand_over(plan_of(backend), source, destination)
-    assert receiver.room.status is KVPoll.Success, cause_of(receiver)
+    assert receiver.room.status is KVPoll.Success, failure_of(receiver)
     assert torch.equal(destination.raw.cpu(), holding(content[SOURCES], DESTINATIONS))
 
 
@@ -112,13 +112,13 @@ def test_a_bit_that_changes_between_a_device_and_a_host_fails_the_room(device):
         destination,
         lambda: source.raw[SOURCES[-1], -1:].bitwise_xor_(1).cpu(),
     )
-    assert "checksums" in str(cause_of(receiver))
+    assert "checksums" in str(failure_of(receiver))
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_staged_bytes_do_not_reach_the_pool_after_the_fence(device):
     pool = make_pool("device", device)
-    landing = Landing(0, pool, [0, 1, 2, 3], WHOLE)
+    landing = ReceiveTarget(0, pool, [0, 1, 2, 3], WHOLE)
     filled = []
 
     def fill_and_fence_in_the_second_batch(piece):
@@ -151,10 +151,10 @@ def test_a_one_sided_library_writes_on_a_thread_that_is_bound_to_the_gpu(device,
 
 
 def test_torch_can_ask_our_store_whether_keys_are_set():
-    mesh = DistributedMesh(
-        0, EngineSettings(), SharedBoard(lambda _: None), LOOPBACK, torch.device("cpu")
+    communicator = DistributedCommunicator(
+        0, EngineSettings(), ReplicatedStore(lambda _: None), LOOPBACK, torch.device("cpu")
     )
-    store = dist.PrefixStore("group", mesh._store)
+    store = dist.PrefixStore("group", communicator._store)
     store.set("one", "1")
     assert (store.check(["one"]), store.check(["one", "two"])) == (True, False)
     assert store.clone().get("one") == b"1"

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kvrelay.cache.layout import CacheGroup
-from kvrelay.cache.moves import Item, Move, Way
-from kvrelay.common.settings import ALONE, LOOPBACK, EngineSettings
-from kvrelay.engine.mesh import DistributedMesh
-from kvrelay.engine.pool import DevicePool, HostPool
-from kvrelay.engine.tiers.building import build_mover
+from kvrelay.cache.layout import KVCacheSpec
+from kvrelay.cache.tier_moves import MoveItem, MoveKind, TierMove
+from kvrelay.common.config.settings import LOOPBACK, NO_COLOCATION, EngineSettings
+from kvrelay.engine.memory.pool import DevicePool, HostPool
+from kvrelay.engine.parallel.communicator import DistributedCommunicator
+from kvrelay.engine.tiers.assembly import build_mover
 from tests.support.device_pools import (
     DESTINATIONS,
     DEVICES,
@@ -85,7 +85,7 @@ def test_staging_and_checksums_take_next_to_no_gpu_memory():
 @pytest.mark.gpu
 @pytest.mark.parametrize("block_bytes", BLOCK_SIZES)
 def test_a_gpu_computes_the_checksums_that_a_cpu_does(block_bytes):
-    group = CacheGroup("recurrent", 3, 1, block_bytes // 4, 16, "float32")
+    group = KVCacheSpec("recurrent", 3, 1, block_bytes // 4, 16, "float32")
     pools = [make_pool(kind, "cuda", group) for kind in ("host", "device", "pinned")]
     for pool in pools:
         fill(pool)
@@ -113,20 +113,20 @@ def test_pages_return_unchanged_from_the_host_tier(device):
         num_pages={"full": NUM_PAGES},
         info=SimpleNamespace(groups=(GROUP,), device=device),
         sparsity=None,
-        neighbours=ALONE,
+        colocated_ranks=NO_COLOCATION,
     )
     mover = build_mover(rank, EngineSettings(host_cache_tokens=2 * NUM_PAGES * 16, page_size=16))
     assert mover._host["full"].raw.is_pinned() == (device == "cuda")
 
     def move(way, sources, targets):
-        items = [Item("full", b"", *pair) for pair in zip(sources, targets, strict=True)]
-        mover.start(Move(way, items), outcomes.put)
+        items = [MoveItem("full", b"", *pair) for pair in zip(sources, targets, strict=True)]
+        mover.start(TierMove(way, items), outcomes.put)
         assert outcomes.get(timeout=30) == [True] * len(items)
 
     with busy_default_stream(device):
-        move(Way.SAVE, SOURCES, range(50, 70))
+        move(MoveKind.SAVE, SOURCES, range(50, 70))
         assert torch.equal(mover._host["full"].raw[50:70], content[SOURCES])
-        move(Way.LOAD, range(50, 70), DESTINATIONS)
+        move(MoveKind.LOAD, range(50, 70), DESTINATIONS)
         assert b"".join(pool.export(DESTINATIONS)) == content[SOURCES].numpy().tobytes()
 
 
@@ -146,8 +146,10 @@ def test_kernels_and_backends_see_the_same_bytes_of_a_pinned_pool():
 def test_a_group_of_one_rank_reduces_on_our_store(device):
     notes = {}
     board = SimpleNamespace(post=notes.__setitem__, read=notes.__getitem__, has=notes.__contains__)
-    mesh = DistributedMesh(0, EngineSettings(), board, LOOPBACK, torch.device(device))
-    group, x = mesh._join("alone", 0, 1), torch.arange(4.0, device=device)
+    communicator = DistributedCommunicator(
+        0, EngineSettings(), board, LOOPBACK, torch.device(device)
+    )
+    group, x = communicator._join("alone", 0, 1), torch.arange(4.0, device=device)
     group.allreduce([x]).wait()
     assert x.tolist() == [0, 1, 2, 3]
     assert any(key.startswith("alone") for key in notes)

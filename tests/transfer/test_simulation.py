@@ -3,10 +3,10 @@ from collections import Counter
 import pytest
 
 from kvrelay.proto.handoff_pb2 import Drained
+from kvrelay.transfer.base import CommonKVSender
 from kvrelay.transfer.one_sided import OneSidedKVReceiver
-from kvrelay.transfer.quarantine import Quarantine
 from kvrelay.transfer.room import Room
-from kvrelay.transfer.sender import CommonKVSender
+from kvrelay.transfer.safety.quarantine import Quarantine
 from tests.support.marks import slow
 from tests.transfer.simulation import simulate
 

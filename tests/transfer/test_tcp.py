@@ -5,18 +5,24 @@ import threading
 
 import pytest
 
-from kvrelay.cache.layout import CacheGroup
-from kvrelay.common.network import listen
-from kvrelay.common.settings import LOOPBACK, WorkerSettings
-from kvrelay.engine.pool import HostPool
+from kvrelay.cache.layout import KVCacheSpec
+from kvrelay.common.config.settings import LOOPBACK, WorkerSettings
+from kvrelay.common.net.addresses import listen
+from kvrelay.engine.memory.pool import HostPool
 from kvrelay.transfer import BackendContext
-from kvrelay.transfer.tcp import TcpBackend
-from kvrelay.transfer.tcp_sockets import tls_context, wrap
-from kvrelay.transfer.tcp_streams import HEADER, MAGIC, Landing, PageConnection, PageListener
+from kvrelay.transfer.backends.tcp import TcpBackend
+from kvrelay.transfer.backends.tcp_sockets import tls_context, wrap
+from kvrelay.transfer.backends.tcp_streams import (
+    HEADER,
+    MAGIC,
+    PageConnection,
+    PageListener,
+    ReceiveTarget,
+)
 from tests.support.programs import wait_for
 
 SECRET = "the cluster's own secret"
-LARGE = CacheGroup("full", 30, 3, 64, 16, "float16")  # A page is many TLS records.
+LARGE = KVCacheSpec("full", 30, 3, 64, 16, "float16")  # A page is many TLS records.
 WHOLE = [(0, LARGE.page_bytes)]
 
 
@@ -42,8 +48,8 @@ def sender(listener, tls):
 
 
 def expect(listener, room):
-    pool = HostPool(CacheGroup("full", 1, 1, 2, 1, "float16"), 1)
-    listener.open(room, landing := Landing(0, pool, [0], [(0, 8)]))
+    pool = HostPool(KVCacheSpec("full", 1, 1, 2, 1, "float16"), 1)
+    listener.open(room, landing := ReceiveTarget(0, pool, [0], [(0, 8)]))
     return pool.export([0])[0], landing
 
 
@@ -99,14 +105,14 @@ def relay(listening, port, seen):
 def test_kv_leaves_loopback_in_clear_only_on_a_trusted_network(
     monkeypatch, host, trusted_network, in_clear
 ):
-    monkeypatch.setattr("kvrelay.transfer.tcp_streams.listen", lambda _: listen(LOOPBACK))
+    monkeypatch.setattr("kvrelay.transfer.backends.tcp_streams.listen", lambda _: listen(LOOPBACK))
     source, destination, seen = HostPool(LARGE, 4), HostPool(LARGE, 4), bytearray()
     source.raw.random_(256)
     settings = WorkerSettings(trusted_network=trusted_network)
     context = BackendContext("decode", destination, host, LOOPBACK, settings, lambda: None, SECRET)
     with contextlib.closing(TcpBackend(context)) as backend, listen(LOOPBACK) as tap:
         listener = backend._listener
-        listener.open(1, landing := Landing(0, destination, [3, 0], WHOLE))
+        listener.open(1, landing := ReceiveTarget(0, destination, [3, 0], WHOLE))
         threading.Thread(target=relay, args=[tap, listener.port, seen], daemon=True).start()
         endpoint = f"{listener.endpoint(LOOPBACK).rpartition(':')[0]}:{tap.getsockname()[1]}"
         with contextlib.closing(PageConnection(endpoint, 30, SECRET)) as connection:
@@ -147,7 +153,7 @@ def test_a_write_to_a_stalled_receiver_ends_at_its_deadline(tls):
     pool, stalled = HostPool(LARGE, 1), threading.Event()
     listener = PageListener(LOOPBACK, LARGE.page_bytes, 30, stalled.wait, SECRET, tls=tls)
     with contextlib.closing(listener):
-        listener.open(1, Landing(0, pool, [0], WHOLE))
+        listener.open(1, ReceiveTarget(0, pool, [0], WHOLE))
         connection = PageConnection(listener.endpoint(LOOPBACK), 1, SECRET)
         connection.write(1, 0, pool, [0], WHOLE)  # The reader then blocks in its `wake`.
         with pytest.raises(TimeoutError, match="no byte for 1 s"):

@@ -6,20 +6,23 @@ from unittest import mock
 
 import pytest
 
+from kvrelay.common.config.settings import LOOPBACK, WorkerSettings
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.settings import LOOPBACK, WorkerSettings
-from kvrelay.engine.pool import HostPool
-from kvrelay.transfer import BackendContext, mooncake, nixl
-from kvrelay.transfer.backends import plan_for
-from kvrelay.transfer.rdma import usable_rdma_devices
+from kvrelay.engine.memory.pool import HostPool
+from kvrelay.transfer import BackendContext
+from kvrelay.transfer.backends import mooncake, nixl
+from kvrelay.transfer.backends.rdma import usable_rdma_devices
+from kvrelay.transfer.backends.registry import plan_backends_for_machine
 from tests.support.pair import need_backend
 from tests.support.toy import GROUP
 
 
 @pytest.fixture
 def libraries_installed(monkeypatch):
-    monkeypatch.setattr("kvrelay.transfer.backends.find_spec", lambda _: True)
-    monkeypatch.setattr("kvrelay.transfer.backends.usable_rdma_devices", lambda: ["mlx5_0"])
+    monkeypatch.setattr("kvrelay.transfer.backends.registry.find_spec", lambda _: True)
+    monkeypatch.setattr(
+        "kvrelay.transfer.backends.registry.usable_rdma_devices", lambda: ["mlx5_0"]
+    )
 
 
 @pytest.mark.parametrize("on_loopback", [False, True])
@@ -27,7 +30,7 @@ def libraries_installed(monkeypatch):
 def test_by_default_auto_starts_no_library_that_checks_no_caller(
     libraries_installed, caplog, on_gpu, on_loopback
 ):
-    plan = plan_for(WorkerSettings(), on_gpu=on_gpu, on_loopback=on_loopback)
+    plan = plan_backends_for_machine(WorkerSettings(), on_gpu=on_gpu, on_loopback=on_loopback)
     assert list(plan.starters) == (["tcp"] if on_gpu else ["shm", "tcp"])
     loses_speed = on_gpu or not on_loopback
     assert ("GB/s" in caplog.text and "--trusted-network" in caplog.text) == loses_speed
@@ -35,7 +38,11 @@ def test_by_default_auto_starts_no_library_that_checks_no_caller(
 
 def test_the_flag_or_a_backends_name_allows_the_libraries(libraries_installed, caplog):
     def offered(**flags):
-        return list(plan_for(WorkerSettings(**flags), on_gpu=True, on_loopback=False).starters)
+        return list(
+            plan_backends_for_machine(
+                WorkerSettings(**flags), on_gpu=True, on_loopback=False
+            ).starters
+        )
 
     assert offered(trusted_network=True) == ["nixl", "mooncake", "tcp"]
     assert offered(transfer_backend="nixl") == ["nixl"]
@@ -48,7 +55,7 @@ def test_a_mistyped_rdma_device_is_an_error(libraries_installed, backend):
         settings = WorkerSettings(
             transfer_backend=backend, disaggregation_ib_device=devices, trusted_network=True
         )
-        return plan_for(settings, on_gpu=False, on_loopback=False)
+        return plan_backends_for_machine(settings, on_gpu=False, on_loopback=False)
 
     assert plan("mlx5_0:1").starters
     with pytest.raises(ConfigError, match=r"names mlx5_O, but .* only mlx5_0"):

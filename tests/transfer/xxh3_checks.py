@@ -7,16 +7,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from kvrelay.cache.layout import CacheGroup
-from kvrelay.engine.checksums import MIN_HASHED_BYTES, GpuChecksums
-from kvrelay.engine.kernels.xxh3 import hash_blocks
-from kvrelay.engine.pool import HostPool
+from kvrelay.cache.layout import KVCacheSpec
+from kvrelay.engine.kernels.triton.xxh3 import hash_blocks
+from kvrelay.engine.memory.checksums import MIN_HASHED_BYTES, GpuChecksums
+from kvrelay.engine.memory.pool import HostPool
 
 
 def equals_xxhash():
     torch.manual_seed(0)
     for size in (8, 132, 256, 1024, 1028, 1088, 4096):
-        pool = HostPool(CacheGroup("recurrent", 3, 1, size // 4, 16, "float32"), 3)
+        pool = HostPool(KVCacheSpec("recurrent", 3, 1, size // 4, 16, "float32"), 3)
         pool.raw.random_(256)
         arguments = [2, 0], [(size, 2 * size)]
         assert GpuChecksums(pool.raw, pool.group, None)(*arguments) == pool.checksums(*arguments)

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from kvrelay.worker.loop import COMMAND_BUDGET_S, Loop
+from kvrelay.worker.loop import COMMAND_BUDGET_S, WorkerLoop
 
 
 @pytest.mark.parametrize(
@@ -21,7 +21,7 @@ def test_steps_go_on_during_a_burst_of_commands_which_all_run_in_order(step_cost
         if len(done) == 12:
             loop.stop()
 
-    loop = Loop(mock.Mock(), clock=clock)
+    loop = WorkerLoop(mock.Mock(), clock=clock)
     for number in range(12):
         loop.call(lambda number=number: done.append(number))
     loop.start(step)

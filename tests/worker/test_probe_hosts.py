@@ -5,11 +5,11 @@ import asyncio
 import httpx
 import pytest
 
-from kvrelay.common.network import listen
-from kvrelay.common.settings import AccessSettings, ModelSettings, WorkerPlan
+from kvrelay.common.config.settings import AccessSettings, ModelSettings, WorkerPlan
+from kvrelay.common.net.addresses import listen
 from kvrelay.proto.worker_pb2 import State
 from kvrelay.worker.calls import OpenCalls
-from kvrelay.worker.probes import Probes
+from kvrelay.worker.probes import ProbeServer
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ from kvrelay.worker.probes import Probes
 def test_a_foreign_host_is_refused_unless_the_worker_has_a_metrics_key(host, key, status):
     async def ask():
         plan = WorkerPlan("decode", ModelSettings("m"), access=AccessSettings(metrics_key=key))
-        probes = Probes(plan, "worker.test:9002", lambda: State(role="decode"), OpenCalls())
+        probes = ProbeServer(plan, "worker.test:9002", lambda: State(role="decode"), OpenCalls())
         with listen("127.0.0.1") as listener:
             probes.start(listener)
             async with httpx.AsyncClient(

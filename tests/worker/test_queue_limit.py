@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvrelay.common.config.settings import WorkerSettings
 from kvrelay.common.errors import OverloadedError
-from kvrelay.common.settings import WorkerSettings
 from kvrelay.proto.worker_pb2 import State
-from kvrelay.worker.core import Core
-from kvrelay.worker.role import Call
+from kvrelay.worker.core import WorkerCore
+from kvrelay.worker.role import JobCall
 from tests.support.pair import Side, World, toy_job
 
 
@@ -19,15 +19,21 @@ class Worker:
     def __init__(self, world):
         side = Side(world, "decode", max_running=1)
         settings = WorkerSettings(max_queued_requests=2)
-        side.consensus.context = dataclasses.replace(side.consensus.context, settings=settings)
-        loop = SimpleNamespace(call=lambda run: run() or True, insist=lambda run: run(), wake=None)
-        self.core = Core(State(), side.role, side.engine, side.consensus, None, loop, [])
+        side.transfer_manager.context = dataclasses.replace(
+            side.transfer_manager.context, settings=settings
+        )
+        loop = SimpleNamespace(
+            call=lambda run: run() or True, call_even_if_full=lambda run: run(), wake=None
+        )
+        self.core = WorkerCore(
+            State(), side.role, side.engine, side.transfer_manager, None, loop, []
+        )
         self.calls = []
 
     def takes(self, **fields):
         job, reports = toy_job([1], 200, 0, None), []
         job.MergeFrom(type(job)(**fields))
-        self.calls.append(Call(job, reports.append))
+        self.calls.append(JobCall(job, reports.append))
         self.core.submit(self.calls[-1])
         self.core.step()
         return not isinstance(reports[0], OverloadedError)

@@ -9,17 +9,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kvrelay.engine.host_memory import HostArena
-from kvrelay.engine.kernels.base import AttentionInputs, MambaWeights, Recurrence, StateInputs
+from kvrelay.engine.device.host_memory import HostArena
+from kvrelay.engine.kernels.base import AttentionInputs, MambaWeights, Recurrence, RecurrenceInputs
 from kvrelay.engine.kernels.cpu.library import (
     DTYPES,
-    Scan,
-    Weights,
+    MambaScanArgs,
+    PackedWeightsArgs,
     floats,
     load_library,
     paged_batch,
 )
-from kvrelay.engine.kernels.cpu.sparse import CpuSparse
+from kvrelay.engine.kernels.cpu.sparse import CpuSparseKernels
 
 
 class CpuKernels:
@@ -34,7 +34,7 @@ class CpuKernels:
         # At exit the loop's thread may still be inside a kernel.
         weakref.finalize(self, self.library.kv_stop_threads, self.threads).atexit = False
         self._arena = HostArena()
-        self.sparse = CpuSparse(self)
+        self.sparse = CpuSparseKernels(self)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> "PackedLinear":
         return PackedLinear(self, self._arena, weight, bias)
@@ -66,10 +66,10 @@ class CpuKernels:
     def gelu_mul(self, gate_up: Tensor) -> Tensor:
         return self._gated(self.library.kv_gelu_mul, gate_up)
 
-    def attention(self, inputs: AttentionInputs) -> "PagedAttention":
-        return PagedAttention(self, inputs)
+    def attention(self, inputs: AttentionInputs) -> "CpuAttention":
+        return CpuAttention(self, inputs)
 
-    def recurrence(self, inputs: StateInputs) -> Recurrence:
+    def recurrence(self, inputs: RecurrenceInputs) -> Recurrence:
         return partial(self._scan, inputs)
 
     def _gated(self, kernel: Callable[..., None], gate_up: Tensor) -> Tensor:
@@ -79,12 +79,12 @@ class CpuKernels:
         return out
 
     def _scan(
-        self, inputs: StateInputs, layer: int, weights: MambaWeights, projected: Tensor
+        self, inputs: RecurrenceInputs, layer: int, weights: MambaWeights, projected: Tensor
     ) -> Tensor:
         shape, rows = weights.shape, len(projected)
         limits = (ctypes.c_float * 2)(*shape.time_step_limit)
         vectors = weights.taps, weights.tap_bias, weights.step_bias, weights.rates, weights.skips
-        scan = Scan(
+        scan = MambaScanArgs(
             floats(inputs.pool[0, layer]),
             *(x.data_ptr() for x in (inputs.query_starts, inputs.sources, inputs.targets)),
             *map(floats, vectors),
@@ -115,7 +115,7 @@ class PackedLinear:
                 inputs = rows[:, first::per_step].T
                 panel[: len(inputs), : len(rows), first] = inputs
         self._bias = None if bias is None else bias.float().contiguous()
-        self._weights = Weights(
+        self._weights = PackedWeightsArgs(
             self._panels.data_ptr(),
             None if self._bias is None else self._bias.data_ptr(),
             DTYPES.index(weight.dtype),
@@ -140,7 +140,7 @@ class PackedLinear:
         return picked.flatten(1)[:, : self._inputs].float().contiguous()
 
 
-class PagedAttention:
+class CpuAttention:
     def __init__(self, kernels: CpuKernels, inputs: AttentionInputs) -> None:
         self._kernels = kernels
         self._inputs = inputs  # Keeps alive what the struct points to.

@@ -20,25 +20,25 @@ def _fields(pointers: str, integers: str) -> list[tuple[str, Any]]:
     ]
 
 
-class Weights(ctypes.Structure):
+class PackedWeightsArgs(ctypes.Structure):
     _fields_ = _fields("panels bias", "dtype inputs outputs")
 
 
-class PagedBatch(ctypes.Structure):
+class PagedBatchArgs(ctypes.Structure):
     _fields_ = _fields(
         "pool query_starts lengths page_tables cos sin",
         "dtype sequences max_pages layers heads kv_heads head_dim page_size",
     )
 
 
-class Slots(ctypes.Structure):
+class HotSlotsArgs(ctypes.Structure):
     _fields_ = _fields(
         "host device sources slots num_slots unfinished books resident used counts",
         "lines max_units max_slots book_width stride_bytes unit_bytes clock",
     )
 
 
-class Scan(ctypes.Structure):
+class MambaScanArgs(ctypes.Structure):
     _fields_ = _fields(
         "states query_starts sources targets taps tap_bias step_bias rates skips step_limits",
         "sequences page_items heads head_dim groups state_size num_taps",
@@ -51,10 +51,10 @@ def floats(x: Tensor) -> int:
     return x.data_ptr()
 
 
-def paged_batch(inputs: AttentionInputs) -> PagedBatch:
+def paged_batch(inputs: AttentionInputs) -> PagedBatchArgs:
     """It points into `inputs`, so keep those."""
     group = inputs.group
-    return PagedBatch(
+    return PagedBatchArgs(
         inputs.pool.data_ptr(),
         inputs.query_starts.data_ptr(),
         inputs.lengths.data_ptr(),

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from kvrelay.engine.kernels.base import AttentionInputs, HotSlots
-from kvrelay.engine.kernels.cpu.library import DTYPES, Slots, floats, paged_batch
+from kvrelay.engine.kernels.cpu.library import DTYPES, HotSlotsArgs, floats, paged_batch
 
 if TYPE_CHECKING:
     from kvrelay.engine.kernels.cpu.kernels import CpuKernels
 
 
-class CpuSparse:
+class CpuSparseKernels:
     def __init__(self, kernels: "CpuKernels") -> None:
         self._kernels = kernels  # Its threads end with it.
         self._library, self._threads = kernels.library, kernels.threads
@@ -49,7 +49,7 @@ class CpuSparse:
 
     def swap_in(self, hot: HotSlots, layer: int, wanted: Tensor) -> Tensor:
         item_bytes, out = hot.host.itemsize, torch.empty_like(wanted)
-        slots = Slots(
+        slots = HotSlotsArgs(
             *(
                 pool.data_ptr() + layer * hot.layer_items * item_bytes
                 for pool in (hot.host, hot.device)

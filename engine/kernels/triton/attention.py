@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.cache.layout import CacheGroup
+from kvrelay.cache.layout import KVCacheSpec
 from kvrelay.engine.kernels.base import AttentionInputs
 from kvrelay.engine.kernels.triton import attention_kernels
 
@@ -40,12 +40,12 @@ def describe_gpu(device: torch.device) -> Gpu:
     return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
-def _block_dim(group: CacheGroup) -> int:
+def _block_dim(group: KVCacheSpec) -> int:
     return max(int(triton.next_power_of_2(group.head_dim)), 16)
 
 
 @functools.cache
-def shape_constants(group: CacheGroup, num_heads: int) -> dict[str, int]:
+def shape_constants(group: KVCacheSpec, num_heads: int) -> dict[str, int]:
     return {
         "LAYERS": group.num_layers,
         "HEADS": num_heads,
@@ -57,7 +57,7 @@ def shape_constants(group: CacheGroup, num_heads: int) -> dict[str, int]:
 
 
 @functools.cache
-def prefill_tiles(group: CacheGroup, dtype: torch.dtype, gpu: Gpu) -> dict[str, int]:
+def prefill_tiles(group: KVCacheSpec, dtype: torch.dtype, gpu: Gpu) -> dict[str, int]:
     """Tiles that fit the GPU's shared memory. The largest are for an H100."""
     if dtype == torch.float32 or group.head_dim > 128:
         return {"BLOCK_QUERIES": 32, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 1}
@@ -67,7 +67,7 @@ def prefill_tiles(group: CacheGroup, dtype: torch.dtype, gpu: Gpu) -> dict[str, 
 
 
 @functools.cache
-def decode_tiles(group: CacheGroup, num_heads: int, dtype: torch.dtype) -> dict[str, int]:
+def decode_tiles(group: KVCacheSpec, num_heads: int, dtype: torch.dtype) -> dict[str, int]:
     block_group = triton.next_power_of_2(num_heads // group.num_kv_heads)
     is_large = dtype == torch.float32 or group.head_dim > 128
     return {

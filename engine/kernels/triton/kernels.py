@@ -7,12 +7,12 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from kvrelay.engine.kernels.base import AttentionInputs, StateInputs
-from kvrelay.engine.kernels.reference import TorchKernels
-from kvrelay.engine.kernels.reference_mamba import TorchRecurrence
+from kvrelay.engine.kernels.base import AttentionInputs, RecurrenceInputs
+from kvrelay.engine.kernels.reference.kernels import TorchKernels
+from kvrelay.engine.kernels.reference.mamba import TorchRecurrence
 from kvrelay.engine.kernels.triton import row_kernels
 from kvrelay.engine.kernels.triton.attention import TritonAttention
-from kvrelay.engine.kernels.triton.sparse import TritonSparse
+from kvrelay.engine.kernels.triton.sparse import TritonSparseKernels
 
 _ACTIVATION_COLUMNS = 1024
 _NORMED_HEADS = 8
@@ -40,7 +40,7 @@ class TritonKernels:
 
     def __init__(self, activation_dtype: torch.dtype) -> None:
         self.activation_dtype = activation_dtype
-        self.sparse = TritonSparse()
+        self.sparse = TritonSparseKernels()
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> CublasLinear:
         return CublasLinear(weight, bias)
@@ -70,7 +70,7 @@ class TritonKernels:
     def attention(self, inputs: AttentionInputs) -> TritonAttention:
         return TritonAttention(inputs)
 
-    def recurrence(self, inputs: StateInputs) -> TorchRecurrence:
+    def recurrence(self, inputs: RecurrenceInputs) -> TorchRecurrence:
         return TorchRecurrence(inputs)
 
 

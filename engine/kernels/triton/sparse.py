@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.engine.kernels.base import AttentionInputs
-from kvrelay.engine.kernels.reference_sparse import TorchSparse
+from kvrelay.engine.kernels.reference.sparse import TorchSparseKernels
 from kvrelay.engine.kernels.triton.attention_kernels import load_rotated
 
 BLOCK_KEYS, BLOCK_HEADS, BLOCK_ITEMS = 32, 16, 1024
@@ -165,7 +165,7 @@ def attend_tokens(
     tl.store(to, sums / total[:, None], (heads < HEADS) & (front < WIDTH))
 
 
-class TritonSparse(TorchSparse):
+class TritonSparseKernels(TorchSparseKernels):
     def bound_pages(self, bounds: AttentionInputs, layer: int, qkv: Tensor) -> Tensor:
         group, (rows, max_pages) = bounds.group, bounds.page_tables.shape
         out = bounds.cos.new_empty(rows, bounds.num_heads, max_pages * group.page_size)

@@ -1,0 +1,94 @@
+"""Publishes a cache's events over ZMQ, and replays them, with SGLang's frames."""
+
+import contextlib
+import threading
+
+import zmq
+
+from kvrelay.cache.base import BasePrefixCache
+from kvrelay.cache.event_log import KVEventLog
+from kvrelay.common.config.kv_events import KVEventsConfig
+from kvrelay.common.config.settings import AccessSettings
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.faults import FaultPoints
+from kvrelay.common.net.addresses import join_address, resolve
+from kvrelay.common.security.zmq_curve import secure_zmq_socket
+
+END_OF_REPLAY = b"\xff" * 8
+_MAX_REQUEST_BYTES = 4096
+
+
+class KVEventPublisher:
+    """For the cache's thread. A thread of its own answers replays, even during a long step."""
+
+    def __init__(
+        self, config: KVEventsConfig, host: str, faults: FaultPoints, access: AccessSettings
+    ) -> None:
+        """`host` serves for an endpoint that `config` leaves out."""
+        self.open = config.open_sockets(secret_is_given=access.secret_is_given)
+        self.log = KVEventLog(config.buffer_steps, config.format)
+        self._topic = config.topic.encode()
+        self._faults = faults
+        self._secret = access.cluster_secret
+        self._context = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._context.setsockopt(zmq.MAXMSGSIZE, _MAX_REQUEST_BYTES)
+        try:
+            self._live, self.live_address = self._bind(
+                zmq.PUB, config.endpoint or (host, 0), config.hwm, self.open.live
+            )
+            # A reader that stalls holds one replay at most. It misses the rest, and the end marker.
+            replays, self.replay_address = self._bind(
+                zmq.ROUTER,
+                config.replay_endpoint or (host, 0),
+                2 * config.buffer_steps + 2,
+                self.open.replay,
+            )
+        except ConfigError:
+            self._context.destroy()
+            raise
+        threading.Thread(target=self._replay, args=[replays], name="kv-replay", daemon=True).start()
+
+    def publish(self, cache: BasePrefixCache) -> None:
+        if not (events := cache.take_events()):
+            return
+        sequence, payload = self.log.append(events)
+        if not (fault := self._faults.fire("events")):
+            self._live.send_multipart([self._topic, sequence.to_bytes(8), payload])
+        elif fault.action == "forget":
+            self.log.forget()
+
+    def forget(self, cache: BasePrefixCache) -> None:
+        """Drops the batches kept for replay, which hold prompts. Call it before a flush."""
+        self.publish(cache)
+        self.log.forget()
+
+    def close(self) -> None:
+        self._live.close()
+        self._context.term()
+
+    def _bind(
+        self, kind: int, at: tuple[str, int], max_queued: int, is_open: bool
+    ) -> tuple[zmq.Socket[bytes], tuple[str, int]]:
+        at = resolve(at[0]), at[1]  # ZMQ binds to no DNS name.
+        socket: zmq.Socket[bytes] = self._context.socket(kind)
+        socket.setsockopt(zmq.IPV6, ":" in at[0])
+        socket.setsockopt(zmq.SNDHWM, max_queued)
+        if not is_open:
+            secure_zmq_socket(socket, self._secret, is_server=True)
+        try:
+            socket.bind(f"tcp://{join_address(*at)}")
+        except zmq.ZMQError as error:
+            socket.close()
+            raise ConfigError(f"--kv-events-config: cannot listen: {error}") from error
+        return socket, (at[0], int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]))
+
+    def _replay(self, socket: zmq.Socket[bytes]) -> None:
+        with socket, contextlib.suppress(zmq.ContextTerminated):
+            while True:
+                match socket.recv_multipart():
+                    case [reader, b"", start] if len(start) == 8:
+                        for sequence, payload in self.log.since(int.from_bytes(start)):
+                            frames = [reader, b"", self._topic, sequence.to_bytes(8), payload]
+                            socket.send_multipart(frames)
+                        socket.send_multipart([reader, b"", b"", END_OF_REPLAY, b""])

@@ -1,0 +1,53 @@
+"""Start a whole cluster: the router, and Ray actors for prefill and decode."""
+
+import argparse
+
+from kvrelay.cli.options import add_role_flags
+from kvrelay.common.config.flags import (
+    add_flags,
+    add_model_argument,
+    read_flags,
+    read_router_plan,
+    resolve_model_argument,
+)
+from kvrelay.common.config.settings import (
+    AccessSettings,
+    ClusterSettings,
+    EngineSettings,
+    HttpSettings,
+    ModelSettings,
+    RouterSettings,
+    WorkerPlan,
+    WorkerSettings,
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    add_role_flags(parser, default_count=1)
+    add_flags(parser, HttpSettings, ModelSettings, RouterSettings, AccessSettings, ClusterSettings)
+    add_flags(parser, EngineSettings, WorkerSettings)
+    parser.epilog = (
+        "Put prefill- or decode- before a flag from --device on to set it for that role alone, "
+        "as in --decode-max-total-tokens."
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from kvrelay.cluster.serve import serve  # Slow to import, and no other command needs it.
+
+    resolve_model_argument(args)
+    front = read_router_plan(args)
+    if args.prefill is None:
+        args.prefill = int(read_flags(args, WorkerSettings, "decode").transfer_backend != "fake")
+    counts = {"prefill": args.prefill, "decode": args.decode or 1}
+    plans = [
+        WorkerPlan(
+            role,
+            front.model,
+            read_flags(args, EngineSettings, role),
+            read_flags(args, WorkerSettings, role),
+        )
+        for role in counts
+    ]
+    serve(front, plans, counts, read_flags(args, ClusterSettings))

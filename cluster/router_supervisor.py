@@ -1,0 +1,125 @@
+"""Keeps `--routers N` running as actors, and passes news between them and the controller."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from kvrelay.cluster.placement import NodePlacer
+from kvrelay.cluster.ray_calls import call_ray, call_ray_later
+from kvrelay.cluster.router_actor import ClusterMember, RouterActor, RouterSyncReply
+from kvrelay.cluster.worker_actors import last_line
+from kvrelay.cluster.worker_supervisor import STABLE_AFTER_S, backoff_s
+from kvrelay.common.config.settings import RouterPlan
+from kvrelay.common.errors import ConfigError, KvrelayError
+from kvrelay.router.workers.registry import WorkerRegistry
+
+logger = logging.getLogger(__name__)
+
+_SYNC_INTERVAL_S = 0.25
+_START_TIMEOUT_S = 300
+_SILENCE_S = 60
+_LAST_WORDS_S = 5
+
+
+class RouterSupervisor:
+    def __init__(
+        self, count: int, plan: RouterPlan, registry: WorkerRegistry, placer: NodePlacer
+    ) -> None:
+        """`registry` is the controller's own, which serves no requests."""
+        self._names = [f"router-{number}" for number in range(count)]
+        self._plan = plan
+        self._registry = registry
+        self._placer = placer
+        self._actors: dict[str, Any] = {}
+        self._in_use: dict[str, set[str]] = {}
+
+    async def run(self, scale: Callable[[str, int], Awaitable[None]]) -> None:
+        """Until it is cancelled. Raises if one cannot start at first."""
+        await asyncio.gather(*map(self._start, self._names))
+        await asyncio.gather(*(self._keep(name, scale) for name in self._names))
+
+    async def wait_until_unused(self, worker_id: str) -> None:
+        """For a worker that is leaving."""
+        deadline_s = time.monotonic() + self._plan.http.drain_timeout_s + _LAST_WORDS_S
+        while time.monotonic() < deadline_s and any(worker_id in w for w in self._in_use.values()):
+            await asyncio.sleep(_SYNC_INTERVAL_S)
+
+    async def drain(self) -> None:
+        calls = [actor.drain.remote() for actor in self._actors.values()]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._plan.http.drain_timeout_s + _LAST_WORDS_S):
+                await asyncio.gather(*calls, return_exceptions=True)
+
+    def stop(self) -> None:
+        for name in list(self._actors):
+            self._kill(name)
+
+    def _members(self) -> list[ClusterMember]:
+        staying = [worker for worker in self._registry.workers if not worker.leaving]
+        return [ClusterMember(w.id, w.role, w.address, w.node, w.last_error) for w in staying]
+
+    async def _start(self, name: str) -> None:
+        await self._placer.refresh()
+        node, plan = self._placer.place_router(name, self._plan)
+        where = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        actor_class = ray.remote(RouterActor).options(num_cpus=0, scheduling_strategy=where)
+        actor: Any = await call_ray(partial(actor_class.remote, name))
+        self._actors[name] = actor
+        try:
+            error = await asyncio.wait_for(
+                actor.start.remote(plan, self._members()), _START_TIMEOUT_S
+            )
+        except (RayError, TimeoutError) as failure:
+            error = last_line(failure)
+        if error:
+            raise ConfigError(f"{name} could not start: {error}")
+        logger.info("%s runs on the node at %s", name, node.ip)
+
+    async def _keep(self, name: str, scale: Callable[[str, int], Awaitable[None]]) -> NoReturn:
+        failures = 0
+        while True:
+            began_s = time.monotonic()
+            try:
+                if name not in self._actors:
+                    await self._start(name)
+                await self._sync(name, scale)
+            except (ConfigError, RayError, TimeoutError) as error:
+                failures = 0 if time.monotonic() - began_s > STABLE_AFTER_S else failures + 1
+                logger.warning(
+                    "restarting %s in %g s: %s", name, backoff_s(failures), last_line(error)
+                )
+            self._kill(name)
+            await asyncio.sleep(backoff_s(failures))
+
+    async def _sync(self, name: str, scale: Callable[[str, int], Awaitable[None]]) -> NoReturn:
+        refusals: list[str | None] = []
+        while True:
+            members = self._members()
+            self._in_use.setdefault(name, set()).update(member.id for member in members)
+            call = self._actors[name].sync.remote(members, refusals)
+            news: RouterSyncReply = await asyncio.wait_for(call, _SILENCE_S)
+            self._in_use[name], refusals = news.in_use, []
+            for worker in [
+                worker for worker in self._registry.workers if worker.id in news.removed
+            ]:
+                self._registry.remove(worker)
+            for scaling in news.scalings:
+                try:
+                    await scale(*scaling)
+                    refusals.append(None)
+                except KvrelayError as error:
+                    refusals.append(str(error))
+            await asyncio.sleep(0 if refusals else _SYNC_INTERVAL_S)
+
+    def _kill(self, name: str) -> None:
+        if name in self._actors:
+            call_ray_later(partial(ray.kill, self._actors.pop(name)))
+        self._in_use.pop(name, None)

@@ -1,0 +1,87 @@
+"""What both ends of our gRPC calls agree on: options, and how errors travel."""
+
+import grpc
+
+from kvrelay.common.errors import (
+    GrammarError,
+    HandedBackError,
+    InvalidRequestError,
+    KvrelayError,
+    KVTransferError,
+    NeedsPrefillError,
+    OverloadedError,
+    UnavailableError,
+)
+
+_STATUS: dict[type[KvrelayError], grpc.StatusCode] = {
+    InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    GrammarError: grpc.StatusCode.ALREADY_EXISTS,  # Any code that gRPC itself never sends.
+    OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    KVTransferError: grpc.StatusCode.ABORTED,
+    HandedBackError: grpc.StatusCode.FAILED_PRECONDITION,
+    NeedsPrefillError: grpc.StatusCode.OUT_OF_RANGE,
+    UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    KvrelayError: grpc.StatusCode.DATA_LOSS,  # gRPC itself uses INTERNAL for broken connections.
+}
+_HANDOFF_CANCELLED = grpc.StatusCode.NOT_FOUND
+# gRPC sheds calls once about 1,000 wait for the server's event loop, as in any large burst.
+# The worker's own limits refuse work with a clear error, so they must be reached first.
+_MAX_PENDING_CALLS = 1 << 17
+
+# A call may rightly be silent for long. Pings end the calls of a peer that has stopped.
+_COMMON = [
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", 64 << 20),
+]
+SERVER_OPTIONS = [
+    *_COMMON,
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
+    ("grpc.so_reuseport", 0),  # Or a second worker would silently share the port.
+]
+CHANNEL_OPTIONS = [
+    *_COMMON,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+
+def open_channel(address: str, secret: str | None) -> grpc.aio.Channel:
+    if not secret:
+        return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+    from kvrelay.common.security.certificates import TLS_SERVER_NAME, certificates
+
+    options = [*CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", TLS_SERVER_NAME)]
+    return grpc.aio.secure_channel(
+        address, grpc.ssl_channel_credentials(*certificates(secret)), options
+    )
+
+
+def add_server_port(server: grpc.aio.Server, address: str, secret: str | None) -> int:
+    if not secret:
+        return server.add_insecure_port(address)
+    from kvrelay.common.security.certificates import certificates
+
+    authority, key, own = certificates(secret)
+    credentials = grpc.ssl_server_credentials([(key, own)], authority, require_client_auth=True)
+    return server.add_secure_port(address, credentials)
+
+
+def grpc_status_for(error: KvrelayError) -> grpc.StatusCode:
+    if isinstance(error, KVTransferError) and error.cancelled:
+        return _HANDOFF_CANCELLED
+    return _STATUS.get(type(error), _STATUS[KvrelayError])
+
+
+def error_from_grpc(failure: grpc.aio.AioRpcError, worker_id: str) -> KvrelayError:
+    if failure.code() == _HANDOFF_CANCELLED:
+        return KVTransferError(f"{worker_id}: {failure.details()}", cancelled=True)
+    kind = next(
+        (kind for kind, code in _STATUS.items() if code == failure.code()), UnavailableError
+    )
+    return kind(f"{worker_id}: {failure.details()}")

@@ -1,0 +1,82 @@
+"""The clusters that `kvrelay drill` starts: the one asked for, and one with what that lacks."""
+
+import contextlib
+from dataclasses import dataclass, replace
+
+from kvrelay.common.config.flags import flag_for
+from kvrelay.common.config.settings import EngineSettings
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.model.hisparse import resolve_hisparse_config
+from kvrelay.common.model.sharding import shard_for_rank
+from kvrelay.common.model.source import ModelConfig
+from kvrelay.drills.faults.catalog import DRILLS, HISPARSE, STAGES, Drill, WorkerFeature
+from kvrelay.drills.faults.context import Json
+from kvrelay.drills.faults.plan import DrillPlan
+
+Roles = dict[str, tuple[int, EngineSettings]]  # Each role's number of workers, and their settings.
+
+
+@dataclass(frozen=True)
+class DrillCluster:
+    plan: DrillPlan
+    workers: dict[str, Json]  # As far as `/cluster` can be foreseen.
+    flags: list[str]
+
+
+def plan_clusters(plan: DrillPlan, config: ModelConfig, roles: Roles) -> list[DrillCluster]:
+    """A drill that the model rules out is left out, or raises if it was named."""
+    first = _shape(plan, roles, {})
+    workers = first.workers.values()
+    wanted = plan.named or ([] if plan.targets else DRILLS.values())
+    lacking = [d for d in wanted if d.feature and not any(map(d.suits, workers))]
+    if plan.soak_s or not lacking:
+        return [first]
+    count, decode = roles["decode"]
+    possible: list[Drill] = []
+    changes: dict[str, object] = {}
+    for drill in lacking:
+        assert drill.feature
+        with contextlib.suppress(*([] if plan.named else [ConfigError])):
+            changes |= _turn_on(drill.feature, config, decode)
+            possible.append(drill)
+    fewer = {
+        "prefill": (min(roles["prefill"][0], 1), roles["prefill"][1]),
+        "decode": (min(count, 2), replace(decode, **changes)),  # type: ignore[arg-type]
+    }
+    rest = [drill for drill in plan.named if drill not in lacking]
+    shapes = [replace(first, plan=replace(plan, named=rest))] if rest or not plan.named else []
+    return [*shapes, _shape(replace(plan, named=possible), fewer, changes)] if possible else shapes
+
+
+def _turn_on(
+    feature: WorkerFeature, config: ModelConfig, decode: EngineSettings
+) -> dict[str, object]:
+    """The decode settings that it takes. Raises if the model cannot have them."""
+    if feature is STAGES:
+        shard_for_rank(config, replace(decode, pp_size=2), 0)
+        return {"pp_size": 2}
+    assert feature is HISPARSE
+    # A drill's requests then outgrow Quest's selection, and their buffers grow with them.
+    top_k = config.latent.index_topk if config.latent else max(128, 4 * decode.page_size)
+    sizes = {"hisparse_top_k": top_k, "hisparse_device_buffer_size": max(top_k, 512)}
+    changes: dict[str, object] = {"enable_hisparse": True, **sizes}
+    resolve_hisparse_config(config, replace(decode, **changes))  # type: ignore[arg-type]
+    return changes
+
+
+def _shape(plan: DrillPlan, roles: Roles, changes: dict[str, object]) -> DrillCluster:
+    workers = {
+        f"{role}-{number}": {
+            "id": f"{role}-{number}",
+            "role": role,
+            "state": "ready",
+            "fault_injection": True,
+            "pp_size": settings.pp_size,
+            "hisparse": settings.enable_hisparse and role == "decode",
+        }
+        for role, (count, settings) in roles.items()
+        for number in range(count)
+    }
+    flags = [f"--{role}={count}" for role, (count, _) in roles.items()]
+    flags += [flag_for(f"decode_{name}", value) for name, value in changes.items()]
+    return DrillCluster(plan, workers, flags)

@@ -1,0 +1,96 @@
+"""The cluster that `kvrelay drill` starts for itself: `kvrelay serve`, on two Ray nodes."""
+
+import asyncio
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvrelay.cluster.ray_setup.two_nodes import SpareNode
+from kvrelay.common.errors import ConfigError
+
+_START_TIMEOUT_S = 1800
+_EXIT_TIMEOUT_S = 15
+
+
+class ServerProcess:
+    """One of our commands, with a router on a free port."""
+
+    def __init__(self, module: str, arguments: Sequence[str], log: Path, **env: str) -> None:
+        self.url = ""
+        self._log = log
+        command = [sys.executable, "-P", "-c", f"from {module} import main; main()", *arguments]
+        environment = {
+            k: v for k, v in os.environ.items() if not re.match("KVRELAY_.*_KEY", k)
+        } | env
+        with log.open("wb") as output:
+            self._process = subprocess.Popen(
+                [*command, "--port=0", "--drain-timeout=1"],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the drill, which then ends it.
+            )
+
+    def wait_until_ready(self) -> None:
+        deadline_s = time.monotonic() + _START_TIMEOUT_S
+        while time.monotonic() < deadline_s:
+            ended, log = self._process.poll() is not None, self._log.read_text(errors="replace")
+            if ready := re.search(r"ready: .* is served at (\S+)/v1", log):
+                self.url = ready[1]
+                return
+            if ended:
+                causes = re.findall(r"^kvrelay\S*: error: (.*)", log, re.MULTILINE)
+                raise ConfigError(causes[-1] if causes else f"the cluster ended. See {self._log}.")
+            time.sleep(0.1)
+        raise ConfigError(f"the cluster was not ready in {_START_TIMEOUT_S} s. See {self._log}.")
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_TIMEOUT_S)
+        self.kill()
+
+
+@dataclass(frozen=True)
+class OwnCluster:
+    url: str
+    spare_node: SpareNode
+    model_arguments: list[str]
+    logs: Path
+
+    @contextlib.asynccontextmanager
+    async def router(self, workers: list[dict[str, Any]]) -> AsyncIterator[ServerProcess]:
+        """One more router in front of these workers. Their ids stay, being in the same order."""
+        addresses = [f"--{worker['role']}={worker['address']}" for worker in workers]
+        log = self.logs / "second-router.log"
+        server = ServerProcess("kvrelay.router.main", [*self.model_arguments, *addresses], log)
+        try:
+            await asyncio.to_thread(server.wait_until_ready)
+            yield server
+        finally:
+            server.kill()
+
+
+@contextlib.contextmanager
+def own_cluster(
+    ray: tuple[str, SpareNode], model_arguments: list[str], flags: list[str], log: Path
+) -> Iterator[OwnCluster]:
+    """`ray` is what `two_nodes` yields."""
+    arguments = ["serve", *model_arguments, *flags, "--enable-fault-injection", "--cpus-per-rank=0"]
+    with contextlib.closing(
+        ServerProcess("kvrelay.cli.main", arguments, log, RAY_ADDRESS=ray[0])
+    ) as server:
+        server.wait_until_ready()
+        yield OwnCluster(server.url, ray[1], model_arguments, log.parent)

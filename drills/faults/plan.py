@@ -1,0 +1,100 @@
+"""A run of drills on one cluster: which can run there, and the report of those that did."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.program import stop_signals
+from kvrelay.drills.endpoint import EndpointClient
+from kvrelay.drills.faults.catalog import DRILLS, Drill
+from kvrelay.drills.faults.context import Json
+from kvrelay.drills.faults.own_cluster import OwnCluster
+from kvrelay.drills.faults.runner import DrillRunner
+from kvrelay.drills.faults.soak import memory_growth, soak
+
+
+@dataclass(frozen=True)
+class DrillPlan:
+    named: list[Drill]  # With none, all that suit the cluster and the targets.
+    live: bool
+    targets: list[str] = field(default_factory=list)
+    force: bool = False
+    timeout_s: float = 120
+    soak_s: float | None = None
+    interval_s: float = 20
+    seed: int | None = None
+
+    def drills(self, workers: dict[str, Json]) -> list[Drill]:
+        if unknown := [name for name in self.targets if name not in workers]:
+            raise ConfigError(f"--target {unknown[0]} is not one of {', '.join(workers)}")
+        split = any(worker["role"] == "prefill" for worker in workers.values())
+        return self.named or [
+            drill
+            for drill in DRILLS.values()
+            if any(drill.suits(workers[name]) for name in self.targets or workers)
+            and (split or not drill.needs_handoff)
+            and not (self.live and drill.needs_own_cluster)
+            and not (self.soak_s and (drill.role is None or drill.needs_own_cluster))
+        ]
+
+    def victims(self, drill: Drill, workers: dict[str, Json]) -> list[str]:
+        """Raises if the drill cannot run, or must not."""
+        if drill.needs_own_cluster and (self.live or self.soak_s):
+            raise ConfigError("it needs a cluster of its own, and no --soak")
+        return drill.victims(workers, self.targets, self.force or not self.live)
+
+    def check(self, workers: dict[str, Json]) -> list[Drill]:
+        """Refuses the whole run if any drill would be refused."""
+        for drill in (drills := self.drills(workers)):
+            try:
+                self.victims(drill, workers)
+            except ConfigError as error:
+                raise ConfigError(f"cannot run {drill.name}: {error}") from None
+        return drills
+
+
+async def workers_of(endpoint: EndpointClient) -> dict[str, Json]:
+    return {worker["id"]: worker for worker in (await endpoint.get("/cluster"))["workers"]}
+
+
+async def run_plan(plan: DrillPlan, endpoint: EndpointClient, own: OwnCluster | None) -> Json:
+    """A signal undoes the faults, and the report then holds the drills that were done."""
+    drills = plan.check(await workers_of(endpoint))
+    await endpoint.get("/holdings?request_prefix=drill-")  # Fails now if we are no admin.
+    runner = DrillRunner(endpoint, own, plan.targets, plan.force or not plan.live, plan.timeout_s)
+    results: list[Json] = []
+
+    async def one_by_one() -> AsyncIterator[Json]:
+        for drill in drills:
+            yield await runner.run(drill)
+
+    async def run_all() -> None:
+        await runner.record_references()
+        rounds = one_by_one()
+        if plan.soak_s:
+            rounds = soak(runner, drills, plan.soak_s, plan.interval_s, plan.seed)
+        async for result in rounds:
+            results.append(result)
+            print(
+                f"{result['name']}: {'passed' if result['passed'] else 'FAILED'}", file=sys.stderr
+            )
+
+    running = asyncio.create_task(run_all())
+    for number in stop_signals():  # A second signal must not cut the undoing short.
+        asyncio.get_running_loop().add_signal_handler(
+            number, lambda: running.cancelling() or running.cancel()
+        )
+    await asyncio.wait([running])
+    if not running.cancelled():
+        running.result()
+    memory = memory_growth(results) if plan.soak_s else None
+    passed = all(result["passed"] for result in results) and (not memory or memory["flat"])
+    return {
+        "passed": passed and not running.cancelled(),
+        "interrupted": running.cancelled(),
+        "compared": runner.compared,
+        "memory": memory,
+        "drills": results,
+    }

@@ -1,0 +1,44 @@
+"""A drill report as one HTML page, which loads nothing else."""
+
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from kvrelay.drills.faults.context import Json
+from kvrelay.drills.faults.runner import STALL_S
+
+_STATES = ("starting", "ready", "draining", "unreachable", "dead")
+
+
+def render(report: Json) -> str:
+    template = files("kvrelay.drills").joinpath("timeline.html").read_text(encoding="utf-8")
+    drills = [
+        {**drill, "worker_rows": _worker_rows(drill), "lanes": _lanes(drill["requests"])}
+        for drill in report["drills"]
+    ]
+    page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined)
+    return str(page.render(report=report, drills=drills, stall_s=STALL_S, states=_STATES))
+
+
+def _worker_rows(drill: Json) -> dict[str, list[Json]]:
+    """Each worker's states, with the time at which each ended."""
+    rows: dict[str, list[Json]] = {}
+    for moment in drill["moments"]:
+        if moment["kind"] in _STATES:
+            row = rows.setdefault(moment["worker"], [])
+            if row:
+                row[-1]["end_s"] = moment["time_s"]
+            row.append({**moment, "end_s": drill["duration_s"]})
+    return rows
+
+
+def _lanes(requests: list[Json]) -> list[list[Any]]:
+    """Requests that do not overlap share a lane."""
+    lanes: list[list[Json]] = []
+    for request in requests:
+        lane = next((lane for lane in lanes if lane[-1]["end_s"] <= request["start_s"]), None)
+        if lane is None:
+            lanes.append(lane := [])
+        lane.append(request)
+    return lanes

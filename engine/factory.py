@@ -1,0 +1,88 @@
+"""Builds an engine around its first rank: the cache, the scheduler and the runner."""
+
+from collections.abc import Callable
+
+from kvrelay.cache.events import KVCacheEventRecorder, Medium
+from kvrelay.common.config.overlap import should_overlap
+from kvrelay.common.config.settings import NO_COLOCATION, ColocatedRanks, EngineSettings
+from kvrelay.common.model.source import ModelSource
+from kvrelay.engine.backends.base import DeviceBackend
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
+from kvrelay.engine.loading import LoadedRank, load_rank
+from kvrelay.engine.runner.torch_runner import FollowerRanks, TorchRunner
+from kvrelay.engine.scheduler.scheduler import Scheduler
+from kvrelay.engine.structured_output.matcher import GrammarManager
+from kvrelay.engine.tiers.all_ranks_mover import AllRanksMover
+from kvrelay.engine.tiers.assembly import build_mover, build_radix_cache, build_tiers
+
+
+def load_engine(
+    source: ModelSource,
+    settings: EngineSettings,
+    colocated_ranks: ColocatedRanks = NO_COLOCATION,
+    *,
+    prefill_only: bool = False,
+    shared_pool: bool = False,
+    record_events: bool = False,
+    backend: DeviceBackend | None = None,
+) -> Engine:
+    """An engine of one rank."""
+    rank = load_rank(
+        source,
+        settings,
+        colocated_ranks,
+        prefill_only=prefill_only,
+        shared_pool=shared_pool,
+        backend=backend,
+    )
+    return build_engine(
+        source, settings, rank, None, record_events=record_events, prefill_only=prefill_only
+    )
+
+
+def build_engine(
+    source: ModelSource,
+    settings: EngineSettings,
+    rank: LoadedRank,
+    followers: FollowerRanks | None,
+    *,
+    record_events: bool,
+    prefill_only: bool = False,
+    wake: Callable[[], None] = lambda: None,
+) -> Engine:
+    """Around the first rank. Another thread calls `wake` when a tier's move or a compile ends."""
+    assert rank.embedding_and_head is not None
+    stage, info, max_running = rank.stage, rank.info, settings.max_running_requests
+    medium, residency = Medium.GPU, None
+    if rank.sparsity:
+        medium = Medium.CPU_PINNED
+        residency = HiSparseCoordinator(rank.sparsity, rank.num_device_pages, max_running)
+    recorder = KVCacheEventRecorder(enabled=record_events, page_size=settings.page_size)
+    cache = build_radix_cache(rank, settings, recorder, medium, rank.num_pages)
+
+    overlapped = should_overlap(settings, info.device, prefill_only=prefill_only)
+    # A prefill worker never samples, so its sampler gets the least room.
+    sampler = rank.backend.sampler(info.vocab_size, 1 if prefill_only else max_running)
+    runner = TorchRunner(
+        source.config, rank.embedding_and_head, sampler, stage, followers, max_running
+    )
+
+    tiers = None
+    if mover := build_mover(rank, settings):
+        crew = AllRanksMover(mover, followers, settings.num_ranks, runner.settle, wake)
+        tiers = build_tiers(rank, settings, cache, crew)
+    chunk_size = settings.chunk_size(info.device)
+    return Engine(
+        Scheduler(
+            cache, chunk_size, max_running, settings.pp_size, residency, tiers, runner.settle
+        ),
+        runner,
+        next(iter(rank.pools.values())),
+        info,
+        stage.watchdog,
+        stage.kv.swaps,
+        GrammarManager(source.tokenizer, info.vocab_size, wake),
+        lambda: mover.num_storage_failures if mover else 0,
+        overlapped,
+    )

@@ -1,0 +1,135 @@
+"""Each kernel in plain torch: the oracle of the others, and the fallback without a compiler."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvrelay.cache.layout import pages_for
+from kvrelay.engine.kernels.base import AttentionInputs, RecurrenceInputs
+from kvrelay.engine.kernels.reference.mamba import TorchRecurrence
+from kvrelay.engine.kernels.reference.sparse import TorchSparseKernels
+from kvrelay.engine.layers.rope import rotate
+
+
+class TorchLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> None:
+        self._weight = weight
+        self._bias = bias
+        self._out_dtype = out_dtype
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        out = F.linear(x.to(self._weight.dtype), self._weight, self._bias).to(self._out_dtype)
+        return out if residual is None else out.add_(residual)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return self._weight[indices].to(self._out_dtype)
+
+
+class TorchAttention:
+    def __init__(self, inputs: AttentionInputs) -> None:
+        self._inputs = inputs
+        self._sequences = []  # Each one's rows, their positions, and its pages.
+        bounds = pairwise(inputs.query_starts.tolist())
+        for (first, last), length, table in zip(
+            bounds, inputs.lengths.tolist(), inputs.page_tables, strict=True
+        ):
+            positions = torch.arange(length - (last - first), length, device=table.device)
+            pages = table[: pages_for(length, inputs.group.page_size)]
+            self._sequences.append((slice(first, last), positions, pages))
+
+    def store(self, layer: int, qkv: Tensor) -> None:
+        _, keys, values = self._heads(qkv)
+        key_pages, value_pages = self._pages(layer)
+        dtype, size = key_pages.dtype, self._inputs.group.page_size
+        keys, values = self._rotate(keys).to(dtype), values.to(dtype)
+        overflows = ~(keys.isfinite() & values.isfinite()).all(-1, keepdim=True)
+        keys, values = keys.masked_fill(overflows, torch.nan), values.masked_fill(overflows, 0)
+        for rows, positions, pages in self._sequences:
+            key_pages[pages[positions // size], positions % size] = keys[rows]
+            value_pages[pages[positions // size], positions % size] = values[rows]
+
+    def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
+        queries = self._rotate(self._heads(qkv)[0])
+        out = torch.empty_like(queries)
+        for rows, positions, pages in self._sequences:
+            length = int(positions[-1]) + 1
+            oldest = max(int(positions[0]) + 1 - window, 0) if window else 0
+            first_page, skipped = divmod(oldest, self._inputs.group.page_size)
+            keys, values = (
+                part[pages[first_page:]].flatten(0, 1)[skipped:][: length - oldest]
+                for part in self._pages(layer)
+            )
+            q, k, v = (x.float().transpose(0, 1)[None] for x in (queries[rows], keys, values))
+            age = positions[:, None] - torch.arange(oldest, length, device=positions.device)
+            visible = (age >= 0) & (age < (window or length))
+            out[rows] = _attend(q, k, v, visible)[0].transpose(0, 1)
+        return out.flatten(1).to(qkv.dtype)
+
+    def _heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
+        """Queries, keys and values, each float32 [rows][head][dim]."""
+        group = self._inputs.group
+        heads = qkv.float().view(len(qkv), -1, group.head_dim)
+        return heads.split_with_sizes(
+            [self._inputs.num_heads, group.num_kv_heads, group.num_kv_heads], dim=1
+        )
+
+    def _rotate(self, heads: Tensor) -> Tensor:
+        return rotate(heads, self._inputs.cos, self._inputs.sin)
+
+    def _pages(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Views of the pool's keys and values, each [page][token][head][dim]."""
+        group = self._inputs.group
+        keys, values = self._inputs.pool[:, :, layer].unbind(2)
+        keys = keys.view(*keys.shape[:2], group.head_dim, group.page_size)
+        values = values.view(*values.shape[:2], group.page_size, group.head_dim)
+        return keys.permute(0, 3, 1, 2), values.permute(0, 2, 1, 3)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """A NaN key makes NaN of the queries that see it. Torch would do so to the others too."""
+    is_nan = k[..., 0].isnan()  # [1][kv head][key]
+    if not is_nan.any():
+        return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+    sees_nan = (is_nan[:, :, None] & visible).any(-1, keepdim=True)
+    sees_nan = sees_nan.repeat_interleave(q.shape[1] // k.shape[1], 1)
+    return _attend(q, k.nan_to_num(), v, visible).masked_fill(sees_nan, torch.nan)
+
+
+class TorchKernels:
+    name = "torch"
+
+    def __init__(self, activation_dtype: torch.dtype) -> None:
+        self.sparse = TorchSparseKernels()
+        self.activation_dtype = activation_dtype
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> TorchLinear:
+        """A float32 weight in a 16-bit model is one whose results must stay exact."""
+        return TorchLinear(weight, bias, torch.promote_types(weight.dtype, self.activation_dtype))
+
+    def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        dtype = self.activation_dtype
+        return lambda x: torch.einsum("rhi,hoi->rho", x.to(weight.dtype), weight).to(dtype)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
+
+    def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
+        heads = qkv[:, : weight.numel()].view(-1, *weight.shape)
+        heads.copy_(F.rms_norm(heads.float(), weight.shape[1:], eps=eps) * weight)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def gelu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.gelu(gate, approximate="tanh") * up
+
+    def attention(self, inputs: AttentionInputs) -> TorchAttention:
+        return TorchAttention(inputs)
+
+    def recurrence(self, inputs: RecurrenceInputs) -> TorchRecurrence:
+        return TorchRecurrence(inputs)

@@ -1,0 +1,98 @@
+"""The sparse kernels in plain torch."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kvrelay.engine.kernels.base import AttentionInputs, HotSlots
+from kvrelay.engine.layers.rope import rotate
+
+_NEVER = torch.iinfo(torch.int64).max
+
+
+def _gather(memory: Tensor, offsets: Tensor, width: int) -> Tensor:
+    return memory.unfold(0, width, 1)[offsets]
+
+
+class TorchSparseKernels:
+    """On CUDA its `top` and its bookkeeping run too, around Triton's kernels."""
+
+    def score_pages(self, bounds: AttentionInputs, layer: int, qkv: Tensor, out: Tensor) -> None:
+        pages = torch.arange(out.shape[1], device=out.device)
+        scored = pages < bounds.lengths[:, None]
+        best = self.bound_pages(bounds, layer, qkv)[..., : len(pages)]
+        scores = best.masked_fill(~scored[:, None], -torch.inf).softmax(-1).sum(1)
+        out.copy_(torch.where(scored & (pages > 0), scores, out))
+
+    def bound_pages(self, bounds: AttentionInputs, layer: int, qkv: Tensor) -> Tensor:
+        """[rows][heads][pages]: the most that a key of each page could score."""
+        dim = bounds.group.head_dim
+        queries = qkv.float().view(len(qkv), -1, dim)[:, : bounds.num_heads]
+        queries = rotate(queries, bounds.cos, bounds.sin) / math.sqrt(dim)
+        blocks = torch.unflatten(bounds.pool[bounds.page_tables, 0, layer].float(), -1, (dim, -1))
+        low, high = blocks.permute(2, 0, 3, 1, 4).flatten(3)  # Each [rows][dim][pages].
+        return queries.clamp(min=0).bmm(high) + queries.clamp(max=0).bmm(low)
+
+    def score_tokens(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        memory: Tensor,
+        keys: Tensor,
+        owners: Tensor,
+        lengths: Tensor,
+    ) -> Tensor:
+        scores = queries.new_empty(len(queries), keys.shape[1])
+        for owner, offsets in enumerate(keys):
+            rows = owners == owner
+            products = queries[rows] @ _gather(memory, offsets, queries.shape[2]).float().T
+            scores[rows] = (weights[rows, :, None] * products.relu()).sum(1)
+        return scores
+
+    def top(self, scores: Tensor, lengths: Tensor, count: int) -> Tensor:
+        width = scores.shape[1]
+        hidden = torch.arange(width, device=scores.device) >= lengths[:, None]
+        scores = scores.masked_fill(hidden | scores.isnan(), -torch.inf)
+        best = scores.sort(dim=1, descending=True, stable=True).indices[:, :count].sort().values
+        return best.masked_fill(best >= lengths[:, None], -1)
+
+    def swap_in(self, hot: HotSlots, layer: int, wanted: Tensor) -> Tensor:
+        (num_lines, width), num_units = hot.slots.shape, hot.sources.shape[1]
+        places = torch.arange(width, device=wanted.device).expand(num_lines, width)
+        # A spare last column takes what is meant for no slot, or for no unit.
+        books = [book[layer, hot.books, :width] for book in (hot.resident, hot.used)]
+        resident, used = (torch.nn.functional.pad(book, (0, 1)) for book in books)
+        slot_of = wanted.new_full((num_lines, num_units + 1), width)
+        slot_of.scatter_(1, books[0].where(books[0] >= 0, num_units), places)
+        is_wanted, is_unfinished = wanted >= 0, wanted == hot.unfinished[:, None]
+        slots = slot_of.gather(1, wanted.where(is_wanted, num_units)).where(is_wanted, width)
+        missed = is_wanted & (slots == width)
+        used.scatter_(1, slots, hot.clock)
+        by_age = used[:, :width].where(places < hot.num_slots[:, None], _NEVER).argsort(stable=True)
+        slots = by_age.gather(1, (missed.cumsum(1) - 1).clamp(min=0)).where(missed, slots)
+        resident.scatter_(1, slots, wanted.masked_fill(is_unfinished, -1))
+        used.scatter_(1, slots, ~is_unfinished * hot.clock)
+        hot.resident[layer, hot.books, :width] = resident[:, :width]
+        hot.used[layer, hot.books, :width] = used[:, :width]
+        hot.counts.add_(torch.stack([is_wanted & ~missed, missed & ~is_unfinished]).sum((1, 2)))
+        offsets = hot.slots.gather(1, slots.clamp(max=width - 1)).where(is_wanted, -1)
+        sources = hot.sources.gather(1, wanted.clamp(min=0)).where(missed, -1)
+        first = layer * hot.layer_items
+        ends = sources * hot.stride, offsets * hot.stride
+        self.copy_units(hot.host[first:], hot.device[first:], *ends, hot.unit_items)
+        return offsets
+
+    def copy_units(
+        self, host: Tensor, device: Tensor, sources: Tensor, destinations: Tensor, width: int
+    ) -> None:
+        """But for those whose source is negative."""
+        at = destinations[sources >= 0][:, None] + torch.arange(width, device=device.device)
+        device[at] = _gather(host, sources[sources >= 0], width)
+
+    def attend_tokens(self, queries: Tensor, memory: Tensor, keys: Tensor, width: int) -> Tensor:
+        out = queries.new_empty(*queries.shape[:2], width)
+        for row, offsets in enumerate(keys):
+            tokens = _gather(memory, offsets[offsets >= 0], queries.shape[2]).float()
+            out[row] = (queries[row] @ tokens.T).softmax(-1) @ tokens[:, :width]
+        return out

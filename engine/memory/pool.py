@@ -1,0 +1,155 @@
+"""KV pools: a tensor for the kernels, and the same pages as bytes for the transfer backends."""
+
+import sys
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from kvrelay.cache.layout import Extent, KVCacheSpec
+from kvrelay.engine.device.host_memory import SharedMemory, map_private, map_to_gpu, pin
+from kvrelay.engine.memory.checksums import GpuChecksums, host_checksums
+from kvrelay.engine.memory.staging import StagingBuffers, completed_on, side_stream
+
+
+def _as_pages(raw: Tensor, group: KVCacheSpec) -> Tensor:
+    """[page][kv head][layer][K, V][page_size * head_dim], or [page][layer][state items]."""
+    if group.name == "recurrent":
+        return raw.view(torch.float32).view(-1, group.num_layers, group.block_items)
+    shape = group.num_kv_heads, group.num_layers, group.vectors_per_token
+    return raw.view(getattr(torch, group.dtype)).view(-1, *shape, group.page_size * group.head_dim)
+
+
+def _split(memory: memoryview, pages: list[int] | range, page_bytes: int) -> list[memoryview]:
+    return [memory[page * page_bytes : (page + 1) * page_bytes] for page in pages]
+
+
+class HostPool:
+    """A KV pool in host memory. Transfer backends read and write its pages in place."""
+
+    gpu = None
+    checksum_kind = "xxh3"
+
+    def __init__(self, group: KVCacheSpec, num_pages: int, *, shared: bool = False) -> None:
+        self.group = group
+        num_bytes = num_pages * group.page_bytes
+        self._shared = SharedMemory(num_bytes) if shared and sys.platform == "linux" else None
+        self.fd = self._shared.fd if self._shared else None
+        self._bytes = self._shared.bytes if self._shared else memoryview(map_private(num_bytes))
+        self.raw = torch.frombuffer(self._bytes, dtype=torch.uint8).view(num_pages, -1)
+        self.tensor = _as_pages(self.raw, group)
+        self.address, self.num_bytes = self.tensor.data_ptr(), num_bytes
+
+    def prepare(self, last_page: int) -> None:
+        """Backs a shared pool with huge pages up to `last_page`. Pages are first used in order."""
+        if self._shared:
+            self._shared.use_huge_pages((last_page + 1) * self.group.page_bytes)
+
+    def pin(self) -> None:
+        """Lets a GPU copy to and from the pool by DMA. All of the pool becomes resident."""
+        pin(self.raw, owner=self)
+
+    def bind_thread(self) -> None:
+        """Any thread can reach host memory."""
+
+    def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
+        return host_checksums(self.export(pages), self.group, extents)
+
+    def export(self, pages: list[int]) -> list[memoryview]:
+        return _split(self._bytes, pages, self.group.page_bytes)
+
+    def read_batches(self, pages: list[int], extents: list[Extent]) -> Iterator[list[memoryview]]:
+        yield self.export(pages)
+
+    def landing_batches(self, pages: list[int]) -> Iterator[tuple[list[int], list[memoryview]]]:
+        yield pages, self.export(pages)
+
+    def commit(self, pages: list[int], buffers: list[memoryview], extents: list[Extent]) -> None:
+        """The bytes are already where the model reads them."""
+
+
+class PinnedPool(HostPool):
+    """HiSparse's host pool: host memory to transfer backends, a CUDA tensor to the kernels."""
+
+    def __init__(
+        self, group: KVCacheSpec, num_pages: int, device: torch.device, *, shared: bool
+    ) -> None:
+        super().__init__(group, num_pages, shared=shared)
+        mapped = map_to_gpu(self.raw, device)
+        self.tensor = _as_pages(mapped, group)
+        # A GPU hashes across the bus several times faster than one core does.
+        self._checksums = GpuChecksums(mapped, group, side_stream(device))
+
+    def prepare(self, last_page: int) -> None:
+        """Does nothing: pinned memory is already resident."""
+
+    def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
+        return self._checksums(pages, extents)
+
+
+class DevicePool:
+    """A KV pool on a GPU. Mooncake and NIXL write its pages in place; `tcp` stages them.
+
+    Copies and checksums run on a stream of the pool's own, and are complete on return. They do not
+    wait for the default stream: the caller names only pages that no queued step writes.
+    """
+
+    fd = None
+    checksum_kind = HostPool.checksum_kind
+
+    def __init__(self, group: KVCacheSpec, num_pages: int, device: torch.device) -> None:
+        self.group = group
+        self.raw = torch.zeros(num_pages, group.page_bytes, dtype=torch.uint8, device=device)
+        self._stream = side_stream(device)
+        if self.raw.is_cuda:
+            torch.cuda.synchronize(device)  # Or the zeros could overwrite a page that has landed.
+        self.tensor = _as_pages(self.raw, group)
+        self.address, self.num_bytes = self.raw.data_ptr(), self.raw.nbytes
+        self.gpu: int | None = self.raw.device.index
+        self._staging = StagingBuffers(group.page_bytes, device)
+        self._checksums = GpuChecksums(self.raw, group, self._stream) if self.raw.is_cuda else None
+
+    def prepare(self, last_page: int) -> None:
+        """Does nothing: device memory is allocated at start-up."""
+
+    def bind_thread(self) -> None:
+        if self._stream is not None:
+            torch.cuda.set_device(self.raw.device)
+            # torch may skip cudaSetDevice for device 0. Any call on a stream binds the context.
+            self._stream.query()
+
+    def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
+        if self._checksums:
+            return self._checksums(pages, extents)
+        batches = self.read_batches(pages, extents)
+        return b"".join(host_checksums(batch, self.group, extents) for batch in batches)
+
+    def export(self, pages: list[int]) -> list[memoryview]:
+        batches = self.read_batches(pages, [(0, self.group.page_bytes)])
+        return [memoryview(bytearray(page)) for batch in batches for page in batch]
+
+    def read_batches(self, pages: list[int], extents: list[Extent]) -> Iterator[list[memoryview]]:
+        for batch, staged in self._staging.batches(pages):
+            with completed_on(self._stream):
+                for row, page in enumerate(batch):
+                    for at, size in extents:
+                        piece = self.raw[page, at : at + size]
+                        staged[row, at : at + size].copy_(piece, non_blocking=True)
+            yield self._buffers(staged)
+
+    def landing_batches(self, pages: list[int]) -> Iterator[tuple[list[int], list[memoryview]]]:
+        for batch, staged in self._staging.batches(pages):
+            yield batch, self._buffers(staged)
+
+    def commit(self, pages: list[int], buffers: list[memoryview], extents: list[Extent]) -> None:
+        with completed_on(self._stream), torch.inference_mode():
+            for page, buffer in zip(pages, buffers, strict=True):
+                for at, size in extents:
+                    piece = torch.frombuffer(buffer[at : at + size], dtype=torch.uint8)
+                    self.raw[page, at : at + size].copy_(piece, non_blocking=True)
+
+    def _buffers(self, staged: Tensor) -> list[memoryview]:
+        return _split(staged.view(-1).numpy().data, range(len(staged)), self.group.page_bytes)
+
+
+KVPool = HostPool | DevicePool

@@ -1,0 +1,93 @@
+"""Decode steps as CUDA graphs: one launch in place of hundreds."""
+
+import gc
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kvrelay.common.config.settings import EngineSettings
+from kvrelay.common.model.source import ModelConfig
+from kvrelay.engine.step import RequestSpan, Step
+from kvrelay.engine.step_inputs import StepInputs
+
+ForwardPass = Callable[[], Tensor]
+# Captures each forward pass, largest batch first, and returns a function that replays each.
+GraphCapture = Callable[[list[ForwardPass]], list[ForwardPass]]
+
+_BATCH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 64))
+
+
+def can_capture(config: ModelConfig, settings: EngineSettings) -> bool:
+    """Experts, sparse attention and Mamba's scan decide on the host which kernels to launch."""
+    return not (
+        settings.disable_cuda_graph
+        or settings.enable_hisparse
+        or config.experts
+        or config.latent
+        or config.mamba
+    )
+
+
+def capture_on_cuda(runs: list[ForwardPass]) -> list[ForwardPass]:
+    """Under tensor parallelism all ranks call this together: the graphs hold the all-reduces."""
+
+    def replay(graph: torch.cuda.CUDAGraph, out: Tensor) -> Tensor:
+        graph.replay()
+        return out
+
+    gc.collect()  # Freeing an earlier engine's graph during a capture would spoil the capture.
+    memory, replays = torch.cuda.graph_pool_handle(), list[ForwardPass]()
+    for run in runs:
+        run()  # Triton compiles, and cuBLAS picks its kernels.
+        graph = torch.cuda.CUDAGraph()
+        # In the default mode, a CUDA call on another thread, such as NCCL's, would end the capture.
+        with torch.cuda.graph(graph, pool=memory, capture_error_mode="thread_local"):
+            out = run()
+        replays.append(partial(replay, graph, out))
+    return replays
+
+
+class DecodeGraphs:
+    """A graph of a stage's layers for each of a few batch sizes.
+
+    A batch is padded to the next size with copies of its last row, which store the same KV.
+    """
+
+    def __init__(
+        self,
+        forward: Callable[[StepInputs, Tensor], Tensor],
+        span: RequestSpan,
+        new_hidden: Callable[[int], Tensor],
+        max_batch: int,
+        context_length: int,
+        capture: GraphCapture,
+    ) -> None:
+        """Captures `forward` on copies of `span`. `new_hidden(n)` makes n rows of hidden states."""
+        self._sizes = _BATCH_SIZES[: bisect_left(_BATCH_SIZES, max_batch) + 1]
+        self._hidden = [new_hidden(size) for size in self._sizes]
+        self._inputs = [
+            replace(StepInputs.of([span] * len(x), x.device), max_length=context_length)
+            for x in self._hidden
+        ]
+        pairs = zip(self._inputs, self._hidden, strict=True)
+        runs: list[ForwardPass] = [partial(forward, *pair) for pair in pairs]
+        self._replays = capture(runs[::-1])[::-1]
+
+    def release(self) -> None:
+        self._replays.clear()
+
+    def covers(self, step: Step, num_rows: int) -> bool:
+        return len(step) == num_rows <= self._sizes[-1] and all(span.samples for span in step)
+
+    def replay(self, step: Step, x: Tensor) -> Tensor:
+        count = len(step)
+        at = bisect_left(self._sizes, count)
+        self._inputs[at].refill(step + step[-1:] * (self._sizes[at] - count))
+        self._hidden[at][:count] = x
+        if count < self._sizes[at]:
+            self._hidden[at][count:] = x[-1]
+        return self._replays[at]()[:count].clone()  # The next replay overwrites the graph's output.

@@ -1,0 +1,145 @@
+"""One rank's layers. Every rank runs each step, in the same order."""
+
+import weakref
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kvrelay.common.watchdog import Watchdog
+from kvrelay.engine.device.copies import mark_queue
+from kvrelay.engine.layers.decoder import DecoderLayer
+from kvrelay.engine.layers.mixer import StepCaches
+from kvrelay.engine.layers.paged_kv import KVAccess, recurrence_inputs
+from kvrelay.engine.memory.pool import KVPool
+from kvrelay.engine.parallel.communicator import Communicator
+from kvrelay.engine.parallel.cores import CoreShare
+from kvrelay.engine.runner.cuda_graphs import DecodeGraphs, GraphCapture
+from kvrelay.engine.step import RequestSpan, Step
+from kvrelay.engine.step_inputs import StepInputs
+from kvrelay.engine.weights.loader import WeightLoader
+
+# Operations per second that even a slow or crowded device reaches.
+_SLOWEST_FLOPS = {"cpu": 5e9, "cuda": 5e12}
+
+
+class PipelineStage:
+    def __init__(
+        self,
+        model: WeightLoader,
+        layers: list[DecoderLayer],
+        kv: KVAccess,
+        states: KVPool | None,
+        communicator: Communicator,
+        device: torch.device,
+        watchdog: Watchdog,
+        cores: CoreShare,
+    ) -> None:
+        self.kv = kv
+        self.device = device
+        self.watchdog = watchdog
+        self.cores = cores
+        self.is_last = model.shard.layers.stop == model.config.num_layers
+        self.has_results = self.is_last and model.shard.tp_rank == 0
+        self._is_first = model.shard.layers.start == 0
+        self._config = model.config
+        self._dtype = model.kernels.activation_dtype
+        self._recurrence = model.kernels.recurrence
+        self._states = states
+        self._layers = layers
+        self._communicator = communicator
+        self._graphs: DecodeGraphs | None = None
+        # The hang detector's time for one layer of the last two steps. A GPU may have both queued.
+        self._last_allowances_s = (0.0, 0.0)
+
+    @torch.inference_mode()
+    def capture_graphs(
+        self, span: RequestSpan, max_batch: int, context_length: int, capture: GraphCapture
+    ) -> None:
+        """From now on, decode steps replay graphs. `span` is one row whose pages are free."""
+        self.kv.update([span])
+        forward = partial(self._forward, [span])
+        self._graphs = DecodeGraphs(forward, span, self._zeros, max_batch, context_length, capture)
+        # The graphs must be freed before the mesh, since NCCL's shutdown waits for them for ever.
+        weakref.finalize(self, self._graphs.release)
+
+    def run(self, step: Step, embedded: Tensor | None = None) -> Tensor:
+        """As `launch`, but the KV is written when it returns, so a transfer may be ordered next."""
+        x = self.launch(step, embedded)
+        mark_queue(self.device)()
+        return x
+
+    @torch.inference_mode()
+    def launch(self, step: Step, embedded: Tensor | None = None) -> Tensor:
+        """Stores the KV of every row. The last stage returns the rows that need logits.
+
+        Only the first rank is given the rows' embeddings, which the layers may overwrite. On a
+        GPU, the kernels may only be queued when this returns.
+        """
+        num_rows = sum([span.stop - span.start for span in step])
+        self._last_allowances_s = self._last_allowances_s[1], self._layer_allowance_s(step)
+        self._beat()
+        self.kv.update(step)
+        x = self._take_input(num_rows, embedded)
+        self._beat()
+        if self._graphs and self._graphs.covers(step, num_rows):
+            x = self._graphs.replay(step, x)
+        else:
+            x = self._forward(step, StepInputs.of(step, self.device), x)
+        if not self.is_last:
+            self._communicator.send(x)
+        self.kv.end(step)
+        return x
+
+    def queued_allowance_s(self) -> float:
+        """The time that the hang detector allows for the work still queued on the device."""
+        is_queued = self.device.type == "cuda"
+        return sum(self._last_allowances_s) * self._config.num_layers if is_queued else 0
+
+    def _beat(self) -> None:
+        self.watchdog.beat(self._last_allowances_s[1] + self.queued_allowance_s())
+
+    def _forward(self, step: Step, inputs: StepInputs, x: Tensor) -> Tensor:
+        states = recurrence_inputs(self._states, step, inputs) if self._states else None
+        caches = StepCaches(
+            self.kv.begin(step, inputs), self._recurrence(states) if states else None
+        )
+        for layer in self._layers:
+            self._beat()
+            self.cores.claim()
+            stored = layer.store(x, caches)
+            # Only logits need the rest of the model's last layer.
+            if not self.is_last or layer is not self._layers[-1] or len(inputs.logit_rows):
+                x = layer.finish(x, stored, caches)
+        return x.index_select(0, inputs.logit_rows) if self.is_last else x
+
+    def pack(self, hidden: Tensor) -> bytes:
+        return hidden.cpu().view(torch.uint8).numpy().tobytes() if len(hidden) else b""
+
+    def unpack(self, data: bytes) -> Tensor:
+        if not data:
+            return self._zeros(0)
+        hidden = torch.frombuffer(bytearray(data), dtype=self._dtype)
+        return hidden.view(-1, self._config.hidden_size).to(self.device)
+
+    def allowance_s(self, flops: float) -> float:
+        return flops / _SLOWEST_FLOPS[self.device.type]
+
+    def _take_input(self, num_rows: int, embedded: Tensor | None) -> Tensor:
+        self.watchdog.pause()  # A wait for another rank is not a hang of this one.
+        if self._is_first:
+            return self._communicator.sum(self._zeros(num_rows) if embedded is None else embedded)
+        return self._communicator.receive(self._zeros(num_rows))
+
+    def _zeros(self, num_rows: int) -> Tensor:
+        shape = num_rows, self._config.hidden_size
+        return torch.zeros(shape, dtype=self._dtype, device=self.device)
+
+    def _layer_allowance_s(self, step: Step) -> float:
+        """The time that the hang detector allows for one layer of this step."""
+        config = self._config
+        width = config.num_heads * (config.latent.key_width if config.latent else config.head_dim)
+        weights = config.hidden_size * (4 * width + 3 * config.intermediate_size)
+        per_row, per_key = 2 * weights, 4 * width
+        flops = sum([(span.stop - span.start) * (per_row + per_key * span.stop) for span in step])
+        return self.allowance_s(flops)

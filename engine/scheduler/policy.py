@@ -1,0 +1,232 @@
+"""The scheduling policy: which waiting request starts next, and which running one gives way.
+
+The policy shares a worker among *groups*. A group is all the choices and prompts of one API
+request, so a request with `n=128` has the same claim on a busy worker as one with `n=1`.
+"""
+
+import heapq
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import chain, count
+
+from kvrelay.engine.scheduler.kv_cache_manager import pages_needed
+from kvrelay.engine.scheduler.request import Phase, Request
+
+# After so many others have started ahead of a blocked request, the worker keeps room for it.
+MAX_OVERTAKES = 16
+# Of the waiting requests, so many may fail to start in one step. Each try walks the prefix tree.
+_MAX_FAILED_TRIES = 16
+# For so many more in one step, the policy walks the tree to see whether a shared prefix may let
+# them fit. The rest are judged by their whole length.
+_MAX_PREFIX_LOOKUPS = 64
+
+
+class WaitReason(Enum):
+    """Why a waiting request did not start."""
+
+    NO_SLOT = auto()  # --max-running-requests are running.
+    NO_PAGES = auto()
+    NOT_YET = auto()  # It waits for a fetch from a lower tier, or for the prefills ahead of it.
+
+
+class FairQueue:
+    """Groups take turns, and each group's requests go in order of arrival."""
+
+    def __init__(self) -> None:
+        self.groups: OrderedDict[Hashable, deque[Request]] = OrderedDict()  # In order of turn.
+        self._requests: set[Request] = set()
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self._requests
+
+    def __iter__(self) -> Iterator[Request]:
+        return chain.from_iterable(self.groups.values())
+
+    def in_turns(self) -> list[Request]:
+        """The first request of each group, then the second of each, and so on."""
+        numbered = chain.from_iterable(map(enumerate, self.groups.values()))
+        return [request for _, request in sorted(numbered, key=lambda pair: pair[0])]
+
+    def append(self, request: Request) -> None:
+        self.groups.setdefault(request.group, deque()).append(request)
+        self._requests.add(request)
+
+    def prepend(self, request: Request) -> None:
+        self.groups.setdefault(request.group, deque()).appendleft(request)
+        self.groups.move_to_end(request.group, last=False)
+        self._requests.add(request)
+
+    def remove(self, request: Request) -> None:
+        self._requests.remove(request)
+        self.groups[request.group].remove(request)
+        if not self.groups[request.group]:
+            del self.groups[request.group]
+
+    def take_turn(self, request: Request) -> None:
+        """Removes the request, and sends the rest of its group to the back."""
+        self.groups.move_to_end(request.group)
+        self.remove(request)
+
+
+@dataclass
+class _WaitHistory:
+    """The history of a request that was retracted, or has failed to start."""
+
+    since: int  # On the same counter as the start times of the running requests.
+    was_retracted: bool = False
+    overtakes: int = 0
+    has_preempted: bool = False
+    preempted_in_vain: bool = False  # All that it could preempt did not make enough room.
+
+
+class FairSharePolicy:
+    """Orders the scheduler's queue, picks whom to preempt, and gives each step its token budget.
+
+    The group with the fewest running requests goes first. The policy changes no request.
+    """
+
+    def __init__(self, chunk_size: int, num_pages: int, page_size: int) -> None:
+        self.waiting = FairQueue()
+        self._chunk_size = chunk_size
+        self._num_pages = num_pages
+        self._page_size = page_size
+        self._ticks = count()
+        self._started_at: dict[Request, int] = {}  # The running requests, oldest first.
+        self._num_running: Counter[Hashable] = Counter()  # By group, and never 0.
+        self._waits: dict[Request, _WaitHistory] = {}
+        self._blocked: dict[Request, WaitReason] = {}  # In the current pass over `candidates`.
+
+    def token_budget(self) -> int:
+        """The prompt tokens that the next step may compute."""
+        return self._chunk_size
+
+    def add(self, request: Request) -> None:
+        self.waiting.append(request)
+
+    def add_retracted(self, request: Request) -> None:
+        """A retracted request resumes ahead of every group that runs as many as its own does."""
+        self.waiting.prepend(request)
+        self._waits[request] = _WaitHistory(next(self._ticks), was_retracted=True)
+
+    def remove(self, request: Request) -> None:
+        """Forgets a request that waits, or that has stopped running."""
+        self._waits.pop(request, None)
+        self._blocked.pop(request, None)
+        if request in self.waiting:
+            self.waiting.remove(request)
+        elif self._started_at.pop(request, None) is not None:
+            self._num_running[request.group] -= 1
+            if not self._num_running[request.group]:
+                del self._num_running[request.group]
+
+    def candidates(self, num_held_pages: Callable[[Request], int]) -> Iterator[Request]:
+        """The waiting requests to try in this step. Call `note_started` or `note_blocked` on each.
+
+        A request that is blocked is overtaken by later ones, until that would starve it.
+        `num_held_pages` counts the pages of a request's prefix that running requests hold.
+        """
+        self._blocked = {}
+        # For each request that found too few pages in this pass: all the pages that it needs,
+        # and how many of those are new, which means that no running request holds them.
+        too_large: list[tuple[int, int]] = []
+        lookups = count()
+        for request in self._in_order():
+            num_pages = pages_needed(request, self._page_size)
+            # Skip a request that needs as many pages as a blocked one, both in all and new: it
+            # cannot fit either. A request whose group is running is always tried.
+            refused = [num_new for num_all, num_new in too_large if num_all <= num_pages]
+            if refused and request.group not in self._num_running:
+                num_held = num_held_pages(request) if next(lookups) < _MAX_PREFIX_LOOKUPS else 0
+                if num_pages - num_held >= min(refused):
+                    continue
+            yield request
+            if obstacle := self._blocked.get(request):
+                if len(self._blocked) >= _MAX_FAILED_TRIES or self._ends_pass(request, obstacle):
+                    return
+                if obstacle is WaitReason.NO_PAGES:
+                    too_large.append((num_pages, num_pages - num_held_pages(request)))
+
+    def note_started(self, request: Request) -> None:
+        self.waiting.take_turn(request)
+        self._waits.pop(request, None)
+        self._started_at[request] = next(self._ticks)
+        self._num_running[request.group] += 1
+        for overtaken in self._blocked:
+            self._waits[overtaken].overtakes += 1
+
+    def note_blocked(self, request: Request, obstacle: WaitReason) -> None:
+        wait, self._blocked[request] = self._wait_of(request), obstacle
+        wait.preempted_in_vain |= wait.has_preempted and obstacle is not WaitReason.NOT_YET
+
+    def outranks(self, request: Request, running: Request) -> bool:
+        """Whether giving the place of `running` to `request` makes their groups more even."""
+        return self._num_running[running.group] > self._num_running[request.group] + 1
+
+    def outranks_any(self, request: Request) -> bool:
+        """Whether some group has more than its share, compared with the group of `request`."""
+        return max(self._num_running.values(), default=0) > self._num_running[request.group] + 1
+
+    def choose_preempted(self, request: Request) -> Request | None:
+        """The running request that must make room for this waiting one, if any must."""
+        wait = self._wait_of(request)
+        if not self.outranks_any(request) or (
+            wait.preempted_in_vain and not self._is_starving(request)
+        ):
+            return None
+        victims = [r for r in self._started_at if self.outranks(request, r) and _can_resume(r)]
+        wait.has_preempted |= bool(victims)
+        return self.choose_retracted(victims) if victims else None
+
+    def choose_retracted(self, running: Sequence[Request]) -> Request:
+        """The youngest request of the largest group. `running` is oldest first."""
+        return max(reversed(running), key=lambda request: self._num_running[request.group])
+
+    def _in_order(self) -> Iterator[Request]:
+        groups, num_running = self.waiting.groups, self._num_running
+        for group in list(groups):
+            if group not in num_running:
+                yield groups[group][0]
+        heap = [(n, age, g) for age, (g, n) in enumerate(num_running.items()) if g in groups]
+        heapq.heapify(heap)
+        while heap:
+            _, age, group = heapq.heappop(heap)
+            yield (request := groups[group][0])
+            if group in groups and request not in self.waiting:
+                heapq.heappush(heap, (num_running[group], age, group))
+
+    def _ends_pass(self, blocked: Request, obstacle: WaitReason) -> bool:
+        """Whether the requests behind a blocked one must wait too."""
+        wait = self._waits[blocked]
+        if obstacle is WaitReason.NO_SLOT and not self.outranks_any(blocked):
+            return True  # No later request can get a slot either.
+        keeps_room_it_made = wait.has_preempted and not wait.preempted_in_vain
+        is_due_to_resume = wait.was_retracted and self._fits_beside_older(blocked)
+        return is_due_to_resume or keeps_room_it_made or self._is_starving(blocked)
+
+    def _is_starving(self, request: Request) -> bool:
+        """Whether the request has been overtaken so often that the worker keeps room for it."""
+        return self._waits[request].overtakes >= MAX_OVERTAKES and self._fits_beside_older(request)
+
+    def _fits_beside_older(self, request: Request) -> bool:
+        """Whether the request would fit beside those that were running when its wait began.
+
+        If not, it has to wait for one of them to end, and holding back newer requests is no help.
+        """
+        wait = self._waits[request]
+        held = sum(len(r.table.pages) for r, at in self._started_at.items() if at < wait.since)
+        return held + pages_needed(request, self._page_size) <= self._num_pages
+
+    def _wait_of(self, request: Request) -> _WaitHistory:
+        if request not in self._waits:
+            self._waits[request] = _WaitHistory(next(self._ticks))
+        return self._waits[request]
+
+
+def _can_resume(request: Request) -> bool:
+    """A request whose pages are part of a handoff cannot give them up and go on later."""
+    return request.generation is not None and request.phase is not Phase.RECEIVING

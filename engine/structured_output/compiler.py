@@ -1,0 +1,39 @@
+"""Compiles grammars with llguidance, each after a trial in a child process."""
+
+import functools
+
+from llguidance import LLMatcher
+
+from kvrelay.common.grammar_trial import (
+    TOO_HARD,
+    GrammarTrials,
+    TokenizerDefinition,
+    build_llguidance_tokenizer,
+    compile_grammar,
+)
+
+_REMEMBERED_TRIALS = 32
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: str, vocab_size: int) -> None:
+        """`tokenizer` is the text of tokenizer.json. Indexing it may hold the GIL for seconds."""
+        if not tokenizer:
+            raise ValueError("the decode worker's model folder has no tokenizer.json")
+        tokens = TokenizerDefinition(tokenizer, vocab_size)
+        self.tokenizer = build_llguidance_tokenizer(tokens)
+        trials = GrammarTrials(tokens)
+        self._is_too_hard = functools.lru_cache(_REMEMBERED_TRIALS)(
+            lambda grammar: trials.find_errors([grammar]) == [TOO_HARD]
+        )
+
+    def compile(self, grammar: str) -> LLMatcher | str:
+        """Returns a new matcher, or why the grammar is at fault.
+
+        Matchers are never cached. Even a `deep_copy` shares its lexer's budget of states and its
+        error with the original, so one output could make the grammar fail for all others.
+        """
+        if self._is_too_hard(grammar):
+            return TOO_HARD
+        matcher = compile_grammar(self.tokenizer, grammar)
+        return matcher.get_error() if matcher.is_error() else matcher

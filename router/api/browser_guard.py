@@ -1,0 +1,49 @@
+"""Keeps web pages away from the router, unless `--allowed-origins` names them.
+
+A page in the operator's browser connects from loopback. It can send a plain POST anywhere, which
+`Origin` reveals. It can also point its own DNS name at 127.0.0.1, which `Host` reveals.
+"""
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from kvrelay.common.config.settings import RouterPlan
+from kvrelay.common.net.addresses import host_without_port, is_loopback
+from kvrelay.common.net.hosts_and_origins import is_own_host
+from kvrelay.router.api.replies import HttpError, error_response
+
+_MODEL_ROUTES = "/v1/"
+
+
+class BrowserGuard:
+    """The outermost ASGI layer, because a CORS preflight carries no key."""
+
+    def __init__(self, app: ASGIApp, plan: RouterPlan) -> None:
+        self._app = app
+        self._has_api_key = bool(plan.router.api_key)
+        self._hosts = {host_without_port(plan.http.host), *plan.router.allowed_hosts}
+        self._origins = plan.router.allowed_origins
+        self._with_cors = CORSMiddleware(
+            app, self._origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        await self._handler(scope, headers.get("host"), headers.get("origin"))(scope, receive, send)
+
+    def _handler(self, scope: Scope, host: str | None, origin: str | None) -> ASGIApp:
+        # A page cannot know the API key, so with a key any name for the router will do.
+        host_is_ours = self._has_api_key or host is None or is_own_host(host, self._hosts)
+        if not host_is_ours and is_loopback(scope["server"][0]):
+            message = f"the Host {host!r} is not among the router's --allowed-hosts"
+            return error_response(HttpError(403, message, "host_not_allowed"))
+        if origin is None or (host_is_ours and origin in (f"http://{host}", f"https://{host}")):
+            return self._app
+        if origin not in self._origins and "*" not in self._origins:
+            message = f"the Origin {origin!r} is not among the router's --allowed-origins"
+        elif not scope["path"].startswith(_MODEL_ROUTES):
+            message = f"--allowed-origins opens only the routes under {_MODEL_ROUTES}"
+        else:
+            return self._with_cors
+        return error_response(HttpError(403, message, "origin_not_allowed"))

@@ -1,0 +1,239 @@
+"""The bodies of OpenAI requests."""
+
+import codecs
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from kvrelay.common.errors import InvalidRequestError
+from kvrelay.router.request import limits
+from kvrelay.router.request.chat_fields import Message, NamedTool, ResponseFormat, Tool
+
+# Fields that would change the answer, each with the values at which it does not.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "suffix": ("",),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "web_search_options": (),
+    # Other servers' own.
+    "prompt_logprobs": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "structured_outputs": (),
+    "json_schema": ("",),
+    "regex": ("",),
+    "ebnf": ("",),
+    "grammar": ("",),
+    "use_beam_search": (False,),
+    "allowed_token_ids": ([],),
+    "bad_words": ([],),
+    "chat_template": ("",),
+    # Each is a field of one route, and an extra only on the other.
+    "echo": (False,),
+    "top_logprobs": (0,),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+}
+
+TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
+TopLogprobs = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]],
+    Field(max_length=limits.MAX_STOP_STRINGS, fail_fast=True),
+]
+StopTokens = Annotated[list[int], Field(max_length=limits.MAX_STOP_TOKENS, fail_fast=True)]
+
+
+def field_error(param: str, cause: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{param}: {cause}", param)
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class JsonBody(BaseModel):
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        size = limits.check_structure(data)
+        try:
+            return cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8), context=size)
+        except ValidationError as failure:
+            error = failure.errors(include_input=False)[0]
+            param = ".".join(map(str, error["loc"]))[:256]
+            cause = error["msg"].removeprefix("Value error, ")
+            raise InvalidRequestError(f"{param or 'the body'}: {cause}", param or None) from None
+
+
+class SamplingFields(BaseModel):
+    """The fields for which a model may have its own defaults."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+
+
+class GenerationBody(JsonBody, SamplingFields):
+    """What completions and chat share. Null means the default. Unknown fields are ignored."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    n: int | None = Field(None, ge=1, le=limits.MAX_N)
+    best_of: int | None = None
+    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
+    min_tokens: TokenCount | None = None
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Stops | None = None
+    stop_token_ids: StopTokens | None = None
+    response_format: ResponseFormat | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    return_token_ids: bool | None = None
+    cache_salt: str | None = Field(None, max_length=1024)
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | Stops | None)
+    @classmethod
+    def _one_stop_string(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > limits.MAX_LOGIT_BIASES:
+            raise ValueError(f"may have at most {limits.MAX_LOGIT_BIASES} entries")
+        return value
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        body = super().parse(data)
+        extras = body.model_extra or {}
+        for name, neutral in _UNSUPPORTED.items():
+            if extras.get(name) not in (None, *neutral):
+                raise InvalidRequestError(f"{name} is not supported here. Leave it out.", name)
+        if body.best_of not in (None, body.n or 1):
+            raise field_error("best_of", "is supported only when it equals n")
+        if body.token_limit == 0 and not body.echoes:
+            name = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+            raise field_error(name, "must be at least 1, unless a completion has echo")
+        if body.token_limit is not None and (body.min_tokens or 0) > body.token_limit:
+            raise field_error("min_tokens", f"is more than the {body.token_limit} tokens allowed")
+        body.check()
+        return body
+
+    @property
+    def echoes(self) -> bool:
+        return False
+
+    def check(self) -> None:
+        """Raises if the route's own fields contradict each other."""
+
+
+class CompletionBody(GenerationBody):
+    prompt: list[str] | list[list[int]]
+    echo: bool | None = None
+    logprobs: TopLogprobs | None = None
+
+    @property
+    def echoes(self) -> bool:
+        return bool(self.echo)
+
+    @property
+    def num_top_logprobs(self) -> int | None:
+        """None if no token is to be scored."""
+        return self.logprobs
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_not_zero(cls, value: Any) -> Any:
+        return None if value is False else value
+
+    @field_validator(
+        "prompt", mode="plain", json_schema_input_type=str | list[int] | list[str] | list[list[int]]
+    )
+    @classmethod
+    def _as_a_batch(cls, value: Any) -> Any:
+        is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
+        batch = value if is_batch else [value]
+        if len(batch) > limits.MAX_CHOICES:
+            raise ValueError(f"a batch may have at most {limits.MAX_CHOICES} prompts")
+        if all(isinstance(prompt, str) for prompt in batch) or all(
+            isinstance(prompt, list) and set(map(type, prompt)) <= {int} for prompt in batch
+        ):
+            return batch
+        raise ValueError("must be a string, a list of token ids, or a list of either")
+
+    def check(self) -> None:
+        if len(self.prompt) * (self.n or 1) > limits.MAX_CHOICES:
+            raise field_error(
+                "n", f"times the number of prompts may be at most {limits.MAX_CHOICES}"
+            )
+
+
+class ChatBody(GenerationBody):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    logprobs: bool | None = None
+    top_logprobs: TopLogprobs | None = None
+    tools: Annotated[list[Tool], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    chat_template_kwargs: dict[str, bool | int | float | str | None] | None = None
+
+    @property
+    def num_top_logprobs(self) -> int | None:
+        """None if no token is to be scored."""
+        return (self.top_logprobs or 0) if self.logprobs else None
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools or []
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in (None, "none", "auto")
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _one_error_for_the_union(cls, value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("must be 'none', 'auto', 'required' or a named function") from None
+
+    def check(self) -> None:
+        if self.top_logprobs and not self.logprobs:
+            raise field_error("top_logprobs", "needs logprobs to be true")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise field_error("continue_final_message", "cannot go with add_generation_prompt")
+        names = [tool.function.name for tool in self.tools or []]
+        if len(set(names)) < len(names):
+            raise field_error("tools", "two functions have the same name")
+        if self.must_call and not names:
+            raise field_error("tool_choice", "needs tools")
+        if isinstance(named := self.tool_choice, NamedTool) and named.function.name not in names:
+            raise field_error("tool_choice", f"{named.function.name!r} is not among the tools")

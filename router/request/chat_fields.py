@@ -1,0 +1,137 @@
+"""The parts of a chat request: messages, tools and the response format."""
+
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+
+from kvrelay.router.request.limits import MAX_SCHEMA_BYTES, JsonSize, TooDeepError
+
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+Schema = dict[str, Any]
+
+
+def _check_schema_size(schema: Schema | None) -> Schema | None:
+    if len(msgspec.json.encode(schema)) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"the schema is over {MAX_SCHEMA_BYTES >> 10} KiB")
+    return schema
+
+
+class Function(BaseModel):
+    name: ToolName
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+    _small = field_validator("parameters")(_check_schema_size)
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(BaseModel):
+    name: ToolName
+
+
+class NamedTool(BaseModel):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: dict[str, Any] | str = {}
+
+    @field_validator("arguments", mode="before", json_schema_input_type=str | dict[str, Any] | None)
+    @classmethod
+    def _as_an_object(cls, value: Any, info: ValidationInfo) -> Any:
+        """Clients send the JSON as a string, which templates would quote once more.
+
+        One that is no object, as that of a call that `max_tokens` cut short, stays a string.
+        """
+        if not isinstance(value, str):
+            return {} if value is None else value
+        request_size: JsonSize = info.context or JsonSize()
+        try:
+            request_size.add(data := value.encode())
+            return msgspec.json.decode(data.strip() or b"{}", type=dict)
+        except (TooDeepError, msgspec.DecodeError):
+            return value
+
+
+class ToolCall(BaseModel):
+    id: str | None = ""
+    type: Literal["function"] | None = "function"
+    function: CalledFunction
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class RefusalPart(BaseModel):
+    type: Literal["refusal"]
+    refusal: str
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_templates_expect(cls, message: Any) -> Any:
+        role = message.get("role") if isinstance(message, dict) else None
+        if role == "assistant" and message.get("content") is None:
+            return {**message, "content": message.get("refusal") or ""}
+        return {**message, "role": "system"} if role == "developer" else message
+
+    @field_validator(
+        "content", mode="before", json_schema_input_type=str | list[TextPart | RefusalPart] | None
+    )
+    @classmethod
+    def _text_of_parts(cls, value: Any) -> Any:
+        if not isinstance(value, list):
+            return value
+        return "\n".join(_text_of(part, index) for index, part in enumerate(value))
+
+    def for_template(self) -> dict[str, Any]:
+        """Some templates ask only whether `tool_calls` is there."""
+        return self.model_dump(exclude=None if self.tool_calls else {"tool_calls"})
+
+
+def _text_of(part: Any, index: int) -> str:
+    kind = part.get("type", "text") if isinstance(part, dict) else None
+    text = part.get("refusal" if kind == "refusal" else "text") if kind else None
+    if isinstance(text, str):
+        return text
+    if kind in ("text", "refusal"):
+        raise ValueError(f"part {index} needs a string as its {kind!r}")
+    raise ValueError(
+        f"part {index} is of type {kind!r:.40}, but only 'text' and 'refusal' are supported"
+    )
+
+
+class JsonSchema(BaseModel):
+    name: str | None = None
+    schema_: Schema = Field(alias="schema")
+    strict: bool | None = None
+
+    _small = field_validator("schema_")(_check_schema_size)
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and not self.json_schema:
+            raise ValueError("the type 'json_schema' needs the field json_schema")
+        return self

@@ -1,0 +1,39 @@
+"""How a model's makers want it sampled: its generation_config.json."""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, ValidationError
+
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.model.files import read_json
+from kvrelay.router.request.bodies import SamplingFields
+
+
+class ModelDefaults(SamplingFields):
+    do_sample: bool | None = None
+    max_new_tokens: int | None = Field(None, ge=1, lt=2**31)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / "generation_config.json"
+        try:
+            defaults = cls.model_validate(read_json(path, required=False))
+        except ValidationError as failure:
+            error = failure.errors()[0]
+            raise ConfigError(
+                f"{path}: {error['loc'][0]} is {error['input']!r}. {error['msg']}."
+            ) from None
+        if defaults.do_sample is False:
+            defaults.temperature = 0.0
+        return defaults
+
+    def under(self, request: SamplingFields) -> SamplingFields:
+        """The request's own values, and the model's where it has none."""
+        given, own = vars(request), vars(self)
+        return SamplingFields.model_construct(
+            **{
+                key: own[key] if given[key] is None else given[key]
+                for key in SamplingFields.model_fields
+            }
+        )

@@ -1,0 +1,58 @@
+"""Which pages one worker has, tier by tier."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from kvrelay.cache.events import AllBlocksCleared, BlockRemoved, BlockStored, KVCacheEvent, Medium
+
+# The share of a page's compute that finding it in each tier saves, fastest tier first.
+TIER_CREDITS = {Medium.GPU: 1.0, Medium.CPU_PINNED: 0.95, Medium.DISK: 0.85, Medium.EXTERNAL: 0.75}
+
+
+class KVIndex:
+    """A page's hash covers its whole prefix, so sets of hashes do the work of a tree."""
+
+    def __init__(self) -> None:
+        self.tiers: dict[Medium, set[int]] = {medium: set() for medium in TIER_CREDITS}
+        self._expected: Counter[int] = Counter()
+
+    def apply(self, events: Iterable[KVCacheEvent]) -> None:
+        for event in events:
+            match event:
+                case BlockStored():
+                    self.tiers[event.medium].update(event.block_hashes)
+                case BlockRemoved():
+                    self.tiers[event.medium].difference_update(event.block_hashes)
+                case AllBlocksCleared():
+                    for pages in self.tiers.values():
+                        pages.clear()
+
+    def expect(self, hashes: Sequence[int]) -> None:
+        """Counts a routed request's pages as on the device, until `stop_expecting`."""
+        self._expected.update(hashes)
+
+    def stop_expecting(self, hashes: Sequence[int]) -> None:
+        expected = self._expected
+        for page in hashes:
+            if (count := expected.pop(page)) > 1:
+                expected[page] = count - 1
+
+    @property
+    def num_expected(self) -> int:
+        return len(self._expected)
+
+    def overlap(self, hashes: Sequence[int]) -> dict[Medium, int]:
+        """How many of a prompt's leading pages each tier adds to those of the faster tiers."""
+        device, expected = self.tiers[Medium.GPU], self._expected
+        # A cache never keeps a page without those before it, so the first miss can be bisected.
+        found = bisect_left(hashes, True, key=lambda h: h not in device and h not in expected)
+        overlap, searched = {Medium.GPU: found}, [device]
+        for medium, pages in self.tiers.items():
+            if pages and pages is not device:
+                searched.append(pages)
+                stop = bisect_left(
+                    hashes, True, found, key=lambda h: not any(h in tier for tier in searched)
+                )
+                overlap[medium], found = stop - found, stop
+        return overlap

@@ -1,0 +1,91 @@
+"""Format 1: the key under which a page is stored, and the seal around its bytes.
+
+Entries outlive releases. Whatever changes a key or a byte here needs a new format.
+"""
+
+import contextlib
+import hashlib
+import json
+import struct
+
+from kvrelay.cache.layout import KVCacheSpec
+from kvrelay.storage.base import Buffer, Store
+
+FORMAT = 1
+
+_MAGIC = b"KVRELAYP"
+_FIELDS = struct.Struct("<8sQ32sQ")  # Magic, format, identity, the page's length.
+_HEADER_BYTES = _FIELDS.size + 8  # The checksum follows the fields.
+
+
+class PageStore:
+    """One model's pages in a store. What the store raises is passed on."""
+
+    def __init__(
+        self, store: Store, model: str, weights_revision: str, dtype: str, variant: str
+    ) -> None:
+        import xxhash
+
+        self._new_checksum = xxhash.xxh3_64
+        self._store = store
+        self._origin = [model, weights_revision, dtype, variant]
+        self._scopes: dict[KVCacheSpec, bytes] = {}
+        self.num_damaged = 0
+
+    def has(self, group: KVCacheSpec, digests: list[bytes]) -> list[bool]:
+        """Give a whole prefix, in order: a store learns from it which pages to evict last."""
+        return self._store.contains([_key(self._identity(group, each)) for each in digests])
+
+    def get(self, group: KVCacheSpec, digest: bytes) -> memoryview | None:
+        """The page may be read-only."""
+        identity = self._identity(group, digest)
+        found = self._store.read(_key(identity))
+        if found is None:
+            return None
+        entry = memoryview(found)
+        header, page = entry[:_HEADER_BYTES], entry[_HEADER_BYTES:]
+        if len(page) == group.page_bytes and header == self._header(identity, page):
+            return page
+        # Every format has keys of its own, so nobody else has a use for what lies under this one.
+        self.num_damaged += 1
+        with contextlib.suppress(OSError):
+            self._store.delete(_key(identity))
+        return None
+
+    def put(self, group: KVCacheSpec, digest: bytes, page: Buffer) -> None:
+        flat = memoryview(page).cast("B")
+        if len(flat) != group.page_bytes:
+            raise ValueError(f"a {group.name} page has {group.page_bytes} bytes, not {len(flat)}")
+        identity = self._identity(group, digest)
+        self._store.write(_key(identity), [self._header(identity, flat), flat])
+
+    def _identity(self, group: KVCacheSpec, digest: bytes) -> bytes:
+        if group not in self._scopes:
+            text = json.dumps([FORMAT, *self._origin, *_layout(group)], separators=(",", ":"))
+            self._scopes[group] = hashlib.sha256(text.encode()).digest()
+        return hashlib.sha256(self._scopes[group] + digest).digest()
+
+    def _header(self, identity: bytes, page: memoryview) -> bytes:
+        fields = _FIELDS.pack(_MAGIC, FORMAT, identity, len(page))
+        checksum = self._new_checksum(fields)
+        checksum.update(page)
+        return fields + checksum.intdigest().to_bytes(8, "little")
+
+
+def _layout(group: KVCacheSpec) -> list[str | int]:
+    return [
+        group.name,
+        group.order,
+        group.dtype,
+        group.page_size,
+        group.first_layer,
+        group.num_layers,
+        group.first_head,
+        group.num_kv_heads,
+        group.head_dim,
+        group.window,
+    ]
+
+
+def _key(identity: bytes) -> str:
+    return f"kvrelay{FORMAT}-{identity.hex()}"

@@ -1,0 +1,194 @@
+"""Every build of the C++ kernels against the torch versions."""
+
+import functools
+from itertools import accumulate
+from pathlib import Path
+
+import pytest
+import torch
+
+from kvrelay.cache.layout import NO_PAGE
+from kvrelay.common.model.config import MambaConfig
+from kvrelay.engine.kernels.base import MambaWeights, RecurrenceInputs
+from kvrelay.engine.kernels.cpu.build import INSTRUCTION_SETS, build, runnable_instruction_sets
+from kvrelay.engine.kernels.cpu.kernels import CpuKernels
+from kvrelay.engine.kernels.reference.kernels import TorchKernels
+from tests.support.attention import LAYER, Problem, usual_steps
+from tests.support.needs import need_compiler
+
+ORACLE = TorchKernels(torch.float32)
+SOFTWARE = Path(__file__).with_name("avx512_in_software")
+
+
+@functools.cache
+def library(name):
+    flags = INSTRUCTION_SETS[name][1]
+    if name not in runnable_instruction_sets():
+        flags = [*(flag for flag in flags if flag.startswith("-D")), f"-I{SOFTWARE}", "-O1"]
+    return build(flags)
+
+
+@pytest.fixture(params=sorted({*runnable_instruction_sets(), "avx512", "avx512bf16"}))
+def make_kernels(request):
+    need_compiler()
+    torch.manual_seed(0)
+    return lambda threads=3: CpuKernels(request.param, library(request.param), threads)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (7, 5), (33, 49), (96, 200), (1537, 97)])
+def test_linear_equals_torch_for_any_shape(make_kernels, dtype, inputs, outputs):
+    kernels = make_kernels()
+    weight, bias = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs).to(dtype)
+    for rows in (1, 2, 3, 4, 5, 6, 7, 8, 9, 70):
+        x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs)
+        rounds_x = kernels.name == "avx512bf16" and dtype == torch.bfloat16
+        product = (x.bfloat16() if rounds_x else x).double() @ weight.double().T
+        close = functools.partial(torch.testing.assert_close, atol=1e-5 * inputs**0.5, rtol=1e-5)
+        close(kernels.linear(weight, None)(x), product.float())
+        close(kernels.linear(weight, bias)(x, residual), (product + bias + residual).float())
+    picked = torch.tensor([outputs - 1, 0, outputs // 2], dtype=torch.int32)
+    assert torch.equal(kernels.linear(weight, None).rows(picked), weight[picked].float())
+
+
+@pytest.mark.parametrize("width", [1, 7, 16, 100, 4099])
+def test_norm_and_activation_equal_torch(make_kernels, width):
+    kernels, x, weight = make_kernels(), torch.randn(37, width) * 5, torch.randn(width)
+    torch.testing.assert_close(kernels.rms_norm(x, weight, 1e-5), ORACLE.rms_norm(x, weight, 1e-5))
+    gate_up = torch.randn(37, 2 * width) * 4
+    gate_up[:6, 0] = torch.tensor([-1e4, -90, -20, 0, 90, 1e4])
+    torch.testing.assert_close(kernels.silu_mul(gate_up), ORACLE.silu_mul(gate_up))
+    torch.testing.assert_close(kernels.gelu_mul(gate_up), ORACLE.gelu_mul(gate_up))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 1e-4)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "page_size", "window"),
+    [
+        (9, 3, 64, 16, 0),
+        (2, 2, 16, 32, 0),
+        (7, 1, 80, 48, 0),
+        (4, 2, 6, 1, 0),
+        (5, 1, 24, 5, 40),
+        (2, 1, 128, 256, 0),
+        (4, 1, 32, 16, 1),
+        (3, 1, 32, 16, 130),
+    ],
+)
+def test_attention_equals_torch(
+    make_kernels, dtype, tolerance, heads, kv_heads, dim, page_size, window
+):
+    lengths = [1, 2, 17, 128, 129, 290]
+    problem = Problem(lengths, heads, kv_heads, dim, page_size, dtype)
+    problem.compare(make_kernels().attention, usual_steps(lengths), window, tolerance)
+
+
+def test_the_store_rounds_like_torch_and_marks_what_does_not_fit(make_kernels):
+    problem = Problem([64], 1, 1, 64, 16, "float16")
+    problem.qkv[0] *= 10.0 ** torch.linspace(-9, 6, 64)[:, None]
+    problem.qkv[0][:2, -1] = torch.tensor([65519.0, 65520.0])  # Only the first fits.
+    inputs, qkv = problem.step([(0, 0, 64)])
+    ORACLE.attention(inputs).store(LAYER, qkv)
+    expected = problem.pool[:, :, LAYER].clone()
+    problem.pool.zero_()
+    make_kernels().attention(inputs).store(LAYER, qkv)
+    assert expected.nan_to_num().abs().max() == 65504
+    assert expected[:, :, 0].isnan().any()
+    torch.testing.assert_close(problem.pool[:, :, LAYER], expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("column", [2 * 16, 4 * 16], ids=["key", "value"])
+@pytest.mark.parametrize("window", [0, 30])
+def test_exactly_the_queries_that_see_overflowed_kv_become_nan(make_kernels, column, window):
+    for kernels in (make_kernels(), ORACLE):
+        problem = Problem([200], 2, 2, 16, 16, "float16")
+        problem.qkv[0][100, column] = -1e6
+        inputs, qkv = problem.step([(0, 0, 200)])
+        attention = kernels.attention(inputs)
+        attention.store(LAYER, qkv)
+        expected = torch.zeros(200, 32, dtype=torch.bool)
+        expected[100 : 100 + (window or 100), :16] = True
+        assert torch.equal(attention.attend(LAYER, qkv, window).isnan(), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_row_of_a_product_has_the_same_bits_in_any_batch(make_kernels, dtype):
+    weight, x = torch.randn(150, 333).to(dtype), torch.randn(200, 333)
+    alone = make_kernels(1).linear(weight, None)
+    expected = torch.cat([alone(row) for row in x.split(1)])
+    for threads, size in ((1, 200), (2, 7), (5, 33)):
+        linear = make_kernels(threads).linear(weight, None)
+        assert torch.equal(torch.cat([linear(rows) for rows in x.split(size)]), expected)
+
+
+@pytest.mark.parametrize("window", [0, 150])
+def test_attention_has_the_same_bits_for_any_chunks_pages_and_threads(make_kernels, window):
+    def attend(chunk, page_size, threads):
+        problem, kernels, parts = (
+            Problem([300], 6, 2, 32, page_size, "float16"),
+            make_kernels(threads),
+            [],
+        )
+        problem.qkv[0] = qkv_of_all
+        problem.angles = angles
+        for start in range(0, 300, chunk):
+            inputs, qkv = problem.step([(0, start, min(start + chunk, 300))])
+            attention = kernels.attention(inputs)
+            attention.store(LAYER, qkv)
+            parts.append(attention.attend(LAYER, qkv, window))
+        return torch.cat(parts)
+
+    qkv_of_all, angles = torch.randn(300, 320), torch.rand(300, 16)
+    expected = attend(1, 16, 1)
+    for way in ((300, 16, 1), (7, 16, 2), (129, 3, 4), (299, 64, 3)):
+        assert torch.equal(attend(*way), expected), way
+
+
+def mamba_weights(heads, dim, groups, state_size, taps, limit=(0, torch.inf)):
+    shape = MambaConfig((), heads, dim, groups, state_size, taps, limit)
+    convolution = torch.randn(taps, shape.channels) / 2, torch.randn(shape.channels)
+    rates = -torch.logspace(-3, 3, heads)
+    return MambaWeights(shape, *convolution, torch.randn(heads), rates, torch.randn(heads))
+
+
+def scan(kernels, weights, pool, projected, *sequences):
+    """Each sequence is its number of rows, its source and its target."""
+    counts, *pages = zip(*sequences, strict=True)
+    tables = (torch.tensor(x, dtype=torch.int32) for x in ([0, *accumulate(counts)], *pages))
+    return kernels.recurrence(RecurrenceInputs(pool, *tables, counts))(LAYER, weights, projected)
+
+
+def projection(shape, rows):
+    return torch.randn(rows, shape.width + shape.channels + shape.heads)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(6, 103, 2, 5, 4), (2, 64, 1, 16, 2, (0.3, 0.9)), (3, 1, 3, 1, 1)], ids=str
+)
+def test_the_scan_equals_torch_and_writes_only_its_targets(make_kernels, sizes):
+    weights = mamba_weights(*sizes)
+    before = torch.randn(7, 3, weights.shape.state_items)
+    before[[1, 3, 4, 5, 6]] = torch.nan
+    sequences = [(1, 0, 0), (140, 2, 1), (2, NO_PAGE, 3), (1, 2, 4), (1, NO_PAGE, 5)]
+    projected, pools = projection(weights.shape, 145), [before.clone(), before.clone()]
+    outputs = [
+        scan(kernels, weights, pool, projected, *sequences)
+        for kernels, pool in zip((make_kernels(), ORACLE), pools, strict=True)
+    ]
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*pools, atol=1e-4, rtol=1e-4, equal_nan=True)
+    changed = (pools[0].view(torch.int32) != before.view(torch.int32)).any(-1)
+    assert changed.nonzero().tolist() == [[page, LAYER] for page in (0, 1, 3, 4, 5)]
+
+
+def test_the_scan_has_the_same_bits_for_any_chunks_and_threads(make_kernels):
+    weights = mamba_weights(4, 72, 2, 8, 4)
+    projected, results = projection(weights.shape, 40), []
+    for chunk, threads in ((40, 1), (1, 2), (2, 3), (17, 2)):
+        kernels, pool = make_kernels(threads), torch.zeros(41, 2, weights.shape.state_items)
+        parts = [
+            scan(kernels, weights, pool, rows, (len(rows), turn - 1, turn))
+            for turn, rows in enumerate(projected.split(chunk))
+        ]
+        results.append(torch.cat([*map(torch.flatten, parts), pool[len(parts) - 1, LAYER]]))
+    assert all(torch.equal(result, results[0]) for result in results)

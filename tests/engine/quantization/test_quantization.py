@@ -1,0 +1,154 @@
+import importlib
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from kvrelay.common.config.settings import EngineSettings
+from kvrelay.common.errors import ConfigError
+from kvrelay.engine import loading
+from kvrelay.engine.quantization.base import UnquantizedMethod
+from kvrelay.engine.tiers.assembly import storage_key_origin
+from tests.support.engines import make_engine
+from tests.support.needs import need_module
+from tests.support.programs import ROOT, environment, run
+
+NAMES = ["fp8", "q8_0", "q4_0"]
+DTYPES = ["float32", "float16", "bfloat16"]
+
+
+@pytest.fixture
+def checks():
+    need_module("triton", "cuda")
+    return importlib.import_module("tests.engine.quantization.quantization_checks")
+
+
+def run_module(*arguments, interpret):
+    need_module("triton", "cuda")
+    env = environment(TRITON_INTERPRET=str(int(interpret)))
+    result = run("python", "-m", *arguments, env=env, cwd=ROOT, timeout=500)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def check(*arguments, interpret):
+    run_module("tests.engine.quantization.quantization_checks", *arguments, interpret=interpret)
+
+
+def llama_cpp_block(name, block):
+    """A block's weights after the format's round trip, one float32 operation at a time."""
+    largest = max(block, key=abs)
+    scale = abs(largest) / np.float32(127) if name == "q8_0" else largest / np.float32(-8)
+    ratios = [weight * (1 / scale if scale else scale) for weight in block]
+    if name == "q8_0":
+        values = [math.copysign(math.floor(abs(float(ratio)) + 0.5), ratio) for ratio in ratios]
+    else:
+        values = [min(int(ratio + np.float32(8.5)), 15) - 8 for ratio in ratios]
+    return [value * float(np.float16(scale)) for value in values]
+
+
+@pytest.mark.parametrize("name", ["q8_0", "q4_0"])
+def test_block_formats_round_as_llama_cpp_does(checks, name):
+    weight = torch.randn(40, 64, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    weight[0] = 0
+    weight[1, :6] = torch.tensor([127, 0.5, -0.5, 2.5, -2.5, -127])  # Ties of both kinds.
+    expected = [llama_cpp_block(name, block) for block in weight.view(-1, 32).numpy()]
+    assert checks.rounded(name, weight).view(-1, 32).tolist() == expected
+
+
+def test_fp8_keeps_four_bits_of_each_weight_whatever_its_rows_size(checks):
+    weight = torch.rand(4, 50, generator=torch.Generator().manual_seed(0)) + 0.01
+    weight *= torch.tensor([[0], [1e-6], [-1], [1e4]])
+    assert ((checks.rounded("fp8", weight) - weight).abs() <= weight.abs() / 16).all()
+
+
+@pytest.mark.parametrize(("name", "bits"), [("fp8", 8.125), ("q8_0", 8.5), ("q4_0", 4.5)])
+def test_packed_weights_take_the_formats_bits_and_unpack_again(checks, name, bits):
+    weight = torch.randn(128, 256)
+    linear = checks.method_for(name, torch.float32, "cpu").linear(weight, None)
+    assert linear.nbytes * 8 == bits * weight.numel()
+    for indices in (torch.tensor([5]), torch.tensor([127, 0, 64])):
+        assert torch.equal(linear.rows(indices), checks.rounded(name, weight)[indices])
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("own", [range(96), range(32, 96), range(48), range(48, 96)])
+def test_a_ranks_shard_has_the_weights_of_the_whole_matrix(checks, name, own):
+    weight = torch.randn(10, 96)
+    method = checks.method_for(name, torch.float32, "cpu")
+    shard = method.input_shard(lambda columns: weight[:, columns], 96, own, None)
+    assert torch.equal(shard.rows(torch.arange(10)), checks.rounded(name, weight)[:, own])
+    assert isinstance(shard, checks.QuantizedLinear) == (name == "fp8" or len(own) != 48)
+
+
+def test_a_matrix_without_whole_blocks_keeps_its_weights(checks, caplog):
+    weight, method = torch.randn(10, 40), checks.method_for("q4_0", torch.float32, "cpu")
+    shard = method.input_shard(lambda columns: weight[:, columns], 40, range(32), None)
+    assert torch.equal(shard.rows(torch.arange(10)), weight[:, :32])
+    assert torch.equal(method.linear(weight, None).rows(torch.arange(10)), weight)
+    assert "40 inputs" in caplog.text
+
+
+def test_quantization_is_refused_on_a_cpu(tiny):
+    with pytest.raises(ConfigError, match="--quantization q4_0 needs a CUDA GPU"):
+        make_engine(tiny(), quantization="q4_0")
+
+
+def test_each_format_has_its_own_identity_and_stored_pages(tiny, monkeypatch):
+    # The names do not depend on the products, so a CPU's unquantized ones can stand in.
+    monkeypatch.setattr(loading, "linear_method", lambda _, kernels, __: UnquantizedMethod(kernels))
+    infos = [make_engine(tiny(), quantization=name).info for name in [None, *NAMES]]
+    assert len({info.identity for info in infos}) == 4
+    assert len({storage_key_origin(info, EngineSettings()) for info in infos}) == 4
+    assert infos[-1].weights_revision == f"{infos[0].weights_revision}+q4_0"
+
+
+def test_a_split_product_equals_torch_in_the_interpreter():
+    check("equal_torch", "cpu", "bfloat16", "1", interpret=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_products_equal_torch_in_the_interpreter(dtype):
+    check("equal_torch", "cpu", dtype, interpret=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "family"), [("fp8", "llama"), ("q4_0", "qwen2")])
+def test_a_model_in_the_interpreter_equals_transformers_on_the_dequantized_weights(name, family):
+    check("model_equals_transformers", "cpu", name, family, interpret=True)
+
+
+def test_a_decode_tile_compiles_to_wide_loads_and_tensor_cores():
+    check("compile_for_sm90", "q4_0", "bfloat16", "16", interpret=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", NAMES)
+def test_every_tile_compiles_to_wide_loads_and_tensor_cores(name, dtype):
+    check("compile_for_sm90", name, dtype, interpret=False)
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_in_the_interpreter():
+    arguments = ["--device", "cpu", "--hidden", "64", "--rows", "1", "--rounds", "1"]
+    assert "q4_0" in run_module("benchmarks.gpu_matmul", *arguments, interpret=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_products_equal_torch_on_the_gpu(dtype):
+    check("equal_torch", "cuda", dtype, interpret=False)
+
+
+@pytest.mark.gpu
+def test_products_replay_in_a_graph_and_compile_only_at_load():
+    check("replays_in_a_graph_without_compiling", "q4_0", interpret=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_a_model_on_the_gpu_equals_transformers_on_the_dequantized_weights(name):
+    check("model_equals_transformers", "cuda", name, "qwen2", interpret=False)

@@ -1,0 +1,144 @@
+"""The `nixl` backend, on NIXL over UCX."""
+
+import contextlib
+import importlib
+import logging
+import os
+import secrets
+import threading
+import time
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.net.addresses import is_loopback
+from kvrelay.transfer.backend import Backend, BackendContext
+from kvrelay.transfer.one_sided import OneSidedBackend
+from kvrelay.transfer.plan import CopyRange
+from kvrelay.transfer.safety.address_windows import mapper_of
+
+logger = logging.getLogger(__name__)
+
+# With these UCX transports the sender's kernel pins our pages and copies, past any fence.
+_UNFENCEABLE = {"cma", "knem", "xpmem"}
+_POLL_INTERVAL_S = 1e-4
+
+
+class NixlLibrary:
+    def __init__(self, context: BackendContext) -> None:
+        self._memory = context.memory
+        self._kind = "DRAM" if context.memory.gpu is None else "VRAM"
+        self._timeout_s = context.settings.transfer_timeout_s
+        os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+        os.environ.setdefault("UCX_TLS", "^" + ",".join(sorted(_UNFENCEABLE)))
+        if devices := context.settings.disaggregation_ib_device:
+            ports = [name if ":" in name else f"{name}:1" for name in devices.split(",")]
+            os.environ["UCX_NET_DEVICES"] = ",".join(ports)
+        elif is_loopback(context.host):
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        self.agent = _new_agent(_import_api())
+        self._lock = threading.Lock()  # An agent is for one thread at a time.
+        self._registrations: dict[int, Any] = {}
+        self._endpoint = b""
+        self._peers: dict[bytes, str] = {}  # Agent names, by endpoint.
+
+    def register(self, address: int) -> None:
+        region = (address, self._memory.num_bytes, self._memory.gpu or 0, "")
+        self._registrations[address] = self.agent.register_memory([region], self._kind)
+        where = f"{self._kind} {self._memory.gpu or 0} "
+        self._endpoint = where.encode() + self.agent.get_agent_metadata()
+
+    def unregister(self, address: int) -> None:
+        self.agent.deregister_memory(self._registrations.pop(address))
+
+    def endpoint(self) -> bytes:
+        return self._endpoint
+
+    def write(self, endpoint: bytes, copies: list[CopyRange]) -> None:
+        deadline_s, agent, handle = time.monotonic() + self._timeout_s, self.agent, None
+        try:
+            with self._lock:
+                handle = self._prepare(endpoint, copies)
+                state = agent.transfer(handle)
+            while state == "PROC" and time.monotonic() < deadline_s:
+                time.sleep(_POLL_INTERVAL_S)
+                with self._lock:
+                    state = agent.check_xfer_state(handle)
+            if state != "DONE":
+                raise OSError(f"NIXL's write was still {state} after {self._timeout_s:g} s")
+        except Exception:
+            with self._lock:
+                self._disconnect(endpoint)
+            raise
+        finally:
+            if handle is not None:
+                with self._lock, contextlib.suppress(Exception):  # As it may for a failed write.
+                    agent.release_xfer_handle(handle)
+
+    def close(self) -> None:
+        del self.agent
+
+    def _prepare(self, endpoint: bytes, copies: list[CopyRange]) -> Any:
+        kind, gpu, metadata = endpoint.split(b" ", 2)  # With HiSparse, not the sender's kind.
+        if endpoint not in self._peers:
+            self._peers[endpoint] = self.agent.add_remote_agent(metadata)
+        local = [(copy.source, copy.num_bytes, self._memory.gpu or 0) for copy in copies]
+        remote = [(copy.destination, copy.num_bytes, int(gpu)) for copy in copies]
+        lists = (
+            self.agent.get_xfer_descs(np.array(ranges, dtype=np.uint64), its_kind)
+            for ranges, its_kind in ((local, self._kind), (remote, kind.decode()))
+        )
+        return self.agent.initialize_xfer("WRITE", *lists, self._peers[endpoint])
+
+    def _disconnect(self, endpoint: bytes) -> None:
+        """NIXL never reconnects by itself, so one failed write would fail all later ones."""
+        if name := self._peers.get(endpoint):
+            self._peers = {known: other for known, other in self._peers.items() if other != name}
+            with contextlib.suppress(Exception):  # It drops a peer that has died by itself.
+                self.agent.remove_remote_agent(name)
+
+
+def _import_api() -> Any:
+    failures = []
+    for package in ("nixl_cu13", "nixl_cu12"):
+        try:
+            return importlib.import_module(f"{package}._api")
+        except ImportError as error:
+            failures.append(str(error))
+    raise ConfigError(
+        f"the nixl backend cannot load ({'; '.join(failures)}). "
+        "In a clone, run: pip install '.[nixl]'"
+    )
+
+
+def _new_agent(api: Any) -> Any:
+    """NIXL's progress thread spins unless it has a delay, for which its API has no option."""
+    make = api.nixlBind.nixlAgent
+
+    def make_with_delay(name: str, config: Any) -> Any:
+        config.pthrDelay = 100_000
+        return make(name, config)
+
+    with mock.patch.object(api.nixlBind, "nixlAgent", make_with_delay):
+        config = api.nixl_agent_config(enable_prog_thread=True, backends=["UCX"])
+        return api.nixl_agent(secrets.token_hex(8), config)
+
+
+def can_fence(ucx_tls: str) -> bool:
+    """Whether this value of UCX_TLS rules out the transports that no fence stops."""
+    names = {name.strip("\\") for name in ucx_tls.removeprefix("^").split(",")}
+    if ucx_tls.startswith("^"):
+        return names >= _UNFENCEABLE or bool(names & {"sm", "shm"})
+    return not names & {*_UNFENCEABLE, "mm", "sm", "shm", "all"}
+
+
+def start(context: BackendContext) -> Backend:
+    library = NixlLibrary(context)
+    logger.warning(
+        "NIXL checks no one and encrypts nothing: whoever reaches its ports, another account on "
+        "this machine included, can read and write the KV pool. Keep it behind a firewall."
+    )
+    make_mapper = mapper_of if can_fence(os.environ["UCX_TLS"]) else None
+    return OneSidedBackend("nixl", library, context, make_mapper)

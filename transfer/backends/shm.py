@@ -1,0 +1,93 @@
+"""The `shm` backend: decode copies pages straight out of prefill's pool, once.
+
+Only the receiver writes to its pages, and only inside `poll`, so it needs no fence.
+"""
+
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from kvrelay.cache.layout import PageMemory
+from kvrelay.common.errors import ConfigError
+from kvrelay.proto.handoff_pb2 import BackendOffer, Chunk
+from kvrelay.transfer.backend import BackendContext
+from kvrelay.transfer.base import CommonKVSender
+from kvrelay.transfer.control.page_ranges import decode_pages
+from kvrelay.transfer.receiver import CommonKVReceiver
+from kvrelay.transfer.room import KVPoll, Room
+
+
+class ShmKVSender(CommonKVSender):
+    def poll(self) -> KVPoll:
+        self.start_writes(lambda write: None)  # The chunk's message says where the pages are.
+        return self.status()
+
+    def failure_exception(self) -> NoReturn:
+        self.room.raise_cause()
+
+
+class ShmKVReceiver(CommonKVReceiver):
+    def poll(self) -> KVPoll:
+        while chunk := self.next_chunk():
+            try:
+                self._copy(chunk)
+            except OSError as error:
+                self.abort(f"cannot read the pool of {self.room.peer.id}: {error}")
+            else:
+                self.landed(chunk)
+        return self.status()
+
+    def failure_exception(self) -> NoReturn:
+        self.room.raise_cause()
+
+    def _copy(self, chunk: Chunk) -> None:
+        offer = next(offer for offer in self.room.peer.offers if offer.name == "shm")
+        pid, fd, inode = map(int, offer.endpoint.split(b":"))
+        path = Path(f"/proc/{pid}/fd/{fd}")
+        if path.stat().st_ino != inode:
+            raise OSError("its process is gone")
+        sources, cut = iter(decode_pages(chunk.pages)), self.room.cut
+        # Read, not mapped: a mapping would count as this worker's memory, and outlive the peer.
+        with path.open("rb", buffering=0) as pool:
+            for batch, buffers in self.memory.landing_batches(self.pages_of(chunk)):
+                for buffer, page in zip(buffers, sources, strict=False):
+                    for source, at, size in cut.pieces:
+                        offset = page * cut.source_page_bytes + source
+                        if os.preadv(pool.fileno(), [buffer[at : at + size]], offset) != size:
+                            raise OSError(f"it has no page {page}")
+                self.memory.commit(batch, buffers, cut.destinations)
+
+
+class ShmBackend:
+    def __init__(self, context: BackendContext) -> None:
+        self._memory: PageMemory = context.memory
+        self.offer = BackendOffer(name="shm", scope=_scope())
+        if context.settings.kv_checksums == "off":
+            # Prefill reuses an aborted room's pages at once, while decode may yet read them.
+            raise ConfigError("the shm backend needs --kv-checksums on")
+        if context.role == "prefill":
+            if (fd := context.memory.fd) is None:
+                raise ConfigError("the shm backend needs prefill's KV pool in host memory")
+            self.offer.endpoint = f"{os.getpid()}:{fd}:{os.fstat(fd).st_ino}".encode()
+
+    def sender(self, room: Room, num_tokens: int) -> ShmKVSender:
+        return ShmKVSender(room, self._memory, num_tokens)
+
+    def receiver(self, room: Room) -> ShmKVReceiver:
+        return ShmKVReceiver(room, self._memory)
+
+    def close(self) -> None:
+        """Holds nothing: the pool belongs to the engine."""
+
+
+def _scope() -> str:
+    """Equal for processes that can open each other's files through /proc."""
+    if sys.platform != "linux":
+        raise ConfigError("the shm backend needs Linux")
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        processes = Path("/proc/self/ns/pid").stat().st_ino
+    except OSError as error:
+        raise ConfigError(f"the shm backend needs /proc: {error}") from error
+    return f"{boot}:{processes}:{os.geteuid()}:{os.getegid()}"

@@ -1,0 +1,151 @@
+"""The faults that strike a whole worker: its process, its steps and its pool."""
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from kvrelay.common.errors import InvalidRequestError
+from kvrelay.common.faults import MAX_LIFETIME_S, Fault, FaultPoints
+from kvrelay.common.net.addresses import listen
+from kvrelay.common.security.secret import wake_up_message
+from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
+from kvrelay.engine.runner.base import ModelRunner
+from kvrelay.engine.scheduler.batch import Batch
+from kvrelay.engine.scheduler.scheduler import Scheduler
+from kvrelay.proto.worker_pb2 import FaultRequest
+
+logger = logging.getLogger(__name__)
+
+_FOR_THE_FIRST_RANK = {"events", "hoard", "squeeze", "restart"}
+# A stopped process cannot wake itself. This one does, when the time is up or a caller knows the
+# word. Its input closes once the worker runs again, or has died.
+_WAKER = """
+import contextlib, hmac, os, select, signal, socket, sys, time
+worker, alarm = int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
+until_s, word = time.monotonic() + float(sys.argv[3]), bytes.fromhex(os.environ["WORD"])
+while select.select([0, alarm], [], [], max(until_s - time.monotonic(), 0))[0] == [alarm]:
+    with contextlib.suppress(OSError), alarm.accept()[0] as caller:
+        caller.settimeout(1)
+        if hmac.compare_digest(caller.recv(len(word)), word) or time.monotonic() > until_s:
+            break
+while not select.select([0], [], [], 0.05)[0]:
+    os.kill(worker, signal.SIGCONT)
+"""
+
+
+def arm_fault(faults: FaultPoints, request: FaultRequest) -> None:
+    if request.rank and {request.point, request.action} & _FOR_THE_FIRST_RANK:
+        raise InvalidRequestError(f"only rank 0 can {request.action} at {request.point}")
+    faults.arm(
+        request.point,
+        Fault(request.action, request.delay_s, request.spare_pages),
+        request.times,
+        skip=request.skip,
+        request_prefix=request.request_prefix,
+        lifetime_s=request.lifetime_s or MAX_LIFETIME_S,
+    )
+
+
+class FaultInjector:
+    """On each rank of a worker that was started with --enable-fault-injection."""
+
+    def __init__(self, faults: FaultPoints, host: str, secret: str | None) -> None:
+        self._word = wake_up_message(secret)
+        self._faults = faults
+        self._alarm = listen(host)
+        self._alarm.setblocking(False)
+        self.alarm_port: int = self._alarm.getsockname()[1]
+        faults.handlers |= {"kill": self._kill, "pause": self._pause}
+
+    def before_step(self, request_ids: Iterable[str]) -> None:
+        if fault := self._faults.fire("step", request_ids):
+            self._faults.sleep(fault.delay_s)
+
+    def _kill(self, fault: Fault) -> None:
+        logger.warning("an injected fault kills this worker")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def _pause(self, fault: Fault) -> None:
+        logger.warning("an injected fault pauses this worker for %g s", fault.delay_s)
+        with contextlib.suppress(BlockingIOError):
+            while True:  # Calls to wake up that came while it was awake.
+                self._alarm.accept()[0].close()
+        alarm = self._alarm.fileno()
+        arguments = map(str, (os.getpid(), alarm, fault.delay_s))
+        command = [sys.executable, "-I", "-S", "-c", _WAKER, *arguments]
+        with subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            pass_fds=[alarm],
+            env=os.environ | {"WORD": self._word.hex()},
+            start_new_session=True,
+        ):
+            os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(0.05)  # From another thread than the main one, the stop is not instant.
+
+
+class FaultInjectingRunner:
+    def __init__(self, runner: ModelRunner, sabotage: FaultInjector) -> None:
+        self._runner = runner
+        self._sabotage = sabotage
+
+    def launch(self, batch: Batch) -> None:
+        self._sabotage.before_step(entry.request.id for entry in batch)
+        self._runner.launch(batch)
+
+    def collect(self) -> list[int] | None:
+        return self._runner.collect()
+
+
+class PageHoarder:
+    """Fires the faults between the first rank's steps, and keeps the pages that they take."""
+
+    def __init__(self, faults: FaultPoints, scheduler: Scheduler) -> None:
+        self._faults = faults
+        self._cache = scheduler.cache
+        self._residency = scheduler.residency
+        self._give_back: Callable[[], None] | None = None
+        self._top_up: Callable[[], None] | None = None
+        self._until_s = 0.0
+
+    def between_steps(self) -> bool:
+        """True while it has to be called again."""
+        fault = self._faults.fire("loop")
+        over = time.monotonic() > self._until_s or not self._faults.is_armed("loop")
+        if self._give_back and (fault or over):
+            self._give_back()
+            self._give_back = self._top_up = None
+        if fault:
+            self._until_s = time.monotonic() + fault.delay_s
+            take = self._hoard if fault.action == "hoard" else self._squeeze
+            self._give_back = take(fault.spare_pages)
+        if self._top_up:
+            self._top_up()
+        return self._give_back is not None
+
+    def _hoard(self, spare_pages: int) -> Callable[[], None]:
+        table, wanted = self._cache.acquire([], None), self._cache.counts().total - spare_pages
+
+        def top_up() -> None:
+            """With the pages that requests held at first, as they come back."""
+            pages = self._cache.counts()
+            count = min(len(table.pages) + pages.free + pages.cached, wanted)
+            if self._cache.grow(table, count) and not self._cache.group:
+                self._cache.allocate_aux_for_step(table, 0, count * self._cache.page_size)
+
+        self._top_up = top_up
+        return partial(self._cache.release, table)
+
+    def _squeeze(self, spare_pages: int) -> Callable[[], None] | None:
+        if not isinstance(self._residency, HiSparseCoordinator):
+            return None
+        allocator = self._residency.allocator
+        taken: list[int] = []
+        self._top_up = lambda: taken.extend(allocator.allocate(allocator.num_free - spare_pages))
+        return partial(allocator.free, taken)
