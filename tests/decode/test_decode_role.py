@@ -111,7 +111,7 @@ def test_random_traffic_on_small_pools_ends_right_and_clean(backend, seed):
             prompt, length = rng.choices([1, 1, 1, 1, 2], k=rng.randint(1, 45)), rng.randint(1, 50)
             client = Client(rng.choice(prefills), rng.choice(decodes), prompt, length)
             wanted[client] = toy_output(prompt, length)
-            world.step(*rng.choices(world.aux_groups, k=rng.randint(1, 20)))
+            world.step(*rng.choices(world.workers, k=rng.randint(1, 20)))
             if rng.random() < 0.2:
                 victim = rng.choice(list(wanted))
                 cancelled[victim] = wanted.pop(victim)
@@ -122,4 +122,4 @@ def test_random_traffic_on_small_pools_ends_right_and_clean(backend, seed):
         for client, tokens in wanted.items():
             assert client.tokens == tokens or client.error.cancelled
         assert all(decode.transfer_manager.received_tokens[backend] for decode in decodes)
-        assert not any(side.transfer_manager.failed_transfers for side in world.aux_groups)
+        assert not any(side.transfer_manager.failed_transfers for side in world.workers)

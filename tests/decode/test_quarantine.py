@@ -55,12 +55,12 @@ def test_a_fence_waits_for_the_healthy_rooms_that_share_its_window(world):
     stalled, healthy, decode = Side(world, "prefill"), Side(world, "prefill"), Side(world, "decode")
     bystander = Client(healthy, decode, [7] * 40, 3)
     world.step(healthy, decode)
-    world.aux_groups.remove(healthy)
+    world.workers.remove(healthy)
     tasks = []
     world.in_background = tasks.append
     client = Client(stalled, decode, range(3 * PAGE), 1)
     world.run_until(lambda: tasks)
-    world.aux_groups[0] = healthy
+    world.workers[0] = healthy
     world.in_background = lambda task: task()
     decode.role.cancel(client.calls[decode])
     world.now_s += DRAIN_WAIT_S

@@ -111,7 +111,7 @@ class ToyRank:
             RemoteRank(0, 0, self),
         )
         self.steps_done = self._orders_done = 0
-        world.aux_groups.append(self)
+        world.workers.append(self)
 
     def send(self, order):
         self.inbox.append(msgspec.msgpack.decode(msgspec.msgpack.encode(order), type=Message))
@@ -252,7 +252,7 @@ class RetryingClient:
 def _let_bytes_land(world):
     """On `tcp` a thread lands them, and its pace must not decide what a test sees."""
     deadline_s = time.monotonic() + 20
-    for lane in (lane for side in world.aux_groups for lane in side.lane_registry.rooms.values()):
+    for lane in (lane for side in world.workers for lane in side.lane_registry.rooms.values()):
         while isinstance(lane, TcpKVReceiver) and lane.room.is_open and lane._chunks:
             if max(lane._chunks) < lane._landing.next_page:
                 break

@@ -64,7 +64,7 @@ def make_handoffs(world, role, plan, pools, groups):
         return backends
 
     return assemble(
-        f"{role}-{len(world.aux_groups)}",
+        f"{role}-{len(world.workers)}",
         role,
         pools,
         start_backends,
@@ -98,7 +98,7 @@ class Side:
         self.role = make_role(role, self.engine, self.transfer_manager, max_local)
         self.heartbeats = self.lane_registry.context.heartbeats
         self.faults = self.lane_registry.context.control.faults
-        world.aux_groups.append(self)
+        world.workers.append(self)
 
     @property
     def quarantined(self):
@@ -154,36 +154,34 @@ class World(contextlib.ExitStack):
         self.now_s = 0.0
         self.control = deque()
         self.delivered = []
-        self.aux_groups = []
+        self.workers = []
         self.in_background = lambda task: task()
 
     def deliver(self):
         while self.control:
             self.delivered.append(message := self.control.popleft())
-            for side in self.aux_groups:
+            for side in self.workers:
                 if side.heartbeats.hear(message):
                     side.lane_registry.dispatch(message)
 
-    def step(self, *aux_groups):
-        for side in aux_groups or self.aux_groups:
+    def step(self, *workers):
+        for side in workers or self.workers:
             self.deliver()
             side.role.step()
             side.scheduler.cache.counts().check()
 
-    def run_until(self, condition, *aux_groups):
+    def run_until(self, condition, *workers):
         for _ in range(200_000):  # Bytes move on other threads.
             if condition():
                 return
-            self.step(*aux_groups)
+            self.step(*workers)
         raise AssertionError("the workers are stuck")
 
     def run_until_clean(self):
-        self.run_until(
-            lambda: not any(len(side.role) or side.quarantined for side in self.aux_groups)
+        self.run_until(lambda: not any(len(side.role) or side.quarantined for side in self.workers))
+        assert [(side.held, side.lane_registry.rooms) for side in self.workers] == [(0, {})] * len(
+            self.workers
         )
-        assert [(side.held, side.lane_registry.rooms) for side in self.aux_groups] == [
-            (0, {})
-        ] * len(self.aux_groups)
 
     def sent(self, kind):
         return [getattr(message, kind) for message in self.delivered if message.HasField(kind)]

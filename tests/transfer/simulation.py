@@ -98,7 +98,7 @@ class Node:
         self.engine = Engine(Scheduler(cache, chunk, 3), self, self.pools[groups[0].name], info)
         self.alive, self.paused = True, False
         self.commands, self.tasks, self.writing = deque(), defaultdict(deque), set()
-        self.mapped, self.aux_groups, self.epochs = set(), {}, Counter()
+        self.mapped, self.lanes, self.epochs = set(), {}, Counter()
         self.lane_registry = assemble(
             self.name,
             role,
@@ -170,8 +170,8 @@ class Node:
         """Invariant 3."""
         rooms = self.lane_registry.rooms
         for room_id, side in rooms.items():
-            self.aux_groups.setdefault(room_id, [side, side.room.status, False])
-        for room_id, known in self.aux_groups.items():
+            self.lanes.setdefault(room_id, [side, side.room.status, False])
+        for room_id, known in self.lanes.items():
             side, before, cleared = known
             now = side.room.status
             if now is not before:
