@@ -21,7 +21,8 @@ from benchmarks.limits import Limits, measure_limits
 from kvrelay.cache.layout import KVCacheSpec, pages_for
 from kvrelay.common.config.flags import flag_type
 from kvrelay.common.config.settings import COUNT, EngineSettings, ModelSettings
-from kvrelay.common.model.source import ModelConfig, ModelSource, open_model
+from kvrelay.common.model.config import ModelConfig
+from kvrelay.common.model.source import ModelSource, open_model
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.factory import load_engine
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels

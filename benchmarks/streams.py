@@ -24,6 +24,7 @@ from kvrelay.common.security.secret_file import machine_secret
 from kvrelay.proto import worker_pb2 as pb
 from kvrelay.proto.handoff_pb2 import KVSpec, Peer
 from kvrelay.proto.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+from kvrelay.storage.model_fingerprint import model_fingerprint
 
 _STEP_TIMEOUT_S = 120
 _SPARE_FILES = 256
@@ -33,7 +34,9 @@ class StandIn(WorkerServicer):
     """A decode worker that makes a word for each of its jobs whenever it is told to."""
 
     def __init__(self) -> None:
-        spec = KVSpec(model=open_model(ModelSettings(MODEL)).config.fingerprint, page_size=16)
+        spec = KVSpec(
+            model=model_fingerprint(open_model(ModelSettings(MODEL)).config), page_size=16
+        )
         self._peer = Peer(incarnation="stand-in", spec=spec)
         self._dice, self.words = random.Random(0), word_ids()
         self.jobs: list[asyncio.Queue[pb.Update]] = []

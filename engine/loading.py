@@ -37,6 +37,7 @@ from kvrelay.engine.runner.stage import PipelineStage
 from kvrelay.engine.runner.warm_up import dummy_span, warm_up
 from kvrelay.engine.weights.checkpoint import Checkpoint
 from kvrelay.engine.weights.loader import WeightLoader
+from kvrelay.storage.model_fingerprint import model_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -100,7 +101,9 @@ def load_rank(
     ]
     checkpoint.close()
     revision = quantized_revision(checkpoint.revision, settings.quantization)
-    communicator.check_same("model", f"{config.fingerprint} with weights revision {revision}")
+    communicator.check_same(
+        "model", f"{model_fingerprint(config)} with weights revision {revision}"
+    )
     logger.info(
         "loaded %s in %s on %s, with the %s kernels and %d CPU thread(s)",
         *(source.name, dtype, device.type, kernels.name, threads),
@@ -142,7 +145,7 @@ def load_rank(
     watchdog.pause()
     cores.release()
     info = EngineInfo(
-        model=config.fingerprint,
+        model=model_fingerprint(config),
         weights_revision=revision,
         files_revision=quantized_revision(checkpoint.files_revision, settings.quantization),
         vocab_size=config.vocab_size,

@@ -26,6 +26,7 @@ from kvrelay.router.observability.telemetry import Telemetry
 from kvrelay.router.process import drop_stalled_readers, prepare_process
 from kvrelay.router.workers.discovery import WorkerDiscovery
 from kvrelay.router.workers.registry import WorkerRegistry
+from kvrelay.storage.model_fingerprint import model_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Router:
         self.settings = settings = plan.router
         drain_timeout_s, secret = plan.http.drain_timeout_s, plan.access.cluster_secret
         self.registry = WorkerRegistry(
-            source.config.fingerprint,
+            model_fingerprint(source.config),
             settings.hang_timeout_s,
             drain_timeout_s,
             secret,

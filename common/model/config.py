@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.common.model.config_values import count
-from kvrelay.common.model.registry import layer_types
+from kvrelay.common.model.registry import GEMMA, layer_types
 
 
 @dataclass(frozen=True)
@@ -61,3 +61,98 @@ def read_mamba(raw: dict[str, Any]) -> MambaConfig:
         taps=count(raw, "mamba_d_conv"),
         time_step_limit=(limits[0], limits[1]),
     )
+
+
+@dataclass(frozen=True)
+class LatentConfig:
+    """Multi-head latent attention and its indexer, under the names of `config.json`."""
+
+    q_lora_rank: int
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
+    index_n_heads: int
+    index_head_dim: int
+    index_topk: int
+
+    @property
+    def key_width(self) -> int:
+        """What attention reads of a token. The indexer's key follows it in the cache."""
+        return self.kv_lora_rank + self.qk_rope_head_dim
+
+    @property
+    def token_width(self) -> int:
+        return self.key_width + self.index_head_dim
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    layers: tuple[int, ...]  # Those that have experts.
+    count: int
+    per_token: int
+    shared: int
+    width: int
+    groups: int
+    groups_per_token: int
+    normalize: bool
+    scale: float
+
+
+@dataclass(frozen=True)
+class ScaleFactors:
+    """Constant factors that Llama does not have."""
+
+    embedding: float = 1.0
+    query: float = 1.0  # On top of 1 / sqrt(head_dim).
+    branch: float = 1.0  # Of what a layer adds to the residual.
+    logits: float = 1.0
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    family: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int  # With latent attention, the part that RoPE turns.
+    windows: tuple[int, ...]  # For each layer, the tokens that a query sees; 0 for all.
+    norm_eps: float
+    tied_embeddings: bool
+    rope: dict[str, Any]
+    max_positions: int
+    dtype: str
+    latent: LatentConfig | None = None
+    experts: ExpertsConfig | None = None
+    window_rope: dict[str, Any] | None = None  # If layers with a window have their own.
+    mamba: MambaConfig | None = None
+    scales: ScaleFactors = ScaleFactors()
+    num_mtp_layers: int = 0  # For multi-token prediction. They follow the others, and are not run.
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.windows)
+
+    @property
+    def max_context(self) -> int:
+        """The longest sequence that the model supports.
+
+        Linear RoPE scaling stretches `max_positions` by its factor. Gemma's `max_positions` is
+        stretched already.
+        """
+        if self.rope["rope_type"] != "linear" or self.family == GEMMA:
+            return self.max_positions
+        stretched = int(self.rope["original_max_position_embeddings"] * self.rope["factor"])
+        return max(self.max_positions, stretched)
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """For each layer, what it keeps of a sequence."""
+        whole = "latent" if self.latent else "full"
+        recurrent = self.mamba.layers if self.mamba else ()
+        return tuple(
+            "recurrent" if layer in recurrent else "window" if window else whole
+            for layer, window in enumerate(self.windows)
+        )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.model.source import ModelConfig
+from kvrelay.common.model.config import ModelConfig
 
 _DEFAULT_TOP_K = 2048
 _LEAST_PAGES = 3  # Quest's first page, its newest, and one that it chooses.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.model.source import ModelConfig
+from kvrelay.common.model.config import ModelConfig
 
 
 def split(count: int, parts: int, index: int) -> range:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from kvrelay.common.config.flags import flag_for
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.hisparse import resolve_hisparse_config
 from kvrelay.common.model.sharding import shard_for_rank
-from kvrelay.common.model.source import ModelConfig
 from kvrelay.drills.faults.catalog import DRILLS, HISPARSE, STAGES, Drill, WorkerFeature
 from kvrelay.drills.faults.context import Json
 from kvrelay.drills.faults.plan import DrillPlan

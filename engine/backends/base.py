@@ -6,7 +6,7 @@ import torch
 
 from kvrelay.cache.layout import KVCacheSpec
 from kvrelay.common.config.settings import EngineSettings
-from kvrelay.common.model.source import ModelConfig
+from kvrelay.common.model.config import ModelConfig
 from kvrelay.engine.kernels.base import Kernels
 from kvrelay.engine.memory.pool import KVPool
 from kvrelay.engine.runner.cuda_graphs import GraphCapture

@@ -5,7 +5,7 @@ import torch
 from kvrelay.cache.layout import KVCacheSpec
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.model.source import ModelConfig
+from kvrelay.common.model.config import ModelConfig
 from kvrelay.engine.kernels.base import Kernels
 from kvrelay.engine.kernels.choose import cpu_kernels
 from kvrelay.engine.memory.pool import HostPool

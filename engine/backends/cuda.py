@@ -7,7 +7,7 @@ import torch
 from kvrelay.cache.layout import KVCacheSpec
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.model.source import ModelConfig
+from kvrelay.common.model.config import ModelConfig
 from kvrelay.engine.kernels.triton.kernels import TritonKernels
 from kvrelay.engine.memory.pool import DevicePool, KVPool, PinnedPool
 from kvrelay.engine.runner.cuda_graphs import GraphCapture, capture_on_cuda

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from kvrelay.common.model.config import LatentConfig
 from kvrelay.common.model.hisparse import HiSparseConfig
-from kvrelay.common.model.source import LatentConfig
 from kvrelay.engine.device.copies import upload_padded
 from kvrelay.engine.hisparse.slot_table import HotSlotTable, hot_buffer_of
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels

@@ -69,7 +69,7 @@ class HotSlotTable:
             slots=slots[:, :width].contiguous(),
             num_slots=columns[0],
             unfinished=columns[1],
-            books=columns[2],
+            table_rows=columns[2],
             resident=self._resident,
             used=self._used,
             clock=next(self._clock),

@@ -98,7 +98,7 @@ class HotSlots:
     slots: Tensor  # [lines][slots]: where each slot is in the device pool.
     num_slots: Tensor  # [lines]
     unfinished: Tensor  # [lines]: a unit that is fetched but not kept nor counted, or -1.
-    books: Tensor  # [lines]: each one's row in the next two, which outlive the step.
+    table_rows: Tensor  # [lines]: each one's row in the next two, which outlive the step.
     resident: Tensor  # [layers][rows][slots]: the unit in each slot, or -1.
     used: Tensor  # [layers][rows][slots]: `clock` at its last selection, or 0.
     clock: int

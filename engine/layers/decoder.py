@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.registry import GEMMA, GRANITE
-from kvrelay.common.model.source import ModelConfig
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
 from kvrelay.engine.layers.latent_attention import LatentAttention
 from kvrelay.engine.layers.mixer import AttentionMixer, MambaMixer, Mixer, StepCaches

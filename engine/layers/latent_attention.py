@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvrelay.common.model.source import LatentConfig, ModelConfig
+from kvrelay.common.model.config import LatentConfig, ModelConfig
 from kvrelay.engine.kernels.base import AttentionInputs, SparseKernels
 from kvrelay.engine.layers.rope import rotate
 from kvrelay.engine.weights.loader import WeightLoader, head_columns

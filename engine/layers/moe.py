@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvrelay.common.model.source import ExpertsConfig
+from kvrelay.common.model.config import ExpertsConfig
 from kvrelay.engine.weights.loader import WeightLoader
 
 

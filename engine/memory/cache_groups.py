@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from kvrelay.cache.layout import KVCacheSpec
+from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.sharding import ShardSpec
-from kvrelay.common.model.source import ModelConfig
 
 
 class CacheGroupLayout:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.config.settings import EngineSettings
-from kvrelay.common.model.source import ModelConfig
+from kvrelay.common.model.config import ModelConfig
 from kvrelay.engine.step import RequestSpan, Step
 from kvrelay.engine.step_inputs import StepInputs
 

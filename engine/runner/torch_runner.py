@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.common.model.source import ModelConfig
+from kvrelay.common.model.config import ModelConfig
 from kvrelay.engine.device.copies import mark_queue, upload, upload_int32
 from kvrelay.engine.layers.decoder import EmbeddingAndHead
 from kvrelay.engine.runner.stage import PipelineStage

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.registry import GEMMA
 from kvrelay.common.model.sharding import ShardSpec
-from kvrelay.common.model.source import ModelConfig
 from kvrelay.engine.kernels.base import Kernels, Linear
 from kvrelay.engine.quantization.base import LinearMethod
 from kvrelay.engine.weights.checkpoint import Checkpoint

@@ -54,7 +54,7 @@ class CpuSparseKernels:
                 pool.data_ptr() + layer * hot.layer_items * item_bytes
                 for pool in (hot.host, hot.device)
             ),
-            *map(_longs, (hot.sources, hot.slots, hot.num_slots, hot.unfinished, hot.books)),
+            *map(_longs, (hot.sources, hot.slots, hot.num_slots, hot.unfinished, hot.table_rows)),
             *map(_longs, (hot.resident[layer], hot.used[layer], hot.counts)),
             *(*hot.sources.shape, hot.slots.shape[1], hot.resident.shape[2]),
             *(hot.stride * item_bytes, hot.unit_items * item_bytes, hot.clock),

@@ -61,7 +61,7 @@ class TorchSparseKernels:
         (num_lines, width), num_units = hot.slots.shape, hot.sources.shape[1]
         places = torch.arange(width, device=wanted.device).expand(num_lines, width)
         # A spare last column takes what is meant for no slot, or for no unit.
-        books = [book[layer, hot.books, :width] for book in (hot.resident, hot.used)]
+        books = [book[layer, hot.table_rows, :width] for book in (hot.resident, hot.used)]
         resident, used = (torch.nn.functional.pad(book, (0, 1)) for book in books)
         slot_of = wanted.new_full((num_lines, num_units + 1), width)
         slot_of.scatter_(1, books[0].where(books[0] >= 0, num_units), places)
@@ -73,8 +73,8 @@ class TorchSparseKernels:
         slots = by_age.gather(1, (missed.cumsum(1) - 1).clamp(min=0)).where(missed, slots)
         resident.scatter_(1, slots, wanted.masked_fill(is_unfinished, -1))
         used.scatter_(1, slots, ~is_unfinished * hot.clock)
-        hot.resident[layer, hot.books, :width] = resident[:, :width]
-        hot.used[layer, hot.books, :width] = used[:, :width]
+        hot.resident[layer, hot.table_rows, :width] = resident[:, :width]
+        hot.used[layer, hot.table_rows, :width] = used[:, :width]
         hot.counts.add_(torch.stack([is_wanted & ~missed, missed & ~is_unfinished]).sum((1, 2)))
         offsets = hot.slots.gather(1, slots.clamp(max=width - 1)).where(is_wanted, -1)
         sources = hot.sources.gather(1, wanted.clamp(min=0)).where(missed, -1)
