@@ -1,4 +1,4 @@
-"""Who has which pages of a HiSparse worker's device pool. It touches no tensor."""
+"""The scheduler's half of HiSparse: which request holds which pages of the device pool."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -9,13 +9,19 @@ from kvrelay.cache.allocator import PageAllocator
 from kvrelay.cache.layout import pages_for
 from kvrelay.common.model.hisparse import HiSparseConfig
 from kvrelay.engine.scheduler.batch import ForwardMode
-from kvrelay.engine.scheduler.kv_cache_manager import HEADROOM_TOKENS
 from kvrelay.engine.scheduler.request import Request
 from kvrelay.engine.scheduler.residency import Residency
 from kvrelay.engine.step import HiSparsePages, HotBuffer, StagingPages
 
 
 class HiSparseCoordinator(Residency):
+    """Allocates the device pool of a HiSparse worker, on its first rank. It touches no tensor.
+
+    While a request prefills, its device pages are `StagingPages`, with room for the whole prompt.
+    At admission they shrink to a `HotBuffer`, which then grows slowly with the request.
+    `Residency` documents the methods.
+    """
+
     uses_host = True
 
     def __init__(self, sparsity: HiSparseConfig, num_pages: int, max_running: int) -> None:
@@ -24,10 +30,10 @@ class HiSparseCoordinator(Residency):
         self.is_lossy = sparsity.is_lossy
         lengths = range(num_pages * sparsity.summaries_per_page + 1)
         self.max_tokens = bisect_right(lengths, num_pages, key=sparsity.device_pages) - 1
-        self._pages: dict[Request, list[int]] = {}  # All that each has.
+        self._pages: dict[Request, list[int]] = {}  # All the device pages of each request.
         self._buffers: dict[Request, HotBuffer] = {}
-        self._staged: set[Request] = set()
-        self._free_rows = list(reversed(range(max_running)))
+        self._staged: set[Request] = set()  # Requests whose staging pages hold their prefix.
+        self._free_rows = list(reversed(range(max_running)))  # Of the `HotSlotTable`.
         self._serials = count(1)
 
     def can_prefill(self, request: Request) -> bool:
@@ -54,7 +60,7 @@ class HiSparseCoordinator(Residency):
             raise RuntimeError(f"request {request.id} was admitted to HiSparse twice")
         pages, num_tokens = self._pages[request], len(request.tokens)
         slots, needed = self.sparsity.slot_pages(num_tokens), self.sparsity.device_pages(num_tokens)
-        self.allocator.free(pages[needed:])  # What only its prefill needed.
+        self.allocator.free(pages[needed:])  # Only the prefill needed these.
         del pages[needed:]
         self._staged.discard(request)
         row, serial = self._free_rows.pop(), next(self._serials)
@@ -73,12 +79,12 @@ class HiSparseCoordinator(Residency):
         return True
 
     def replay_stop(self, start: int) -> int:
-        """A later token could choose among pages that this step has yet to fill."""
+        """Past this position, a token could select pages that the same step has yet to fill."""
         size = self.sparsity.page_size
         return (start // size + self.sparsity.newest_pages) * size
 
-    def place(self, request: Request, kind: ForwardMode) -> HiSparsePages:
-        if kind is not ForwardMode.PREFILL:
+    def pages_for_step(self, request: Request, mode: ForwardMode) -> HiSparsePages:
+        if mode is not ForwardMode.PREFILL:
             return self._buffer_of(request)
         is_new = request not in self._staged
         self._staged.add(request)
@@ -102,9 +108,9 @@ class HiSparseCoordinator(Residency):
         return pages_for(request.prefill_length, self.sparsity.page_size)
 
     def _pages_with_headroom(self, request: Request) -> int:
-        reach = len(request.tokens) + min(request.num_tokens_left, HEADROOM_TOKENS)
-        return self.sparsity.device_pages(reach)
+        return self.sparsity.device_pages(request.num_tokens_with_headroom)
 
     def _spare_pages(self) -> int:
+        """The free pages, less the headroom that is kept for the requests on the device."""
         wanted = (self._pages_with_headroom(r) - len(own) for r, own in self._pages.items())
         return self.allocator.num_free - sum(max(pages, 0) for pages in wanted)

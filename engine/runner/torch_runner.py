@@ -152,7 +152,7 @@ class TorchRunner:
 
 
 def span_of(entry: ScheduledRequest, slot: int) -> RequestSpan:
-    request, place = entry.request, entry.place
+    request, place = entry.request, entry.hisparse_pages
     return RequestSpan(
         request.id,
         entry.start,

@@ -1,4 +1,4 @@
-"""A step's batch, and the one function that says what each entry of it is."""
+"""The scheduler's record of a step, and `classify`, which says what a request does in a step."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -8,17 +8,25 @@ from kvrelay.engine.step import HiSparsePages
 
 
 class ForwardMode(Enum):
-    PREFILL = auto()  # Computes KV, and never samples.
-    REPLAY = auto()  # Tokens that are known, attending as they did when they were decoded.
-    CONTINUATION = auto()  # The token that prefill left out. It samples.
-    DECODE = auto()  # The token that the last step sampled. It samples.
+    """What a step does for one request. One step may mix all the modes."""
+
+    PREFILL = auto()  # Computes the KV of a chunk of known tokens. It never samples.
+    # Recomputes earlier outputs through a lossy HiSparse selector, so that their KV is what it
+    # was when they were first decoded. It never samples.
+    REPLAY = auto()
+    CONTINUATION = auto()  # Computes the last known token, which prefill leaves out, and samples.
+    DECODE = auto()  # Computes the token that the step before sampled, and samples.
 
 
-_SAMPLING_KINDS = (ForwardMode.DECODE, ForwardMode.CONTINUATION)
+SAMPLING_MODES = (ForwardMode.DECODE, ForwardMode.CONTINUATION)
 
 
 def classify(request: Request) -> ForwardMode:
-    """Goes by state, never by length: a prompt's last chunk may be one token long."""
+    """The mode of the request's next step.
+
+    The mode follows from the request's phase and never from a number of tokens: the last chunk of
+    a prompt may be one token long, and is still a prefill.
+    """
     match request.phase:
         case Phase.DECODING:
             return ForwardMode.DECODE
@@ -31,26 +39,27 @@ def classify(request: Request) -> ForwardMode:
     raise RuntimeError(f"request {request.id} cannot run while it is {request.phase.name}")
 
 
-@dataclass(eq=False, slots=True)  # Not frozen, which would make one five times as slow to build.
+@dataclass(eq=False, slots=True)  # A frozen dataclass would be five times as slow to build.
 class ScheduledRequest:
-    """The tokens from `start` up to `stop` of one request."""
+    """One request's part of a step: its tokens from `start` up to `stop`.
+
+    The scheduler keeps it while the step runs, and hands it to the worker's role when the step has
+    completed. The model runner never sees it.
+    """
 
     request: Request
     kind: ForwardMode
     start: int
     stop: int
-    epoch: int = 0
-    place: HiSparsePages = None
-    needs_prompt_logprobs: bool = False  # A chunk of prefill whose logits are wanted.
+    samples: bool  # Whether the step samples a token for the request.
+    epoch: int  # The request's epoch when the step was scheduled.
+    hisparse_pages: HiSparsePages
+    needs_prompt_logprobs: bool  # Whether this is a chunk of prefill whose logprobs are wanted.
 
     @property
     def is_stale(self) -> bool:
-        """Whether its request has ended or been retracted since."""
+        """Whether the request has since ended or been retracted, so the step's result is moot."""
         return self.epoch != self.request.epoch
-
-    @property
-    def samples(self) -> bool:
-        return self.kind in _SAMPLING_KINDS
 
 
 Batch = list[ScheduledRequest]

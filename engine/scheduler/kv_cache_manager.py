@@ -1,51 +1,279 @@
-"""Whether a waiting request should start now: what it needs, and what the others soon will."""
+"""The owner of each request's KV pages, in every pool of a worker."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
 
 from kvrelay.cache.base import PageTable
 from kvrelay.cache.layout import pages_for
 from kvrelay.cache.radix import RadixCache
-from kvrelay.cache.tiers import TokenPrefix
+from kvrelay.cache.tiers import TieredCache, TokenPrefix
+from kvrelay.engine.scheduler.policy import WaitReason
 from kvrelay.engine.scheduler.request import Phase, Request
-
-# A new request must leave each stream this much room to grow, or it would be retracted at once.
-HEADROOM_TOKENS = 32
+from kvrelay.engine.scheduler.residency import Residency
 
 
-def reusable(request: Request) -> TokenPrefix:
-    """The tokens whose KV may come from a cache."""
+class PrefixHit(NamedTuple):
+    """What the prefix cache had of a request that has just been given its pages."""
+
+    num_tokens: int
+    fetched_tokens: Counter[str]  # Tokens that were fetched for the request, by lower tier.
+
+
+class Shortage(Enum):
+    """The kind of memory that a running request lacks for its next step."""
+
+    PAGES = auto()  # Pages of the prefix cache's pools.
+    HOT_BUFFER = auto()  # Device pages for HiSparse's hot buffer.
+
+
+class KVCacheManager:
+    """Allocates, caches and frees a request's pages. The scheduler decides when.
+
+    A request's KV can be in three places, and this class keeps them consistent:
+
+    - `cache`, the prefix cache, which owns the pages of `Request.table`;
+    - `tiers`, the host memory and storage below the cache;
+    - `residency`, the device pages that HiSparse adds when the cache is in host memory.
+
+    A request's calls come in this order: `look_up_storage`, `fetch_prefix`, `allocate`, then `grow`
+    and `cache_computed` as it runs, and at last `free`.
+    """
+
+    def __init__(
+        self,
+        cache: RadixCache,
+        residency: Residency | None = None,
+        tiers: TieredCache | None = None,
+        synchronize: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`synchronize` waits for the launched steps, which may still write to freed pages."""
+        self.cache = cache
+        self.residency = residency or Residency()
+        self.tiers = tiers or TieredCache(cache)
+        self.page_size = cache.page_size
+        self._synchronize = synchronize
+        self._fetching_for: Request | None = None  # The tiers fetch for one request at a time.
+        # Requests whose page table may have changed since the model runner was last sent it.
+        self._changed_tables: set[Request] = set()
+
+    # Questions about a request that has not started.
+
+    def num_missing_tokens(self, request: Request) -> int:
+        """The tokens of the request's prefill that no tier is known to have."""
+        return request.prefill_length - self.tiers.cached_length(_reusable_prefix(request))
+
+    def num_pages_to_start(self, request: Request) -> int:
+        """The pages that the request needs to start, counting those of a cached prefix."""
+        return pages_for(request.num_tokens_to_start, self.page_size)
+
+    def num_held_prefix_pages(self, request: Request) -> int:
+        """The pages of the request's prefix that running requests hold, and so take no new room."""
+        prefix = _reusable_prefix(request)
+        return self.cache.num_held_pages(prefix.tokens, prefix.cache_salt)
+
+    def is_fully_cached(self, request: Request) -> bool:
+        """Whether the prefix cache has all of the request's prefill."""
+        return _reusable_prefix(request).length_in(self.cache) == request.prefill_length
+
+    def can_prefill(self, request: Request) -> bool:
+        """Whether this worker could prefill the request if it ran nothing else."""
+        return self.residency.can_prefill(request)
+
+    def can_start_at_once(self, requests: Iterable[Request]) -> bool:
+        """Whether HiSparse's device pool has room now for all of `requests`. True without it."""
+        return self.residency.can_start_at_once(requests)
+
+    def will_cache_prefix_of(self, prefilling: Request, request: Request) -> bool:
+        """Whether the next page that `prefilling` completes is also a page of `request`."""
+        stop = (prefilling.table.num_shared + 1) * self.page_size
+        return (
+            stop <= min(prefilling.prefill_length, request.prefill_length)
+            and prefilling.cache_salt == request.cache_salt
+            and prefilling.tokens[:stop] == request.tokens[:stop]
+        )
+
+    # The lower tiers.
+
+    def advance_tiers(self) -> None:
+        """Takes in the copies between tiers that have ended, and starts those that are due."""
+        self.tiers.advance()
+
+    def look_up_storage(self, request: Request) -> None:
+        """Asks storage, in the background, how much of the request's prefix it has."""
+        self.tiers.look_up(request, _reusable_prefix(request))
+
+    def check_storage(self, request: Request) -> bool:
+        """Like `look_up_storage`, but only if `num_missing_tokens` relies on stored pages.
+
+        Returns whether the caller must wait, which it does while `is_checking_storage`.
+        """
+        prefix, tiers = _reusable_prefix(request), self.tiers
+        if prefix.length_in(tiers.stored) > max(map(prefix.length_in, (self.cache, tiers.host))):
+            tiers.look_up(request, prefix)
+        return self.is_checking_storage(request)
+
+    def is_checking_storage(self, request: Request) -> bool:
+        return self.tiers.is_looking_up(request)
+
+    def reset_fetch_turn(self) -> None:
+        """Gives the turn to fetch to the next request that calls `fetch_prefix`."""
+        self._fetching_for = None
+
+    def fetch_prefix(self, request: Request, running: Sequence[Request]) -> WaitReason | None:
+        """Brings the request's prefix up from the lower tiers, once the whole request would fit.
+
+        Call it at each step. It returns None when nothing is left to fetch.
+        """
+        if request.remote_prefill or not self.tiers.lower:
+            return None
+        prefix, tiers = _reusable_prefix(request), self.tiers
+        table = self.cache.acquire(prefix.tokens, prefix.cache_salt)
+        has_room = self._fits(request, table, running)
+        self.cache.release(table)
+        if not has_room:
+            return WaitReason.NO_PAGES
+        if tiers.is_looking_up(request):
+            return WaitReason.NOT_YET
+        if self._fetching_for in (None, request):
+            self._fetching_for = request
+            is_done = tiers.fetch(request, prefix)
+        else:
+            is_done = tiers.cached_length(prefix) == prefix.length_in(self.cache)
+        return None if is_done else WaitReason.NOT_YET
+
+    def pages_return_soon(self) -> bool:
+        """Whether a copy between tiers has locked pages, which it unlocks when it ends."""
+        return self.tiers.holds_pages()
+
+    # A running request's pages.
+
+    def allocate(self, request: Request, running: Sequence[Request]) -> PrefixHit | None:
+        """Locks the request's cached prefix, and allocates pages for the rest of its tokens.
+
+        Returns None, and takes nothing, if some pool lacks the room.
+        """
+        cache = self.cache
+        table = cache.acquire(_reusable_prefix(request).tokens, request.cache_salt)
+        num_cached = table.num_shared * self.page_size
+        prefills_here = not request.remote_prefill and num_cached < request.prefill_length
+        if not (
+            self._fits(request, table, running)
+            and self.residency.reserve(request, prefills_here=prefills_here)
+            and cache.grow(table, self.num_pages_to_start(request))
+            and (
+                not request.remote_prefill
+                or cache.allocate_aux_for_receive(table, request.prefill_length)
+            )
+        ):
+            self.residency.release(request)
+            cache.release(table)
+            return None
+        request.table = table
+        if request.remote_prefill:
+            # A launched step may still write to these pages for their last owner. It must not
+            # overwrite the KV that the prefill worker sends.
+            self._synchronize()
+        fetched: Counter[str] = Counter()
+        if request is self._fetching_for:
+            fetched, self._fetching_for = self.tiers.pop_fetched_tokens(), None
+        return PrefixHit(num_cached, fetched)
+
+    def max_chunk_stop(self, request: Request, stop: int) -> int:
+        """How far towards token `stop` the request's next chunk of prefill may go."""
+        return self.cache.max_step_end(request.table, request.num_launched, stop)
+
+    def streams_to_grow(self, streams: list[Request]) -> list[Request]:
+        """The streams that need `grow` before their next token. The rest have room for it."""
+        if self.residency.uses_host:  # A hot buffer does not grow at page boundaries only.
+            return streams
+        page_size = self.page_size
+        return [request for request in streams if not request.num_launched % page_size]
+
+    def grow(self, request: Request, stop: int) -> Shortage | None:
+        """Makes room for a step that computes the request up to token `stop`, evicting if need be.
+
+        Returns None if it did, and otherwise what is lacking.
+        """
+        cache, table, start = self.cache, request.table, request.num_launched
+        num_pages = pages_for(stop, self.page_size)
+        if num_pages > pages_for(start, self.page_size):
+            self._changed_tables.add(request)
+        if num_pages > len(table.pages) and not cache.grow(table, num_pages):
+            return Shortage.PAGES
+        if cache.aux_groups and not cache.allocate_aux_for_step(table, start, stop):
+            return Shortage.PAGES
+        if request.phase is not Phase.PREFILLING and not self.residency.grow(request):
+            return Shortage.HOT_BUFFER
+        return None
+
+    def cache_computed(self, request: Request) -> None:
+        """Inserts the request's newly completed pages into the prefix cache.
+
+        KV that was decoded under a lossy HiSparse selector stays out, as `prefill_length` ends
+        before it.
+        """
+        table, num_exact = request.table, min(request.num_computed, request.prefill_length)
+        if num_exact // self.page_size > (before := table.num_shared):
+            # A page that the cache already has replaces the request's own copy in its table.
+            self.cache.insert(table, request.tokens[:num_exact])
+            self._changed_tables.add(request)
+            for point in {at for at in table.resume_points if before < at <= table.num_shared}:
+                self._offload(request, point)
+
+    def take_changed_tables(self, requests: Iterable[Request]) -> set[Request]:
+        """Which of `requests` have a page table that changed since this method last named them."""
+        changed = self._changed_tables.intersection(requests)
+        self._changed_tables -= changed
+        return changed
+
+    def num_pages_of(self, request: Request) -> int:
+        """The pages that the request holds, over all pools."""
+        return request.table.num_held + self.residency.num_pages_of(request)
+
+    def quarantine(self, request: Request) -> list[int]:
+        """Takes the request's own pages out of use, because a transfer may still write to them."""
+        return self.cache.quarantine(request.table)
+
+    def end_quarantine(self, pages: list[int]) -> None:
+        self.cache.end_quarantine(pages)
+
+    def free(self, request: Request) -> None:
+        """Takes back all the request's pages. Those with exact KV stay in the prefix cache."""
+        self.cache_computed(request)
+        self._offload(request, request.table.num_shared)
+        self.cache.release(request.table)
+        self.residency.release(request)
+        self._changed_tables.discard(request)
+
+    def _offload(self, request: Request, num_pages: int) -> None:
+        """Queues the request's first pages to be copied to the lower tiers."""
+        tokens = request.tokens[: num_pages * self.page_size]
+        self.tiers.offload(TokenPrefix(tokens, request.cache_salt))
+
+    def _fits(self, request: Request, table: PageTable, running: Sequence[Request]) -> bool:
+        """Whether every pool has room for `request`, beside the headroom of the running requests.
+
+        `table` holds the request's cached prefix.
+        """
+        num_pages = self.num_pages_to_start(request)
+        needed_soon = [
+            (other, pages_for(other.num_tokens_with_headroom - 1, self.page_size))
+            for other in running
+        ]
+        headroom = sum(max(pages - len(other.table.pages), 0) for other, pages in needed_soon)
+        return self.cache.can_grow(table, num_pages, headroom) and all(
+            group.num_available - group.shortfall(table, num_pages, is_stream=False)
+            >= sum(
+                group.shortfall(other.table, pages, is_stream=other.phase is not Phase.PREFILLING)
+                for other, pages in needed_soon
+            )
+            for group in self.cache.aux_groups
+        )
+
+
+def _reusable_prefix(request: Request) -> TokenPrefix:
+    """The tokens whose KV may come from a cache. Prompt logprobs need every token computed."""
     stop = 0 if request.needs_prompt_logprobs else request.prefill_length
     return TokenPrefix(request.tokens[:stop], request.cache_salt)
-
-
-def pages_needed(request: Request, page_size: int) -> int:
-    num_tokens = len(request.tokens) if request.generation else request.prefill_length
-    return pages_for(num_tokens, page_size)
-
-
-def fits(cache: RadixCache, request: Request, table: PageTable, started: list[Request]) -> bool:
-    """Whether every pool has room for it, beside what the started requests will soon take."""
-    num_pages = pages_needed(request, cache.page_size)
-    soon = [(r, _reach(r, cache.page_size)) for r in started]
-    headroom = sum(max(pages - len(r.table.pages), 0) for r, pages in soon)
-    return cache.can_grow(table, num_pages, headroom) and all(
-        side.num_available - side.shortfall(table, num_pages, is_stream=False)
-        >= sum(
-            side.shortfall(r.table, pages, is_stream=r.phase is not Phase.PREFILLING)
-            for r, pages in soon
-        )
-        for side in cache.aux_groups
-    )
-
-
-def will_cache(ahead: Request, request: Request, page_size: int) -> bool:
-    """Whether the next page that `ahead` completes is one of `request`'s too."""
-    stop = (ahead.table.num_shared + 1) * page_size
-    return (
-        stop <= min(ahead.prefill_length, request.prefill_length)
-        and ahead.cache_salt == request.cache_salt
-        and ahead.tokens[:stop] == request.tokens[:stop]
-    )
-
-
-def _reach(request: Request, page_size: int) -> int:
-    num_tokens = len(request.tokens) - 1 + min(request.num_tokens_left, HEADROOM_TOKENS)
-    return pages_for(num_tokens, page_size)

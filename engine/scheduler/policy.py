@@ -2,6 +2,9 @@
 
 The policy shares a worker among *groups*. A group is all the choices and prompts of one API
 request, so a request with `n=128` has the same claim on a busy worker as one with `n=1`.
+
+This module knows a request only as a `Schedulable`, so that the simulator can run the same policy
+as a worker's scheduler.
 """
 
 import heapq
@@ -10,64 +13,89 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain, count
+from typing import Any, Generic, Protocol
 
-from kvrelay.engine.scheduler.kv_cache_manager import pages_needed
-from kvrelay.engine.scheduler.request import Phase, Request
+from typing_extensions import TypeVar
 
-# After so many others have started ahead of a blocked request, the worker keeps room for it.
+from kvrelay.cache.layout import pages_for
+
+# Once this many requests have started ahead of a blocked one, the worker keeps room for it.
 MAX_OVERTAKES = 16
-# Of the waiting requests, so many may fail to start in one step. Each try walks the prefix tree.
+# At most this many waiting requests may fail to start in one step. Each try walks the prefix tree.
 _MAX_FAILED_TRIES = 16
-# For so many more in one step, the policy walks the tree to see whether a shared prefix may let
-# them fit. The rest are judged by their whole length.
+# For this many more requests in one step, the policy walks the tree to see whether a shared prefix
+# may let them fit. The rest are judged by their whole length.
 _MAX_PREFIX_LOOKUPS = 64
+
+
+class Schedulable(Protocol):
+    """What the policy reads of a request. A request must also be hashable by its identity."""
+
+    @property
+    def group(self) -> Hashable:
+        """Equal for all choices and prompts of one API request."""
+
+    @property
+    def num_tokens_to_start(self) -> int:
+        """The tokens that must have pages before the request can start."""
+
+    @property
+    def num_pages(self) -> int:
+        """The pages that the request holds now."""
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether the running request can give up its pages and go on later."""
+
+
+RequestT = TypeVar("RequestT", bound=Schedulable, default=Any)
 
 
 class WaitReason(Enum):
     """Why a waiting request did not start."""
 
-    NO_SLOT = auto()  # --max-running-requests are running.
+    NO_SLOT = auto()  # As many requests are running as --max-running-requests allows.
     NO_PAGES = auto()
-    NOT_YET = auto()  # It waits for a fetch from a lower tier, or for the prefills ahead of it.
+    NOT_YET = auto()  # The request waits for a fetch from a lower tier, or for earlier prefills.
 
 
-class FairQueue:
-    """Groups take turns, and each group's requests go in order of arrival."""
+class FairQueue(Generic[RequestT]):
+    """A queue in which groups take turns, and each group's requests go in order of arrival."""
 
     def __init__(self) -> None:
-        self.groups: OrderedDict[Hashable, deque[Request]] = OrderedDict()  # In order of turn.
-        self._requests: set[Request] = set()
+        self.groups: OrderedDict[Hashable, deque[RequestT]] = OrderedDict()  # In order of turn.
+        self._requests: set[RequestT] = set()
 
     def __len__(self) -> int:
         return len(self._requests)
 
-    def __contains__(self, request: Request) -> bool:
+    def __contains__(self, request: RequestT) -> bool:
         return request in self._requests
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[RequestT]:
         return chain.from_iterable(self.groups.values())
 
-    def in_turns(self) -> list[Request]:
+    def in_turns(self) -> list[RequestT]:
         """The first request of each group, then the second of each, and so on."""
         numbered = chain.from_iterable(map(enumerate, self.groups.values()))
         return [request for _, request in sorted(numbered, key=lambda pair: pair[0])]
 
-    def append(self, request: Request) -> None:
+    def append(self, request: RequestT) -> None:
         self.groups.setdefault(request.group, deque()).append(request)
         self._requests.add(request)
 
-    def prepend(self, request: Request) -> None:
+    def prepend(self, request: RequestT) -> None:
         self.groups.setdefault(request.group, deque()).appendleft(request)
         self.groups.move_to_end(request.group, last=False)
         self._requests.add(request)
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: RequestT) -> None:
         self._requests.remove(request)
         self.groups[request.group].remove(request)
         if not self.groups[request.group]:
             del self.groups[request.group]
 
-    def take_turn(self, request: Request) -> None:
+    def take_turn(self, request: RequestT) -> None:
         """Removes the request, and sends the rest of its group to the back."""
         self.groups.move_to_end(request.group)
         self.remove(request)
@@ -75,45 +103,47 @@ class FairQueue:
 
 @dataclass
 class _WaitHistory:
-    """The history of a request that was retracted, or has failed to start."""
+    """The history of a waiting request that was retracted, or has failed to start."""
 
-    since: int  # On the same counter as the start times of the running requests.
+    since: int  # When the wait began, on the counter that also times the requests' starts.
     was_retracted: bool = False
-    overtakes: int = 0
+    overtakes: int = 0  # Requests that have started while this one was blocked.
     has_preempted: bool = False
-    preempted_in_vain: bool = False  # All that it could preempt did not make enough room.
+    preempted_in_vain: bool = False  # Whether the request still did not fit after it preempted.
 
 
-class FairSharePolicy:
+class FairSharePolicy(Generic[RequestT]):
     """Orders the scheduler's queue, picks whom to preempt, and gives each step its token budget.
 
     The group with the fewest running requests goes first. The policy changes no request.
     """
 
     def __init__(self, chunk_size: int, num_pages: int, page_size: int) -> None:
-        self.waiting = FairQueue()
+        """`chunk_size` is the token budget of a step, and `num_pages` the size of the pool."""
+        self.waiting = FairQueue[RequestT]()
         self._chunk_size = chunk_size
         self._num_pages = num_pages
         self._page_size = page_size
         self._ticks = count()
-        self._started_at: dict[Request, int] = {}  # The running requests, oldest first.
-        self._num_running: Counter[Hashable] = Counter()  # By group, and never 0.
-        self._waits: dict[Request, _WaitHistory] = {}
-        self._blocked: dict[Request, WaitReason] = {}  # In the current pass over `candidates`.
+        self._started_at: dict[RequestT, int] = {}  # The running requests, oldest first.
+        self._num_running: Counter[Hashable] = Counter()  # Only groups that run a request.
+        self._waits: dict[RequestT, _WaitHistory] = {}
+        self._blocked: dict[RequestT, WaitReason] = {}  # In the current pass over `candidates`.
 
     def token_budget(self) -> int:
         """The prompt tokens that the next step may compute."""
         return self._chunk_size
 
-    def add(self, request: Request) -> None:
+    def add(self, request: RequestT) -> None:
+        """Queues a new request."""
         self.waiting.append(request)
 
-    def add_retracted(self, request: Request) -> None:
-        """A retracted request resumes ahead of every group that runs as many as its own does."""
+    def add_retracted(self, request: RequestT) -> None:
+        """Queues a retracted request, ahead of each group that runs as many requests as its own."""
         self.waiting.prepend(request)
         self._waits[request] = _WaitHistory(next(self._ticks), was_retracted=True)
 
-    def remove(self, request: Request) -> None:
+    def remove(self, request: RequestT) -> None:
         """Forgets a request that waits, or that has stopped running."""
         self._waits.pop(request, None)
         self._blocked.pop(request, None)
@@ -124,7 +154,7 @@ class FairSharePolicy:
             if not self._num_running[request.group]:
                 del self._num_running[request.group]
 
-    def candidates(self, num_held_pages: Callable[[Request], int]) -> Iterator[Request]:
+    def candidates(self, num_held_pages: Callable[[RequestT], int]) -> Iterator[RequestT]:
         """The waiting requests to try in this step. Call `note_started` or `note_blocked` on each.
 
         A request that is blocked is overtaken by later ones, until that would starve it.
@@ -136,7 +166,7 @@ class FairSharePolicy:
         too_large: list[tuple[int, int]] = []
         lookups = count()
         for request in self._in_order():
-            num_pages = pages_needed(request, self._page_size)
+            num_pages = self._pages_to_start(request)
             # Skip a request that needs as many pages as a blocked one, both in all and new: it
             # cannot fit either. A request whose group is running is always tried.
             refused = [num_new for num_all, num_new in too_large if num_all <= num_pages]
@@ -145,13 +175,14 @@ class FairSharePolicy:
                 if num_pages - num_held >= min(refused):
                     continue
             yield request
-            if obstacle := self._blocked.get(request):
-                if len(self._blocked) >= _MAX_FAILED_TRIES or self._ends_pass(request, obstacle):
+            if reason := self._blocked.get(request):
+                if len(self._blocked) >= _MAX_FAILED_TRIES or self._ends_pass(request, reason):
                     return
-                if obstacle is WaitReason.NO_PAGES:
+                if reason is WaitReason.NO_PAGES:
                     too_large.append((num_pages, num_pages - num_held_pages(request)))
 
-    def note_started(self, request: Request) -> None:
+    def note_started(self, request: RequestT) -> None:
+        """Records that a candidate has started. It has overtaken those that were blocked."""
         self.waiting.take_turn(request)
         self._waits.pop(request, None)
         self._started_at[request] = next(self._ticks)
@@ -159,34 +190,43 @@ class FairSharePolicy:
         for overtaken in self._blocked:
             self._waits[overtaken].overtakes += 1
 
-    def note_blocked(self, request: Request, obstacle: WaitReason) -> None:
-        wait, self._blocked[request] = self._wait_of(request), obstacle
-        wait.preempted_in_vain |= wait.has_preempted and obstacle is not WaitReason.NOT_YET
+    def note_blocked(self, request: RequestT, reason: WaitReason) -> None:
+        """Records that a candidate could not start."""
+        wait, self._blocked[request] = self._wait_of(request), reason
+        wait.preempted_in_vain |= wait.has_preempted and reason is not WaitReason.NOT_YET
 
-    def outranks(self, request: Request, running: Request) -> bool:
+    def outranks(self, request: RequestT, running: RequestT) -> bool:
         """Whether giving the place of `running` to `request` makes their groups more even."""
         return self._num_running[running.group] > self._num_running[request.group] + 1
 
-    def outranks_any(self, request: Request) -> bool:
+    def outranks_any(self, request: RequestT) -> bool:
         """Whether some group has more than its share, compared with the group of `request`."""
         return max(self._num_running.values(), default=0) > self._num_running[request.group] + 1
 
-    def choose_preempted(self, request: Request) -> Request | None:
-        """The running request that must make room for this waiting one, if any must."""
+    def choose_preempted(self, request: RequestT) -> RequestT | None:
+        """The running request that must make room for the waiting `request`, if any must."""
         wait = self._wait_of(request)
         if not self.outranks_any(request) or (
             wait.preempted_in_vain and not self._is_starving(request)
         ):
             return None
-        victims = [r for r in self._started_at if self.outranks(request, r) and _can_resume(r)]
+        victims = [r for r in self._started_at if self.outranks(request, r) and r.can_resume]
         wait.has_preempted |= bool(victims)
         return self.choose_retracted(victims) if victims else None
 
-    def choose_retracted(self, running: Sequence[Request]) -> Request:
-        """The youngest request of the largest group. `running` is oldest first."""
-        return max(reversed(running), key=lambda request: self._num_running[request.group])
+    def choose_retracted(self, running: Sequence[RequestT]) -> RequestT:
+        """Who gives way when pages run out: the youngest request of the group that runs most.
 
-    def _in_order(self) -> Iterator[Request]:
+        `running` is oldest first.
+        """
+        victim: RequestT = max(reversed(running), key=lambda r: self._num_running[r.group])
+        return victim
+
+    def _in_order(self) -> Iterator[RequestT]:
+        """Each group's first waiting request, starting with the groups that run fewest.
+
+        A group that was already running comes up again for as long as its requests start.
+        """
         groups, num_running = self.waiting.groups, self._num_running
         for group in list(groups):
             if group not in num_running:
@@ -199,34 +239,32 @@ class FairSharePolicy:
             if group in groups and request not in self.waiting:
                 heapq.heappush(heap, (num_running[group], age, group))
 
-    def _ends_pass(self, blocked: Request, obstacle: WaitReason) -> bool:
+    def _ends_pass(self, blocked: RequestT, reason: WaitReason) -> bool:
         """Whether the requests behind a blocked one must wait too."""
         wait = self._waits[blocked]
-        if obstacle is WaitReason.NO_SLOT and not self.outranks_any(blocked):
+        if reason is WaitReason.NO_SLOT and not self.outranks_any(blocked):
             return True  # No later request can get a slot either.
         keeps_room_it_made = wait.has_preempted and not wait.preempted_in_vain
         is_due_to_resume = wait.was_retracted and self._fits_beside_older(blocked)
         return is_due_to_resume or keeps_room_it_made or self._is_starving(blocked)
 
-    def _is_starving(self, request: Request) -> bool:
+    def _is_starving(self, request: RequestT) -> bool:
         """Whether the request has been overtaken so often that the worker keeps room for it."""
         return self._waits[request].overtakes >= MAX_OVERTAKES and self._fits_beside_older(request)
 
-    def _fits_beside_older(self, request: Request) -> bool:
+    def _fits_beside_older(self, request: RequestT) -> bool:
         """Whether the request would fit beside those that were running when its wait began.
 
         If not, it has to wait for one of them to end, and holding back newer requests is no help.
         """
         wait = self._waits[request]
-        held = sum(len(r.table.pages) for r, at in self._started_at.items() if at < wait.since)
-        return held + pages_needed(request, self._page_size) <= self._num_pages
+        held = sum(r.num_pages for r, at in self._started_at.items() if at < wait.since)
+        return held + self._pages_to_start(request) <= self._num_pages
 
-    def _wait_of(self, request: Request) -> _WaitHistory:
+    def _pages_to_start(self, request: RequestT) -> int:
+        return pages_for(request.num_tokens_to_start, self._page_size)
+
+    def _wait_of(self, request: RequestT) -> _WaitHistory:
         if request not in self._waits:
             self._waits[request] = _WaitHistory(next(self._ticks))
         return self._waits[request]
-
-
-def _can_resume(request: Request) -> bool:
-    """A request whose pages are part of a handoff cannot give them up and go on later."""
-    return request.generation is not None and request.phase is not Phase.RECEIVING

@@ -4,94 +4,90 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
-from typing import NamedTuple
 
 from kvrelay.cache.base import PageTable
+from kvrelay.engine.sampling.params import NO_TOKEN, Logprob, SamplingParams
 from kvrelay.engine.structured_output.matcher import GrammarMatcher
 
-NO_TOKEN = -1  # What sampling gives when the logits are not numbers.
+__all__ = ["NO_TOKEN", "Logprob", "Phase", "Request", "SamplingParams"]
 
-
-@dataclass(frozen=True)
-class SamplingParams:
-    """How a request's tokens are chosen, and when they end."""
-
-    max_new_tokens: int
-    temperature: float = 0.0
-    top_k: int = 0  # 0 keeps every token.
-    top_p: float = 1.0
-    seed: int = 0
-    choice_index: int = 0
-    stop_token_ids: frozenset[int] = frozenset()
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    min_p: float = 0.0
-    min_tokens: int = 0  # Outputs before which no stop token is chosen.
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    top_logprobs: int | None = None  # If set, each new token is scored, with so many rivals.
-    prompt_logprobs: int | None = None  # Likewise each prompt token but the first.
-
-
-class Logprob(NamedTuple):
-    logprob: float
-    top_ids: list[int]  # Likeliest first.
-    top_logprobs: list[float]
+# A new request must leave each stream room for this many more tokens. Otherwise it would be
+# retracted as soon as it had started.
+HEADROOM_TOKENS = 32
 
 
 class Phase(Enum):
-    WAITING = auto()  # Holds no pages.
-    RECEIVING = auto()  # Holds pages that a prefill worker fills.
-    PREFILLING = auto()  # Holds pages that this worker fills.
-    PREFILLED = auto()  # On a prefill worker: holds them until they are sent.
-    REPLAYING = auto()  # Runs earlier outputs through a lossy selector again.
-    ADMITTED = auto()  # Has the KV of all its tokens but the last, and has yet to run.
+    """Where a request is in its life on one worker.
+
+    On a decode worker the usual path is WAITING, RECEIVING or PREFILLING, ADMITTED, DECODING, DONE.
+    On a prefill worker it is WAITING, PREFILLING, PREFILLED, DONE.
+    """
+
+    WAITING = auto()  # In the queue, with no pages. It is new, or was retracted.
+    RECEIVING = auto()  # Holds pages that a prefill worker is filling.
+    PREFILLING = auto()  # Holds pages that this worker is filling.
+    PREFILLED = auto()  # On a prefill worker: holds its pages until they have been sent.
+    REPLAYING = auto()  # Recomputes its earlier outputs through a lossy HiSparse selector.
+    ADMITTED = auto()  # Has the KV of all its tokens but the last, and has yet to sample.
     DECODING = auto()
-    RETRACTED = auto()  # Under HiSparse: holds its host pages, and waits for a hot buffer.
+    RETRACTED = auto()  # Under HiSparse: still holds its host pages, and waits for a hot buffer.
     DONE = auto()
 
 
 @dataclass(eq=False, repr=False)
 class Request:
+    """One sequence that a worker computes: one choice of one prompt of an API request.
+
+    The worker's role builds the request and reads its results. Only the scheduler changes its
+    tokens and its progress. The model runner has a copy of what it needs, and never sees this
+    object.
+    """
+
     id: str
     tokens: list[int]  # The prompt, then the outputs.
     num_prompt_tokens: int
-    generation: SamplingParams | None  # None on a prefill worker.
-    cache_salt: str | None = None
-    remote_prefill: bool = False
-    is_lossy: bool = False  # Decoding gives other KV than a prefill of the same tokens would.
-    matcher: GrammarMatcher | None = (
-        None  # It has read every output, unless the request `awaits_mask`.
-    )
-    # Equal for the choices and prompts of one API request, which share one fair share.
+    generation: SamplingParams | None  # None on a prefill worker, which never samples.
+    cache_salt: str | None = None  # Requests share cached pages only if their salts are equal.
+    remote_prefill: bool = False  # Whether the prompt's KV is to come from a prefill worker.
+    is_lossy: bool = False  # Whether decoding gives other KV than a prefill of the same tokens.
+    # The output's place in its grammar. It has read every output token, unless `awaits_mask`.
+    matcher: GrammarMatcher | None = None
+    # Equal for all choices and prompts of one API request. The policy shares the worker by group.
     group: Hashable = field(default_factory=object)
 
+    # The scheduler's state.
     serial: int = field(default_factory=count().__next__)  # Unlike `id`, never shared or reused.
     phase: Phase = Phase.WAITING
     table: PageTable = field(default_factory=PageTable)
     num_computed: int = 0  # Leading tokens whose KV is in the table's pages.
-    num_launched: int = 0  # Those, and the ones that are on their way through the stages.
-    last_turn: int = 0  # When a stream last had its turn in a batch.
-    epoch: int = 0  # Counts its retractions and its end, which void the steps on their way.
-    num_cached_tokens: int | None = None  # Prompt tokens that nobody had to compute.
-    awaits_mask: bool = False  # It needs `update_mask` before its token is sent or it runs again.
-    finish_reason: str = ""  # Once it has finished: "stop", "length" or "error".
-    score: Logprob | None = None  # Of its newest token.
-    num_prompt_logprobs: int = 0  # Prompt tokens after the first. A retraction does not undo this.
-    prompt_scores: list[Logprob] = field(default_factory=list)  # Those that nobody has taken yet.
+    num_launched: int = 0  # The computed tokens, and those in steps that have not completed.
+    last_turn: int = 0  # Under pipeline parallelism, orders the streams by their last step.
+    epoch: int = 0  # Goes up at each retraction and at the end. Steps of earlier epochs are stale.
+    # Whether `update_mask` is due. Until then the newest token is not sent, and no step is run.
+    awaits_mask: bool = False
+
+    # Results.
+    num_cached_tokens: int | None = None  # Prompt tokens that no worker had to compute.
+    finish_reason: str = ""  # Once the output has ended: "stop", "length" or "error".
+    score: Logprob | None = None  # Of the newest token, if `top_logprobs` is set.
+    prompt_scores: list[Logprob] = field(default_factory=list)  # Until the role takes them.
+    num_prompt_logprobs: int = 0  # All that were computed. A retraction does not reset this.
 
     def __repr__(self) -> str:
-        """Shows no token, score or cache salt, because tracebacks with a repr end up in logs."""
+        """Shows no token, logprob or cache salt, because tracebacks with a repr end up in logs."""
         return f"Request(id={self.id!r}, phase={self.phase.name}, num_tokens={len(self.tokens)})"
 
     @property
     def prefill_length(self) -> int:
-        """Prefill leaves the last token to the step that samples from it."""
+        """The tokens that a prefill computes. It leaves the last one to the step that samples.
+
+        A lossy request prefills only its prompt, and replays its outputs.
+        """
         return (self.num_prompt_tokens if self.is_lossy else len(self.tokens)) - 1
 
     @property
     def needs_prompt_logprobs(self) -> bool:
-        """Whether it still needs the logits of its prompt, so that no cache can spare it those."""
+        """Whether some logprobs of the prompt are wanted and have not been computed."""
         wanted = self.generation is not None and self.generation.prompt_logprobs is not None
         return wanted and self.num_prompt_logprobs < self.num_prompt_tokens - 1
 
@@ -101,30 +97,57 @@ class Request:
 
     @property
     def num_tokens_left(self) -> int:
+        """How many more tokens the request may generate."""
         if self.generation is None:
             return 0
         return self.num_prompt_tokens + self.generation.max_new_tokens - len(self.tokens)
 
+    @property
+    def num_tokens_to_start(self) -> int:
+        """The tokens that must have pages before the request can start."""
+        return len(self.tokens) if self.generation else self.prefill_length
+
+    @property
+    def num_tokens_with_headroom(self) -> int:
+        """The length that the request will soon reach, for which the worker keeps room."""
+        return len(self.tokens) + min(self.num_tokens_left, HEADROOM_TOKENS)
+
+    @property
+    def num_pages(self) -> int:
+        """The pages that the request holds in the main pool."""
+        return len(self.table.pages)
+
+    @property
+    def can_resume(self) -> bool:
+        """Whether the request can give up its pages and go on later. In a handoff it cannot."""
+        return self.generation is not None and self.phase is not Phase.RECEIVING
+
     def can_launch(self, *, ahead: bool) -> bool:
-        """Whether this stream may join a batch. With `ahead`, even before its last step ends."""
+        """Whether this stream may join a step. With `ahead`, even before its last step has ended.
+
+        A stream does not run ahead if its token in flight is its last, or if its grammar is slow.
+        """
         if self.num_launched == self.num_computed:
             return not self.awaits_mask
         return ahead and self.num_tokens_left > 1 and not (self.matcher and self.matcher.is_slow)
 
-    def append(self, token: int) -> None:
-        assert self.generation is not None
+    def append_output(self, token: int) -> None:
+        """Adds a sampled token, and sets `finish_reason` if the token ends the output."""
+        params = self.generation
+        assert params is not None
         if token == NO_TOKEN:
             self.finish_reason = "error"
             return
         self.tokens.append(token)
-        if token in self.generation.stop_token_ids:
+        if token in params.stop_token_ids:
             self.finish_reason = "stop"
             return
-        if self.num_tokens_left <= 0:
+        if len(self.tokens) - self.num_prompt_tokens >= params.max_new_tokens:
             self.finish_reason = "length"
-        self.awaits_mask = self.matcher is not None
-        if self.awaits_mask and self.num_launched > self.num_computed:
-            self.update_mask()  # The overlapped loop has already scheduled the next step.
+        if self.matcher is not None:
+            self.awaits_mask = True
+            if self.num_launched > self.num_computed:
+                self.update_mask()  # The overlapped loop has already launched the next step.
 
     def update_mask(self) -> None:
         """Gives the newest token to the grammar, which may end the request."""

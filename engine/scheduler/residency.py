@@ -1,4 +1,4 @@
-"""What the scheduler asks about device memory beyond the cache's pages."""
+"""The hooks through which HiSparse takes part in scheduling."""
 
 import sys
 from collections.abc import Iterable
@@ -9,41 +9,46 @@ from kvrelay.engine.step import HiSparsePages
 
 
 class Residency:
-    """Without HiSparse the cache's pages are on the device, and nothing else is needed."""
+    """The device memory that requests need besides the pages of the prefix cache.
 
-    uses_host = False  # Whether the cache's pages are in host memory instead.
-    is_lossy = False
-    max_tokens = sys.maxsize  # Of one request.
+    This class serves workers without HiSparse. Their cache is on the device, so they need nothing
+    more. `HiSparseCoordinator` overrides every method.
+    """
+
+    uses_host = False  # Whether the prefix cache's pages are in host memory, not on the device.
+    is_lossy = False  # Whether decoding gives other KV than a prefill of the same tokens would.
+    max_tokens = sys.maxsize  # The longest request for which the device has room.
 
     def can_prefill(self, request: Request) -> bool:
-        """Whether its prompt fits on the device when that is empty."""
+        """Whether the request's prefill fits on the device when no other request is there."""
         return True
 
     def can_start_at_once(self, requests: Iterable[Request]) -> bool:
-        """Whether the device has room now for all of these, and for their prefills."""
+        """Whether the device has room now for all of `requests`, and for their prefills."""
         return True
 
     def reserve(self, request: Request, *, prefills_here: bool) -> bool:
-        """Sets aside all that it needs until it has been admitted, or nothing."""
+        """Sets aside all that the request needs up to its admission. False if that does not fit."""
         return True
 
     def admit_request_direct(self, request: Request) -> None:
-        """Makes a request decodable whose KV is in its pages."""
+        """Prepares a request for decoding, once its KV is in the prefix cache's pages."""
 
     def grow(self, request: Request) -> bool:
-        """Makes room for the newest token of an admitted request."""
+        """Makes room for the newest token of an admitted request. False if there is none."""
         return True
 
     def replay_stop(self, start: int) -> int:
-        """How far one step may replay."""
+        """The position up to which one step may replay earlier outputs, if it begins at `start`."""
         return sys.maxsize
 
-    def place(self, request: Request, kind: ForwardMode) -> HiSparsePages:
-        """For the request's next entry."""
+    def pages_for_step(self, request: Request, mode: ForwardMode) -> HiSparsePages:
+        """The device pages that the request's next step works in."""
         return None
 
     def num_pages_of(self, request: Request) -> int:
+        """The device pages that the request holds."""
         return 0
 
     def release(self, request: Request) -> None:
-        """Takes back what `reserve` and `grow` gave."""
+        """Takes back what `reserve` and `grow` gave the request."""

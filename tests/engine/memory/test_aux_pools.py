@@ -63,7 +63,7 @@ def test_a_step_needs_only_its_window_or_its_last_state(tiny, tmp_path, name, se
         first = max(start + 1 - group.window if group.window else start - 1, 0) // size
         pool[:first] = torch.nan
         table = [NO_PAGE] * first + list(range(first, pages_for(stop, size)))
-        rows.append(run(rank, start, stop, {group.name: table}, scores=True))
+        rows.append(run(rank, start, stop, {group.name: table}, needs_prompt_logprobs=True))
     assert_close(torch.cat(rows), oracle(model))
 
 
@@ -93,7 +93,7 @@ def test_a_window_as_long_as_the_context_needs_no_pool_but_keeps_its_rope(tiny):
     model = tiny(**SIDE_MODELS["gemma"], max_position_embeddings=21)
     rank = load(model)
     assert [(group.name, group.num_layers) for group in rank.info.groups] == [("full", 4)]
-    assert_close(run(rank, 0, 21, {}, scores=True), oracle(model)[:21])
+    assert_close(run(rank, 0, 21, {}, needs_prompt_logprobs=True), oracle(model)[:21])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,36 @@
+"""What a request asks of sampling, and what it gets back. This module does not import torch."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+NO_TOKEN = -1  # Sampled in place of a token when the logits hold NaN or infinity.
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How a request's tokens are chosen, and when its output ends."""
+
+    max_new_tokens: int
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token.
+    top_p: float = 1.0
+    seed: int = 0
+    choice_index: int = 0  # Which of an API request's `n` choices this is. Each has its own noise.
+    stop_token_ids: frozenset[int] = frozenset()
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    min_p: float = 0.0
+    min_tokens: int = 0  # No stop token is chosen until the output has this many tokens.
+    logit_bias: tuple[tuple[int, float], ...] = ()  # Pairs of a token and what its logit gains.
+    # If set, each output token gets a `Logprob` that lists this many of the likeliest tokens.
+    top_logprobs: int | None = None
+    prompt_logprobs: int | None = None  # The same for each prompt token but the first.
+
+
+class Logprob(NamedTuple):
+    """A token's log-probability, and the likeliest tokens at its position with theirs."""
+
+    logprob: float
+    top_ids: list[int]  # Likeliest first.
+    top_logprobs: list[float]
