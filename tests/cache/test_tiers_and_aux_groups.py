@@ -139,7 +139,7 @@ def run_schedule(rng, names, host, stored, overlap):
     return totals
 
 
-@pytest.mark.parametrize("seeds", [1, slow(3)])
+@pytest.mark.parametrize("seeds", [2, slow(4)])
 @pytest.mark.parametrize("names", MODELS, ids="+".join)
 def test_with_any_parts_pages_add_up_locked_ones_stay_and_the_events_are_the_contents(names, seeds):
     totals = Counter()

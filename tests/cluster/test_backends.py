@@ -1,6 +1,5 @@
 """Choosing backends: `auto`, a plug-in, `fake`, and a library that is missing."""
 
-import os
 import sys
 from types import SimpleNamespace
 
@@ -10,7 +9,8 @@ import pytest
 from kvrelay.transfer.backends.registry import plan_backends
 from tests.support.models import random_tokens
 from tests.support.pair import need_backend
-from tests.support.programs import ROOT, Cluster, arm, flags, only_error, run, served, wait_for
+from tests.support.plug_ins import install_plug_ins
+from tests.support.programs import Cluster, arm, flags, only_error, run, served, wait_for
 
 
 @pytest.mark.parametrize(
@@ -104,17 +104,7 @@ def plug_in(tmp_path):
     """The environment of a program for which the backend `files` is installed."""
     if sys.platform != "linux":
         pytest.skip("needs /proc: run the tests on Linux")
-    (metadata := tmp_path / "files-1.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: files\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text(
-        "[kvrelay.transfer_backends]\nfiles = plug_in:start\n"
-    )
-    (tmp_path / "plug_in.py").symlink_to(ROOT / "tests/support/plug_in.py")
-    return {
-        "PYTHONPATH": os.pathsep.join(
-            [str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])]
-        )
-    }
+    return install_plug_ins(tmp_path)
 
 
 def strand_pages_and_see_a_restart(model, api, prefill):

@@ -2,6 +2,7 @@
 
 import importlib.machinery
 import shutil
+import tomllib
 import types
 
 import pytest
@@ -75,3 +76,14 @@ def test_an_interrupted_install_starts_over(script):
     script.install()
     assert not half.exists()
     assert sum("--editable" in line for line in script.log) == 2
+
+
+def test_setup_gives_editors_a_plain_path_for_every_folder_of_the_package(script):
+    folders = ["router", "engine", "proto"]
+    for folder in folders:
+        (script.ROOT / folder).mkdir()
+    script.setup([])
+    script.setup([])
+    [path] = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["pyright"]["extraPaths"]
+    for folder in folders:
+        assert (script.ROOT / path / "kvrelay" / folder).samefile(script.ROOT / folder)

@@ -11,7 +11,8 @@ import pytest
 from kvrelay.cache.layout import KVCacheSpec
 from kvrelay.storage.page_format import PageStore
 from kvrelay.storage.registry import open_store
-from tests.support.stores import install_plug_in, lmcache_server, mooncake_master
+from tests.support.plug_ins import install_plug_ins
+from tests.support.stores import lmcache_server, mooncake_master
 
 
 @pytest.fixture(scope="module", params=["folder", "mooncake", "lmcache", "plug-in"])
@@ -21,7 +22,7 @@ def location(request, tmp_path_factory):
         yield str(folder)
     elif request.param == "plug-in":
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("PYTHONPATH", install_plug_in(folder)["PYTHONPATH"])
+            patch.setenv("PYTHONPATH", install_plug_ins(folder)["PYTHONPATH"])
             patch.syspath_prepend(folder)
             yield f"sqlite://{folder}/pages.db"
     else:

@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.storage.registry import check_location, is_local, open_store
-from tests.support.stores import install_plug_in
+from tests.support.plug_ins import install_plug_ins
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_a_folder_that_cannot_be_private_is_refused(tmp_path, monkeypatch):
 
 
 def test_a_plug_in_is_listed_and_gets_the_limit(tmp_path, monkeypatch):
-    install_plug_in(tmp_path)
+    install_plug_ins(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ValueError, match="sqlite://"):
         check_location("other://")
@@ -72,7 +72,7 @@ def test_a_plug_in_is_listed_and_gets_the_limit(tmp_path, monkeypatch):
 
 
 def test_a_plug_in_is_loaded_only_when_it_is_opened(tmp_path, monkeypatch):
-    install_plug_in(tmp_path, "no_such_module:open")
+    install_plug_ins(tmp_path, "no_such_module:open")
     monkeypatch.syspath_prepend(tmp_path)
     check_location("sqlite://db")
     with pytest.raises(ConfigError, match=r"sqlite store.*no_such_module"):

@@ -1,7 +1,6 @@
 """Real servers for --storage-cache, on loopback, and a store that is plugged in."""
 
 import importlib.util
-import os
 import shutil
 import socket
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.needs import need_module
-from tests.support.programs import ROOT, Program, wait_for
+from tests.support.programs import Program, wait_for
 
 
 class StoreServer:
@@ -71,12 +70,3 @@ def lmcache_server(*flags):
         "lmcache",
         lambda port: [program, "--bind", "127.0.0.1", "--port", port, "--save", "", *flags],
     )
-
-
-def install_plug_in(folder, target="tests.support.sqlite_store:SqliteStore"):
-    """With `folder` on the path, sqlite://FILE is a store. Returns the environment for that."""
-    (metadata := folder / "sqlite_store-1.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: sqlite-store\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text(f"[kvrelay.stores]\nsqlite = {target}\n")
-    paths = [folder, ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {"PYTHONPATH": os.pathsep.join(map(str, paths))}
