@@ -1,6 +1,7 @@
-"""Loads a rank's part of a model: settles each `auto`, reads the weights and makes the pools."""
+"""Loads one rank of a worker: reads its shard of the weights, makes its KV pools, and warms up."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,10 +11,10 @@ from kvrelay.cache.layout import KVCacheSpec, pages_for
 from kvrelay.common.config.settings import NO_COLOCATION, ColocatedRanks, EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.machine import usable_cores
+from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.files import fetch_weights
 from kvrelay.common.model.hisparse import HiSparseConfig, resolve_hisparse_config
-from kvrelay.common.model.registry import GEMMA
-from kvrelay.common.model.sharding import shard_for_rank
+from kvrelay.common.model.sharding import ShardSpec, shard_for_rank
 from kvrelay.common.model.source import ModelSource
 from kvrelay.common.watchdog import Watchdog
 from kvrelay.engine.backends.base import DeviceBackend
@@ -21,14 +22,18 @@ from kvrelay.engine.backends.choose import backend_for
 from kvrelay.engine.device.devices import choose_device
 from kvrelay.engine.engine import EngineInfo
 from kvrelay.engine.hisparse.kv_access import HiSparseKV
+from kvrelay.engine.kernels.base import Attention, AttentionInputs
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
-from kvrelay.engine.layers.decoder import DecoderLayer, EmbeddingAndHead, attention_of
+from kvrelay.engine.layers.decoder import DecoderLayer, EmbeddingAndHead
+from kvrelay.engine.layers.latent_attention import LatentAttention
+from kvrelay.engine.layers.mixer import LayerIndex
 from kvrelay.engine.layers.paged_kv import KVAccess, PagedKV, ResidentKV
 from kvrelay.engine.layers.rope import RotaryEmbedding
 from kvrelay.engine.memory.cache_groups import CacheGroupLayout
 from kvrelay.engine.memory.page_tables import DevicePageTables
 from kvrelay.engine.memory.pool import KVPool
 from kvrelay.engine.memory.sizing import PoolProportions, count_device_pages, count_host_pages
+from kvrelay.engine.models.base import family_layers
 from kvrelay.engine.parallel.communicator import Communicator
 from kvrelay.engine.parallel.cores import share_cores
 from kvrelay.engine.quantization.choose import linear_method, quantized_revision
@@ -41,18 +46,21 @@ from kvrelay.storage.model_fingerprint import model_fingerprint
 
 logger = logging.getLogger(__name__)
 
-_ONE_RANK = Communicator()
-_POOL_NAMES = {"window": "window", "recurrent": "state"}  # In the log, by group.
+_SINGLE_RANK = Communicator()
+_POOL_LABELS = {"window": "window", "recurrent": "state"}  # For the log, by cache group.
 
 
 @dataclass(frozen=True)
 class LoadedRank:
+    """One rank's layers and KV pools, warmed up and ready to run steps."""
+
     stage: PipelineStage
-    embedding_and_head: EmbeddingAndHead | None  # On the first rank.
-    # By group, for those of which this rank has layers: the cache's pages, and so the transfers'.
+    embedding_and_head: EmbeddingAndHead | None  # Only the first rank has them.
+    # The pools that the prefix cache and the transfers use, by cache group. A rank has a pool only
+    # for the groups in which it has layers. With HiSparse, this has the host pool.
     pools: dict[str, KVPool]
-    num_pages: dict[str, int]  # Of each group's pool, on every rank that has one.
-    num_device_pages: int
+    num_pages: dict[str, int]  # The size of every group's pool, which is the same on all ranks.
+    num_device_pages: int  # The size of the first group's pool on the device.
     sparsity: HiSparseConfig | None
     info: EngineInfo
     colocated_ranks: ColocatedRanks
@@ -63,104 +71,87 @@ def load_rank(
     source: ModelSource,
     settings: EngineSettings,
     colocated_ranks: ColocatedRanks = NO_COLOCATION,
-    communicator: Communicator = _ONE_RANK,
+    communicator: Communicator = _SINGLE_RANK,
     *,
     prefill_only: bool = False,
     shared_pool: bool = False,
     backend: DeviceBackend | None = None,
 ) -> LoadedRank:
-    """All ranks call this together.
+    """Load one rank. All ranks of a worker must call this together, as they wait for each other.
 
-    A `prefill_only` worker has no output head and no HiSparse. A `shared_pool` can be mapped again.
-    Without a `backend`, `settings.device` chooses one.
+    A `prefill_only` worker has no output head and no HiSparse. With `shared_pool`, other processes
+    can map the pools. Without a `backend`, `settings.device` chooses one.
     """
     backend = backend or backend_for(choose_device(settings.device))
     config, device = source.config, backend.device
     shard = shard_for_rank(config, settings, communicator.rank)
     sparsity = None if prefill_only else resolve_hisparse_config(config, settings)
     settings = replace(settings, enable_hisparse=sparsity is not None)
-    dtype = config.dtype if settings.dtype == "auto" else settings.dtype
-    if dtype not in ("float32", "bfloat16", "float16"):
-        raise ConfigError(f"the checkpoint's dtype {dtype} is not supported. Pass --dtype.")
-    grouping = CacheGroupLayout(
-        config, settings.page_size, backend.kv_dtype(config, settings, dtype)
-    )
-    fetch_weights(source.name, source.folder)
-    checkpoint = Checkpoint(source.folder, getattr(torch, dtype), device)
-    threads = settings.threads or max(usable_cores() // colocated_ranks.on_host, 1)
-    kernels = backend.kernels(settings, dtype, threads)
-    if config.family == GEMMA and dtype == "float16" and not isinstance(kernels, CpuKernels):
-        raise ConfigError("Gemma's activations overflow float16. Pass --dtype bfloat16.")
-    method = linear_method(settings.quantization, kernels, device)
-    model = WeightLoader(config, shard, checkpoint, kernels, method)
-    embedding_and_head = (
-        EmbeddingAndHead(model, with_head=not prefill_only) if communicator.rank == 0 else None
-    )
-    layers = [
-        DecoderLayer(model, n, grouping.index_of(n, shard), communicator) for n in shard.layers
-    ]
-    checkpoint.close()
-    revision = quantized_revision(checkpoint.revision, settings.quantization)
-    communicator.check_same(
-        "model", f"{model_fingerprint(config)} with weights revision {revision}"
-    )
+    dtype = _resolve_dtype(config, settings)
+    layout = CacheGroupLayout(config, settings.page_size, backend.kv_dtype(config, settings, dtype))
+    num_threads = settings.threads or max(usable_cores() // colocated_ranks.on_host, 1)
+
+    # Read the weights.
+    loader = _open_weights(source, settings, shard, backend, dtype, num_threads)
+    embedding_and_head = None
+    if communicator.rank == 0:
+        embedding_and_head = EmbeddingAndHead(loader, with_head=not prefill_only)
+    layers = _load_layers(loader, layout, communicator)
+    loader.checkpoint.close()
+    info = _describe(source, settings, loader, layout, device.type, dtype)
+    communicator.check_same("model", f"{info.model} with weights revision {info.weights_revision}")
     logger.info(
         "loaded %s in %s on %s, with the %s kernels and %d CPU thread(s)",
-        *(source.name, dtype, device.type, kernels.name, threads),
+        *(source.name, dtype, device.type, info.kernels, num_threads),
     )
 
-    # A page has one number on all ranks.
-    own, proportions = grouping.held_by(shard), PoolProportions(grouping.whole, settings, device)
-    device_pages = communicator.least(
-        "device pages", count_device_pages(proportions, own, colocated_ranks)
-    )
-    counts, watchdog = proportions.pages(device_pages), Watchdog()
+    # Make the pools. A page has the same number on every rank, so all take the smallest size.
+    own_groups = layout.rank_groups(shard)
+    proportions = PoolProportions(layout.model_groups, settings, device)
+    affordable = count_device_pages(proportions, own_groups, colocated_ranks)
+    num_device_pages = communicator.minimum("device pages", affordable)
+    num_pages = proportions.pages_by_group(num_device_pages)
     pools = {}
-    for group in own:
-        _announce(_POOL_NAMES.get(group.name, "KV"), group, counts[group.name])
+    for group in own_groups:
+        _log_pool(_POOL_LABELS.get(group.name, "KV"), group, num_pages[group.name])
         is_shared = shared_pool and not sparsity
-        pools[group.name] = backend.pool(group, counts[group.name], shared=is_shared)
+        pools[group.name] = backend.pool(group, num_pages[group.name], shared=is_shared)
+
+    # Connect the attention layers to the pools.
     max_running, context_length = settings.max_running_requests, source.context_length
-    paged_kv = partial(_paged_kv, model, max_running, context_length)
-    kinds = dict.fromkeys(config.kinds[n] for n in shard.layers if config.kinds[n] != "recurrent")
-    paged = {kind: paged_kv(kind, pools[grouping.name_of(kind)]) for kind in kinds}
-    kv: KVAccess = ResidentKV(paged)
+    paged_kv = partial(_paged_kv, loader, max_running, context_length)
+    kinds = dict.fromkeys(config.layer_kinds[shard.layers.start : shard.layers.stop])
+    kinds.pop("recurrent", None)
+    kv_by_kind = {kind: paged_kv(kind, pools[layout.group_name(kind)]) for kind in kinds}
+    kv: KVAccess = ResidentKV(kv_by_kind)
+    watchdog = Watchdog()
     if sparsity:
-        [group] = own
-        count = count_host_pages(group, settings, device_pages, colocated_ranks)
-        counts[group.name] = count = communicator.least("host pages", count)
-        _announce("host", group, count)
-        pools[group.name] = backend.host_pool(group, count, shared=shared_pool)
-        host = paged_kv(group.name, pools[group.name])
-        kv = HiSparseKV(model, sparsity, paged[group.name], host, max_running, watchdog)
-    cores = share_cores(kernels, settings, colocated_ranks)
+        [group] = own_groups
+        affordable = count_host_pages(group, settings, num_device_pages, colocated_ranks)
+        num_pages[group.name] = num_host_pages = communicator.minimum("host pages", affordable)
+        _log_pool("host", group, num_host_pages)
+        pools[group.name] = backend.host_pool(group, num_host_pages, shared=shared_pool)
+        host_kv = paged_kv(group.name, pools[group.name])
+        kv = HiSparseKV(loader, sparsity, kv_by_kind[group.name], host_kv, max_running, watchdog)
+
+    # Run a few steps, so that nothing is compiled or captured while the worker serves.
+    cores = share_cores(loader.kernels, settings, colocated_ranks)
     stage = PipelineStage(
-        model, layers, kv, pools.get("recurrent"), communicator, device, watchdog, cores
+        loader, layers, kv, pools.get("recurrent"), communicator, device, watchdog, cores
     )
     max_rows = min(settings.chunk_size(device.type) + max_running, context_length)
-    warm_up(stage, grouping.whole, backend.warm_up_rows(max_rows), hisparse=sparsity is not None)
+    warm_up(stage, info.groups, backend.warm_up_rows(max_rows), hisparse=sparsity is not None)
     if backend.capture and not prefill_only and can_capture(config, settings):
-        span = dummy_span(grouping.whole, 1)
+        span = dummy_span(info.groups, 1)
         stage.capture_graphs(span, max_running, context_length, backend.capture)
     watchdog.pause()
     cores.release()
-    info = EngineInfo(
-        model=model_fingerprint(config),
-        weights_revision=revision,
-        files_revision=quantized_revision(checkpoint.files_revision, settings.quantization),
-        vocab_size=config.vocab_size,
-        context_length=source.context_length,
-        device=device.type,
-        dtype=dtype,
-        kernels=kernels.name,
-        groups=grouping.whole,
-    )
     return LoadedRank(
         stage,
         embedding_and_head,
         pools,
-        counts,
-        device_pages,
+        num_pages,
+        num_device_pages,
         sparsity,
         info,
         colocated_ranks,
@@ -168,18 +159,81 @@ def load_rank(
     )
 
 
-def _announce(name: str, group: KVCacheSpec, num_pages: int) -> None:
+def _resolve_dtype(config: ModelConfig, settings: EngineSettings) -> str:
+    dtype = config.dtype if settings.dtype == "auto" else settings.dtype
+    if dtype not in ("float32", "bfloat16", "float16"):
+        raise ConfigError(f"the checkpoint's dtype {dtype} is not supported. Pass --dtype.")
+    return dtype
+
+
+def _open_weights(
+    source: ModelSource,
+    settings: EngineSettings,
+    shard: ShardSpec,
+    backend: DeviceBackend,
+    dtype: str,
+    num_threads: int,
+) -> WeightLoader:
+    """Download and open the checkpoint, and choose the kernels and the weight format."""
+    fetch_weights(source.name, source.folder)
+    checkpoint = Checkpoint(source.folder, getattr(torch, dtype), backend.device)
+    kernels, family = backend.kernels(settings, dtype, num_threads), family_layers(source.config)
+    # The C++ kernels keep activations in float32, whatever the weights' dtype.
+    if family.float16_error and dtype == "float16" and not isinstance(kernels, CpuKernels):
+        raise ConfigError(family.float16_error)
+    method = linear_method(settings.quantization, kernels, backend.device)
+    return WeightLoader(
+        source.config, shard, checkpoint, kernels, method, family.zero_centered_norms
+    )
+
+
+def _load_layers(
+    loader: WeightLoader, layout: CacheGroupLayout, communicator: Communicator
+) -> list[DecoderLayer]:
+    family, shard, layers = family_layers(loader.config), loader.shard, []
+    for number in shard.layers:
+        index = LayerIndex(number, layout.index_in_pool(number, shard))
+        modules = family.load_layer(loader.at(f"layers.{number}"), index)
+        layers.append(DecoderLayer(modules, communicator, shard.tp_rank))
+    return layers
+
+
+def _describe(
+    source: ModelSource,
+    settings: EngineSettings,
+    loader: WeightLoader,
+    layout: CacheGroupLayout,
+    device_type: str,
+    dtype: str,
+) -> EngineInfo:
+    return EngineInfo(
+        model=model_fingerprint(source.config),
+        weights_revision=quantized_revision(loader.checkpoint.revision, settings.quantization),
+        files_revision=quantized_revision(loader.checkpoint.files_revision, settings.quantization),
+        vocab_size=source.config.vocab_size,
+        context_length=source.context_length,
+        device=device_type,
+        dtype=dtype,
+        kernels=loader.kernels.name,
+        groups=layout.model_groups,
+    )
+
+
+def _log_pool(label: str, group: KVCacheSpec, num_pages: int) -> None:
     is_state = group.name == "recurrent"
     content = f"{num_pages} states" if is_state else f"{num_pages * group.page_size} tokens"
-    logger.info("the %s pool holds %s (%d MiB)", name, content, num_pages * group.page_bytes >> 20)
+    logger.info("the %s pool holds %s (%d MiB)", label, content, num_pages * group.page_bytes >> 20)
 
 
 def _paged_kv(
-    model: WeightLoader, num_slots: int, context_length: int, kind: str, pool: KVPool
+    loader: WeightLoader, num_slots: int, context_length: int, layer_kind: str, pool: KVPool
 ) -> PagedKV:
-    config = model.config
-    parameters = config.window_rope if kind == "window" and config.window_rope else config.rope
-    rope = RotaryEmbedding(parameters, config.head_dim, pool.tensor.device)
-    max_pages = pages_for(context_length, pool.group.page_size)
-    tables = DevicePageTables(num_slots, max_pages, pool.tensor.device)
-    return PagedKV(pool, tables, len(model.shard.heads), rope, attention_of(config, model.kernels))
+    """Set up the page tables, the RoPE and the attention kernel for one kind of layer."""
+    config, kernels, device = loader.config, loader.kernels, pool.tensor.device
+    window_rope = config.window_rope if layer_kind == "window" else None
+    rope = RotaryEmbedding(window_rope or config.rope, config.head_dim, device)
+    tables = DevicePageTables(num_slots, pages_for(context_length, pool.group.page_size), device)
+    attention: Callable[[AttentionInputs], Attention] = kernels.attention
+    if config.latent:
+        attention = partial(LatentAttention, config.latent, kernels.sparse)
+    return PagedKV(pool, tables, len(loader.shard.heads), rope, attention)

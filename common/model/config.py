@@ -1,71 +1,16 @@
-"""The shape of a hybrid model's Mamba-2 layers."""
+"""`ModelConfig`: a model's `config.json`, checked, in one shape for every supported family.
 
-import math
+`storage/model_fingerprint.py` hashes these values into the keys of stored pages. Add a new field
+there too, if the field changes what the model computes.
+"""
+
 from dataclasses import dataclass
 from typing import Any
-
-from kvrelay.common.model.config_values import count
-from kvrelay.common.model.registry import GEMMA, layer_types
-
-
-@dataclass(frozen=True)
-class MambaConfig:
-    layers: tuple[int, ...]  # Those that have it in place of attention.
-    heads: int
-    head_dim: int
-    groups: int  # Of heads that share B and C.
-    state_size: int
-    taps: int  # Of the convolution.
-    time_step_limit: tuple[float, float]
-
-    @property
-    def width(self) -> int:
-        return self.heads * self.head_dim
-
-    @property
-    def channels(self) -> int:
-        """What the convolution mixes over time: x, B and C."""
-        return self.width + 2 * self.groups * self.state_size
-
-    @property
-    def tail_items(self) -> int:
-        return (self.taps - 1) * self.channels
-
-    @property
-    def state_items(self) -> int:
-        """The convolution's [earlier token][channel], then the SSM's [head][state][head_dim]."""
-        return self.tail_items + self.width * self.state_size
-
-
-def read_mamba(raw: dict[str, Any]) -> MambaConfig:
-    kinds = layer_types(raw, "linear_attention", "full_attention")
-    heads, groups = count(raw, "mamba_n_heads"), count(raw, "mamba_n_groups")
-    head_dim, rest = divmod(count(raw, "mamba_expand") * count(raw, "hidden_size"), heads)
-    if rest or raw.get("mamba_d_head", "auto") not in ("auto", head_dim):
-        raise ValueError("mamba_n_heads * mamba_d_head must be mamba_expand * hidden_size")
-    if heads % groups:
-        raise ValueError("mamba_n_groups must divide mamba_n_heads")
-    # JSON has no infinity, so transformers writes {"__float__": "Infinity"}.
-    limits = [
-        float(limit.get("__float__", "nan") if isinstance(limit, dict) else limit)
-        for limit in raw.get("time_step_limit") or (0, math.inf)
-    ]
-    if len(limits) != 2 or not 0 <= limits[0] <= limits[1]:
-        raise ValueError(f"time_step_limit must be a least and a greatest step, not {limits}")
-    return MambaConfig(
-        layers=tuple(layer for layer, kind in enumerate(kinds) if kind == "linear_attention"),
-        heads=heads,
-        head_dim=head_dim,
-        groups=groups,
-        state_size=count(raw, "mamba_d_state"),
-        taps=count(raw, "mamba_d_conv"),
-        time_step_limit=(limits[0], limits[1]),
-    )
 
 
 @dataclass(frozen=True)
 class LatentConfig:
-    """Multi-head latent attention and its indexer, under the names of `config.json`."""
+    """The shape of multi-head latent attention and its indexer, named as in `config.json`."""
 
     q_lora_rank: int
     kv_lora_rank: int
@@ -78,58 +23,102 @@ class LatentConfig:
 
     @property
     def key_width(self) -> int:
-        """What attention reads of a token. The indexer's key follows it in the cache."""
+        """The items of one token that attention reads: the latent vector and the RoPE key."""
         return self.kv_lora_rank + self.qk_rope_head_dim
 
     @property
     def token_width(self) -> int:
+        """The items that the cache stores for one token: attention's key, then the indexer's."""
         return self.key_width + self.index_head_dim
 
 
 @dataclass(frozen=True)
 class ExpertsConfig:
-    layers: tuple[int, ...]  # Those that have experts.
-    count: int
-    per_token: int
-    shared: int
-    width: int
-    groups: int
-    groups_per_token: int
-    normalize: bool
-    scale: float
+    """The shape and the routing rule of a mixture of experts."""
+
+    layers: tuple[int, ...]  # The layers that have experts. The others have a dense MLP.
+    count: int  # Routed experts in a layer.
+    per_token: int  # Routed experts that one token passes through.
+    shared: int  # Shared experts, which every token passes through.
+    width: int  # The intermediate size of one expert.
+    groups: int  # The routed experts are divided into this many groups.
+    groups_per_token: int  # A token's experts all come from its best few groups.
+    normalize: bool  # Whether a token's routing weights are rescaled to sum to 1.
+    scale: float  # Multiplies the routing weights.
+
+
+@dataclass(frozen=True)
+class MambaConfig:
+    """The shape of a hybrid model's Mamba-2 layers."""
+
+    layers: tuple[int, ...]  # The layers that have Mamba-2 in place of attention.
+    heads: int
+    head_dim: int
+    groups: int  # The heads of one group share the state space model's (SSM's) B and C.
+    state_size: int
+    taps: int  # The convolution's kernel size, in tokens.
+    time_step_limit: tuple[float, float]  # The range to which a time step is clamped.
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def channels(self) -> int:
+        """The width of the convolution's input, which is x, B and C side by side."""
+        return self.width + 2 * self.groups * self.state_size
+
+    @property
+    def conv_state_items(self) -> int:
+        """The size of the convolution's state, which is its inputs for the last few tokens."""
+        return (self.taps - 1) * self.channels
+
+    @property
+    def state_items(self) -> int:
+        """The size of one layer's state for one sequence.
+
+        The convolution's [earlier token][channel] comes first, then the SSM's
+        [head][state][head_dim].
+        """
+        return self.conv_state_items + self.width * self.state_size
 
 
 @dataclass(frozen=True)
 class ScaleFactors:
-    """Constant factors that Llama does not have."""
+    """Constants by which some families multiply their activations. Llama's are all 1."""
 
     embedding: float = 1.0
-    query: float = 1.0  # On top of 1 / sqrt(head_dim).
-    branch: float = 1.0  # Of what a layer adds to the residual.
+    query: float = 1.0  # Applied on top of the usual 1 / sqrt(head_dim).
+    branch: float = 1.0  # Applied to what attention or the MLP adds to the residual.
     logits: float = 1.0
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    family: str
+    """The architecture of a decoder-only model. A reader in `families/` builds it."""
+
+    family: str  # The language model's `model_type`, and its key in `registry.FAMILIES`.
     vocab_size: int
     hidden_size: int
     intermediate_size: int
     num_heads: int
     num_kv_heads: int
-    head_dim: int  # With latent attention, the part that RoPE turns.
-    windows: tuple[int, ...]  # For each layer, the tokens that a query sees; 0 for all.
+    head_dim: int  # With latent attention, only the part of a head that RoPE rotates.
+    windows: tuple[int, ...]  # Each layer's sliding window in tokens, or 0 for no window.
     norm_eps: float
     tied_embeddings: bool
-    rope: dict[str, Any]
+    rope: dict[str, Any]  # RoPE's parameters, named as in transformers.
     max_positions: int
-    dtype: str
+    dtype: str  # The checkpoint's dtype, which `--dtype auto` uses.
     latent: LatentConfig | None = None
     experts: ExpertsConfig | None = None
-    window_rope: dict[str, Any] | None = None  # If layers with a window have their own.
+    window_rope: dict[str, Any] | None = None  # Set if sliding-window layers have their own RoPE.
     mamba: MambaConfig | None = None
     scales: ScaleFactors = ScaleFactors()
-    num_mtp_layers: int = 0  # For multi-token prediction. They follow the others, and are not run.
+    # Layers for multi-token prediction. They follow the others in the checkpoint, and are not run.
+    num_mtp_layers: int = 0
+    # Whether `max_positions` already includes the factor of a linear RoPE scaling.
+    max_positions_is_scaled: bool = False
 
     @property
     def num_layers(self) -> int:
@@ -137,22 +126,18 @@ class ModelConfig:
 
     @property
     def max_context(self) -> int:
-        """The longest sequence that the model supports.
-
-        Linear RoPE scaling stretches `max_positions` by its factor. Gemma's `max_positions` is
-        stretched already.
-        """
-        if self.rope["rope_type"] != "linear" or self.family == GEMMA:
+        """The longest sequence that the model supports, after any linear RoPE scaling."""
+        if self.rope["rope_type"] != "linear" or self.max_positions_is_scaled:
             return self.max_positions
         stretched = int(self.rope["original_max_position_embeddings"] * self.rope["factor"])
         return max(self.max_positions, stretched)
 
     @property
-    def kinds(self) -> tuple[str, ...]:
-        """For each layer, what it keeps of a sequence."""
-        whole = "latent" if self.latent else "full"
+    def layer_kinds(self) -> tuple[str, ...]:
+        """What each layer caches of a sequence: "full", "latent", "window" or "recurrent"."""
+        without_window = "latent" if self.latent else "full"
         recurrent = self.mamba.layers if self.mamba else ()
         return tuple(
-            "recurrent" if layer in recurrent else "window" if window else whole
+            "recurrent" if layer in recurrent else "window" if window else without_window
             for layer, window in enumerate(self.windows)
         )

@@ -1,9 +1,14 @@
-"""Checked values of a model's `config.json`. A bad one raises `ValueError`."""
+"""Reads single values of a model's `config.json`, for the readers in `families/`.
+
+A missing or bad value raises `ValueError`, to which `source.read_config` adds the file's path.
+"""
 
 from typing import Any
 
-# For each RoPE type, the parameters that have no default.
-_ROPE_TYPES = {
+RawConfig = dict[str, Any]  # A parsed `config.json`, or an object inside it.
+
+# For each supported RoPE type, the parameters that have no default.
+_REQUIRED_ROPE_KEYS = {
     "default": (),
     "dynamic": (),
     "linear": ("factor",),
@@ -13,42 +18,73 @@ _ROPE_TYPES = {
 }
 
 
-def read_rope(raw: dict[str, Any]) -> tuple[dict[str, Any], int]:
-    """The RoPE parameters, and the positions over which they do not change."""
-    given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    rope = {key: value for key, value in given.items() if value is not None}
-    kind = rope.setdefault("rope_type", rope.pop("type", "default"))
-    if kind not in _ROPE_TYPES:
-        raise ValueError(f"the RoPE type {kind!r} is not one of {', '.join(_ROPE_TYPES)}")
-    if missing := [key for key in _ROPE_TYPES[kind] if key not in rope]:
-        raise ValueError(f"the RoPE type {kind!r} needs {', '.join(missing)}")
-    if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor") or 1) != 1:
-        raise ValueError("a partial_rotary_factor is not supported")
-    rope["rope_theta"] = positive(rope, "rope_theta", positive(raw, "rope_theta", 10000.0))
-    for name in rope.keys() & {"low_freq_factor", "high_freq_factor", "attention_factor"}:
-        positive(rope, name, None)
-    positions = count(raw, "max_position_embeddings")
-    key = "original_max_position_embeddings"
-    trained = rope[key] = count(raw, key, count(rope, key, positions))
-    rope["factor"] = positive(rope, "factor", positions / trained)
-    if kind == "yarn":
-        return rope, max(positions, int(trained * rope["factor"]))
-    # Past these lengths `longrope` and `dynamic` change the frequencies of earlier tokens too,
-    # which would make cached KV depend on the prompt that first computed it.
-    return rope, trained if kind == "longrope" else positions
-
-
-def count(raw: dict[str, Any], key: str, default: int | None = None) -> int:
-    value = positive(raw, key, default)
-    if value != int(value):
-        raise ValueError(f"{key} must be a whole number, not {value}")
-    return int(value)
-
-
-def positive(raw: dict[str, Any], key: str, default: float | None) -> float:
+def read_positive(raw: RawConfig, key: str, default: float | None = None) -> float:
+    """Read a finite number above 0. Without a `default`, the key is required."""
     value = default if raw.get(key) is None else raw[key]
     if value is None:
         raise ValueError(f"{key} is missing")
     if type(value) not in (int, float) or not 0 < value < float("inf"):
         raise ValueError(f"{key} must be a positive number, not {value!r}")
     return float(value)
+
+
+def read_count(raw: RawConfig, key: str, default: int | None = None) -> int:
+    """Read a whole number above 0. Without a `default`, the key is required."""
+    value = read_positive(raw, key, default)
+    if value != int(value):
+        raise ValueError(f"{key} must be a whole number, not {value}")
+    return int(value)
+
+
+def read_layer_types(raw: RawConfig, *allowed: str) -> list[str]:
+    """Read `layer_types`, which must name one of the `allowed` types for each layer."""
+    types, num_layers = list(raw["layer_types"]), read_count(raw, "num_hidden_layers")
+    if len(types) != num_layers:
+        raise ValueError(f"layer_types lists {len(types)} layers, not {num_layers}")
+    if unknown := [name for name in types if name not in allowed]:
+        raise ValueError(f"the layer type {unknown[0]!r} is not one of {', '.join(allowed)}")
+    return types
+
+
+def read_windows(raw: RawConfig, first_window_layer: int = 0) -> tuple[int, ...]:
+    """Read each layer's sliding window in tokens, with 0 for a layer that has no window.
+
+    `layer_types` says which layers have the window. Without that key, the layers from
+    `first_window_layer` on have it.
+    """
+    num_layers = read_count(raw, "num_hidden_layers")
+    if raw["sliding_window"] is None:
+        return (0,) * num_layers
+    window = read_count(raw, "sliding_window")
+    if raw.get("layer_types"):
+        types = read_layer_types(raw, "sliding_attention", "full_attention")
+        return tuple(window if name == "sliding_attention" else 0 for name in types)
+    return tuple(window if layer >= first_window_layer else 0 for layer in range(num_layers))
+
+
+def read_rope(raw: RawConfig, head_dim: int) -> tuple[dict[str, Any], int]:
+    """Return RoPE's parameters with their defaults, and the most positions that they serve."""
+    given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    rope = {key: value for key, value in given.items() if value is not None}
+    kind = rope.setdefault("rope_type", rope.pop("type", "default"))
+    if kind not in _REQUIRED_ROPE_KEYS:
+        raise ValueError(f"the RoPE type {kind!r} is not one of {', '.join(_REQUIRED_ROPE_KEYS)}")
+    if missing := [key for key in _REQUIRED_ROPE_KEYS[kind] if key not in rope]:
+        raise ValueError(f"the RoPE type {kind!r} needs {', '.join(missing)}")
+    if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor") or 1) != 1:
+        raise ValueError("a partial_rotary_factor is not supported")
+    outer_theta = read_positive(raw, "rope_theta", 10000.0)
+    rope["rope_theta"] = read_positive(rope, "rope_theta", outer_theta)
+    for name in rope.keys() & {"low_freq_factor", "high_freq_factor", "attention_factor"}:
+        read_positive(rope, name)
+    positions = read_count(raw, "max_position_embeddings")
+    key = "original_max_position_embeddings"
+    trained_positions = rope[key] = read_count(raw, key, read_count(rope, key, positions))
+    rope["factor"] = read_positive(rope, "factor", positions / trained_positions)
+    if kind == "longrope" and len(rope["short_factor"]) != head_dim // 2:
+        raise ValueError(f"short_factor must have {head_dim // 2} entries")
+    if kind == "yarn":
+        return rope, max(positions, int(trained_positions * rope["factor"]))
+    # Past these lengths `longrope` and `dynamic` change the frequencies of earlier tokens too,
+    # which would make cached KV depend on the prompt that first computed it.
+    return rope, trained_positions if kind == "longrope" else positions

@@ -1,4 +1,4 @@
-"""A model's files: finding them, by folder or hub name, and reading the JSON among them."""
+"""Finds a model's files, in a folder or on Hugging Face, and reads the text and JSON among them."""
 
 import contextlib
 import json
@@ -22,10 +22,10 @@ _SMALL_FILES = [
 
 
 def read_text(path: Path) -> str:
-    """Also takes the byte-order marks that Windows editors add."""
+    """Read a text file in UTF-8, or in an encoding that its byte-order mark names."""
     try:
         data = path.read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -33,6 +33,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+    """Read a JSON object. A missing file that is not `required` reads as an empty object."""
     if not required and not path.exists():
         return {}
     try:
@@ -45,6 +46,7 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that the model consists of, whether or not they are downloaded."""
     shards = read_json(folder / WEIGHTS_INDEX, required=False).get("weight_map", {})
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise ConfigError(f"{folder / WEIGHTS_INDEX}: weight_map must map tensors to file names")
@@ -52,7 +54,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def find_model(model: str, revision: str | None) -> Path:
-    """The folder with the model's configuration and tokenizer. Downloads no weights."""
+    """Return the folder with the model's configuration and tokenizer. Download no weights."""
     if (folder := Path(model).expanduser()).is_dir():
         return folder.resolve()
     if folder.exists():
@@ -63,10 +65,10 @@ def find_model(model: str, revision: str | None) -> Path:
 
 
 def fetch_weights(model: str, folder: Path) -> None:
-    """Makes sure that the folder from `find_model` holds the weights too."""
+    """Download whichever weights are missing from the folder that `find_model` returned."""
     missing = [path.name for path in weight_files(folder) if not path.is_file()]
     if missing and not Path(model).expanduser().is_dir():
-        # A snapshot is named after its commit, so the weights cannot come from a newer one.
+        # The folder's name is its commit, so the weights come from the same commit as the config.
         _download(model, folder.name, missing)
     for path in weight_files(folder):
         if not path.is_file():
@@ -74,11 +76,14 @@ def fetch_weights(model: str, folder: Path) -> None:
 
 
 def _find_on_hub(model: str, revision: str | None) -> Path:
-    """Another program may have cached only the files that it needed, so the rest are fetched."""
-    import huggingface_hub as hub  # A model in a folder needs no hub client.
+    """Return the model's folder in Hugging Face's cache, and download any missing small files.
+
+    Another program may have cached only those files that it needed.
+    """
+    import huggingface_hub as hub  # Imported late, since a model in a folder does not need it.
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    with _hub_errors(model):
+    with _hub_errors_as_config_errors(model):
         # For each file: its path, a mark that the model has no such file, or None for unknown.
         cached = {n: hub.try_to_load_from_cache(model, n, revision=revision) for n in _SMALL_FILES}
     if not isinstance(config := cached["config.json"], str):
@@ -93,15 +98,16 @@ def _find_on_hub(model: str, revision: str | None) -> Path:
 
 
 def _download(model: str, revision: str | None, names: list[str]) -> Path:
-    """The client asks the hub once for a commit's list of files, and fetches the missing ones."""
+    """Download those of the named files that the commit has, and return their folder."""
     import huggingface_hub as hub
 
-    with _hub_errors(model):
+    with _hub_errors_as_config_errors(model):
         return Path(str(hub.snapshot_download(model, revision=revision, allow_patterns=names)))
 
 
 @contextlib.contextmanager
-def _hub_errors(model: str) -> Iterator[None]:
+def _hub_errors_as_config_errors(model: str) -> Iterator[None]:
+    """Turn any failure of Hugging Face's client into a `ConfigError` of one line."""
     try:
         yield
     except Exception as error:  # The client lets its HTTP library's errors through as they are.

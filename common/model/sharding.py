@@ -1,4 +1,7 @@
-"""Which part of a model each rank of a worker holds. Rank = stage * tp_size + TP rank."""
+"""Divides a model among a worker's ranks: layers by pipeline stage, heads by tensor parallelism.
+
+A rank's number is `stage * tp_size + tp_rank`.
+"""
 
 from dataclasses import dataclass
 
@@ -8,45 +11,52 @@ from kvrelay.common.model.config import ModelConfig
 
 
 def split(count: int, parts: int, index: int) -> range:
-    """As even as can be. The first part is never the larger, since rank 0 has the output head."""
+    """Cut `range(count)` into nearly equal parts, and return the part at `index`.
+
+    The first part is never larger than another, because rank 0 also runs the output head.
+    """
     return range(count * index // parts, count * (index + 1) // parts)
 
 
 @dataclass(frozen=True)
 class ShardSpec:
+    """The part of a model that one rank holds."""
+
     layers: range
-    heads: range
+    heads: range  # Query heads.
     kv_heads: range
     tp_rank: int
     tp_size: int
 
-    def of(self, count: int) -> range:
-        """This rank's part of any other dimension."""
+    def tp_range(self, count: int) -> range:
+        """This rank's part of a dimension that is cut evenly, such as the MLP's width."""
         return split(count, self.tp_size, self.tp_rank)
 
 
 def shard_for_rank(config: ModelConfig, settings: EngineSettings, rank: int) -> ShardSpec:
-    """Raises, for any rank, if the model cannot be cut to this shape."""
+    """Return a rank's shard. If the model cannot take the flags' shape, raise for every rank."""
     stage, tp_rank = divmod(rank, tp_size := settings.tp_size)
-    kv_heads, group = config.num_kv_heads, config.num_heads // config.num_kv_heads
-    if tp_size <= kv_heads:
-        own = split(kv_heads, tp_size, tp_rank)
-        heads = range(own.start * group, own.stop * group)
-    elif tp_size % kv_heads or tp_size > config.num_heads:
+    num_kv_heads = config.num_kv_heads
+    per_kv_head = config.num_heads // num_kv_heads  # Query heads.
+    if tp_size <= num_kv_heads:
+        kv_heads = split(num_kv_heads, tp_size, tp_rank)
+        heads = range(kv_heads.start * per_kv_head, kv_heads.stop * per_kv_head)
+    elif tp_size % num_kv_heads or tp_size > config.num_heads:
         raise ConfigError(
-            f"--tp-size {tp_size} must be at most the model's {kv_heads} KV heads, or a multiple "
-            f"of that up to its {config.num_heads} query heads"
+            f"--tp-size {tp_size} must be at most the model's {num_kv_heads} KV heads, or a "
+            f"multiple of that up to its {config.num_heads} query heads"
         )
-    else:  # Neighbours hold the same KV head, and divide its query heads.
-        head, twin = divmod(tp_rank, tp_size // kv_heads)
-        own, part = range(head, head + 1), split(group, tp_size // kv_heads, twin)
-        heads = range(head * group + part.start, head * group + part.stop)
-    counts = _layer_counts(config.num_layers, settings)
+    else:  # Adjacent ranks each hold a copy of one KV head, and divide its query heads.
+        num_copies = tp_size // num_kv_heads
+        kv_head, copy_index = divmod(tp_rank, num_copies)
+        kv_heads, part = range(kv_head, kv_head + 1), split(per_kv_head, num_copies, copy_index)
+        heads = range(kv_head * per_kv_head + part.start, kv_head * per_kv_head + part.stop)
+    counts = _layers_per_stage(config.num_layers, settings)
     layers = range(sum(counts[:stage]), sum(counts[: stage + 1]))
-    return ShardSpec(layers, heads, own, tp_rank, tp_size)
+    return ShardSpec(layers, heads, kv_heads, tp_rank, tp_size)
 
 
-def _layer_counts(num_layers: int, settings: EngineSettings) -> list[int]:
+def _layers_per_stage(num_layers: int, settings: EngineSettings) -> list[int]:
     stages, given = settings.pp_size, settings.pp_layer_partition
     if stages > num_layers:
         raise ConfigError(f"--pp-size {stages} is more than the model's {num_layers} layers")

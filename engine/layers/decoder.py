@@ -1,79 +1,74 @@
-"""A decoder's layers, which the stages divide, and its two ends, which stay on the first rank."""
+"""One decoder layer of any family: a mixer and then an MLP, each added to the residual."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.model.config import ModelConfig
-from kvrelay.common.model.registry import GEMMA, GRANITE
-from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
-from kvrelay.engine.layers.latent_attention import LatentAttention
-from kvrelay.engine.layers.mixer import AttentionMixer, MambaMixer, Mixer, StepCaches
-from kvrelay.engine.layers.moe import MixtureOfExperts
+from kvrelay.engine.layers.mixer import Mixer, StepCaches
+from kvrelay.engine.layers.mlp import Mlp
 from kvrelay.engine.parallel.communicator import Communicator
-from kvrelay.engine.weights.loader import Mlp, WeightLoader
+from kvrelay.engine.weights.loader import WeightLoader
 
-_Map = Callable[[Tensor], Tensor]
+_Transform = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerModules:
+    """The loaded modules of one layer, as a family in `engine/models/` chooses them."""
+
+    mixer_norm: _Transform
+    mixer: Mixer
+    mlp_norm: _Transform
+    mlp: Mlp
+    # Applied to the mixer's and the MLP's output before it joins the residual: a norm or a scale.
+    after_mixer: _Transform | None = None
+    after_mlp: _Transform | None = None
 
 
 class DecoderLayer:
-    def __init__(
-        self, model: WeightLoader, number: int, index: int, communicator: Communicator
-    ) -> None:
-        """`index` is its place in this rank's pool of its group."""
-        config, parts = model.config, model.at(f"layers.{number}")
-        norm = partial(parts.norm, width=config.hidden_size)
-        self._sum = communicator.sum
-        self._adds_residual = model.shard.tp_rank == 0
-        self._mixer_norm = norm("input_layernorm")
-        self._mixer: Mixer
-        if config.mamba and number in config.mamba.layers:
-            self._mixer = MambaMixer(parts.at("mamba"), config.mamba, index)
-        else:
-            self._mixer = AttentionMixer(parts.at("self_attn"), number, index)
-        self._mlp_norm = norm("post_attention_layernorm")
-        # What each half's output passes through on its way to the residual.
-        self._after_mixer: _Map | None = None
-        self._after_mlp: _Map | None = None
-        if config.family == GEMMA:
-            self._after_mixer, self._mlp_norm = self._mlp_norm, norm("pre_feedforward_layernorm")
-            self._after_mlp = norm("post_feedforward_layernorm")
-        elif config.scales.branch != 1:
-            self._after_mixer = self._after_mlp = partial(_scaled, factor=config.scales.branch)
-        self._mlp: Mlp
-        if config.experts and number in config.experts.layers:
-            self._mlp = MixtureOfExperts(parts.at("mlp"), config.experts)
-        elif config.family == GRANITE:
-            self._mlp = parts.at("shared_mlp").fused_mlp(config.intermediate_size)
-        else:
-            self._mlp = parts.at("mlp").mlp(config.intermediate_size)
+    """Runs a layer's modules, and sums their partial outputs over the tensor-parallel ranks.
+
+    `PipelineStage` calls `store` and then `finish`. It skips `finish` in the model's last layer
+    when no row needs logits.
+    """
+
+    def __init__(self, modules: LayerModules, communicator: Communicator, tp_rank: int) -> None:
+        self._modules = modules
+        self._all_reduce = communicator.sum
+        self._adds_residual = tp_rank == 0  # The sum over the ranks must hold the residual once.
 
     def store(self, x: Tensor, caches: StepCaches) -> Tensor:
-        """Computes and stores the layer's KV or state. Returns what `finish` needs."""
-        return self._mixer.store(self._mixer_norm(x), caches)
+        """Compute and store the layer's KV or state. Return the `stored` argument of `finish`."""
+        return self._modules.mixer.store(self._modules.mixer_norm(x), caches)
 
     def finish(self, x: Tensor, stored: Tensor, caches: StepCaches) -> Tensor:
-        x = self._add(x, partial(self._mixer.finish, stored, caches), self._after_mixer)
-        return self._add(x, partial(self._mlp, self._mlp_norm(x)), self._after_mlp)
+        """Return the layer's output for the input `x`, which may be overwritten."""
+        modules = self._modules
+        x = self._add_branch(x, partial(modules.mixer.finish, stored, caches), modules.after_mixer)
+        return self._add_branch(x, partial(modules.mlp, modules.mlp_norm(x)), modules.after_mlp)
 
-    def _add(
-        self, x: Tensor, half: Callable[[Tensor | None], Tensor], after: _Map | None
+    def _add_branch(
+        self, x: Tensor, branch: Callable[[Tensor | None], Tensor], after: _Transform | None
     ) -> Tensor:
-        if after is None:  # The last product can then add the residual itself.
-            return self._sum(half(x if self._adds_residual else None))
-        return after(self._sum(half(None))).add_(x)
+        if after is None:  # The branch's last matrix product adds the residual, saving a kernel.
+            return self._all_reduce(branch(x if self._adds_residual else None))
+        return after(self._all_reduce(branch(None))).add_(x)
 
 
 class EmbeddingAndHead:
-    """The embedding and the output head. Together, a tied model holds their weight once."""
+    """The embedding, the final norm and the output head, which all stay on a worker's first rank.
 
-    def __init__(self, model: WeightLoader, *, with_head: bool) -> None:
-        config, checkpoint, kernels = model.config, model.checkpoint, model.kernels
+    They are kept together so that a model with tied embeddings holds that matrix only once.
+    """
 
-        def table(name: str) -> Tensor:
+    def __init__(self, loader: WeightLoader, *, with_head: bool) -> None:
+        config, checkpoint, kernels = loader.config, loader.checkpoint, loader.kernels
+
+        def read_table(name: str) -> Tensor:
             return checkpoint.read(f"{name}.weight", config.vocab_size, config.hidden_size)
 
         declared = config.num_layers + config.num_mtp_layers
@@ -82,20 +77,20 @@ class EmbeddingAndHead:
                 f"the weights have more layers than the {declared} that config.json declares. "
                 "Use the config.json that was saved with these weights."
             )
-        embedding = kernels.linear(table("model.embed_tokens"), None)
-        self._rows, self._scales = embedding.rows, config.scales
-        self._norm = model.norm("norm", config.hidden_size)
+        embedding = kernels.linear(read_table("model.embed_tokens"), None)
+        self._look_up, self._scales = embedding.rows, config.scales
+        self._norm = loader.rms_norm("norm", config.hidden_size)
         self._head = None
         if with_head:
-            # As in transformers, a head of its own in the weights overrules the configuration.
+            # As in transformers, a distinct `lm_head` in the weights overrules the configuration.
             tied = config.tied_embeddings and (
                 "lm_head.weight" not in checkpoint
-                or torch.equal(table("lm_head"), table("model.embed_tokens"))
+                or torch.equal(read_table("lm_head"), read_table("model.embed_tokens"))
             )
-            self._head = embedding if tied else kernels.linear(table("lm_head"), None)
+            self._head = embedding if tied else kernels.linear(read_table("lm_head"), None)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return _scaled(self._rows(token_ids), self._scales.embedding)
+        return _scaled(self._look_up(token_ids), self._scales.embedding)
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self._head is None:
@@ -105,9 +100,3 @@ class EmbeddingAndHead:
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x.mul_(factor)
-
-
-def attention_of(config: ModelConfig, kernels: Kernels) -> Callable[[AttentionInputs], Attention]:
-    if config.latent:
-        return partial(LatentAttention, config.latent, kernels.sparse)
-    return kernels.attention

@@ -1,83 +1,66 @@
-"""The half of a layer that looks at earlier tokens: attention, or Mamba-2."""
+"""`Mixer`, the half of a decoder layer that looks at earlier tokens, and its attention variant."""
 
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
-from kvrelay.common.model.config import MambaConfig
-from kvrelay.engine.kernels.base import Attention, MambaWeights, Recurrence
-from kvrelay.engine.layers.attention import GroupedQueryProjections
-from kvrelay.engine.layers.latent_attention import LatentProjections
-from kvrelay.engine.weights.loader import WeightLoader
+from kvrelay.common.model.config import ModelConfig
+from kvrelay.engine.kernels.base import Attention, Recurrence
+
+
+class LayerIndex(NamedTuple):
+    """The two numbers that identify a layer."""
+
+    in_model: int
+    in_pool: int  # Counts only this rank's layers of the same cache group, which share a pool.
 
 
 class StepCaches(NamedTuple):
-    """One step's way to the pools."""
+    """The kernels through which the mixers read and write the KV pools during one step."""
 
-    attention: dict[str, Attention]  # By kind of layer.
-    recurrence: Recurrence | None
+    attention: dict[str, Attention]  # By kind of layer, as in `ModelConfig.layer_kinds`.
+    recurrence: Recurrence | None  # None on a rank that has no recurrent layer.
 
 
 class Mixer(Protocol):
+    """Attention, or a recurrent module in its place. `DecoderLayer` calls `store`, then `finish`.
+
+    There are two calls because a prefill needs only the `store` of the model's last layer.
+    """
+
     def store(self, x: Tensor, caches: StepCaches) -> Tensor:
-        """Leaves in the pool what later tokens need, and returns what `finish` does."""
+        """Write the rows' KV or state to the pool. Return the `stored` argument of `finish`."""
 
     def finish(self, stored: Tensor, caches: StepCaches, residual: Tensor | None) -> Tensor:
-        """This rank's term of the output."""
+        """Return this rank's partial output, plus `residual` if one is given."""
+
+
+class AttentionProjections(Protocol):
+    """The weights on both sides of attention: grouped-query or latent."""
+
+    def project_input(self, x: Tensor) -> Tensor:
+        """Return the `qkv` that the layer's `Attention` takes."""
+
+    def project_output(self, attended: Tensor, residual: Tensor | None) -> Tensor:
+        """Project attention's result to the hidden size, and add `residual` if one is given."""
 
 
 class AttentionMixer:
-    def __init__(self, parts: WeightLoader, number: int, index: int) -> None:
-        config = parts.config
-        self._kind, self._window, self._index = config.kinds[number], config.windows[number], index
-        self._projections = (
-            LatentProjections(parts, config.latent)
-            if config.latent
-            else GroupedQueryProjections(parts)
-        )
+    """The `Mixer` of an attention layer."""
+
+    def __init__(
+        self, projections: AttentionProjections, config: ModelConfig, index: LayerIndex
+    ) -> None:
+        self._projections = projections
+        self._kind = config.layer_kinds[index.in_model]
+        self._window = config.windows[index.in_model]
+        self._pool_layer = index.in_pool
 
     def store(self, x: Tensor, caches: StepCaches) -> Tensor:
-        qkv = self._projections.before(x)
-        caches.attention[self._kind].store(self._index, qkv)
+        qkv = self._projections.project_input(x)
+        caches.attention[self._kind].store(self._pool_layer, qkv)
         return qkv
 
     def finish(self, stored: Tensor, caches: StepCaches, residual: Tensor | None) -> Tensor:
-        attended = caches.attention[self._kind].attend(self._index, stored, self._window)
-        return self._projections.after(attended, residual)
-
-
-class MambaMixer:
-    """Under TP each rank has the whole state. Only the output projection is divided."""
-
-    def __init__(self, parts: WeightLoader, shape: MambaConfig, index: int) -> None:
-        def exact(name: str, *size: int) -> Tensor:
-            return parts.read(name, *size, exact=True).clone()
-
-        self._index = index
-        outputs = shape.width + shape.channels + shape.heads
-        self._in = parts.fan_out(parts.config.hidden_size, {"in_proj": (outputs, None)})
-        taps = exact("conv1d.weight", shape.channels, 1, shape.taps)[:, 0].T.contiguous()
-        has_bias = parts.has_bias("conv1d")
-        self._weights = MambaWeights(
-            shape,
-            taps,
-            exact("conv1d.bias", shape.channels) if has_bias else torch.zeros_like(taps[0]),
-            step_bias=exact("dt_bias", shape.heads),
-            rates=-exact("A_log", shape.heads).double().exp().float(),
-            skips=exact("D", shape.heads),
-        )
-        own = parts.shard.of(shape.width)
-        self._own = slice(own.start, own.stop)
-        self._gains = exact("norm.weight", shape.width)[self._own]
-        self._ones = taps.new_ones(shape.width // shape.groups)  # Each group is normed alone.
-        self._norm, self._eps = parts.kernels.rms_norm, parts.config.norm_eps
-        self._out = parts.fan_in("out_proj", shape.width, own)
-
-    def store(self, x: Tensor, caches: StepCaches) -> Tensor:
-        assert caches.recurrence is not None
-        return caches.recurrence(self._index, self._weights, self._in(x))
-
-    def finish(self, stored: Tensor, caches: StepCaches, residual: Tensor | None) -> Tensor:
-        normed = self._norm(stored.reshape(-1, len(self._ones)), self._ones, self._eps)
-        return self._out(normed.view(len(stored), -1)[:, self._own] * self._gains, residual)
+        attended = caches.attention[self._kind].attend(self._pool_layer, stored, self._window)
+        return self._projections.project_output(attended, residual)

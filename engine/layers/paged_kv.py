@@ -1,4 +1,4 @@
-"""From a step's spans to what the attention and scan kernels take."""
+"""Connects a step's requests to the KV pools: builds the inputs of attention and Mamba kernels."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -14,21 +14,27 @@ from kvrelay.engine.step_inputs import StepInputs
 
 
 class KVAccess(Protocol):
-    """How a stage reaches its KV. For each step it calls `update`, `begin` and `end`."""
+    """How a `PipelineStage` reaches its KV: `ResidentKV`, or `HiSparseKV` with HiSparse.
+
+    For each step, the stage calls `update`, `begin` and `end`. A step that replays a CUDA graph
+    skips `begin`, whose work is in the graph.
+    """
 
     def update(self, step: Step) -> None:
-        """Sends the device whatever has changed in the step's page tables."""
+        """Send the device whatever has changed in the step's page tables."""
 
     def begin(self, step: Step, inputs: StepInputs) -> dict[str, Attention]:
-        """The step's attention for each kind of layer, as `ModelConfig.kinds` names them."""
+        """Return the step's attention for each kind of layer in `ModelConfig.layer_kinds`."""
 
-    def end(self, step: Step) -> None: ...
+    def end(self, step: Step) -> None:
+        """Finish the step, after its last layer."""
 
-    def swaps(self) -> SwapStats: ...
+    def swaps(self) -> SwapStats:
+        """HiSparse's totals of hits and swapped-in bytes so far."""
 
 
 class PagedKV:
-    """Attention on one pool's pages, in place."""
+    """One pool with the page tables, RoPE and attention kernel that one kind of layer uses."""
 
     def __init__(
         self,
@@ -45,6 +51,7 @@ class PagedKV:
         self._rope = rope
 
     def update(self, step: Step) -> None:
+        """Bring the device's page tables up to date with the step."""
         if self.pool.group.window:
             tables = [(span.slot, self._window_table(span)) for span in step]
         else:
@@ -53,7 +60,10 @@ class PagedKV:
             self.pool.prepare(max(new_pages))
 
     def gather(self, inputs: StepInputs) -> AttentionInputs:
-        """After `update`. It reads only the device's memory, so a CUDA graph can hold it."""
+        """Build the attention kernel's inputs. Call `update` first.
+
+        This reads only device memory, so it can be captured in a CUDA graph.
+        """
         cos, sin = self._rope(inputs.positions)
         num_pages = pages_for(inputs.max_length, self.pool.group.page_size)
         return AttentionInputs(
@@ -70,21 +80,24 @@ class PagedKV:
         )
 
     def inputs(self, step: Step) -> AttentionInputs:
-        """`update` and `gather` at once, for HiSparse, which runs parts of a step apart."""
+        """Do `update` and `gather` at once. HiSparse does so for each part of a step."""
         self.update(step)
         return self.gather(StepInputs.of(step, self.pool.tensor.device))
 
     def _window_table(self, span: RequestSpan) -> list[int]:
+        """The span's page table in a sliding-window group, where older pages may be freed."""
         group = self.pool.group
         first = max(span.start + 1 - group.window, 0) // group.page_size
-        seen = span.aux_groups[group.name][first : pages_for(span.stop, group.page_size)]
-        if NO_PAGE in seen:
+        visible = span.aux_groups[group.name][first : pages_for(span.stop, group.page_size)]
+        if NO_PAGE in visible:
             raise RuntimeError(f"request {span.request_id} lacks a page of its window")
-        # A kernel may read whole blocks, from before the window, and mask them.
-        return [seen[0]] * first + seen
+        # A kernel may read tokens before the window and then mask them, so they need a valid page.
+        return [visible[0]] * first + visible
 
 
 def recurrence_inputs(pool: KVPool, step: Step, inputs: StepInputs) -> RecurrenceInputs:
+    """Build the Mamba kernels' inputs: where each request's state is read, and where it goes."""
+
     def page(span: RequestSpan, num_tokens: int) -> int:
         found = span.aux_groups[pool.group.name][(num_tokens - 1) // pool.group.page_size]
         if found == NO_PAGE:
@@ -105,7 +118,7 @@ def recurrence_inputs(pool: KVPool, step: Step, inputs: StepInputs) -> Recurrenc
 
 
 class ResidentKV:
-    """`KVAccess` where every page is on the device."""
+    """The usual `KVAccess`: every page is on the device, and attention reads it in place."""
 
     def __init__(self, by_kind: dict[str, PagedKV]) -> None:
         self._by_kind = by_kind
@@ -118,7 +131,7 @@ class ResidentKV:
         return {kind: kv.attention(kv.gather(inputs)) for kind, kv in self._by_kind.items()}
 
     def end(self, step: Step) -> None:
-        """The KV is where it belongs."""
+        """Do nothing: the layers wrote the KV straight into the pool."""
 
     def swaps(self) -> SwapStats:
         return SwapStats()

@@ -1,4 +1,4 @@
-"""Which of a model's layers share a pool, and a rank's part of each such group."""
+"""Divides a model's layers into cache groups: layers that share a KV pool and a page table."""
 
 from dataclasses import replace
 
@@ -8,40 +8,53 @@ from kvrelay.common.model.sharding import ShardSpec
 
 
 class CacheGroupLayout:
+    """The `KVCacheSpec` of each cache group, for the whole model and for any one rank."""
+
     def __init__(self, config: ModelConfig, page_size: int, kv_dtype: str) -> None:
         window = max(config.windows)
-        self._slides = window < config.max_positions
-        self._names = [self.name_of(kind) for kind in config.kinds]
-        count, heads, dim = self._names.count, config.num_kv_heads, config.head_dim
-        first = KVCacheSpec("full", count("full"), heads, dim, page_size, kv_dtype)
-        groups = [first, replace(first, name="window", num_layers=count("window"), window=window)]
-        if latent := config.latent:
-            width = latent.token_width
-            groups = [KVCacheSpec("latent", count("latent"), 1, width, page_size, kv_dtype)]
-        if mamba := config.mamba:
-            items = mamba.state_items
-            groups += [KVCacheSpec("recurrent", count("recurrent"), 1, items, page_size, "float32")]
-        self.whole = tuple(group for group in groups if group.num_layers)  # Side groups come last.
+        self._window_slides = window < config.max_positions
+        self._layer_groups = [self.group_name(kind) for kind in config.layer_kinds]
 
-    def name_of(self, kind: str) -> str:
-        """Of the group of such layers. Nothing leaves a window as long as the model's limit."""
-        return "full" if kind == "window" and not self._slides else kind
+        def spec(name: str, heads: int, head_dim: int, dtype: str = kv_dtype) -> KVCacheSpec:
+            num_layers = self._layer_groups.count(name)
+            return KVCacheSpec(name, num_layers, heads, head_dim, page_size, dtype)
 
-    def index_of(self, layer: int, shard: ShardSpec) -> int:
-        """In the rank's pool."""
-        return self._names[shard.layers.start : layer].count(self._names[layer])
+        if config.latent:
+            specs = [spec("latent", 1, config.latent.token_width)]
+        else:
+            specs = [
+                spec("full", config.num_kv_heads, config.head_dim),
+                replace(spec("window", config.num_kv_heads, config.head_dim), window=window),
+            ]
+        if config.mamba:
+            specs.append(spec("recurrent", 1, config.mamba.state_items, "float32"))
+        # The auxiliary cache groups, "window" and "recurrent", come last.
+        self.model_groups = tuple(each for each in specs if each.num_layers)
 
-    def held_by(self, shard: ShardSpec) -> list[KVCacheSpec]:
-        """The rank's part of each group of which it has layers."""
-        parts = []
-        for group in self.whole:
+    def group_name(self, layer_kind: str) -> str:
+        """The cache group of a kind of layer, as `ModelConfig.layer_kinds` names the kinds.
+
+        No token ever leaves a window as long as the model's context, so such a layer is "full".
+        """
+        return "full" if layer_kind == "window" and not self._window_slides else layer_kind
+
+    def index_in_pool(self, layer: int, shard: ShardSpec) -> int:
+        """The layer's place among those of the rank's layers that are in the same group."""
+        return self._layer_groups[shard.layers.start : layer].count(self._layer_groups[layer])
+
+    def rank_groups(self, shard: ShardSpec) -> list[KVCacheSpec]:
+        """Each group in which the rank has layers, cut to the rank's layers and KV heads."""
+        earlier_layers = self._layer_groups[: shard.layers.start]
+        own_layers = self._layer_groups[shard.layers.start : shard.layers.stop]
+        specs = []
+        for group in self.model_groups:
             heads = range(1) if group.name == "recurrent" else shard.kv_heads
-            part = replace(
+            spec = replace(
                 group,
-                first_layer=self._names[: shard.layers.start].count(group.name),
-                num_layers=self._names[shard.layers.start : shard.layers.stop].count(group.name),
+                first_layer=earlier_layers.count(group.name),
+                num_layers=own_layers.count(group.name),
                 first_head=heads.start,
                 num_kv_heads=len(heads),
             )
-            parts.append(part)
-        return [part for part in parts if part.num_layers]
+            specs.append(spec)
+        return [spec for spec in specs if spec.num_layers]

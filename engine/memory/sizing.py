@@ -31,7 +31,7 @@ class PoolProportions:
     settings: EngineSettings
     device: torch.device
 
-    def pages(self, first_pages: int) -> dict[str, int]:
+    def pages_by_group(self, first_pages: int) -> dict[str, int]:
         first, *aux_groups = self.groups
         return {first.name: first_pages} | {g.name: self._side(g, first_pages) for g in aux_groups}
 
@@ -60,7 +60,7 @@ def count_device_pages(
     settings, device = proportions.settings, proportions.device
 
     def cost(first_pages: int) -> int:
-        pages = proportions.pages(first_pages)
+        pages = proportions.pages_by_group(first_pages)
         return sum(pages[group.name] * group.page_bytes for group in own)
 
     if device.type == "cpu":

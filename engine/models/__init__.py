@@ -1,1 +1,5 @@
-"""The model families, each cut to one rank's share."""
+"""The layers half of each model family: which modules from `engine/layers/` make up a layer.
+
+Start at `base.py` for the contract, and `llama.py` for the plainest family. Each family's module
+has a `LAYERS` constant. `common/model/registry.py` lists the families, with their config halves.
+"""

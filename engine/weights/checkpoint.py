@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors, and names the checkpoint by the bytes that were really read."""
+"""Reads tensors from a model's safetensors files, and hashes the weights to identify them."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.files import weight_files
 from kvrelay.storage.weights_revision import file_hash, files_revision
 
-_BLOCK_BYTES = 1 << 18  # A block stays in the CPU's cache while it is hashed twice.
+_BLOCK_BYTES = 1 << 18  # Small enough to stay in the CPU's cache for both of its hashes.
 _FILES_AT_ONCE = 4
 
 
@@ -36,24 +36,29 @@ class Checkpoint:
         self._files = [_WeightFile(path) for path in weight_files(folder)]
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
             file_digests = list(pool.map(_WeightFile.scan, self._files))
-        # A checkpoint that also sees images has its language model one level down.
+        # A multimodal checkpoint has the language model's tensors under "language_model.".
         self._tensors = {
             name.replace("language_model.", "", 1): (file, name)
             for file in self._files
             for name in file.tensors
         }
         described = [(name, astuple(file.tensors[name])) for file, name in self._tensors.values()]
-        # Workers compare this revision. It is the same however the tensors are split into files.
+        # Workers compare `revision` before they pair. It hashes the tensors, so it is the same
+        # however they are split into files. `files_revision` hashes the files, and goes into the
+        # keys of stored pages.
         self.revision = hashlib.sha256(json.dumps(sorted(described)).encode()).hexdigest()[:16]
-        self.files_revision = files_revision(file_digests)  # For the keys of stored pages.
+        self.files_revision = files_revision(file_digests)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def read(
-        self, name: str, *shape: int, part: tuple[slice, ...] = (), exact: bool = False
+        self, name: str, *shape: int, part: tuple[slice, ...] = (), as_float32: bool = False
     ) -> Tensor:
-        """Only `part` of it is kept. An `exact` tensor is float32, whatever the model's dtype."""
+        """Read the tensor `name`, which must have this `shape`, and return only its `part`.
+
+        The result is on the model's device, and has the model's dtype unless `as_float32` is set.
+        """
         if name not in self._tensors:
             raise ConfigError(f"the weights in {self._folder} lack {name}")
         file, stored_name = self._tensors[name]
@@ -62,30 +67,33 @@ class Checkpoint:
         tensor = file.read(stored_name)[part]
         if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
             raise ConfigError(f"{name} is {tensor.dtype}: quantized weights are not supported")
-        # A view of the part would keep the whole alive.
-        dtype = torch.float32 if exact else self._dtype
+        # A part is copied, because a view of it would keep the whole tensor in memory.
+        dtype = torch.float32 if as_float32 else self._dtype
         return tensor.to(self._device, dtype, copy=bool(part)).contiguous()
 
     def close(self) -> None:
-        """Lets go of the files. Raises if the loaded tensors may come from two checkpoints."""
-        # Shards are replaced one by one, so some may have been opened old and others new.
+        """Close the files. Raise if the loaded tensors may come from two checkpoints."""
+        # An update replaces the files one by one, so some may have been opened before the update
+        # and others after it.
         is_sharded = len(self._files) > 1
         changed = [f for f in self._files if f.was_written() or (is_sharded and f.was_replaced())]
         for file in self._files:
             file.close()
         if changed:
-            raise _changed(changed[0].path)
+            raise _changed_error(changed[0].path)
 
 
 @dataclass(frozen=True)
 class _StoredTensor:
+    """What `_WeightFile.scan` found of one tensor. These fields are hashed into the revision."""
+
     dtype: str
     shape: tuple[int, ...]
     digest: str
 
 
 class _WeightFile:
-    """One open safetensors file. Renaming another file over its path does not affect it."""
+    """One open safetensors file. Renaming another file over the path does not affect reads."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -94,7 +102,7 @@ class _WeightFile:
         try:
             self._file = self._handles.enter_context(path.open("rb"))
             self._opened = os.fstat(self._file.fileno())
-            # A mapped file would let a later write to it change the live model.
+            # With mmap in place of pread, a later write to the file would change the live model.
             reader = safe_open(f"/dev/fd/{self._file.fileno()}", framework="pt", backend="pread")
             self._reader = self._handles.enter_context(reader)
         except (OSError, SafetensorError) as error:
@@ -102,26 +110,27 @@ class _WeightFile:
             raise ConfigError(f"cannot read the weights in {path}: {error}") from error
 
     def scan(self) -> str:
-        """Hashes each tensor in one pass over the file. Returns the digest of the whole file."""
+        """Hash each tensor in one pass over the file. Return the digest of the whole file."""
         try:
             self._file.seek(0)
             return self._scan(self._file)
         except OSError as error:
             raise ConfigError(f"cannot read the weights in {self.path}: {error}") from error
-        except (EOFError, LookupError, ValueError) as error:  # It was valid when it was opened.
-            raise _changed(self.path) from error
+        except (EOFError, LookupError, ValueError) as error:  # The file was valid when opened.
+            raise _changed_error(self.path) from error
 
     def read(self, name: str) -> Tensor:
+        """Read a tensor, and check that its bytes are still those that `scan` hashed."""
         try:
             tensor: Tensor = self._reader.get_tensor(name)
             dtype = self._reader.get_slice(name).get_dtype()
         except (OSError, SafetensorError) as error:
             if self.was_written():
-                raise _changed(self.path) from error
+                raise _changed_error(self.path) from error
             raise ConfigError(f"cannot read the weights in {self.path}: {error}") from error
         digest = xxhash.xxh3_128_hexdigest(tensor.flatten().view(torch.uint8).numpy().data)
         if _StoredTensor(dtype, tuple(tensor.shape), digest) != self.tensors[name]:
-            raise _changed(self.path)
+            raise _changed_error(self.path)
         return tensor
 
     def was_written(self) -> bool:
@@ -138,25 +147,27 @@ class _WeightFile:
         self._handles.close()
 
     def _scan(self, file: BufferedReader) -> str:
-        whole, block = file_hash(), memoryview(bytearray(_BLOCK_BYTES))
-        whole.update(length := file.read(8))
-        whole.update(text := file.read(min(int.from_bytes(length, "little"), self._opened.st_size)))
+        file_digest, block = file_hash(), memoryview(bytearray(_BLOCK_BYTES))
+        file_digest.update(length := file.read(8))
+        file_digest.update(
+            text := file.read(min(int.from_bytes(length, "little"), self._opened.st_size))
+        )
         header = json.loads(text)
         header.pop("__metadata__", None)
         # safetensors has checked that the tensors fill the rest of the file, without gaps.
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            (start, end), own = entry["data_offsets"], xxhash.xxh3_128()
+            (start, end), tensor_digest = entry["data_offsets"], xxhash.xxh3_128()
             for at in range(start, end, _BLOCK_BYTES):
                 if file.readinto(data := block[: end - at]) < len(data):
                     raise EOFError
-                whole.update(data)
-                own.update(data)
+                file_digest.update(data)
+                tensor_digest.update(data)
             shape = tuple(entry["shape"])
-            self.tensors[name] = _StoredTensor(entry["dtype"], shape, own.hexdigest())
-        return whole.hexdigest()
+            self.tensors[name] = _StoredTensor(entry["dtype"], shape, tensor_digest.hexdigest())
+        return file_digest.hexdigest()
 
 
-def _changed(path: Path) -> ConfigError:
+def _changed_error(path: Path) -> ConfigError:
     return ConfigError(
         f"{path} changed while it was being loaded. Start again when the new weights are complete."
     )

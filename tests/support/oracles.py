@@ -64,7 +64,7 @@ class InventedCheckpoint:
     def __contains__(self, name):
         return False
 
-    def read(self, name, *shape, part=(), exact=False):
+    def read(self, name, *shape, part=(), as_float32=False):
         tensor = torch.empty(shape).normal_(
             *spread_of(self._family, name), generator=self._generator
         )

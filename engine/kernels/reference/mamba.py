@@ -39,7 +39,7 @@ class TorchRecurrence:
 def _advance(weights: MambaWeights, states: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
     """The outputs and the new states. `inputs` is [sequence][token][channels, time steps]."""
     shape, (sequences, tokens, _) = weights.shape, inputs.shape
-    tail, ssm = states.tensor_split([shape.tail_items], 1)
+    tail, ssm = states.tensor_split([shape.conv_state_items], 1)
     tail = tail.view(sequences, shape.taps - 1, shape.channels)
     history = torch.cat([tail, inputs[..., : shape.channels]], 1)
     taps = (history[:, at : at + tokens] * tap for at, tap in enumerate(weights.taps))

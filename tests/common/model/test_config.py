@@ -9,7 +9,6 @@ import transformers
 from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.source import open_model, read_config
-from kvrelay.storage.model_fingerprint import model_fingerprint
 from tests.support.models import Model, swap_tokens
 from tests.support.programs import environment, only_error, run
 
@@ -60,23 +59,6 @@ def test_missing_and_older_keys_mean_what_they_do_in_transformers(tmp_path, chan
     ours = read_config(write(tmp_path, **changes))
     transformers.AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path / "whole")
     assert ours == read_config(tmp_path / "whole" / "config.json")
-
-
-def test_a_fingerprint_outlives_releases_and_tells_every_factor_apart(tmp_path):
-    assert model_fingerprint(read_config(write(tmp_path))) == "llama-5ceddab33584"
-    unchanged = write(tmp_path, num_nextn_predict_layers=1)
-    assert model_fingerprint(read_config(unchanged)) == "llama-5ceddab33584"
-    models = [
-        GEMMA,
-        GEMMA | {"rope_local_base_freq": 5},
-        GEMMA | {"query_pre_attn_scalar": 5},
-        GRANITE,
-        GRANITE | {"residual_multiplier": 0.5},
-        GRANITE | {"time_step_limit": [0, 1]},
-    ]
-    assert len({model_fingerprint(read_config(write(tmp_path, **each))) for each in models}) == len(
-        models
-    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,0 +1,30 @@
+"""`FamilyLayers`, which each module in this folder defines as its `LAYERS`."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvrelay.common.model.config import ModelConfig
+from kvrelay.common.model.registry import FAMILIES
+from kvrelay.engine.layers.decoder import LayerModules
+from kvrelay.engine.layers.mixer import LayerIndex
+from kvrelay.engine.weights.loader import WeightLoader
+
+
+@dataclass(frozen=True)
+class FamilyLayers:
+    """How one family's layers are built. `load_rank` uses it for each layer that a rank holds."""
+
+    # Reads one layer's weights. The loader's prefix is the layer's, such as "model.layers.3".
+    load_layer: Callable[[WeightLoader, LayerIndex], LayerModules]
+    # Whether the checkpoint stores each RMSNorm's weight minus 1.
+    zero_centered_norms: bool = False
+    # The error to give for float16 activations, if the family's would overflow.
+    float16_error: str | None = None
+
+
+def family_layers(config: ModelConfig) -> FamilyLayers:
+    """Import the layers half that the registry names for the model's family."""
+    name = FAMILIES[config.family].layers_module
+    layers: FamilyLayers = importlib.import_module(f"kvrelay.engine.models.{name}").LAYERS
+    return layers
