@@ -32,7 +32,7 @@ _TEST_PROCESSES = 8  # Most of a test's time goes to compiling, on one core.
 _ENGINE = ("triton", "safetensors", "psutil", "xxhash")
 _ORACLE = (*_ENGINE, "pytest", "hypothesis", "transformers")
 _TRANSFER = (*_ORACLE, "cryptography", "grpcio", "httpx", "msgspec", "protobuf", "pyzmq")
-_HTTP = ("fastapi", "httptools", "prometheus-client", "uvicorn", "uvloop")
+_HTTP = ("fastapi", "httptools", "httpx-sse", "prometheus-client", "uvicorn", "uvloop")
 _CLUSTER = (*_TRANSFER, *_HTTP, "llguidance")
 
 

@@ -7,13 +7,13 @@ from contextlib import aclosing
 from typing import Any
 from urllib.parse import quote
 
-from kvrelay.common.config.flags import StoreKey, add_flags, flag_type
+from kvrelay.common.config.flags import FlagContainer, StoreKey, add_flags, flag_type
 from kvrelay.common.config.settings import EngineSettings, WorkerSettings, number
 from kvrelay.common.errors import ConfigError
 from kvrelay.drills.endpoint import DEFAULT_URL, EndpointClient
 
 
-def add_role_flags(parser: argparse._ActionsContainer, *, default_count: int) -> None:
+def add_role_flags(parser: FlagContainer, *, default_count: int) -> None:
     """For a command that starts a cluster: each role's number of workers, and its own flags."""
     for role, least in (("prefill", 0), ("decode", 1)):
         parser.add_argument(

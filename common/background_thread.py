@@ -1,4 +1,4 @@
-"""A thread that runs tasks in order. Unlike an executor, it never holds up the exit."""
+"""A daemon thread that runs tasks in order."""
 
 import queue
 import threading
@@ -12,11 +12,15 @@ _Tasks = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
 
 
 class BackgroundThread:
-    """Its user bounds the tasks that wait."""
+    """Runs tasks one at a time on a daemon thread, which ends when this object is collected.
+
+    Unlike a `ThreadPoolExecutor`, it does not delay the program's exit when a task is stuck. Its
+    queue has no limit, so the caller must bound the number of waiting tasks.
+    """
 
     def __init__(self, name: str) -> None:
         self._tasks = _Tasks()
-        threading.Thread(target=_work, args=[self._tasks], name=name, daemon=True).start()
+        threading.Thread(target=_run_tasks, args=[self._tasks], name=name, daemon=True).start()
         weakref.finalize(self, self._tasks.put, None).atexit = False
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
@@ -25,13 +29,13 @@ class BackgroundThread:
         return result
 
 
-def _work(tasks: _Tasks) -> None:
+def _run_tasks(tasks: _Tasks) -> None:
     while item := tasks.get():
-        _run(*item)
-        del item  # Or the last task would keep its owner alive.
+        _run_task(*item)
+        del item  # Otherwise the finished task would keep the objects that it refers to alive.
 
 
-def _run(task: Callable[[], T], result: Future[T]) -> None:
+def _run_task(task: Callable[[], T], result: Future[T]) -> None:
     try:
         result.set_result(task())
     except Exception as error:

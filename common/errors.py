@@ -2,7 +2,7 @@
 
 
 class KvrelayError(Exception):
-    """The message names the cause and, where there is one, the way out."""
+    """The base of all errors shown to users. Its message names the cause and any way out."""
 
 
 class ConfigError(KvrelayError):
@@ -22,7 +22,7 @@ class NotFoundError(InvalidRequestError):
 
 
 class GrammarError(InvalidRequestError):
-    """A worker cannot follow the request's schema or grammar, and no other worker could."""
+    """A worker cannot follow the request's schema or grammar. Another worker would fail too."""
 
 
 class OverloadedError(KvrelayError):
@@ -34,7 +34,7 @@ class UnavailableError(KvrelayError):
 
 
 class HandedBackError(UnavailableError):
-    """A worker that is alive and well wants the request to go elsewhere."""
+    """A healthy worker has given the request up, and the router should send it elsewhere."""
 
 
 class NeedsPrefillError(UnavailableError):
@@ -42,7 +42,10 @@ class NeedsPrefillError(UnavailableError):
 
 
 class KVTransferError(KvrelayError):
-    """A handoff ended without its KV. `cancelled` means that one side chose to end it."""
+    """A KV handoff ended without delivering its KV.
+
+    `cancelled` is true if prefill or decode chose to end the handoff, and false if it failed.
+    """
 
     def __init__(self, message: str, *, cancelled: bool = False) -> None:
         super().__init__(message)
@@ -50,8 +53,8 @@ class KVTransferError(KvrelayError):
 
 
 class RestartNeededError(KvrelayError):
-    """A worker can get its quarantined pages back only as a new process."""
+    """A worker must restart as a new process, for example to get its quarantined pages back."""
 
 
 class RankLostError(RestartNeededError):
-    """A rank of the worker has died or is cut off, so the others cannot go on."""
+    """One rank of a worker has died or is cut off, so the worker's other ranks cannot go on."""

@@ -1,4 +1,4 @@
-"""Named places where a worker can be made to misbehave, for tests and drills."""
+"""Fault points: named places in a worker where tests and drills can inject a fault."""
 
 import threading
 import time
@@ -8,12 +8,21 @@ from dataclasses import dataclass
 
 from kvrelay.common.errors import InvalidRequestError
 
-_MESSAGES = ("invite", "destinations", "chunk", "done", "abort", "drained", "working", "heartbeat")
-# Each point, and what can be done there.
+_HANDOFF_MESSAGES = (
+    "invite",
+    "destinations",
+    "chunk",
+    "done",
+    "abort",
+    "drained",
+    "working",
+    "heartbeat",
+)
+# Each fault point, and the actions that can be armed there.
 POINTS: dict[str, tuple[str, ...]] = {
-    **{f"send.{message}": ("drop", "delay") for message in _MESSAGES},
-    "write": ("drop", "delay", "fail", "kill", "pause"),  # On prefill, before a chunk's bytes move.
-    "land": ("corrupt", "fail"),  # On decode, before a chunk is checked.
+    **{f"send.{message}": ("drop", "delay") for message in _HANDOFF_MESSAGES},
+    "write": ("drop", "delay", "fail", "kill", "pause"),  # On prefill, before a chunk is sent.
+    "land": ("corrupt", "fail"),  # On decode, before a received chunk is checked.
     "step": ("delay", "kill", "pause"),  # Before the model runs a batch.
     "events": ("drop", "forget"),  # Before a batch of KV events is published.
     "loop": ("hoard", "squeeze", "kill", "pause", "restart"),  # Between steps, even when idle.
@@ -24,29 +33,39 @@ MAX_LIFETIME_S = 600
 
 @dataclass(frozen=True)
 class Fault:
+    """What happens when a fault point fires. `action` is one of the point's actions in `POINTS`."""
+
     action: str
-    delay_s: float = 0  # How long a delay, a pause, a hoard or a squeeze lasts.
-    spare_pages: int = 0  # What a hoard leaves of the KV pool, or a squeeze of the hot buffers'.
+    delay_s: float = 0  # The duration of a "delay", "pause", "hoard" or "squeeze".
+    # "hoard" takes all pages of the KV pool but this many. "squeeze" does the same to the pool of
+    # HiSparse's hot buffers.
+    spare_pages: int = 0
 
 
 @dataclass
 class _Trigger:
+    """A fault that is armed at a point, with the conditions under which it fires."""
+
     fault: Fault
-    times: int
-    skip: int
-    request_prefix: str
+    times: int  # Firings that are left.
+    skip: int  # Chances to fire that must pass first.
+    request_prefix: str  # Only requests whose id starts with this set the fault off.
     expires_s: float
 
 
 class FaultPoints:
-    """For any thread."""
+    """The faults that are armed in one rank of a worker. Any thread may call its methods.
+
+    An admin call arms a fault, and the code at each point calls `fire` to learn what to do.
+    """
 
     def __init__(self, enabled: bool = False, clock: Callable[[], float] = time.monotonic) -> None:
         self.enabled = enabled
-        # Actions that are the same at every point. `fire` carries these out itself.
+        # Handlers for the actions that work the same at every point, such as "kill". `fire` runs a
+        # handler itself, instead of returning the fault to its caller.
         self.handlers: dict[str, Callable[[Fault], object]] = {}
         self._clock = clock
-        self._armed: dict[str, _Trigger] = {}
+        self._triggers: dict[str, _Trigger] = {}
         self._fired: Counter[str] = Counter()
         self._lock = threading.Condition()
 
@@ -60,7 +79,7 @@ class FaultPoints:
         request_prefix: str = "",
         lifetime_s: float = MAX_LIFETIME_S,
     ) -> None:
-        """Replaces whatever was armed at `point`. The first `skip` chances to fire pass."""
+        """Make `point` fire `times` times, after `skip` chances. Replaces any fault armed there."""
         if not self.enabled:
             raise InvalidRequestError("this worker was started without --enable-fault-injection")
         if point not in POINTS:
@@ -75,44 +94,49 @@ class FaultPoints:
             raise InvalidRequestError(f"a lifetime must be from 0 to {MAX_LIFETIME_S} s")
         with self._lock:
             expires_s = self._clock() + lifetime_s
-            self._armed[point] = _Trigger(fault, times, skip, request_prefix, expires_s)
+            self._triggers[point] = _Trigger(fault, times, skip, request_prefix, expires_s)
 
     def fire(self, point: str, request_ids: Iterable[str] | None = None) -> Fault | None:
-        """What the caller must do at `point`, if anything, while it works for these requests."""
-        if point not in self._armed:
+        """Return the fault that the caller must now carry out at `point`, or None.
+
+        `request_ids` are the requests that the caller is working for. If they are given, the fault
+        fires only if one of them has the armed prefix.
+        """
+        if point not in self._triggers:
             return None
         with self._lock:
-            armed = self._armed.get(point)
-            if not armed or not armed.times or self._clock() > armed.expires_s:
+            trigger = self._triggers.get(point)
+            if not trigger or not trigger.times or self._clock() > trigger.expires_s:
                 return None
             if request_ids is not None and not any(
-                each.startswith(armed.request_prefix) for each in request_ids
+                each.startswith(trigger.request_prefix) for each in request_ids
             ):
                 return None
-            if armed.skip:
-                armed.skip -= 1
+            if trigger.skip:
+                trigger.skip -= 1
                 return None
-            armed.times -= 1
-            self._fired[f"{point}:{armed.fault.action}"] += 1
-        if handler := self.handlers.get(armed.fault.action):
-            handler(armed.fault)
+            trigger.times -= 1
+            self._fired[f"{point}:{trigger.fault.action}"] += 1
+        if handler := self.handlers.get(trigger.fault.action):
+            handler(trigger.fault)
             return None
-        return armed.fault
+        return trigger.fault
 
     def is_armed(self, point: str) -> bool:
-        """Stays true after the last firing, until `clear`."""
-        return point in self._armed
+        """Whether a fault was armed at `point` since the last `clear`, even if it is used up."""
+        return point in self._triggers
 
     def sleep(self, delay_s: float) -> None:
-        """A delay, which `clear` cuts short."""
+        """Carry out an injected delay. `clear` ends it early."""
         with self._lock:
-            self._lock.wait_for(lambda: not self._armed, delay_s)
+            self._lock.wait_for(lambda: not self._triggers, delay_s)
 
     def clear(self) -> None:
         with self._lock:
-            self._armed.clear()
+            self._triggers.clear()
             self._lock.notify_all()
 
     def fired(self) -> dict[str, int]:
+        """How often each fault has fired, by "POINT:ACTION"."""
         with self._lock:
             return dict(self._fired)

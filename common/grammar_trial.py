@@ -1,8 +1,9 @@
-"""Tries grammars in a child process, before a router or a worker relies on them.
+"""Compiles grammars in a child process first, so that a harmful one cannot stop a server.
 
-llguidance's limits miss some grammars: a long chain of `$ref` overflows its stack, and some
-patterns keep it busy for minutes. A program would die of the first, and a thread cannot be stopped
-in the second. The child serves one trial after another, and is replaced when a grammar kills it.
+llguidance's own limits miss some grammars. A long chain of `$ref` overflows its stack, which would
+kill a router or a worker. Some patterns keep it busy for minutes, and a thread cannot be
+interrupted. The child process runs one trial after another, and is replaced when a grammar kills
+it.
 """
 
 import contextlib
@@ -22,26 +23,32 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvrelay.common.errors import KvrelayError, OverloadedError
 
-MAX_CPU_S = 1.0  # For all the grammars of a trial together.
+MAX_CPU_S = 1.0  # The CPU time that all the grammars of one trial may take together.
 TOO_HARD = f"it is nested too deeply, or takes too long to compile (over {MAX_CPU_S:g} s)"
 
 _TIMEOUT_S = 15
-_STACK_BYTES = 2 << 20  # Far less than a worker's threads have.
-# The CPU timer, a stack overflow (SIGBUS on macOS), and a failed allocation.
+# Far less than a worker's threads have, so that a grammar that passes is safe there.
+_STACK_BYTES = 2 << 20
+# The signals that a grammar can cause: the CPU timer, a stack overflow (SIGBUS on macOS), and a
+# failed allocation.
 _SIGNALS_OF_A_HARD_GRAMMAR = (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
-# The default fuel ends a step within about 0.1 s, and less would refuse honest schemas.
+# Keep llguidance's default work limit ("fuel"), which ends a step within about 0.1 s. A lower one
+# would refuse ordinary schemas.
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class TokenizerDefinition(NamedTuple):
+    """What llguidance needs to know of a model's vocabulary."""
+
     definition: str  # The text of tokenizer.json.
-    vocab_size: int  # The model's. The tokenizer may have fewer tokens, or more.
+    # The number of the model's logits. The tokenizer may have fewer tokens, or more.
+    vocab_size: int
 
 
 def build_llguidance_tokenizer(tokens: TokenizerDefinition) -> LLTokenizer:
     added = json.loads(tokens.definition)["added_tokens"]
     special = [token["id"] for token in added if token["special"]]
-    if not special:  # llguidance would take an ordinary token for the end of the output.
+    if not special:  # llguidance would then treat an ordinary token as the end of the output.
         raise ValueError("the model's tokenizer has no special token")
     size = max(tokens.vocab_size, *(token["id"] + 1 for token in added))
     return LLTokenizer(tokens.definition, n_vocab=size, eos_token=special[0])
@@ -52,27 +59,34 @@ def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 
 
 class GrammarTrials:
-    """Owns the child process, which starts at the first trial. Use it from one thread at a time."""
+    """Checks grammars in a child process that it owns. Use it from one thread at a time.
+
+    The child process starts at the first trial.
+    """
 
     def __init__(self, tokens: TokenizerDefinition | None = None, cpu_s: float = MAX_CPU_S) -> None:
-        """Without `tokens`, a grammar that names a <token> is at fault."""
+        """Without `tokens`, a grammar that names a special token, as `<name>`, gets an error."""
         self._tokens = tokens or TokenizerDefinition("", 0)
         self._cpu_s = cpu_s
         self._child: _TrialProcess | None = None
 
     def find_errors(self, grammars: list[str]) -> list[str]:
-        """Returns each grammar's fault, or "". From one that kills the child on: `TOO_HARD`."""
+        """Return each grammar's error message, or "" for a good grammar.
+
+        If a grammar kills the child process, that grammar and all later ones get `TOO_HARD`.
+        """
         messages = [json.dumps(grammars).encode()]
         if self._child is None or self._child.process.poll() is not None:
             self._child = _TrialProcess(self._cpu_s, self._tokens.vocab_size)
             messages.insert(0, self._tokens.definition.encode())
-        faults = self._child.exchange(messages, len(grammars))
-        if len(faults) < len(grammars):
+        errors = self._child.exchange(messages, len(grammars))
+        if len(errors) < len(grammars):
             _check_grammar_is_to_blame(self._child.process.returncode)
-        return faults + [TOO_HARD] * (len(grammars) - len(faults))
+        return errors + [TOO_HARD] * (len(grammars) - len(errors))
 
 
 def _check_grammar_is_to_blame(status: int) -> None:
+    """Raise unless the child's exit status is one that a grammar can cause."""
     if status >= 0:
         raise KvrelayError(f"the process that tries grammars exited with {status}. See the log.")
     if -status not in _SIGNALS_OF_A_HARD_GRAMMAR:
@@ -83,24 +97,25 @@ def _check_grammar_is_to_blame(status: int) -> None:
 
 
 class _TrialProcess:
-    """The child process. It ends when this object is collected, or when its parent dies."""
+    """A handle on the child process, which ends when this object is collected or we exit."""
 
     def __init__(self, cpu_s: float, vocab_size: int) -> None:
         try:
-            self._connection, theirs = Pipe()
-            with theirs:
+            self._connection, child_end = Pipe()
+            with child_end:
                 self.process = subprocess.Popen(
                     [sys.executable, "-P", "-m", __name__, str(cpu_s), str(vocab_size)],
-                    stdin=theirs.fileno(),
+                    stdin=child_end.fileno(),
                     stdout=subprocess.DEVNULL,
-                    start_new_session=True,  # Ctrl-C starts a drain, which may still need trials.
+                    # Keep Ctrl-C from the child: it starts a drain, which may still need trials.
+                    start_new_session=True,
                 )
         except OSError as error:
             raise OverloadedError(f"the schema or grammar could not be tried: {error}") from error
         self._end = weakref.finalize(self, _end_child, self.process, self._connection)
 
     def exchange(self, messages: list[bytes], num_replies: int) -> list[str]:
-        """Returns fewer replies only if the process has ended."""
+        """Send `messages`, and return the replies: fewer than asked only if the child ended."""
         replies: list[str] = []
         deadline = threading.Timer(_TIMEOUT_S, self.process.kill)
         deadline.daemon = True
@@ -125,15 +140,18 @@ def _end_child(process: "subprocess.Popen[bytes]", connection: Connection) -> No
 
 
 def _serve_trials(parent: Connection, cpu_s: float, vocab_size: int) -> None:
+    """The child's loop: receive a list of grammars, and reply with each one's error or ""."""
     tokens = TokenizerDefinition(parent.recv_bytes().decode(), vocab_size)
     model_tokenizer = functools.cache(lambda: build_llguidance_tokenizer(tokens))
     byte_tokenizer = LLTokenizer("byte")
     while True:
         grammars = json.loads(parent.recv_bytes())
-        signal.setitimer(signal.ITIMER_PROF, cpu_s)  # Its signal ends the process.
+        # When the timer expires, SIGPROF ends this process.
+        signal.setitimer(signal.ITIMER_PROF, cpu_s)
         for number, grammar in enumerate(grammars, 1):
             matcher = compile_grammar(byte_tokenizer, grammar)
-            # The model's tokenizer is slow to build, and only a grammar with a <token> needs it.
+            # The model's tokenizer is slow to build, and only a grammar that names a special token
+            # needs it. Building it does not count against the trial's CPU time.
             if matcher.is_error() and tokens.definition and "<" in grammar:
                 left_s, _ = signal.setitimer(signal.ITIMER_PROF, 0)
                 tokenizer = model_tokenizer()
@@ -141,11 +159,12 @@ def _serve_trials(parent: Connection, cpu_s: float, vocab_size: int) -> None:
                 matcher = compile_grammar(tokenizer, grammar)
             if not matcher.is_error():
                 matcher.compute_bitmask()
-            fault = matcher.get_error()
-            del matcher  # Freeing a large one takes time, which belongs to this trial.
-            if number == len(grammars):  # The last reply promises a child that stays alive.
+            error_message = matcher.get_error()
+            del matcher  # Freeing a large matcher takes time, which must count against this trial.
+            # Stop the timer first: after the last reply, the parent expects a live child.
+            if number == len(grammars):
                 signal.setitimer(signal.ITIMER_PROF, 0)
-            parent.send_bytes(fault.encode())
+            parent.send_bytes(error_message.encode())
 
 
 if __name__ == "__main__":

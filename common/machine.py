@@ -10,12 +10,13 @@ import psutil
 
 
 def usable_cores(root: Path = Path("/")) -> int:
+    """The physical cores that the affinity mask and the cgroups' CPU quotas allow."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    # Two hardware threads of one core share its vector units, so the second adds nothing.
+    # Count physical cores: two hardware threads of one core share its vector units.
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
     for group in _cgroups(root, "cpu"):
-        quota = _numbers(group / "cpu.max") or (
-            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        quota = _read_numbers(group / "cpu.max") or (
+            _read_numbers(group / "cpu.cfs_quota_us") + _read_numbers(group / "cpu.cfs_period_us")
         )
         if len(quota) == 2 and quota[0] > 0:
             cores = min(cores, math.ceil(quota[0] / quota[1]))
@@ -23,23 +24,28 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:
+    """The memory that can still be allocated, within the host's and the cgroups' limits."""
     available = int(psutil.virtual_memory().available)
     for group in _cgroups(root, "memory"):
-        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
-        used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
+        limit = _read_numbers(group / "memory.max") or _read_numbers(
+            group / "memory.limit_in_bytes"
+        )
+        used = _read_numbers(group / "memory.current") or _read_numbers(
+            group / "memory.usage_in_bytes"
+        )
         if limit and used:
             available = min(available, limit[0] - used[0] + _file_cache_bytes(group))
     return max(available, 0)
 
 
 def cache_folder() -> Path:
-    """Where programs keep files that they can make again."""
+    """The account's folder for files that can be made again, such as compiled kernels."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, in either version: any of them may set a limit."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    """The folders of this process's cgroup and its ancestors (v1 or v2). Each may set a limit."""
+    for line in _read_or_empty(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
@@ -48,20 +54,20 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _file_cache_bytes(group: Path) -> int:
-    """Cached files count as used, but the kernel drops them on demand."""
-    stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+    """The size of a cgroup's page cache, which counts as used but is dropped on demand."""
+    stats = dict(line.split() for line in _read_or_empty(group / "memory.stat").splitlines())
     return int(stats.get("inactive_file", 0)) + int(stats.get("active_file", 0))
 
 
-def _numbers(path: Path) -> list[int]:
-    """A file's numbers; none if it is missing or says `max`."""
+def _read_numbers(path: Path) -> list[int]:
+    """The numbers in a file. Empty if the file is missing or says `max`."""
     try:
-        return [int(word) for word in _read(path).split()]
+        return [int(word) for word in _read_or_empty(path).split()]
     except ValueError:
         return []
 
 
-def _read(path: Path) -> str:
+def _read_or_empty(path: Path) -> str:
     try:
         return path.read_text()
     except OSError:

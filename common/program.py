@@ -1,4 +1,4 @@
-"""How every kvrelay program logs and exits."""
+"""What every kvrelay program shares: its logging, its stop signals and its exit status."""
 
 import asyncio
 import contextlib
@@ -13,23 +13,26 @@ from kvrelay.common.terminal import printable
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Those on which a server drains and ends. `nohup` has asked it to ignore SIGHUP."""
+    """The signals on which a server drains and exits. SIGHUP is left out under `nohup`."""
     hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
     return [signal.SIGINT, signal.SIGTERM, *hang_up]
 
 
 @contextlib.contextmanager
 def on_stop_signals(handler: Callable[[], object]) -> Iterator[None]:
-    """On the running loop. Afterwards they are ignored, so that none cuts the clean-up short."""
-    loop, numbers = asyncio.get_running_loop(), stop_signals()
-    for number in numbers:
-        loop.add_signal_handler(number, handler)
+    """Call `handler` on the running event loop whenever a stop signal arrives within the block.
+
+    After the block the signals are ignored, so that none can interrupt the clean-up.
+    """
+    loop, signal_numbers = asyncio.get_running_loop(), stop_signals()
+    for signal_number in signal_numbers:
+        loop.add_signal_handler(signal_number, handler)
     try:
         yield
     finally:
-        for number in numbers:
-            loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_IGN)
+        for signal_number in signal_numbers:
+            loop.remove_signal_handler(signal_number)
+            signal.signal(signal_number, signal.SIG_IGN)
 
 
 def configure_logging(name: str) -> None:
@@ -52,10 +55,11 @@ def run_program(name: str, body: Callable[[], None]) -> None:
     try:
         body()
     except KvrelayError as error:
-        sys.exit(printable(f"{name}: error: {error}"))  # It may quote a server.
+        sys.exit(printable(f"{name}: error: {error}"))  # The message may quote a server's reply.
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
-        # Whoever read our output has had enough. Python would try to flush it once more.
+        # The reader of our output has gone, as `head` does. Point stdout at /dev/null, because
+        # Python flushes it once more at exit and would print another error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

@@ -2,10 +2,10 @@
 
 import re
 
-# Control characters but for tab and line ends, and halves of surrogate pairs.
+# Matches lone surrogates, and control characters other than tab and line ends.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]|\r(?!\n)")
 
 
 def printable(text: str) -> str:
-    """Spells out what a terminal would obey: the escape character becomes `\\x1b`."""
+    """Escape the characters that a terminal would obey. For example, ESC becomes `\\x1b`."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

@@ -1,21 +1,26 @@
-"""Tells a thread that is stuck from one that has much to do."""
+"""Tells whether a worker's loop is stuck or merely busy with a long step."""
 
 import math
 import time
 
 
 class Watchdog:
-    """One thread beats, and any may read."""
+    """A deadline that a working thread keeps moving, and that any other thread may read.
+
+    A worker reports `overdue_s` to the router, which treats a large value as a hang.
+    """
 
     def __init__(self) -> None:
         self._due_s = math.inf
 
     def beat(self, allowance_s: float = 0) -> None:
-        """The work until the next beat may honestly take `allowance_s`."""
+        """Record progress. The work until the next beat is expected to take up to `allowance_s`."""
         self._due_s = time.monotonic() + allowance_s
 
     def pause(self) -> None:
+        """Remove the deadline until the next beat, for a wait that is not a hang."""
         self._due_s = math.inf
 
     def overdue_s(self) -> float:
+        """The time since the deadline passed, or 0 if it has not."""
         return max(time.monotonic() - self._due_s, 0)

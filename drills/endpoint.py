@@ -1,4 +1,4 @@
-"""A client for an OpenAI endpoint, ours or a peer's."""
+"""An HTTP client for a kvrelay router, or for any other server of the OpenAI API."""
 
 import contextlib
 import json
@@ -7,15 +7,18 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import Any
 
 import httpx
+from httpx_sse import EventSource
 
 from kvrelay.common.errors import ConfigError, KvrelayError, UnavailableError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _CONNECT_TIMEOUT_S = 5
-_JSON = {"content-type": "application/json"}
+_JSON_HEADERS = {"content-type": "application/json"}
 
 
 class EndpointClient:
+    """Calls one server's OpenAI and admin routes. Every failure becomes a `KvrelayError`."""
+
     def __init__(
         self,
         url: str,
@@ -34,7 +37,8 @@ class EndpointClient:
             verify=ssl.create_default_context() if self.url.startswith("https") else False,
             timeout=httpx.Timeout(timeout_s, connect=_CONNECT_TIMEOUT_S),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            trust_env=host not in ("127.0.0.1", "localhost", "::1"),  # A proxy cannot reach those.
+            # Ignore proxy variables for loopback addresses, which a proxy cannot reach.
+            trust_env=host not in ("127.0.0.1", "localhost", "::1"),
         )
 
     async def aclose(self) -> None:
@@ -44,50 +48,59 @@ class EndpointClient:
         return await self.call("GET", path)
 
     async def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+        """Send a request with a JSON body, and return the JSON of the reply."""
         data = None if body is None else json.dumps(body)
-        with self._explaining():
+        with self._user_facing_errors():
             response = await self._client.request(
                 method, path, content=data, headers=self._headers(path)
             )
-            await _check(response)
+            await _raise_for_status(response)
             return response.json()
 
     async def model_name(self) -> str:
+        """The name of the first model that the server lists."""
         models = await self.get("/v1/models")
-        with self._explaining():
+        with self._user_facing_errors():
             return str(models["data"][0]["id"])
 
     async def stream(
         self, path: str, body: dict[str, Any], headers: dict[str, str] | None = None
     ) -> AsyncGenerator[dict[str, Any]]:
-        """The chunks of a streamed reply."""
-        data, sent = json.dumps({**body, "stream": True}), self._headers(path)
-        sent.update(headers)
-        with self._explaining():
-            async with self._client.stream("POST", path, content=data, headers=sent) as response:
-                await _check(response)
-                async for line in response.aiter_lines():
-                    if not line.startswith("data:"):
-                        continue
-                    if (data := line.removeprefix("data:").strip()) == "[DONE]":
-                        return
-                    chunk = json.loads(data)
-                    if "error" in chunk:
-                        raise KvrelayError(chunk["error"]["message"])
-                    yield chunk
+        """Post `body` as a streamed request, and yield the JSON chunks of the reply."""
+        data, all_headers = json.dumps({**body, "stream": True}), self._headers(path)
+        all_headers.update(headers)
+        with self._user_facing_errors():
+            async with self._client.stream(
+                "POST", path, content=data, headers=all_headers
+            ) as response:
+                await _raise_for_status(response)
+                # httpx-sse insists on this header, which some servers leave out.
+                response.headers["content-type"] = "text/event-stream"
+                async with contextlib.aclosing(EventSource(response).aiter_sse()) as events:
+                    async for event in events:
+                        if not (payload := event.data.strip()):
+                            continue
+                        if payload == "[DONE]":
+                            return
+                        chunk = json.loads(payload)
+                        if "error" in chunk:
+                            raise KvrelayError(chunk["error"]["message"])
+                        yield chunk
                 raise UnavailableError(f"{self.url} ended the stream before it was done")
 
     def _headers(self, path: str) -> httpx.Headers:
+        """The headers for a route: the API key under /v1/, and elsewhere the admin key if any."""
         key = self._api_key if path.startswith("/v1/") else self._admin_key or self._api_key
-        headers = httpx.Headers(_JSON, encoding="utf-8")
+        headers = httpx.Headers(_JSON_HEADERS, encoding="utf-8")
         if key:
-            if not key.isprintable() or key != key.strip():  # httpx's own error would show it.
+            if not key.isprintable() or key != key.strip():  # httpx's error would show the key.
                 raise ConfigError("a key must be printable, with no blank at its ends")
             headers["authorization"] = f"Bearer {key}"
         return headers
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _user_facing_errors(self) -> Iterator[None]:
+        """Turn a network error or a malformed reply into a message for the user."""
         try:
             yield
         except httpx.HTTPError as error:
@@ -99,7 +112,7 @@ class EndpointClient:
             raise KvrelayError(f"{self.url} does not answer like an OpenAI API") from error
 
 
-async def _check(response: httpx.Response) -> None:
+async def _raise_for_status(response: httpx.Response) -> None:
     if not response.is_success:
         await response.aread()
         cause = response.text[:200]

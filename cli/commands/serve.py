@@ -4,6 +4,7 @@ import argparse
 
 from kvrelay.cli.options import add_role_flags
 from kvrelay.common.config.flags import (
+    FlagParser,
     add_flags,
     add_model_argument,
     read_flags,
@@ -22,7 +23,7 @@ from kvrelay.common.config.settings import (
 )
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: FlagParser) -> None:
     add_model_argument(parser)
     add_role_flags(parser, default_count=1)
     add_flags(parser, HttpSettings, ModelSettings, RouterSettings, AccessSettings, ClusterSettings)

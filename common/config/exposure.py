@@ -1,4 +1,7 @@
-"""What a program must have before it opens a socket that strangers can reach."""
+"""Start-up checks that refuse to expose keys, prompts or KV to other machines.
+
+Each check raises `ConfigError`. With --allow-insecure, a check of exposure only logs a warning.
+"""
 
 import logging
 import ssl
@@ -13,6 +16,7 @@ _FIRST_RAY_WITH_TOKENS = 2, 52
 
 
 def check_router(host: str, settings: RouterSettings, access: AccessSettings) -> None:
+    """Check the router's keys and certificate. Beyond loopback, require an API key and TLS."""
     if settings.api_key and settings.api_key == settings.admin_key:
         raise ConfigError("--admin-key must differ from --api-key, or every client is an admin")
     if settings.ssl_keyfile and not settings.ssl_certfile:
@@ -29,45 +33,54 @@ def check_router(host: str, settings: RouterSettings, access: AccessSettings) ->
     if is_loopback(resolve(host)):
         return
     if not settings.api_key:
-        _refuse(access, f"anyone who reaches {host} could use the model", "--api-key")
+        _refuse_or_warn(access, f"anyone who reaches {host} could use the model", "--api-key")
     if not settings.ssl_certfile and not settings.allow_plaintext:
-        cure = "--ssl-certfile, or --allow-plaintext behind a proxy that has TLS"
-        _refuse(access, f"keys and prompts would reach {host} unencrypted", cure)
+        remedy = "--ssl-certfile, or --allow-plaintext behind a proxy that has TLS"
+        _refuse_or_warn(access, f"keys and prompts would reach {host} unencrypted", remedy)
 
 
 def check_worker(plan: WorkerPlan) -> None:
+    """Beyond loopback, require a cluster secret, and `"open": true` for open KV event sockets."""
     access, host = plan.access, plan.listen.host
     if not access.secret_is_given and not is_loopback(resolve(host)):
         problem = f"the worker listens on {host}, but other machines lack this machine's secret"
-        _refuse(access, problem, "every router and worker the same --cluster-secret")
+        _refuse_or_warn(access, problem, "every router and worker the same --cluster-secret")
     if not (events := plan.worker.kv_events_config) or events.publisher != "zmq":
         return
     opened = events.open_sockets(secret_is_given=access.secret_is_given)
     endpoints = zip((events.endpoint, events.replay_endpoint), opened, strict=True)
-    for open_host in sorted({at[0] if at else host for at, is_open in endpoints if is_open}):
+    for open_host in sorted(
+        {address[0] if address else host for address, is_open in endpoints if is_open}
+    ):
         risk = f"anyone who reaches {open_host} can read prompts from the KV events"
         if events.open or is_loopback(resolve(open_host)):
             logger.warning("%s, as --kv-events-config asks", risk)
         else:
-            _refuse(access, risk, '--cluster-secret to close them, or "open": true to confirm')
+            _refuse_or_warn(
+                access, risk, '--cluster-secret to close them, or "open": true to confirm'
+            )
 
 
 def check_ray_version(version: str, access: AccessSettings) -> None:
+    """Require a Ray that is new enough to authenticate its callers."""
     if tuple(map(int, version.split(".")[:2])) < _FIRST_RAY_WITH_TOKENS:
         risk = f"Ray {version} checks no caller, so whoever reaches it could read prompts"
-        _refuse(access, risk, "kvrelay a newer one, with `pip install -U 'ray[default]'`")
+        _refuse_or_warn(access, risk, "kvrelay a newer one, with `pip install -U 'ray[default]'`")
 
 
 def check_ray_token(nodes_without_token: str, access: AccessSettings) -> None:
+    """Refuse a Ray in which the listed nodes run without token authentication."""
     if nodes_without_token:
         risk = (
             f"Ray checks no caller (nodes {nodes_without_token}), so whoever reaches it could read "
             "the cluster secret, the API keys and prompts"
         )
-        _refuse(access, risk, "every Ray node RAY_AUTH_MODE=token, as docs/deploying.md shows")
+        _refuse_or_warn(
+            access, risk, "every Ray node RAY_AUTH_MODE=token, as docs/deploying.md shows"
+        )
 
 
-def _refuse(access: AccessSettings, risk: str, cure: str) -> None:
+def _refuse_or_warn(access: AccessSettings, risk: str, remedy: str) -> None:
     if not access.allow_insecure:
-        raise ConfigError(f"{risk}. Give {cure}; or accept that with --allow-insecure.")
+        raise ConfigError(f"{risk}. Give {remedy}; or accept that with --allow-insecure.")
     logger.warning("%s (--allow-insecure)", risk)

@@ -1,13 +1,18 @@
-"""Command-line flags made from the dataclasses in `settings.py`."""
+"""Makes command-line flags from the dataclasses in `settings.py`, and reads them back.
+
+A program calls `add_flags` for each settings class that it uses, parses its arguments, and builds
+each class with `read_flags`. Every flag's argparse default is None, so that a flag that was not
+given can be filled from the config file, the environment or the field's default, in that order.
+"""
 
 import argparse
 import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
-from kvrelay.common.config.config_file import add_config, apply_config
+from kvrelay.common.config.config_file import DeclaredFlag, apply_config_file
 from kvrelay.common.config.settings import (
     AccessSettings,
     HttpSettings,
@@ -20,21 +25,42 @@ from kvrelay.common.errors import ConfigError
 T = TypeVar("T")
 
 
+class FlagContainer(Protocol):
+    """An argparse parser, or one of its argument groups."""
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action: ...
+
+
 class FlagParser(argparse.ArgumentParser):
-    """Reports a bad flag in one line. Takes no abbreviations, which a new flag could break."""
+    """The argument parser of every kvrelay program. It reports a bad flag in one line.
+
+    It takes no abbreviated flags, because adding a flag could make an abbreviation ambiguous.
+    """
 
     def __init__(self, **options: Any) -> None:
+        # The flags that `--config` may set. Those of an argument group are not among them.
+        self.declared_flags: list[DeclaredFlag] = []
         super().__init__(**{**options, "allow_abbrev": False})
 
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        action = super().add_argument(*names, **options)
+        is_list = options.get("action") in ("append", "extend", ExtendList)
+        self.declared_flags.append(DeclaredFlag(action, is_list))
+        return action
+
     def error(self, message: str) -> NoReturn:
-        if message.startswith("unrecognized"):  # What follows a misspelt flag may be a key.
+        if message.startswith("unrecognized"):
+            # Show only the flags' names: the word after a misspelt flag may be an API key.
             flags = [word.partition("=")[0] for word in message.split() if word.startswith("-")]
             message = f"unrecognized arguments: {' '.join(flags)}" if flags else message
         raise ConfigError(f"{message}. See `{self.prog} --help`.")
 
 
 class StoreKey(argparse.Action):
-    """Refuses a second key, which would silently lock out the holders of the first."""
+    """The action of a flag that takes an API key or a secret. It refuses a second value.
+
+    argparse would keep only the last value, and silently lock out the holders of the first.
+    """
 
     def __call__(
         self,
@@ -49,8 +75,12 @@ class StoreKey(argparse.Action):
         setattr(namespace, self.dest, values)
 
 
-class ExtendList(argparse._ExtendAction):
-    """Notes the last of several values in a row, which may have been meant as MODEL."""
+class ExtendList(argparse.Action):
+    """The action of a flag that takes several values and may be repeated.
+
+    In `--allowed-hosts a.example my-model`, the flag also takes the word that was meant as MODEL.
+    This action records such a word, so that `resolve_model_argument` can explain the mistake.
+    """
 
     def __call__(
         self,
@@ -59,22 +89,23 @@ class ExtendList(argparse._ExtendAction):
         values: Any,
         option_string: str | None = None,
     ) -> None:
-        super().__call__(parser, namespace, values, option_string)
+        setattr(namespace, self.dest, [*(getattr(namespace, self.dest) or []), *values])
         if len(values) > 1 and _could_be_a_model(values[-1]):
             namespace.possible_model = option_string, values[-1]
 
 
 def _could_be_a_model(name: str) -> bool:
-    """A bare word, or an entry of this folder. `name` has been put in lower case by its flag.
+    """Whether a list flag's value is a bare word, or names an entry of the current folder.
 
-    No list flag takes a path or an `owner/name`, so those are errors already.
+    The flag's parser has put `name` in lower case. A path or an `owner/name` never gets here,
+    because no list flag accepts one.
     """
     is_bare_word = not set(name) & set(".:*")
     return is_bare_word or any(entry.name.lower() == name for entry in Path().glob("*"))
 
 
 def flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """Makes argparse show the parser's own message."""
+    """Wrap a parser for argparse's `type=`, so that its `ValueError` message reaches the user."""
 
     def convert(text: str) -> T:
         try:
@@ -85,8 +116,11 @@ def flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:
     return convert
 
 
-def add_flags(parser: argparse._ActionsContainer, *groups: type, role: str | None = None) -> None:
-    """Adds each group's fields. With a `role`, adds their unlisted `--ROLE-` forms instead."""
+def add_flags(parser: FlagContainer, *groups: type, role: str | None = None) -> None:
+    """Add a flag for each field of the settings classes in `groups`.
+
+    With a `role`, add the `--ROLE-` form of each flag instead, which `--help` does not list.
+    """
     prefix = f"{role}_" if role else ""
     for group in groups:
         for field in dataclasses.fields(group):
@@ -102,36 +136,44 @@ def add_flags(parser: argparse._ActionsContainer, *groups: type, role: str | Non
             if "variable" in field.metadata:
                 options["action"] = StoreKey
             parser.add_argument(
-                _flag(prefix + field.name),
+                _flag_name(prefix + field.name),
                 dest=prefix + field.name,
                 help=argparse.SUPPRESS if role else text,
                 **options,
             )
 
 
-def add_model_argument(parser: argparse.ArgumentParser) -> None:
+def add_model_argument(parser: FlagParser) -> None:
+    """Add MODEL and `--config`. Call `resolve_model_argument` after parsing."""
     parser.add_argument(
         "model", metavar="MODEL", nargs="?", help="a hub name or a folder (default: $KVRELAY_MODEL)"
     )
-    add_config(parser)
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="YAML with flags as keys; a flag beats its key"
+    )
+    parser.set_defaults(flag_parser=parser, possible_model=None)
 
 
 def resolve_model_argument(args: argparse.Namespace) -> None:
-    """Applies the config file too."""
-    if not args.model and hasattr(args, "possible_model"):
+    """Apply the config file to `args`, then make sure that `args.model` is set."""
+    if not args.model and args.possible_model:
         flag, value = args.possible_model
         args.flag_parser.error(
             f"{flag} took {value!r} as one of its values. If that is the model, put it before "
             f"the flag. If it is not, write {flag}={value}"
         )
-    apply_config(args)
+    if args.config:
+        apply_config_file(args.config, args.flag_parser.declared_flags, args)
     args.model = args.model or os.environ.get("KVRELAY_MODEL")
     if not args.model:
         args.flag_parser.error("the following arguments are required: MODEL")
 
 
 def read_flags(args: argparse.Namespace, group: type[T], role: str | None = None) -> T:
-    """Builds a group. A role's own flag beats the plain one, which beats the environment."""
+    """Build the settings class `group` from the parsed flags.
+
+    The `--ROLE-` form of a flag beats the plain form, which beats the environment variable.
+    """
     given = {name: value for name, value in vars(args).items() if value is not None}
     values = {}
     for field in dataclasses.fields(group):  # type: ignore[arg-type]
@@ -155,7 +197,7 @@ def read_router_plan(args: argparse.Namespace) -> RouterPlan:
 
 
 def write_flags(args: argparse.Namespace, *groups: type) -> list[str]:
-    """Those of the groups' flags that were given, roles' own included, for another command."""
+    """Turn the given flags of `groups`, with their `--ROLE-` forms, back into arguments."""
     names = [field.name for group in groups for field in dataclasses.fields(group)]
     given = {
         name: value
@@ -166,8 +208,9 @@ def write_flags(args: argparse.Namespace, *groups: type) -> list[str]:
 
 
 def flag_for(name: str, value: object) -> str:
-    return _flag(name) + ("" if value is True else f"={value}")
+    """The command-line argument that sets the field `name` to `value`."""
+    return _flag_name(name) + ("" if value is True else f"={value}")
 
 
-def _flag(name: str) -> str:
+def _flag_name(name: str) -> str:
     return "--" + name.removesuffix("_s").replace("_", "-")

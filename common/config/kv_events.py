@@ -1,10 +1,10 @@
-"""`--kv-events-config`, which takes SGLang's JSON."""
+"""The settings of a worker's KV event stream, which `--kv-events-config` gives."""
 
 import json
-from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
-from kvrelay.common.net.addresses import join_address, split_address
+from kvrelay.common.net.addresses import join_address
 
 
 class OpenEventSockets(NamedTuple):
@@ -16,41 +16,39 @@ class OpenEventSockets(NamedTuple):
 
 @dataclass(frozen=True)
 class KVEventsConfig:
-    publisher: str = "zmq"
-    endpoint: tuple[str, int] | None = None
+    """Where and how a worker publishes its KV events. The fields are named as in SGLang."""
+
+    publisher: str = "zmq"  # "null" publishes nothing.
+    endpoint: tuple[str, int] | None = None  # Host and port. None takes a free port.
     replay_endpoint: tuple[str, int] | None = None
     topic: str = ""
-    buffer_steps: int = 10_000
-    hwm: int = 10_000
+    buffer_steps: int = 10_000  # Batches of events that are kept for replay.
+    hwm: int = 10_000  # ZMQ's high-water mark: batches that may queue for one reader.
     format: str = "default"
-    open: bool | None = None
+    open: bool | None = None  # Serve readers without the cluster secret. See `open_sockets`.
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        try:
-            given = json.loads(text)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"it is not JSON: {error}") from None
-        if not isinstance(given, dict):
-            raise ValueError("it must be a JSON object")
-        given.pop("max_queue_size", None)  # We have no queue between the cache and the socket.
-        if given.pop("bind", True) is not True:
-            raise ValueError("bind must be true: routers connect to workers")
-        return cls(**{k: _checked(k, value) for k, value in given.items() if value is not None})
+        """Build the config from the flag's JSON. Raise `ValueError` on a mistake."""
+        # Imported here because it needs pydantic, and the engine imports this module without it.
+        from kvrelay.common.config.kv_events_json import read_kv_events_json
+
+        return cls(**read_kv_events_json(text))
 
     def __str__(self) -> str:
-        """What `parse` reads."""
+        """The config as JSON that `parse` reads back."""
         given = {
             k: f"tcp://{join_address(*v)}" if type(v) is tuple else v for k, v in vars(self).items()
         }
         return json.dumps(given)
 
     def open_sockets(self, *, secret_is_given: bool) -> OpenEventSockets:
-        """Which sockets serve readers that lack the cluster secret.
+        """Decide which sockets serve readers that lack the cluster secret.
 
-        Without the key `open`, a named endpoint or Dynamo's format asks for open sockets, since
-        only another project's indexer needs those keys. With --cluster-secret they do not.
-        If the config names an endpoint, a socket whose endpoint it does not name stays closed.
+        The key `open` decides if it is set. Otherwise the sockets open if the config names an
+        endpoint or Dynamo's format, since only another project's indexer needs those, unless the
+        operator gave --cluster-secret. If the config names only one socket's endpoint, the other
+        socket stays closed.
         """
         named = OpenEventSockets(bool(self.endpoint), bool(self.replay_endpoint))
         is_implied = not secret_is_given and (any(named) or self.format == "dynamo")
@@ -59,33 +57,9 @@ class KVEventsConfig:
         return named if any(named) else OpenEventSockets(True, True)
 
     def shifted(self, offset: int) -> Self:
-        """For one of several workers on a host, which cannot share a port."""
+        """Add `offset` to both ports, so that several workers on one host do not collide."""
         live, replay = (
-            at and (at[0], at[1] + offset) for at in (self.endpoint, self.replay_endpoint)
+            address and (address[0], address[1] + offset)
+            for address in (self.endpoint, self.replay_endpoint)
         )
         return replace(self, endpoint=live, replay_endpoint=replay)
-
-
-_CHOICES = {"publisher": ("zmq", "null"), "format": ("default", "dynamo")}
-
-
-def _checked(key: str, value: Any) -> Any:
-    keys = [field.name for field in fields(KVEventsConfig)]
-    if key not in keys:
-        raise ValueError(f"{key!r} is not one of the keys {', '.join(keys)}")
-    if key in ("buffer_steps", "hwm"):
-        if type(value) is not int or not 1 <= value <= 10**8:
-            raise ValueError(f"{key} must be a whole number from 1 to {10**8}")
-    elif key == "open":
-        if not isinstance(value, bool):
-            raise ValueError("open must be true or false")
-    elif not isinstance(value, str):
-        raise ValueError(f"{key} must be a string")
-    elif value not in _CHOICES.get(key, [value]):
-        raise ValueError(f"{key} must be {' or '.join(_CHOICES[key])}")
-    elif key.endswith("endpoint"):
-        if not value.startswith("tcp://"):
-            raise ValueError(f"{key} must be tcp://HOST:PORT")
-        host, port = split_address(value.removeprefix("tcp://"))
-        return {"*": "0.0.0.0", "localhost": "127.0.0.1"}.get(host, host), port
-    return value

@@ -1,17 +1,18 @@
-"""Whether a worker launches its next batch while one runs."""
+"""Decides `--overlap-schedule`: whether a worker launches its next batch while one runs."""
 
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
 
 
 def should_overlap(settings: EngineSettings, device: str, *, prefill_only: bool) -> bool:
-    """Raises if that is asked for and cannot work."""
-    obstacle = None
+    """Whether to run the overlapped loop. Raises if it is forced on but cannot work."""
+    conflict = None
     if settings.pp_size > 1:
-        obstacle = "--pp-size, whose stages already overlap"
+        conflict = "--pp-size, whose stages already overlap"
     elif settings.enable_hisparse and not prefill_only:
-        obstacle = "--enable-hisparse"
-    if settings.overlap_schedule == "on" and obstacle:
-        raise ConfigError(f"--overlap-schedule on does not work with {obstacle}")
-    pays = device == "cuda" and not obstacle  # A CPU finishes each batch as it launches it.
-    return {"on": True, "off": False, "auto": pays}[settings.overlap_schedule]
+        conflict = "--enable-hisparse"
+    if settings.overlap_schedule == "on" and conflict:
+        raise ConfigError(f"--overlap-schedule on does not work with {conflict}")
+    # On a CPU, launching a batch also runs it to its end, so nothing could overlap.
+    is_useful = device == "cuda" and not conflict
+    return {"on": True, "off": False, "auto": is_useful}[settings.overlap_schedule]

@@ -1,4 +1,8 @@
-"""Every setting, declared once. `flags.py` turns the fields into command-line flags."""
+"""Every setting of a worker, a router and a cluster, declared once as a dataclass field.
+
+`flags.py` turns the fields into flags. The engine imports this module and must run where only torch
+and a few small packages are installed, so the value parsers here use no validation library.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +21,7 @@ POLICY_NAMES = ("kv_aware", "round_robin", "random", "power_of_two")
 
 
 def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Any:
-    """A parser of numbers from `low` to `high`."""
+    """Make a parser that takes a finite number from `low` to `high`."""
 
     def parse(text: str) -> float:
         wanted = "a whole number" if kind is int else "a number"
@@ -34,7 +38,7 @@ def number(kind: type[int] | type[float], low: float, high: float = math.inf) ->
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
-    """A parser that takes only these words."""
+    """Make a parser that takes only the words in `choices`."""
 
     def parse(text: str) -> str:
         if text not in choices:
@@ -45,6 +49,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def backend_name(text: str) -> str:
+    """Parse `--transfer-backend`: auto, a built-in backend or an installed plug-in."""
     if text != "auto" and text not in BACKEND_NAMES:
         plug_ins = sorted(entry_points(group=BACKEND_ENTRY_POINTS).names)
         if text not in plug_ins:
@@ -55,36 +60,38 @@ def backend_name(text: str) -> str:
 
 
 def folder_or_url(text: str) -> str:
-    """A folder is made absolute, since workers may start in another."""
+    """Parse `--storage-cache`. A folder is made absolute, since workers may start elsewhere."""
     if not text.strip():
         raise ValueError("it must name a folder or a URL")
     return text if "://" in text or text.startswith("~") else str(Path(text).absolute())
 
 
 def setting(default: Any, parse: Callable[[str], Any], text: str) -> Any:
-    """A dataclass field that is also a flag. `_s` at the end of its name stays off the flag."""
+    """Declare a field that is also a flag. A trailing `_s` is left off the flag's name."""
     return field(default=default, metadata={"parse": parse, "help": text})
 
 
-def key(variable: str, text: str, least: int = 1) -> Any:
-    """A flag that may also come from the environment, and that no message or repr shows."""
+def secret_setting(variable: str, text: str, min_length: int = 1) -> Any:
+    """Declare a secret, which may come from the environment. No message or repr shows it."""
 
     def parse(given: str) -> str:
-        if len(given) < least or not given.isprintable() or given != given.strip():
-            raise ValueError(f"it must have {least} or more characters, and no blank at its ends")
+        if len(given) < min_length or not given.isprintable() or given != given.strip():
+            raise ValueError(
+                f"it must have {min_length} or more characters, and no blank at its ends"
+            )
         return given
 
     metadata = {"parse": parse, "help": f"{text} (default: ${variable})", "variable": variable}
     return field(default=None, repr=False, metadata=metadata)
 
 
-def several(parse: Callable[[str], Any], text: str) -> Any:
-    """A flag that takes one or more values, and may be repeated. In a config file it is a list."""
+def list_setting(parse: Callable[[str], Any], text: str) -> Any:
+    """Declare a flag that takes several values and may be repeated: a list in a config file."""
     return field(default=(), metadata={"parse": parse, "help": text, "several": True})
 
 
-def switch(text: str) -> Any:
-    """A flag that takes no value."""
+def switch_setting(text: str) -> Any:
+    """Declare a flag that takes no value."""
     return field(default=False, metadata={"help": text})
 
 
@@ -94,6 +101,8 @@ PORT = number(int, 0, 65535)
 
 @dataclass(frozen=True)
 class ModelSettings:
+    """Which model to serve."""
+
     model: str
     revision: str | None = setting(None, str, "branch, tag or commit of a hub model")
     context_length: int | None = setting(
@@ -103,6 +112,8 @@ class ModelSettings:
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """How a worker runs the model: its device, precision, parallelism and KV pools."""
+
     device: str = setting("auto", one_of("auto", "cpu", "cuda"), "auto, cpu or cuda")
     dtype: str = setting(
         "auto",
@@ -143,7 +154,9 @@ class EngineSettings:
     pp_layer_partition: str | None = setting(
         None, str, "layers of each stage, as in 14,16 (default: even)"
     )
-    enable_hisparse: bool = switch("decode keeps KV in host memory, and attends to its top k")
+    enable_hisparse: bool = switch_setting(
+        "decode keeps KV in host memory, and attends to its top k"
+    )
     hisparse_top_k: int | None = setting(
         None, COUNT, "tokens that a step attends to (default: the model's own, or 2048)"
     )
@@ -173,24 +186,27 @@ class EngineSettings:
         one_of("auto", "on", "off"),
         "prepare the next batch while one runs: on, off, or auto for on with CUDA",
     )
-    disable_cuda_graph: bool = switch("launch each kernel of a decode step on its own")
+    disable_cuda_graph: bool = switch_setting("launch each kernel of a decode step on its own")
 
     @property
     def num_ranks(self) -> int:
         return self.pp_size * self.tp_size
 
     def chunk_size(self, device: str) -> int:
+        """The most prompt tokens that one step computes."""
         return self.chunked_prefill_size or {"cpu": 256, "cuda": 4096}[device]
 
 
 @dataclass(frozen=True)
 class WorkerSettings:
+    """How a worker queues requests, hands KV over and publishes KV events."""
+
     transfer_backend: str = setting(
         "auto",
         backend_name,
         "shm, tcp, mooncake, nixl, fake, a plug-in, or auto for the best of each pair",
     )
-    trusted_network: bool = switch(
+    trusted_network: bool = switch_setting(
         "let KV, ranks' tensors and Ray's messages cross the network in clear, and auto use "
         "mooncake and nixl, which check no caller"
     )
@@ -216,16 +232,23 @@ class WorkerSettings:
     kv_events_config: KVEventsConfig | None = setting(  # noqa: RUF009
         None, KVEventsConfig.parse, "SGLang's JSON for the KV event stream (default: on free ports)"
     )
-    enable_fault_injection: bool = switch("let callers arm fault points; never in production")
+    enable_fault_injection: bool = switch_setting(
+        "let callers arm fault points; never in production"
+    )
 
     def local_prefill_limit(self, device: str) -> int:
-        """Up to the default, a local prefill stalls the streams for about a step or two."""
+        """The most missing prompt tokens that a decode worker computes itself.
+
+        At the default, such a local prefill stalls the worker's streams for about a step or two.
+        """
         given = self.max_local_prefill_tokens
         return {"cpu": 32, "cuda": 256}[device] if given is None else given
 
 
 @dataclass(frozen=True)
 class ListenSettings:
+    """Where a server listens, and how long it drains before it exits."""
+
     host: str = setting(LOOPBACK, str, "address to listen on")
     port: int = setting(0, PORT, "port to listen on; 0 lets the system pick")
     drain_timeout_s: float = setting(
@@ -235,11 +258,15 @@ class ListenSettings:
 
 @dataclass(frozen=True)
 class HttpSettings(ListenSettings):
+    """`ListenSettings` with the router's default port."""
+
     port: int = setting(8000, PORT, "port of the OpenAI API")
 
 
 @dataclass(frozen=True)
 class RouterSettings:
+    """How the router picks workers, fails over and admits clients."""
+
     served_model_name: str | None = setting(None, str, "the model's name in the API")
     policy: str = setting("kv_aware", one_of(*POLICY_NAMES), ", ".join(POLICY_NAMES))
     max_concurrent_requests: int = setting(4096, COUNT, "requests in the router; past this, 429")
@@ -249,18 +276,22 @@ class RouterSettings:
     failover_timeout_s: float = setting(
         60.0, number(float, 0), "seconds that a request waits for a decode worker to come back"
     )
-    api_key: str | None = key("KVRELAY_API_KEY", "key of the OpenAI API")
-    admin_key: str | None = key("KVRELAY_ADMIN_KEY", "key of the admin routes; else loopback only")
+    api_key: str | None = secret_setting("KVRELAY_API_KEY", "key of the OpenAI API")
+    admin_key: str | None = secret_setting(
+        "KVRELAY_ADMIN_KEY", "key of the admin routes; else loopback only"
+    )
     ssl_certfile: str | None = setting(None, str, "serve HTTPS with this PEM certificate chain")
     ssl_keyfile: str | None = setting(None, str, "its private key, unless that is in the same file")
-    allow_plaintext: bool = switch("listen beyond loopback without TLS, as behind a proxy")
-    allowed_hosts: Sequence[str] = several(
+    allow_plaintext: bool = switch_setting("listen beyond loopback without TLS, as behind a proxy")
+    allowed_hosts: Sequence[str] = list_setting(
         allowed_host, "Host headers to answer on loopback with no API key, besides loopback's names"
     )
-    allowed_origins: Sequence[str] = several(
+    allowed_origins: Sequence[str] = list_setting(
         allowed_origin, "web pages that may call the model routes, as in https://chat.example.com"
     )
-    log_requests: bool = switch("log each request's id, status, tokens and times; never its text")
+    log_requests: bool = switch_setting(
+        "log each request's id, status, tokens and times; never its text"
+    )
     otlp_traces_endpoint: str | None = setting(
         None, str, "send spans to this OTLP/HTTP collector, as in localhost:4318"
     )
@@ -268,17 +299,22 @@ class RouterSettings:
 
 @dataclass(frozen=True)
 class AccessSettings:
-    cluster_secret: str | None = key(
+    """The secrets and the security switches that routers and workers share."""
+
+    cluster_secret: str | None = secret_setting(
         "KVRELAY_CLUSTER_SECRET", "shared by routers and workers; one machine makes its own", 16
     )
-    metrics_key: str | None = key("KVRELAY_METRICS_KEY", "key of /metrics alone")
-    allow_insecure: bool = switch(
+    metrics_key: str | None = secret_setting("KVRELAY_METRICS_KEY", "key of /metrics alone")
+    allow_insecure: bool = switch_setting(
         "listen beyond loopback without keys or TLS, or use a Ray that has no token"
     )
     secret_is_generated: bool = False  # The operator gave no --cluster-secret.
 
     def with_secret(self, generate: Callable[[], str]) -> Self:
-        """Every program calls this before it opens a socket, so that a secret always exists."""
+        """Return these settings with a cluster secret, from `generate` if none was given.
+
+        Every program calls this before it opens a socket, so that a secret always exists.
+        """
         if self.cluster_secret:
             return self
         return replace(self, cluster_secret=generate(), secret_is_generated=True)
@@ -290,6 +326,8 @@ class AccessSettings:
 
 @dataclass(frozen=True)
 class ProbeSettings:
+    """A worker's own HTTP port, for health probes and metrics."""
+
     metrics_port: int | None = setting(
         None, PORT, "serve /health, /ready and /metrics on this port"
     )
@@ -297,7 +335,9 @@ class ProbeSettings:
 
 @dataclass(frozen=True)
 class ClusterSettings:
-    multi_node: bool = switch(
+    """How `kvrelay serve` spreads workers and routers over Ray."""
+
+    multi_node: bool = switch_setting(
         "also use Ray's nodes on other hosts; workers then listen on their nodes' addresses"
     )
     routers: int | None = setting(
@@ -312,7 +352,11 @@ class ClusterSettings:
 
 @dataclass(frozen=True)
 class ColocatedRanks:
-    """How many ranks, this one included, share a machine's cores and memory, and one GPU."""
+    """How many ranks, this one included, share this rank's host and its GPU.
+
+    A rank divides the cores and the free memory by these numbers when it sizes its threads and
+    pools.
+    """
 
     on_host: int = 1
     on_gpu: int = 1
@@ -323,7 +367,7 @@ NO_COLOCATION = ColocatedRanks()
 
 @dataclass(frozen=True)
 class WorkerPlan:
-    """All that is needed to start one worker."""
+    """All the settings that are needed to start one worker."""
 
     role: str
     model: ModelSettings
@@ -333,12 +377,12 @@ class WorkerPlan:
     colocated_ranks: ColocatedRanks = NO_COLOCATION
     access: AccessSettings = AccessSettings()
     probes: ProbeSettings = ProbeSettings()
-    spans_nodes: bool = False  # Its ranks may run on several machines.
+    spans_nodes: bool = False  # The worker's ranks may run on several machines.
 
 
 @dataclass(frozen=True)
 class RouterPlan:
-    """All that is needed to start one router."""
+    """All the settings that are needed to start one router."""
 
     model: ModelSettings
     http: HttpSettings = HttpSettings()

@@ -1,4 +1,4 @@
-"""Addresses and listening sockets."""
+"""Parses and resolves network addresses, and opens listening sockets."""
 
 import contextlib
 import errno
@@ -30,12 +30,17 @@ def host_without_port(authority: str) -> str:
 
 
 def listen(host: str, port: int = 0, flag: str = "--port") -> socket.socket:
-    """On `::` the socket takes IPv4 clients too."""
+    """Open a listening TCP socket. On `::` it takes IPv4 clients too.
+
+    If the port is in use, the error tells the user to choose another with `flag`.
+    """
     ip = resolve(host)
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     try:
-        both = ip == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server((ip, port), family=family, backlog=2048, dualstack_ipv6=both)
+        is_dual_stack = ip == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(
+            (ip, port), family=family, backlog=2048, dualstack_ipv6=is_dual_stack
+        )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise ConfigError(
@@ -54,7 +59,11 @@ def resolve(host: str) -> str:
 
 
 def advertisable_host(host: str) -> str:
-    """Replaces a name that has only IPv6 addresses by one of them: ZMQ looks names up as IPv4."""
+    """The form of `host` to give to peers.
+
+    A name that has only IPv6 addresses is replaced by one of them, because ZMQ resolves names to
+    IPv4 only.
+    """
     with contextlib.suppress(ConfigError):  # The name may be known only to the other machines.
         if ":" in (ip := resolve(host)):
             return ip

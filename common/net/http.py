@@ -1,4 +1,4 @@
-"""What the router's and the workers' HTTP servers share."""
+"""The uvicorn server and the bearer key check that the router and the workers share."""
 
 import asyncio
 import contextlib
@@ -14,12 +14,14 @@ MAX_PIPELINED_REQUESTS = 16
 
 
 class BoundedHttpProtocol(HttpToolsProtocol):
-    """One HTTP connection. uvicorn alone sets no limit on the time that headers take to arrive,
-    on their size, or on the requests that a client sends ahead of their replies.
+    """uvicorn's handler of one HTTP connection, with limits that uvicorn lacks.
+
+    It limits the time that headers take to arrive, their size, and the number of pipelined
+    requests.
     """
 
     _headers_timer: asyncio.TimerHandle | None = None
-    _header_bytes = 0  # Received since the last complete headers or piece of a body.
+    _header_bytes = 0  # Bytes received since the last complete headers or piece of a body.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -34,12 +36,13 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         super().data_received(data)
         if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The headers are over {MAX_HEADER_BYTES >> 10} KiB.")
-        # Any byte stops uvicorn's keep-alive timer, even one of a body that was already refused.
+        # Any byte stops uvicorn's keep-alive timer, even a byte of a body that was already refused.
+        # Start our own timer, so that such a connection cannot stay open for ever.
         elif self.cycle is None or self.cycle.response_complete:
             self._start_headers_timer()
 
     def on_headers_complete(self) -> None:
-        """uvicorn answers an exception from here with a 400, and closes the connection."""
+        """Check the limits. If this raises, uvicorn sends a 400 and closes the connection."""
         if (
             len(self.url) + sum(len(name + value) for name, value in self.headers)
             > MAX_HEADER_BYTES
@@ -66,7 +69,7 @@ class BoundedHttpProtocol(HttpToolsProtocol):
 
 
 class EmbeddedHttpServer(uvicorn.Server):
-    """A uvicorn server with bounded connections, which leaves signals to its program."""
+    """A uvicorn server that uses `BoundedHttpProtocol` and leaves signals to the program."""
 
     def __init__(self, config: uvicorn.Config) -> None:
         config.http = BoundedHttpProtocol
@@ -74,11 +77,12 @@ class EmbeddedHttpServer(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn's own raises the signal again at the end, which would skip our clean-up."""
+        """Install no handlers. uvicorn's would raise the signal again, and skip our clean-up."""
         yield
 
 
 def has_bearer_key(authorization: bytes, keys: Iterable[str | None]) -> bool:
+    """Whether an `Authorization` header holds one of `keys`. Compares in constant time."""
     scheme, _, given = authorization.partition(b" ")
     matches = [hmac.compare_digest(given, key.encode()) for key in keys if key]
     return scheme.lower() == b"bearer" and any(matches)

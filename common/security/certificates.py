@@ -1,4 +1,8 @@
-"""Mutual TLS for gRPC from the cluster secret alone: all who have it derive the same authority."""
+"""Derives the certificates for mutual TLS from the cluster secret.
+
+Every program that has the secret derives the same certificate authority, so no files need to be
+distributed.
+"""
 
 import datetime
 import functools
@@ -14,7 +18,7 @@ TLS_SERVER_NAME = "kvrelay"
 
 @functools.cache
 def certificates(secret: str) -> tuple[bytes, bytes, bytes]:
-    """The authority's certificate, a private key, and that key's certificate; each as PEM."""
+    """Return the authority's certificate, a private key and that key's certificate, as PEM."""
     authority, member = (
         ec.derive_private_key(int.from_bytes(derive_key(secret, purpose)[:31]) + 1, ec.SECP256R1())
         for purpose in ("tls authority", "tls member")
@@ -28,7 +32,7 @@ def certificates(secret: str) -> tuple[bytes, bytes, bytes]:
                 public_key=key.public_key(),
                 serial_number=x509.random_serial_number(),
                 not_valid_before=datetime.datetime(2000, 1, 1),
-                not_valid_after=datetime.datetime(2999, 1, 1),  # Until the secret is changed.
+                not_valid_after=datetime.datetime(2999, 1, 1),  # Only a new secret revokes it.
             )
             .add_extension(x509.BasicConstraints(key is authority, None), critical=True)
             .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
@@ -36,7 +40,7 @@ def certificates(secret: str) -> tuple[bytes, bytes, bytes]:
             .public_bytes(serialization.Encoding.PEM)
         )
 
-    private = member.private_bytes(
+    private_key_pem = member.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-    return certify(authority, "authority"), private, certify(member, TLS_SERVER_NAME)
+    return certify(authority, "authority"), private_key_pem, certify(member, TLS_SERVER_NAME)

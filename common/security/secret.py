@@ -1,4 +1,4 @@
-"""The cluster secret, and the keys that each kind of socket derives from it."""
+"""Derives keys from the cluster secret, and authenticates plain TCP connections with it."""
 
 import functools
 import hashlib
@@ -11,21 +11,25 @@ _NONCE_BYTES = 32
 
 @functools.cache
 def _stretched(secret: str) -> bytes:
+    """Hash the secret with scrypt, which makes guessing a weak secret slow."""
     return hashlib.scrypt(secret.encode(), salt=b"kvrelay", n=1 << 14, r=8, p=1, dklen=32)
 
 
 def derive_key(secret: str, purpose: str) -> bytes:
-    """32 bytes that tell nothing of the secret, nor of its other purposes' keys."""
+    """Derive a 32-byte key that reveals neither the secret nor the keys of other purposes."""
     return hmac.digest(_stretched(secret), purpose.encode(), "sha256")
 
 
 def wake_up_message(secret: str | None) -> bytes:
-    """What ends an injected pause."""
+    """The message with which a router wakes a worker that an injected fault has paused."""
     return derive_key(secret, "alarm") if secret else b"wake"
 
 
 def authenticate(connection: socket.socket, secret: str | None, *, is_server: bool) -> None:
-    """Each end proves that it has the secret, the caller first. Raises `OSError` if one cannot."""
+    """Make each end of `connection` prove that it has the secret, the client first.
+
+    Raises `OSError` if the other end cannot. Does nothing if there is no secret.
+    """
     if not secret:
         return
 
@@ -35,13 +39,15 @@ def authenticate(connection: socket.socket, secret: str | None, *, is_server: bo
             data += more
         return data
 
-    own, key = secrets.token_bytes(_NONCE_BYTES), derive_key(secret, "tcp")
-    connection.sendall(own)
-    nonces = own + read() if is_server else read() + own
-    of_caller, of_server = (hmac.digest(key, side + nonces, "sha256") for side in (b"c", b"s"))
+    own_nonce, key = secrets.token_bytes(_NONCE_BYTES), derive_key(secret, "tcp")
+    connection.sendall(own_nonce)
+    nonces = own_nonce + read() if is_server else read() + own_nonce
+    client_proof, server_proof = (
+        hmac.digest(key, side + nonces, "sha256") for side in (b"c", b"s")
+    )
     if not is_server:
-        connection.sendall(of_caller)
-    if not hmac.compare_digest(read(), of_caller if is_server else of_server):
+        connection.sendall(client_proof)
+    if not hmac.compare_digest(read(), client_proof if is_server else server_proof):
         raise PermissionError("the other end has another --cluster-secret")
     if is_server:
-        connection.sendall(of_server)
+        connection.sendall(server_proof)

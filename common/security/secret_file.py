@@ -1,4 +1,7 @@
-"""The cluster secret that one account's role binaries share on a machine, if none is given."""
+"""The default cluster secret, for routers and workers that start without --cluster-secret.
+
+It is kept in a private file, so that all the programs of one account on one machine share it.
+"""
 
 import contextlib
 import os
@@ -11,15 +14,16 @@ from kvrelay.common.errors import ConfigError
 
 _FILE_NAME = "cluster-secret"
 _SECRET_LENGTH = 64
-_CURE = "Set XDG_STATE_HOME to a folder of your own, or give --cluster-secret."
+_REMEDY = "Set XDG_STATE_HOME to a folder of your own, or give --cluster-secret."
 
 
 def machine_secret() -> str:
-    """Reads the secret from a file that only this account can read. The first caller makes it."""
+    """Read the secret from a file that only this account can read. The first caller makes it."""
     try:
         folder = _private_folder()
         if not (path := folder / _FILE_NAME).exists():
-            # Programs that start together all read the file of the one that linked first.
+            # Write a draft, then link it into place. If several programs start together, only the
+            # first link succeeds, and all of them read that file.
             with tempfile.NamedTemporaryFile("w", dir=folder) as draft:
                 draft.write(secrets.token_hex(_SECRET_LENGTH // 2))
                 draft.flush()
@@ -30,14 +34,14 @@ def machine_secret() -> str:
         with path.open(errors="replace") as file:
             secret = file.read(2 * _SECRET_LENGTH).strip()
     except OSError as error:
-        raise ConfigError(f"cannot keep a cluster secret in a file: {error}. {_CURE}") from error
+        raise ConfigError(f"cannot keep a cluster secret in a file: {error}. {_REMEDY}") from error
     if len(secret) != _SECRET_LENGTH:
         raise ConfigError(f"{path} is damaged. Delete it, and restart every router and worker.")
     return secret
 
 
 def _private_folder() -> Path:
-    """`kvrelay` in the account's state folder, or in /tmp if the account has no usable home."""
+    """Make and return the secret's folder: in the account's state folder, or else in /tmp."""
     state = os.environ.get("XDG_STATE_HOME", "")
     folder = Path(state or os.path.expanduser("~/.local/state"), "kvrelay")  # noqa: PTH111
     if not state and not _is_usable(folder):
@@ -48,7 +52,7 @@ def _private_folder() -> Path:
 
 
 def _is_usable(folder: Path) -> bool:
-    """Whether the folder has the secret's file, or can take one."""
+    """Whether the folder holds the secret's file already, or this account can write there."""
     if not folder.is_absolute():
         return False
     try:
@@ -59,10 +63,10 @@ def _is_usable(folder: Path) -> bool:
 
 
 def _check_private(path: Path, kind: int) -> None:
-    """Another account must not be able to read the secret, nor to have chosen it."""
+    """Raise if another account could read the secret, or could have chosen it."""
     found = path.lstat()
     if stat.S_IFMT(found.st_mode) != kind or found.st_uid != os.geteuid():
         what = "folder" if kind == stat.S_IFDIR else "file"
-        raise ConfigError(f"{path} must be a {what} that you own, and no link. {_CURE}")
+        raise ConfigError(f"{path} must be a {what} that you own, and no link. {_REMEDY}")
     if found.st_mode & (0o022 if kind == stat.S_IFDIR else 0o077):
-        raise ConfigError(f"other accounts have access to {path}. Delete it. {_CURE}")
+        raise ConfigError(f"other accounts have access to {path}. Delete it. {_REMEDY}")

@@ -1,4 +1,4 @@
-"""Encrypts a ZMQ socket, and closes it to whoever lacks the cluster secret."""
+"""Encrypts a ZMQ socket with CURVE, and closes it to callers that lack the cluster secret."""
 
 from typing import Any
 
@@ -9,9 +9,10 @@ from kvrelay.common.security.secret import derive_key
 
 
 def secure_zmq_socket(socket: zmq.Socket[Any], secret: str | None, *, is_server: bool) -> None:
-    """Call it before `bind` or `connect`.
+    """Set the socket's CURVE keys. Call this before `bind` or `connect`.
 
-    CURVE never sends the server's public key, and a caller cannot begin without it.
+    The server's key pair is derived from the secret. CURVE never sends the server's public key, and
+    a client cannot begin the handshake without it, so only holders of the secret can connect.
     """
     if not secret:
         return

@@ -12,7 +12,7 @@ _STATES = ("starting", "ready", "draining", "unreachable", "dead")
 
 
 def render(report: Json) -> str:
-    template = files("kvrelay.drills").joinpath("timeline.html").read_text(encoding="utf-8")
+    template = files("kvrelay.drills.faults").joinpath("timeline.html").read_text(encoding="utf-8")
     drills = [
         {**drill, "worker_rows": _worker_rows(drill), "lanes": _lanes(drill["requests"])}
         for drill in report["drills"]

@@ -18,6 +18,8 @@ _REPORT_EVERY_S = 10
 
 @dataclass(frozen=True)
 class ReplaySettings:
+    """How `kvrelay bench --trace` scales a trace's lengths and times."""
+
     block_tokens: int = setting(
         16,
         number(int, 4, BLOCK_TOKENS),
@@ -27,7 +29,11 @@ class ReplaySettings:
 
 
 def scale_down(request: TraceRequest, block_tokens: int, seed: int) -> tuple[list[int], int]:
-    """A prompt that shares a prefix with another exactly as their blocks do, and `max_tokens`."""
+    """Return a prompt and `max_tokens` for a request, with `block_tokens` tokens to a block.
+
+    A block's tokens depend only on its id and the seed, so two prompts share a prefix exactly where
+    the trace says that they do.
+    """
     scale, tokens = block_tokens / BLOCK_TOKENS, []
     length = math.ceil(request.input_tokens * scale)
     for block in request.blocks:
@@ -42,26 +48,35 @@ async def replay(
     load: LoadSettings,
     settings: ReplaySettings,
 ) -> list[RequestTiming]:
+    """Send each request at its time in the trace, and return the timings of all.
+
+    A request that exceeds the model's context length is cut to fit.
+    """
     seed = random.getrandbits(64) if load.seed is None else load.seed
-    context = (await endpoint.get("/v1/models"))["data"][0].get("max_model_len") or sys.maxsize
+    context_length = (await endpoint.get("/v1/models"))["data"][0].get(
+        "max_model_len"
+    ) or sys.maxsize
     slots = asyncio.Semaphore(load.concurrency or _MAX_IN_FLIGHT)
-    traces, num_cut = [], 0
+    timings, num_cut = [], 0
     start_s = reported_s = time.perf_counter()
     async with asyncio.TaskGroup() as sending:
         for request in requests:
             prompt, max_tokens = scale_down(request, settings.block_tokens, seed)
-            if len(prompt) + max_tokens > context:
-                max_tokens, num_cut = min(max_tokens, context // 2), num_cut + 1
-                prompt = prompt[: context - max_tokens]
-            # A request that is sent late has waited too.
-            traces.append(trace := RequestTiming(start_s + request.arrival_s / settings.speed))
-            await asyncio.sleep(trace.start_s - time.perf_counter())
+            if len(prompt) + max_tokens > context_length:
+                max_tokens, num_cut = min(max_tokens, context_length // 2), num_cut + 1
+                prompt = prompt[: context_length - max_tokens]
+            # Time the request from when it was due, so that a late send counts as waiting.
+            timings.append(timing := RequestTiming(start_s + request.arrival_s / settings.speed))
+            await asyncio.sleep(timing.start_s - time.perf_counter())
             await slots.acquire()
-            sent = sending.create_task(send_and_time(endpoint, model, prompt, max_tokens, trace))
+            sent = sending.create_task(send_and_time(endpoint, model, prompt, max_tokens, timing))
             sent.add_done_callback(lambda _: slots.release())
             if time.perf_counter() - reported_s > _REPORT_EVERY_S:
                 reported_s = time.perf_counter()
-                print(f"sent {len(traces)} of {len(requests)} requests", file=sys.stderr)
+                print(f"sent {len(timings)} of {len(requests)} requests", file=sys.stderr)
     if num_cut:
-        print(f"{num_cut} requests were cut to the context length of {context}", file=sys.stderr)
-    return traces
+        print(
+            f"{num_cut} requests were cut to the context length of {context_length}",
+            file=sys.stderr,
+        )
+    return timings

@@ -13,11 +13,13 @@ from kvrelay.common.config.settings import COUNT, number, setting
 from kvrelay.common.errors import KvrelayError
 from kvrelay.drills.endpoint import EndpointClient
 
-TOKEN_IDS = range(10, 250)  # In every vocabulary, and clear of the usual special tokens.
+TOKEN_IDS = range(10, 250)  # Ids that every vocabulary has, and that are rarely special tokens.
 
 
 @dataclass(frozen=True)
 class LoadSettings:
+    """The load that `kvrelay bench` sends, and the limits within which a request is good."""
+
     num_requests: int = setting(16, COUNT, "requests to send")
     input_tokens: int = setting(256, COUNT, "random token ids in each prompt")
     output_tokens: int = setting(64, COUNT, "tokens to generate for each")
@@ -36,10 +38,10 @@ class LoadSettings:
 
 @dataclass
 class RequestTiming:
-    """One request. Times are seconds on one clock."""
+    """What a client measured of one request. Times are from `time.perf_counter`."""
 
     start_s: float
-    arrivals_s: list[float] = field(default_factory=list)  # Of its chunks.
+    arrivals_s: list[float] = field(default_factory=list)  # When each chunk of the reply came.
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -57,16 +59,17 @@ class RequestTiming:
 async def apply_load(
     endpoint: EndpointClient, model: str, load: LoadSettings
 ) -> list[RequestTiming]:
+    """Send the random prompts that `load` describes, and return the timing of each."""
     generator = random.Random(load.seed)
     slots = asyncio.Semaphore(load.concurrency or (load.num_requests if load.rate else 4))
 
     async def send(prompt: list[int]) -> RequestTiming:
         arrived_s = time.perf_counter()
         async with slots:
-            # At a given rate, waiting for a slot is part of what the user waits.
-            trace = RequestTiming(arrived_s if load.rate else time.perf_counter())
-            await send_and_time(endpoint, model, prompt, load.output_tokens, trace)
-            return trace
+            # With --rate, the wait for a free slot counts toward the request's TTFT.
+            timing = RequestTiming(arrived_s if load.rate else time.perf_counter())
+            await send_and_time(endpoint, model, prompt, load.output_tokens, timing)
+            return timing
 
     tasks = []
     for _ in range(load.num_requests):
@@ -77,9 +80,10 @@ async def apply_load(
 
 
 async def send_and_time(
-    endpoint: EndpointClient, model: str, prompt: list[int], max_tokens: int, trace: RequestTiming
+    endpoint: EndpointClient, model: str, prompt: list[int], max_tokens: int, timing: RequestTiming
 ) -> None:
-    trace.input_tokens = len(prompt)
+    """Stream one completion, and record its timing, usage and any error in `timing`."""
+    timing.input_tokens = len(prompt)
     body = {
         "model": model,
         "prompt": prompt,
@@ -91,43 +95,47 @@ async def send_and_time(
     try:
         async for chunk in endpoint.stream("/v1/completions", body):
             if chunk.get("choices"):
-                trace.arrivals_s.append(time.perf_counter())
+                timing.arrivals_s.append(time.perf_counter())
             usage = chunk.get("usage") or {}
-            trace.output_tokens = usage.get("completion_tokens", len(trace.arrivals_s))
+            timing.output_tokens = usage.get("completion_tokens", len(timing.arrivals_s))
             details = usage.get("prompt_tokens_details") or {}
-            trace.cached_tokens = details.get("cached_tokens") or 0
-        if not trace.arrivals_s:
-            trace.error = "the stream held no token"
+            timing.cached_tokens = details.get("cached_tokens") or 0
+        if not timing.arrivals_s:
+            timing.error = "the stream held no token"
     except KvrelayError as error:
-        trace.error = str(error)
+        timing.error = str(error)
 
 
-def summarize(traces: list[RequestTiming], load: LoadSettings) -> dict[str, Any]:
-    done = [trace for trace in traces if not trace.error]
+def summarize(timings: list[RequestTiming], load: LoadSettings) -> dict[str, Any]:
+    """Compute the report of `kvrelay bench`: throughput, latencies and goodput."""
+    done = [timing for timing in timings if not timing.error]
     if not done:
-        raise KvrelayError(f"every request failed: {traces[0].error}")
-    duration_s = max(t.arrivals_s[-1] for t in done) - min(t.start_s for t in traces)
-    good = sum(
-        trace.ttft_s <= load.ttft_limit_s and _spread(trace.gaps_s)["p99"] <= load.gap_limit_s
-        for trace in done
+        raise KvrelayError(f"every request failed: {timings[0].error}")
+    duration_s = max(t.arrivals_s[-1] for t in done) - min(t.start_s for t in timings)
+    num_good = sum(
+        timing.ttft_s <= load.ttft_limit_s
+        and _mean_and_percentiles(timing.gaps_s)["p99"] <= load.gap_limit_s
+        for timing in done
     )
-    input_tokens = sum(trace.input_tokens for trace in done)
+    input_tokens = sum(timing.input_tokens for timing in done)
     return {
-        "requests": len(traces),
-        "failed": len(traces) - len(done),
-        "errors": sorted({trace.error for trace in traces if trace.error}),
+        "requests": len(timings),
+        "failed": len(timings) - len(done),
+        "errors": sorted({timing.error for timing in timings if timing.error}),
         "duration_s": duration_s,
         "input_tokens_per_s": input_tokens / duration_s,
-        "hit_rate": sum(trace.cached_tokens for trace in done) / input_tokens,
-        "output_tokens_per_s": sum(trace.output_tokens for trace in done) / duration_s,
-        "ttft_s": _spread([trace.ttft_s for trace in done]),
-        "inter_token_latency_s": _spread([gap for trace in done for gap in trace.gaps_s]),
-        "good_requests": good,
-        "goodput_per_s": good / duration_s,
+        "hit_rate": sum(timing.cached_tokens for timing in done) / input_tokens,
+        "output_tokens_per_s": sum(timing.output_tokens for timing in done) / duration_s,
+        "ttft_s": _mean_and_percentiles([timing.ttft_s for timing in done]),
+        "inter_token_latency_s": _mean_and_percentiles(
+            [gap for timing in done for gap in timing.gaps_s]
+        ),
+        "good_requests": num_good,
+        "goodput_per_s": num_good / duration_s,
     }
 
 
-def _spread(values: list[float]) -> dict[str, float]:
+def _mean_and_percentiles(values: list[float]) -> dict[str, float]:
     values = values or [0.0]
-    ranks = {f"p{rank}": float(np.percentile(values, rank)) for rank in (50, 90, 99)}
-    return {"mean": float(np.mean(values)), **ranks}
+    percentiles = {f"p{percent}": float(np.percentile(values, percent)) for percent in (50, 90, 99)}
+    return {"mean": float(np.mean(values)), **percentiles}
