@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from kvrelay.common.security.secret_file import machine_secret
 from kvrelay.transfer.backends.registry import plan_backends
 from tests.support.models import random_tokens
 from tests.support.pair import need_backend
@@ -138,6 +139,7 @@ def test_a_plug_in_without_a_fence_makes_a_binary_restart_for_its_pages(tiny, pl
 
 @pytest.mark.slow
 def test_a_plug_in_without_a_fence_makes_an_actor_restart_for_its_pages(tiny, plug_in):
-    with served(tiny().folder, *flags(device="cpu", **FLAGS), env=plug_in) as (server, api):
+    env = plug_in | {"KVRELAY_CLUSTER_SECRET": machine_secret()}  # So that `arm` may call prefill.
+    with served(tiny().folder, *flags(device="cpu", **FLAGS), env=env) as (server, api):
         address = server.wait_for_log(r"prefill-0 INFO listening on (\S+)\n")[1]
         strand_pages_and_see_a_restart(tiny(), api, SimpleNamespace(address=address))

@@ -8,6 +8,7 @@ import os
 import socket
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -84,7 +85,8 @@ def protections_beside_the_router(api):
     ports.remove(split_address(api.url.removeprefix("http://")))
     for path in ("/cluster", "/holdings", "/metrics", "/ready", "/v1/models"):
         assert not shows_the_prompt(api.http.get(path).raise_for_status().content), path
-    return Counter(map(protection_of, ports))
+    with ThreadPoolExecutor(32) as pool:  # Some of Ray's ports answer a stranger with silence.
+        return Counter(pool.map(protection_of, ports))
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 # With a file "slow" in the store's folder writes are slow, and with "fatal" one is cut short.
 FAULTY_WRITES = """
 import os, pathlib, time
-from kvrelay.storage import folder
+from kvrelay.storage.local import folder_store as folder
 write_all, at, written = folder._write_all, pathlib.Path({folder!r}), []
 def faulty(fd, parts):
     if (at / "slow").exists():

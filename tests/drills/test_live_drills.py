@@ -20,14 +20,14 @@ from tests.support.programs import (
 )
 
 NO_QUARANTINE = """
-from kvrelay.transfer.safety.pending_fences import Pursuits
-Pursuits.add = lambda *_: None
+from kvrelay.transfer.safety.pending_fences import PendingFences
+PendingFences.add = lambda *_: None
 """
 NO_FAILOVER = """
-from kvrelay.router.dispatch.failover import Failover
+from kvrelay.router.dispatch.failover import FailoverState
 def give_up(self, failure, *_):
     raise failure.error
-Failover.note_failure = give_up
+FailoverState.note_failure = give_up
 """
 FORGETFUL_FAILOVER = """
 from kvrelay.router.dispatch.dispatcher import Dispatcher
@@ -38,12 +38,12 @@ async def lose_a_token(self, job, *others):
 Dispatcher._recover = lose_a_token
 """
 NO_FIRING = """
-from kvrelay.common.faults import Faults
-Faults.fire = lambda *_: None
+from kvrelay.common.faults import FaultPoints
+FaultPoints.fire = lambda *_: None
 """
 NEVER_RELEASED = """
-from kvrelay.router.workers.handle import WorkerClient
-WorkerClient._close_job = lambda *_: None
+from kvrelay.router.workers.handle import WorkerHandle
+WorkerHandle._close_job = lambda *_: None
 """
 
 

@@ -21,8 +21,8 @@ from tests.support.needs import need_compiler
 
 OTHER_RANK = """
 import fcntl, os, pathlib, sys
-from kvrelay.engine.parallel.busy_ranks import Roster
-roster = Roster(pathlib.Path(sys.argv[1]))
+from kvrelay.engine.parallel.busy_ranks import BusyRanks
+roster = BusyRanks(pathlib.Path(sys.argv[1]))
 for line in sys.stdin:
     print(eval(line), flush=True)
 """
