@@ -1,4 +1,4 @@
-"""What `kvrelay drill` prints and writes."""
+"""Prints the drill list, the dry-run plan and the report of `kvrelay drill`."""
 
 import json
 import sys
@@ -15,21 +15,25 @@ from kvrelay.drills.faults.plan import DrillPlan
 def print_list(*, as_json: bool) -> None:
     rows = [
         {
-            "name": d.name,
-            "strikes": d.role or "all",
-            "live": not d.needs_own_cluster,
-            "does": d.does,
+            "name": drill.name,
+            "strikes": drill.role or "all",
+            "live": not drill.needs_own_cluster,
+            "does": drill.does,
         }
-        for d in DRILLS.values()
+        for drill in DRILLS.values()
     ]
     if as_json:
         print(json.dumps({"drills": rows}, indent=2))
     else:
-        cells = [[r["name"], r["strikes"], "yes" if r["live"] else "no", r["does"]] for r in rows]
+        cells = [
+            [row["name"], row["strikes"], "yes" if row["live"] else "no", row["does"]]
+            for row in rows
+        ]
         print_table(["drill", "strikes", "with --url", "does"], cells)
 
 
 def print_plans(plans: list[tuple[DrillPlan, dict[str, Json]]], *, as_json: bool) -> None:
+    """Print which workers each drill would strike, or why it would be refused."""
     steps: list[Json] = []
     for plan, workers, drill in ((p, w, drill) for p, w in plans for drill in p.drills(w)):
         steps.append({"name": drill.name, "victims": [], "does": drill.does, "refused": None})
@@ -42,17 +46,18 @@ def print_plans(plans: list[tuple[DrillPlan, dict[str, Json]]], *, as_json: bool
         return
     rows = [
         [
-            s["name"],
-            ", ".join(s["victims"]),
-            f"REFUSED: {s['refused']}" if s["refused"] else s["does"],
+            step["name"],
+            ", ".join(step["victims"]),
+            f"REFUSED: {step['refused']}" if step["refused"] else step["does"],
         ]
-        for s in steps
+        for step in steps
     ]
     print_table(["drill", "would strike", "and"], rows)
 
 
 def print_report(report: Json, folder: Path, *, as_json: bool) -> None:
-    from kvrelay.drills.faults.timeline import render  # Only this needs jinja2.
+    """Print the results, write the report files, and exit with an error unless all passed."""
+    from kvrelay.drills.faults.timeline import render  # jinja2 is slow to import.
 
     text = json.dumps(report, indent=2)
     if as_json:

@@ -1,4 +1,4 @@
-"""`kvrelay`"""
+"""The entry point of the `kvrelay` command, which dispatches to a module in `commands/`."""
 
 from importlib.metadata import version
 

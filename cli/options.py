@@ -1,4 +1,4 @@
-"""What the commands share: flags, and a call to a running cluster's router."""
+"""The flags that several commands share, and their call to a running cluster's router."""
 
 import argparse
 import asyncio
@@ -14,7 +14,7 @@ from kvrelay.drills.endpoint import DEFAULT_URL, EndpointClient
 
 
 def add_role_flags(parser: FlagContainer, *, default_count: int) -> None:
-    """For a command that starts a cluster: each role's number of workers, and its own flags."""
+    """Add `--prefill N`, `--decode N` and the per-role flags, for commands that start a cluster."""
     for role, least in (("prefill", 0), ("decode", 1)):
         parser.add_argument(
             f"--{role}",
@@ -26,6 +26,7 @@ def add_role_flags(parser: FlagContainer, *, default_count: int) -> None:
 
 
 def add_url(parser: argparse.ArgumentParser) -> None:
+    """Add `--url` and `--api-key`."""
     parser.add_argument("--url", default=DEFAULT_URL, help=f"the router (default: {DEFAULT_URL})")
     _add_key(parser, "api")
 
@@ -35,6 +36,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def add_admin(parser: argparse.ArgumentParser, *, with_url: bool = True) -> None:
+    """Add the flags that a call to an admin route needs: `--url` and both keys."""
     if with_url:
         add_url(parser)
     else:
@@ -60,6 +62,8 @@ def call_router(
     body: dict[str, Any] | None = None,
     timeout_s: float = 150,
 ) -> Any:
+    """Call a route of the router that `args.url` names, and return the JSON of the reply."""
+
     async def call() -> Any:
         async with aclosing(
             EndpointClient(args.url, timeout_s, args.admin_key, args.api_key)
@@ -70,6 +74,7 @@ def call_router(
 
 
 def worker_path(name: str) -> str:
+    """The path of a worker's admin route, given the worker's id or address."""
     if not name:
         raise ConfigError("name a worker, by its id or its address")
     return f"/workers/{quote(os.fsencode(name), safe='')}"

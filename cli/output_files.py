@@ -1,4 +1,4 @@
-"""Writes the files that users ask for."""
+"""Writes the reports, plots and calibration files that the commands produce."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from kvrelay.common.errors import ConfigError
 
 
 def check_writable(path: Path) -> None:
-    """Call this before the slow work whose result goes there."""
+    """Raise if `path` cannot be written. Call this before the slow work that will fill it."""
     if path.is_dir() or not path.parent.is_dir():
         problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
         raise ConfigError(f"cannot write {path}: {problem}")
@@ -17,11 +17,11 @@ def check_writable(path: Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """If it fails, an older file stays as it was."""
+    """Write `data` to `path`. If the write fails, an older file at `path` stays intact."""
     target = path.resolve()
     partial = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        if path.exists() and not path.is_file():  # A pipe or a terminal.
+        if path.exists() and not path.is_file():  # A pipe or a terminal cannot be replaced.
             path.write_bytes(data)
         else:
             partial.write_bytes(data)

@@ -1,4 +1,8 @@
-"""`kvrelay-router`: runs a router, or operates one that runs."""
+"""The entry point of `kvrelay-router`.
+
+With `workers` or `explain` as its first argument, it calls the admin routes of a running router.
+Otherwise it starts a router.
+"""
 
 import argparse
 import json
@@ -13,26 +17,26 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.program import run_program
 
 
-def _list(args: argparse.Namespace) -> None:
-    _show(args, call_router(args, "GET", "/cluster")["workers"])
+def _list_workers(args: argparse.Namespace) -> None:
+    _print_workers(args, call_router(args, "GET", "/cluster")["workers"])
 
 
-def _add(args: argparse.Namespace) -> None:
+def _add_worker(args: argparse.Namespace) -> None:
     body = {"role": args.role, "address": args.address}
     workers = call_router(args, "POST", "/workers", body)["workers"]
-    _show(args, workers)
+    _print_workers(args, workers)
     for worker in workers:
         if worker["last_error"]:
             print(f"{worker['id']} was added, but: {worker['last_error']}", file=sys.stderr)
 
 
-def _remove(args: argparse.Namespace) -> None:
+def _remove_worker(args: argparse.Namespace) -> None:
     path = worker_path(args.worker) + ("?force=true" if args.force else "")
     reply = call_router(args, "DELETE", path, timeout_s=3600)
     print(json.dumps(reply) if args.json else f"removed {reply['removed']}")
 
 
-def _show(args: argparse.Namespace, workers: list[dict[str, Any]]) -> None:
+def _print_workers(args: argparse.Namespace, workers: list[dict[str, Any]]) -> None:
     if args.json:
         print(json.dumps({"workers": workers}, indent=2))
         return
@@ -48,7 +52,8 @@ def _show(args: argparse.Namespace, workers: list[dict[str, Any]]) -> None:
 
 
 def _explain(args: argparse.Namespace) -> None:
-    reply = call_router(args, "POST", "/explain", _request(args))
+    """Print each worker's overlap, load and cost for a prompt, as the router sees them."""
+    reply = call_router(args, "POST", "/explain", _request_to_explain(args))
     if args.json:
         print(json.dumps(reply, indent=2))
         return
@@ -68,7 +73,8 @@ def _explain(args: argparse.Namespace) -> None:
     print(f"In tokens, for a prompt of {reply['prompt_tokens']}. kv_aware takes the lowest cost.")
 
 
-def _request(args: argparse.Namespace) -> dict[str, Any]:
+def _request_to_explain(args: argparse.Namespace) -> dict[str, Any]:
+    """Build the request body from PROMPT, `--chat` or `--request`."""
     body: Any = {"prompt": args.prompt}
     if args.chat is not None:
         body = {"messages": [{"role": "user", "content": args.chat}]}
@@ -85,7 +91,7 @@ def _request(args: argparse.Namespace) -> dict[str, Any]:
     return {**body, "cache_salt": args.cache_salt} if args.cache_salt else dict(body)
 
 
-def _operate() -> None:
+def _run_admin_command() -> None:
     parser = FlagParser(prog="kvrelay-router")
     commands = parser.add_subparsers(required=True, parser_class=FlagParser)
     workers = commands.add_parser("workers", description="List, add and remove a router's workers.")
@@ -107,7 +113,12 @@ def _operate() -> None:
     source.add_argument("--chat", metavar="MESSAGE", help="a user's message")
     source.add_argument("--request", metavar="FILE", help="a request's JSON body; - is stdin")
     explain.add_argument("--cache-salt", metavar="SALT")
-    for command, run in ((listing, _list), (add, _add), (remove, _remove), (explain, _explain)):
+    for command, run in (
+        (listing, _list_workers),
+        (add, _add_worker),
+        (remove, _remove_worker),
+        (explain, _explain),
+    ):
         add_admin(command)
         add_json(command)
         command.set_defaults(run=run)
@@ -116,10 +127,10 @@ def _operate() -> None:
 
 
 def main() -> None:
-    # With --decode, the first word is a model's folder, whatever its name.
-    serves = any(word.partition("=")[0] == "--decode" for word in sys.argv)
-    if sys.argv[1:2] in (["workers"], ["explain"]) and not serves:
-        run_program("kvrelay-router", _operate)
+    # With --decode, the first argument is a model's folder, even if it is called "workers".
+    starts_router = any(word.partition("=")[0] == "--decode" for word in sys.argv)
+    if sys.argv[1:2] in (["workers"], ["explain"]) and not starts_router:
+        run_program("kvrelay-router", _run_admin_command)
     else:
         from kvrelay.router.main import main as run_router  # Slow to import.
 

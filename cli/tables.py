@@ -1,4 +1,4 @@
-"""Plain tables, which keep a row on one line for grep and awk."""
+"""Prints plain-text tables. A row is never wrapped, so that grep and awk work on the output."""
 
 from collections.abc import Sequence
 

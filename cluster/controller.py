@@ -1,4 +1,4 @@
-"""Keeps the wanted number of workers running as Ray actors, and tells the router who they are."""
+"""Keeps the wanted number of workers running as Ray actors, and registers them with the router."""
 
 import asyncio
 import logging
@@ -21,6 +21,8 @@ _RAY_TIMEOUT_S = 20
 
 
 class ClusterController:
+    """Starts, scales and stops a cluster's workers. `serve` runs one on its event loop."""
+
     def __init__(
         self,
         plans: list[WorkerPlan],
@@ -29,63 +31,80 @@ class ClusterController:
         patience_s: float,
         before_end: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
-        """A worker that has left `registry` is ended once `before_end` has returned for its id."""
+        """`plans` has one plan for each role.
+
+        A worker that stays unhealthy for `patience_s` is restarted. When a worker has left
+        `registry`, the controller awaits `before_end(worker_id)` before it kills the worker's
+        actors.
+        """
         self._before_end = before_end
         self._plans = {plan.role: plan for plan in plans}
         self._registry = registry
         self._placer = placer
         self._patience_s = patience_s
-        self._slots: list[WorkerSupervisor] = []
-        self._num_made = 0
-        self._keepers: asyncio.TaskGroup | None = None
+        self._supervisors: list[WorkerSupervisor] = []
+        self._num_workers_added = 0
+        self._tasks: asyncio.TaskGroup | None = None
 
     async def run(self, counts: dict[str, int]) -> None:
-        """Until it is cancelled. Raises if the cluster cannot start."""
-        # The largest first, or the small ones could leave no node with room for them.
+        """Start `counts[role]` workers of each role, and keep them alive until cancelled.
+
+        Raises if the cluster cannot start.
+        """
+        # Place the workers with the most ranks first, or small ones could leave them no room.
         roles = sorted(counts, key=lambda role: -self._plans[role].engine.num_ranks)
-        slots = [self._add(role) for role in roles for _ in range(counts[role])]
-        await asyncio.gather(*(slot.start() for slot in slots))
+        supervisors = [self._add_worker(role) for role in roles for _ in range(counts[role])]
+        await asyncio.gather(*(supervisor.start() for supervisor in supervisors))
         try:
             await asyncio.wait_for(self._registry.all_joined.wait(), _JOIN_TIMEOUT_S)
         except TimeoutError:
-            late = [slot.client.id for slot in slots if slot.client.status != "ready"]
+            late = [
+                supervisor.handle.id
+                for supervisor in supervisors
+                if supervisor.handle.status != "ready"
+            ]
             raise ConfigError(f"{', '.join(late)} started, but did not answer") from None
         self._registry.check_ready()
-        async with asyncio.TaskGroup() as keepers:
-            self._keepers = keepers
-            for slot in slots:
-                keepers.create_task(self._keep(slot, started=True))
+        async with asyncio.TaskGroup() as tasks:
+            self._tasks = tasks
+            for supervisor in supervisors:
+                tasks.create_task(self._supervise(supervisor, started=True))
             # This call never returns. It keeps the task group open even when no worker is left,
             # so that `scale` can still add tasks to it.
             await self._log_small_pools()
 
     async def scale(self, role: str, count: int) -> None:
-        """Does not wait for the workers. Workers that are not up leave first, then the newest."""
-        if self._keepers is None:
+        """Set the number of workers of a role, without waiting for them to start or leave.
+
+        When scaling down, workers that are not ready leave first, then the newest.
+        """
+        if self._tasks is None:
             raise UnavailableError("the cluster is still starting")
         try:
             await asyncio.wait_for(self._placer.refresh(), _RAY_TIMEOUT_S)
         except TimeoutError:
             raise UnavailableError("Ray's control service does not answer") from None
-        own = [s.client for s in self._slots if s.client.role == role and not s.client.leaving]
-        for client in sorted(own, key=lambda client: client.status != "ready")[count:]:
-            self._registry.remove(client)
-        for slot in [self._add(role) for _ in range(count - len(own))]:
-            self._keepers.create_task(self._keep(slot, started=False))
+        staying = [
+            s.handle for s in self._supervisors if s.handle.role == role and not s.handle.leaving
+        ]
+        for handle in sorted(staying, key=lambda handle: handle.status != "ready")[count:]:
+            self._registry.remove(handle)
+        for supervisor in [self._add_worker(role) for _ in range(count - len(staying))]:
+            self._tasks.create_task(self._supervise(supervisor, started=False))
 
     def stop(self) -> None:
-        """The router has drained by now, so the workers have nothing in hand."""
-        for slot in self._slots:
-            slot.kill()
+        """Kill all workers at once. Call this after the router has drained."""
+        for supervisor in self._supervisors:
+            supervisor.kill()
 
     async def _log_small_pools(self) -> NoReturn:
-        """Check each worker's pool once, whenever the worker has started."""
+        """Warn, once for each start of a worker, if its KV pool is smaller than its peers'."""
         checked: set[str] = set()
         while True:
             ready = {c.state.peer.incarnation: c for c in self._registry.workers if c.is_up}
             if started := ready.keys() - checked:
                 workers = {
-                    incarnation: describe_worker(client) for incarnation, client in ready.items()
+                    incarnation: describe_worker(handle) for incarnation, handle in ready.items()
                 }
                 for incarnation in started:
                     if message := describe_small_pool(workers[incarnation], [*workers.values()]):
@@ -93,25 +112,28 @@ class ClusterController:
             checked = set(ready)
             await asyncio.sleep(1)
 
-    def _add(self, role: str) -> WorkerSupervisor:
+    def _add_worker(self, role: str) -> WorkerSupervisor:
+        """Register and place a new worker, without starting it."""
         plan = self._plans[role]
         if events := plan.worker.kv_events_config:
-            events = events.shifted(self._num_made)
+            events = events.shifted(self._num_workers_added)
             plan = replace(plan, worker=replace(plan.worker, kv_events_config=events))
-        self._num_made += 1
-        self._slots.append(
+        self._num_workers_added += 1
+        self._supervisors.append(
             WorkerSupervisor(self._registry.add(role), plan, self._placer, self._patience_s)
         )
-        return self._slots[-1]
+        return self._supervisors[-1]
 
-    async def _keep(self, slot: WorkerSupervisor, *, started: bool) -> None:
+    async def _supervise(self, supervisor: WorkerSupervisor, *, started: bool) -> None:
+        """Keep a worker alive until it is removed from the registry, then kill it."""
         async with asyncio.TaskGroup() as group:
-            keeping = group.create_task(slot.keep_alive(started=started))
-            await slot.client.removed.wait()
+            keep_alive = group.create_task(supervisor.keep_alive(started=started))
+            await supervisor.handle.removed.wait()
             if self._before_end:
-                await self._before_end(slot.client.id)
-            keeping.cancel()
-        slot.kill()
-        await slot.client.disconnect("was removed")  # It may have connected while it was leaving.
-        self._slots.remove(slot)
-        self._placer.forget(slot.client.id)
+                await self._before_end(supervisor.handle.id)
+            keep_alive.cancel()
+        supervisor.kill()
+        # A restart may have connected the worker again while it was leaving.
+        await supervisor.handle.disconnect("was removed")
+        self._supervisors.remove(supervisor)
+        self._placer.forget(supervisor.handle.id)

@@ -1,4 +1,4 @@
-"""Chooses each worker's and router's Ray node, and fits its plan to that node."""
+"""Chooses the Ray node of each worker and router, and adapts its plan to that node."""
 
 import math
 from collections import Counter
@@ -21,62 +21,82 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.source import ModelSource
 
 _ROLES = "prefill", "decode", "router"
-_RANKS_THAT_ALWAYS_FIT = 8  # On a node with fewer CPUs, a rank asks for part of one.
+# By default a rank asks for one CPU, or for less if this many ranks would not fit on its node.
+_RANKS_THAT_ALWAYS_FIT = 8
 
 
 @dataclass(frozen=True)
 class RayNode:
+    """A live node of the Ray cluster, and its resources."""
+
     id: str
     ip: str
     num_cpus: float
     num_gpus: int
     is_head: bool
-    # How many of each role it takes, from custom resources such as `kvrelay-decode`.
+    # How many workers or routers of each role the node takes. The operator *marks* a node for a
+    # role with a custom Ray resource such as `kvrelay-decode`.
     roles: dict[str, float] = field(compare=False)
 
 
 @dataclass(frozen=True)
 class RankResources:
-    """What each rank of a worker asks of Ray."""
+    """The number of a worker's ranks, and the CPUs and GPUs that each asks of Ray."""
 
     count: int
     cpus: float
     gpus: float
-    node: str | None  # None lets Ray pack them onto as few nodes as it can.
+    node: str | None  # A node's id. None lets Ray pack the ranks onto as few nodes as it can.
 
 
 class NodePlacer:
-    """Decides from the nodes that were alive at the last `refresh`, without calling Ray."""
+    """Assigns workers and routers to Ray nodes, and counts the resources that they take.
+
+    It decides from the nodes that were alive at the last `refresh`, so only that method waits for
+    Ray. For a worker, call `place` and then `fit`.
+    """
 
     def __init__(self, source: ModelSource, settings: ClusterSettings) -> None:
         self._source = source
         self._settings = settings
-        self._placed: dict[str, tuple[WorkerPlan, RayNode]] = {}  # By worker.
-        self._granted: dict[str, RankResources] = {}
-        self._routers: dict[str, tuple[RayNode, int]] = {}  # With its number on its host.
-        self._marked_roles: set[str] = set()  # Those that have ever had nodes of their own.
+        self._placed: dict[str, tuple[WorkerPlan, RayNode]] = {}  # By worker id.
+        self._granted: dict[str, RankResources] = {}  # By worker id, once it has passed `fit`.
+        # By router name: its node, and its index among the routers of that host.
+        self._routers: dict[str, tuple[RayNode, int]] = {}
+        self._marked_roles: set[str] = set()  # Roles for which some node is or was marked.
         own_id = ray.get_runtime_context().get_node_id()
         self._nodes = live_nodes()
-        self._home = next(node for node in self._nodes if node.id == own_id)
+        self._own_node = next(node for node in self._nodes if node.id == own_id)
 
     async def refresh(self) -> None:
         self._nodes = await call_ray(live_nodes)
 
     def place(self, worker_id: str, plan: WorkerPlan, *, avoid: RayNode | None = None) -> RayNode:
-        """Of the nodes with room: its old one, or else the one with the fewest of its role."""
+        """Choose a worker's node, which is `avoid` only if no other node has room.
+
+        Among nodes with room, prefer the worker's previous node, then the one with the fewest
+        workers of its role.
+        """
         nodes = self._nodes_for(plan.role)
         if plan.engine.device != "cpu":
             nodes = [node for node in nodes if node.num_gpus] or nodes
-        nodes = [node for node in nodes if node.num_cpus] or nodes  # A head is often given none.
+        # Skip nodes without CPUs, as Ray's head node often is.
+        nodes = [node for node in nodes if node.num_cpus] or nodes
         _, old = self._placed.pop(worker_id, (None, None))
         self._granted.pop(worker_id, None)
         of_role = Counter(node for other, node in self._placed.values() if other.role == plan.role)
         of_all = Counter(node for _, node in self._placed.values())
 
         def order(node: RayNode) -> tuple[int, ...]:
-            likes = node == avoid, node != old, of_role[node], of_all[node], node != self._home
+            preferences = (
+                node == avoid,
+                node != old,
+                of_role[node],
+                of_all[node],
+                node != self._own_node,
+            )
             is_full = self._is_full(node, plan.role, of_role[node])
-            return is_full, not self._has_room(node, plan), *likes
+            return is_full, not self._has_room(node, plan), *preferences
 
         self._placed[worker_id] = plan, min(nodes, key=order)
         return self._placed[worker_id][1]
@@ -86,20 +106,25 @@ class NodePlacer:
         self._granted.pop(worker_id, None)
 
     def fit(self, worker_id: str, port: int) -> tuple[WorkerPlan, RankResources]:
-        """Place its neighbours first. Raises if Ray could never start it beside them."""
+        """Return a placed worker's plan, adapted to its node, and the resources to ask of Ray.
+
+        Place all workers that start together first, because a worker's share of its host and GPU
+        depends on the others. Raises if Ray could never start the worker beside them.
+        """
         plan, node = self._placed[worker_id]
         running = (self._placed[other] for other in self._granted)
-        self._check_mark(
+        self._check_not_full(
             node, plan.role, sum(n == node and p.role == plan.role for p, n in running)
         )
         placed, num_ranks = self._placed.values(), plan.engine.num_ranks
         on_host = sum(p.engine.num_ranks for p, other in placed if other.ip == node.ip)
         on_node = [p.engine.num_ranks for p, n in placed if n == node and p.engine.device != "cpu"]
         on_gpu = plan.engine.device == "cuda" or (plan.engine.device == "auto" and node.num_gpus)
-        per_gpu = 1
-        if node.num_gpus and on_gpu and num_ranks == 1:  # NCCL needs a whole GPU for each rank.
+        ranks_per_gpu = 1
+        # Only workers of one rank share a GPU: NCCL needs a whole GPU for each rank.
+        if node.num_gpus and on_gpu and num_ranks == 1:
             shared = max(node.num_gpus - sum(ranks for ranks in on_node if ranks > 1), 1)
-            per_gpu = math.ceil(on_node.count(1) / shared)
+            ranks_per_gpu = math.ceil(on_node.count(1) / shared)
         spans_nodes = self._settings.multi_node and on_gpu and num_ranks > node.num_gpus
         if spans_nodes and num_ranks > 1 and not plan.worker.trusted_network:
             raise ConfigError(
@@ -107,35 +132,41 @@ class NodePlacer:
                 "several nodes would exchange tokens and hidden states unencrypted. Lower "
                 "--tp-size or --pp-size; or accept that with --trusted-network."
             )
-        gpus = math.floor(1000 / per_gpu) / 1000 if on_gpu else 0
-        bundles = RankResources(
-            num_ranks, self._cpus(plan, node), gpus, None if spans_nodes else node.id
+        gpus = math.floor(1000 / ranks_per_gpu) / 1000 if on_gpu else 0
+        needed = RankResources(
+            num_ranks, self._cpus_per_rank(plan, node), gpus, None if spans_nodes else node.id
         )
-        self._grant(worker_id, bundles)
+        self._grant(worker_id, needed)
         # With no host, each rank takes its node's address.
         listen = replace(plan.listen, host="" if self._settings.multi_node else LOOPBACK, port=port)
-        plan = replace(plan, model=self._model(plan.model), listen=listen)
-        colocated_ranks = ColocatedRanks(on_host, per_gpu)
-        return replace(
-            plan, colocated_ranks=colocated_ranks, spans_nodes=bool(spans_nodes)
-        ), bundles
+        plan = replace(plan, model=self._pinned_model(plan.model), listen=listen)
+        colocated_ranks = ColocatedRanks(on_host, ranks_per_gpu)
+        return replace(plan, colocated_ranks=colocated_ranks, spans_nodes=bool(spans_nodes)), needed
 
     def place_router(self, name: str, plan: RouterPlan) -> tuple[RayNode, RouterPlan]:
-        """Off the head if it can be. Routers on one host take consecutive ports."""
+        """Choose a router's node, and return it with the router's plan for that node.
+
+        Ray's head node is the last choice. Routers on one host take consecutive ports.
+        """
         old, _ = self._routers.pop(name, (None, 0))
         others = self._routers.values()
-        on = Counter(node for node, _ in others)
+        routers_on = Counter(node for node, _ in others)
         node = min(
             self._nodes_for("router"),
-            key=lambda n: (self._is_full(n, "router", on[n]), n.is_head, n != old, on[n]),
+            key=lambda n: (
+                self._is_full(n, "router", routers_on[n]),
+                n.is_head,
+                n != old,
+                routers_on[n],
+            ),
         )
-        self._check_mark(node, "router", on[node])
+        self._check_not_full(node, "router", routers_on[node])
         taken = {number for other, number in others if other.ip == node.ip}
         number = next(number for number in count() if number not in taken)
         self._routers[name] = node, number
         return node, replace(
             plan,
-            model=self._model(plan.model),
+            model=self._pinned_model(plan.model),
             http=replace(plan.http, port=plan.http.port and plan.http.port + number),
             router=replace(
                 plan.router, served_model_name=plan.router.served_model_name or self._source.name
@@ -143,58 +174,68 @@ class NodePlacer:
         )
 
     def _nodes_for(self, role: str) -> list[RayNode]:
-        """Those that are marked for the role, or else those that are marked for none."""
-        nodes = [n for n in self._nodes if self._settings.multi_node or n.ip == self._home.ip]
+        """The nodes that are marked for `role`, or else the nodes that are marked for no role."""
+        nodes = [n for n in self._nodes if self._settings.multi_node or n.ip == self._own_node.ip]
         marked, unmarked = [n for n in nodes if role in n.roles], [n for n in nodes if not n.roles]
         if marked:
             self._marked_roles.add(role)
-        return marked or unmarked or nodes or [self._home]
+        return marked or unmarked or nodes or [self._own_node]
 
     def _is_full(self, node: RayNode, role: str, num_there: int) -> bool:
         return role in self._marked_roles and num_there >= node.roles.get(role, 0)
 
-    def _check_mark(self, node: RayNode, role: str, num_there: int) -> None:
-        """A lost pod's successor is worth waiting for, since a Service expects the role there."""
+    def _check_not_full(self, node: RayNode, role: str, num_there: int) -> None:
+        """Raise if the role has marked nodes and `node` has no place left for it.
+
+        Waiting for a lost pod's replacement is better than using another node, because a Kubernetes
+        Service sends the role's traffic only to the role's own pods.
+        """
         if self._is_full(node, role, num_there):
             raise ConfigError(f"no Ray node has any kvrelay-{role} left. Add one that has.")
 
-    def _cpus(self, plan: WorkerPlan, node: RayNode) -> float:
+    def _cpus_per_rank(self, plan: WorkerPlan, node: RayNode) -> float:
         if self._settings.cpus_per_rank is not None:
             return self._settings.cpus_per_rank
         return plan.engine.threads or min(node.num_cpus / _RANKS_THAT_ALWAYS_FIT, 1)
 
     def _has_room(self, node: RayNode, plan: WorkerPlan) -> bool:
-        """Without sharing a GPU."""
-        plans = [plan, *(other for other, its in self._placed.values() if its == node)]
-        cpus = sum(self._cpus(each, node) * each.engine.num_ranks for each in plans)
+        """Whether one more worker fits on `node` without sharing a GPU or exceeding its CPUs."""
+        plans = [
+            plan,
+            *(other for other, other_node in self._placed.values() if other_node == node),
+        ]
+        cpus = sum(self._cpus_per_rank(each, node) * each.engine.num_ranks for each in plans)
         gpus = sum(each.engine.num_ranks for each in plans if each.engine.device != "cpu")
         return cpus <= node.num_cpus and (gpus <= node.num_gpus or not node.num_gpus)
 
-    def _grant(self, worker_id: str, bundles: RankResources) -> None:
-        nodes = [node for node in self._nodes if bundles.node in (None, node.id)]
-        others = [b for b in self._granted.values() if bundles.node in (None, b.node)]
+    def _grant(self, worker_id: str, needed: RankResources) -> None:
+        """Record a worker's resources. Raise if other workers have left too little."""
+        nodes = [node for node in self._nodes if needed.node in (None, node.id)]
+        others = [b for b in self._granted.values() if needed.node in (None, b.node)]
         for kind in ("cpus", "gpus"):
             total = sum(getattr(node, f"num_{kind}") for node in nodes)
             taken = sum(getattr(other, kind) * other.count for other in others)
-            if nodes and (wanted := getattr(bundles, kind) * bundles.count) > total - taken + 1e-6:
+            if nodes and (wanted := getattr(needed, kind) * needed.count) > total - taken + 1e-6:
                 hint = "" if self._settings.multi_node else " Other hosts count with --multi-node."
                 raise ConfigError(
                     f"it needs {wanted:g} {kind[:3].upper()}(s), but "
-                    f"{'the best Ray node' if bundles.node else 'Ray'} has {total:g}, of which "
+                    f"{'the best Ray node' if needed.node else 'Ray'} has {total:g}, of which "
                     f"other workers hold {taken:g}. Add nodes, or ask for less.{hint}"
                 )
-        self._granted[worker_id] = bundles
+        self._granted[worker_id] = needed
 
-    def _model(self, settings: ModelSettings) -> ModelSettings:
+    def _pinned_model(self, settings: ModelSettings) -> ModelSettings:
+        """The model settings with which an actor opens the same files as this process."""
         folder = self._source.folder
         if self._settings.multi_node and not Path(self._source.name).expanduser().is_dir():
-            return replace(settings, revision=folder.name)  # The commit that this process has.
-        # Ray's processes may have another HOME, and the folder needs no hub.
+            # Each node downloads for itself. The folder's name is the commit that we have.
+            return replace(settings, revision=folder.name)
+        # Name the folder: Ray's processes may have another HOME, and so another hub cache.
         return replace(settings, model=str(folder))
 
 
 def live_nodes() -> list[RayNode]:
-    """Blocks until Ray's control service answers."""
+    """List Ray's live nodes. Blocks until Ray's control service answers."""
     return [
         RayNode(
             node["NodeID"],

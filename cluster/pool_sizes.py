@@ -10,7 +10,7 @@ _SMALL_RATIO = 0.9  # Workers that start together differ by a few percent.
 
 
 def describe_small_pool(worker: dict[str, Any], workers: list[dict[str, Any]]) -> str | None:
-    """What to tell the operator, if anything. The arguments are entries of `GET /cluster`."""
+    """A warning if `worker` has a small pool, or None. Arguments are entries of `GET /cluster`."""
     role = worker["role"]
     largest = max((each for each in [worker, *workers] if each["role"] == role), key=_num_tokens)
     if _num_tokens(worker) >= _SMALL_RATIO * _num_tokens(largest):

@@ -1,6 +1,7 @@
-"""A rank as a Ray actor. Ray starts and stops it; no token or KV byte passes through Ray.
+"""The Ray actor that runs one rank of a worker.
 
-The router's process imports this module to name the class, and must stay free of torch.
+The router's process imports this module to name the class, and must not load torch. So the worker's
+modules are imported inside the methods.
 """
 
 import asyncio
@@ -21,15 +22,17 @@ if TYPE_CHECKING:
 
 
 class RankActor:
-    """The first rank gets `invite` and then `start`. The others get `prepare` and `follow`.
+    """One rank's process. `WorkerActors` calls its methods to start the worker.
 
-    An error is returned, since Ray would log a raised one whole.
+    Rank 0 gets `invite` and then `start`. The other ranks get `prepare` and then `follow`. These
+    methods return a `KvrelayError` instead of raising it, because Ray would log the traceback.
     """
 
     def __init__(self, name: str) -> None:
         configure_logging(name)
 
     async def invite(self, plan: WorkerPlan) -> list[dict[str, Any]] | KvrelayError:
+        """On rank 0: listen for the other ranks, and return what each needs in order to join."""
         from kvrelay.worker.ranks.group import RankGroup
 
         try:
@@ -39,22 +42,25 @@ class RankActor:
         return [asdict(invitation) for invitation in self._rank_group.invitations]
 
     async def start(self, plan: WorkerPlan) -> str | KvrelayError:
-        """The worker's address."""
+        """On rank 0: load the model and start serving. Return the worker's gRPC address."""
         try:
-            self._worker = await asyncio.to_thread(_build, _on_this_node(plan), self._rank_group)
+            self._worker = await asyncio.to_thread(
+                _build_server, _on_this_node(plan), self._rank_group
+            )
             return await self._worker.start()
         except KvrelayError as error:
             return type(error)(str(error))
 
     async def prepare(self) -> None:
-        """Imports torch while the first rank does."""
+        """On the other ranks: import torch now, at the same time as rank 0."""
         importlib.import_module("kvrelay.worker.ranks.follower")
 
     async def follow(self, plan: WorkerPlan, invitation: dict[str, Any]) -> KvrelayError | None:
+        """On the other ranks: join rank 0, and load this rank's part of the model."""
         from kvrelay.worker.ranks.follower import FollowerRank
         from kvrelay.worker.ranks.link import JoinInfo
 
-        # When the first rank ends, its slot ends this actor too.
+        # Do nothing when rank 0 is lost: the worker's supervisor then kills this actor too.
         arguments = _on_this_node(plan), JoinInfo(**invitation), lambda: None
         try:
             self._follower = await asyncio.to_thread(FollowerRank, *arguments)
@@ -63,7 +69,7 @@ class RankActor:
         return None
 
     async def wait_for_restart(self) -> str:
-        """Returns why, once the worker wants new processes. Raises on a crash."""
+        """On rank 0: wait until the worker ends, and return the reason. Raises on a crash."""
         try:
             await self._worker.wait()
         except RestartNeededError as error:
@@ -72,7 +78,10 @@ class RankActor:
 
 
 def _on_this_node(plan: WorkerPlan) -> WorkerPlan:
-    """A restarted worker asks for its old port, so that other routers find it again."""
+    """Fill in this node's address, and fall back to a free port if the plan's is taken.
+
+    A restarted worker's plan has its old port, so that routers that know the address find it again.
+    """
     host = plan.listen.host or ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     port = plan.listen.port
     try:
@@ -82,7 +91,7 @@ def _on_this_node(plan: WorkerPlan) -> WorkerPlan:
     return replace(plan, listen=replace(plan.listen, host=host, port=port))
 
 
-def _build(plan: WorkerPlan, rank_group: "RankGroup") -> "WorkerServer":
+def _build_server(plan: WorkerPlan, rank_group: "RankGroup") -> "WorkerServer":
     from kvrelay.decode.role import DecodeRole
     from kvrelay.prefill.role import PrefillRole
     from kvrelay.worker.server import WorkerServer

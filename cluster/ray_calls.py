@@ -19,6 +19,7 @@ _thread = ThreadPoolExecutor(1, "ray-calls")
 
 
 async def call_ray(function: Callable[[], Result]) -> Result:
+    """Run `function` on the thread for Ray's calls, and return its result."""
     return await asyncio.wrap_future(_thread.submit(function))
 
 

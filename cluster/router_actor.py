@@ -1,4 +1,4 @@
-"""A router as a Ray actor. The controller tells it who the workers are."""
+"""The Ray actor that runs one router under `--routers N`, and the messages that it exchanges."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -13,51 +13,67 @@ from kvrelay.router.router import Router
 from kvrelay.router.workers.handle import WorkerHandle
 
 _SCALE_TIMEOUT_S = 30
-_FIRST_OWN_NUMBER = 1_000_000  # For workers that are added by hand, apart from the controller's.
+# Workers that an operator adds to this router are numbered from here, so that their ids cannot
+# clash with those that the controller gives.
+_FIRST_MANUAL_WORKER_NUMBER = 1_000_000
 
 
 @dataclass(frozen=True)
 class ClusterMember:
+    """One worker, as the controller describes it to the routers."""
+
     id: str
     role: str
-    address: str | None
+    address: str | None  # None until the worker has started.
     node: str | None
-    error: str | None
+    error: str | None  # The worker's last error.
 
 
 @dataclass(frozen=True)
 class RouterSyncReply:
+    """What a router tells the controller in reply to `RouterActor.sync`."""
+
     in_use: set[str]  # Workers that may still have requests of this router.
-    removed: set[str]  # Those that an operator has removed here.
-    scalings: list[tuple[str, int]] = field(default_factory=list)
+    removed: set[str]  # Workers that an operator has removed through this router.
+    # The role and count of each `POST /scale` since the last sync.
+    scale_requests: list[tuple[str, int]] = field(default_factory=list)
 
 
 class RouterActor:
+    """A router's process. `RouterSupervisor` starts it, and calls `sync` several times a second."""
+
     def __init__(self, name: str) -> None:
         configure_logging(name)
         self._workers: dict[str, WorkerHandle] = {}
+        # Scale requests that the next `sync` will pass on, each with a future of its refusal.
         self._unsent: list[tuple[tuple[str, int], asyncio.Future[str | None]]] = []
+        # The futures of the scale requests that the last `sync` passed on.
         self._unanswered: list[asyncio.Future[str | None]] = []
 
     async def start(self, plan: RouterPlan, members: list[ClusterMember]) -> KvrelayError | None:
+        """Start serving. Returns an error instead of raising it, as `RankActor` does."""
         try:
-            check_router(plan.http.host, plan.router, plan.access)  # For this node's files.
+            # Check again here, because this node needs the certificate's files too.
+            check_router(plan.http.host, plan.router, plan.access)
             listener = listen(plan.http.host, plan.http.port)
-            self._router = Router(open_model(plan.model), plan, _FIRST_OWN_NUMBER)
+            self._router = Router(open_model(plan.model), plan, _FIRST_MANUAL_WORKER_NUMBER)
         except KvrelayError as error:
             return type(error)(str(error))
         self._router.admin.scale_role = self._scale
-        await self._follow(members)
+        await self._update_registry(members)
         self._serving = asyncio.create_task(self._router.serve(listener))
         return None
 
     async def sync(
         self, members: list[ClusterMember], refusals: list[str | None]
     ) -> RouterSyncReply:
-        """`refusals` answer the scalings of the last call."""
+        """Take the current list of workers, and report what has happened on this router.
+
+        `refusals` has an entry for each scale request in the previous reply: its error, or None.
+        """
         if self._serving.done() and not self._serving.cancelled():
-            self._serving.result()  # Raises if it has crashed.
-        await self._follow(members)
+            self._serving.result()  # Raises if the router has crashed.
+        await self._update_registry(members)
         for answer, refusal in zip(self._unanswered, refusals, strict=True):
             answer.set_result(refusal)
         unsent, self._unsent = self._unsent, []
@@ -69,11 +85,12 @@ class RouterActor:
         )
 
     async def drain(self) -> None:
-        """A second call cuts it short."""
+        """Stop the router once its requests have finished. A second call stops it at once."""
         self._router.stop()
         await asyncio.wait([self._serving])
 
-    async def _follow(self, members: list[ClusterMember]) -> None:
+    async def _update_registry(self, members: list[ClusterMember]) -> None:
+        """Add, reconnect and remove workers until the router's registry matches `members`."""
         registry = self._router.registry
         for member in members:
             if member.id not in self._workers:
@@ -91,6 +108,7 @@ class RouterActor:
                 del self._workers[worker_id]
 
     async def _scale(self, role: str, count: int) -> None:
+        """Serve `POST /scale`: pass the request to the controller, and wait for the answer."""
         answer = asyncio.get_running_loop().create_future()
         self._unsent.append(((role, count), answer))
         if not (await asyncio.wait([answer], timeout=_SCALE_TIMEOUT_S))[0]:

@@ -1,4 +1,4 @@
-"""Keeps `--routers N` running as actors, and passes news between them and the controller."""
+"""Keeps the routers of `--routers N` running as Ray actors, and in step with the controller."""
 
 import asyncio
 import contextlib
@@ -25,37 +25,42 @@ logger = logging.getLogger(__name__)
 
 _SYNC_INTERVAL_S = 0.25
 _START_TIMEOUT_S = 300
-_SILENCE_S = 60
-_LAST_WORDS_S = 5
+_SYNC_TIMEOUT_S = 60  # A router that does not answer a sync within this time is restarted.
+_DRAIN_GRACE_S = 5  # Added to the drain timeout, for a router's last replies.
 
 
 class RouterSupervisor:
+    """Starts and restarts the router actors, and syncs each with the controller.
+
+    A sync sends a router the list of workers, and brings back its scale requests and removals.
+    """
+
     def __init__(
         self, count: int, plan: RouterPlan, registry: WorkerRegistry, placer: NodePlacer
     ) -> None:
-        """`registry` is the controller's own, which serves no requests."""
+        """`registry` is the controller's list of workers. No request is routed through it."""
         self._names = [f"router-{number}" for number in range(count)]
         self._plan = plan
         self._registry = registry
         self._placer = placer
         self._actors: dict[str, Any] = {}
-        self._in_use: dict[str, set[str]] = {}
+        self._in_use: dict[str, set[str]] = {}  # By router: the workers that it may still use.
 
     async def run(self, scale: Callable[[str, int], Awaitable[None]]) -> None:
-        """Until it is cancelled. Raises if one cannot start at first."""
+        """Start the routers and keep them alive until cancelled. Raises if a first start fails."""
         await asyncio.gather(*map(self._start, self._names))
-        await asyncio.gather(*(self._keep(name, scale) for name in self._names))
+        await asyncio.gather(*(self._keep_alive(name, scale) for name in self._names))
 
     async def wait_until_unused(self, worker_id: str) -> None:
-        """For a worker that is leaving."""
-        deadline_s = time.monotonic() + self._plan.http.drain_timeout_s + _LAST_WORDS_S
+        """Wait, for up to the drain timeout, until no router has requests on a leaving worker."""
+        deadline_s = time.monotonic() + self._plan.http.drain_timeout_s + _DRAIN_GRACE_S
         while time.monotonic() < deadline_s and any(worker_id in w for w in self._in_use.values()):
             await asyncio.sleep(_SYNC_INTERVAL_S)
 
     async def drain(self) -> None:
         calls = [actor.drain.remote() for actor in self._actors.values()]
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._plan.http.drain_timeout_s + _LAST_WORDS_S):
+            async with asyncio.timeout(self._plan.http.drain_timeout_s + _DRAIN_GRACE_S):
                 await asyncio.gather(*calls, return_exceptions=True)
 
     def stop(self) -> None:
@@ -69,8 +74,8 @@ class RouterSupervisor:
     async def _start(self, name: str) -> None:
         await self._placer.refresh()
         node, plan = self._placer.place_router(name, self._plan)
-        where = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        actor_class = ray.remote(RouterActor).options(num_cpus=0, scheduling_strategy=where)
+        strategy = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        actor_class = ray.remote(RouterActor).options(num_cpus=0, scheduling_strategy=strategy)
         actor: Any = await call_ray(partial(actor_class.remote, name))
         self._actors[name] = actor
         try:
@@ -83,7 +88,9 @@ class RouterSupervisor:
             raise ConfigError(f"{name} could not start: {error}")
         logger.info("%s runs on the node at %s", name, node.ip)
 
-    async def _keep(self, name: str, scale: Callable[[str, int], Awaitable[None]]) -> NoReturn:
+    async def _keep_alive(
+        self, name: str, scale: Callable[[str, int], Awaitable[None]]
+    ) -> NoReturn:
         failures = 0
         while True:
             began_s = time.monotonic()
@@ -100,20 +107,21 @@ class RouterSupervisor:
             await asyncio.sleep(backoff_s(failures))
 
     async def _sync(self, name: str, scale: Callable[[str, int], Awaitable[None]]) -> NoReturn:
+        """Sync with one router again and again. Raises when the router fails."""
         refusals: list[str | None] = []
         while True:
             members = self._members()
             self._in_use.setdefault(name, set()).update(member.id for member in members)
             call = self._actors[name].sync.remote(members, refusals)
-            news: RouterSyncReply = await asyncio.wait_for(call, _SILENCE_S)
-            self._in_use[name], refusals = news.in_use, []
+            reply: RouterSyncReply = await asyncio.wait_for(call, _SYNC_TIMEOUT_S)
+            self._in_use[name], refusals = reply.in_use, []
             for worker in [
-                worker for worker in self._registry.workers if worker.id in news.removed
+                worker for worker in self._registry.workers if worker.id in reply.removed
             ]:
                 self._registry.remove(worker)
-            for scaling in news.scalings:
+            for scale_request in reply.scale_requests:
                 try:
-                    await scale(*scaling)
+                    await scale(*scale_request)
                     refusals.append(None)
                 except KvrelayError as error:
                     refusals.append(str(error))

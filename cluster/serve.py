@@ -1,4 +1,7 @@
-"""A whole cluster: a Ray actor for each rank, and a router in this process or several as actors."""
+"""Runs `kvrelay serve`: a Ray actor for each rank of each worker, and one or more routers.
+
+One router runs in this process. With `--routers N`, the routers are actors too.
+"""
 
 import asyncio
 import contextlib
@@ -27,20 +30,27 @@ from kvrelay.router.router import Router
 from kvrelay.router.workers.registry import WorkerRegistry
 from kvrelay.storage.registry import check_location
 
-if TYPE_CHECKING:  # It imports Ray, as do the modules that the functions import.
+# Ray must not be imported before `ray_runtime` has set its environment. So every module that
+# imports Ray is imported inside the functions below.
+if TYPE_CHECKING:
     from kvrelay.cluster.placement import NodePlacer
 
 
 def serve(
-    front: RouterPlan, plans: list[WorkerPlan], counts: dict[str, int], cluster: ClusterSettings
+    router_plan: RouterPlan,
+    plans: list[WorkerPlan],
+    counts: dict[str, int],
+    cluster: ClusterSettings,
 ) -> None:
-    """`plans` has one for each role. Until a signal.
+    """Run the cluster until a stop signal. `plans` and `counts` have an entry for each role.
 
-    What can fail quickly is tried before Ray starts.
+    Every check that can fail quickly runs before Ray starts, which takes seconds.
     """
-    for number in stop_signals():  # Until the router takes over.
-        signal.signal(number, signal.default_int_handler)
-    access = front.access.with_secret(secrets.token_hex)  # Ray hands it to the actors.
+    # Until the router installs its handlers, a stop signal raises KeyboardInterrupt.
+    for signal_number in stop_signals():
+        signal.signal(signal_number, signal.default_int_handler)
+    # The actors get the secret as part of their plans.
+    access = router_plan.access.with_secret(secrets.token_hex)
     if cluster.multi_node:
         # Ray gives the secret to every node, so treat it as if --cluster-secret had named it:
         # workers may listen beyond loopback, and their KV events open only with "open": true.
@@ -48,15 +58,18 @@ def serve(
         # Workers will listen on their nodes' addresses, which the placer fills in later. Until
         # then the wildcard address makes `check_worker` apply its rules for beyond loopback.
         plans = [replace(plan, listen=replace(plan.listen, host=WILDCARDS[0])) for plan in plans]
-    front, plans = replace(front, access=access), [replace(plan, access=access) for plan in plans]
-    check_router(front.http.host, front.router, access)
+    router_plan, plans = (
+        replace(router_plan, access=access),
+        [replace(plan, access=access) for plan in plans],
+    )
+    check_router(router_plan.http.host, router_plan.router, access)
     with contextlib.ExitStack() as stack:
         if not cluster.routers:
-            listener = stack.enter_context(listen(front.http.host, front.http.port))
-        source = open_model(front.model)
+            listener = stack.enter_context(listen(router_plan.http.host, router_plan.http.port))
+        source = open_model(router_plan.model)
         for plan in plans:
-            _check(plan, source)
-        router = Router(source, front)  # With --routers, only its registry is used.
+            _check_plan(plan, source)
+        router = Router(source, router_plan)  # With --routers, only its registry is used.
         if not cluster.multi_node:
             fetch_weights(source.name, source.folder)
         num_ranks = sum(counts[plan.role] * plan.engine.num_ranks for plan in plans)
@@ -76,17 +89,20 @@ def serve(
         from kvrelay.cluster.placement import NodePlacer
         from kvrelay.cluster.ray_setup.job_stop import extend_job_stop_wait
 
-        extend_job_stop_wait(front.http.drain_timeout_s)
+        extend_job_stop_wait(router_plan.http.drain_timeout_s)
         placer = NodePlacer(source, cluster)
         if cluster.routers:
             uvloop.run(
-                _run_beside_routers(front, cluster.routers, router.registry, plans, counts, placer)
+                _run_with_router_actors(
+                    router_plan, cluster.routers, router.registry, plans, counts, placer
+                )
             )
         else:
-            uvloop.run(_run_with_router(router, listener, plans, counts, placer))
+            uvloop.run(_run_with_local_router(router, listener, plans, counts, placer))
 
 
-def _check(plan: WorkerPlan, source: ModelSource) -> None:
+def _check_plan(plan: WorkerPlan, source: ModelSource) -> None:
+    """Raise now for settings that the worker would refuse only after Ray has started."""
     check_worker(plan)
     shard_for_rank(source.config, plan.engine, 0)
     should_overlap(plan.engine, plan.engine.device, prefill_only=plan.role == "prefill")
@@ -99,13 +115,14 @@ def _check(plan: WorkerPlan, source: ModelSource) -> None:
             raise ConfigError(f"--storage-cache: {error}") from error
 
 
-async def _run_with_router(
+async def _run_with_local_router(
     router: Router,
     listener: socket.socket,
     plans: list[WorkerPlan],
     counts: dict[str, int],
     placer: "NodePlacer",
 ) -> None:
+    """Run the controller and a router in this process, until either of them ends."""
     from kvrelay.cluster.controller import ClusterController
 
     controller = ClusterController(
@@ -123,22 +140,23 @@ async def _run_with_router(
         controller.stop()
 
 
-async def _run_beside_routers(
-    front: RouterPlan,
+async def _run_with_router_actors(
+    router_plan: RouterPlan,
     num_routers: int,
     registry: WorkerRegistry,
     plans: list[WorkerPlan],
     counts: dict[str, int],
     placer: "NodePlacer",
 ) -> None:
+    """Run the controller in this process and the routers as actors, until a drain or a failure."""
     from kvrelay.cluster.controller import ClusterController
     from kvrelay.cluster.router_supervisor import RouterSupervisor
 
     registry.disable_kv_events()
-    routers = RouterSupervisor(num_routers, front, registry, placer)
-    patience_s = front.router.failover_timeout_s
+    routers = RouterSupervisor(num_routers, router_plan, registry, placer)
+    patience_s = router_plan.router.failover_timeout_s
     controller = ClusterController(plans, registry, placer, patience_s, routers.wait_until_unused)
-    # In this order, so that the routers know from the start which workers to wait for.
+    # Start the controller first, so that the routers know at once which workers to wait for.
     jobs = controller.run(counts), registry.watch(), routers.run(controller.scale)
     tasks = [asyncio.create_task(job) for job in jobs]
     drains: list[asyncio.Task[None]] = []

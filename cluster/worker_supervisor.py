@@ -1,4 +1,4 @@
-"""One worker of a cluster, and the groups of actors that run it, one after another."""
+"""Keeps one worker of a cluster running, by replacing its Ray actors whenever they fail."""
 
 import asyncio
 import logging
@@ -17,41 +17,48 @@ from kvrelay.router.workers.handle import WorkerHandle
 logger = logging.getLogger(__name__)
 
 _MAX_BACKOFF_S = 30
-STABLE_AFTER_S = 30
-_LEAST_PATIENCE_S = 30
+STABLE_AFTER_S = 30  # A process that ran this long before it failed is restarted at once.
+_MIN_PATIENCE_S = 30
 
 
 def backoff_s(failures: int) -> float:
-    """The pause before a restart, after this many short lives in a row."""
+    """The pause before a restart, after `failures` early failures in a row."""
     return min(0.25 * 2.0 ** min(failures, 16), _MAX_BACKOFF_S) if failures else 0
 
 
 class WorkerSupervisor:
+    """Starts and restarts one worker. The worker keeps its id, and its port if that is free."""
+
     def __init__(
-        self, client: WorkerHandle, plan: WorkerPlan, placer: NodePlacer, patience_s: float
+        self, handle: WorkerHandle, plan: WorkerPlan, placer: NodePlacer, patience_s: float
     ) -> None:
-        """A group that has not answered the router for `patience_s` is replaced."""
-        self.client = client
+        """`handle` is the router's record of the worker.
+
+        The worker is restarted if the router finds it unhealthy for `patience_s`.
+        """
+        self.handle = handle
         self._plan = plan
         self._placer = placer
-        self._patience_s = max(patience_s, _LEAST_PATIENCE_S)
-        self._node = placer.place(client.id, plan)
-        client.node = self._node.id
-        self._group: WorkerActors | None = None
+        self._patience_s = max(patience_s, _MIN_PATIENCE_S)
+        self._node = placer.place(handle.id, plan)
+        handle.node = self._node.id
+        self._actors: WorkerActors | None = None
         self._port = 0
 
     async def start(self) -> None:
-        client = self.client
+        """Create the worker's actors, wait until it serves, and connect the router to it."""
+        handle = self.handle
         try:
-            plan, bundles = self._placer.fit(client.id, self._port)
-            self._group, client.node = WorkerActors(client.id, bundles), self._node.id
-            address = await self._group.start(plan)
+            plan, resources = self._placer.fit(handle.id, self._port)
+            self._actors, handle.node = WorkerActors(handle.id, resources), self._node.id
+            address = await self._actors.start(plan)
         except ConfigError as error:
-            raise ConfigError(f"{client.id} could not start: {error}") from None
+            raise ConfigError(f"{handle.id} could not start: {error}") from None
         self._port = split_address(address)[1]
-        client.connect(address)
+        handle.connect(address)
 
     async def keep_alive(self, *, started: bool) -> NoReturn:
+        """Restart the worker whenever it ends, until cancelled. Start it first unless `started`."""
         failures = 0
         while True:
             began_s, avoid = time.monotonic(), None
@@ -64,33 +71,34 @@ class WorkerSupervisor:
                 cause, avoid = str(error), self._node
             stable = avoid is None and time.monotonic() - began_s > STABLE_AFTER_S
             failures, started = 0 if stable else failures + 1, False
-            self.kill()  # If only its loop crashed, its calls would wait for ever.
-            self.client.set_status("dead", cause)
-            await self.client.disconnect("is dead")
-            logger.info("restarting %s in %g s", self.client.id, backoff_s(failures))
+            # If only the worker's loop crashed, its open gRPC calls would otherwise never end.
+            self.kill()
+            self.handle.set_status("dead", cause)
+            await self.handle.disconnect("is dead")
+            logger.info("restarting %s in %g s", self.handle.id, backoff_s(failures))
             await asyncio.sleep(backoff_s(failures))
             await self._placer.refresh()
-            self._node = self._placer.place(self.client.id, self._plan, avoid=avoid)
-            self.client.set_status("starting", cause)
+            self._node = self._placer.place(self.handle.id, self._plan, avoid=avoid)
+            self.handle.set_status("starting", cause)
 
     def kill(self) -> None:
-        if self._group:
-            self._group.kill()
-        self._group = None
+        if self._actors:
+            self._actors.kill()
+        self._actors = None
 
     async def _wait_for_end(self) -> str:
-        """Returns why the group has to be replaced."""
-        assert self._group is not None
-        client, ended = self.client, self._group.wait_for_restart()
+        """Wait until the worker's actors must be replaced, and return the reason."""
+        assert self._actors is not None
+        handle, ended = self.handle, self._actors.wait_for_restart()
         connected_s = time.monotonic()
         try:
             while not (await asyncio.wait([ended], timeout=1))[0]:
-                silent_s = time.monotonic() - max(client.status_since_s, connected_s)
-                if not (client.is_up or client.leaving) and silent_s > self._patience_s:
-                    return f"it has not recovered in {self._patience_s:g} s: {client.last_error}"
+                silent_s = time.monotonic() - max(handle.status_since_s, connected_s)
+                if not (handle.is_up or handle.leaving) and silent_s > self._patience_s:
+                    return f"it has not recovered in {self._patience_s:g} s: {handle.last_error}"
             return str(ended.result())
         except RayTaskError as error:
-            logger.error("%s crashed: %s", client.id, error)
+            logger.error("%s crashed: %s", handle.id, error)
             return f"it crashed: {last_line(error)}"
         except OutOfMemoryError:
             return (

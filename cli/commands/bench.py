@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         print(costs)
         return
     load = read_flags(args, LoadSettings)
-    report = summarize(asyncio.run(_apply(args, load)), load)
+    report = summarize(asyncio.run(_send_load(args, load)), load)
     if args.json:
         print(json.dumps(report, indent=2))
     else:
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
         raise KvrelayError(f"{report['failed']} requests failed: {report['errors'][0]}")
 
 
-async def _apply(args: argparse.Namespace, load: LoadSettings) -> list[RequestTiming]:
+async def _send_load(args: argparse.Namespace, load: LoadSettings) -> list[RequestTiming]:
     requests = read_trace(args.trace)[: args.num_requests] if args.trace else None
     async with aclosing(EndpointClient(args.url, api_key=args.api_key)) as endpoint:
         model = args.model or await endpoint.model_name()

@@ -47,7 +47,8 @@ def run(args: argparse.Namespace) -> None:
         except (KeyboardInterrupt, KvrelayError) as error:
             if not at_terminal:
                 raise
-            print(printable(f"\n{error}"), file=sys.stderr)  # The conversation so far is kept.
+            # Go on, and keep the conversation so far.
+            print(printable(f"\n{error}"), file=sys.stderr)
 
 
 async def _model_name(args: argparse.Namespace) -> str:
@@ -56,6 +57,7 @@ async def _model_name(args: argparse.Namespace) -> str:
 
 
 async def _answer(args: argparse.Namespace, body: dict[str, Any]) -> str:
+    """Stream the model's answer to the terminal, and return its whole text."""
     answer = ""
     async with aclosing(EndpointClient(args.url, api_key=args.api_key)) as endpoint:
         async for chunk in endpoint.stream("/v1/chat/completions", body):

@@ -9,7 +9,8 @@ from kvrelay.common.config.flags import flag_type
 from kvrelay.common.config.settings import number
 from kvrelay.common.errors import UnavailableError
 
-_MOVING_S = 30  # After the timeout, for the step in progress and the last writes.
+# How long to wait after the drain's timeout, for the step in progress and the last cache writes.
+_GRACE_S = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     body = {"timeout_s": args.timeout, "undo": args.undo, "force": args.force}
     reply = call_router(args, "POST", f"{worker_path(args.worker)}/drain", body)
-    name, deadline_s = reply["worker"]["id"], time.monotonic() + reply["timeout_s"] + _MOVING_S
+    name, deadline_s = reply["worker"]["id"], time.monotonic() + reply["timeout_s"] + _GRACE_S
     if args.undo:
         print(f"{name} is {reply['worker']['state']}")
         return

@@ -27,10 +27,10 @@ from kvrelay.drills.faults.context import Json
 from kvrelay.drills.faults.own_cluster import OwnCluster, own_cluster
 from kvrelay.drills.faults.plan import DrillPlan, run_plan
 
-_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROLES = "prefill", "decode"
 _POOL_TOKENS = 4096
-_WORKERS_OF_A_ROLE = 2
+_WORKERS_PER_ROLE = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,9 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
     own = parser.add_argument_group("the cluster that it starts")
     own.add_argument(
-        "--model", help=f"a hub name or a folder (default: $KVRELAY_MODEL or {_MODEL})"
+        "--model", help=f"a hub name or a folder (default: $KVRELAY_MODEL or {_DEFAULT_MODEL})"
     )
-    add_role_flags(own, default_count=_WORKERS_OF_A_ROLE)
+    add_role_flags(own, default_count=_WORKERS_PER_ROLE)
     add_flags(own, ModelSettings, EngineSettings, WorkerSettings)
 
 
@@ -70,43 +70,48 @@ def run(args: argparse.Namespace) -> None:
         workers = {w["id"]: w for w in call_router(args, "GET", "/cluster")["workers"]}
         plans = [(plan, workers)]
     else:
-        args.model = args.model or os.environ.get("KVRELAY_MODEL") or _MODEL
+        args.model = args.model or os.environ.get("KVRELAY_MODEL") or _DEFAULT_MODEL
         source = open_model(read_flags(args, ModelSettings))
         roles = {
-            role: (_count(args, role), read_flags(args, EngineSettings, role)) for role in _ROLES
+            role: (_num_workers(args, role), read_flags(args, EngineSettings, role))
+            for role in _ROLES
         }
-        shapes = plan_clusters(plan, source.config, roles)
-        plans = [(shape.plan, shape.workers) for shape in shapes]
+        clusters = plan_clusters(plan, source.config, roles)
+        plans = [(cluster.plan, cluster.workers) for cluster in clusters]
     if args.dry_run:
         return print_plans(plans, as_json=args.json)
     for each, workers in plans:
         each.check(workers)
-    _prepare(folder)
+    _make_report_folder(folder)
     if args.url:
-        report = asyncio.run(_run(plan, args.url, None, args.admin_key, args.api_key))
+        report = asyncio.run(_run_plan_at(plan, args.url, None, args.admin_key, args.api_key))
     else:
-        report = _run_on_own_clusters(source, shapes, flags, folder)
+        report = _run_on_own_clusters(source, clusters, flags, folder)
     return print_report(report, folder, as_json=args.json)
 
 
 def _run_on_own_clusters(
-    source: ModelSource, shapes: list[DrillCluster], flags: list[str], folder: Path
+    source: ModelSource, clusters: list[DrillCluster], flags: list[str], folder: Path
 ) -> Json:
+    """Start each cluster in turn on a private Ray, run its drills, and merge the reports."""
     fetch_weights(source.name, source.folder)
     model, reports = [str(source.folder), f"--context-length={source.context_length}"], []
-    _on_signals(signal.default_int_handler)
+    _handle_stop_signals(signal.default_int_handler)
     with two_nodes() as ray:
-        for shape, name in zip(shapes, ("cluster.log", "second-cluster.log"), strict=False):
-            _on_signals(signal.default_int_handler)
+        for cluster, name in zip(clusters, ("cluster.log", "second-cluster.log"), strict=False):
+            _handle_stop_signals(signal.default_int_handler)
             print(f"starting a cluster, whose log is {folder / name}", file=sys.stderr)
+            # If a flag is given twice, the later one wins.
             all_flags = [
                 f"--max-total-tokens={_POOL_TOKENS}",
                 *flags,
-                *shape.flags,
-            ]  # The last counts.
+                *cluster.flags,
+            ]
             with own_cluster(ray, model, all_flags, folder / name) as own:
-                reports.append(asyncio.run(_run(shape.plan, own.url, own)))
-                _on_signals(signal.SIG_IGN)  # Until every process has been ended.
+                reports.append(asyncio.run(_run_plan_at(cluster.plan, own.url, own)))
+                _handle_stop_signals(
+                    signal.SIG_IGN
+                )  # Let no signal interrupt the cluster's shutdown.
             if reports[-1]["interrupted"]:
                 break
     return reports[-1] | {
@@ -116,22 +121,25 @@ def _run_on_own_clusters(
     }
 
 
-def _on_signals(handler: Any) -> None:
+def _handle_stop_signals(handler: Any) -> None:
     for each in stop_signals():
         signal.signal(each, handler)
 
 
-async def _run(plan: DrillPlan, url: str, own: OwnCluster | None, *keys: str | None) -> Json:
+async def _run_plan_at(
+    plan: DrillPlan, url: str, own: OwnCluster | None, *keys: str | None
+) -> Json:
     async with aclosing(EndpointClient(url, plan.timeout_s + 60, *keys)) as endpoint:
         return await run_plan(plan, endpoint, own)
 
 
-def _count(args: argparse.Namespace, role: str) -> int:
+def _num_workers(args: argparse.Namespace, role: str) -> int:
+    """The number of workers to start for `role`."""
     given: int | None = getattr(args, role)
-    return _WORKERS_OF_A_ROLE if given is None else given
+    return _WORKERS_PER_ROLE if given is None else given
 
 
-def _prepare(folder: Path) -> None:
+def _make_report_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -29,18 +29,19 @@ def run(args: argparse.Namespace) -> None:
     if not counts:
         raise ConfigError("give --prefill N, --decode N or both")
     workers = call_router(args, "POST", "/scale", counts)["workers"]
-    new = {worker["id"] for worker in workers if not worker["incarnation"]}
+    new_ids = {worker["id"] for worker in workers if not worker["incarnation"]}
     deadline_s = time.monotonic() + args.timeout
     while True:
-        roles = [worker["role"] for worker in workers if worker["node"]]  # Not those added by hand.
-        late = [w for w in workers if w["id"] in new and w["state"] != "ready"]
-        if not late and all(roles.count(role) == count for role, count in counts.items()):
+        # Count only Ray actors. A worker that an operator added by its address has no node.
+        roles = [worker["role"] for worker in workers if worker["node"]]
+        not_ready = [w for w in workers if w["id"] in new_ids and w["state"] != "ready"]
+        if not not_ready and all(roles.count(role) == count for role, count in counts.items()):
             print(f"{roles.count('prefill')} prefill and {roles.count('decode')} decode workers")
             for worker in workers:
-                if worker["id"] in new and (message := describe_small_pool(worker, workers)):
+                if worker["id"] in new_ids and (message := describe_small_pool(worker, workers)):
                     print(f"warning: {message}", file=sys.stderr)
             return
-        for worker in late:
+        for worker in not_ready:
             if "could not start" in (worker["last_error"] or ""):
                 raise UnavailableError(f"{worker['last_error']} (the cluster keeps trying)")
         if time.monotonic() > deadline_s:

@@ -38,17 +38,18 @@ def run(args: argparse.Namespace) -> None:
     from kvrelay.cluster.serve import serve  # Slow to import, and no other command needs it.
 
     resolve_model_argument(args)
-    front = read_router_plan(args)
+    router_plan = read_router_plan(args)
+    # One prefill worker by default, but none with the fake backend, which moves no KV.
     if args.prefill is None:
         args.prefill = int(read_flags(args, WorkerSettings, "decode").transfer_backend != "fake")
     counts = {"prefill": args.prefill, "decode": args.decode or 1}
     plans = [
         WorkerPlan(
             role,
-            front.model,
+            router_plan.model,
             read_flags(args, EngineSettings, role),
             read_flags(args, WorkerSettings, role),
         )
         for role in counts
     ]
-    serve(front, plans, counts, read_flags(args, ClusterSettings))
+    serve(router_plan, plans, counts, read_flags(args, ClusterSettings))

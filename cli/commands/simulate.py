@@ -46,8 +46,8 @@ _COLUMNS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("trace", type=Path, metavar="TRACE", help="JSON lines, gzipped or not")
     add = partial(parser.add_argument, metavar="X")
-    several = partial(add, action="extend")
-    several("--policy", type=_list_of(one_of(*POLICY_NAMES, "all")), help="kv_aware by default")
+    add_list = partial(add, action="extend")
+    add_list("--policy", type=_list_of(one_of(*POLICY_NAMES, "all")), help="kv_aware by default")
     size = parser.add_mutually_exclusive_group()
     size.add_argument(
         "--workers",
@@ -59,17 +59,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     size.add_argument(
         "--ratios",
         action="extend",
-        type=_list_of(_ratio),
+        type=_list_of(_parse_ratio),
         metavar="P:D",
         help="prefill and decode workers, as in 6:2,4:4",
     )
     blocks = flag_type(number(int, 0))
     add("--blocks", type=blocks, default=2000, help="512-token blocks of a worker (default: 2000)")
     add("--decode-blocks", type=blocks, help="those of a decode worker (default: --blocks)")
-    pace = partial(parser.add_mutually_exclusive_group().add_argument, metavar="X")
-    pace("--costs", type=Path, help="a file from `kvrelay bench --calibrate`")
-    pace("--prefill-rate", type=_POSITIVE, help="a worker's tokens per second")
-    pace(
+    add_rate = partial(parser.add_mutually_exclusive_group().add_argument, metavar="X")
+    add_rate("--costs", type=Path, help="a file from `kvrelay bench --calibrate`")
+    add_rate("--prefill-rate", type=_POSITIVE, help="a worker's tokens per second")
+    add_rate(
         "--load",
         type=_POSITIVE,
         default=0.8,
@@ -89,52 +89,55 @@ def run(args: argparse.Namespace) -> None:
         if args.plot.suffix[1:].lower() not in _PLOT_KINDS:
             raise ConfigError(f"--plot must end in .{', .'.join(_PLOT_KINDS)}")
         check_writable(args.plot)
-    trace, shapes = read_trace(args.trace), _shapes(args)
+    trace, clusters = read_trace(args.trace), _clusters(args)
     if args.costs:
         costs = CostModel.read(args.costs)
     elif args.prefill_rate:
         costs = CostModel.assumed(1 / args.prefill_rate)
     else:
-        costs = CostModel.assumed(token_s_at_load(trace, shapes[0].workers, args.load))
+        costs = CostModel.assumed(token_s_at_load(trace, clusters[0].workers, args.load))
     if args.ratios and not args.costs:
         print("decode's costs are assumed. Measure them with `bench --calibrate`.", file=sys.stderr)
-    least = min(args.blocks, shapes[0].decode_blocks if args.ratios else args.blocks)
-    if least and (too_long := sum(len(request.blocks) > least for request in trace)):
+    smallest_pool = min(args.blocks, clusters[0].decode_blocks if args.ratios else args.blocks)
+    if smallest_pool and (
+        too_long := sum(len(request.blocks) > smallest_pool for request in trace)
+    ):
         print(
             f"{too_long} prompts are longer than a pool. A real worker would refuse them; "
             "here it keeps what fits.",
             file=sys.stderr,
         )
-    outcomes = _run_all(args, trace, shapes, costs)
-    _report([outcome.figures for outcome in outcomes], as_json=args.json)
+    results = _run_all(args, trace, clusters, costs)
+    _report([result.figures for result in results], as_json=args.json)
     if args.plot:
         from kvrelay.drills.simulator.plots import draw  # matplotlib is slow to import.
 
-        write_atomically(args.plot, draw(outcomes, args.plot.suffix[1:].lower()))
+        write_atomically(args.plot, draw(results, args.plot.suffix[1:].lower()))
 
 
 def _run_all(
     args: argparse.Namespace,
     trace: list[TraceRequest],
-    shapes: list[SimulatedCluster],
+    clusters: list[SimulatedCluster],
     costs: CostModel,
 ) -> list[SimulationResult]:
-    console, outcomes = Console(stderr=True), []
+    """Simulate each cluster in turn, and show the progress on stderr."""
+    console, results = Console(stderr=True), []
     pooled: dict[int, float] = {}
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("simulating", total=len(shapes) * len(trace))
-        for shape in shapes:
+        task = progress.add_task("simulating", total=len(clusters) * len(trace))
+        for cluster in clusters:
             advanced = partial(progress.advance, task)
-            outcome = simulate(
-                trace, shape, costs, speed=args.speed, seed=args.seed, advanced=advanced
+            result = simulate(
+                trace, cluster, costs, speed=args.speed, seed=args.seed, advanced=advanced
             )
-            if shape.workers not in pooled:
-                pooled[shape.workers] = pooled_hit_rate(trace, shape.workers * shape.blocks)
-            outcome.figures["pooled_hit_rate"] = pooled[shape.workers]
-            outcomes.append(outcome)
+            if cluster.workers not in pooled:
+                pooled[cluster.workers] = pooled_hit_rate(trace, cluster.workers * cluster.blocks)
+            result.figures["pooled_hit_rate"] = pooled[cluster.workers]
+            results.append(result)
             if not console.is_terminal:
-                print(f"simulated {len(outcomes)} of {len(shapes)}", file=sys.stderr)
-    return outcomes
+                print(f"simulated {len(results)} of {len(clusters)}", file=sys.stderr)
+    return results
 
 
 def _report(runs: list[dict[str, Any]], *, as_json: bool) -> None:
@@ -150,7 +153,8 @@ def _report(runs: list[dict[str, Any]], *, as_json: bool) -> None:
     print_table(["policy", "prefill", "decode", *columns.values()], rows)
 
 
-def _shapes(args: argparse.Namespace) -> list[SimulatedCluster]:
+def _clusters(args: argparse.Namespace) -> list[SimulatedCluster]:
+    """The clusters to simulate: every size that was asked for, with every routing policy."""
     policies = POLICY_NAMES if "all" in (args.policy or []) else args.policy or ["kv_aware"]
     sizes = args.ratios or [(workers, 0) for workers in args.workers or [8]]
     decode_blocks = args.blocks if args.decode_blocks is None else args.decode_blocks
@@ -161,7 +165,7 @@ def _shapes(args: argparse.Namespace) -> list[SimulatedCluster]:
     ]
 
 
-def _ratio(text: str) -> tuple[int, int]:
+def _parse_ratio(text: str) -> tuple[int, int]:
     if text.count(":") != 1:
         raise ValueError(f"{text!r} is not PREFILL:DECODE")
     prefill, decode = map(_WORKERS, text.split(":"))
@@ -169,4 +173,5 @@ def _ratio(text: str) -> tuple[int, int]:
 
 
 def _list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+    """Make an argparse type for a comma-separated list."""
     return flag_type(lambda text: [parse(item.strip()) for item in text.split(",")])

@@ -16,7 +16,9 @@ from kvrelay.common.errors import UnavailableError
 Json = dict[str, Any]
 _WINDOW_S = 30
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
-_NOTABLE_SHARE = 0.25  # Of the time to the first token.
+# A wait is worth advice if it is over this share of the time to the first token, and over
+# `_NOTABLE_S`.
+_NOTABLE_SHARE = 0.25
 _NOTABLE_S = 0.05
 
 
@@ -43,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def advice(mean_s: dict[str, float], retractions: int) -> str:
-    """From a request's mean time in each stage."""
+    """Say which role is short of workers, given a request's mean time in each stage."""
     waits_s = {stage: mean_s[stage] for stage in ("prefill_queue", "decode_queue", "transfer")}
     worst = max(waits_s, key=waits_s.__getitem__)
     notable_s = max(_NOTABLE_SHARE * (sum(waits_s.values()) + mean_s["prefill"]), _NOTABLE_S)
@@ -59,28 +61,28 @@ def advice(mean_s: dict[str, float], retractions: int) -> str:
 
 
 def _watch(args: argparse.Namespace) -> None:
-    seen: deque[tuple[float, Json]] = deque(maxlen=int(_WINDOW_S / args.interval))
+    history: deque[tuple[float, Json]] = deque(maxlen=int(_WINDOW_S / args.interval))
     while True:
         try:
             cluster, now_s = call_router(args, "GET", "/cluster", timeout_s=15), time.monotonic()
         except UnavailableError as error:
-            if not seen:
+            if not history:
                 raise
-            print(error, file=sys.stderr)  # It may be restarting.
+            print(error, file=sys.stderr)  # Keep watching: the router may be restarting.
         else:
             if args.json:
                 print(json.dumps(cluster))
             else:
                 print(_CLEAR_SCREEN if sys.stdout.isatty() else "\n", end="")
-                then_s, earlier = seen[0] if seen else (now_s, None)
+                then_s, earlier = history[0] if history else (now_s, None)
                 _show(cluster, earlier, now_s - then_s)
-            seen.append((now_s, cluster))
+            history.append((now_s, cluster))
         sys.stdout.flush()
         time.sleep(args.interval)
 
 
 def _show(cluster: Json, earlier: Json | None, elapsed_s: float) -> None:
-    """What has happened since `earlier`, or else since the start."""
+    """Print a `GET /cluster` reply. Times cover the span since `earlier`, or since the start."""
     before = {w["incarnation"]: w["totals"] for w in (earlier or {}).get("workers", [])}
 
     def growth(worker: Json, total: str) -> Any:
@@ -101,7 +103,8 @@ def _show(cluster: Json, earlier: Json | None, elapsed_s: float) -> None:
         _show_notes(worker)
 
     now, then = cluster["router"]["stages"], earlier and earlier["router"]["stages"]
-    if not then or then["requests"] > now["requests"]:  # Or the router has restarted.
+    # A count that fell means that the router has restarted.
+    if not then or then["requests"] > now["requests"]:
         then = {"requests": 0, "seconds": dict.fromkeys(now["seconds"], 0)}
     if count := now["requests"] - then["requests"]:
         mean_s = {
@@ -111,11 +114,14 @@ def _show(cluster: Json, earlier: Json | None, elapsed_s: float) -> None:
         print_table(
             [s.replace("_", " ") for s in mean_s], [[f"{s:.3f} s" for s in mean_s.values()]]
         )
-        lost = sum(growth(w, k) for w in cluster["workers"] for k in ("retractions", "handed_back"))
-        print(advice(mean_s, lost))
+        num_preempted = sum(
+            growth(w, k) for w in cluster["workers"] for k in ("retractions", "handed_back")
+        )
+        print(advice(mean_s, num_preempted))
 
 
 def _show_notes(worker: Json) -> None:
+    """Print a worker's HiSparse figures, warning and last error, if it has them."""
     if sparse := worker["hisparse"]:
         hit, swapped = (worker["totals"][f"hisparse_{kind}_bytes"] for kind in ("hit", "swapped"))
         print(

@@ -25,7 +25,7 @@ NodeSettings = Mapping[str, Mapping[str, str]]  # Ray's environment variables, b
 
 
 def read_node_settings(*, multi_node: bool) -> NodeSettings:
-    """Asks each node that kvrelay may use, because this process's own variables may differ."""
+    """Read Ray's variables on each node that kvrelay may use. They may differ from ours."""
     names = "RAY_AUTH_MODE", "RAY_USE_TLS", _MEMORY_MONITOR
     read = ray.remote(lambda: {name: os.environ[name] for name in names if name in os.environ})
     nodes, own_id = live_nodes(), ray.get_runtime_context().get_node_id()
@@ -44,6 +44,8 @@ def read_node_settings(*, multi_node: bool) -> NodeSettings:
 
 
 def check_node_settings(nodes: NodeSettings, access: AccessSettings, *, needs_tls: bool) -> None:
+    """Refuse nodes without a token, or without TLS if `needs_tls`. Warn of the memory monitor."""
+
     def nodes_without(name: str, *values: str) -> str:
         return ", ".join(n for n, env in nodes.items() if env.get(name, "").lower() not in values)
 

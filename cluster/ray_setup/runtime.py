@@ -1,6 +1,6 @@
-"""Starts a private Ray, or joins the one that we run in.
+"""Starts a private Ray that stays on this machine, or joins the Ray that `RAY_ADDRESS` names.
 
-Ray reads some settings when it is imported, so nothing may import it before `ray_runtime`.
+Ray reads some settings when it is imported, so nothing may import Ray before `ray_runtime` runs.
 """
 
 import contextlib
@@ -20,26 +20,28 @@ from kvrelay.cluster.ray_setup.temporary_home import temporary_home
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.machine import cache_folder
 
-_MAX_TEMP_PATH = 24  # Ray's sockets lie some 70 characters deeper, and a socket's path has 103.
+# Ray's Unix sockets lie about 70 characters below its temporary folder, and a socket's path may
+# have at most 103.
+_MAX_TEMP_PATH = 24
 _EXIT_TIMEOUT_S = 5
-OBJECT_STORE_BYTES = 80 << 20  # The least that Ray takes. We put nothing there.
+OBJECT_STORE_BYTES = 80 << 20  # The least that Ray accepts. kvrelay stores no objects.
 # Ray's default is nice 15, at which any busy program on the machine starves ranks and routers.
 _NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
 
 
 @contextlib.contextmanager
 def ray_runtime(num_actors: int) -> Iterator[bool]:
-    """Yields whether it is private.
+    """Start or join Ray for the length of the block. Yields True if the Ray is private.
 
-    Enter it on the main thread: Ray's processes die with the thread that started them.
+    Enter this on the main thread: Ray's processes die with the thread that started them.
     """
     is_private = os.environ.get("RAY_ADDRESS", "local") == "local"
-    with _private(num_actors) if is_private else _joined():
+    with _private_ray(num_actors) if is_private else _joined_ray():
         yield is_private
 
 
 @contextlib.contextmanager
-def _joined() -> Iterator[None]:
+def _joined_ray() -> Iterator[None]:
     import ray
 
     try:
@@ -54,7 +56,7 @@ def _joined() -> Iterator[None]:
 
 @contextlib.contextmanager
 def private_home() -> Iterator[str]:
-    """Sets the environment that keeps a Ray on this machine. Yields the folder for its files."""
+    """Set the environment variables that keep a Ray on this machine, and yield its folder."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported too early to be kept on this machine")
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) + 12 <= _MAX_TEMP_PATH else "/tmp"
@@ -64,67 +66,78 @@ def private_home() -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _private(num_actors: int) -> Iterator[None]:
+def _private_ray(num_actors: int) -> Iterator[None]:
     with private_home() as home:
         import ray
 
         try:
-            with signals_held_back():
+            with stop_signals_blocked():
                 ray.init(
                     address="local",
-                    num_cpus=num_actors,  # Ray starts this many workers ahead, for the actors.
+                    num_cpus=num_actors,  # Ray starts this many processes in advance.
                     include_dashboard=False,
                     object_store_memory=OBJECT_STORE_BYTES,
                     logging_level=logging.ERROR,
-                    _temp_dir=f"{home}/ray",  # Ray opens this folder to every account.
+                    # A subfolder, because Ray makes its temporary folder writable for every
+                    # account.
+                    _temp_dir=f"{home}/ray",
                 )
             yield
         finally:
             started = psutil.Process().children(recursive=True)
-            # `shutdown` needs these two, and would wait a second on each of the others.
+            # `ray.shutdown` needs the raylet and the GCS server. Kill Ray's other daemons first,
+            # because it would wait a second for each of them.
             daemons = psutil.Process().children()
             end_processes([each for each in daemons if each.name() not in ("raylet", "gcs_server")])
             ray.shutdown()
-            end_processes(started)  # It does not wait for its workers and agents.
+            end_processes(started)  # `ray.shutdown` leaves Ray's workers and agents behind.
 
 
 @contextlib.contextmanager
-def signals_held_back() -> Iterator[None]:
-    """Ray's processes inherit the mask, so a signal to our whole group leaves them to the drain."""
+def stop_signals_blocked() -> Iterator[None]:
+    """Block SIGTERM and SIGHUP while Ray starts its processes, which inherit the mask.
+
+    A signal to our whole process group then reaches only this process, which can drain before it
+    stops Ray.
+    """
     handler = signal.getsignal(signal.SIGTERM)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGHUP])
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, handler)  # Ray has put its own in place.
+        signal.signal(signal.SIGTERM, handler)  # Ray has replaced our handler with its own.
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _private_environment(home: Path) -> dict[str, str]:
-    # Unless this file exists, Ray asks the clouds' metadata services where it runs. No setting
-    # stops that, and the file is not ours to put in the user's home.
+    """Prepare `home` as the HOME of a private Ray, and return the variables to set."""
+    # Unless this file exists in HOME, Ray asks the clouds' metadata services where it runs. No
+    # setting stops that, and we must not put the file in the user's real home.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     (token := home / ".ray/auth_token").parent.mkdir(0o700)
     token.touch(0o600)
-    token.write_text(secrets.token_hex(32))  # Or Ray logs making one.
+    token.write_text(secrets.token_hex(32))  # Ray would otherwise make a token, and log that.
     return {
         "HOME": str(home),
-        # What the new HOME would otherwise move.
+        # Keep these where they were, although HOME changes.
         "XDG_CACHE_HOME": str(cache_folder()),
         "PYTHONUSERBASE": site.getuserbase(),
         "TRITON_HOME": os.environ.get("TRITON_HOME", str(Path.home())),
-        # Despite its name: use 127.0.0.1, instead of the route towards a public DNS server.
+        # Despite its name, this makes Ray use 127.0.0.1. Otherwise Ray takes the address of the
+        # route towards a public DNS server.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_AUTH_MODE": "token",  # Or any local account could run code beside the workers.
+        # Without a token, any local account could run code through this Ray.
+        "RAY_AUTH_MODE": "token",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_DEDUP_LOGS": "0",
         **_NORMAL_PRIORITY,
-        # Bookkeeping that nobody reads here, and that keeps an idle machine awake.
+        # Turn off statistics that nobody reads here, and that keep an idle machine busy.
         "RAY_enable_metrics_collection": "0",
         "RAY_event_stats": "0",
         "RAY_task_events_report_interval_ms": "0",
         "RAY_raylet_report_resources_period_milliseconds": "1000",
-        "RAY_memory_monitor_refresh_ms": "0",  # Pools are sized up front; Ray must not kill one.
+        # KV pools fill the memory on purpose, so Ray must not kill a worker for that.
+        "RAY_memory_monitor_refresh_ms": "0",
     }
 
 

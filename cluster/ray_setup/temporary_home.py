@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _PREFIX = "kv-"
-# Marks a folder as kvrelay's. The owner keeps the file locked, and the lock ends with the owner.
+# This file marks a folder as kvrelay's. The process that owns the folder keeps the file locked, so
+# an unlocked file means that the owner has died.
 _LOCK_NAME = "kvrelay.lock"
 
 
@@ -22,7 +23,8 @@ def temporary_home(parent: Path) -> Iterator[Path]:
     home = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     with (home / f"{_LOCK_NAME}.new").open("w") as lock:
         try:
-            # The file gets its name only once it is locked, or another start could remove `home`.
+            # Give the file its name only once it is locked, or a server that is starting could take
+            # `home` for abandoned.
             fcntl.flock(lock, fcntl.LOCK_EX)
             Path(lock.name).rename(home / _LOCK_NAME)
             yield home
