@@ -18,7 +18,7 @@ def print_list(*, as_json: bool) -> None:
             "name": drill.name,
             "strikes": drill.role or "all",
             "live": not drill.needs_own_cluster,
-            "does": drill.does,
+            "does": drill.description,
         }
         for drill in DRILLS.values()
     ]
@@ -36,7 +36,9 @@ def print_plans(plans: list[tuple[DrillPlan, dict[str, Json]]], *, as_json: bool
     """Print which workers each drill would strike, or why it would be refused."""
     steps: list[Json] = []
     for plan, workers, drill in ((p, w, drill) for p, w in plans for drill in p.drills(w)):
-        steps.append({"name": drill.name, "victims": [], "does": drill.does, "refused": None})
+        steps.append(
+            {"name": drill.name, "victims": [], "does": drill.description, "refused": None}
+        )
         try:
             steps[-1]["victims"] = plan.victims(drill, workers)
         except ConfigError as error:

@@ -49,10 +49,8 @@ class WorkerActors:
     async def start(self, plan: WorkerPlan) -> str:
         """Create the actors and start the worker in them. Return the worker's gRPC address."""
         await call_ray(self._create)
-        (first, *others), timeout_cause = (
-            self._actors,
-            "other jobs hold the CPUs or GPUs that it needs",
-        )
+        first, *others = self._actors
+        timeout_cause = "other jobs hold the CPUs or GPUs that it needs"
         try:
             async with asyncio.timeout(_SCHEDULING_TIMEOUT_S):
                 await self._wait_for_actors()

@@ -5,7 +5,7 @@ image:
   tag: 0.1.0
 model: Qwen/Qwen3-14B
 modelCache:
-  existingClaim: models # ReadWriteMany, unless the routers run on that node too.
+  existingClaim: models # The claim must be ReadWriteMany, unless the routers run on the GPU node too.
 secrets:
   existingSecret: kvrelay
   tlsSecret: kvrelay-tls

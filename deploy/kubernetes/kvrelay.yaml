@@ -1,4 +1,5 @@
-# The chart with its defaults. Make the two secrets first, as docs/deploying.md shows. From:
+# The Helm chart, rendered with its defaults. Make the two Secrets first, as docs/deploying.md shows.
+# This file is the output of:
 #   helm template kvrelay deploy/helm/kvrelay --set secrets.existingSecret=kvrelay,secrets.tlsSecret=kvrelay-tls
 ---
 apiVersion: networking.k8s.io/v1
@@ -14,7 +15,7 @@ spec:
     matchLabels: {kvrelay/release: "kvrelay"}
   policyTypes: [Ingress]
   ingress:
-    - from: # On any port, since the system picks those of the transfers.
+    - from: # This release's pods may use any port, because KV transfers listen on random ports.
         - podSelector:
             matchLabels: {kvrelay/release: "kvrelay"}
 ---
@@ -235,7 +236,7 @@ spec:
           ports:
             - {name: api, containerPort: 8000}
           lifecycle:
-            preStop: # Until the Service has stopped sending it requests.
+            preStop: # Keep serving until the Service has stopped sending requests to this pod.
               exec: {command: [sleep, "5"]}
           startupProbe:
             httpGet: {path: /health, port: api, scheme: HTTPS}
@@ -352,7 +353,7 @@ spec:
             httpGet: {path: /ready, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 3
-          livenessProbe: # Patient, since a worker that has lost a rank loads again by itself.
+          livenessProbe: # Allows 2 minutes, because a worker that has lost a rank reloads by itself.
             httpGet: {path: /health, port: metrics}
             periodSeconds: 10
             timeoutSeconds: 5
@@ -460,7 +461,7 @@ spec:
             httpGet: {path: /ready, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 3
-          livenessProbe: # Patient, since a worker that has lost a rank loads again by itself.
+          livenessProbe: # Allows 2 minutes, because a worker that has lost a rank reloads by itself.
             httpGet: {path: /health, port: metrics}
             periodSeconds: 10
             timeoutSeconds: 5

@@ -1,5 +1,5 @@
 # Three nodes with 8 GPUs each, and two routers behind a load balancer that has TLS.
-# Needs KVRELAY_API_KEY, and KVRELAY_ADMIN_KEY to operate it from another host.
+# Needs KVRELAY_API_KEY, and KVRELAY_ADMIN_KEY to operate the cluster from another host.
 model: Qwen/Qwen3-32B
 multi-node: true
 device: cuda

@@ -1,4 +1,4 @@
-"""Every drill, and the choice of the workers that it strikes."""
+"""The list of all drills, and the choice of each drill's victims: the workers that it strikes."""
 
 import difflib
 from collections.abc import Awaitable, Callable, Collection
@@ -14,22 +14,24 @@ ANY_ROLE = "any"
 
 @dataclass(frozen=True)
 class WorkerFeature:
-    """Something that only some workers have."""
+    """A feature that a drill needs its victim to have, and the flag that turns it on."""
 
     flag: str
-    is_on: Callable[[Json], object]
+    is_on: Callable[[Json], object]  # Takes the worker's entry in `GET /cluster`.
 
 
-STAGES = WorkerFeature("--pp-size 2 or more", lambda worker: (worker["pp_size"] or 1) > 1)
+PIPELINE_STAGES = WorkerFeature("--pp-size 2 or more", lambda worker: (worker["pp_size"] or 1) > 1)
 HISPARSE = WorkerFeature("--enable-hisparse", lambda worker: worker["hisparse"])
 
 
 @dataclass(frozen=True)
 class Drill:
+    """One drill: its script, and what it needs of a cluster. It is named after its script."""
+
     script: Callable[[DrillContext, list[str]], Awaitable[None]]
-    role: str | None  # Of the one worker that it strikes. None strikes all.
-    does: str
-    lethal: bool = False  # It takes its worker out of service.
+    role: str | None  # The role of the drill's one victim. With None, all workers are victims.
+    description: str
+    takes_victim_down: bool = False  # The victim is out of service for a while.
     needs_own_cluster: bool = False
     needs_handoff: bool = False
     feature: WorkerFeature | None = None
@@ -38,16 +40,17 @@ class Drill:
     def name(self) -> str:
         return self.script.__name__.replace("_", "-")
 
-    def suits(self, worker: Json) -> bool:
+    def applies_to(self, worker: Json) -> bool:
+        """Whether a worker has the role and the feature that this drill needs."""
         has_role = self.role in (None, ANY_ROLE, worker["role"])
         return has_role and (not self.feature or bool(self.feature.is_on(worker)))
 
     def victims(self, cluster: dict[str, Json], targets: Collection[str], force: bool) -> list[str]:
-        """Raises if it cannot, or must not, run on these workers."""
+        """Choose the victims' ids. Raise if the drill cannot, or must not, run on this cluster."""
         ready = [worker for worker in cluster.values() if worker["state"] == "ready"]
         roles = [worker["role"] for worker in ready]
-        fit = [w for w in ready if self.suits(w) and w["id"] in (targets or cluster)]
-        if not fit:
+        candidates = [w for w in ready if self.applies_to(w) and w["id"] in (targets or cluster)]
+        if not candidates:
             among = " among the targets" if targets else ""
             kind = (
                 f"worker with {self.feature.flag}"
@@ -57,10 +60,10 @@ class Drill:
             raise ConfigError(f"there is no {kind} ready{among}")
         if self.needs_handoff and "prefill" not in roles:
             raise ConfigError("there is no prefill worker ready")
-        if not (victims := [worker for worker in fit if worker["fault_injection"]]):
-            raise ConfigError(f"{fit[0]['id']} was started without --enable-fault-injection")
+        if not (victims := [worker for worker in candidates if worker["fault_injection"]]):
+            raise ConfigError(f"{candidates[0]['id']} was started without --enable-fault-injection")
         for worker in (victims := victims[:1] if self.role else victims):
-            if self.lethal and roles.count(worker["role"]) == 1 and not force:
+            if self.takes_victim_down and roles.count(worker["role"]) == 1 and not force:
                 raise ConfigError(
                     f"{worker['id']} is the last {worker['role']} worker, so this needs --force"
                 )
@@ -70,17 +73,42 @@ class Drill:
 DRILLS = {
     drill.name: drill
     for drill in (
-        Drill(workers.kill_prefill, "prefill", "kill -9 in the middle of a prompt", lethal=True),
-        Drill(workers.kill_decode, "decode", "kill -9 in the middle of streams", lethal=True),
-        Drill(workers.kill_during_transfer, "prefill", "kill -9 between two writes", lethal=True),
+        Drill(
+            workers.kill_prefill,
+            "prefill",
+            "kill -9 in the middle of a prompt",
+            takes_victim_down=True,
+        ),
+        Drill(
+            workers.kill_decode,
+            "decode",
+            "kill -9 in the middle of streams",
+            takes_victim_down=True,
+        ),
+        Drill(
+            workers.kill_during_transfer,
+            "prefill",
+            "kill -9 between two writes",
+            takes_victim_down=True,
+        ),
         Drill(
             transfers.pause_sender,
             "prefill",
             "stop before a write, and wake after its pages are reused",
-            lethal=True,
+            takes_victim_down=True,
         ),
-        Drill(workers.hang_decode, "decode", "stick in a step, behind a live socket", lethal=True),
-        Drill(workers.restart_same_address, "prefill", "restart on the same port", lethal=True),
+        Drill(
+            workers.hang_decode,
+            "decode",
+            "stick in a step, behind a live socket",
+            takes_victim_down=True,
+        ),
+        Drill(
+            workers.restart_same_address,
+            "prefill",
+            "restart on the same port",
+            takes_victim_down=True,
+        ),
         Drill(transfers.fail_transfer, "prefill", "fail two writes"),
         Drill(transfers.delay_transfer, "prefill", "delay two writes by a second"),
         Drill(transfers.corrupt_transfer, "decode", "flip a bit in two chunks", needs_handoff=True),
@@ -97,14 +125,19 @@ DRILLS = {
             "decode",
             "take away its pool and cache, but for two requests' worth",
         ),
-        Drill(workers.rolling_restart, None, "drain and restart each worker in turn", lethal=True),
+        Drill(
+            workers.rolling_restart,
+            None,
+            "drain and restart each worker in turn",
+            takes_victim_down=True,
+        ),
         Drill(workers.lose_node, None, "kill -9 a Ray node and all on it", needs_own_cluster=True),
         Drill(
             workers.kill_stage,
             ANY_ROLE,
             "kill -9 the last pipeline stage",
-            lethal=True,
-            feature=STAGES,
+            takes_victim_down=True,
+            feature=PIPELINE_STAGES,
         ),
         Drill(
             workers.hisparse_pressure,
@@ -117,6 +150,7 @@ DRILLS = {
 
 
 def select_drills(names: list[str]) -> list[Drill]:
+    """Look drills up by name, dropping repeats. Raise on an unknown name."""
     for name in names:
         if name not in DRILLS:
             close = difflib.get_close_matches(name, DRILLS, 1)

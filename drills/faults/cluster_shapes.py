@@ -1,4 +1,8 @@
-"""The clusters that `kvrelay drill` starts: the one asked for, and one with what that lacks."""
+"""Plans the clusters that `kvrelay drill` starts for itself.
+
+The first cluster is the one that the flags describe. If some drills need a feature that it lacks,
+such as pipeline stages or HiSparse, a second and smaller cluster has those features.
+"""
 
 import contextlib
 from dataclasses import dataclass, replace
@@ -9,7 +13,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.hisparse import resolve_hisparse_config
 from kvrelay.common.model.sharding import shard_for_rank
-from kvrelay.drills.faults.catalog import DRILLS, HISPARSE, STAGES, Drill, WorkerFeature
+from kvrelay.drills.faults.catalog import DRILLS, HISPARSE, PIPELINE_STAGES, Drill, WorkerFeature
 from kvrelay.drills.faults.context import Json
 from kvrelay.drills.faults.plan import DrillPlan
 
@@ -18,17 +22,23 @@ Roles = dict[str, tuple[int, EngineSettings]]  # Each role's number of workers, 
 
 @dataclass(frozen=True)
 class DrillCluster:
+    """One cluster to start, and the drills to run on it."""
+
     plan: DrillPlan
-    workers: dict[str, Json]  # As far as `/cluster` can be foreseen.
+    # The entries that `GET /cluster` will have, with only the keys that choosing victims needs.
+    workers: dict[str, Json]
     flags: list[str]
 
 
 def plan_clusters(plan: DrillPlan, config: ModelConfig, roles: Roles) -> list[DrillCluster]:
-    """A drill that the model rules out is left out, or raises if it was named."""
-    first = _shape(plan, roles, {})
+    """Return the one or two clusters that the plan's drills need.
+
+    A drill whose feature this model cannot have is left out, or raises if the user named it.
+    """
+    first = _describe_cluster(plan, roles, {})
     workers = first.workers.values()
     wanted = plan.named or ([] if plan.targets else DRILLS.values())
-    lacking = [d for d in wanted if d.feature and not any(map(d.suits, workers))]
+    lacking = [d for d in wanted if d.feature and not any(map(d.applies_to, workers))]
     if plan.soak_s or not lacking:
         return [first]
     count, decode = roles["decode"]
@@ -37,26 +47,31 @@ def plan_clusters(plan: DrillPlan, config: ModelConfig, roles: Roles) -> list[Dr
     for drill in lacking:
         assert drill.feature
         with contextlib.suppress(*([] if plan.named else [ConfigError])):
-            changes |= _turn_on(drill.feature, config, decode)
+            changes |= _settings_for(drill.feature, config, decode)
             possible.append(drill)
-    fewer = {
+    smaller_roles = {
         "prefill": (min(roles["prefill"][0], 1), roles["prefill"][1]),
         "decode": (min(count, 2), replace(decode, **changes)),  # type: ignore[arg-type]
     }
     rest = [drill for drill in plan.named if drill not in lacking]
-    shapes = [replace(first, plan=replace(plan, named=rest))] if rest or not plan.named else []
-    return [*shapes, _shape(replace(plan, named=possible), fewer, changes)] if possible else shapes
+    clusters = [replace(first, plan=replace(plan, named=rest))] if rest or not plan.named else []
+    return (
+        [*clusters, _describe_cluster(replace(plan, named=possible), smaller_roles, changes)]
+        if possible
+        else clusters
+    )
 
 
-def _turn_on(
+def _settings_for(
     feature: WorkerFeature, config: ModelConfig, decode: EngineSettings
 ) -> dict[str, object]:
-    """The decode settings that it takes. Raises if the model cannot have them."""
-    if feature is STAGES:
+    """The changes to decode's settings that turn `feature` on. Raises if the model cannot."""
+    if feature is PIPELINE_STAGES:
         shard_for_rank(config, replace(decode, pp_size=2), 0)
         return {"pp_size": 2}
     assert feature is HISPARSE
-    # A drill's requests then outgrow Quest's selection, and their buffers grow with them.
+    # With these sizes, a drill's requests are longer than Quest's selection, and their hot buffers
+    # keep growing while they decode.
     top_k = config.latent.index_topk if config.latent else max(128, 4 * decode.page_size)
     sizes = {"hisparse_top_k": top_k, "hisparse_device_buffer_size": max(top_k, 512)}
     changes: dict[str, object] = {"enable_hisparse": True, **sizes}
@@ -64,7 +79,7 @@ def _turn_on(
     return changes
 
 
-def _shape(plan: DrillPlan, roles: Roles, changes: dict[str, object]) -> DrillCluster:
+def _describe_cluster(plan: DrillPlan, roles: Roles, changes: dict[str, object]) -> DrillCluster:
     workers = {
         f"{role}-{number}": {
             "id": f"{role}-{number}",

@@ -1,4 +1,4 @@
-"""What a drill's script acts through: the cluster's admin routes, its load and its checks."""
+"""`DrillContext`, through which a drill's script arms faults, sends load and records checks."""
 
 import asyncio
 import contextlib
@@ -19,11 +19,13 @@ _POLL_S = 0.1
 
 
 class CheckFailedError(Exception):
-    """Ends a script. The check has been recorded."""
+    """Ends a drill's script after a failed check, which has been recorded already."""
 
 
 @dataclass(frozen=True)
 class DrillCheck:
+    """A claim about the cluster's behaviour in a drill, and whether it held."""
+
     name: str
     passed: bool
     detail: str = ""
@@ -31,6 +33,8 @@ class DrillCheck:
 
 @dataclass(frozen=True)
 class TimelineEvent:
+    """Something that happened during a drill, for the report's timeline."""
+
     time_s: float
     kind: str  # "fault", "note", or the state that `worker` has entered.
     text: str
@@ -39,31 +43,36 @@ class TimelineEvent:
 
 @dataclass(frozen=True)
 class ArmedFault:
+    """A fault that a drill has armed on a worker."""
+
     worker: str
     name: str  # POINT:ACTION
-    before: Json  # The worker's entry in /cluster.
+    before: Json  # The worker's entry in `GET /cluster`, just before the fault was armed.
 
 
 class DrillContext:
+    """One run of one drill: its view of the cluster, its load, and what it has recorded."""
+
     def __init__(self, endpoint: EndpointClient, own: OwnCluster | None, timeout_s: float) -> None:
         self.endpoint = endpoint
-        self.own = own
+        self.own = own  # None on a live cluster, which has other clients too.
         self.timeout_s = timeout_s
         self.traffic = DrillTraffic(endpoint, f"drill-{secrets.token_hex(4)}-")
         self.start_s = time.monotonic()
         self.checks: list[DrillCheck] = []
-        self.moments: list[TimelineEvent] = []
-        self.workers: dict[str, Json] = {}
+        self.timeline: list[TimelineEvent] = []
+        self.workers: dict[str, Json] = {}  # By id, as of the last `refresh`.
         self.router: Json = {}
-        self.fired = False
-        self._struck: set[str] = set()
-        self._looked_s = 0.0
+        self.fired = False  # Whether the drill's fault was seen to happen.
+        self._armed_workers: set[str] = set()
+        self._refreshed_s = 0.0
 
-    async def look(self) -> dict[str, Json]:
+    async def refresh(self) -> dict[str, Json]:
+        """Fetch `GET /cluster`, record the workers' changes of state, and return the workers."""
         asked_s = time.monotonic()
         cluster = await self.endpoint.get("/cluster")
-        if asked_s > self._looked_s:
-            self._looked_s = asked_s
+        if asked_s > self._refreshed_s:  # Concurrent calls may be answered out of order.
+            self._refreshed_s = asked_s
             for worker in cluster["workers"]:
                 if worker["state"] != self.workers.get(worker["id"], {}).get("state"):
                     cause = (
@@ -75,10 +84,11 @@ class DrillContext:
         return self.workers
 
     def note(self, text: str, kind: str = "note", worker: str | None = None) -> None:
-        self.moments.append(TimelineEvent(time.monotonic(), kind, text, worker))
+        """Add an event to the timeline."""
+        self.timeline.append(TimelineEvent(time.monotonic(), kind, text, worker))
 
     def check(self, name: str, passed: object, detail: str = "") -> None:
-        """Ends the script unless it passed."""
+        """Record a check. If it failed, end the script with `CheckFailedError`."""
         self.checks.append(DrillCheck(name, bool(passed), "" if passed else detail))
         if not passed:
             raise CheckFailedError
@@ -86,9 +96,10 @@ class DrillContext:
     async def eventually(
         self, condition: Callable[[], object | Awaitable[object]], timeout_s: float | None = None
     ) -> bool:
+        """Refresh the view of the cluster until `condition` holds. Return False on a timeout."""
         deadline_s = time.monotonic() + (timeout_s or self.timeout_s)
         while True:
-            await self.look()
+            await self.refresh()
             result = condition()
             if await result if isinstance(result, Awaitable) else result:
                 return True
@@ -97,13 +108,14 @@ class DrillContext:
             await asyncio.sleep(_POLL_S)
 
     async def expect(self, name: str, condition: Callable[[], object | Awaitable[object]]) -> None:
+        """Record a check that passes if `condition` comes to hold within the timeout."""
         self.check(name, await self.eventually(condition), f"not within {self.timeout_s:g} s")
 
     async def arm(self, worker: str, point: str, action: str, **options: Any) -> ArmedFault:
-        """Where a point serves requests, only the drill's own set it off."""
-        before = (await self.look())[worker]
+        """Arm a fault. At a point that serves requests, only the drill's own set it off."""
+        before = (await self.refresh())[worker]
         body = {"request_prefix": self.traffic.prefix, "lifetime_s": self.lifetime_s, **options}
-        self._struck.add(worker)
+        self._armed_workers.add(worker)
         path = f"/workers/{worker}/faults"
         await self.endpoint.call("POST", path, {"point": point, "action": action, **body})
         self.note(f"armed {point}:{action}", worker=worker)
@@ -111,14 +123,18 @@ class DrillContext:
 
     @property
     def lifetime_s(self) -> float:
+        """How long an armed fault lasts if the drill is killed before it can clear the fault."""
         return min(self.timeout_s, MAX_DELAY_S)
 
     async def expect_firing(self, armed: ArmedFault, *, at_s: float | None = None) -> None:
-        """`at_s` is when it was seen to strike, if it could be confirmed only later."""
+        """Check that the fault fires, and put it on the timeline.
+
+        Give `at_s`, the time of the firing, if the worker could confirm the fault only later.
+        """
 
         def has_fired() -> bool:
             now, before, name = self.workers[armed.worker], armed.before, armed.name
-            if name.endswith((":kill", ":restart")):  # Its counters go with it.
+            if name.endswith((":kill", ":restart")):  # The worker's counters die with its process.
                 gone = now["state"] not in ("ready", "draining")
                 return gone or now["incarnation"] != before["incarnation"]
             return bool(now["faults_fired"].get(name, 0) > before["faults_fired"].get(name, 0))
@@ -126,9 +142,10 @@ class DrillContext:
         await self.expect(f"{armed.name} fired on {armed.worker}", has_fired)
         self.note_fault(armed.name, armed.worker)
         if at_s:
-            self.moments[-1] = replace(self.moments[-1], time_s=at_s)
+            self.timeline[-1] = replace(self.timeline[-1], time_s=at_s)
 
     def note_fault(self, text: str, worker: str | None = None) -> None:
+        """Record that the drill's fault has happened."""
         self.fired = True
         self.note(text, "fault", worker)
 
@@ -140,15 +157,15 @@ class DrillContext:
         await self.expect("requests failed over", lambda: self.failovers > before)
 
     async def overlap(
-        self, worker: str, exchange: DrillRequest, via: EndpointClient | None = None
+        self, worker: str, request: DrillRequest, via: EndpointClient | None = None
     ) -> int:
-        """The tokens of a request's prompt that the router credits to a worker."""
-        body = {"prompt": prompt_of(exchange.kind), "cache_salt": exchange.salt}
+        """How many tokens of a request's prompt the router believes a worker has cached."""
+        body = {"prompt": prompt_of(request.kind), "cache_salt": request.salt}
         rows = (await (via or self.endpoint).call("POST", "/explain", body))["workers"]
         return sum(next(row for row in rows if row["id"] == worker)["overlap_tokens"].values())
 
     async def holdings(self) -> dict[str, int]:
-        """What the drill's own requests hold, where that is not nothing."""
+        """The nonzero counts of what the drill's own requests still hold on each worker."""
         reply = await self.endpoint.get(f"/holdings?request_prefix={self.traffic.prefix}")
         return {
             f"{worker['id']} {name}": count
@@ -161,14 +178,18 @@ class DrillContext:
         return not await self.holdings()
 
     async def clear(self, worker: str) -> None:
+        """Disarm all faults on a worker, and end any pause or delay there."""
         await self.endpoint.call("DELETE", f"/workers/{worker}/faults")
-        self._struck.discard(worker)
+        self._armed_workers.discard(worker)
 
     async def undo(self) -> None:
-        """A worker that cannot be reached has no faults left, or they expire by themselves."""
+        """Clear the faults of every worker on which this drill armed one.
 
-        async def attempt(worker: str) -> None:
+        Errors are ignored: an unreachable worker has lost its faults, or they expire by themselves.
+        """
+
+        async def try_to_clear(worker: str) -> None:
             with contextlib.suppress(KvrelayError):
                 await self.clear(worker)
 
-        await asyncio.gather(*map(attempt, list(self._struck)))
+        await asyncio.gather(*map(try_to_clear, list(self._armed_workers)))

@@ -20,7 +20,7 @@ _EXIT_TIMEOUT_S = 15
 
 
 class ServerProcess:
-    """One of our commands, with a router on a free port."""
+    """A `kvrelay serve` or a `kvrelay-router` in a child process, on a free port."""
 
     def __init__(self, module: str, arguments: Sequence[str], log: Path, **env: str) -> None:
         self.url = ""
@@ -36,10 +36,12 @@ class ServerProcess:
                 stdout=output,
                 stderr=output,
                 env=environment,
-                start_new_session=True,  # Ctrl-C is for the drill, which then ends it.
+                # Keep Ctrl-C from the child. The drill gets it, and stops the child in order.
+                start_new_session=True,
             )
 
     def wait_until_ready(self) -> None:
+        """Wait for the log's "ready" line, and take `url` from it. Raise if the process ends."""
         deadline_s = time.monotonic() + _START_TIMEOUT_S
         while time.monotonic() < deadline_s:
             ended, log = self._process.poll() is not None, self._log.read_text(errors="replace")
@@ -57,6 +59,7 @@ class ServerProcess:
         self._process.wait()
 
     def close(self) -> None:
+        """Stop the process with SIGTERM, and kill it if it does not exit in time."""
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_EXIT_TIMEOUT_S)
@@ -65,6 +68,8 @@ class ServerProcess:
 
 @dataclass(frozen=True)
 class OwnCluster:
+    """A running cluster that the drill has started, and may therefore harm more than a live one."""
+
     url: str
     spare_node: SpareNode
     model_arguments: list[str]
@@ -72,7 +77,7 @@ class OwnCluster:
 
     @contextlib.asynccontextmanager
     async def router(self, workers: list[dict[str, Any]]) -> AsyncIterator[ServerProcess]:
-        """One more router in front of these workers. Their ids stay, being in the same order."""
+        """Run a second router for `workers`, which keep their ids since their order is kept."""
         addresses = [f"--{worker['role']}={worker['address']}" for worker in workers]
         log = self.logs / "second-router.log"
         server = ServerProcess("kvrelay.router.main", [*self.model_arguments, *addresses], log)
@@ -87,7 +92,7 @@ class OwnCluster:
 def own_cluster(
     ray: tuple[str, SpareNode], model_arguments: list[str], flags: list[str], log: Path
 ) -> Iterator[OwnCluster]:
-    """`ray` is what `two_nodes` yields."""
+    """Run `kvrelay serve` for the length of the block. `ray` is what `two_nodes` yields."""
     arguments = ["serve", *model_arguments, *flags, "--enable-fault-injection", "--cpus-per-rank=0"]
     with contextlib.closing(
         ServerProcess("kvrelay.cli.main", arguments, log, RAY_ADDRESS=ray[0])

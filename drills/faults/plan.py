@@ -1,4 +1,4 @@
-"""A run of drills on one cluster: which can run there, and the report of those that did."""
+"""Chooses the drills that can run on a cluster, runs them, and builds the report."""
 
 import asyncio
 import sys
@@ -17,8 +17,10 @@ from kvrelay.drills.faults.soak import memory_growth, soak
 
 @dataclass(frozen=True)
 class DrillPlan:
-    named: list[Drill]  # With none, all that suit the cluster and the targets.
-    live: bool
+    """What the user asked of `kvrelay drill`: which drills, on which workers, for how long."""
+
+    named: list[Drill]  # If empty, all drills that suit the cluster and the targets.
+    live: bool  # The cluster was running already, at --url.
     targets: list[str] = field(default_factory=list)
     force: bool = False
     timeout_s: float = 120
@@ -29,24 +31,24 @@ class DrillPlan:
     def drills(self, workers: dict[str, Json]) -> list[Drill]:
         if unknown := [name for name in self.targets if name not in workers]:
             raise ConfigError(f"--target {unknown[0]} is not one of {', '.join(workers)}")
-        split = any(worker["role"] == "prefill" for worker in workers.values())
+        has_prefill = any(worker["role"] == "prefill" for worker in workers.values())
         return self.named or [
             drill
             for drill in DRILLS.values()
-            if any(drill.suits(workers[name]) for name in self.targets or workers)
-            and (split or not drill.needs_handoff)
+            if any(drill.applies_to(workers[name]) for name in self.targets or workers)
+            and (has_prefill or not drill.needs_handoff)
             and not (self.live and drill.needs_own_cluster)
             and not (self.soak_s and (drill.role is None or drill.needs_own_cluster))
         ]
 
     def victims(self, drill: Drill, workers: dict[str, Json]) -> list[str]:
-        """Raises if the drill cannot run, or must not."""
+        """The workers that `drill` would strike. Raises if it cannot run, or must not."""
         if drill.needs_own_cluster and (self.live or self.soak_s):
             raise ConfigError("it needs a cluster of its own, and no --soak")
         return drill.victims(workers, self.targets, self.force or not self.live)
 
     def check(self, workers: dict[str, Json]) -> list[Drill]:
-        """Refuses the whole run if any drill would be refused."""
+        """Return the drills to run. Raise before any starts if one of them would be refused."""
         for drill in (drills := self.drills(workers)):
             try:
                 self.victims(drill, workers)
@@ -55,14 +57,18 @@ class DrillPlan:
         return drills
 
 
-async def workers_of(endpoint: EndpointClient) -> dict[str, Json]:
+async def _fetch_workers(endpoint: EndpointClient) -> dict[str, Json]:
     return {worker["id"]: worker for worker in (await endpoint.get("/cluster"))["workers"]}
 
 
 async def run_plan(plan: DrillPlan, endpoint: EndpointClient, own: OwnCluster | None) -> Json:
-    """A signal undoes the faults, and the report then holds the drills that were done."""
-    drills = plan.check(await workers_of(endpoint))
-    await endpoint.get("/holdings?request_prefix=drill-")  # Fails now if we are no admin.
+    """Run the plan's drills, and return the report.
+
+    A stop signal clears the armed faults. The report then has only the drills that had finished.
+    """
+    drills = plan.check(await _fetch_workers(endpoint))
+    # Fail now, not within a drill, if we lack the admin key.
+    await endpoint.get("/holdings?request_prefix=drill-")
     runner = DrillRunner(endpoint, own, plan.targets, plan.force or not plan.live, plan.timeout_s)
     results: list[Json] = []
 
@@ -82,9 +88,10 @@ async def run_plan(plan: DrillPlan, endpoint: EndpointClient, own: OwnCluster | 
             )
 
     running = asyncio.create_task(run_all())
-    for number in stop_signals():  # A second signal must not cut the undoing short.
+    # Cancel only once: a second signal must not interrupt the clearing of faults.
+    for signal_number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(
-            number, lambda: running.cancelling() or running.cancel()
+            signal_number, lambda: running.cancelling() or running.cancel()
         )
     await asyncio.wait([running])
     if not running.cancelled():

@@ -1,4 +1,4 @@
-"""Runs one drill, and judges it."""
+"""Runs one drill, and judges whether the cluster came through it."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,9 @@ from kvrelay.drills.faults.context import CheckFailedError, DrillCheck, DrillCon
 from kvrelay.drills.faults.own_cluster import OwnCluster
 from kvrelay.drills.faults.traffic import NUM_KINDS, OUTPUT_TOKENS, PROMPT_TOKENS, DrillRequest
 
-STALL_S = 0.5
+STALL_S = 0.5  # A gap of this length between two tokens shows on the timeline as a stall.
 _WATCH_INTERVAL_S = 0.2
+# The report's two descriptions of what was compared with the reference outputs.
 _EXACT = "tokens, text and usage, with those of the same requests before any fault"
 _INEXACT = (
     "only the number of tokens and the usage: with these kernels, shapes and dtype, a token "
@@ -24,6 +25,8 @@ _INEXACT = (
 
 
 class DrillRunner:
+    """Runs drills on one cluster. Call `record_references` first, then `run` for each drill."""
+
     def __init__(
         self,
         endpoint: EndpointClient,
@@ -41,8 +44,14 @@ class DrillRunner:
         self._references: list[DrillRequest] = []
 
     async def record_references(self) -> None:
-        scene = self.new_scene()
-        up = [worker for worker in (await scene.look()).values() if worker["state"] == "ready"]
+        """Send each kind of request once with no fault, and keep the outputs as references.
+
+        Also decides whether tokens can be compared. They can in float32, or if all workers have the
+        same tuned CPU kernels and TP size; but not if decode workers differ in a lossy HiSparse
+        selection.
+        """
+        context = self._new_context()
+        up = [worker for worker in (await context.refresh()).values() if worker["state"] == "ready"]
         tuned = all(
             worker["kernels"] in ("avx512bf16", "avx512", "avx2", "portable") for worker in up
         )
@@ -51,50 +60,53 @@ class DrillRunner:
         selections = {_lossy_top_k(worker) for worker in up if worker["role"] == "decode"}
         if len(selections) > 1 or not (precise or (alike and tuned)):
             self.compared = _INEXACT
-        self._references = [scene.traffic.new(kind) for kind in range(NUM_KINDS)]
-        await asyncio.gather(*map(scene.traffic.send, self._references))
+        self._references = [context.traffic.new(kind) for kind in range(NUM_KINDS)]
+        await asyncio.gather(*map(context.traffic.send, self._references))
         if error := next((each.error for each in self._references if each.error), None):
             raise KvrelayError(f"a request failed before any fault: {error}")
 
-    def new_scene(self) -> DrillContext:
+    def _new_context(self) -> DrillContext:
         return DrillContext(self._endpoint, self._own, self._timeout_s)
 
     async def run(self, drill: Drill, linger_until_s: float = 0) -> Json:
-        """The load goes on at least until `time.monotonic` reaches `linger_until_s`."""
-        scene, victims = self.new_scene(), []
-        watching = asyncio.create_task(_watch(scene))
+        """Run a drill's script and the common checks. Return the drill's entry in the report.
+
+        The load goes on at least until `time.monotonic` reaches `linger_until_s`.
+        """
+        context, victims = self._new_context(), []
+        watching = asyncio.create_task(_watch(context))
         try:
             try:
-                victims = await self._cast(scene, drill)
-                await drill.script(scene, victims)
+                victims = await self._choose_victims(context, drill)
+                await drill.script(context, victims)
             except CheckFailedError:
                 pass
             except KvrelayError as error:
-                scene.checks.append(DrillCheck("the drill ran", False, str(error)))
+                context.checks.append(DrillCheck("the drill ran", False, str(error)))
             finally:
-                await asyncio.shield(scene.undo())
+                await asyncio.shield(context.undo())
             if (left_s := linger_until_s - time.monotonic()) > 0:
-                scene.traffic.preferred = ()
-                scene.traffic.start()
+                context.traffic.preferred = ()
+                context.traffic.start()
                 await asyncio.sleep(left_s)
-            await scene.traffic.finish(self._timeout_s)
-            scene.checks.append(DrillCheck("the fault fired", scene.fired))
-            scene.checks += [
-                *self._judge_requests(scene.traffic.exchanges),
-                await _judge_leaks(scene),
+            await context.traffic.finish(self._timeout_s)
+            context.checks.append(DrillCheck("the fault fired", context.fired))
+            context.checks += [
+                *self._judge_requests(context.traffic.requests),
+                await _judge_leaks(context),
             ]
         finally:
             watching.cancel()
-            await scene.traffic.finish(0)
-        return _result(drill, victims, scene) | {"counts_only": self.compared != _EXACT}
+            await context.traffic.finish(0)
+        return _result(drill, victims, context) | {"counts_only": self.compared != _EXACT}
 
-    async def _cast(self, scene: DrillContext, drill: Drill) -> list[str]:
-        """Picks the victims, and steers the load to them and to one worker of the other role."""
+    async def _choose_victims(self, context: DrillContext, drill: Drill) -> list[str]:
+        """Choose the victims, and steer the load to them and to one worker of the other role."""
         if self._own:  # An earlier drill may have failed before its victim was back.
-            await scene.eventually(
-                lambda: all(w["state"] == "ready" for w in scene.workers.values())
+            await context.eventually(
+                lambda: all(w["state"] == "ready" for w in context.workers.values())
             )
-        workers = await scene.look()
+        workers = await context.refresh()
         victims = drill.victims(workers, self._targets, self._force)
         partners = [
             name
@@ -102,13 +114,17 @@ class DrillRunner:
             if worker["state"] == "ready" and worker["role"] != workers[victims[0]]["role"]
         ]
         partners.sort(key=lambda name: name not in self._targets)
-        scene.traffic.preferred = [*victims, *partners[:1]]
+        context.traffic.preferred = [*victims, *partners[:1]]
         return victims
 
-    def _judge_requests(self, exchanges: list[DrillRequest]) -> list[DrillCheck]:
-        wanted = [each for each in exchanges if not each.doomed]
+    def _judge_requests(self, requests: list[DrillRequest]) -> list[DrillCheck]:
+        wanted = [each for each in requests if not each.is_cut_short]
         lost = [f"{e.id}: {e.error or 'it never ended'}" for e in wanted if e.error or not e.usage]
-        wrong = [f"{each.id}: {fault}" for each in exchanges if (fault := self._difference(each))]
+        wrong = [
+            f"{each.id}: {difference}"
+            for each in requests
+            if (difference := self._difference(each))
+        ]
         exact = self.compared == _EXACT
         claim = "the output equals the reference" if exact else "the token counts are right"
         return [
@@ -116,17 +132,18 @@ class DrillRunner:
             DrillCheck(claim, not wrong, _first_of(wrong)),
         ]
 
-    def _difference(self, exchange: DrillRequest) -> str | None:
-        reference, tokens = self._references[exchange.kind], exchange.tokens
+    def _difference(self, request: DrillRequest) -> str | None:
+        """How a request's output differs from its reference, or None if it does not."""
+        reference, tokens = self._references[request.kind], request.tokens
         if self.compared == _EXACT:
-            for index, (token, right) in enumerate(zip(tokens, reference.tokens, strict=False)):
-                if token != right:
-                    return f"token {index} is {token}, not {right}"
-        if exchange.usage is None:
+            for index, (token, expected) in enumerate(zip(tokens, reference.tokens, strict=False)):
+                if token != expected:
+                    return f"token {index} is {token}, not {expected}"
+        if request.usage is None:
             return None
-        if (len(tokens), exchange.usage) != (OUTPUT_TOKENS, (PROMPT_TOKENS, OUTPUT_TOKENS)):
-            return f"it has {len(tokens)} tokens, and its usage is {exchange.usage}"
-        if self.compared == _EXACT and exchange.text != reference.text:
+        if (len(tokens), request.usage) != (OUTPUT_TOKENS, (PROMPT_TOKENS, OUTPUT_TOKENS)):
+            return f"it has {len(tokens)} tokens, and its usage is {request.usage}"
+        if self.compared == _EXACT and request.text != reference.text:
             return "its tokens are right, but its text is not"
         return None
 
@@ -136,29 +153,33 @@ def _lossy_top_k(worker: Json) -> int | None:
     return sparse["top_k"] if sparse and sparse["selector"] == "quest" else None
 
 
-async def _watch(scene: DrillContext) -> None:
+async def _watch(context: DrillContext) -> None:
+    """Keep refreshing the view of the cluster, so that the timeline has each change of state."""
     while True:
         with contextlib.suppress(KvrelayError):
-            await scene.look()
+            await context.refresh()
         await asyncio.sleep(_WATCH_INTERVAL_S)
 
 
-async def _judge_leaks(scene: DrillContext) -> DrillCheck:
-    """On a live cluster, only what the drill's own requests hold can be told from honest work."""
+async def _judge_leaks(context: DrillContext) -> DrillCheck:
+    """Check that the drill has left no request, room or page behind.
+
+    On a live cluster, other clients hold pages too, so only the drill's own requests are counted.
+    """
     left: dict[str, object] = {}
 
     async def is_clean() -> bool:
         left.clear()
         try:
-            left.update(await scene.holdings())
+            left.update(await context.holdings())
         except KvrelayError as error:
             left["no answer"] = error
-        if scene.own:
-            left.update(_in_use(scene))
+        if context.own:
+            left.update(_in_use(context))
         return not left
 
     try:
-        await scene.eventually(is_clean)
+        await context.eventually(is_clean)
     except KvrelayError as error:
         left["no answer"] = error
     return DrillCheck(
@@ -166,9 +187,10 @@ async def _judge_leaks(scene: DrillContext) -> DrillCheck:
     )
 
 
-def _in_use(scene: DrillContext) -> dict[str, int]:
-    counts = {"the router's requests": scene.router["requests"]}
-    for name, worker in scene.workers.items():
+def _in_use(context: DrillContext) -> dict[str, int]:
+    """Every count that should be 0 on an idle cluster, and is not."""
+    counts = {"the router's requests": context.router["requests"]}
+    for name, worker in context.workers.items():
         figures = {f"load {key}": n for key, n in worker["load"].items()}
         figures["expected pages"] = worker["index"]["expected_pages"]
         if worker["state"] == "ready":
@@ -183,37 +205,45 @@ def _first_of(problems: list[str]) -> str:
     return "".join(problems[:1]) + (f" (and {len(problems) - 1} more)" if problems[1:] else "")
 
 
-def _result(drill: Drill, victims: list[str], scene: DrillContext) -> Json:
-    def at(time_s: float) -> float:
-        return round(time_s - scene.start_s, 3)
+def _result(drill: Drill, victims: list[str], context: DrillContext) -> Json:
+    """Build a drill's entry in the report, with times in seconds since the drill began."""
 
-    exchanges = scene.traffic.exchanges
-    requests = [
+    def since_start(time_s: float) -> float:
+        return round(time_s - context.start_s, 3)
+
+    requests = context.traffic.requests
+    entries = [
         {
             "id": each.id,
-            "start_s": at(each.start_s),
-            "first_token_s": at(each.arrivals_s[0]) if each.arrivals_s else None,
-            "end_s": at(each.end_s or time.monotonic()),
-            "stalls_s": [[at(a), at(b)] for a, b in pairwise(each.arrivals_s) if b - a >= STALL_S],
+            "start_s": since_start(each.start_s),
+            "first_token_s": since_start(each.arrivals_s[0]) if each.arrivals_s else None,
+            "end_s": since_start(each.end_s or time.monotonic()),
+            "stalls_s": [
+                [since_start(a), since_start(b)]
+                for a, b in pairwise(each.arrivals_s)
+                if b - a >= STALL_S
+            ],
             "tokens": len(each.tokens),
-            "outcome": "cut short" if each.doomed else "finished" if each.usage else "lost",
+            "outcome": "cut short" if each.is_cut_short else "finished" if each.usage else "lost",
             "error": each.error,
         }
-        for each in exchanges
+        for each in requests
     ]
-    gaps_s = [each.longest_gap_s for each in exchanges if not each.doomed]
-    ttfts_s = [each.arrivals_s[0] - each.start_s for each in exchanges if each.arrivals_s]
+    gaps_s = [each.longest_gap_s for each in requests if not each.is_cut_short]
+    ttfts_s = [each.arrivals_s[0] - each.start_s for each in requests if each.arrivals_s]
     return {
         "name": drill.name,
-        "passed": all(check.passed for check in scene.checks),
-        "fired": scene.fired,
+        "passed": all(check.passed for check in context.checks),
+        "fired": context.fired,
         "victims": victims,
-        "duration_s": at(time.monotonic()),
+        "duration_s": since_start(time.monotonic()),
         "longest_stall_s": round(max(gaps_s, default=0), 3),
         "longest_ttft_s": round(max(ttfts_s, default=0), 3),
-        "rss_bytes": {"router": scene.router.get("rss_bytes", 0)}
-        | {name: worker["rss_bytes"] for name, worker in scene.workers.items()},
-        "checks": [asdict(check) for check in scene.checks],
-        "moments": [{**asdict(each), "time_s": at(each.time_s)} for each in scene.moments],
-        "requests": requests,
+        "rss_bytes": {"router": context.router.get("rss_bytes", 0)}
+        | {name: worker["rss_bytes"] for name, worker in context.workers.items()},
+        "checks": [asdict(check) for check in context.checks],
+        "moments": [
+            {**asdict(each), "time_s": since_start(each.time_s)} for each in context.timeline
+        ],
+        "requests": entries,
     }

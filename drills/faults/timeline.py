@@ -1,4 +1,4 @@
-"""A drill report as one HTML page, which loads nothing else."""
+"""Renders a drill report as one self-contained HTML page, from the template `timeline.html`."""
 
 from importlib.resources import files
 from typing import Any
@@ -22,7 +22,7 @@ def render(report: Json) -> str:
 
 
 def _worker_rows(drill: Json) -> dict[str, list[Json]]:
-    """Each worker's states, with the time at which each ended."""
+    """For each worker, the states that it went through, each with its start and end time."""
     rows: dict[str, list[Json]] = {}
     for moment in drill["moments"]:
         if moment["kind"] in _STATES:
@@ -34,7 +34,7 @@ def _worker_rows(drill: Json) -> dict[str, list[Json]]:
 
 
 def _lanes(requests: list[Json]) -> list[list[Any]]:
-    """Requests that do not overlap share a lane."""
+    """Pack the requests into rows of the chart, so that no two in one row overlap in time."""
     lanes: list[list[Json]] = []
     for request in requests:
         lane = next((lane for lane in lanes if lane[-1]["end_s"] <= request["start_s"]), None)

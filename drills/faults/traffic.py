@@ -1,4 +1,4 @@
-"""The requests of a drill: a few seeded ones, sent over and over, and what came back."""
+"""The load of a drill: a few seeded requests that are sent over and over, and their replies."""
 
 import asyncio
 import random
@@ -13,8 +13,10 @@ from kvrelay.common.errors import KvrelayError
 from kvrelay.drills.endpoint import EndpointClient
 from kvrelay.drills.load.synthetic import TOKEN_IDS
 
-PROMPT_TOKENS = 300  # More than one chunk on a CPU.
+PROMPT_TOKENS = 300  # Long enough to need more than one prefill chunk on a CPU.
 OUTPUT_TOKENS = 96
+# The sampling parameters of each *kind* of request. A kind also fixes the prompt and the seed, so
+# all requests of one kind must get the same tokens.
 _SAMPLING: list[dict[str, float]] = [
     {"temperature": 0},
     {"temperature": 0.8, "top_p": 0.95},
@@ -30,7 +32,7 @@ def prompt_of(kind: int) -> list[int]:
 
 @dataclass
 class DrillRequest:
-    """One request. Times are `time.monotonic`'s."""
+    """One request of a drill, and what came back. Times are from `time.monotonic`."""
 
     id: str
     kind: int
@@ -40,9 +42,9 @@ class DrillRequest:
     arrivals_s: list[float] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     text: str = ""
-    usage: tuple[int, int] | None = None
+    usage: tuple[int, int] | None = None  # Prompt and completion tokens. Set once it has finished.
     error: str | None = None
-    doomed: bool = False  # The drill itself cuts it short.
+    is_cut_short: bool = False  # The drill ends it early on purpose, so it does not count as lost.
 
     @property
     def longest_gap_s(self) -> float:
@@ -50,67 +52,72 @@ class DrillRequest:
 
 
 class DrillTraffic:
-    """Each request has a salt of its own, so that no cache hides a path from the drill."""
+    """Sends a drill's requests, and keeps a record of each.
+
+    By default each request has its own cache salt, so that no cache hit can skip the prefill or the
+    transfer that the drill is testing.
+    """
 
     def __init__(self, endpoint: EndpointClient, prefix: str) -> None:
         self.prefix = prefix
-        self.exchanges: list[DrillRequest] = []
-        self.preferred: Sequence[str] = ()  # The workers that new requests ask for.
+        self.requests: list[DrillRequest] = []
+        self.preferred: Sequence[str] = ()  # The workers that new requests ask the router for.
         self._endpoint = endpoint
         self._numbers = count()
         self._clients: list[asyncio.Task[None]] = []
         self._running = False
 
     def new(self, kind: int, *, salt: str | None = None, tag: str = "") -> DrillRequest:
+        """Make and record a request, without sending it. `tag` becomes part of its id."""
         request_id = f"{self.prefix}{tag}{next(self._numbers)}"
-        self.exchanges.append(DrillRequest(request_id, kind, salt or request_id))
-        return self.exchanges[-1]
+        self.requests.append(DrillRequest(request_id, kind, salt or request_id))
+        return self.requests[-1]
 
     async def send(
         self,
-        exchange: DrillRequest,
+        request: DrillRequest,
         *,
         via: EndpointClient | None = None,
         leave: Callable[[], object] = lambda: False,
     ) -> DrillRequest:
-        """`leave` is asked after each token."""
+        """Stream a request, through `via` if given. Disconnect once `leave()` is true."""
         body: dict[str, Any] = {
-            "prompt": prompt_of(exchange.kind),
+            "prompt": prompt_of(request.kind),
             "max_tokens": OUTPUT_TOKENS,
-            "seed": exchange.kind,
-            "cache_salt": exchange.salt,
+            "seed": request.kind,
+            "cache_salt": request.salt,
             "ignore_eos": True,
             "return_token_ids": True,
             "stream_options": {"include_usage": True},
-            **_SAMPLING[exchange.kind % NUM_KINDS],
+            **_SAMPLING[request.kind % NUM_KINDS],
         }
-        headers = {"x-request-id": exchange.id, "x-kvrelay-prefer": ",".join(self.preferred)}
+        headers = {"x-request-id": request.id, "x-kvrelay-prefer": ",".join(self.preferred)}
         chunks = (via or self._endpoint).stream("/v1/completions", body, headers)
         try:
             async with aclosing(chunks):
                 async for chunk in chunks:
                     for choice in chunk["choices"]:
-                        exchange.arrivals_s.append(time.monotonic())
-                        exchange.tokens += choice["token_ids"]
-                        exchange.text += choice["text"]
+                        request.arrivals_s.append(time.monotonic())
+                        request.tokens += choice["token_ids"]
+                        request.text += choice["text"]
                     if usage := chunk.get("usage"):
-                        exchange.usage = usage["prompt_tokens"], usage["completion_tokens"]
+                        request.usage = usage["prompt_tokens"], usage["completion_tokens"]
                     if leave():
                         break
         except KvrelayError as error:
-            exchange.error = str(error)
+            request.error = str(error)
         finally:
-            exchange.end_s = time.monotonic()
-        return exchange
+            request.end_s = time.monotonic()
+        return request
 
     def start(self) -> None:
-        """Starts a client for each kind of request."""
+        """Start the steady load: for each kind, a client that sends one request after another."""
         if not self._running:
             self._running = True
             self._clients = [asyncio.create_task(self._client(kind)) for kind in range(NUM_KINDS)]
 
     async def finish(self, timeout_s: float) -> None:
-        """Sends no more, and waits for those in flight."""
+        """Stop the steady load, and wait up to `timeout_s` for the requests in flight."""
         self._running = False
         if self._clients:
             try:

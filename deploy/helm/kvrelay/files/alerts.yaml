@@ -1,4 +1,4 @@
-# Each has an entry in the runbook of docs/monitoring.md.
+# Prometheus alerts. Each alert has an entry in the runbook of docs/monitoring.md.
 groups:
   - name: kvrelay
     rules:

@@ -6,7 +6,7 @@
 {{- .Values.secrets.existingSecret | default (include "kvrelay.name" .) -}}
 {{- end }}
 
-{{/* The Secret with the routers' certificate. Empty if the operator has allowed plain HTTP. */}}
+{{/* The name of the Secret with the routers' certificate. Empty if the operator has allowed plain HTTP. */}}
 {{- define "kvrelay.tlsSecret" -}}
 {{- $flags := .Values.router.flags }}
 {{- if .Values.secrets.tlsSecret }}
@@ -16,12 +16,12 @@
 {{- end }}
 {{- end }}
 
-{{/* One of a container's args. Kubernetes expands $(NAME) there, and reads $$ as $. */}}
+{{/* Quotes one of a container's args. Each $ is doubled, or Kubernetes would expand $(NAME). */}}
 {{- define "kvrelay.argument" -}}
 {{- replace "$" "$$" . | quote -}}
 {{- end }}
 
-{{/* JSON leaves U+0085 as it is, and YAML reads that as a line break. */}}
+{{/* Makes JSON safe to read as YAML: toJson leaves U+0085 unescaped, and YAML takes it for a line break. */}}
 {{- define "kvrelay.jsonAsYaml" -}}
 {{- replace "\u0085" "\\u0085" . -}}
 {{- end }}
@@ -33,7 +33,7 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- end }}
 
-{{/* These take a list of the root and a role. */}}
+{{/* The templates from here on take a list of the root context and a role, as in (list $ "decode"). */}}
 {{- define "kvrelay.selector" -}}
 kvrelay/release: {{ (first .).Release.Name | quote }}
 kvrelay/role: {{ last . }}
@@ -114,7 +114,7 @@ env:
     valueFrom:
       fieldRef: {fieldPath: status.podIP}
   {{- if eq $.Values.mode "kuberay" }}
-  - {name: RAY_memory_monitor_refresh_ms, value: "0"} # Pools are sized at start; Ray must not kill their workers.
+  - {name: RAY_memory_monitor_refresh_ms, value: "0"} # KV pools fill the memory on purpose, so Ray must not kill a worker for that.
   {{- end }}
   {{- range $keys }}
   - name: KVRELAY_{{ snakecase . | upper }}
@@ -137,7 +137,7 @@ volumeMounts:
   {{- end }}
 {{- end }}
 
-{{/* A role's settings, as JSON. Both modes take theirs from here. */}}
+{{/* A role's settings, as JSON. Both modes, roles and kuberay, take their settings from this template. */}}
 {{- define "kvrelay.flags" -}}
 {{- $ := first . }}{{ $role := last . }}{{ $own := get $.Values $role }}{{ $flags := dict }}
 {{- if eq $role "router" }}

@@ -28,10 +28,10 @@ spec:
   entrypoint: kvrelay serve --config /etc/kvrelay/config/kvrelay.yaml
   submissionMode: HTTPMode
   shutdownAfterJobFinishes: true
-  backoffLimit: 1000 # If the head or the driver is lost, all starts again.
+  backoffLimit: 1000 # If Ray's head or the job's driver is lost, KubeRay starts the whole cluster again.
   rayClusterSpec:
-    rayVersion: "2.52.0" # The oldest Ray with tokens. KubeRay checks this field, not the image.
-    authOptions: {mode: token} # Whoever can call Ray can run code beside the workers.
+    rayVersion: "2.52.0" # The oldest Ray with token authentication. KubeRay checks this field, not the image.
+    authOptions: {mode: token} # Without a token, whoever reaches Ray could run code beside the workers.
     headGroupSpec:
       rayStartParams: {num-cpus: "0", num-gpus: "0", dashboard-host: 0.0.0.0, disable-usage-stats: "true"}
       template:

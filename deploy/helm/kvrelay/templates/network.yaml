@@ -10,7 +10,7 @@ spec:
     matchLabels: {kvrelay/release: {{ quote .Release.Name }}}
   policyTypes: [Ingress]
   ingress:
-    - from: # On any port, since the system picks those of the transfers.
+    - from: # This release's pods may use any port, because KV transfers listen on random ports.
         - podSelector:
             matchLabels: {kvrelay/release: {{ quote .Release.Name }}}
     {{- with $policy.monitoring }}

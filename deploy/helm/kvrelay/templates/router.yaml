@@ -30,7 +30,7 @@ spec:
         {{- include "kvrelay.labels" . | nindent 8 }}
         {{- include "kvrelay.selector" $of | nindent 8 }}
       {{- with .Values.secrets.tlsNames }}
-      annotations: # A router reads its certificate when it starts.
+      annotations: # Restarts the routers when the names change: a router reads its certificate only at start.
         kvrelay/tls-names: {{ join " " . | quote }}
       {{- end }}
     spec:
@@ -47,7 +47,7 @@ spec:
           ports:
             - {name: api, containerPort: 8000}
           lifecycle:
-            preStop: # Until the Service has stopped sending it requests.
+            preStop: # Keep serving until the Service has stopped sending requests to this pod.
               exec: {command: [sleep, "5"]}
           startupProbe:
             httpGet: {path: /health, port: api, scheme: {{ $scheme }}}

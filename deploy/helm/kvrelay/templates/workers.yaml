@@ -10,7 +10,7 @@ metadata:
 spec:
   replicas: {{ (get $.Values $role).replicas }}
   {{- if (get $.Values $role).gpus }}
-  strategy: # There may be no GPU to spare for a surge.
+  strategy: # Stop an old pod before starting a new one, because there may be no spare GPU.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   {{- end }}
   progressDeadlineSeconds: {{ add $.Values.startupSeconds 600 }}
@@ -42,7 +42,7 @@ spec:
             httpGet: {path: /ready, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 3
-          livenessProbe: # Patient, since a worker that has lost a rank loads again by itself.
+          livenessProbe: # Allows 2 minutes, because a worker that has lost a rank reloads by itself.
             httpGet: {path: /health, port: metrics}
             periodSeconds: 10
             timeoutSeconds: 5
