@@ -1,0 +1,5 @@
+"""The lowest layer of the engine: choosing a device, copying to it, and allocating host memory.
+
+`devices.py` resolves `--device`. `copies.py` uploads a step's small inputs without stalling a GPU.
+`host_memory.py` maps the large blocks that KV pools and packed weights live in.
+"""

@@ -1,4 +1,4 @@
-"""Copies between the host and a device that never wait for the kernels already queued there."""
+"""Uploads small arrays to a device, without waiting for the kernels already queued there."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def upload_source(values: NDArray[Any], device: torch.device) -> Tensor:
-    """`values` as a host tensor from which a copy to `device` can be queued.
+    """Return `values` as a host tensor from which a copy to `device` can be queued.
 
     For a GPU that is pinned memory: a copy from pageable memory may wait for queued kernels.
     """
@@ -27,7 +27,7 @@ def upload_int32(values: Sequence[int], device: torch.device) -> Tensor:
 
 
 def upload_padded(lists: Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    """int32, with zeros after the shorter lists."""
+    """Upload lists of different lengths as one int32 matrix, padded with zeros."""
     table = np.zeros((len(lists), max(map(len, lists))), dtype=np.int32)
     for row, values in zip(table, lists, strict=True):
         row[: len(values)] = values
@@ -35,7 +35,7 @@ def upload_padded(lists: Sequence[Sequence[int]], device: torch.device) -> Tenso
 
 
 def mark_queue(device: torch.device) -> Callable[[], None]:
-    """Returns a function that waits for the work queued on `device` so far, but no later work."""
+    """Return a function that waits for the work queued on `device` so far, but no later work."""
     if device.type != "cuda":
         return lambda: None
     wait: Callable[[], None] = torch.cuda.current_stream(device).record_event().synchronize

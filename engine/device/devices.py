@@ -1,4 +1,4 @@
-"""Settles `--device`."""
+"""Resolves `--device` to a torch device, and explains why a GPU that is present cannot be used."""
 
 import functools
 import logging
@@ -13,7 +13,10 @@ logger = logging.getLogger(__name__)
 
 
 def choose_device(wanted: str) -> torch.device:
-    """`auto` never passes over a GPU in silence: a CPU would serve a hundred times slower."""
+    """Resolve "auto", "cpu" or "cuda".
+
+    "auto" never ignores a GPU silently, because a CPU would serve a hundred times slower.
+    """
     if wanted == "cpu":
         return torch.device("cpu")
     if torch.cuda.is_available():
@@ -33,7 +36,7 @@ def choose_device(wanted: str) -> torch.device:
 
 
 def _has_visible_gpu() -> bool:
-    """The device files are there even if the driver's libraries are too old, or out of reach."""
+    """Look for a GPU's device file, which exists even if the driver's libraries are unusable."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles")
     return not hidden and bool(_gpu_device_files())
 

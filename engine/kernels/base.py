@@ -1,4 +1,7 @@
-"""What a model needs from a set of kernels. `reference.py` defines the right results."""
+"""The `Kernels` protocol: what layers need from a device. `reference/` defines the right results.
+
+A *row* is one token that a step computes. An *item* is one element of a tensor.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,106 +16,122 @@ from kvrelay.common.model.config import MambaConfig
 
 @dataclass(frozen=True)
 class AttentionInputs:
-    """One step's sequences. A row is a token that the step computes; a sequence's are adjacent."""
+    """Describes one step's sequences to the attention kernels. A sequence's rows are adjacent."""
 
     pool: Tensor  # [page][kv head][layer][K, V][page_size * head_dim]
     group: KVCacheSpec
     num_heads: int
     query_starts: Tensor  # int32 [sequences + 1]: each sequence's first row.
-    lengths: Tensor  # int32 [sequences]: its tokens, this step's included.
+    lengths: Tensor  # int32 [sequences]: each sequence's tokens, including this step's.
     page_tables: Tensor  # int32 [sequences][max pages]
     cos: Tensor  # float32 [rows][head_dim / 2]
     sin: Tensor
-    max_query_rows: int
-    num_single_rows: int = 0  # Leading sequences known to have one row each, as in decode.
+    max_query_rows: int  # The most rows that any one sequence has.
+    num_single_rows: int = 0  # The first so many sequences have one row each, as in decode.
 
 
 class Attention(Protocol):
     """Attention for one step. `qkv` is [rows][(heads + 2 * kv heads) * head_dim], before RoPE."""
 
     def store(self, layer: int, qkv: Tensor) -> None:
-        """Writes the rows' K and V into their pages.
+        """Write the rows' K and V into their pages.
 
         If a head's K or V does not fit the pool's dtype, K is stored as NaN and V as zeros. So
         exactly the rows that see that token become NaN, now and when the page is used again.
         """
 
     def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
-        """[rows][heads * head_dim], after `store`. A row sees `window` tokens, or all if 0."""
+        """Return [rows][heads * head_dim]. Call `store` first.
+
+        A row sees its last `window` tokens, or all earlier tokens if `window` is 0.
+        """
 
 
 @dataclass(frozen=True)
 class RecurrenceInputs:
-    """One step's sequences, for the recurrent layers. Two may share a source, but no target."""
+    """Describes one step's sequences to the recurrent layers.
+
+    A page of the pool holds one sequence's state. Sequences may share a source, but not a target.
+    """
 
     pool: Tensor  # float32 [page][layer][state items]
     query_starts: Tensor  # int32 [sequences + 1]: each sequence's first row.
-    sources: Tensor  # int32 [sequences]: the page of its state, or `NO_PAGE` for zeros.
-    targets: Tensor  # int32 [sequences]: where the new state goes. It may be the source.
-    row_counts: tuple[int, ...]  # By sequence.
+    sources: Tensor  # int32 [sequences]: the page to read the state from, or `NO_PAGE` for zeros.
+    targets: Tensor  # int32 [sequences]: the page for the new state, which may be the source.
+    row_counts: tuple[int, ...]  # The number of rows of each sequence.
 
 
 @dataclass(frozen=True)
 class MambaWeights:
-    """All float32."""
+    """The float32 weights of one Mamba-2 layer's convolution and scan."""
 
     shape: MambaConfig
-    taps: Tensor  # [taps][channels], the oldest first.
+    taps: Tensor  # [taps][channels]: the convolution's kernel, with the oldest token first.
     tap_bias: Tensor  # [channels]
-    step_bias: Tensor  # [heads]
-    rates: Tensor  # [heads]: A, which is negative.
-    skips: Tensor  # [heads]: D.
+    step_bias: Tensor  # [heads]: the checkpoint's `dt_bias`.
+    rates: Tensor  # [heads]: the paper's A, a negative rate of decay.
+    skips: Tensor  # [heads]: the paper's D, which adds a head's input to its output.
 
 
 class Recurrence(Protocol):
     """Mamba-2's convolution and scan, for one step."""
 
     def __call__(self, layer: int, weights: MambaWeights, projected: Tensor) -> Tensor:
-        """Stores the new states, and returns the gated output as float32 [rows][width].
+        """Store the new states, and return the gated output as float32 [rows][width].
 
         `projected` is [rows][gates: width, inputs: channels, time steps: heads].
         """
 
 
 class Linear(Protocol):
+    """A matrix product with fixed weights and an optional bias."""
+
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """The product plus `residual`, whose memory the result may take over."""
+        """Return the product plus `residual`. The result may overwrite `residual`."""
 
     def rows(self, indices: Tensor) -> Tensor:
-        """Rows of the weight: a tied embedding then needs no second copy."""
+        """Look up rows of the weight, so that a tied embedding can share the head's matrix."""
 
 
 @dataclass(frozen=True)
 class HotSlots:
-    """One step's hot buffers. A *line* is one KV head of a request; a *unit* is a page or a token.
+    """Describes HiSparse's hot buffers to the `swap_in` kernel, for one step.
 
-    Integers are int64. Offsets count `stride` of a pool's items, in its first layer.
+    A *unit* is what gets selected and swapped in: a page for Quest, or a token for an indexer. A
+    *slot* is a place for one unit in the device pool. A *line* is one KV head of one request, and
+    has its own slots.
+
+    Integer tensors are int64. An offset times `stride` is an index into a flat pool's first layer.
     """
 
-    host: Tensor  # Both pools, flat.
-    device: Tensor
-    layer_items: int  # From one layer to the next.
+    host: Tensor  # The host pool, flat.
+    device: Tensor  # The device pool, flat.
+    layer_items: int  # The distance from one layer to the next.
     unit_items: int
     stride: int
-    sources: Tensor  # [lines][units]: where each unit is in the host pool.
-    slots: Tensor  # [lines][slots]: where each slot is in the device pool.
+    sources: Tensor  # [lines][units]: each unit's offset in the host pool.
+    slots: Tensor  # [lines][slots]: each slot's offset in the device pool.
     num_slots: Tensor  # [lines]
-    unfinished: Tensor  # [lines]: a unit that is fetched but not kept nor counted, or -1.
-    table_rows: Tensor  # [lines]: each one's row in the next two, which outlive the step.
+    # [lines]: the unit that is still being written, or -1. That unit is copied afresh at each
+    # selection, and does not count as a miss.
+    unfinished: Tensor
+    table_rows: Tensor  # [lines]: each line's row in `resident` and `used`, which outlive the step.
     resident: Tensor  # [layers][rows][slots]: the unit in each slot, or -1.
-    used: Tensor  # [layers][rows][slots]: `clock` at its last selection, or 0.
-    clock: int
-    counts: Tensor  # [2]: hits and misses so far.
+    used: Tensor  # [layers][rows][slots]: the `clock` of the slot's last selection, or 0.
+    clock: int  # Rises with every step.
+    counts: Tensor  # [2]: the totals of hits and of misses, to which `swap_in` adds.
 
 
 class SparseKernels(Protocol):
-    """Scoring, selection, swap-in and attention to chosen tokens. Queries are float32."""
+    """The kernels of HiSparse and of DeepSeek's sparse attention. All queries are float32."""
 
     def score_pages(self, bounds: AttentionInputs, layer: int, qkv: Tensor, out: Tensor) -> None:
-        """Quest. Each sequence is one row and one KV head, and its "tokens" are pages' bounds.
+        """Score a request's pages for Quest, and set `out[row, 1:length]`.
 
-        K holds their minima and V their maxima, both as [dim][page]. A page's score is the sum over
-        the query heads of its softmaxed bound. Sets `out[row, 1:length]`.
+        `bounds` presents the pages' summaries as if they were tokens: each sequence is one row and
+        one KV head, with the keys' minima as K and their maxima as V, both as [dim][page]. A page's
+        bound is the most that any of its keys could score. Its score is the softmax of the bounds,
+        summed over the query heads.
         """
 
     def score_tokens(
@@ -124,31 +143,35 @@ class SparseKernels(Protocol):
         owners: Tensor,
         lengths: Tensor,
     ) -> Tensor:
-        """[rows][tokens]: over the heads, the sum of weight * relu(query . key), up to `lengths`.
+        """Return the indexer's scores as [rows][tokens]. Only a row's first `length` are valid.
 
-        `queries` is [rows][heads][dim]. A row's keys are at the offsets `keys[owners[row]]`.
+        A token's score is the sum over the heads of weight * relu(query . key). `queries` is
+        [rows][heads][dim]. A row's keys are in `memory` at the offsets `keys[owners[row]]`.
         """
 
     def top(self, scores: Tensor, lengths: Tensor, count: int) -> Tensor:
-        """[rows][count]: the best of a row's first `length`, in order of place, then -1s.
+        """Return [rows][count]: the indices of the best among each row's first `length` scores.
 
-        A tie goes to the earlier place.
+        The indices ascend, and -1 pads a row that has too few. A tie goes to the lower index.
         """
 
     def swap_in(self, hot: HotSlots, layer: int, wanted: Tensor) -> Tensor:
-        """Each wanted unit's offset in the device pool, or -1 for -1.
+        """Copy to the device those `wanted` units, [lines][count], that are not in a slot.
 
-        A miss takes the slot that was least recently used, the first of several.
+        Return each unit's offset in the device pool, or -1 where `wanted` has -1. A miss takes the
+        least recently used slot, and the lowest such slot in a tie.
         """
 
     def attend_tokens(self, queries: Tensor, memory: Tensor, keys: Tensor, width: int) -> Tensor:
-        """[rows][heads][width]: attention to the keys at the offsets `keys[row]`, but for -1s.
+        """Attend to the keys at the offsets `keys[row]`, skipping -1. Return [rows][heads][width].
 
         `queries` is [rows][heads][dim], already scaled. A value is a key's first `width` items.
         """
 
 
 class Kernels(Protocol):
+    """All the operations of one kind of device. A `DeviceBackend` chooses them at start-up."""
+
     @property
     def sparse(self) -> SparseKernels: ...
 
@@ -159,10 +182,13 @@ class Kernels(Protocol):
     def activation_dtype(self) -> torch.dtype: ...
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """Takes over `weight`, which is [outputs][inputs]."""
+        """`weight` is [outputs][inputs]. The result may keep it, so do not change it later."""
 
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
-        """`weight` is [heads][outputs][inputs], for an input of [rows][heads][inputs]."""
+        """Give each head its own matrix. `weight` is [heads][outputs][inputs].
+
+        The result takes [rows][heads][inputs].
+        """
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """`x` is [rows][width]; `weight` is float32."""
@@ -171,10 +197,10 @@ class Kernels(Protocol):
         """RMSNorm of each row's leading heads, in place. `weight` is float32 [heads][head_dim]."""
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
-        """`gate_up` is [rows][2 * width]: the gates, then the ups."""
+        """Return silu(gate) * up. `gate_up` is [rows][2 * width], with the gates first."""
 
     def gelu_mul(self, gate_up: Tensor) -> Tensor:
-        """The same with GELU, in its approximation by tanh."""
+        """Like `silu_mul`, with the tanh approximation of GELU in place of SiLU."""
 
     def attention(self, inputs: AttentionInputs) -> Attention: ...
 

@@ -21,7 +21,10 @@ logger = logging.getLogger(__name__)
 
 
 def cpu_kernels(wanted: str, num_threads: int) -> Kernels:
-    """Kernels asked for by name must work; `auto` falls back, in the end to torch."""
+    """Build the kernels that `--cpu-kernels` names, or raise `ConfigError`.
+
+    Only "auto" falls back: to each slower instruction set in turn, and at last to plain torch.
+    """
     runnable = runnable_instruction_sets()
     if wanted in INSTRUCTION_SETS and wanted not in runnable:
         raise ConfigError(f"this CPU cannot run --cpu-kernels {wanted}, only {', '.join(runnable)}")
@@ -36,7 +39,7 @@ def cpu_kernels(wanted: str, num_threads: int) -> Kernels:
             continue
         if failure:
             logger.warning("using the slower %s kernels, because %s", name, failure)
-        # Torch's own threads would spin on the cores that ours need.
+        # Torch's own threads would spin on the cores that the C++ thread pool needs.
         torch.set_num_threads(1)
         return kernels
     if failure:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kvrelay.common.model.config import LatentConfig, ModelConfig
 from kvrelay.engine.kernels.base import AttentionInputs, SparseKernels
-from kvrelay.engine.layers.rope import rotate
+from kvrelay.engine.kernels.reference.rope import rotate
 from kvrelay.engine.weights.loader import Projection, WeightLoader, head_columns
 
 _INNER_NORM_EPS = 1e-6  # The norms inside attention ignore the model's `rms_norm_eps`.

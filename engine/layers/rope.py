@@ -1,4 +1,4 @@
-"""Rotary position embeddings: the angles for each position, under each kind of scaling."""
+"""Computes the angles of rotary position embeddings (RoPE), for each type of RoPE scaling."""
 
 import math
 from typing import Any
@@ -8,31 +8,26 @@ from torch import Tensor
 
 
 class RotaryEmbedding:
+    """Maps positions to RoPE's cosines and sines. The attention kernels apply the rotation."""
+
     def __init__(self, parameters: dict[str, Any], head_dim: int, device: torch.device) -> None:
         exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
         frequencies = 1.0 / parameters["rope_theta"] ** exponents  # Radians per position.
-        self._frequencies = (frequencies * _slowdown(parameters, frequencies)).to(device)
+        self._frequencies = (frequencies * _frequency_scale(parameters, frequencies)).to(device)
         self._magnitude = _magnitude(parameters)
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """cos and sin, each float32 [rows][head_dim / 2]."""
+        """Return cos and sin, each float32 [rows][head_dim / 2]."""
         # Float32 cosines may differ in their last bit with a row's place in the batch.
         angles = (positions[:, None] * self._frequencies).double()
         return (angles.cos() * self._magnitude).float(), (angles.sin() * self._magnitude).float()
 
 
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`heads` is [rows][head][dim]. Item i turns with item i + dim / 2."""
-    cos, sin = cos[:, None], sin[:, None]
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-
-
-def _slowdown(rope: dict[str, Any], frequencies: Tensor) -> Tensor | float:
-    """What each frequency is multiplied by."""
+def _frequency_scale(rope: dict[str, Any], frequencies: Tensor) -> Tensor | float:
+    """Return the factor by which the RoPE scaling multiplies each frequency."""
     trained, factor = rope["original_max_position_embeddings"], float(rope["factor"])
     match rope["rope_type"]:
-        case "none":
+        case "none":  # The model has no position embedding, so every angle is 0.
             return 0.0
         case "linear":
             return 1 / factor
@@ -44,7 +39,7 @@ def _slowdown(rope: dict[str, Any], frequencies: Tensor) -> Tensor | float:
             stretched: Tensor = (high - turns) / (high - low)
         case "yarn":
             pairs = len(frequencies)
-            # The pairs of dimensions that turn beta times over the trained length.
+            # Find the pairs of dimensions that make beta full turns over the trained length.
             first, last = (
                 pairs * math.log(trained / (beta * math.tau), rope["rope_theta"])
                 for beta in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
@@ -60,6 +55,7 @@ def _slowdown(rope: dict[str, Any], frequencies: Tensor) -> Tensor | float:
 
 
 def _magnitude(rope: dict[str, Any]) -> float:
+    """Return the factor on cos and sin, which transformers calls the attention factor."""
     if rope["rope_type"] not in ("yarn", "longrope"):
         return 1.0
     if "attention_factor" in rope:

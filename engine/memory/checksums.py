@@ -1,4 +1,8 @@
-"""The checksums of KV in transit: XXH3-64 of each block, the same on a CPU and on a GPU."""
+"""Checksums KV that moves between workers, with equal results on a CPU and on a GPU.
+
+Each *block*, which is one layer and one KV head of a page, gets its own XXH3-64. So two workers get
+the same checksums even if they divide the layers and heads differently among their ranks.
+"""
 
 from collections.abc import Iterable
 
@@ -13,11 +17,13 @@ MIN_HASHED_BYTES = 256
 
 
 def block_offsets(group: KVCacheSpec, extents: list[Extent]) -> list[int]:
+    """The offset within a page of each block in `extents`, which are (offset, size) in bytes."""
     return [start for at, size in extents for start in range(at, at + size, group.block_bytes)]
 
 
 def host_checksums(pages: Iterable[memoryview], group: KVCacheSpec, extents: list[Extent]) -> bytes:
-    from xxhash import xxh3_64_digest as digest  # An engine that hands nothing over needs none.
+    """Return the 8-byte digests of the blocks in `extents`, page after page."""
+    from xxhash import xxh3_64_digest as digest
 
     size, starts = group.block_bytes, block_offsets(group, extents)
     if size < MIN_HASHED_BYTES:

@@ -10,34 +10,41 @@ from kvrelay.engine.device.copies import upload, upload_int32
 
 
 class DevicePageTables:
-    """One row for each request slot. A decode step sends only the pages that requests gained."""
+    """A matrix of page numbers on the device, with one row for each running request's slot.
+
+    A host copy of each row lets a decode step upload only the pages that requests have gained.
+    """
 
     def __init__(self, num_slots: int, max_pages: int, device: torch.device) -> None:
         self._tables = torch.zeros(num_slots, max_pages, dtype=torch.int32, device=device)
         self._max_pages = max_pages
-        self._sent: list[list[int]] = [[] for _ in range(num_slots)]
+        self._uploaded: list[list[int]] = [[] for _ in range(num_slots)]
 
     def update(self, tables: Iterable[tuple[int, list[int]]]) -> list[int]:
-        """Makes each given slot's row start with the given pages. Returns the pages that it sent.
+        """Make each slot's row start with the given pages. Return the pages that were uploaded.
 
         Rows are compared by content, so a slot may pass to another request without notice.
         """
-        places: list[int] = []
+        flat_indices: list[int] = []
         changed: list[int] = []
         for slot, pages in tables:
-            if pages != (sent := self._sent[slot]):
-                pages = self._sent[slot] = pages[: self._max_pages]
-                first = len(sent) if pages[: len(sent)] == sent else 0
-                places += range(slot * self._max_pages + first, slot * self._max_pages + len(pages))
+            if pages != (uploaded := self._uploaded[slot]):
+                pages = self._uploaded[slot] = pages[: self._max_pages]
+                first = len(uploaded) if pages[: len(uploaded)] == uploaded else 0
+                row_start = slot * self._max_pages
+                flat_indices += range(row_start + first, row_start + len(pages))
                 changed += pages[first:]
         if changed:
             device = self._tables.device
-            at = upload(np.array(places, np.int64), device)
+            at = upload(np.array(flat_indices, np.int64), device)
             self._tables.view(-1).index_copy_(0, at, upload_int32(changed, device))
         return changed
 
     def gather(self, slots: Tensor, num_pages: int) -> Tensor:
-        """int32 [slots][num_pages]. Past a request's own pages, a row holds other valid pages."""
+        """Return the slots' rows as int32 [slots][num_pages].
+
+        Past a request's own pages, a row holds stale numbers, which are still valid pages.
+        """
         if num_pages > self._max_pages:
             raise RuntimeError("a request has grown beyond the context length")
         return self._tables[:, :num_pages].index_select(0, slots)

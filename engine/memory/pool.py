@@ -1,4 +1,8 @@
-"""KV pools: a tensor for the kernels, and the same pages as bytes for the transfer backends."""
+"""KV pools: the memory that holds one cache group's pages on one rank.
+
+The kernels use a pool's `tensor`. Transfer backends and tiers use the same pages as bytes, through
+the `PageMemory` protocol, which documents most of the methods here.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -13,14 +17,17 @@ from kvrelay.engine.memory.staging import StagingBuffers, completed_on, side_str
 
 
 def _as_pages(raw: Tensor, group: KVCacheSpec) -> Tensor:
-    """[page][kv head][layer][K, V][page_size * head_dim], or [page][layer][state items]."""
+    """View a pool's bytes as [page][kv head][layer][K, V][page_size * head_dim].
+
+    A recurrent group's pool is viewed as [page][layer][state items].
+    """
     if group.name == "recurrent":
         return raw.view(torch.float32).view(-1, group.num_layers, group.block_items)
     shape = group.num_kv_heads, group.num_layers, group.vectors_per_token
     return raw.view(getattr(torch, group.dtype)).view(-1, *shape, group.page_size * group.head_dim)
 
 
-def _split(memory: memoryview, pages: list[int] | range, page_bytes: int) -> list[memoryview]:
+def _page_views(memory: memoryview, pages: list[int] | range, page_bytes: int) -> list[memoryview]:
     return [memory[page * page_bytes : (page + 1) * page_bytes] for page in pages]
 
 
@@ -41,22 +48,25 @@ class HostPool:
         self.address, self.num_bytes = self.tensor.data_ptr(), num_bytes
 
     def prepare(self, last_page: int) -> None:
-        """Backs a shared pool with huge pages up to `last_page`. Pages are first used in order."""
+        """Back a shared pool with huge pages up to `last_page`.
+
+        The allocator first hands out pages in order, so the rest of the pool stays untouched.
+        """
         if self._shared:
             self._shared.use_huge_pages((last_page + 1) * self.group.page_bytes)
 
     def pin(self) -> None:
-        """Lets a GPU copy to and from the pool by DMA. All of the pool becomes resident."""
+        """Let a GPU copy to and from the pool by DMA. All of the pool becomes resident."""
         pin(self.raw, owner=self)
 
     def bind_thread(self) -> None:
-        """Any thread can reach host memory."""
+        """Do nothing: any thread can reach host memory."""
 
     def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
         return host_checksums(self.export(pages), self.group, extents)
 
     def export(self, pages: list[int]) -> list[memoryview]:
-        return _split(self._bytes, pages, self.group.page_bytes)
+        return _page_views(self._bytes, pages, self.group.page_bytes)
 
     def read_batches(self, pages: list[int], extents: list[Extent]) -> Iterator[list[memoryview]]:
         yield self.export(pages)
@@ -65,7 +75,7 @@ class HostPool:
         yield pages, self.export(pages)
 
     def commit(self, pages: list[int], buffers: list[memoryview], extents: list[Extent]) -> None:
-        """The bytes are already where the model reads them."""
+        """Do nothing: the buffers from `landing_batches` are the pool itself."""
 
 
 class PinnedPool(HostPool):
@@ -81,14 +91,14 @@ class PinnedPool(HostPool):
         self._checksums = GpuChecksums(mapped, group, side_stream(device))
 
     def prepare(self, last_page: int) -> None:
-        """Does nothing: pinned memory is already resident."""
+        """Do nothing: pinned memory is already resident."""
 
     def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
         return self._checksums(pages, extents)
 
 
 class DevicePool:
-    """A KV pool on a GPU. Mooncake and NIXL write its pages in place; `tcp` stages them.
+    """A KV pool on a GPU. Mooncake and NIXL write its pages in place; `tcp` goes via the host.
 
     Copies and checksums run on a stream of the pool's own, and are complete on return. They do not
     wait for the default stream: the caller names only pages that no queued step writes.
@@ -102,7 +112,8 @@ class DevicePool:
         self.raw = torch.zeros(num_pages, group.page_bytes, dtype=torch.uint8, device=device)
         self._stream = side_stream(device)
         if self.raw.is_cuda:
-            torch.cuda.synchronize(device)  # Or the zeros could overwrite a page that has landed.
+            # Otherwise the queued fill with zeros could overwrite a page that has been received.
+            torch.cuda.synchronize(device)
         self.tensor = _as_pages(self.raw, group)
         self.address, self.num_bytes = self.raw.data_ptr(), self.raw.nbytes
         self.gpu: int | None = self.raw.device.index
@@ -110,7 +121,7 @@ class DevicePool:
         self._checksums = GpuChecksums(self.raw, group, self._stream) if self.raw.is_cuda else None
 
     def prepare(self, last_page: int) -> None:
-        """Does nothing: device memory is allocated at start-up."""
+        """Do nothing: device memory is allocated at start-up."""
 
     def bind_thread(self) -> None:
         if self._stream is not None:
@@ -149,7 +160,7 @@ class DevicePool:
                     self.raw[page, at : at + size].copy_(piece, non_blocking=True)
 
     def _buffers(self, staged: Tensor) -> list[memoryview]:
-        return _split(staged.view(-1).numpy().data, range(len(staged)), self.group.page_bytes)
+        return _page_views(staged.view(-1).numpy().data, range(len(staged)), self.group.page_bytes)
 
 
 KVPool = HostPool | DevicePool

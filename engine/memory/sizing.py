@@ -1,4 +1,4 @@
-"""How many pages a rank's pools get."""
+"""Decides how many pages a rank's KV pools get, from the flags and the free memory."""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -11,40 +11,48 @@ from kvrelay.common.config.settings import ColocatedRanks, EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.machine import available_memory_bytes
 
-_HOST_MEMORY_FOR_POOLS = 0.25
-# Small pages would otherwise be so many that keeping track of them outweighed the model.
+_HOST_MEMORY_FOR_POOLS = 0.25  # The fraction of free memory that a machine's ranks take in all.
+# With small pages, the bookkeeping for a larger pool would take more memory than the model.
 _MAX_DEFAULT_PAGES = 1 << 18
-_HOT_SHARE_ON_CPU = 1 / 8  # There, HiSparse's two pools divide one budget.
-# HiSparse's host pool over its device pool, where neither size is given.
+# On a CPU, HiSparse's two pools come out of one budget. The device pool gets this fraction.
+_HOT_SHARE_ON_CPU = 1 / 8
+# Bounds on the size of HiSparse's host pool relative to its device pool, if no flag gives a size.
 _MIN_DEFAULT_HOST_RATIO, _MAX_DEFAULT_HOST_RATIO = 2, 16
-_LEAST_REQUESTS = 4  # That a side group's pool holds at their peak.
-# A real model's state is as large as the KV of thousands of tokens, and each request needs some.
+# By default an auxiliary cache group's pool holds at least this many requests at their peak.
+_MIN_REQUESTS = 4
+# By default the recurrent pool takes at most this many bytes for each byte of the first pool, and
+# has at most one state for so many of that pool's tokens. The first limit is generous because a
+# real model's state is as large as the KV of thousands of tokens, and every request needs some.
 _STATE_BYTES_PER_KV_BYTE = 3
 _TOKENS_PER_STATE = 64
 
 
 @dataclass(frozen=True)
 class PoolProportions:
-    """The size of each group's pool follows from the first's, in the same way on every rank."""
+    """Derives the size of every cache group's pool from the size of the first group's pool.
 
-    groups: tuple[KVCacheSpec, ...]  # Of the whole model.
+    The rule uses only the whole model and the flags, so every rank gets the same sizes.
+    """
+
+    groups: tuple[KVCacheSpec, ...]  # The whole model's groups, not one rank's part of them.
     settings: EngineSettings
     device: torch.device
 
     def pages_by_group(self, first_pages: int) -> dict[str, int]:
         first, *aux_groups = self.groups
-        return {first.name: first_pages} | {g.name: self._side(g, first_pages) for g in aux_groups}
+        aux_pages = {group.name: self._aux_pages(group, first_pages) for group in aux_groups}
+        return {first.name: first_pages} | aux_pages
 
-    def _side(self, group: KVCacheSpec, first_pages: int) -> int:
+    def _aux_pages(self, group: KVCacheSpec, first_pages: int) -> int:
         settings = self.settings
         peak = group.peak_pages(settings.chunk_size(self.device.type), settings.pp_size)
-        least = _LEAST_REQUESTS * peak
+        minimum = _MIN_REQUESTS * peak
         if group.name == "window":
-            return max(int(settings.swa_full_tokens_ratio * first_pages), min(first_pages, least))
+            return max(int(settings.swa_full_tokens_ratio * first_pages), min(first_pages, minimum))
         if (given := settings.max_mamba_cache_size) is None:
             affordable = _STATE_BYTES_PER_KV_BYTE * first_pages * self.groups[0].page_bytes
             useful = min(first_pages * group.page_size // _TOKENS_PER_STATE, first_pages)
-            return max(min(affordable // group.page_bytes, useful), least)
+            return max(min(affordable // group.page_bytes, useful), minimum)
         if given < peak:
             raise ConfigError(
                 f"--max-mamba-cache-size {given} is less than the {peak} states that one request "
@@ -54,14 +62,17 @@ class PoolProportions:
 
 
 def count_device_pages(
-    proportions: PoolProportions, own: list[KVCacheSpec], colocated_ranks: ColocatedRanks
+    proportions: PoolProportions, rank_groups: list[KVCacheSpec], colocated_ranks: ColocatedRanks
 ) -> int:
-    """Of the model's first group, such that this rank's pools fit together."""
+    """Return the pages for the first group, such that all of this rank's pools fit in memory.
+
+    `rank_groups` has the rank's part of each cache group.
+    """
     settings, device = proportions.settings, proportions.device
 
-    def cost(first_pages: int) -> int:
+    def total_bytes(first_pages: int) -> int:
         pages = proportions.pages_by_group(first_pages)
-        return sum(pages[group.name] * group.page_bytes for group in own)
+        return sum(pages[group.name] * group.page_bytes for group in rank_groups)
 
     if device.type == "cpu":
         free, budget = _host_memory(colocated_ranks)
@@ -76,19 +87,20 @@ def count_device_pages(
             budget = min(
                 budget, _hisparse_host_memory(colocated_ranks)[1] / _MIN_DEFAULT_HOST_RATIO
             )
-    if settings.max_total_tokens is None and settings.max_mamba_cache_size and cost(1) > budget:
+    num_states = settings.max_mamba_cache_size
+    if settings.max_total_tokens is None and num_states and total_bytes(1) > budget:
         raise ConfigError(
-            f"--max-mamba-cache-size {settings.max_mamba_cache_size} needs {cost(1) >> 20} MiB, "
+            f"--max-mamba-cache-size {num_states} needs {total_bytes(1) >> 20} MiB, "
             f"but pools get {max(int(budget), 0) >> 20} MiB unless --max-total-tokens is given"
         )
     flag, tokens = "--max-total-tokens", settings.max_total_tokens
-    return _count(cost, settings.page_size, flag, tokens, free, budget)
+    return _count_pages(total_bytes, settings.page_size, flag, tokens, free, budget)
 
 
 def count_host_pages(
     group: KVCacheSpec, settings: EngineSettings, device_pages: int, colocated_ranks: ColocatedRanks
 ) -> int:
-    """HiSparse's host pool. By default it is never smaller than the device pool."""
+    """Return the pages for HiSparse's host pool, by default no fewer than `device_pages`."""
     free, budget = _hisparse_host_memory(colocated_ranks)
     flag, tokens = "--hisparse-host-tokens", settings.hisparse_host_tokens
     if tokens is None:
@@ -96,7 +108,7 @@ def count_host_pages(
         num_pages = max(min(affordable, _MAX_DEFAULT_HOST_RATIO * device_pages), device_pages)
         flag = "HiSparse's host pool is at least as large as --max-total-tokens, and"
         tokens = num_pages * group.page_size
-    return _count(lambda n: n * group.page_bytes, group.page_size, flag, tokens, free, budget)
+    return _count_pages(lambda n: n * group.page_bytes, group.page_size, flag, tokens, free, budget)
 
 
 def _hisparse_host_memory(colocated_ranks: ColocatedRanks) -> tuple[int, float]:
@@ -105,25 +117,33 @@ def _hisparse_host_memory(colocated_ranks: ColocatedRanks) -> tuple[int, float]:
 
 
 def _host_memory(colocated_ranks: ColocatedRanks) -> tuple[int, float]:
-    """What is free, and this rank's share for pools."""
+    """Return the machine's free bytes, and the bytes that this rank may use for pools."""
     free = available_memory_bytes()
     return free, _HOST_MEMORY_FOR_POOLS * free / colocated_ranks.on_host
 
 
-def _count(
-    cost: Callable[[int], int], size: int, flag: str, tokens: int | None, free: int, budget: float
+def _count_pages(
+    total_bytes: Callable[[int], int],
+    page_size: int,
+    flag: str,
+    tokens: int | None,
+    free: int,
+    budget: float,
 ) -> int:
-    """`cost` is the bytes that a number of pages come to, and `size` a page's tokens."""
+    """Return the pages for `tokens`, which `flag` gave, or else the most that fit in `budget`.
+
+    `total_bytes` maps a number of pages to the bytes that the pools then take.
+    """
     if tokens is None:
-        if budget < cost(1):
+        if budget < total_bytes(1):
             raise ConfigError("the weights leave no memory for a KV pool. Use a smaller model.")
-        return bisect_right(range(1, _MAX_DEFAULT_PAGES + 1), budget, key=cost)
-    num_pages = tokens // size
+        return bisect_right(range(1, _MAX_DEFAULT_PAGES + 1), budget, key=total_bytes)
+    num_pages = tokens // page_size
     if num_pages == 0:
-        raise ConfigError(f"{flag} must be at least one page of {size}")
-    if cost(num_pages) > free:
+        raise ConfigError(f"{flag} must be at least one page of {page_size}")
+    if total_bytes(num_pages) > free:
         raise ConfigError(
-            f"{flag} {tokens} needs {cost(num_pages) >> 20} MiB in all pools, "
+            f"{flag} {tokens} needs {total_bytes(num_pages) >> 20} MiB in all pools, "
             f"but only {free >> 20} MiB is free"
         )
     return num_pages

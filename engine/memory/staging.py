@@ -1,4 +1,4 @@
-"""What a pool on a GPU needs to copy pages beside the model's steps: a stream, and host buffers."""
+"""A CUDA stream and pinned host buffers, with which a GPU pool copies pages during steps."""
 
 import contextlib
 from collections import deque
@@ -12,7 +12,7 @@ _BUFFERS_AT_START = 2
 
 
 def side_stream(device: torch.device) -> torch.cuda.Stream | None:
-    """A stream whose work does not wait for the steps on the default stream. None on a CPU."""
+    """Make a stream that does not wait for the steps on the default stream. None on a CPU."""
     if device.type != "cuda":
         return None
     return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
@@ -20,7 +20,7 @@ def side_stream(device: torch.device) -> torch.cuda.Stream | None:
 
 @contextlib.contextmanager
 def completed_on(stream: torch.cuda.Stream | None) -> Iterator[None]:
-    """Queues the block's GPU work on `stream`, and waits for that work even if the block raises."""
+    """Queue the block's GPU work on `stream`, and wait for that work even if the block raises."""
     if stream is None:
         yield
         return
@@ -44,7 +44,7 @@ class StagingBuffers:
         self._idle = deque(self._allocate() for _ in range(_BUFFERS_AT_START))
 
     def batches(self, pages: list[int]) -> Iterator[tuple[list[int], Tensor]]:
-        """Yields as many pages at a time as fit, each time with the same [page][byte] buffer."""
+        """Yield `pages` in batches that fit one buffer, each with that [page][byte] buffer."""
         try:
             buffer = self._idle.pop()
         except IndexError:

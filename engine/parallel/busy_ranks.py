@@ -1,6 +1,7 @@
-"""Which of this user's ranks on this machine are computing.
+"""Tracks which of this user's ranks on this machine are computing right now.
 
-Each holds a lock on its own byte of one empty file. The system frees a dead process's locks.
+A rank that computes holds a lock on its own byte of one empty file, and counts the other ranks by
+asking the system for their locks. The system frees the locks of a process that dies.
 """
 
 import ctypes
@@ -17,69 +18,78 @@ from pathlib import Path
 
 from kvrelay.common.machine import cache_folder
 
-_SEATS = 1 << 62  # So many that a rank can draw its own by lot.
-_SLOWEST_LOOK_S = 100e-6  # Beyond this a server keeps the locks, and each layer would wait for it.
+_NUM_BYTES = 1 << 62  # Each rank picks its byte at random, and with so many no two pick the same.
+# A slower query means that a file server keeps the locks, and every layer would wait for it.
+_MAX_QUERY_S = 100e-6
 
 _KIND = [("kind", c_short), ("whence", c_short)]
 _RANGE = [("start", c_int64), ("length", c_int64), ("pid", c_int)]
 
 
 class _FileLock(ctypes.Structure):
+    """C's `struct flock`, whose fields have another order on macOS than on Linux."""
+
     _fields_ = [*_KIND, *_RANGE] if sys.platform == "linux" else [*_RANGE, *_KIND]
 
 
-def roster_path() -> Path:
-    """Several machines may share one home folder."""
+def busy_ranks_path() -> Path:
+    """The lock file. Its name has the host's, because machines may share one home folder."""
     return cache_folder() / "kvrelay" / f"computing-{socket.gethostname()}"
 
 
 class BusyRanks:
-    """Ranks in one process do not see each other. Every method may raise `OSError`; none waits."""
+    """One rank's view of the lock file. `DynamicCoreShare` uses it before every layer.
+
+    No method waits, and any may raise `OSError`. Ranks in one process do not see each other.
+    """
 
     def __init__(self, path: Path) -> None:
         self._file = _open(path)
-        self._seat = secrets.randbelow(_SEATS)
-        self._present = False
+        self._own_byte = secrets.randbelow(_NUM_BYTES)
+        self._is_busy = False
         self.enter()
         self.leave()
-        if min(timeit.repeat(lambda: self._any_seat(0, _SEATS), number=1)) > _SLOWEST_LOOK_S:
+        if min(timeit.repeat(lambda: self._find_lock(0, _NUM_BYTES), number=1)) > _MAX_QUERY_S:
             raise OSError(f"locks on {path} are slow, as on a network file system")
-        weakref.finalize(self, fcntl.lockf, self._file, fcntl.LOCK_UN, 1, self._seat).atexit = False
+        weakref.finalize(
+            self, fcntl.lockf, self._file, fcntl.LOCK_UN, 1, self._own_byte
+        ).atexit = False
 
     def enter(self) -> None:
-        if not self._present:
-            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self._seat)
-            self._present = True
+        """Count this rank as computing, until `leave`."""
+        if not self._is_busy:
+            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self._own_byte)
+            self._is_busy = True
 
     def leave(self) -> None:
-        if self._present:
-            self._present = False
-            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, self._seat)
+        if self._is_busy:
+            self._is_busy = False
+            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, self._own_byte)
 
     def others(self) -> tuple[int, int]:
-        """How many come before this rank, and after it, in an order on which all agree."""
-        return self._count(0, self._seat), self._count(self._seat + 1, _SEATS)
+        """Count the busy ranks before this one and after it, in an order on which all agree."""
+        return self._count(0, self._own_byte), self._count(self._own_byte + 1, _NUM_BYTES)
 
     def _count(self, start: int, stop: int) -> int:
         count, unseen = 0, [(start, stop)]
         while unseen:
             start, stop = unseen.pop()
-            if start < stop and (lock := self._any_seat(start, stop)):
+            if start < stop and (lock := self._find_lock(start, stop)):
                 count += 1
-                # A length of 0 is to the end, as when a backup program locks the whole file.
+                # A length of 0 means "to the end", as when a backup program locks the whole file.
                 end = lock.start + lock.length if lock.length else stop
                 unseen += [(start, lock.start), (end, stop)]
         return count
 
-    def _any_seat(self, start: int, stop: int) -> _FileLock | None:
-        """The system names one lock in the range, and not always the first."""
-        question = bytes(_FileLock(kind=fcntl.F_WRLCK, start=start, length=stop - start))
-        lock = _FileLock.from_buffer_copy(fcntl.fcntl(self._file, fcntl.F_GETLK, question))
+    def _find_lock(self, start: int, stop: int) -> _FileLock | None:
+        """Return another process's lock in the range, which need not be the first one there."""
+        query = bytes(_FileLock(kind=fcntl.F_WRLCK, start=start, length=stop - start))
+        lock = _FileLock.from_buffer_copy(fcntl.fcntl(self._file, fcntl.F_GETLK, query))
         return None if lock.kind == fcntl.F_UNLCK else lock
 
 
 @functools.cache
 def _open(path: Path) -> int:
-    """For good: to close any descriptor of a file frees all the process's locks on it."""
+    """Open the file once and never close it: any close frees all the process's locks on a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

@@ -1,74 +1,79 @@
-"""Divides a machine's cores among the ranks that are computing now."""
+"""Divides a machine's CPU cores among the ranks that are computing right now.
+
+A rank that computes alone uses every core, and gives cores back when other ranks start a step.
+"""
 
 import contextlib
 import logging
 import os
 import sys
 import threading
-from ctypes import c_int64, c_void_p
 from pathlib import Path
 
 from kvrelay.common.config.settings import ColocatedRanks, EngineSettings
 from kvrelay.common.machine import usable_cores
 from kvrelay.engine.kernels.base import Kernels
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
-from kvrelay.engine.parallel.busy_ranks import BusyRanks, roster_path
+from kvrelay.engine.kernels.cpu.thread_pool import KernelThreadPool
+from kvrelay.engine.parallel.busy_ranks import BusyRanks, busy_ranks_path
 
 logger = logging.getLogger(__name__)
 
 
 class CoreShare:
-    """A rank whose threads never change."""
+    """One rank's share of the cores. This base class keeps a fixed number of threads."""
 
     def claim(self) -> None:
-        """Before each layer, on its thread. The rank counts as computing until `release`."""
+        """Count the rank as computing, until `release`, and update its number of threads.
+
+        Call it before each layer, on the thread that runs the layer.
+        """
 
     def release(self) -> None:
-        """Before the rank sleeps, and not between two steps."""
+        """Count the rank as idle. Call it before the rank sleeps, but not between two steps."""
 
 
 class DynamicCoreShare(CoreShare):
+    """Resizes the C++ kernels' thread pool to an equal share among the ranks that compute."""
+
     def __init__(
         self,
-        kernels: CpuKernels,
-        roster: BusyRanks,
+        thread_pool: KernelThreadPool,
+        busy_ranks: BusyRanks,
         num_cores: int,
         *,
         num_ranks: int,
         num_in_step: int,
         layout: list[list[int]],
     ) -> None:
-        """Of the machine's `num_ranks`, `num_in_step` run each layer together with this one.
+        """Start with the fixed share, which divides `num_cores` among the machine's `num_ranks`.
 
-        `layout` has the CPUs of each of the `num_cores`, or nothing if threads may run anywhere.
+        `num_in_step` ranks, this one included, run each layer together under tensor parallelism.
+        `layout` lists the CPUs of each core, or is empty if threads are not to be pinned.
         """
-        self._kernels = kernels
-        self._use = kernels.library.kv_use_threads
-        self._use.restype, self._use.argtypes = None, [c_void_p, c_int64, c_void_p]
-        self._current_cpu = kernels.library.kv_current_cpu
-        self._current_cpu.restype, self._current_cpu.argtypes = c_int64, []
-        self._roster: BusyRanks | None = roster
+        self._thread_pool = thread_pool
+        self._busy_ranks: BusyRanks | None = busy_ranks
         self._num_cores, self._num_in_step, self._layout = num_cores, num_in_step, layout
         self._core_of = {cpu: core for core, cpus in enumerate(layout) for cpu in cpus}
         self._fixed_share = max(num_cores // num_ranks, 1)
         self._lock = threading.Lock()  # An overlapped loop computes on another thread.
-        self._place = 0
+        self._place = 0  # This rank's index among the busy ranks, which selects its cores.
         self._pinned: list[int] = []
         self.num_threads = 0
-        self._resize(num_cores)  # Starts the threads.
+        self._resize(num_cores)  # Start every thread now, so that no later step has to.
         self._resize(self._fixed_share)
 
     def claim(self) -> None:
         with self._lock:
-            if not self._roster:
+            if not self._busy_ranks:
                 return
             try:
-                self._roster.enter()
-                before, after = self._roster.others()
+                self._busy_ranks.enter()
+                before, after = self._busy_ranks.others()
             except OSError as error:
-                self._give_up(error)
+                self._fall_back_to_fixed_share(error)
                 return
-            # A tensor-parallel rank may be a moment late for the first layer, but it will come.
+            # Leave room for this rank's tensor-parallel peers even if they have not claimed yet.
             if (computing := before + 1 + after) >= self._num_in_step:
                 self._place = before
             self._resize(max(self._num_cores // max(computing, self._num_in_step), 1))
@@ -77,67 +82,74 @@ class DynamicCoreShare(CoreShare):
 
     def release(self) -> None:
         with self._lock:
-            if not self._roster:
+            if not self._busy_ranks:
                 return
-            # The output head of a pipeline runs without a claim.
+            # A pipeline's output head runs without a claim, so it may use only the fixed share.
             self._resize(min(self.num_threads, self._fixed_share))
             try:
-                self._roster.leave()
+                self._busy_ranks.leave()
             except OSError as error:
-                self._give_up(error)
+                self._fall_back_to_fixed_share(error)
 
     def _resize(self, num_threads: int) -> None:
         if num_threads != self.num_threads:
             self.num_threads = num_threads
-            self._use(self._kernels.threads, num_threads, None)
+            self._thread_pool.resize(num_threads)
 
     def _pin(self) -> None:
-        """Leaves a core of the slice to the caller, which if pinned would pin its new threads."""
+        """Pin the helper threads to this rank's cores, leaving one core for the calling thread.
+
+        The caller itself stays unpinned, because any thread that it starts would inherit the pin.
+        """
         first = min(self._place * self.num_threads, self._num_cores - self.num_threads)
         cores = list(range(first, first + self.num_threads))
-        own = self._core_of.get(self._current_cpu(), first)
+        own = self._core_of.get(self._thread_pool.current_cpu(), first)
         cores.remove(own if own in cores else first)
         if cores != self._pinned:
             self._pinned = cores
-            cpus = (c_int64 * len(cores))(*(self._layout[core][0] for core in cores))
-            self._use(self._kernels.threads, self.num_threads, cpus)
+            self._thread_pool.pin_helpers([self._layout[core][0] for core in cores])
 
-    def _give_up(self, error: OSError) -> None:
+    def _fall_back_to_fixed_share(self, error: OSError) -> None:
         _warn_of_fixed_share(error)
-        if self._roster:
+        if self._busy_ranks:
             with contextlib.suppress(OSError):
-                self._roster.leave()
-        self._roster = None
+                self._busy_ranks.leave()
+        self._busy_ranks = None
         self._resize(self._fixed_share)
 
 
 def share_cores(
     kernels: Kernels, settings: EngineSettings, colocated_ranks: ColocatedRanks
 ) -> CoreShare:
-    """`kernels` come with the rank's fixed share of threads, and keep it where sharing is off."""
+    """Choose a rank's `CoreShare`.
+
+    Sharing needs the C++ kernels, and is off with `--threads`. A rank that does not share keeps the
+    threads that `kernels` were built with.
+    """
     if settings.threads or not isinstance(kernels, CpuKernels):
         return CoreShare()
     try:
-        roster = BusyRanks(roster_path())
+        busy_ranks = BusyRanks(busy_ranks_path())
     except OSError as error:
         _warn_of_fixed_share(error)
         return CoreShare()
     num_cores, layout = usable_cores(), physical_cores()
-    # Under a quota, other containers run on these cores too, and nothing says on which.
-    pins = len(layout) == num_cores >= colocated_ranks.on_host
+    # Do not pin under a CPU quota, where other containers use these cores too, or if there are more
+    # ranks than cores.
+    should_pin = len(layout) == num_cores >= colocated_ranks.on_host
     logger.info("sharing %d core(s) with the ranks that compute at the same time", num_cores)
     return DynamicCoreShare(
-        kernels,
-        roster,
+        kernels.thread_pool,
+        busy_ranks,
         num_cores,
         num_ranks=colocated_ranks.on_host,
         num_in_step=min(settings.tp_size, colocated_ranks.on_host),
-        layout=layout if pins else [],
+        layout=layout if should_pin else [],
     )
 
 
 def physical_cores(root: Path = Path("/")) -> list[list[int]]:
-    """The CPUs that this process may use, by core. Nothing if the system does not say."""
+    """List the CPUs that this process may use, by physical core. Empty if that is unknown."""
     cores: dict[str, list[int]] = {}
     if sys.platform == "linux":
         for cpu in sorted(os.sched_getaffinity(0)):

@@ -1,4 +1,4 @@
-"""The contracts of this package. Importing them does not need Triton."""
+"""`LinearMethod` and `WeightFormat`, the contracts of this folder. They do not need Triton."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,20 +13,23 @@ ColumnReader = Callable[[range], Tensor]
 
 
 class LinearMethod(Protocol):
-    """Turns a checkpoint's projection matrices into products, for `WeightLoader`."""
+    """Decides how projection matrices are stored. `WeightLoader` calls it for each matrix."""
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """The product with all of `weight`, which is [outputs][inputs]."""
+        """Return a `Linear` for all of `weight`, which is [outputs][inputs]."""
 
     def input_shard(
         self, read: ColumnReader, inputs: int, own: range, bias: Tensor | None
     ) -> Linear:
-        """The product with a tensor-parallel rank's `own` columns, of `inputs` columns in all."""
+        """Return a `Linear` for a tensor-parallel rank's `own` columns, of `inputs` in all.
+
+        The method reads the matrix itself, since a format may need whole rows to find its scales.
+        """
 
 
 @dataclass(frozen=True)
 class UnquantizedMethod:
-    """Keeps each matrix in the model's dtype."""
+    """The `LinearMethod` that keeps each matrix in the model's dtype."""
 
     kernels: Kernels
 
@@ -41,15 +44,15 @@ class UnquantizedMethod:
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """A weight is stored as a code of `bits` bits. It equals the code's value times a scale."""
+    """A quantized format: each weight is stored as a *code*, and is its value times a scale."""
 
     name: str
-    bits: int
-    # Adjacent inputs that share a scale: `packing.BLOCK`, or None for one scale per output row.
+    bits: int  # The size of one code.
+    # How many adjacent inputs share a scale: `packing.BLOCK`, or None for a whole output row.
     block: int | None
-    # From float32 weights to uint8 codes [outputs][inputs] and scales [outputs][blocks or 1].
+    # Maps float32 weights to uint8 codes [outputs][inputs] and scales [outputs][blocks or 1].
     quantize: Callable[[Tensor], tuple[Tensor, Tensor]]
-    # From codes to their float32 values, before scaling.
+    # Maps codes to their float32 values, before scaling.
     values: Callable[[Tensor], Tensor]
     # The Triton function that decodes two codes inside the kernel. `matmul.py` has its contract.
     decode_pair: object
@@ -59,5 +62,5 @@ class WeightFormat:
         return inputs % (self.block or 1) == 0
 
     def dequantize(self, codes: Tensor, scales: Tensor) -> Tensor:
-        """The exact float32 weights."""
+        """Return the float32 weights that the codes and scales stand for."""
         return (self.values(codes).view(*scales.shape, -1) * scales.float()[..., None]).flatten(1)

@@ -24,5 +24,8 @@ def linear_method(quantization: str | None, kernels: Kernels, device: torch.devi
 
 
 def quantized_revision(revision: str, quantization: str | None) -> str:
-    """The weights' name where workers pair and in the keys of stored pages."""
+    """Add the format to a weights revision, since quantized weights compute different KV.
+
+    Workers compare the revision before they pair, and it is in the keys of stored pages.
+    """
     return f"{revision}+{quantization}" if quantization else revision

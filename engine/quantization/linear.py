@@ -1,4 +1,4 @@
-"""Quantizes matrices at load, and launches their products."""
+"""Quantizes matrices as they are loaded, and launches the kernel that multiplies by them."""
 
 import logging
 
@@ -17,7 +17,7 @@ _ALIGNMENT_BYTES = 16
 
 
 class MatmulLauncher:
-    """What the matrices of one model share: the kernel's variants, and its scratch memory.
+    """Holds the kernel's variants and its scratch memory, which all of a model's matrices share.
 
     The scratch memory serves one launch at a time, so products must not run on two streams at once.
     """
@@ -76,7 +76,7 @@ class QuantizedLinear:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         launcher, num_rows = self._launcher, len(x)
-        x = _dense(x, launcher.dtype)
+        x = _kernel_operand(x, launcher.dtype)
         out = x.new_empty(num_rows, self._outputs)
         if num_rows == 0:
             return out
@@ -89,7 +89,7 @@ class QuantizedLinear:
             self._codes,
             self._scales,
             out if self._bias is None else self._bias,
-            out if residual is None else _dense(residual, launcher.dtype),
+            out if residual is None else _kernel_operand(residual, launcher.dtype),
             out,
             launcher.partials,
             launcher.arrivals,
@@ -114,7 +114,7 @@ class QuantizedLinear:
         return format.dequantize(codes, scales)[:, : self._inputs].to(self._launcher.dtype)
 
     def compile_variants(self) -> None:
-        """Runs each tile once, so that Triton compiles nothing while the model serves."""
+        """Run each tile once, so that Triton compiles nothing while the model serves."""
         fewest_rows = 1
         for most_rows in self._launcher.tiles:
             self(self._codes.new_zeros(fewest_rows, self._inputs, dtype=self._launcher.dtype))
@@ -137,7 +137,7 @@ class QuantizedMethod:
     def input_shard(
         self, read: ColumnReader, inputs: int, own: range, bias: Tensor | None
     ) -> Linear:
-        """Quantizes whole rows and then cuts them, so that every TP size has the same weights."""
+        """Quantize whole rows and then cut them, so that every TP size has the same weights."""
         format, columns = self._format, slice(own.start, own.stop)
         if not format.fits(inputs):
             return self._left_unquantized(read(own), bias)
@@ -151,7 +151,7 @@ class QuantizedMethod:
 
     def _quantized(self, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Linear:
         if bias is not None:
-            bias = _dense(bias, self._launcher.dtype)
+            bias = _kernel_operand(bias, self._launcher.dtype)
         linear = QuantizedLinear(self._launcher, codes, scales, bias)
         if codes.is_cuda and codes.shape not in self._compiled_shapes:
             self._compiled_shapes.add(codes.shape)
@@ -168,7 +168,7 @@ class QuantizedMethod:
         return self._unquantized.linear(weight, bias)
 
 
-def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`tensor` as the kernel reads it. A misaligned address would make Triton compile again."""
+def _kernel_operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `tensor` contiguous, aligned and in `dtype`. Misalignment would cause a recompile."""
     tensor = tensor.to(dtype).contiguous()
     return tensor.clone() if tensor.data_ptr() % _ALIGNMENT_BYTES else tensor

@@ -23,7 +23,7 @@ def _decode_tile(
     BF16: tl.constexpr,
     PACKED: tl.constexpr,
 ) -> tl.tensor:
-    """From `words` [chunk][output][thread][block][word] to weights [output][input].
+    """Decodes `words` [chunk][output][thread][block][word] into weights [output][input].
 
     `packing.py` chose its layout so that these joins and permutations move no data on a GPU.
     """
@@ -77,7 +77,7 @@ def quantized_matmul(
     The last to arrive adds the sums up in the order of the splits, so the result is deterministic.
     """
     CHUNKS: tl.constexpr = INPUTS // 64
-    WORDS: tl.constexpr = 2 * BITS  # Of one output in one chunk.
+    WORDS: tl.constexpr = 2 * BITS  # The int32 words that hold one output's codes in one chunk.
     first_row, first_output = tl.program_id(0) * ROWS, tl.program_id(1) * OUTPUTS
     split = tl.program_id(2)
     num_steps = tl.cdiv(num_inputs, INPUTS)
@@ -116,7 +116,7 @@ def quantized_matmul(
             tl.debug_barrier()  # All threads have stored before one of them announces the program.
             finishes = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == num_splits - 1
             if finishes:
-                tl.store(arrivals + tile, 0)  # For the next launch.
+                tl.store(arrivals + tile, 0)  # Reset the count for the next launch.
                 sums = _sum_splits(partials + partials_at, real_rows[None, :], num_splits)
 
     if finishes:
@@ -137,7 +137,7 @@ def quantized_matmul(
 def _sum_splits(first: tl.tensor, real: tl.tensor, num_splits: int) -> tl.tensor:
     """Adds up `num_splits` adjacent tiles. `first` points to the items of the first tile."""
     ITEMS: tl.constexpr = first.shape[0] * first.shape[1]
-    AT_ONCE: tl.constexpr = 4 if ITEMS <= 4096 else 2  # Loads that wait for memory together.
+    AT_ONCE: tl.constexpr = 4 if ITEMS <= 4096 else 2  # How many loads are in flight together.
     sums = tl.zeros(first.shape, tl.float32)
     for start in range(0, num_splits, AT_ONCE):
         for offset in tl.static_range(AT_ONCE):

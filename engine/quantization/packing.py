@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BLOCK = 32
+BLOCK = 32  # The inputs that share a scale, in the formats that have blocks.
 CHUNK = 64
 # Matrices are padded to multiples of the largest tile, so the kernel loads weights without masks.
 OUTPUT_MULTIPLE = 128
@@ -20,7 +20,7 @@ INPUT_MULTIPLE = 256
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
-    """From uint8 [outputs][inputs] to int32 [chunks][padded outputs][words]."""
+    """Pack uint8 [outputs][inputs] into int32 [chunks][padded outputs][words]."""
     codes = _padded(codes, INPUT_MULTIPLE)
     # [output][chunk][block][word][pair][thread][half]
     split = codes.view(len(codes), -1, 2, bits // 4, 16 // bits, 4, 2)
@@ -40,7 +40,7 @@ def unpack_codes(words: Tensor, bits: int) -> Tensor:
 
 
 def pack_block_scales(scales: Tensor) -> Tensor:
-    """From 16-bit [outputs][blocks] to int32 [chunks][padded outputs]: two scales in a word."""
+    """Pack 16-bit [outputs][blocks] into int32 [chunks][padded outputs], two scales to a word."""
     return _padded(scales, INPUT_MULTIPLE // BLOCK).view(torch.int32).T.contiguous()
 
 

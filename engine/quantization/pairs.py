@@ -2,7 +2,7 @@
 
 `BF16` says whether the floats are bfloat16 or float16. With `PACKED`, one PTX instruction computes
 both halves and the results are 16-bit. Without it the results are exact float32, as a float32 model
-needs. Triton's interpreter runs no PTX, so it takes the second way for every dtype.
+needs. Triton's interpreter runs no PTX, so there `PACKED` is off for every dtype.
 """
 
 # mypy: disable-error-code="untyped-decorator"
@@ -23,7 +23,7 @@ _SCALE_FP16 = tl.constexpr("{ .reg .b32 s; mov.b32 s, {$2, $2}; mul.rn.f16x2 $0,
 
 @triton.jit
 def halves(words: tl.tensor) -> tl.tensor:
-    """The low and the high 16 bits of each word, along a new last axis."""
+    """Returns the low and the high 16 bits of each word, along a new last axis."""
     return tl.join(words.to(tl.int16), (words >> 16).to(tl.int16))
 
 
@@ -31,7 +31,7 @@ def halves(words: tl.tensor) -> tl.tensor:
 def inserted(
     words: tl.tensor, MASK: tl.constexpr, BASE: tl.constexpr, PACKED: tl.constexpr
 ) -> tl.tensor:
-    """`words & MASK ^ BASE`. Left to itself, the PTX assembler spends two instructions on that."""
+    """Returns `words & MASK ^ BASE` in one instruction, where the PTX assembler would use two."""
     mask, base = tl.full(words.shape, MASK, tl.int32), tl.full(words.shape, BASE, tl.int32)
     if PACKED:
         result = tl.inline_asm_elementwise(

@@ -1,17 +1,19 @@
-"""How the kernel divides a product among programs, by format and by the number of rows."""
+"""Tile sizes for the quantized matrix product, by format and by the number of rows."""
 
 from typing import NamedTuple
 
 
 class MatmulTile(NamedTuple):
-    """One compiled variant of the kernel."""
+    """The part of a product that one program computes. Each tile is a compiled kernel variant."""
 
     rows: int
     outputs: int  # At most `packing.OUTPUT_MULTIPLE`.
-    inputs: int  # Of one step of the loop: from `packing.CHUNK` to `packing.INPUT_MULTIPLE`.
+    inputs: int  # For each turn of the loop: from `packing.CHUNK` to `packing.INPUT_MULTIPLE`.
     warps: int
-    stages: int  # Steps whose loads are in flight.
-    max_programs: int  # Split-K adds programs up to this total for a launch. 0 disables split-K.
+    stages: int  # How many turns of the loop have their loads in flight.
+    # Split-K divides a tile's inputs among several programs, until the launch has this many
+    # programs. 0 disables split-K.
+    max_programs: int
 
 
 # From a maximum row count to its tile, ascending. The last tile also takes all larger counts.
@@ -39,7 +41,7 @@ TILES: dict[str, TileTable] = {
 FLOAT32_TILES: TileTable = {16: MatmulTile(16, 64, 64, 4, 2, 264)}
 
 _MOST_SPLITS = 8
-_FEWEST_STEPS = 2  # Of a split.
+_FEWEST_STEPS = 2  # Each split gets at least this many turns of the kernel's loop.
 
 
 def tile_for(table: TileTable, num_rows: int) -> MatmulTile:
@@ -50,6 +52,6 @@ def tile_for(table: TileTable, num_rows: int) -> MatmulTile:
 
 
 def count_splits(tile: MatmulTile, num_tiles: int, num_inputs: int) -> int:
-    """Few rows make too few tiles to occupy a GPU, so several programs share a tile's inputs."""
+    """Return how many programs divide each tile's inputs, so that few rows still fill the GPU."""
     most = min(num_inputs // (tile.inputs * _FEWEST_STEPS), _MOST_SPLITS)
     return max(min(tile.max_programs // num_tiles, most), 1)

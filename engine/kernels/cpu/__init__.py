@@ -1,1 +1,5 @@
-"""The tuned CPU path: C++ kernels, their build and their Python face."""
+"""The tuned CPU kernels. Start at `kernels.py`, which implements `Kernels`.
+
+The C++ source is in `csrc/`. `build.py` compiles it at first use, and `library.py` declares its
+functions and structs for ctypes.
+"""

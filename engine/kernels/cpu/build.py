@@ -17,14 +17,15 @@ from kvrelay.common.machine import cache_folder
 
 logger = logging.getLogger(__name__)
 
-SOURCES = Path(__file__).parent
-# Without -ffp-contract=off the compiler could fuse a sum in one tile shape and not in another.
+SOURCES = Path(__file__).with_name("csrc")
+# Without -ffp-contract=off, the compiler could fuse a multiply and an add in one tile shape but not
+# in another. A row's bits would then depend on the size of its batch.
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-fPIC", "-pthread"]
 _TIMEOUT_S = 300
 
 _AVX512 = ["avx512_f", "avx512_bw", "avx512_dq", "avx512_vl", "fma3"]
 _AVX512_FLAGS = ["-DKV_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
-# Best first: what the CPU must have, and what the compiler is told.
+# For each instruction set, fastest first: the CPU features that it needs, and its compiler flags.
 INSTRUCTION_SETS: dict[str, tuple[list[str], list[str]]] = {
     "avx512bf16": ([*_AVX512, "avx512_bf16"], [*_AVX512_FLAGS, "-DKV_BF16_DOT", "-mavx512bf16"]),
     "avx512": (_AVX512, _AVX512_FLAGS),
@@ -34,9 +35,9 @@ INSTRUCTION_SETS: dict[str, tuple[list[str], list[str]]] = {
 
 
 def runnable_instruction_sets() -> list[str]:
-    """Those that this CPU runs, best first."""
-    has = torch.cpu.get_capabilities()
-    return [name for name, (needs, _) in INSTRUCTION_SETS.items() if all(map(has.get, needs))]
+    """The instruction sets that this CPU can run, fastest first."""
+    features = torch.cpu.get_capabilities()
+    return [name for name, (needs, _) in INSTRUCTION_SETS.items() if all(map(features.get, needs))]
 
 
 class UnwritableFolderError(ConfigError):
@@ -44,9 +45,10 @@ class UnwritableFolderError(ConfigError):
 
 
 def build(flags: list[str], folder: Path | None = None) -> Path:
-    """The library for these compiler flags, in `folder` or else in the user's cache.
+    """Return the library for these compiler flags, and compile it first if it does not exist.
 
-    Of several workers that ask at once, one builds.
+    The library is kept in `folder`, or else in the user's cache. If several workers ask at once,
+    one compiles and the others wait.
     """
     digest = hashlib.sha256(repr((FLAGS, flags, platform.machine(), platform.libc_ver())).encode())
     for path in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):

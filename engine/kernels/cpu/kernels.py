@@ -1,7 +1,6 @@
-"""The C++ kernels behind the `Kernels` interface. Activations and sums are float32."""
+"""`CpuKernels`, which passes a model's tensors to the C++ kernels."""
 
 import ctypes
-import weakref
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,32 +14,35 @@ from kvrelay.engine.kernels.cpu.library import (
     DTYPES,
     MambaScanArgs,
     PackedWeightsArgs,
-    floats,
+    float32_pointer,
     load_library,
     paged_batch,
 )
 from kvrelay.engine.kernels.cpu.sparse import CpuSparseKernels
+from kvrelay.engine.kernels.cpu.thread_pool import KernelThreadPool
 
 
 class CpuKernels:
-    """For use by one thread at a time."""
+    """The `Kernels` in C++, for use by one thread at a time.
+
+    Activations and sums are float32, whatever the dtype of the weights.
+    """
 
     activation_dtype = torch.float32
 
     def __init__(self, name: str, library: Path, num_threads: int) -> None:
         self.name = name
         self.library = load_library(library)
-        self.threads = self.library.kv_start_threads(num_threads)
-        # At exit the loop's thread may still be inside a kernel.
-        weakref.finalize(self, self.library.kv_stop_threads, self.threads).atexit = False
+        self.thread_pool = KernelThreadPool(self.library, num_threads)
+        self.threads = self.thread_pool.handle
         self._arena = HostArena()
-        self.sparse = CpuSparseKernels(self)
+        self.sparse = CpuSparseKernels(self.library, self.thread_pool)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> "PackedLinear":
         return PackedLinear(self, self._arena, weight, bias)
 
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
-        products = [self.linear(of_head, None) for of_head in weight]
+        products = [self.linear(head_weight, None) for head_weight in weight]
 
         def apply(x: Tensor) -> Tensor:
             heads = x.transpose(0, 1).contiguous()
@@ -51,7 +53,7 @@ class CpuKernels:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(x)
         self.library.kv_rms_norm(
-            self.threads, floats(x), floats(weight), out.data_ptr(), *x.shape, eps
+            self.threads, float32_pointer(x), float32_pointer(weight), out.data_ptr(), *x.shape, eps
         )
         return out
 
@@ -75,7 +77,7 @@ class CpuKernels:
     def _gated(self, kernel: Callable[..., None], gate_up: Tensor) -> Tensor:
         rows, width = gate_up.shape
         out = torch.empty(rows, width // 2)
-        kernel(self.threads, floats(gate_up), out.data_ptr(), rows, width // 2)
+        kernel(self.threads, float32_pointer(gate_up), out.data_ptr(), rows, width // 2)
         return out
 
     def _scan(
@@ -85,9 +87,9 @@ class CpuKernels:
         limits = (ctypes.c_float * 2)(*shape.time_step_limit)
         vectors = weights.taps, weights.tap_bias, weights.step_bias, weights.rates, weights.skips
         scan = MambaScanArgs(
-            floats(inputs.pool[0, layer]),
+            float32_pointer(inputs.pool[0, layer]),
             *(x.data_ptr() for x in (inputs.query_starts, inputs.sources, inputs.targets)),
-            *map(floats, vectors),
+            *map(float32_pointer, vectors),
             ctypes.addressof(limits),
             len(inputs.row_counts),
             inputs.pool.stride(0),
@@ -95,12 +97,14 @@ class CpuKernels:
         )
         mixed, out = torch.empty(rows, shape.channels), torch.empty(rows, shape.width)
         self.library.kv_scan(
-            self.threads, ctypes.addressof(scan), *map(floats, (projected, mixed, out))
+            self.threads, ctypes.addressof(scan), *map(float32_pointer, (projected, mixed, out))
         )
         return out
 
 
 class PackedLinear:
+    """A `Linear` whose weight is copied once into the panels that linear.cpp describes."""
+
     def __init__(
         self, kernels: CpuKernels, arena: HostArena, weight: Tensor, bias: Tensor | None
     ) -> None:
@@ -127,10 +131,10 @@ class PackedLinear:
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
         out = torch.empty(rows, self._outputs)
-        added = None if residual is None else floats(residual)
+        added = None if residual is None else float32_pointer(residual)
         kernels = self._kernels
         kernels.library.kv_linear(
-            kernels.threads, self._address, floats(x), rows, added, out.data_ptr()
+            kernels.threads, self._address, float32_pointer(x), rows, added, out.data_ptr()
         )
         return out
 
@@ -141,19 +145,28 @@ class PackedLinear:
 
 
 class CpuAttention:
+    """The `Attention` of one step, from store.cpp and attention.cpp."""
+
     def __init__(self, kernels: CpuKernels, inputs: AttentionInputs) -> None:
         self._kernels = kernels
-        self._inputs = inputs  # Keeps alive what the struct points to.
+        self._inputs = inputs  # Keeps alive the tensors that `_batch` points to.
         self._width = inputs.num_heads * inputs.group.head_dim
         self._batch = paged_batch(inputs)
         self._address = ctypes.addressof(self._batch)
 
     def store(self, layer: int, qkv: Tensor) -> None:
-        self._kernels.library.kv_store(self._kernels.threads, self._address, layer, floats(qkv))
+        self._kernels.library.kv_store(
+            self._kernels.threads, self._address, layer, float32_pointer(qkv)
+        )
 
     def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
         out = torch.empty(qkv.shape[0], self._width)
         self._kernels.library.kv_attend(
-            self._kernels.threads, self._address, layer, window, floats(qkv), out.data_ptr()
+            self._kernels.threads,
+            self._address,
+            layer,
+            window,
+            float32_pointer(qkv),
+            out.data_ptr(),
         )
         return out

@@ -1,4 +1,4 @@
-"""The C interface of the built kernels."""
+"""Declares the C++ kernels' functions and structs for ctypes. Keep it in step with `csrc/`."""
 
 import ctypes
 from ctypes import c_float, c_int64, c_void_p
@@ -11,20 +11,25 @@ from torch import Tensor
 from kvrelay.common.errors import ConfigError
 from kvrelay.engine.kernels.base import AttentionInputs
 
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]  # In the order of `Dtype` in simd.h.
 
 
 def _fields(pointers: str, integers: str) -> list[tuple[str, Any]]:
+    """Declare a struct of pointers followed by int64s, from names separated by spaces."""
     return [(name, c_void_p) for name in pointers.split()] + [
         (name, c_int64) for name in integers.split()
     ]
 
 
 class PackedWeightsArgs(ctypes.Structure):
+    """Mirrors `PackedWeights` in linear.cpp."""
+
     _fields_ = _fields("panels bias", "dtype inputs outputs")
 
 
 class PagedBatchArgs(ctypes.Structure):
+    """Mirrors `PagedBatch` in pages.h."""
+
     _fields_ = _fields(
         "pool query_starts lengths page_tables cos sin",
         "dtype sequences max_pages layers heads kv_heads head_dim page_size",
@@ -32,35 +37,45 @@ class PagedBatchArgs(ctypes.Structure):
 
 
 class HotSlotsArgs(ctypes.Structure):
+    """Mirrors `HotSlots` in select.cpp."""
+
     _fields_ = _fields(
-        "host device sources slots num_slots unfinished books resident used counts",
-        "lines max_units max_slots book_width stride_bytes unit_bytes clock",
+        "host device sources slots num_slots unfinished table_rows resident used counts",
+        "lines max_units max_slots table_width stride_bytes unit_bytes clock",
     )
 
 
 class MambaScanArgs(ctypes.Structure):
+    """Mirrors `MambaScan` in mamba.cpp."""
+
     _fields_ = _fields(
         "states query_starts sources targets taps tap_bias step_bias rates skips step_limits",
         "sequences page_items heads head_dim groups state_size num_taps",
     )
 
 
-def floats(x: Tensor) -> int:
+def float32_pointer(x: Tensor) -> int:
     if x.dtype is not torch.float32 or not x.is_contiguous():
         raise ValueError("the CPU kernels take contiguous float32 tensors")
     return x.data_ptr()
 
 
+def int64_pointer(x: Tensor) -> int:
+    if x.dtype is not torch.int64 or not x.is_contiguous():
+        raise ValueError("the sparse CPU kernels take contiguous int64 indices")
+    return x.data_ptr()
+
+
 def paged_batch(inputs: AttentionInputs) -> PagedBatchArgs:
-    """It points into `inputs`, so keep those."""
+    """The result points into the tensors of `inputs`, so the caller must keep `inputs` alive."""
     group = inputs.group
     return PagedBatchArgs(
         inputs.pool.data_ptr(),
         inputs.query_starts.data_ptr(),
         inputs.lengths.data_ptr(),
         inputs.page_tables.data_ptr(),
-        floats(inputs.cos),
-        floats(inputs.sin),
+        float32_pointer(inputs.cos),
+        float32_pointer(inputs.sin),
         DTYPES.index(inputs.pool.dtype),
         *inputs.page_tables.shape,
         group.num_layers,
@@ -71,10 +86,12 @@ def paged_batch(inputs: AttentionInputs) -> PagedBatchArgs:
     )
 
 
-# The result, then the arguments.
+# For each function, the type of its result and then those of its arguments.
 _SIGNATURES: dict[str, list[Any]] = {
     "kv_start_threads": [c_void_p, c_int64],
     "kv_stop_threads": [None, c_void_p],
+    "kv_use_threads": [None, c_void_p, c_int64, c_void_p],
+    "kv_current_cpu": [c_int64],
     "kv_panel_columns": [c_int64],
     "kv_linear": [None, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p],
     "kv_rms_norm": [None, c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float],
@@ -92,7 +109,7 @@ _SIGNATURES: dict[str, list[Any]] = {
 
 
 def load_library(path: Path) -> ctypes.CDLL:
-    """Calls into the library release the GIL."""
+    """Load a built library, and declare its functions. A call to one releases the GIL."""
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Each kernel in plain torch: the oracle of the others, and the fallback without a compiler."""
+"""`TorchKernels`, with the matrix product and paged attention in plain torch."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -10,11 +10,13 @@ from torch import Tensor
 from kvrelay.cache.layout import pages_for
 from kvrelay.engine.kernels.base import AttentionInputs, RecurrenceInputs
 from kvrelay.engine.kernels.reference.mamba import TorchRecurrence
+from kvrelay.engine.kernels.reference.rope import rotate
 from kvrelay.engine.kernels.reference.sparse import TorchSparseKernels
-from kvrelay.engine.layers.rope import rotate
 
 
 class TorchLinear:
+    """A `Linear` that multiplies in the weight's dtype, and returns `out_dtype`."""
+
     def __init__(self, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> None:
         self._weight = weight
         self._bias = bias
@@ -29,9 +31,11 @@ class TorchLinear:
 
 
 class TorchAttention:
+    """The `Attention` of one step. It copies each sequence's pages, and calls torch's attention."""
+
     def __init__(self, inputs: AttentionInputs) -> None:
         self._inputs = inputs
-        self._sequences = []  # Each one's rows, their positions, and its pages.
+        self._sequences = []  # For each sequence: its rows, their positions, and its pages.
         bounds = pairwise(inputs.query_starts.tolist())
         for (first, last), length, table in zip(
             bounds, inputs.lengths.tolist(), inputs.page_tables, strict=True
@@ -69,7 +73,7 @@ class TorchAttention:
         return out.flatten(1).to(qkv.dtype)
 
     def _heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
-        """Queries, keys and values, each float32 [rows][head][dim]."""
+        """Split `qkv` into queries, keys and values, each float32 [rows][head][dim]."""
         group = self._inputs.group
         heads = qkv.float().view(len(qkv), -1, group.head_dim)
         return heads.split_with_sizes(
@@ -89,7 +93,7 @@ class TorchAttention:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    """A NaN key makes NaN of the queries that see it. Torch would do so to the others too."""
+    """Attend so that a NaN key spoils only the queries that see it. Torch would spoil them all."""
     is_nan = k[..., 0].isnan()  # [1][kv head][key]
     if not is_nan.any():
         return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
@@ -99,6 +103,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
 
 
 class TorchKernels:
+    """The `Kernels` in plain torch."""
+
     name = "torch"
 
     def __init__(self, activation_dtype: torch.dtype) -> None:
@@ -106,7 +112,7 @@ class TorchKernels:
         self.activation_dtype = activation_dtype
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> TorchLinear:
-        """A float32 weight in a 16-bit model is one whose results must stay exact."""
+        """A float32 weight gives float32 results in any model, as expert routing needs."""
         return TorchLinear(weight, bias, torch.promote_types(weight.dtype, self.activation_dtype))
 
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:

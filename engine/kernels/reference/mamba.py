@@ -1,4 +1,4 @@
-"""Mamba-2's convolution and scan in plain torch. On CUDA it is what runs."""
+"""Mamba-2's convolution and scan in plain torch. CUDA uses this version too."""
 
 from collections import defaultdict
 
@@ -8,18 +8,18 @@ from torch import Tensor
 
 from kvrelay.engine.kernels.base import MambaWeights, RecurrenceInputs
 
-_BLOCK_TOKENS = 128  # A block costs its square, and one turn of a Python loop.
+_BLOCK_TOKENS = 128  # A block's work grows with its square, but fewer blocks save Python time.
 
 
 class TorchRecurrence:
-    """Sequences with equally many rows are computed together."""
+    """The `Recurrence` of one step. Sequences with equally many rows are computed as a batch."""
 
     def __init__(self, inputs: RecurrenceInputs) -> None:
         self._pool = inputs.pool
         by_count = defaultdict(list)
         for sequence, count in enumerate(inputs.row_counts):
             by_count[count].append(sequence)
-        self._batches = []  # Each one's rows, as [sequence][token], its sources and its targets.
+        self._batches = []  # For each batch: rows as [sequence][token], sources and targets.
         for count, sequences in by_count.items():
             which = sequences if len(by_count) > 1 else slice(None)
             rows = inputs.query_starts[:-1][which, None]
@@ -37,17 +37,17 @@ class TorchRecurrence:
 
 
 def _advance(weights: MambaWeights, states: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """The outputs and the new states. `inputs` is [sequence][token][channels, time steps]."""
+    """Return the outputs and new states. `inputs` is [sequence][token][channels, time steps]."""
     shape, (sequences, tokens, _) = weights.shape, inputs.shape
-    tail, ssm = states.tensor_split([shape.conv_state_items], 1)
-    tail = tail.view(sequences, shape.taps - 1, shape.channels)
-    history = torch.cat([tail, inputs[..., : shape.channels]], 1)
+    conv_state, ssm = states.tensor_split([shape.conv_state_items], 1)
+    conv_state = conv_state.view(sequences, shape.taps - 1, shape.channels)
+    history = torch.cat([conv_state, inputs[..., : shape.channels]], 1)
     taps = (history[:, at : at + tokens] * tap for at, tap in enumerate(weights.taps))
     mixed = F.silu(sum(taps, weights.tap_bias))
     steps = F.softplus(inputs[..., shape.channels :] + weights.step_bias)
     steps = steps.clamp(*shape.time_step_limit)
 
-    # From here on each is [sequence][group][head of the group][token or state][...].
+    # From here on, each tensor is [sequence][group][head of the group][token or state][...].
     def by_head(flat: Tensor, width: int) -> Tensor:
         return flat.reshape(sequences, tokens, shape.groups, -1, width).permute(0, 2, 3, 1, 4)
 
@@ -57,15 +57,19 @@ def _advance(weights: MambaWeights, states: Tensor, inputs: Tensor) -> tuple[Ten
     parts = x * by_head(steps, 1), b, c, by_head(steps * weights.rates, 1)
     outputs = []
     for first in range(0, tokens, _BLOCK_TOKENS):
-        y, ssm = _block(ssm, *(part[..., first : first + _BLOCK_TOKENS, :] for part in parts))
+        y, ssm = _scan_block(ssm, *(part[..., first : first + _BLOCK_TOKENS, :] for part in parts))
         outputs.append(y)
     y = torch.cat(outputs, -2) + x * weights.skips.view(shape.groups, -1, 1, 1)
     new_states = torch.cat([history[:, tokens:].flatten(1), ssm.flatten(1)], 1)
     return y.permute(0, 3, 1, 2, 4).flatten(2), new_states
 
 
-def _block(ssm: Tensor, *parts: Tensor) -> tuple[Tensor, Tensor]:
-    """For each token, ssm = ssm * exp(log_decay) + outer(b, x) and y = c @ ssm, all at once."""
+def _scan_block(ssm: Tensor, *parts: Tensor) -> tuple[Tensor, Tensor]:
+    """Scan a block of tokens with matrix products. Return y and the state after the block.
+
+    The result equals a loop over the tokens of ssm = ssm * exp(log_decay) + outer(b, x), followed
+    by y = c @ ssm.
+    """
     x, b, c, log_decays = parts
     # In float32, the difference of two long sums would lose the last few terms.
     total = log_decays.double().cumsum(-2)

@@ -1,4 +1,4 @@
-"""The sparse kernels in plain torch."""
+"""The kernels of sparse attention in plain torch. `SparseKernels` documents each method."""
 
 import math
 
@@ -6,17 +6,18 @@ import torch
 from torch import Tensor
 
 from kvrelay.engine.kernels.base import AttentionInputs, HotSlots
-from kvrelay.engine.layers.rope import rotate
+from kvrelay.engine.kernels.reference.rope import rotate
 
-_NEVER = torch.iinfo(torch.int64).max
+_NEVER_EVICT = torch.iinfo(torch.int64).max  # A time of last use that sorts after every real one.
 
 
 def _gather(memory: Tensor, offsets: Tensor, width: int) -> Tensor:
+    """Read the vector of `width` items that starts at each offset."""
     return memory.unfold(0, width, 1)[offsets]
 
 
 class TorchSparseKernels:
-    """On CUDA its `top` and its bookkeeping run too, around Triton's kernels."""
+    """The `SparseKernels` in torch. `TritonSparseKernels` overrides only the costly methods."""
 
     def score_pages(self, bounds: AttentionInputs, layer: int, qkv: Tensor, out: Tensor) -> None:
         pages = torch.arange(out.shape[1], device=out.device)
@@ -26,7 +27,7 @@ class TorchSparseKernels:
         out.copy_(torch.where(scored & (pages > 0), scores, out))
 
     def bound_pages(self, bounds: AttentionInputs, layer: int, qkv: Tensor) -> Tensor:
-        """[rows][heads][pages]: the most that a key of each page could score."""
+        """Return [rows][heads][pages]: the most that any key of each page could score."""
         dim = bounds.group.head_dim
         queries = qkv.float().view(len(qkv), -1, dim)[:, : bounds.num_heads]
         queries = rotate(queries, bounds.cos, bounds.sin) / math.sqrt(dim)
@@ -60,16 +61,20 @@ class TorchSparseKernels:
     def swap_in(self, hot: HotSlots, layer: int, wanted: Tensor) -> Tensor:
         (num_lines, width), num_units = hot.slots.shape, hot.sources.shape[1]
         places = torch.arange(width, device=wanted.device).expand(num_lines, width)
-        # A spare last column takes what is meant for no slot, or for no unit.
-        books = [book[layer, hot.table_rows, :width] for book in (hot.resident, hot.used)]
-        resident, used = (torch.nn.functional.pad(book, (0, 1)) for book in books)
+        # Each table gets a spare last column, to absorb the scatters for "no slot" or "no unit".
+        tables = [table[layer, hot.table_rows, :width] for table in (hot.resident, hot.used)]
+        resident, used = (torch.nn.functional.pad(table, (0, 1)) for table in tables)
         slot_of = wanted.new_full((num_lines, num_units + 1), width)
-        slot_of.scatter_(1, books[0].where(books[0] >= 0, num_units), places)
+        slot_of.scatter_(1, tables[0].where(tables[0] >= 0, num_units), places)
         is_wanted, is_unfinished = wanted >= 0, wanted == hot.unfinished[:, None]
         slots = slot_of.gather(1, wanted.where(is_wanted, num_units)).where(is_wanted, width)
         missed = is_wanted & (slots == width)
         used.scatter_(1, slots, hot.clock)
-        by_age = used[:, :width].where(places < hot.num_slots[:, None], _NEVER).argsort(stable=True)
+        by_age = (
+            used[:, :width]
+            .where(places < hot.num_slots[:, None], _NEVER_EVICT)
+            .argsort(stable=True)
+        )
         slots = by_age.gather(1, (missed.cumsum(1) - 1).clamp(min=0)).where(missed, slots)
         resident.scatter_(1, slots, wanted.masked_fill(is_unfinished, -1))
         used.scatter_(1, slots, ~is_unfinished * hot.clock)
@@ -86,7 +91,7 @@ class TorchSparseKernels:
     def copy_units(
         self, host: Tensor, device: Tensor, sources: Tensor, destinations: Tensor, width: int
     ) -> None:
-        """But for those whose source is negative."""
+        """Copy `width` items from each source to its destination. Skip a negative source."""
         at = destinations[sources >= 0][:, None] + torch.arange(width, device=device.device)
         device[at] = _gather(host, sources[sources >= 0], width)
 

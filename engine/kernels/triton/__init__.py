@@ -2,7 +2,7 @@
 
 Two rules hold in every file here:
 - Arithmetic is float32, except in `tl.dot`, whose operands keep the model's dtype on a GPU.
-  Triton's interpreter, which runs these kernels where there is no GPU, gets bfloat16 wrong.
+  The reason is that Triton's interpreter, which runs the tests without a GPU, gets bfloat16 wrong.
 - Nothing that varies between steps selects a compiled variant, unless the warm-up at start-up
-  covers each case. A compile takes seconds, and the router would take the worker for stuck.
+  covers each case. A compile takes seconds, and the router would think that the worker is stuck.
 """

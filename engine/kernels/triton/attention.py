@@ -13,10 +13,12 @@ from kvrelay.engine.kernels.base import AttentionInputs
 from kvrelay.engine.kernels.triton import attention_kernels
 
 _IS_INTERPRETED = triton.knobs.runtime.interpret
-_STORE_ROWS = 16
-_LOCATE_ROWS = 1024
-_MERGED_AT_ONCE = 64  # Partial outputs, each as long as a head.
-_PROGRAMS_PER_MULTIPROCESSOR = 2  # Decode splits its keys until it has about this many.
+_STORE_ROWS = 16  # The rows that one program of `store_kv` takes.
+_LOCATE_ROWS = 1024  # The rows that `locate_rows` takes in one turn of its loop.
+_MERGED_AT_ONCE = 64  # The partial outputs, each of one head, that `merge_splits` loads together.
+# Decode cuts each sequence's keys into *splits*, one for each program, until it has about this many
+# programs for each of the GPU's multiprocessors.
+_PROGRAMS_PER_MULTIPROCESSOR = 2
 _LEAST_SPLIT_KEYS = 64
 # A large batch still splits long sequences, so that one does not finish far behind the rest.
 _MAX_SPLITS_IN_LARGE_BATCH = 4
@@ -24,8 +26,10 @@ _LEAST_SPLIT_KEYS_IN_LARGE_BATCH = 2048
 
 
 class Gpu(NamedTuple):
+    """The properties of a GPU that decide tile sizes and splits."""
+
     multiprocessors: int
-    shared_bytes: int  # The most that one program may use.
+    shared_bytes: int  # The most shared memory that one program may use.
 
 
 _H100_SHARED_BYTES = 227 << 10
@@ -33,7 +37,7 @@ _H100_SHARED_BYTES = 227 << 10
 
 @functools.cache
 def describe_gpu(device: torch.device) -> Gpu:
-    """Triton's interpreter, which runs on a CPU, gets an H100's tiles but few splits."""
+    """A CPU, where Triton's interpreter runs, counts as an H100 with only 4 multiprocessors."""
     if device.type != "cuda":
         return Gpu(4, _H100_SHARED_BYTES)
     properties: Any = torch.cuda.get_device_properties(device)
@@ -46,6 +50,7 @@ def _block_dim(group: KVCacheSpec) -> int:
 
 @functools.cache
 def shape_constants(group: KVCacheSpec, num_heads: int) -> dict[str, int]:
+    """The compile-time arguments that describe the heads and the pool to every kernel."""
     return {
         "LAYERS": group.num_layers,
         "HEADS": num_heads,
@@ -58,7 +63,7 @@ def shape_constants(group: KVCacheSpec, num_heads: int) -> dict[str, int]:
 
 @functools.cache
 def prefill_tiles(group: KVCacheSpec, dtype: torch.dtype, gpu: Gpu) -> dict[str, int]:
-    """Tiles that fit the GPU's shared memory. The largest are for an H100."""
+    """Choose the largest tile of queries and keys that fits the GPU's shared memory."""
     if dtype == torch.float32 or group.head_dim > 128:
         return {"BLOCK_QUERIES": 32, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 1}
     if gpu.shared_bytes < _H100_SHARED_BYTES:
@@ -81,7 +86,7 @@ def decode_tiles(group: KVCacheSpec, num_heads: int, dtype: torch.dtype) -> dict
 
 
 def decode_splits(num_sequences: int, num_kv_heads: int, gpu: Gpu) -> tuple[int, int]:
-    """The most splits of a sequence's keys, and the fewest keys that are worth a split.
+    """Return the most splits of a sequence's keys, and the fewest keys that are worth a split.
 
     Neither depends on the sequences' lengths, so one CUDA graph serves every length.
     """
@@ -98,7 +103,10 @@ def _dot_dtype(qkv: Tensor) -> Any:
 
 
 class TritonAttention:
-    """`Attention` for one step. Its leading sequences of one row take the decode kernel."""
+    """The `Attention` of one step.
+
+    The first `num_single_rows` sequences go to the decode kernel, the rest to the prefill kernel.
+    """
 
     def __init__(self, inputs: AttentionInputs) -> None:
         self._inputs = inputs

@@ -10,7 +10,8 @@ row by row, so that one program serves all of them from a single load of K and V
 import triton
 import triton.language as tl
 
-# Of K or V in one load: 16 bytes of 16-bit KV. Triton 3.6 fails on loads of 16 fp8 items.
+# The items of K or V in one load, which is 16 bytes of 16-bit KV.
+# Triton 3.6 fails on loads of 16 fp8 items.
 _ITEMS_AT_ONCE = tl.constexpr(8)
 
 
@@ -24,7 +25,7 @@ def load_rotated(
     mask: tl.tensor,
     DIM: tl.constexpr,
 ) -> tl.tensor:
-    """The heads that start at the pointers `heads`, after RoPE."""
+    """Load the heads that start at the pointers `heads`, and apply RoPE to them."""
     half: tl.constexpr = DIM // 2
     x = tl.load(heads + dims, mask, 0.0).to(tl.float32)
     partner = tl.load(heads + (dims + half) % DIM, mask, 0.0).to(tl.float32)
@@ -114,10 +115,11 @@ def attend_to_keys(
     PAGE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Adds the keys from `start` up to `stop` to an online softmax: `top`, `total` and `sums`.
+    """Adds the keys from `start` up to `stop` to an online softmax, and returns its new state.
 
-    `start` is a multiple of BLOCK_KEYS. Tokens before `oldest` may hold anything. Without MASKED,
-    `stop` is a multiple too, and every query sees every key.
+    For each query, `top` is the best score so far, `total` is the sum of the weights, and `sums` is
+    the weighted sum of the values. `start` is a multiple of BLOCK_KEYS. Tokens before `oldest` may
+    hold anything. Without MASKED, `stop` is a multiple too, and every query sees every key.
     """
     scale: tl.constexpr = 1.4426950408889634 / DIM**0.5  # log2(e), for exp2.
     dims = tl.arange(0, BLOCK_DIM)
@@ -178,10 +180,11 @@ def attend_prefill(
     PAGE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """Attention for the sequences from `first_sequence` on. Those before it have one row each.
+    """Attention for the sequences from `first_sequence` on. Earlier ones have one row each.
 
     One program for each tile of queries and KV head. Counted from `first_sequence`, sequence i
-    starts at tile (queries before it) // BLOCK_QUERIES + i. A program finds its own by bisection.
+    starts at tile (queries before it) // BLOCK_QUERIES + i. A program finds its sequence by
+    bisection.
     """
     group: tl.constexpr = HEADS // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
@@ -307,7 +310,7 @@ def attend_decode(
     at = (row * HEADS + heads) * max_splits + split
     tl.store(partial_outs + at[:, None] * DIM + dims, sums / total[:, None], mask)
     tl.store(partial_logs + at, top + tl.log2(total), queries < group)
-    tl.debug_barrier()  # One thread counts for the program, after all threads have stored.
+    tl.debug_barrier()  # All threads must have stored before one of them counts the arrival.
     arrival = arrivals + row * KV_HEADS + kv_head
     if tl.atomic_add(arrival, 1, sem="acq_rel") == num_splits - 1:
         tl.store(arrival, 0)
@@ -331,7 +334,7 @@ def merge_splits(
     BLOCK_SPLITS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """Weighs each split by its share of the softmax, for the queries of one row and KV head."""
+    """Combines the splits of one row and KV head, weighting each by its share of the softmax."""
     queries, dims = tl.arange(0, BLOCK_GROUP), tl.arange(0, BLOCK_DIM)
     top = tl.full([BLOCK_GROUP], -1e30, tl.float32)
     total = tl.zeros([BLOCK_GROUP], tl.float32)
@@ -340,7 +343,7 @@ def merge_splits(
         splits = first_split + tl.arange(0, BLOCK_SPLITS)
         at = (first_query + queries[:, None]) * max_splits + splits
         mask = (queries < GROUP)[:, None] & (splits < num_splits)
-        # Other multiprocessors wrote these, so the loads bypass this one's L1 cache.
+        # Other multiprocessors wrote the partial results, so ".cg" bypasses the L1 cache.
         logs = tl.load(partial_logs + at, mask, -1e30, cache_modifier=".cg")
         outs_at, outs_mask = at[:, :, None] * DIM + dims, mask[:, :, None] & (dims < DIM)
         outs = tl.load(partial_outs + outs_at, outs_mask, 0.0, cache_modifier=".cg")

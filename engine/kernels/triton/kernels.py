@@ -14,12 +14,12 @@ from kvrelay.engine.kernels.triton import row_kernels
 from kvrelay.engine.kernels.triton.attention import TritonAttention
 from kvrelay.engine.kernels.triton.sparse import TritonSparseKernels
 
-_ACTIVATION_COLUMNS = 1024
-_NORMED_HEADS = 8
+_ACTIVATION_COLUMNS = 1024  # The columns that one program of `gated_activation` takes.
+_NORMED_HEADS = 8  # The heads that one program of `norm_heads` takes.
 
 
 class CublasLinear:
-    """Adds the product onto the residual within the product's own kernel."""
+    """A `Linear` on cuBLAS. One `addmm_` computes the product and adds it to the residual."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight, self._transposed, self._bias = weight, weight.T, bias
@@ -36,6 +36,8 @@ class CublasLinear:
 
 
 class TritonKernels:
+    """The `Kernels` for CUDA. Mamba-2 and the per-head products run in plain torch."""
+
     name = "triton"
 
     def __init__(self, activation_dtype: torch.dtype) -> None:

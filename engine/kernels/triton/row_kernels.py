@@ -15,7 +15,7 @@ def rms_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each row."""
+    """RMSNorm of `x` into `out`. One program for each row."""
     columns = tl.arange(0, BLOCK)
     at, mask = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     values = tl.load(x + at, mask, 0.0).to(tl.float32)
@@ -52,11 +52,11 @@ def gated_activation(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """SiLU or GELU of the gates, times the ups. One program for a run of one row's columns."""
+    """silu(gate) * up, or the same with GELU. One program for a run of one row's columns."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gates, mask = gate_up + row * 2 * WIDTH + columns, columns < WIDTH
     gate = tl.load(gates, mask, 0.0).to(tl.float32)
     up = tl.load(gates + WIDTH, mask, 0.0).to(tl.float32)
     # GELU's approximation by tanh, written with (1 + tanh(y)) / 2 = sigmoid(2y).
-    opening = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(opening) * up, mask)
+    sigmoid_input = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(sigmoid_input) * up, mask)

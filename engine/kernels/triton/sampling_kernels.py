@@ -22,7 +22,8 @@ MASK_ROW = tl.constexpr(8)  # The row of `masks`, or -1 for a request without a 
 NOISE = tl.constexpr(9)
 NUM_PARAMETERS = tl.constexpr(10)
 
-# What a token's entry in `counts` gains: once if it is in the prompt, and for each time as output.
+# A token's entry in `counts` is IN_PROMPT if the prompt has the token, plus PER_OUTPUT for each
+# time that the token has been generated.
 IN_PROMPT = tl.constexpr(1)
 PER_OUTPUT = tl.constexpr(2)
 
@@ -38,7 +39,10 @@ def penalize_and_mask(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Rewrites one row of `scores`. Returns the best score, infinity for NaN, and its token."""
+    """Applies the penalties and the grammar's mask to one row of `scores`, in place.
+
+    Returns the best score and its token. If any score is NaN, the best score is infinity.
+    """
     counts_row = tl.load(parameters + COUNTS_ROW).to(tl.int64)
     mask_row = tl.load(parameters + MASK_ROW).to(tl.int64)
     repetition = tl.load(parameters + REPETITION).to(tl.float32)
@@ -72,7 +76,9 @@ def find_cut(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The largest value such that the weights at or above it number, or sum to, `wanted`.
+    """Returns the largest threshold that keeps `wanted` weights: the cut for top-k or top-p.
+
+    With BY_WEIGHT, `wanted` is the sum of the kept weights. Otherwise it is their number.
 
     Weights lie between 0 and 1, where float32s order as their bits do. Each pass over the row
     tries four values and so settles two more of the result's 30 bits.

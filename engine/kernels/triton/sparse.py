@@ -1,4 +1,4 @@
-"""Triton kernels for sparse attention: scoring, swap-in, and attention to chosen tokens."""
+"""Triton kernels for sparse attention. `SparseKernels` in `../base.py` says what they compute."""
 
 # mypy: disable-error-code="untyped-decorator"
 
@@ -16,13 +16,13 @@ from kvrelay.engine.kernels.triton.attention_kernels import load_rotated
 BLOCK_KEYS, BLOCK_HEADS, BLOCK_ITEMS = 32, 16, 1024
 
 
-def tile(size: int) -> int:
-    """A dot product's operands are at least 16 each way."""
+def _dot_size(size: int) -> int:
+    """Round up to a block size that `tl.dot` accepts: a power of two, and at least 16."""
     return max(int(triton.next_power_of_2(size)), 16)
 
 
 def _precision(memory: Tensor) -> str:
-    """tf32 holds all the bits of a 16-bit key."""
+    """Choose `tl.dot`'s precision. The faster tf32 holds all the bits of a 16-bit key."""
     return "ieee" if memory.dtype is torch.float32 else "tf32"
 
 
@@ -47,7 +47,7 @@ def bound_pages(
     BLOCK_KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """One program for a block of pages of one row. `out` is [row][head][page]."""
+    """Quest's bounds, into `out` as [row][head][page]. One program for a run of one row's pages."""
     row = tl.program_id(1).to(tl.int64)
     pages = tl.program_id(0) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
     scored = pages < tl.load(lengths + row)
@@ -57,9 +57,8 @@ def bound_pages(
         qkv + (row * (HEADS + 2) + heads) * DIM, cos, sin, row, dims[None, :], real, DIM
     )
     blocks = tl.load(page_tables + row * max_pages + pages // PAGE, scored, 0).to(tl.int64)
-    at = ((blocks * LAYERS + layer) * (2 * PAGE * DIM) + pages % PAGE)[None, :] + dims[
-        :, None
-    ] * PAGE
+    page_at = (blocks * LAYERS + layer) * (2 * PAGE * DIM) + pages % PAGE
+    at = page_at[None, :] + dims[:, None] * PAGE
     mask = scored[None, :] & (dims < DIM)[:, None]
     low = tl.load(pool + at, mask, 0.0).to(tl.float32)
     high = tl.load(pool + at + PAGE * DIM, mask, 0.0).to(tl.float32)
@@ -86,7 +85,7 @@ def score_tokens(
     BLOCK_KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """One program for one row and a block of its tokens."""
+    """The indexer's scores. One program for one row and a block of its tokens."""
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_KEYS
     length = tl.load(lengths + row)
     if first >= length:
@@ -113,7 +112,7 @@ def copy_units(
     WIDTH: tl.constexpr,
     BLOCK_ITEMS: tl.constexpr,
 ) -> None:
-    """One program for a block of one unit. It reads pinned host memory across the bus."""
+    """Swaps units in, reading pinned host memory across the bus. One program for part of a unit."""
     source = tl.load(sources + tl.program_id(0))
     if source >= 0:
         items = tl.program_id(1) * BLOCK_ITEMS + tl.arange(0, BLOCK_ITEMS)
@@ -137,7 +136,10 @@ def attend_tokens(
     BLOCK_KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """One program for one row and a block of its heads. Each value is loaded once, with its key."""
+    """Attention to chosen tokens. One program for one row and a block of its heads.
+
+    A value is the first WIDTH items of its key, so one load serves as both.
+    """
     row = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     front, rest = tl.arange(0, BLOCK_WIDTH)[None, :], WIDTH + tl.arange(0, BLOCK_REST)[None, :]
@@ -166,6 +168,8 @@ def attend_tokens(
 
 
 class TritonSparseKernels(TorchSparseKernels):
+    """The `SparseKernels` for CUDA. `top`, and the bookkeeping of `swap_in`, stay in torch."""
+
     def bound_pages(self, bounds: AttentionInputs, layer: int, qkv: Tensor) -> Tensor:
         group, (rows, max_pages) = bounds.group, bounds.page_tables.shape
         out = bounds.cos.new_empty(rows, bounds.num_heads, max_pages * group.page_size)
@@ -173,7 +177,12 @@ class TritonSparseKernels(TorchSparseKernels):
             *(qkv, bounds.pool, bounds.cos, bounds.sin, bounds.lengths, bounds.page_tables, out),
             *(max_pages, layer, 1 / math.sqrt(group.head_dim)),
             *(group.num_layers, bounds.num_heads, group.head_dim, group.page_size),
-            *(tile(bounds.num_heads), tile(group.head_dim), BLOCK_KEYS, _precision(bounds.pool)),
+            *(
+                _dot_size(bounds.num_heads),
+                _dot_size(group.head_dim),
+                BLOCK_KEYS,
+                _precision(bounds.pool),
+            ),
         )
         return out
 
@@ -190,7 +199,15 @@ class TritonSparseKernels(TorchSparseKernels):
         out = queries.new_empty(rows, max_tokens)
         score_tokens[rows, triton.cdiv(max_tokens, BLOCK_KEYS)](
             *(queries.contiguous(), weights.contiguous(), memory, keys, owners, lengths, out),
-            *(max_tokens, heads, dim, tile(heads), tile(dim), BLOCK_KEYS, _precision(memory)),
+            *(
+                max_tokens,
+                heads,
+                dim,
+                _dot_size(heads),
+                _dot_size(dim),
+                BLOCK_KEYS,
+                _precision(memory),
+            ),
         )
         return out
 
@@ -205,6 +222,12 @@ class TritonSparseKernels(TorchSparseKernels):
         out = queries.new_empty(rows, heads, width)
         attend_tokens[rows, triton.cdiv(heads, BLOCK_HEADS)](
             *(queries.contiguous(), memory, keys, out, keys.shape[1], heads, dim, width),
-            *(BLOCK_HEADS, tile(width), tile(dim - width), BLOCK_KEYS, _precision(memory)),
+            *(
+                BLOCK_HEADS,
+                _dot_size(width),
+                _dot_size(dim - width),
+                BLOCK_KEYS,
+                _precision(memory),
+            ),
         )
         return out

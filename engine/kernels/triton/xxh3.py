@@ -44,7 +44,7 @@ def _unsigned(pointer: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _lanes(block: tl.tensor, at: tl.tensor, BLOCK_BYTES: tl.constexpr) -> tl.tensor:
-    """The 8 bytes from each 32-bit word `at` on, and zeros past the block's end."""
+    """Loads the 8 bytes that start at each 32-bit word `at`, with zeros past the block's end."""
     low = tl.load(block + at, mask=at < BLOCK_BYTES // 4, other=0)
     high = tl.load(block + at + 1, mask=at + 1 < BLOCK_BYTES // 4, other=0)
     low, high = low.to(tl.uint32, bitcast=True), high.to(tl.uint32, bitcast=True)

@@ -109,7 +109,7 @@ def test_a_window_as_long_as_the_context_needs_no_pool_but_keeps_its_rope(tiny):
     ],
     ids=str,
 )
-def test_side_pools_follow_the_first(tiny, name, settings, pages):
+def test_auxiliary_pools_are_sized_from_the_first(tiny, name, settings, pages):
     rank = load(tiny(**SIDE_MODELS[name]), **settings)
     assert [group.name for group in rank.info.groups] == list(pages)
     assert rank.num_pages == pages == {n: len(pool.tensor) for n, pool in rank.pools.items()}

@@ -22,7 +22,7 @@ from tests.support.needs import need_compiler
 OTHER_RANK = """
 import fcntl, os, pathlib, sys
 from kvrelay.engine.parallel.busy_ranks import BusyRanks
-roster = BusyRanks(pathlib.Path(sys.argv[1]))
+busy_ranks = BusyRanks(pathlib.Path(sys.argv[1]))
 for line in sys.stdin:
     print(eval(line), flush=True)
 """
@@ -42,8 +42,8 @@ class Other:
 
 @pytest.fixture
 def path(tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "roster_path", lambda: tmp_path / "roster")
-    return tmp_path / "roster"
+    monkeypatch.setattr(module, "busy_ranks_path", lambda: tmp_path / "busy_ranks")
+    return tmp_path / "busy_ranks"
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def other(path):
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             process = subprocess.Popen([sys.executable, "-c", OTHER_RANK, path], **pipes)
             rank = Other(stack.enter_context(process))
-            rank.do("roster.enter()")
+            rank.do("busy_ranks.enter()")
             return rank
 
         yield start
@@ -69,7 +69,7 @@ def kernels():
 
 def shared(kernels, path, num_cores, **changes):
     how = {"num_ranks": 2, "num_in_step": 1, "layout": [], **changes}
-    return DynamicCoreShare(kernels, BusyRanks(path), num_cores, **how)
+    return DynamicCoreShare(kernels.thread_pool, BusyRanks(path), num_cores, **how)
 
 
 def claimed(cores):
@@ -104,7 +104,7 @@ def test_a_share_follows_the_ranks_that_compute_and_a_killed_ranks_comes_back(ke
     assert claimed(cores) == 3
     second = other()
     assert claimed(cores) == 2
-    first.do("roster.leave()")
+    first.do("busy_ranks.leave()")
     assert claimed(cores) == 3
     second.process.kill()
     second.process.wait(60)
@@ -116,12 +116,12 @@ def test_a_rank_counts_from_its_first_claim_until_it_releases(kernels, path, oth
     cores, watcher = shared(kernels, path, 4), other()
     for action, seen in ((lambda: None, 0), (cores.claim, 1), (cores.claim, 1), (cores.release, 0)):
         action()
-        assert watcher.do("sum(roster.others())") == str(seen)
+        assert watcher.do("sum(busy_ranks.others())") == str(seen)
 
 
 def test_ranks_agree_on_their_order_and_each_keeps_a_thread(kernels, path, other):
     ranks = [other() for _ in range(4)]
-    places = sorted(rank.do("roster.others()") for rank in ranks)
+    places = sorted(rank.do("busy_ranks.others()") for rank in ranks)
     assert places == ["(0, 3)", "(1, 2)", "(2, 1)", "(3, 0)"]
     assert claimed(shared(kernels, path, 2)) == 1
 
@@ -140,7 +140,7 @@ def test_spare_helpers_sleep_through_runs_and_the_bits_stay(kernels, path, other
     cores, helpers = with_helpers(lambda: shared(kernels, path, 4))
     rank = other()
     for action, num_helpers in (("leave", 3), ("enter", 1), ("leave", 3)):
-        rank.do(f"roster.{action}()")
+        rank.do(f"busy_ranks.{action}()")
         cores.claim()
         before = switches_once_asleep(helpers)
         assert all(torch.equal(linear(x), alone) for _ in range(5))
@@ -154,7 +154,7 @@ def test_helpers_are_pinned_within_the_slice_and_the_caller_is_not(kernels, path
     cores, helpers = with_helpers(lambda: shared(kernels, path, 4, layout=layout))
     rank = other()
     cores.claim()
-    own_slice = high if rank.do("roster.others()") == "(0, 1)" else low
+    own_slice = high if rank.do("busy_ranks.others()") == "(0, 1)" else low
     masks = [os.sched_getaffinity(helper) for helper in helpers]
     assert sorted(map(sorted, masks)) == sorted([[own_slice], CPUS, CPUS])
     assert sorted(os.sched_getaffinity(0)) == CPUS

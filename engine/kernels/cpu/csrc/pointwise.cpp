@@ -1,22 +1,22 @@
-// RMSNorm, and SiLU or GELU times up.
+// Kernels that work on each row alone: RMSNorm, and the MLP's activation(gate) * up.
 #include <cmath>
 
 #include "simd.h"
-#include "threads.h"
+#include "thread_pool.h"
 
 namespace {
 
 template <class Body>
-void each_row(Threads& threads, int64_t rows, int64_t width, Body body) {
-  int64_t per_task = ceil_div(8192, width);  // Less is not worth waking a thread for.
+void each_row(ThreadPool& threads, int64_t rows, int64_t width, Body body) {
+  int64_t per_task = ceil_div(8192, width);  // A smaller task is not worth waking a thread for.
   threads.run(ceil_div(rows, per_task), [&](int64_t task) {
     for (int64_t row = task * per_task; row < std::min(rows, (task + 1) * per_task); ++row) body(row);
   });
 }
 
-// A row of `gate_up` is `width` gates, then `width` ups.
+// A row of `gate_up` has the `width` outputs of the gate projection, then those of the up projection.
 template <class Activation>
-void gated(Threads& threads, const float* gate_up, float* out, int64_t rows, int64_t width, Activation activation) {
+void gated(ThreadPool& threads, const float* gate_up, float* out, int64_t rows, int64_t width, Activation activation) {
   each_row(threads, rows, width, [=](int64_t row) {
     const float* in = gate_up + 2 * row * width;
     for (int64_t i = 0; i < width; i += kLanes) {
@@ -28,7 +28,7 @@ void gated(Threads& threads, const float* gate_up, float* out, int64_t rows, int
 
 }  // namespace
 
-KV_EXPORT void kv_rms_norm(Threads* threads, const float* x, const float* weight, float* out,
+KV_EXPORT void kv_rms_norm(ThreadPool* threads, const float* x, const float* weight, float* out,
                            int64_t rows, int64_t width, float eps) {
   each_row(*threads, rows, width, [=](int64_t row) {
     const float* in = x + row * width;
@@ -42,12 +42,12 @@ KV_EXPORT void kv_rms_norm(Threads* threads, const float* x, const float* weight
   });
 }
 
-KV_EXPORT void kv_silu_mul(Threads* threads, const float* gate_up, float* out, int64_t rows, int64_t width) {
+KV_EXPORT void kv_silu_mul(ThreadPool* threads, const float* gate_up, float* out, int64_t rows, int64_t width) {
   gated(*threads, gate_up, out, rows, width, [](Vec x) { return silu(x); });
 }
 
-// (1 + tanh(u)) / 2 is the sigmoid of 2u, and the first constant is 2 sqrt(2 / pi).
-KV_EXPORT void kv_gelu_mul(Threads* threads, const float* gate_up, float* out, int64_t rows, int64_t width) {
+// GELU's tanh approximation. (1 + tanh(u)) / 2 is the sigmoid of 2u, and the first constant is 2 sqrt(2 / pi).
+KV_EXPORT void kv_gelu_mul(ThreadPool* threads, const float* gate_up, float* out, int64_t rows, int64_t width) {
   gated(*threads, gate_up, out, rows, width,
         [](Vec x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); });
 }

@@ -1,15 +1,16 @@
-// The indexer's scores, and attention to chosen tokens. See `SparseKernels`.
+// DeepSeek's sparse attention: the indexer's scores, and attention to the chosen tokens.
+// `SparseKernels` in kernels/base.py documents the arguments.
 //
-// All heads read the same key, so the heads lie along the lanes, and a key's items are broadcast.
+// All heads read the same key, so each lane of a vector holds one head, and a key's items are broadcast.
 #include <cmath>
 
 #include "simd.h"
-#include "threads.h"
+#include "thread_pool.h"
 
 namespace {
 
 constexpr int kRows = 6, kCols = kRegisters == 32 ? 4 : 2;  // A tile of sums, in registers.
-constexpr int64_t kSpan = 96;                               // Keys that are widened at a time.
+constexpr int64_t kSpan = 96;                               // Keys that are converted to floats at a time.
 
 // out[r][lane] += the sum over i of a[r * row_stride + i * step] * b[i][lane], in the order of i.
 void add_product(const float* a, int64_t row_stride, int64_t step, int64_t rows, int64_t depth,
@@ -33,7 +34,7 @@ void add_product(const float* a, int64_t row_stride, int64_t step, int64_t rows,
       });
 }
 
-// One row's queries, and the keys that they meet.
+// The working memory for one row: its queries, and up to kSpan keys as floats.
 struct Row {
   const void* memory;
   int64_t dtype, heads, dim;
@@ -41,7 +42,7 @@ struct Row {
   const int64_t lanes = round_up(heads, kLanes), stride = round_up(dim, kLanes);
   float *queries = nullptr, *keys = nullptr;  // [dim][lanes] and [kSpan][stride]
 
-  // Returns `extra` zeros.
+  // Copies the `given` queries in, transposed and scaled. Returns `extra` zeroed floats for the caller.
   float* start(const float* given, float scale, int64_t extra) {
     static thread_local std::vector<float> buffer;
     keys = scratch(buffer, kSpan * stride + dim * lanes + extra), queries = keys + kSpan * stride;
@@ -51,7 +52,8 @@ struct Row {
     return queries + dim * lanes;
   }
 
-  void widen(const int64_t* offsets, int64_t count) const {
+  // Copies the keys at `offsets` in the pool into `keys`, as floats.
+  void load_keys(const int64_t* offsets, int64_t count) const {
     for (int64_t t = 0; t < count; ++t) {
       if (dtype == kFloat32) {
         std::copy_n(static_cast<const float*>(memory) + offsets[t], dim, keys + t * stride);
@@ -67,16 +69,16 @@ struct Row {
     }
   }
 
-  // Adds to `scores`, which is [count][lanes]. At most kSpan keys.
+  // Adds query . key to `scores`, which is [count][lanes], for at most kSpan keys.
   void score(const int64_t* offsets, int64_t count, float* scores) const {
-    widen(offsets, count);
+    load_keys(offsets, count);
     add_product(keys, stride, 1, count, dim, queries, lanes, scores);
   }
 };
 
 }  // namespace
 
-KV_EXPORT void kv_score_tokens(Threads* threads, const float* queries, const float* weights, const void* memory,
+KV_EXPORT void kv_score_tokens(ThreadPool* threads, const float* queries, const float* weights, const void* memory,
                                const int64_t* keys, const int64_t* owners, const int64_t* lengths, float* out,
                                int64_t dtype, int64_t rows, int64_t heads, int64_t dim, int64_t width) {
   constexpr int64_t kKeysPerTask = 32 * kSpan;
@@ -94,7 +96,8 @@ KV_EXPORT void kv_score_tokens(Threads* threads, const float* queries, const flo
       row.score(keys + owners[index] * width + start, count, scores);
       for (int64_t t = 0; t < count; ++t) {
         Vec sum = {};
-        for (int64_t lane = 0; lane < row.lanes; lane += kLanes)  // In this order, `max` keeps a NaN.
+        // With its arguments in this order, `max` keeps a NaN.
+        for (int64_t lane = 0; lane < row.lanes; lane += kLanes)
           sum = multiply_add(max(Vec{}, load(scores + t * row.lanes + lane)), load(own + lane), sum);
         out[index * width + start + t] = sum_of(sum);
       }
@@ -102,7 +105,7 @@ KV_EXPORT void kv_score_tokens(Threads* threads, const float* queries, const flo
   });
 }
 
-KV_EXPORT void kv_attend_tokens(Threads* threads, const float* queries, const void* memory, const int64_t* keys,
+KV_EXPORT void kv_attend_tokens(ThreadPool* threads, const float* queries, const void* memory, const int64_t* keys,
                                 float* out, int64_t dtype, int64_t rows, int64_t heads, int64_t dim,
                                 int64_t max_keys, int64_t width) {
   constexpr int64_t kHeadsPerTask = kCols * kLanes;
@@ -126,7 +129,7 @@ KV_EXPORT void kv_attend_tokens(Threads* threads, const float* queries, const vo
       store(totals + lane, total);
     }
     for (int64_t t = 0; t < count; t += kSpan) {
-      row.widen(offsets + t, std::min(kSpan, count - t));
+      row.load_keys(offsets + t, std::min(kSpan, count - t));
       add_product(row.keys, 1, row.stride, width, std::min(kSpan, count - t), scores + t * lanes, lanes, sums);
     }
     for (int64_t h = 0; h < row.heads; ++h)

@@ -1,4 +1,4 @@
-// Vectors of floats, as wide as the build's instruction set allows. No other file names a CPU.
+// Vectors of floats, as wide as the build's instruction set allows. All intrinsics are in this file.
 //
 // Every kernel sums each output in one fixed order, whatever else is in the batch, and the build
 // forbids the compiler to fuse or reorder arithmetic. That is what keeps logits bit-identical.
@@ -19,6 +19,7 @@
 #define KV_INLINE inline __attribute__((always_inline))
 #define KV_UNROLL _Pragma("GCC unroll 16")
 
+// The floats in one vector, and the vector registers that the CPU has.
 #if defined(KV_AVX512)
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(KV_AVX2)
@@ -34,7 +35,7 @@ typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 
 enum class Half : uint16_t {};
-enum class Bf16Pair : uint32_t {};  // Two neighbours; the first is in the low bits.
+enum class Bf16Pair : uint32_t {};  // Two adjacent bfloat16s; the first is in the low bits.
 enum Dtype { kFloat32, kFloat16, kBfloat16 };  // In the order of DTYPES in library.py.
 
 template <class To, class From>
@@ -60,7 +61,8 @@ KV_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return vfmaq_f32(sum, a, b);
 KV_INLINE Vec load(const Half* from) { return vcvt_f32_f16(read_as<float16x4_t>(from)); }
 #else
 KV_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return a * b + sum; }
-KV_INLINE Vec load(const Half* from) {  // Shift, then correct the bias. Infinity becomes NaN too.
+// Shifts a half's bits into a float's, then corrects the exponent's bias. Infinity becomes NaN.
+KV_INLINE Vec load(const Half* from) {
   Bits half = __builtin_convertvector(read_as<Shorts>(from), Bits);
   Bits not_finite = (Bits)((half & 0x7c00) == 0x7c00);
   return (Vec)((half & 0x7fff) << 13 | (half & 0x8000) << 16 | not_finite) * 0x1p112f;
@@ -74,7 +76,7 @@ KV_INLINE Vec dot_pairs(Bits a, Bits b, Vec sum) {
 }
 #endif
 
-// The first `count` floats, and zeros after them.
+// Loads only the first `count` floats, and fills the other lanes with zeros.
 KV_INLINE Vec load_some(const float* from, int64_t count) {
   if (count >= kLanes) return load(from);
   Vec x = {};
@@ -87,7 +89,7 @@ KV_INLINE void store_some(float* to, Vec x, int64_t count) {
   std::memcpy(to, &x, count * sizeof(float));
 }
 
-// Combines the lanes pairwise.
+// Combines the lanes of `x` into one number with `op`, pairwise and always in the same order.
 template <class Op>
 KV_INLINE float reduce(Vec x, Op op) {
   float lanes[kLanes];
@@ -99,8 +101,8 @@ KV_INLINE float reduce(Vec x, Op op) {
 KV_INLINE float sum_of(Vec x) { return reduce(x, [](float a, float b) { return a + b; }); }
 KV_INLINE float max_of(Vec x) { return reduce(x, [](float a, float b) { return a > b ? a : b; }); }
 
-// 2^x for x <= 126, good to 2e-7. It is exactly 1 at 0. Below -80 it is exactly 0, so that masked
-// scores vanish and no slow denormal follows.
+// 2^x for x <= 126, with a relative error of 2e-7. The result is exactly 1 at 0. Below -80 it is
+// exactly 0, so that masked scores vanish and no slow denormal numbers arise.
 KV_INLINE Vec power_of_two(Vec x) {
   constexpr float kRound = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
   Vec whole = x + kRound, fraction = x - (whole - kRound), series = splat(1.5403530e-4f);
@@ -110,10 +112,11 @@ KV_INLINE Vec power_of_two(Vec x) {
 }
 constexpr float kLog2E = 1.44269504f;
 
-KV_INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (1.f + power_of_two(max(of, splat(-60.f)) * -kLog2E)); }
+// x * sigmoid(y)
+KV_INLINE Vec times_sigmoid(Vec x, Vec y) { return x / (1.f + power_of_two(max(y, splat(-60.f)) * -kLog2E)); }
 KV_INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
 
-// Both round to the nearest, ties to even. `to_half` takes only numbers that fit a Half.
+// `to_bf16` and `to_half` round to the nearest, ties to even. `to_half` needs numbers that fit a Half.
 KV_INLINE Shorts to_bf16(Vec x) {
   Bits bits = (Bits)x;
   return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Shorts);
@@ -136,7 +139,8 @@ KV_INLINE void with_constant(int64_t count, Body body) {
   if constexpr (Max > 1) with_constant<Max - 1>(count, body);
 }
 
-// Left alone, GCC delays a sum until its next use, and runs out of registers meanwhile.
+// Forces `x` to be computed here. Otherwise GCC delays a sum until its next use, and meanwhile runs
+// out of registers.
 KV_INLINE Vec in_register_now(Vec x) {
 #if defined(KV_AVX2) || (defined(KV_AVX512) && defined(__AVX512F__))
   asm volatile("" : "+v"(x));

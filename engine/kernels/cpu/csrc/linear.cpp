@@ -1,12 +1,12 @@
 // out = x * weights^T + bias + residual, on weights that were packed once.
 //
-// Weights lie in panels of kPanel output columns, as [panel][step][column]. A step is one input, or
+// The weights lie in panels of kPanel output columns, as [panel][step][column]. A step is one input, or
 // with bf16 a pair of inputs. A tile of up to kRows rows by one panel stays in registers from the
 // first step to the last, so the same code serves one row and a thousand.
 #include "simd.h"
-#include "threads.h"
+#include "thread_pool.h"
 
-struct Weights {  // Mirrored in library.py.
+struct PackedWeights {  // Mirrored in library.py.
   const void* panels;
   const float* bias;  // May be null.
   int64_t dtype, inputs, outputs;
@@ -16,10 +16,10 @@ namespace {
 
 constexpr int kRows = kRegisters == 32 ? 8 : 6, kCols = kRegisters == 32 ? 3 : 2;
 constexpr int kPanel = kCols * kLanes;
-constexpr int64_t kStepsAhead = 32;         // How far a lone tile prefetches.
-constexpr int64_t kBlockBytes = 192 << 10;  // Of x: the rows that stay in L2 while panels pass.
+constexpr int64_t kStepsAhead = 32;         // How far to prefetch when all rows fit in one tile.
+constexpr int64_t kBlockBytes = 192 << 10;  // The size of a block of x's rows, which stays in L2 for all panels.
 
-// How many floats of a prepared row one step reads.
+// How many floats of x one step reads, once `prepare_row` has copied x into the form that `step` takes.
 template <class W>
 constexpr int kStepFloats = 1;
 
@@ -63,13 +63,13 @@ KV_INLINE void step(Vec (&sums)[Rows][kCols], const float* x, int64_t stride, co
   Vec right[kCols];
   KV_UNROLL for (int c = 0; c < kCols; ++c) right[c] = (Vec)(read_as<Bits>(weights + c * kLanes) << 16);
   add_products(sums, x, stride, right);
-  asm("" : "+r"(weights));  // Load again: keeping the pairs would push sums out of the registers.
+  asm("" : "+r"(weights));  // Forces a second load: keeping the pairs would push sums out of the registers.
   KV_UNROLL for (int c = 0; c < kCols; ++c) right[c] = (Vec)(read_as<Bits>(weights + c * kLanes) & 0xffff0000);
   add_products(sums, x + 1, stride, right);
 }
 #endif
 
-// One tile. While it computes, it prefetches from `ahead`, at `pace` bytes a step.
+// Computes one tile of sums, and meanwhile prefetches weights from `ahead`, at `pace` bytes a step.
 template <int Rows, class W>
 __attribute__((noinline)) void tile(const float* x, int64_t stride, const W* panel, int64_t steps,
                                     const char* ahead, int64_t pace, Vec (*out)[kCols]) {
@@ -82,8 +82,9 @@ __attribute__((noinline)) void tile(const float* x, int64_t stride, const W* pan
     KV_UNROLL for (int c = 0; c < kCols; ++c) out[r][c] = sums[r][c];
 }
 
+// Adds the bias and the residual to a tile's sums, and writes the columns that exist to `out`.
 void store_tile(const Vec (*sums)[kCols], int64_t row, int64_t rows, int64_t column,
-                const Weights& weights, const float* residual, float* out) {
+                const PackedWeights& weights, const float* residual, float* out) {
   for (int r = 0; r < rows; ++r) {
     for (int c = 0; c < kCols; ++c) {
       int64_t first = column + c * kLanes, count = weights.outputs - first;
@@ -98,11 +99,11 @@ void store_tile(const Vec (*sums)[kCols], int64_t row, int64_t rows, int64_t col
 }
 
 template <class W>
-void multiply(Threads& threads, const Weights& weights, const float* x, int64_t rows,
+void multiply(ThreadPool& threads, const PackedWeights& weights, const float* x, int64_t rows,
               const float* residual, float* out) {
   const W* panels = static_cast<const W*>(weights.panels);
   int64_t steps = ceil_div(weights.inputs, std::is_same_v<W, Bf16Pair> ? 2 : 1);
-  // An odd number of cache lines, so that a tile's rows do not compete for one set of the L1.
+  // A prepared row takes an odd number of cache lines, so that a tile's rows do not compete for one set of the L1.
   int64_t stride = (ceil_div(steps * kStepFloats<W>, 16) | 1) * 16;
 
   static thread_local std::vector<float> buffer;
@@ -118,7 +119,7 @@ void multiply(Threads& threads, const Weights& weights, const float* x, int64_t 
   int64_t groups = threads.size() == 1 ? 1 : std::min(num_panels, 4 * threads.size());
   threads.run(ceil_div(rows, block_rows) * groups, [&](int64_t task) {
     int64_t first = task / groups * block_rows, last = std::min(rows, first + block_rows), group = task % groups;
-    // Each tile fetches its share of the next panel, so memory is busy throughout.
+    // Each tile prefetches its share of the next panel, which keeps the memory bus busy throughout.
     int64_t pace = ceil_div(kPanel * sizeof(W), ceil_div(last - first, kRows));
     for (int64_t p = num_panels * group / groups; p < num_panels * (group + 1) / groups; ++p) {
       const W* panel = panels + p * steps * kPanel;
@@ -139,7 +140,7 @@ void multiply(Threads& threads, const Weights& weights, const float* x, int64_t 
 KV_EXPORT int64_t kv_panel_columns() { return kPanel; }
 
 // `residual` may be null.
-KV_EXPORT void kv_linear(Threads* threads, const Weights* weights, const float* x, int64_t rows,
+KV_EXPORT void kv_linear(ThreadPool* threads, const PackedWeights* weights, const float* x, int64_t rows,
                          const float* residual, float* out) {
   if (rows == 0) return;
   if (weights->dtype == kFloat32) multiply<float>(*threads, *weights, x, rows, residual, out);

@@ -1,27 +1,29 @@
-// Causal attention on the pages, in place.
+// Causal attention that reads K and V straight from their pages.
 //
-// A task takes some tokens of one sequence and one KV head. Each token and query head of that group
-// is a "query", and all share one pass over the KV. Softmax runs online over spans of kSpan keys.
+// A task takes some tokens of one sequence and one KV head. A "query" is one of those tokens with one
+// of the KV head's query heads, and all of a task's queries share one pass over the KV. The softmax
+// runs online, over "spans" of kSpan keys.
+//
 // Spans start at multiples of kSpan, and a masked key adds exactly 0, so a query's result does not
 // depend on the other queries, the chunking or the page size.
 #include <cmath>
 
 #include "pages.h"
 #include "simd.h"
-#include "threads.h"
+#include "thread_pool.h"
 
 namespace {
 
 constexpr int kRows = 6, kCols = kRegisters == 32 ? 4 : 2;  // A tile of sums, in registers.
 constexpr int kSpan = 128, kSpanVectors = kSpan / kLanes;
 constexpr int kQueriesPerTask = 96;
-constexpr int kQueriesToWiden = 48;  // So many share one conversion of a span to floats.
+constexpr int kQueriesToWiden = 48;  // With this many queries, converting a span to floats first pays off.
 
-// Where the KV of one span lies.
+// Pointers to the keys and values of one span.
 template <class T>
 struct Span {
-  const T* keys[kSpanVectors];  // Dimension 0 of kLanes tokens.
-  int64_t key_stride;           // From one dimension to the next.
+  const T* keys[kSpanVectors];  // Each points to dimension 0 of kLanes adjacent tokens.
+  int64_t key_stride;           // The distance from one dimension of a key to the next.
   const T* values[kSpan];
 };
 
@@ -90,6 +92,7 @@ void value_tile(const float* weights, int64_t count, const Span<S>& span, const 
     KV_UNROLL for (int c = 0; c < Cols; ++c) store(out + r * width + d + c * kLanes, sums[r][c]);
 }
 
+// Attention for `rows` tokens of one sequence and one KV head. T is the pool's item type.
 template <class T>
 struct Task {
   const PagedBatch& batch;
@@ -106,11 +109,12 @@ struct Task {
     return window ? std::max<int64_t>(position(query) + 1 - window, 0) : 0;
   }
 
-  // Entries past the sequence's end repeat the span's first, so that every one can be read.
+  // Finds the KV of the span at `start`. Pointers past the sequence's end repeat the span's first
+  // pointer, so that all of them are safe to read.
   Span<T> locate(int64_t start, std::vector<T>& buffer) const {
     Span<T> span;
     int64_t size = batch.page_size, tokens = std::min<int64_t>(end - start, kSpan);
-    // Pages that do not divide into whole vectors are copied into one that does.
+    // If a page or a head is not a whole number of vectors, the span is copied into a padded buffer.
     T* copy = size % kLanes || dim % kLanes ? scratch(buffer, 2 * kSpan * width) : nullptr;
     span.key_stride = copy ? kSpan : size;
     for (int64_t t = 0; t < tokens;) {
@@ -134,8 +138,9 @@ struct Task {
     return span;
   }
 
-  // The same numbers as floats. A conversion takes the place of two multiply-adds.
-  Span<float> widen(const Span<T>& span, const Span<T>& next) const {
+  // Copies a float16 span as floats. A conversion costs as much as two multiply-adds, so it is
+  // worth doing only once when many queries read the span.
+  Span<float> to_floats(const Span<T>& span, const Span<T>& next) const {
     static thread_local std::vector<float> buffer;
     float* to = scratch(buffer, kSpan * (dim + width));
     Span<float> wide;
@@ -157,7 +162,7 @@ struct Task {
     return wide;
   }
 
-  // Adds the span at `start` to Rows queries from `first`.
+  // Adds the span at `start` to the softmax and the sums of Rows queries, from query `first` on.
   template <int Rows, class S>
   void add_span(int64_t first, int64_t start, const Span<S>& span, const Span<T>& next,
                 const float* queries, Softmax* softmax, float* sums) const {
@@ -193,7 +198,7 @@ struct Task {
       if (next != now) spans[next] = locate(start + kSpan, copies[next]);
       int64_t q = 0;
       if (std::is_same_v<T, Half> && count >= kQueriesToWiden) {
-        Span<float> wide = widen(spans[now], spans[next]);
+        Span<float> wide = to_floats(spans[now], spans[next]);
         for (; q + kRows <= count; q += kRows)
           add_span<kRows>(q, start, wide, spans[next], queries, softmax.data(), sums);
       }
@@ -211,7 +216,7 @@ struct Task {
 };
 
 template <class T>
-void attend(Threads& threads, const PagedBatch& batch, int64_t layer, int64_t window, const float* qkv, float* out) {
+void attend(ThreadPool& threads, const PagedBatch& batch, int64_t layer, int64_t window, const float* qkv, float* out) {
   int64_t rows_per_task = ceil_div(kQueriesPerTask, batch.heads / batch.kv_heads);
   std::vector<Task<T>> tasks;
   for (int64_t sequence = 0; sequence < batch.sequences; ++sequence) {
@@ -225,8 +230,8 @@ void attend(Threads& threads, const PagedBatch& batch, int64_t layer, int64_t wi
 
 }  // namespace
 
-// A query sees its last `window` tokens, or all if that is 0. `out` is [rows][heads][head_dim].
-KV_EXPORT void kv_attend(Threads* threads, const PagedBatch* batch, int64_t layer, int64_t window,
+// A query sees its last `window` tokens, or all if `window` is 0. `out` is [rows][heads][head_dim].
+KV_EXPORT void kv_attend(ThreadPool* threads, const PagedBatch* batch, int64_t layer, int64_t window,
                          const float* qkv, float* out) {
   if (batch->dtype == kFloat32) attend<float>(*threads, *batch, layer, window, qkv, out);
   if (batch->dtype == kFloat16) attend<Half>(*threads, *batch, layer, window, qkv, out);

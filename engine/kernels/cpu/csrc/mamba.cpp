@@ -1,14 +1,15 @@
 // Mamba-2's convolution and scan, token by token.
 //
-// A state is kept in float32 as it is computed, so a sequence may be cut anywhere and go on with
-// the same bits. It is the convolution's [earlier token][channel], then [head][state][head_dim].
+// The pool stores a state in float32, exactly as computed, so a sequence gets the same bits however
+// it is cut into chunks. A state is the convolution's [earlier token][channel], then the scan's
+// [head][state][head_dim]. `RecurrenceInputs` and `MambaWeights` in kernels/base.py document the fields.
 #include <cmath>
 
 #include "simd.h"
-#include "threads.h"
+#include "thread_pool.h"
 
-struct Scan {  // Mirrored in library.py.
-  float* states;  // Of this layer, in page 0.
+struct MambaScan {  // Mirrored in library.py.
+  float* states;  // This layer's state in page 0.
   const int32_t *query_starts, *sources, *targets;
   const float *taps, *tap_bias, *step_bias, *rates, *skips, *step_limits;
   int64_t sequences, page_items, heads, head_dim, groups, state_size, num_taps;
@@ -17,7 +18,8 @@ struct Scan {  // Mirrored in library.py.
   int64_t channels() const { return width() + 2 * groups * state_size; }
   int64_t projected_width() const { return width() + channels() + heads; }
 
-  // Brings `count` items of a sequence's state to its target page, and returns them there.
+  // Copies `count` items of a sequence's state from its source page to its target page, or zeroes
+  // them for a new sequence. Returns a pointer to the items in the target page.
   float* resume(int64_t sequence, int64_t at, int64_t count) const {
     float* target = states + targets[sequence] * page_items + at;
     if (sources[sequence] < 0) {
@@ -34,16 +36,16 @@ namespace {
 constexpr int64_t kChannelsPerTask = 512;
 
 // mixed = silu(convolution), for some channels of one sequence.
-void convolve(const Scan& scan, int64_t sequence, int64_t from, const float* projected, float* mixed) {
+void convolve(const MambaScan& scan, int64_t sequence, int64_t from, const float* projected, float* mixed) {
   int64_t channels = scan.channels(), count = std::min(kChannelsPerTask, channels - from);
   int64_t first = scan.query_starts[sequence], rows = scan.query_starts[sequence + 1] - first;
   int64_t kept = scan.num_taps - 1;
-  static thread_local std::vector<float*> tail;
-  tail.clear();
-  for (int64_t t = 0; t < kept; ++t) tail.push_back(scan.resume(sequence, t * channels + from, count));
-  // The tail's tokens, and then the step's.
+  static thread_local std::vector<float*> conv_state;
+  conv_state.clear();
+  for (int64_t t = 0; t < kept; ++t) conv_state.push_back(scan.resume(sequence, t * channels + from, count));
+  // The inputs of token t, counting first the earlier tokens in the state and then the step's rows.
   auto history = [&](int64_t t) -> const float* {
-    return t < kept ? tail[t] : projected + (first + t - kept) * scan.projected_width() + scan.width() + from;
+    return t < kept ? conv_state[t] : projected + (first + t - kept) * scan.projected_width() + scan.width() + from;
   };
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t i = 0; i < count; i += kLanes) {
@@ -55,10 +57,10 @@ void convolve(const Scan& scan, int64_t sequence, int64_t from, const float* pro
       store_some(mixed + (first + row) * channels + from + i, silu(sum), count - i);
     }
   }
-  for (int64_t t = 0; t < kept; ++t) std::copy_n(history(rows + t), count, tail[t]);
+  for (int64_t t = 0; t < kept; ++t) std::copy_n(history(rows + t), count, conv_state[t]);
 }
 
-struct Token {  // As one head sees it.
+struct Token {  // One token's inputs and output, for one head.
   const float *x, *b, *c, *gate;
   float step, decay, skip;
   float* out;
@@ -67,7 +69,7 @@ struct Token {  // As one head sees it.
 // state = state * decay + outer(b, x * step), and out = (c @ state + x * skip) * silu(gate), for
 // Cols vectors of the head from `d`, of `lanes` floats each.
 template <int Cols>
-KV_INLINE void advance(const Scan& scan, const Token& token, int64_t d, int64_t lanes, float* state) {
+KV_INLINE void advance(const MambaScan& scan, const Token& token, int64_t d, int64_t lanes, float* state) {
   Vec inputs[Cols], sums[Cols], decay = splat(token.decay);
   KV_UNROLL for (int i = 0; i < Cols; ++i) {
     Vec x = load_some(token.x + d + i * kLanes, lanes);
@@ -89,7 +91,7 @@ KV_INLINE void advance(const Scan& scan, const Token& token, int64_t d, int64_t 
   }
 }
 
-void scan_head(const Scan& scan, int64_t sequence, int64_t head, const float* projected, const float* mixed,
+void scan_head(const MambaScan& scan, int64_t sequence, int64_t head, const float* projected, const float* mixed,
                float* out) {
   int64_t dim = scan.head_dim, size = scan.state_size, width = scan.width(), channels = scan.channels();
   int64_t group = head / (scan.heads / scan.groups);
@@ -115,7 +117,7 @@ void scan_head(const Scan& scan, int64_t sequence, int64_t head, const float* pr
 
 // `projected` is [rows][gates, channels, time steps], `mixed` is room for [rows][channels], and
 // `out` is [rows][heads][head_dim].
-KV_EXPORT void kv_scan(Threads* threads, const Scan* scan, const float* projected, float* mixed, float* out) {
+KV_EXPORT void kv_scan(ThreadPool* threads, const MambaScan* scan, const float* projected, float* mixed, float* out) {
   int64_t parts = ceil_div(scan->channels(), kChannelsPerTask);
   threads->run(scan->sequences * parts, [=](int64_t task) {
     convolve(*scan, task / parts, task % parts * kChannelsPerTask, projected, mixed);

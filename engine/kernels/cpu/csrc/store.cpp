@@ -7,7 +7,7 @@
 
 #include "pages.h"
 #include "simd.h"
-#include "threads.h"
+#include "thread_pool.h"
 
 namespace {
 
@@ -36,7 +36,7 @@ template <>
 constexpr Half kNotANumber<Half> = Half(0x7e00);
 
 template <class T>
-void store_rows(Threads& threads, const PagedBatch& batch, int64_t layer, const float* qkv) {
+void store_rows(ThreadPool& threads, const PagedBatch& batch, int64_t layer, const float* qkv) {
   constexpr int64_t kRowsPerTask = 32;
   int64_t rows = batch.query_starts[batch.sequences], dim = batch.head_dim, size = batch.page_size;
   threads.run(ceil_div(rows, kRowsPerTask), [&](int64_t task) {
@@ -63,7 +63,7 @@ void store_rows(Threads& threads, const PagedBatch& batch, int64_t layer, const 
 
 }  // namespace
 
-KV_EXPORT void kv_store(Threads* threads, const PagedBatch* batch, int64_t layer, const float* qkv) {
+KV_EXPORT void kv_store(ThreadPool* threads, const PagedBatch* batch, int64_t layer, const float* qkv) {
   if (batch->dtype == kFloat32) store_rows<float>(*threads, *batch, layer, qkv);
   if (batch->dtype == kFloat16) store_rows<Half>(*threads, *batch, layer, qkv);
 }

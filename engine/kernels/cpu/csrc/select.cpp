@@ -1,24 +1,25 @@
-// Quest's page scores, the choice of the best, and swapping those in. See `SparseKernels`.
+// HiSparse's kernels: Quest's page scores, top-k selection, and swapping the selected KV in.
+// `SparseKernels` in kernels/base.py documents the arguments.
 #include <cmath>
 #include <cstdlib>
 
 #include "pages.h"
 #include "simd.h"
-#include "threads.h"
+#include "thread_pool.h"
 
-struct Slots {  // Mirrored in library.py, and explained by `HotSlots`. All of it is for one layer.
+struct HotSlots {  // One layer's part of `HotSlots` in kernels/base.py. Mirrored in library.py.
   const char* host;
   char* device;
-  const int64_t *sources, *slots, *num_slots, *unfinished, *books;
+  const int64_t *sources, *slots, *num_slots, *unfinished, *table_rows;
   int64_t *resident, *used, *counts;
-  int64_t lines, max_units, max_slots, book_width, stride_bytes, unit_bytes, clock;
+  int64_t lines, max_units, max_slots, table_width, stride_bytes, unit_bytes, clock;
 };
 
 namespace {
 
 constexpr int kHeads = 4;
 
-// For kLanes pages, the most that a key could score against each of Heads queries.
+// Computes, for kLanes pages, the most that a key could score against each of Heads queries.
 // `signs` is each query's positive part, and then its negative part.
 template <int Heads, class T>
 void bound_tile(const float* signs, int64_t dim, const T* low, const T* high, int64_t stride,
@@ -51,7 +52,7 @@ void score_row(const PagedBatch& batch, int64_t row, int64_t layer, const float*
   for (int64_t first = 0; first < count; first += kLanes) {
     const T *low = minima(first), *next = minima(std::min(first + size, count - 1) / size * size);
     int64_t stride = size;
-    if (size % kLanes) {  // Blocks that do not divide into whole vectors are copied into one that does.
+    if (size % kLanes) {  // A block that is not a whole number of vectors is copied into a padded buffer.
       T* whole = scratch(copy, 2 * dim * kLanes);
       for (int64_t lane = 0; lane < std::min<int64_t>(kLanes, count - first); ++lane)
         for (int64_t d = 0; d < 2 * dim; ++d) whole[d * kLanes + lane] = minima(first + lane)[d * size];
@@ -80,14 +81,15 @@ void score_row(const PagedBatch& batch, int64_t row, int64_t layer, const float*
   std::copy(sums + 1, sums + count, out + 1);
 }
 
-// Integers in the order of the scores, with NaN below all.
+// Maps a score to an integer that sorts in the same order. NaN sorts below every number.
 KV_INLINE uint32_t order_of(float score) {
-  float same = score + 0.f;  // The two zeros tie.
+  float same = score + 0.f;  // Turns -0 into +0, so that the two tie.
   uint32_t bits = read_as<uint32_t>(&same);
   return score != score ? 0 : bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-// Finds the last of the best bit by bit, with counts that vectorize and no branch to mispredict.
+// Writes the indices of the `count` best scores. It first finds the lowest score that is kept, bit by
+// bit, because counting vectorizes well and has no branch to mispredict.
 void top_row(const float* scores, int64_t length, int64_t count, int64_t* out) {
   static thread_local std::vector<uint32_t> buffer;
   uint32_t *keys = scratch(buffer, length), least = 0;
@@ -107,13 +109,15 @@ void top_row(const float* scores, int64_t length, int64_t count, int64_t* out) {
   std::fill(out + taken, out + count, -1);
 }
 
-// Returns the hits and the misses.
-std::pair<int64_t, int64_t> swap_line(const Slots& hot, int64_t line, const int64_t* wanted, int64_t count, int64_t* out) {
+// Gives each wanted unit of one line a slot, and copies in the missing ones. Returns the hits and misses.
+std::pair<int64_t, int64_t> swap_line(const HotSlots& hot, int64_t line, const int64_t* wanted, int64_t count,
+                                      int64_t* out) {
   static thread_local std::vector<int64_t> slot_of, missed, oldest;
   int64_t num_slots = hot.num_slots[line], hits = 0, misses = 0;
-  int64_t *resident = hot.resident + hot.books[line] * hot.book_width, *used = hot.used + hot.books[line] * hot.book_width;
+  int64_t* resident = hot.resident + hot.table_rows[line] * hot.table_width;
+  int64_t* used = hot.used + hot.table_rows[line] * hot.table_width;
   const int64_t *slots = hot.slots + line * hot.max_slots, *sources = hot.sources + line * hot.max_units;
-  slot_of.resize(std::max<size_t>(slot_of.size(), hot.max_units + 1), -1);  // It is all -1 between calls.
+  slot_of.resize(std::max<size_t>(slot_of.size(), hot.max_units + 1), -1);  // Every entry is -1 between calls.
   for (int64_t slot = 0; slot < num_slots; ++slot) slot_of[resident[slot] + 1] = slot;
   missed.clear();
   for (int64_t i = 0; i < count; ++i) {
@@ -127,7 +131,7 @@ std::pair<int64_t, int64_t> swap_line(const Slots& hot, int64_t line, const int6
     slot_of[resident[slot] + 1] = -1;
     if (used[slot] != hot.clock) oldest.push_back(slot);
   }
-  if (oldest.size() < missed.size()) std::abort();  // A buffer always holds a whole selection.
+  if (oldest.size() < missed.size()) std::abort();  // Cannot happen: a hot buffer holds a whole selection.
   std::partial_sort(oldest.begin(), oldest.begin() + missed.size(), oldest.end(),
                     [&](int64_t a, int64_t b) { return used[a] != used[b] ? used[a] < used[b] : a < b; });
 
@@ -136,26 +140,28 @@ std::pair<int64_t, int64_t> swap_line(const Slots& hot, int64_t line, const int6
     bool kept = unit != hot.unfinished[line];
     resident[slot] = kept ? unit : -1, used[slot] = kept ? hot.clock : 0, misses += kept;
     out[missed[n]] = slots[slot];
-    std::memcpy(hot.device + slots[slot] * hot.stride_bytes, hot.host + sources[unit] * hot.stride_bytes, hot.unit_bytes);
+    std::memcpy(hot.device + slots[slot] * hot.stride_bytes, hot.host + sources[unit] * hot.stride_bytes,
+                hot.unit_bytes);
   }
   return {hits, misses};
 }
 
 }  // namespace
 
-KV_EXPORT void kv_score_pages(Threads* threads, const PagedBatch* batch, const float* qkv, float* out,
+KV_EXPORT void kv_score_pages(ThreadPool* threads, const PagedBatch* batch, const float* qkv, float* out,
                               int64_t layer, int64_t width) {
   threads->run(batch->sequences, [&](int64_t row) {
     (batch->dtype == kFloat32 ? score_row<float> : score_row<Half>)(*batch, row, layer, qkv, out + row * width);
   });
 }
 
-KV_EXPORT void kv_top(Threads* threads, const float* scores, const int64_t* lengths, int64_t* out,
+KV_EXPORT void kv_top(ThreadPool* threads, const float* scores, const int64_t* lengths, int64_t* out,
                       int64_t rows, int64_t width, int64_t count) {
   threads->run(rows, [&](int64_t row) { top_row(scores + row * width, lengths[row], count, out + row * count); });
 }
 
-KV_EXPORT void kv_swap_in(Threads* threads, const Slots* hot, const int64_t* wanted, int64_t* out, int64_t count) {
+KV_EXPORT void kv_swap_in(ThreadPool* threads, const HotSlots* hot, const int64_t* wanted, int64_t* out,
+                          int64_t count) {
   std::atomic<int64_t> hits{0}, misses{0};
   threads->run(hot->lines, [&](int64_t line) {
     auto counted = swap_line(*hot, line, wanted + line * count, count, out + line * count);

@@ -1,4 +1,5 @@
-// A batch's view of the KV pool, which is [page][kv head][layer][K, V].
+// Describes one step's sequences, and their pages in a KV pool of [page][kv head][layer][K, V].
+// `AttentionInputs` in kernels/base.py has the same fields.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +8,7 @@
 struct PagedBatch {  // Mirrored in library.py.
   void* pool;
   const int32_t* query_starts;  // [sequences + 1]: a sequence's first row in the batch.
-  const int32_t* lengths;       // [sequences]: its tokens, those of this step included.
+  const int32_t* lengths;       // [sequences]: a sequence's tokens, including this step's.
   const int32_t* page_tables;   // [sequences][max_pages]
   const float *cos, *sin;       // [rows][head_dim / 2]
   int64_t dtype, sequences, max_pages, layers, heads, kv_heads, head_dim, page_size;
@@ -23,14 +24,14 @@ struct PagedBatch {  // Mirrored in library.py.
     return lengths[sequence] - (query_starts[sequence + 1] - row);
   }
 
-  // K of a sequence's page, as [dim][token]. V follows it, as [token][dim].
+  // Points to K in one of a sequence's pages, as [dim][token]. V follows it, as [token][dim].
   template <class T>
   T* block(int64_t sequence, int64_t page_index, int64_t kv_head, int64_t layer) const {
     int64_t page = page_tables[sequence * max_pages + page_index];
     return static_cast<T*>(pool) + ((page * kv_heads + kv_head) * layers + layer) * 2 * page_size * head_dim;
   }
 
-  // RoPE, for one head of one row.
+  // Applies RoPE to one head of one row, multiplies by `scale`, and writes the result to `out`.
   void rotate(int64_t row, const float* head, float scale, float* out) const {
     int64_t half = head_dim / 2;
     const float *c = cos + row * half, *s = sin + row * half;

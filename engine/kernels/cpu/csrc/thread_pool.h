@@ -1,4 +1,6 @@
-// A pool of threads that share out numbered tasks. OpenMP would do, but not every `c++` has it.
+// A pool of threads that divide numbered tasks among them. OpenMP would do, but not every compiler has it.
+//
+// The thread that calls `run` works on the tasks too. The pool's own threads are its "helpers".
 #pragma once
 
 #include <pthread.h>
@@ -12,29 +14,30 @@
 #include <thread>
 #include <vector>
 
-class Threads {
+class ThreadPool {
  public:
-  explicit Threads(int64_t count) { use(count); }
+  explicit ThreadPool(int64_t count) { resize(count); }
 
-  ~Threads() {
+  ~ThreadPool() {
     stopping_ = true;
-    wake(alarm_);
-    wake(recall_);
+    wake(work_ready_);
+    wake(needed_again_);
     for (auto& helper : helpers_) helper.join();
   }
 
-  // The threads in use now, the caller's included.
+  // The number of threads in use now, including the caller of `run`.
   int64_t size() const { return size_; }
 
-  // Between runs. It starts the helpers that are missing, and those that are too many go to sleep.
-  void use(int64_t count) {
+  // Sets the number of threads in use. Missing helpers are started, and spare ones go to sleep.
+  // Call it only between runs.
+  void resize(int64_t count) {
     int64_t before = size_.exchange(count);
-    if (count < before) wake(alarm_);  // So that they move to where `run` does not wake them.
-    if (count > before) wake(recall_);
+    if (count < before) wake(work_ready_);  // Spare helpers must move to wait on `needed_again_`.
+    if (count > before) wake(needed_again_);
     for (int64_t i = helpers_.size() + 1; i < count; ++i) helpers_.emplace_back([this, i] { help(i); });
   }
 
-  // Keeps each helper in use on its CPU. If the system refuses, the helper stays as it was.
+  // Binds the i-th helper in use to cpus[i]. If the system refuses, the helper stays as it was.
   void pin([[maybe_unused]] const int64_t* cpus) {
 #ifdef __linux__
     for (int64_t i = 0; i + 1 < size_; ++i) {
@@ -59,38 +62,41 @@ class Threads {
     count_ = count;
     unfinished_ = count;
     unclaimed_ = count;
-    if (sleepers_ > 0) wake(alarm_);
+    if (sleepers_ > 0) wake(work_ready_);
     work();
     while (unfinished_ > 0) std::this_thread::yield();
   }
 
  private:
-  // Longer than Python takes between two kernels, and short enough for an idle worker to be idle.
-  static constexpr std::chrono::microseconds kStayAwake{500};
+  // How long a helper spins before it sleeps. This is longer than Python takes between two kernels,
+  // and short enough that an idle worker uses no CPU.
+  static constexpr std::chrono::microseconds kSpinTime{500};
 
+  // Claims and runs tasks until none is unclaimed.
   void work() {
     for (int64_t left = unclaimed_; left > 0;) {
       if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      call_(task_, count_ - left);  // A claim keeps `run` from returning, so these are current.
+      call_(task_, count_ - left);  // `run` cannot return during a claimed task, so these members are valid.
       --unfinished_;
       left = unclaimed_;
     }
   }
 
+  // The life of the helper with this number, from 1 up. It is in use while number < size_.
   void help(int64_t number) {
-    auto called = [&] { return unclaimed_ > 0 || number >= size_ || stopping_; };
+    auto should_wake = [&] { return unclaimed_ > 0 || number >= size_ || stopping_; };
     while (!stopping_) {
       if (number >= size_) {
         std::unique_lock<std::mutex> lock(mutex_);
-        recall_.wait(lock, [&] { return number < size_ || stopping_; });
+        needed_again_.wait(lock, [&] { return number < size_ || stopping_; });
       }
       work();
-      auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
-      while (!called() && std::chrono::steady_clock::now() < bedtime) std::this_thread::yield();
-      if (called()) continue;
+      auto spin_until = std::chrono::steady_clock::now() + kSpinTime;
+      while (!should_wake() && std::chrono::steady_clock::now() < spin_until) std::this_thread::yield();
+      if (should_wake()) continue;
       std::unique_lock<std::mutex> lock(mutex_);
       ++sleepers_;
-      alarm_.wait(lock, called);
+      work_ready_.wait(lock, should_wake);
       --sleepers_;
     }
   }
@@ -106,11 +112,12 @@ class Threads {
   std::atomic<int64_t> size_{1}, unclaimed_{0}, unfinished_{0}, sleepers_{0};
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;
-  std::condition_variable alarm_, recall_;  // For helpers in use, and for the others.
+  std::condition_variable work_ready_;   // Helpers that are in use sleep on this between runs.
+  std::condition_variable needed_again_;  // Spare helpers sleep on this.
   std::vector<std::thread> helpers_;
 };
 
-// At least `count` items, aligned to a cache line, in a buffer that is kept between calls.
+// Returns room for `count` items, aligned to a cache line, inside a buffer that is kept between calls.
 template <class T>
 T* scratch(std::vector<T>& buffer, size_t count) {
   if (buffer.size() < count + 64) buffer.resize(count + 64);
