@@ -15,11 +15,12 @@ from kvrelay.cli.options import add_json
 from kvrelay.cli.output_files import check_writable, write_atomically
 from kvrelay.cli.tables import print_table
 from kvrelay.common.config.flags import flag_type
-from kvrelay.common.config.settings import POLICY_NAMES, number, one_of
+from kvrelay.common.config.settings import COUNT, POLICY_NAMES, number, one_of
 from kvrelay.common.errors import ConfigError
 from kvrelay.drills.load.traces import TraceRequest, read_trace
 from kvrelay.drills.simulator.costs import CostModel
 from kvrelay.drills.simulator.simulation import (
+    DEFAULT_CHUNK_SIZE,
     SimulatedCluster,
     SimulationResult,
     pooled_hit_rate,
@@ -75,6 +76,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=0.8,
         help="or the rate at which the first size's prefill would be this busy with no cache (0.8)",
     )
+    add(
+        "--chunked-prefill-size",
+        type=flag_type(COUNT),
+        default=DEFAULT_CHUNK_SIZE,
+        help=f"prompt tokens per step (default: {DEFAULT_CHUNK_SIZE}, as on CUDA)",
+    )
     add("--speed", type=_POSITIVE, default=1.0, help="how many times faster requests arrive")
     add("--seed", type=int, default=0, help="of the policies that use chance")
     add("--plot", type=Path, help="draw the comparison into this .png, .svg or .pdf file")
@@ -127,9 +134,15 @@ def _run_all(
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("simulating", total=len(clusters) * len(trace))
         for cluster in clusters:
-            advanced = partial(progress.advance, task)
+            on_routed = partial(progress.advance, task)
             result = simulate(
-                trace, cluster, costs, speed=args.speed, seed=args.seed, advanced=advanced
+                trace,
+                cluster,
+                costs,
+                speed=args.speed,
+                seed=args.seed,
+                chunk_size=args.chunked_prefill_size,
+                on_routed=on_routed,
             )
             if cluster.workers not in pooled:
                 pooled[cluster.workers] = pooled_hit_rate(trace, cluster.workers * cluster.blocks)

@@ -1,4 +1,4 @@
-"""Fits the simulator's costs to an idle cluster."""
+"""Measures an idle cluster and fits the simulator's `CostModel` to it: `bench --calibrate`."""
 
 import asyncio
 import random
@@ -14,40 +14,44 @@ from kvrelay.drills.load.synthetic import TOKEN_IDS, RequestTiming, send_and_tim
 from kvrelay.drills.simulator.costs import CostModel
 
 _REPEATS = 3
-_BATCHES = (1, 4, 8)
+_BATCH_SIZES = (1, 4, 8)
 _OUTPUT_TOKENS = 48
-_LEAST_TOKENS = 256
+_MIN_PROMPT_TOKENS = 256
 
-Sample = tuple[list[float], float]  # What each cost is multiplied by, and the seconds that it took.
+# One measurement: the factor of each cost in it, and the seconds that it took.
+Sample = tuple[list[float], float]
 
 
 async def calibrate(endpoint: EndpointClient, model: str, longest_prompt: int) -> CostModel:
-    if longest_prompt < _LEAST_TOKENS:
-        raise ConfigError(f"calibrating needs --input-tokens of at least {_LEAST_TOKENS}")
+    """Time decode steps at several batch sizes and prefills of several lengths, and fit both."""
+    if longest_prompt < _MIN_PROMPT_TOKENS:
+        raise ConfigError(f"calibrating needs --input-tokens of at least {_MIN_PROMPT_TOKENS}")
     await _check_one_decode_worker(endpoint)
 
     async def send(prompt: list[int], max_tokens: int) -> RequestTiming:
         await send_and_time(
-            endpoint, model, prompt, max_tokens, trace := RequestTiming(time.perf_counter())
+            endpoint, model, prompt, max_tokens, timing := RequestTiming(time.perf_counter())
         )
-        if trace.error:
-            raise KvrelayError(trace.error)
-        return trace
+        if timing.error:
+            raise KvrelayError(timing.error)
+        return timing
 
-    await send(_prompt(longest_prompt), _OUTPUT_TOKENS)  # Warms up, and shows that it fits.
+    # Warm up, and fail early if the longest prompt does not fit.
+    await send(_random_prompt(longest_prompt), _OUTPUT_TOKENS)
     steps: list[Sample] = []
     for length in (longest_prompt // 16, longest_prompt):
-        prompts = [_prompt(length) for _ in range(max(_BATCHES))]
-        for prompt in prompts:  # Once cached, they all start to decode together.
+        prompts = [_random_prompt(length) for _ in range(max(_BATCH_SIZES))]
+        # Cache the prompts first, so that their streams start to decode together.
+        for prompt in prompts:
             await send(prompt, 1)
-        for size in _BATCHES:
-            traces = await asyncio.gather(*(send(p, _OUTPUT_TOKENS) for p in prompts[:size]))
+        for size in _BATCH_SIZES:
+            timings = await asyncio.gather(*(send(p, _OUTPUT_TOKENS) for p in prompts[:size]))
             context = size * (length + _OUTPUT_TOKENS / 2)
-            steps.append(([1, size, context], _step_s(traces, length)))
+            steps.append(([1, size, context], _step_s(timings, length)))
     step_s, stream_s, context_token_s = fit(steps)
     prefills: list[Sample] = []
     for length in (longest_prompt * n // 8 for n in (1, 2, 4, 6, 8)):
-        ttft_s = median([(await send(_prompt(length), 1)).ttft_s for _ in range(_REPEATS)])
+        ttft_s = median([(await send(_random_prompt(length), 1)).ttft_s for _ in range(_REPEATS)])
         first_step_s = step_s + stream_s + context_token_s * length
         prefills.append(([1, length, length**2 / 2], max(ttft_s - first_step_s, ttft_s / 2)))
     request_s, prefill_token_s, attention_s = fit(prefills)
@@ -55,7 +59,10 @@ async def calibrate(endpoint: EndpointClient, model: str, longest_prompt: int) -
 
 
 def fit(samples: list[Sample]) -> list[float]:
-    """The costs, none of them negative, with the least squared relative error."""
+    """Find the non-negative costs that give the least squared relative error.
+
+    There are only three costs, so this tries least squares on every subset of them.
+    """
     terms = np.array([[term / seconds for term in row] for row, seconds in samples])
     width, candidates = terms.shape[1], []
     for kept in (list(c) for n in range(1, width + 1) for c in combinations(range(width), n)):
@@ -66,14 +73,14 @@ def fit(samples: list[Sample]) -> list[float]:
     return list(min(candidates)[1])
 
 
-def _step_s(traces: list[RequestTiming], length: int) -> float:
-    """Measured while every stream of the batch was running."""
-    first_s = max(trace.arrivals_s[0] for trace in traces)
-    last_s = min(trace.arrivals_s[-1] for trace in traces)
-    together = [[t for t in trace.arrivals_s if first_s <= t <= last_s] for trace in traces]
+def _step_s(timings: list[RequestTiming], length: int) -> float:
+    """The mean time of a decode step, over the span in which all the streams were running."""
+    first_s = max(timing.arrivals_s[0] for timing in timings)
+    last_s = min(timing.arrivals_s[-1] for timing in timings)
+    together = [[t for t in timing.arrivals_s if first_s <= t <= last_s] for timing in timings]
     if min(map(len, together)) < 4:
         raise ConfigError(
-            f"{len(traces)} prompts of {length} tokens did not decode together. "
+            f"{len(timings)} prompts of {length} tokens did not decode together. "
             "Calibrate an idle cluster whose pools hold them, or lower --input-tokens."
         )
     return mean((times[-1] - times[0]) / (len(times) - 1) for times in together)
@@ -83,10 +90,10 @@ async def _check_one_decode_worker(endpoint: EndpointClient) -> None:
     try:
         workers = (await endpoint.get("/cluster"))["workers"]
     except KvrelayError:
-        return  # A peer's server.
+        return  # Not a kvrelay router, so there is no list of workers to check.
     if sum(w["role"] == "decode" and w["state"] == "ready" for w in workers) > 1:
         raise ConfigError("a batch would spread over the decode workers. Calibrate with only one.")
 
 
-def _prompt(length: int) -> list[int]:
+def _random_prompt(length: int) -> list[int]:
     return random.choices(TOKEN_IDS, k=length)

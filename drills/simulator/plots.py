@@ -1,4 +1,4 @@
-"""Draws simulations side by side."""
+"""Draws the chart of `kvrelay simulate --plot`, which compares several simulations."""
 
 import io
 
@@ -10,15 +10,20 @@ from kvrelay.drills.simulator.simulation import SimulationResult
 _DASHES = ("-", "--", ":", "-.")
 
 
-def draw(outcomes: list[SimulationResult], kind: str) -> bytes:
-    """`kind` is png, svg or pdf."""
-    runs = [outcome.figures for outcome in outcomes]
+def draw(results: list[SimulationResult], kind: str) -> bytes:
+    """Return the image's bytes: bars of the main figures, above each run's TTFT distribution.
+
+    `kind` is the image format: png, svg or pdf.
+    """
+    runs = [result.figures for result in results]
     labels = [_label(run["policy"], run["workers"], run["decode_workers"]) for run in runs]
     policies = list(dict.fromkeys(run["policy"] for run in runs))
     sizes = list(dict.fromkeys((run["workers"], run["decode_workers"]) for run in runs))
-    of_size = [sizes.index((run["workers"], run["decode_workers"])) for run in runs]
-    of_policy = [policies.index(run["policy"]) for run in runs]
-    by_colour, by_dash = (of_policy, of_size) if len(policies) > 1 else (of_size, of_policy)
+    size_indices = [sizes.index((run["workers"], run["decode_workers"])) for run in runs]
+    policy_indices = [policies.index(run["policy"]) for run in runs]
+    by_colour, by_dash = (
+        (policy_indices, size_indices) if len(policies) > 1 else (size_indices, policy_indices)
+    )
     colours = [f"C{index}" for index in by_colour]
     bars = {"hit_rate": "Hit rate (| one pooled cache)", "ttft_mean_s": "Mean TTFT (s)"}
     if "token_gap_mean_s" in runs[0]:
@@ -29,7 +34,8 @@ def draw(outcomes: list[SimulationResult], kind: str) -> bytes:
     axes = figure.subplot_mosaic([list(bars), ["spread"] * len(bars)])
     for key, title in bars.items():
         axes[key].barh(range(len(runs)), [run[key] for run in runs], color=colours)
-        for row, run in enumerate(runs):  # In a column of their own, clear of the markers.
+        # Print the values at the right edge, clear of the bars and the markers.
+        for row, run in enumerate(runs):
             where = axes[key].get_yaxis_transform()
             axes[key].text(0.98, row, f"{run[key]:.3g}", ha="right", va="center", transform=where)
         axes[key].set_yticks(range(len(runs)), labels if key == "hit_rate" else [""] * len(runs))
@@ -38,8 +44,8 @@ def draw(outcomes: list[SimulationResult], kind: str) -> bytes:
         axes[key].invert_yaxis()
     axes["hit_rate"].plot([run["pooled_hit_rate"] for run in runs], range(len(runs)), "k|", ms=18)
     shares = np.linspace(0, 1, 501)
-    for outcome, label, colour, dash in zip(outcomes, labels, colours, by_dash, strict=True):
-        ttfts_s = np.maximum(np.quantile(outcome.ttfts_s, shares), 1e-3)
+    for result, label, colour, dash in zip(results, labels, colours, by_dash, strict=True):
+        ttfts_s = np.maximum(np.quantile(result.ttfts_s, shares), 1e-3)
         axes["spread"].plot(
             ttfts_s, shares, _DASHES[dash % len(_DASHES)], label=label, color=colour
         )

@@ -1,198 +1,215 @@
-"""Workers without a model: the real cache and recorder, and a cost for each piece of work.
+"""Prefill and decode workers that compute nothing, and take the time that a `CostModel` gives.
 
-A block of the trace is one page of one token, which is the block's id.
+Each worker runs the engine's own `FairSharePolicy`, which decides the order in which waiting
+requests start and how many prompt tokens a step computes.
 """
 
 import heapq
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from itertools import count
 
-from kvrelay.cache.allocator import PageAllocator
 from kvrelay.cache.base import PageTable
-from kvrelay.cache.events import KVCacheEventRecorder
 from kvrelay.cache.layout import pages_for
-from kvrelay.cache.radix import RadixCache
+from kvrelay.common.config.settings import EngineSettings, WorkerSettings
 from kvrelay.drills.load.traces import BLOCK_TOKENS, TraceRequest
+from kvrelay.drills.simulator.cache import SimulatedCache
+from kvrelay.drills.simulator.clock import VirtualClock
 from kvrelay.drills.simulator.costs import CostModel
-from kvrelay.router.routing.load import LoadClaim, WorkerLoad
-from kvrelay.router.routing.prompt import PageHashing
-
-
-class VirtualClock:
-    def __init__(self) -> None:
-        self.now_s = 0.0
-        self._due: list[tuple[float, int, Callable[[], None]]] = []
-        self._order = count()
-
-    def after(self, delay_s: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self._due, (self.now_s + delay_s, next(self._order), action))
-
-    def run_until(self, time_s: float | None) -> None:
-        """With None, until nothing is left to do."""
-        while self._due and (time_s is None or self._due[0][0] <= time_s):
-            self.now_s, _, action = heapq.heappop(self._due)
-            action()
-        self.now_s = time_s or self.now_s
+from kvrelay.engine.scheduler.policy import FairSharePolicy, WaitReason
+from kvrelay.router.routing.load import LoadClaim
 
 
 @dataclass(eq=False)
 class SimulatedRequest:
-    """A request on its way through the cluster."""
+    """A request of the trace on its way through the cluster, and the times measured for it."""
 
-    request: TraceRequest
+    recorded: TraceRequest
     arrival_s: float
-    claims: dict[str, LoadClaim] = field(default_factory=dict)  # By role.
-    found_blocks: int = 0
+    claims: dict[str, LoadClaim] = field(default_factory=dict)  # The router's, by role.
+    found_blocks: int = 0  # Leading blocks that its prefill worker had cached.
     first_token_s: float = 0
     last_token_s: float = 0
 
     def end_claim(self, role: str) -> None:
+        """Tell the router that the request's work on its worker of this role is over."""
         claim = self.claims.pop(role)
         claim.release()
         claim.forget_pages()
 
 
-class SimulatedCache:
-    """A worker's cache, and the router's view of it."""
+@dataclass(eq=False)
+class SimulatedJob:
+    """A request on one worker, with what the scheduling policy reads of it (`Schedulable`)."""
 
-    def __init__(self, worker_id: str, role: str, num_blocks: int) -> None:
-        self.view = WorkerLoad(worker_id, role, PageHashing(BLOCK_TOKENS))
-        self.view.capacity_tokens = max(num_blocks, 1) * BLOCK_TOKENS
-        self._num_blocks = num_blocks
-        self._cache = RadixCache(PageAllocator(num_blocks), 1, KVCacheEventRecorder(True, 1))
+    request: SimulatedRequest
+    num_tokens_to_start: int
+    group: Hashable = field(default_factory=object)  # A trace has one choice for each request.
+    can_resume: bool = False  # The simulator does not retract.
+    table: PageTable = field(default_factory=PageTable)  # On decode, once the job has started.
+    num_computed: int = 0  # On prefill: the leading tokens that are cached or computed.
 
-    def hold(self, blocks: list[int], spare_blocks: int = 0) -> tuple[PageTable, int] | None:
-        """Stores the blocks, or as many as the pool has. Also returns how many it had already."""
-        blocks = blocks[: self._num_blocks]
-        table = self._cache.acquire(blocks, None)
-        found = table.num_shared
-        if not self._cache.grow(table, min(len(blocks) + spare_blocks, self._num_blocks)):
-            self._cache.release(table)
-            return None
-        self._cache.insert(table, blocks)
-        self.view.index.apply(self._cache.take_events())
-        return table, found
-
-    def release(self, table: PageTable) -> None:
-        self._cache.release(table)
-
-    def touch(self, blocks: list[int]) -> int:
-        """For a pool in which nothing is held. Returns how many of the blocks it had."""
-        held = self.hold(blocks)
-        assert held is not None
-        self.release(held[0])
-        return held[1]
+    @property
+    def num_pages(self) -> int:
+        return len(self.table.pages)
 
 
 class SimulatedPrefillWorker:
-    """First come, first served."""
+    """Runs steps, each of which fills the policy's token budget from one or more prompts.
+
+    A prompt's blocks enter the cache when the prompt starts, and it never waits for pages.
+    """
 
     def __init__(
         self,
-        pool: SimulatedCache,
+        cache: SimulatedCache,
+        policy: FairSharePolicy[SimulatedJob],
         costs: CostModel,
         clock: VirtualClock,
         hand_off: Callable[[SimulatedRequest], None],
     ) -> None:
-        self.pool = pool
+        """`hand_off` is called with each request whose prefill has finished."""
+        self.cache = cache
         self.computed_tokens = 0
         self.busy_s = 0.0
+        self._policy = policy
         self._costs = costs
         self._clock = clock
         self._hand_off = hand_off
-        self._queue: deque[SimulatedRequest] = deque()
-        self._running = (0, 0.0, 0.0)  # The first one's tokens, its time, and when it ends.
+        self._batch: list[SimulatedJob] = []  # The jobs of the running step.
 
-    def submit(self, flight: SimulatedRequest) -> None:
-        self._queue.append(flight)
-        if len(self._queue) == 1:
-            self._start()
+    def submit(self, request: SimulatedRequest) -> None:
+        self._policy.add(SimulatedJob(request, request.recorded.input_tokens))
+        if not self._batch:
+            self._start_step()
 
-    def report_progress(self) -> None:
-        """As a real worker does after each chunk."""
-        tokens, takes_s, ends_s = self._running
-        if self._queue and takes_s:
-            to_go = round(tokens * (ends_s - self._clock.now_s) / takes_s)
-            self._queue[0].claims["prefill"].resize(to_go)
+    def _start_step(self) -> None:
+        """Continue the prompt that the last step left unfinished, then start waiting prompts."""
+        budget, step_s = self._policy.token_budget(), 0.0
+        unfinished, self._batch = self._batch, []
+        candidates = self._policy.candidates(lambda job: 0)
+        while budget and (job := unfinished.pop(0) if unfinished else next(candidates, None)):
+            if job in self._policy.waiting:
+                self._start(job)
+            start = job.num_computed
+            job.num_computed = min(start + budget, job.num_tokens_to_start)
+            budget -= job.num_computed - start
+            self.computed_tokens += job.num_computed - start
+            step_s += self._costs.prefill_s(start, job.num_computed)
+            self._batch.append(job)
+        if self._batch:
+            self.busy_s += step_s
+            self._clock.after(step_s, self._finish_step)
 
-    def _start(self) -> None:
-        flight, request = self._queue[0], self._queue[0].request
-        flight.found_blocks = self.pool.touch(request.blocks)
-        cached = min(flight.found_blocks * BLOCK_TOKENS, request.input_tokens)
-        tokens = request.input_tokens - cached
-        takes_s = self._costs.prefill_s(cached, request.input_tokens)
-        self._running = tokens, takes_s, self._clock.now_s + takes_s
-        self.computed_tokens += tokens
-        self.busy_s += takes_s
-        self._clock.after(takes_s, self._finish)
+    def _start(self, job: SimulatedJob) -> None:
+        self._policy.note_started(job)
+        job.request.found_blocks = self.cache.touch(job.request.recorded.blocks)
+        job.num_computed = min(job.request.found_blocks * BLOCK_TOKENS, job.num_tokens_to_start)
 
-    def _finish(self) -> None:
-        flight = self._queue.popleft()
-        flight.end_claim("prefill")
-        self._hand_off(flight)
-        if self._queue:
-            self._start()
+    def _finish_step(self) -> None:
+        finished_step, self._batch = self._batch, []
+        for job in finished_step:
+            if tokens_to_go := job.num_tokens_to_start - job.num_computed:
+                # A real worker also reports its progress to the router after each chunk.
+                job.request.claims["prefill"].resize(tokens_to_go)
+                self._batch.append(job)
+            else:
+                self._policy.remove(job)
+                job.request.end_claim("prefill")
+                self._hand_off(job.request)
+        self._start_step()
 
 
 class SimulatedDecodeWorker:
-    """Skips from one change of its batch to the next, since the steps in between cost the same."""
+    """Decodes a batch of streams. A stream reserves the pages of its whole output when it starts.
+
+    The worker does not simulate each step. Steps cost the same while the batch stays the same, so
+    it jumps from one change of the batch to the next, and counts steps in fractions.
+    """
 
     def __init__(
-        self, pool: SimulatedCache, costs: CostModel, clock: VirtualClock, max_streams: int
+        self,
+        cache: SimulatedCache,
+        policy: FairSharePolicy[SimulatedJob],
+        costs: CostModel,
+        clock: VirtualClock,
     ) -> None:
-        self.pool = pool
+        self.cache = cache
+        self._policy = policy
         self._costs = costs
         self._clock = clock
-        self._max_streams = max_streams
-        self._waiting: deque[SimulatedRequest] = deque()
-        self._streams: list[
-            tuple[float, int, SimulatedRequest, PageTable]
-        ] = []  # By their last step.
-        self._context_tokens = 0.0
-        self._steps = 0.0  # Run so far.
-        self._step_s = 0.0
-        self._counted_s = 0.0
-        self._changes = 0
+        # A real worker refuses requests beyond --max-queued-requests. Here they wait in order of
+        # arrival until the policy's queue has room.
+        self._overflow: deque[SimulatedJob] = deque()
+        # A heap of the running jobs, by the number of their last step and then by their start.
+        self._streams: list[tuple[float, int, SimulatedJob]] = []
+        self._context_tokens = 0.0  # The tokens of KV that one step reads.
+        self._step_s = 0.0  # The time of one step with the current batch.
+        self._num_steps = 0.0  # Steps that had run by `_counted_at_s`.
+        self._counted_at_s = 0.0
+        self._batch_version = 0  # Grows whenever the batch may have changed.
 
-    def submit(self, flight: SimulatedRequest) -> None:
-        self._waiting.append(flight)
+    def submit(self, request: SimulatedRequest) -> None:
+        num_tokens = request.recorded.input_tokens + request.recorded.output_tokens
+        pool_tokens = self.cache.num_blocks * BLOCK_TOKENS
+        self._overflow.append(SimulatedJob(request, min(num_tokens, pool_tokens)))
         if self._streams and self._step_s:
-            self._steps += (self._clock.now_s - self._counted_s) / self._step_s
-        self._rebatch()
+            self._num_steps += (self._clock.now_s - self._counted_at_s) / self._step_s
+        self._update_batch()
 
-    def _rebatch(self) -> None:
-        admitted = []
-        while self._waiting and len(self._streams) < self._max_streams:
-            flight, request = self._waiting[0], self._waiting[0].request
-            total = pages_for(request.input_tokens + request.output_tokens, BLOCK_TOKENS)
-            if not (held := self.pool.hold(request.blocks, total - len(request.blocks))):
-                break
-            admitted.append(self._waiting.popleft())
-            self._changes += 1
-            last_step = self._steps + max(request.output_tokens, 1)
-            heapq.heappush(self._streams, (last_step, self._changes, flight, held[0]))
-            self._context_tokens += _mean_context(request)
+    def _update_batch(self) -> None:
+        """Start the waiting jobs that fit, and schedule the end of the stream that ends first."""
+        started = self._start_waiting()
         self._step_s = self._costs.decode_step_s(len(self._streams), self._context_tokens)
-        self._counted_s = self._clock.now_s
-        for flight in admitted:
-            flight.first_token_s = self._clock.now_s + self._step_s
-        self._changes = change = self._changes + 1
+        self._counted_at_s = self._clock.now_s
+        for job in started:
+            job.request.first_token_s = self._clock.now_s + self._step_s
+        self._batch_version = version = self._batch_version + 1
         if self._streams:
-            delay_s = max(self._streams[0][0] - self._steps, 0) * self._step_s
-            self._clock.after(delay_s, lambda: self._finish(change))
+            delay_s = max(self._streams[0][0] - self._num_steps, 0) * self._step_s
+            self._clock.after(delay_s, lambda: self._finish_stream(version))
 
-    def _finish(self, change: int) -> None:
-        if change != self._changes:
-            return  # The batch has changed since this was planned.
-        self._steps, _, flight, table = heapq.heappop(self._streams)
-        self._context_tokens -= _mean_context(flight.request)
-        flight.last_token_s = self._clock.now_s
-        flight.end_claim("decode")
-        self.pool.release(table)
-        self._rebatch()
+    def _start_waiting(self) -> list[SimulatedJob]:
+        policy, started = self._policy, []
+        while self._overflow and len(policy.waiting) < WorkerSettings.max_queued_requests:
+            policy.add(self._overflow.popleft())
+        for job in policy.candidates(self._num_held_blocks):
+            if reason := self._try_to_start(job):
+                policy.note_blocked(job, reason)
+            else:
+                policy.note_started(job)
+                started.append(job)
+        return started
+
+    def _try_to_start(self, job: SimulatedJob) -> WaitReason | None:
+        if len(self._streams) >= EngineSettings.max_running_requests:
+            return WaitReason.NO_SLOT
+        recorded = job.request.recorded
+        num_blocks = pages_for(recorded.input_tokens + recorded.output_tokens, BLOCK_TOKENS)
+        if not (held := self.cache.hold(recorded.blocks, num_blocks - len(recorded.blocks))):
+            return WaitReason.NO_PAGES
+        job.table = held[0]
+        self._batch_version += 1
+        last_step = self._num_steps + max(recorded.output_tokens, 1)
+        heapq.heappush(self._streams, (last_step, self._batch_version, job))
+        self._context_tokens += _mean_context_tokens(recorded)
+        return None
+
+    def _num_held_blocks(self, job: SimulatedJob) -> int:
+        return self.cache.num_held_blocks(job.request.recorded.blocks)
+
+    def _finish_stream(self, version: int) -> None:
+        if version != self._batch_version:
+            return  # The batch has changed since this call was scheduled, and so has its time.
+        self._num_steps, _, job = heapq.heappop(self._streams)
+        self._context_tokens -= _mean_context_tokens(job.request.recorded)
+        job.request.last_token_s = self._clock.now_s
+        job.request.end_claim("decode")
+        self._policy.remove(job)
+        self.cache.release(job.table)
+        self._update_batch()
 
 
-def _mean_context(request: TraceRequest) -> float:
+def _mean_context_tokens(request: TraceRequest) -> float:
+    """The length of a stream's context, averaged over its steps."""
     return request.input_tokens + request.output_tokens / 2

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -43,6 +45,28 @@ def test_decode_batches_and_waits_for_pages_as_worked_out_by_hand():
     )
     # Steps of two streams take 2 s, and the third request gets the first's page after three.
     assert (outcome.ttfts_s[1:], outcome.figures["duration_s"]) == ([2, 8], 10)
+
+
+def test_a_prefill_step_fills_its_token_budget_from_several_prompts():
+    trace = [TraceRequest(0, 512, 1, [block]) for block in range(4)]
+    cluster, costs = SimulatedCluster("kv_aware", 1, 9), CostModel(0, 1 / 512, 0, 0, 0, 0)
+    assert simulate(trace, cluster, costs, chunk_size=256).ttfts_s == [1, 2, 3, 4]
+    # The first prompt starts alone. The next step takes two prompts, and they finish together.
+    assert simulate(trace, cluster, costs, chunk_size=1024).ttfts_s == [1, 3, 3, 4]
+
+
+def test_a_small_request_overtakes_one_that_waits_for_pages_as_on_a_real_worker():
+    requests = [(0, 1000, [0, 1]), (1, 1000, [2, 3]), (2, 500, [4])]
+    trace = [TraceRequest(at_s, length, 10, blocks) for at_s, length, blocks in requests]
+    result = simulate(trace, SimulatedCluster("kv_aware", 1, 9, 1, 3), CostModel(0, 0, 0, 1, 0, 0))
+    assert result.ttfts_s == [1, 10, 1]
+
+
+def test_the_command_does_not_import_torch(trace):
+    code = "import sys; sys.modules['torch'] = None; from kvrelay.cli.main import main; main()"
+    command = [sys.executable, "-P", "-c", code, "simulate", trace, "--ratios", "1:1"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_kv_aware_makes_the_caches_one_where_round_robin_does_not(trace, tmp_path):
