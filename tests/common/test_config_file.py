@@ -104,6 +104,7 @@ def test_every_mistake_is_named_with_its_line_and_no_key_is_shown(parse):
         ("- a list", "keys and values"),
         ("model: m\n---\nmodel: n", "c.yaml:2: it is not YAML"),
         ("\0", "is not YAML"),
+        ("model: café".encode("cp1252"), "c.yaml is not UTF-8 text"),
         ("decode: 1", "required: MODEL"),
     ],
 )

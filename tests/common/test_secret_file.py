@@ -38,7 +38,7 @@ def test_an_account_without_a_usable_home_keeps_its_secret_in_tmp(home, monkeypa
     assert machine_secret() == secret
 
 
-def test_a_state_folder_that_cannot_be_written_gets_an_error_with_the_cure(home, monkeypatch):
+def test_a_state_folder_that_cannot_be_written_gets_an_error_with_the_remedy(home, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", "/dev/null")
     with pytest.raises(ConfigError, match=r"/dev/null.*XDG_STATE_HOME.*--cluster-secret"):
         machine_secret()

@@ -9,10 +9,11 @@ from tests.support.programs import Cluster, tokens_of
 
 pytestmark = pytest.mark.slow
 
-SIDES = {"gemma": ("window", 2), "granite": ("recurrent", 1)}  # Each one's group, and its reach.
+# For each model: its auxiliary cache group, and how many pages back that group reaches.
+AUX_GROUPS = {"gemma": ("window", 2), "granite": ("recurrent", 1)}
 
 
-@pytest.fixture(scope="module", params=SIDES)
+@pytest.fixture(scope="module", params=AUX_GROUPS)
 def cluster(request, tiny, tmp_path_factory):
     settings = {
         "enable_fault_injection": True,
@@ -22,7 +23,7 @@ def cluster(request, tiny, tmp_path_factory):
         "storage_cache": tmp_path_factory.mktemp("store"),
     }
     with Cluster(tiny(**SIDE_MODELS[request.param]), **settings) as cluster:
-        cluster.side, cluster.reach = SIDES[request.param]
+        cluster.aux_group, cluster.reach = AUX_GROUPS[request.param]
         cluster.folder = settings["storage_cache"]
         prefill = cluster.worker("prefill", pp_size=2)
         decodes = [
@@ -41,10 +42,10 @@ def served(cluster, prompt, decode="decode-0", length=20):
     return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
-def test_only_the_last_pages_of_a_side_group_are_transferred(cluster):
+def test_only_the_last_pages_of_an_auxiliary_cache_group_are_transferred(cluster):
     assert served(cluster, random_tokens(200, "first")) == 0
     received = cluster.api.total("decode-0", "received_pages")
-    assert received == {"full": 13, cluster.side: cluster.reach + 1}
+    assert received == {"full": 13, cluster.aux_group: cluster.reach + 1}
 
 
 @pytest.mark.parametrize("length", [2, 17, 33, 34, 49, 98])  # 34 and 98 end in a one-token chunk.
