@@ -1,31 +1,36 @@
-"""What a store must do. Keys, checksums and deadlines are not its business."""
+"""The contract of a store. kvrelay itself adds the keys, the checksums and the deadlines."""
 
 from collections.abc import Sequence
 from typing import Protocol
 
-Buffer = bytes | bytearray | memoryview  # Flat, and of single bytes.
+Buffer = bytes | bytearray | memoryview  # A memoryview must be flat, with one-byte items.
 
 
 class Store(Protocol):
-    """Non-empty entries under keys of up to 128 lower-case letters, digits and hyphens.
+    """A key-value store for KV pages.
 
-    Two threads call it at once, and other processes may share what is behind it. Any call may
-    block or raise, and any entry may vanish at any time.
+    Keys have up to 128 lower-case letters, digits and hyphens, and entries are never empty. Two
+    threads call the store at once, and other processes may share its data. Any call may block or
+    raise, and any entry may vanish at any time.
     """
 
     def contains(self, keys: list[str]) -> list[bool]:
-        """The keys are those of a prefix, first page first, and are about to be used."""
+        """Whether each key has an entry.
+
+        The keys are those of one prefix, first page first, and are about to be used. A store may
+        take that as a hint for eviction.
+        """
 
     def read(self, key: str) -> Buffer | None:
         """The whole entry, which the caller may keep, or None if there is none."""
 
     def write(self, key: str, parts: Sequence[Buffer]) -> None:
-        """Stores the parts end to end, all or nothing. An existing entry may be left as it is.
+        """Store the parts end to end, all or nothing. An existing entry may be left as it is.
 
         The caller reuses the parts' memory once this returns.
         """
 
     def delete(self, key: str) -> None:
-        """An entry that is not there is no error."""
+        """Remove the entry. A missing entry is not an error."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""Deadlines and rests around a store, which may hang or fail at any time."""
+"""A deadline and a backoff for calls to a store, which may hang or fail at any time."""
 
 import logging
 import time
@@ -13,35 +13,44 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 TIMEOUT_S = 5.0
-REST_S = 1.0  # After an error.
-LONG_REST_S = 15.0  # After a timeout, which is dearer to repeat.
+_BACKOFF_AFTER_ERROR_S = 1.0
+_BACKOFF_AFTER_TIMEOUT_S = 15.0  # Longer, because each timeout holds up a request.
 
 
 class StoreCallGuard:
-    """For one thread's calls. A call that is given up may go on, so it must touch no pool."""
+    """Runs one thread's calls to a store on a helper thread, so that it can give up on them.
 
-    def __init__(self, doing: str) -> None:
+    A call that was given up on may still finish later, so a call must never touch a KV pool.
+    """
+
+    def __init__(self, action: str) -> None:
+        """`action` is for the log: "read from" or "write to"."""
         self.num_failures = 0
-        self._doing = doing
+        self._action = action
         self._thread = BackgroundThread("kv-store")
-        self._last: Future[Any] | None = None
-        self._resting_until_s = 0.0
+        self._last_call: Future[Any] | None = None
+        self._retry_at_s = 0.0
         self._is_failing = False
 
     def call(self, task: Callable[[], T]) -> T | None:
-        """None if it failed or took too long, and at once for a while after that."""
-        if (self._last and not self._last.done()) or time.monotonic() < self._resting_until_s:
+        """Return the task's result, or None if it raised or took too long.
+
+        After a failure, returns None at once until the backoff has passed and the failed call has
+        ended.
+        """
+        if (self._last_call and not self._last_call.done()) or time.monotonic() < self._retry_at_s:
             return None
-        self._last = result = self._thread.submit(task)
+        self._last_call = result = self._thread.submit(task)
         answered = wait([result], TIMEOUT_S).done
         if error := result.exception() if answered else f"no answer in {TIMEOUT_S:g} s":
             if not self._is_failing:
-                logger.warning("cannot %s storage, so serving without: %s", self._doing, error)
+                logger.warning("cannot %s storage, so serving without: %s", self._action, error)
             self.num_failures += 1
             self._is_failing = True
-            self._resting_until_s = time.monotonic() + (REST_S if answered else LONG_REST_S)
+            backoff_s = _BACKOFF_AFTER_ERROR_S if answered else _BACKOFF_AFTER_TIMEOUT_S
+            self._retry_at_s = time.monotonic() + backoff_s
             return None
         if self._is_failing:
-            logger.info("can %s storage again", self._doing)
-        self._is_failing, self._last = False, None
+            logger.info("can %s storage again", self._action)
+        self._is_failing, self._last_call = False, None
         return result.result()

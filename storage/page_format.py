@@ -1,6 +1,7 @@
-"""Format 1: the key under which a page is stored, and the seal around its bytes.
+"""Storage format 1: the key under which a page is stored, and the header before its bytes.
 
-Entries outlive releases. Whatever changes a key or a byte here needs a new format.
+Stored entries outlive releases, so any change to a key or a byte here needs a new format number.
+docs/storage.md specifies the format.
 """
 
 import contextlib
@@ -19,7 +20,10 @@ _HEADER_BYTES = _FIELDS.size + 8  # The checksum follows the fields.
 
 
 class PageStore:
-    """One model's pages in a store. What the store raises is passed on."""
+    """One model's pages in a `Store`: it makes their keys, and verifies what it reads back.
+
+    A page is named by its cache group and the digest of its prefix. Errors of the store propagate.
+    """
 
     def __init__(
         self, store: Store, model: str, weights_revision: str, dtype: str, variant: str
@@ -33,11 +37,11 @@ class PageStore:
         self.num_damaged = 0
 
     def has(self, group: KVCacheSpec, digests: list[bytes]) -> list[bool]:
-        """Give a whole prefix, in order: a store learns from it which pages to evict last."""
+        """Whether each page is stored. Pass a whole prefix in order, as a hint for eviction."""
         return self._store.contains([_key(self._identity(group, each)) for each in digests])
 
     def get(self, group: KVCacheSpec, digest: bytes) -> memoryview | None:
-        """The page may be read-only."""
+        """The page's bytes, possibly read-only. None if the entry is missing or damaged."""
         identity = self._identity(group, digest)
         found = self._store.read(_key(identity))
         if found is None:
@@ -46,7 +50,8 @@ class PageStore:
         header, page = entry[:_HEADER_BYTES], entry[_HEADER_BYTES:]
         if len(page) == group.page_bytes and header == self._header(identity, page):
             return page
-        # Every format has keys of its own, so nobody else has a use for what lies under this one.
+        # Delete the damaged entry so that it can be written again. Each format has its own keys, so
+        # this cannot be another release's valid entry.
         self.num_damaged += 1
         with contextlib.suppress(OSError):
             self._store.delete(_key(identity))
@@ -60,6 +65,7 @@ class PageStore:
         self._store.write(_key(identity), [self._header(identity, flat), flat])
 
     def _identity(self, group: KVCacheSpec, digest: bytes) -> bytes:
+        """A hash of the format, the model, the group's layout and the page's digest."""
         if group not in self._scopes:
             text = json.dumps([FORMAT, *self._origin, *_layout(group)], separators=(",", ":"))
             self._scopes[group] = hashlib.sha256(text.encode()).digest()

@@ -1,4 +1,4 @@
-"""From the value of --storage-cache to a store."""
+"""Turns the value of --storage-cache into a store: a folder, a built-in client or a plug-in."""
 
 from collections.abc import Callable
 from importlib.metadata import entry_points
@@ -15,7 +15,7 @@ STORE_ENTRY_POINTS = "kvrelay.stores"
 
 
 def check_location(text: str) -> str:
-    """Opens nothing, and loads no store's library."""
+    """Return `text` if it names a store, or raise `ValueError`. Opens and imports nothing."""
     scheme = _scheme(text)
     if scheme == "file":
         _folder(text)
@@ -28,11 +28,15 @@ def check_location(text: str) -> str:
 
 
 def is_local(location: str) -> bool:
+    """Whether the location is a folder."""
     return _scheme(location) == "file"
 
 
 def open_store(location: str, max_bytes: int) -> Store:
-    """Fails only if the store can never work. One that is absent or full fails its calls."""
+    """Open the store, and raise `ConfigError` only if it can never work.
+
+    A store that is unreachable or full opens all the same, and its calls fail until that changes.
+    """
     try:
         scheme = _scheme(check_location(location))
     except ValueError as error:

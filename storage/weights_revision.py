@@ -1,4 +1,4 @@
-"""The weights revision in the keys of stored pages. This recipe is part of storage format 1."""
+"""The revision of a model's weights in the keys of stored pages. Part of storage format 1."""
 
 import hashlib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ import xxhash
 
 
 def file_hash() -> xxhash.xxh3_128:
-    """A new hash for all the bytes of one weights file."""
+    """A new hash object, to be fed all the bytes of one weights file."""
     return xxhash.xxh3_128()
 
 

@@ -1,4 +1,4 @@
-"""A store of one file for each entry, which any number of processes may share."""
+"""A store with one file for each entry, which any number of processes may share."""
 
 import contextlib
 import errno
@@ -19,8 +19,8 @@ from kvrelay.storage.local.quota import (
     OTHER_KEY_PREFIX,
     FolderQuota,
     footprint,
-    look_at,
     remove,
+    stat_file,
 )
 
 SUBFOLDER = "kvrelay-pages"
@@ -31,19 +31,23 @@ _STAMP_STEP_NS = 100  # The finest that some network file systems keep.
 
 
 class FolderStore:
-    """A file's modification time is its last use."""
+    """A `Store` in a private subfolder of `folder`, with LRU eviction at `max_bytes`.
+
+    A file's modification time is the time of its last use. An entry is written to a *draft* file
+    and then renamed, so that readers never see part of one.
+    """
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._root = folder.absolute() / SUBFOLDER
         self._quota = FolderQuota(max_bytes)
-        self._stamps = _Stamps()
-        for path, look in ((folder, Path.stat), (self._root, Path.lstat)):
+        self._use_times = _UseTimes()
+        for path, stat_path in ((folder, Path.stat), (self._root, Path.lstat)):
             try:
-                problem = _problem(look(path))
+                problem = _unsafe_reason(stat_path(path))
             except NotADirectoryError:
                 problem = "lies below a file"
             except OSError:
-                problem = None  # It may be mounted or mended later.
+                problem = None  # The folder may be mounted or repaired later.
             if problem:
                 raise ConfigError(
                     f"--storage-cache: {path} {problem}. Name a folder that only this user may "
@@ -51,17 +55,17 @@ class FolderStore:
                 )
 
     def contains(self, keys: list[str]) -> list[bool]:
-        names = [_name(key) for key in keys]
-        stamps = self._stamps.issue(names)
+        names = [_file_name(key) for key in keys]
+        stamps = self._use_times.issue(names)
         with contextlib.suppress(FileNotFoundError), self._folder() as folder_fd:
             return [_touch(folder_fd, *each) for each in zip(names, stamps, strict=True)]
         return [False] * len(keys)
 
     def read(self, key: str) -> Buffer | None:
-        name = _name(key)
+        name = _file_name(key)
         with contextlib.suppress(FileNotFoundError), self._folder() as folder_fd:
-            if status := look_at(folder_fd, name):
-                if (stamp := self._stamps.take(name)) > status.st_mtime_ns:
+            if status := stat_file(folder_fd, name):
+                if (stamp := self._use_times.take(name)) > status.st_mtime_ns:
                     _touch(folder_fd, name, stamp)
                 fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder_fd)
                 try:
@@ -71,16 +75,16 @@ class FolderStore:
         return None
 
     def write(self, key: str, parts: Sequence[Buffer]) -> None:
-        name = _name(key)
-        stamp = self._stamps.take(name)
+        name = _file_name(key)
+        stamp = self._use_times.take(name)
         with self._folder(create=True) as folder_fd:
-            if look_at(folder_fd, name):
+            if stat_file(folder_fd, name):
                 return
             try:
                 self._write(folder_fd, name, parts, stamp)
             except OSError as error:
                 is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-                if not is_full or not self._quota.give_up(folder_fd, sum(map(len, parts))):
+                if not is_full or not self._quota.free_space(folder_fd, sum(map(len, parts))):
                     raise
                 self._write(folder_fd, name, parts, stamp)
 
@@ -90,7 +94,7 @@ class FolderStore:
             self._folder() as folder_fd,
             locked_ledger(folder_fd) as ledger,
         ):
-            remove(folder_fd, _name(key), ledger)
+            remove(folder_fd, _file_name(key), ledger)
 
     def close(self) -> None:
         """Nothing stays open between calls."""
@@ -105,23 +109,24 @@ class FolderStore:
                     fd = os.open(draft, flags, 0o600, dir_fd=folder_fd)
                     stack.callback(os.close, fd)
                     try_lock(fd)
-                    os.ftruncate(fd, size)  # So that a survey counts all of it.
+                    os.ftruncate(fd, size)  # So that a scan counts the draft at its full size.
                 _write_all(fd, parts)
                 os.utime(fd, ns=(stamp, stamp))
                 with locked_ledger(folder_fd) as ledger:
-                    replaced = look_at(folder_fd, name)
+                    replaced = stat_file(folder_fd, name)
                     os.rename(draft, name, src_dir_fd=folder_fd, dst_dir_fd=folder_fd)
                     ledger.add(-footprint(replaced.st_size if replaced else 0), footprint(size))
             except BaseException:
-                with contextlib.suppress(OSError):  # Or the next survey sweeps it.
-                    if look_at(folder_fd, draft):
+                # If this fails, the next scan deletes the draft.
+                with contextlib.suppress(OSError):
+                    if stat_file(folder_fd, draft):
                         with locked_ledger(folder_fd) as ledger:
                             remove(folder_fd, draft, ledger)
                 raise
 
     @contextlib.contextmanager
     def _folder(self, *, create: bool = False) -> Iterator[int]:
-        """Opened for each call, as it may have been deleted or replaced since the last."""
+        """Open the subfolder. Each call does so anew, since a user may delete it at any time."""
         flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
         try:
             fd = os.open(self._root, flags)
@@ -132,17 +137,19 @@ class FolderStore:
                 path.mkdir(0o700, exist_ok=True)
             fd = os.open(self._root, flags)
         try:
-            if problem := _problem(os.fstat(fd)):
+            if problem := _unsafe_reason(os.fstat(fd)):
                 raise PermissionError(f"{self._root} {problem}")
             yield fd
         finally:
             os.close(fd)
 
 
-class _Stamps:
-    """Times of use that put a prefix's deep pages before its first, which they are useless without.
+class _UseTimes:
+    """Chooses times of last use so that a prefix's later pages are evicted before its first.
 
-    Pages are read and written first to last, so each takes the time that `contains` gave it.
+    A later page is useless without the earlier ones, but pages are read and written first to last,
+    so the real times would have the wrong order. Instead, `contains` issues each page of a prefix a
+    slightly older time than the page before, and a read or write soon afterwards takes that time.
     """
 
     def __init__(self) -> None:
@@ -167,7 +174,7 @@ class _Stamps:
         return stamp if now - stamp < _STAMP_LIFE_NS else now
 
 
-def _name(key: str) -> str:
+def _file_name(key: str) -> str:
     is_page_key = ENTRY.fullmatch(f"{key}.page") and not key.startswith(OTHER_KEY_PREFIX)
     name = f"{key}.page" if is_page_key else f"{OTHER_KEY_PREFIX}{key}.page"
     if not ENTRY.fullmatch(name):
@@ -175,7 +182,8 @@ def _name(key: str) -> str:
     return name
 
 
-def _problem(status: os.stat_result) -> str | None:
+def _unsafe_reason(status: os.stat_result) -> str | None:
+    """Why a path must not hold pages, or None if it is a folder that only this user can write."""
     if not stat.S_ISDIR(status.st_mode):
         return "is not a folder"
     if status.st_uid != os.geteuid():
@@ -184,12 +192,13 @@ def _problem(status: os.stat_result) -> str | None:
 
 
 def _touch(folder_fd: int, name: str, stamp: int) -> bool:
+    """Set a file's time of last use. Return whether the file exists."""
     try:
         os.utime(name, ns=(stamp, stamp), dir_fd=folder_fd, follow_symlinks=False)
     except FileNotFoundError:
         return False
-    except OSError:  # A disk that has turned read-only can still serve.
-        return look_at(folder_fd, name) is not None
+    except OSError:  # A disk that has become read-only can still serve reads.
+        return stat_file(folder_fd, name) is not None
     return True
 
 

@@ -1,4 +1,4 @@
-"""How full a folder is, as all the processes that share it agree."""
+"""The ledger: a small locked file in which all the processes that share a folder keep its size."""
 
 import contextlib
 import fcntl
@@ -8,35 +8,47 @@ import time
 from collections.abc import Iterator
 
 _NAME = "ledger"
-_RECORD = struct.Struct("<qq")
+_RECORD = struct.Struct("<qq")  # `total_bytes` and `turnover_bytes`.
 _LOCK_TIMEOUT_S = 5.0
 
 
 class FolderLedger:
-    """Add before a file appears and subtract after it is gone: a kill then only overstates."""
+    """The contents of the ledger file, valid while `locked_ledger` holds its lock.
+
+    Add a file's size before the file appears, and subtract it after the file is gone. A process
+    that is killed in between then only overstates the total.
+    """
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
         record = os.pread(fd, _RECORD.size, 0)
         total, turnover = _RECORD.unpack(record) if len(record) == _RECORD.size else (-1, -1)
+        # A ledger that is empty or damaged counts as new, and its total cannot be trusted.
         self.is_new = not 0 <= total <= turnover < 1 << 62
         self.total_bytes: int = 0 if self.is_new else total
-        self.turnover_bytes: int = 0 if self.is_new else turnover  # Of all that came or went.
+        # The sum of all changes ever made, up or down. It tells how much happened during a scan.
+        self.turnover_bytes: int = 0 if self.is_new else turnover
 
     def add(self, num_bytes: int, moved_bytes: int = 0) -> None:
+        """Change the total. `moved_bytes` is for a renamed file, which a scan may miscount."""
         self.total_bytes = max(self.total_bytes + num_bytes, 0)
         self.turnover_bytes += abs(num_bytes) + moved_bytes
         os.pwrite(self._fd, _RECORD.pack(self.total_bytes, self.turnover_bytes), 0)
 
     def reconcile(self, counted_bytes: int, turnover_before: int) -> None:
-        """A count made without the lock is off by at most what came or went meanwhile."""
-        doubt = abs(self.turnover_bytes - turnover_before)
-        total = min(max(self.total_bytes, counted_bytes - doubt), counted_bytes + doubt)
+        """Correct the total from a scan of the folder that was made without the lock.
+
+        The scan's count is off by at most the turnover since `turnover_before`, so the total is
+        only moved to within that distance of the count.
+        """
+        uncertainty = abs(self.turnover_bytes - turnover_before)
+        total = min(max(self.total_bytes, counted_bytes - uncertainty), counted_bytes + uncertainty)
         self.add(total - self.total_bytes)
 
 
 @contextlib.contextmanager
 def locked_ledger(folder_fd: int) -> Iterator[FolderLedger]:
+    """Lock the folder's ledger against other threads and processes, or raise `TimeoutError`."""
     fd = os.open(_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=folder_fd)
     try:
         deadline = time.monotonic() + _LOCK_TIMEOUT_S

@@ -1,4 +1,4 @@
-"""Keeps a folder within its size, by evicting the entries that were used longest ago."""
+"""Keeps a folder within its size limit, by evicting the least recently used entries."""
 
 import contextlib
 import errno
@@ -15,19 +15,21 @@ from kvrelay.storage.local.ledger import FolderLedger, locked_ledger, try_lock
 # also accepts other keys. Their files start with this prefix, which marks them as kvrelay's.
 OTHER_KEY_PREFIX = "kvrelay-key-"
 ENTRY = re.compile(rf"(kvrelay[0-9]+-[0-9a-f]{{64}}|{OTHER_KEY_PREFIX}[a-z0-9-]{{1,128}})\.page")
-DRAFT = re.compile(r"[0-9a-f]{32}\.draft")  # Its writer keeps it locked.
+# An entry that is being written. Its writer keeps the file locked.
+DRAFT = re.compile(r"[0-9a-f]{32}\.draft")
 
 _BLOCK_BYTES = 4096
 _MAX_VICTIMS = 1 << 16
-_MAX_SURVEYS = 8
+_MAX_SCANS = 8
 
 
 def footprint(num_bytes: int) -> int:
+    """The disk space that a file of this size is counted as: whole blocks."""
     return -(-num_bytes // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
-def look_at(folder_fd: int, name: str) -> os.stat_result | None:
-    """None unless it is a plain file."""
+def stat_file(folder_fd: int, name: str) -> os.stat_result | None:
+    """The status of a regular file. None if it is missing, or is a link or anything else."""
     try:
         status = os.stat(name, dir_fd=folder_fd, follow_symlinks=False)
     except FileNotFoundError:
@@ -36,28 +38,30 @@ def look_at(folder_fd: int, name: str) -> os.stat_result | None:
 
 
 def remove(folder_fd: int, name: str, ledger: FolderLedger) -> None:
-    if status := look_at(folder_fd, name):
+    """Delete a file, if it exists, and take its size off the ledger."""
+    if status := stat_file(folder_fd, name):
         os.unlink(name, dir_fd=folder_fd)
         ledger.add(-footprint(status.st_size))
 
 
 class FolderQuota:
-    """One survey of the folder names the victims for a great many writes."""
+    """Makes room for new entries. One scan of the folder finds the victims for many writes."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._victims: list[tuple[int, str]] = []  # Last use and name, the oldest last.
-        self._surveyed = False
+        # Candidates for eviction, as (time of last use, file name), the oldest last.
+        self._victims: list[tuple[int, str]] = []
+        self._has_scanned = False
 
     @contextlib.contextmanager
     def reserve(self, folder_fd: int, num_bytes: int) -> Iterator[None]:
-        """The ledger stays locked while the caller makes a file of that size."""
+        """Make room for a file of `num_bytes`, and keep the ledger locked while it is created."""
         needed = footprint(num_bytes)
         if needed > self._max_bytes:
             raise OSError(errno.EFBIG, f"an entry of {num_bytes} bytes exceeds --storage-cache-gb")
-        for _ in range(_MAX_SURVEYS):
+        for _ in range(_MAX_SCANS):
             with locked_ledger(folder_fd) as ledger:
-                trusted = self._surveyed and not ledger.is_new
+                trusted = self._has_scanned and not ledger.is_new
                 if trusted and self._evict(folder_fd, ledger, self._max_bytes - needed):
                     ledger.add(needed)
                     try:
@@ -66,30 +70,34 @@ class FolderQuota:
                         ledger.add(-needed)
                         raise
                     return
-            self._survey(folder_fd)
+            self._scan(folder_fd)
         raise OSError(errno.EBUSY, "all of --storage-cache-gb is taken by writes under way")
 
-    def give_up(self, folder_fd: int, num_bytes: int) -> bool:
-        """Frees that much, if it can, for a disk that filled up before the quota did."""
+    def free_space(self, folder_fd: int, num_bytes: int) -> bool:
+        """Evict `num_bytes`, for a disk that filled up before the quota did. False if it cannot."""
         for _ in range(2):
             with locked_ledger(folder_fd) as ledger:
                 target = ledger.total_bytes - footprint(num_bytes)
                 if target < 0 or self._evict(folder_fd, ledger, target):
                     return target >= 0
-            self._survey(folder_fd)
+            self._scan(folder_fd)
         return False
 
     def _evict(self, folder_fd: int, ledger: FolderLedger, target_bytes: int) -> bool:
+        """Evict down to `target_bytes`, sparing files used since the scan. False if too few."""
         while ledger.total_bytes > target_bytes:
             if not self._victims:
                 return False
             used_ns, name = self._victims.pop()
-            if (status := look_at(folder_fd, name)) and status.st_mtime_ns == used_ns:
+            if (status := stat_file(folder_fd, name)) and status.st_mtime_ns == used_ns:
                 remove(folder_fd, name, ledger)
         return True
 
-    def _survey(self, folder_fd: int) -> None:
-        """Lists the folder without the lock, so that other writers go on meanwhile."""
+    def _scan(self, folder_fd: int) -> None:
+        """Find new victims, correct the ledger, and delete the drafts of dead writers.
+
+        The listing itself runs without the ledger's lock, so that other writers go on meanwhile.
+        """
         counted_bytes = 0
         drafts = []
 
@@ -98,7 +106,9 @@ class FolderQuota:
             with os.scandir(folder_fd) as listing:
                 for name in (each.name for each in listing):
                     is_entry = ENTRY.fullmatch(name)
-                    if (is_entry or DRAFT.fullmatch(name)) and (status := look_at(folder_fd, name)):
+                    if (is_entry or DRAFT.fullmatch(name)) and (
+                        status := stat_file(folder_fd, name)
+                    ):
                         counted_bytes += footprint(status.st_size)
                         if is_entry:
                             yield status.st_mtime_ns, name
@@ -113,7 +123,7 @@ class FolderQuota:
             for name in drafts:
                 if _is_abandoned(folder_fd, name):
                     remove(folder_fd, name, ledger)
-            self._victims, self._surveyed = victims, True
+            self._victims, self._has_scanned = victims, True
 
 
 def _is_abandoned(folder_fd: int, draft: str) -> bool:

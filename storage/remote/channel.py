@@ -1,4 +1,4 @@
-"""The messages between a rank and the process that holds its store's client."""
+"""The messages between a rank and the child process that runs its store's client library."""
 
 import enum
 import socket
@@ -11,6 +11,8 @@ _HEADER = struct.Struct("<BIQ")  # The code, and the lengths of the text and the
 
 
 class StoreMessageCode(enum.IntEnum):
+    """The kind of a message: four requests that match `Store`'s methods, then three answers."""
+
     CONTAINS = enum.auto()
     READ = enum.auto()
     WRITE = enum.auto()
@@ -21,12 +23,15 @@ class StoreMessageCode(enum.IntEnum):
 
 
 class StoreChannel:
+    """One end of the socket. A message is a code, a text (keys or an error) and a body."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         connection.setblocking(True)
 
     def set_timeout(self, timeout_s: int) -> None:
-        # Python's own timeouts would cut a page into many calls, each of which waits for the GIL.
+        # Use the kernel's timeouts. Python's would split the transfer of a page into many calls,
+        # each of which waits for the GIL.
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             self._socket.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", timeout_s, 0))
 

@@ -1,4 +1,4 @@
-"""The life of a process that holds a store's client. It ends when its rank does."""
+"""The main loop of the child process that runs a store's client library."""
 
 import contextlib
 import signal
@@ -10,10 +10,17 @@ from kvrelay.storage.base import Buffer, Store
 from kvrelay.storage.remote.channel import StoreChannel, StoreMessageCode
 from kvrelay.storage.remote.servers import StoreServerUrl, parse_server
 
-_STUCK_S = 30  # Then SIGALRM ends the process, even inside a library and with its rank gone.
+# A call that takes this long makes SIGALRM end the process. That works even if the call is stuck
+# inside a library, and the rank is gone.
+_STUCK_S = 30
 
 
 def serve(load: Callable[[], object], connect: Callable[[StoreServerUrl], Store]) -> None:
+    """Answer the rank's requests until it closes the socket.
+
+    `load` imports the library, and `connect` makes the store at the first request. The command line
+    has the socket's file descriptor and the store's URL.
+    """
     channel = StoreChannel(socket.socket(fileno=int(sys.argv[1])))
     server = parse_server(sys.argv[2])
     store = None

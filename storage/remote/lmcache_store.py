@@ -1,4 +1,4 @@
-"""LMCache's native connector to a Redis or Valkey server, run as a program."""
+"""The child process for `lmcache://`: LMCache's native connector to a Redis or Valkey server."""
 
 import importlib
 import os
@@ -15,7 +15,11 @@ _LENGTH_BYTES = 8
 
 
 class LMCacheStore:
-    """The connector must know a value's length to read it, so an entry is two values."""
+    """A `Store` on LMCache's connector.
+
+    The connector must know a value's length in order to read it. So each entry is stored as two
+    values: its bytes, and its length.
+    """
 
     def __init__(self, server: StoreServerUrl) -> None:
         self._server = server
@@ -38,7 +42,8 @@ class LMCacheStore:
     def write(self, key: str, parts: Sequence[Buffer]) -> None:
         entry = b"".join(parts)
         length = len(entry).to_bytes(_LENGTH_BYTES, "little")
-        self._call("submit_batch_set", [key], [memoryview(entry)])  # A batch has one size.
+        # Two calls, because all the values of one batch must have the same size.
+        self._call("submit_batch_set", [key], [memoryview(entry)])
         self._call("submit_batch_set", [_length_key(key)], [memoryview(length)])
 
     def delete(self, key: str) -> None:
@@ -53,7 +58,7 @@ class LMCacheStore:
         value = bytearray(num_bytes)
         if self._call("submit_batch_get", [key], [memoryview(value)])[0]:
             return value
-        self.close()  # After any failure, its connection is out of step with the server.
+        self.close()  # After any failure, the connector is out of step with the server's replies.
         return None
 
     def _call(self, method: str, *arguments: object) -> list[bool]:
@@ -64,7 +69,8 @@ class LMCacheStore:
             )
         getattr(self._connector, method)(*arguments)
         while not (completions := self._connector.drain_completions()):
-            select.select([self._connector.event_fd()], [], [])  # The rank keeps the deadline.
+            # No timeout: the rank kills this process at its deadline.
+            select.select([self._connector.event_fd()], [], [])
         [(_, succeeded, problem, results)] = completions
         if not succeeded:
             self.close()
@@ -79,7 +85,8 @@ def _length_key(key: str) -> str:
 def _load() -> ModuleType:
     os.environ.setdefault("LMCACHE_LOG_LEVEL", "ERROR")
     os.environ["LMCACHE_TRACK_USAGE"] = "false"
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Importing it looks for a GPU, which is the rank's.
+    # Importing LMCache looks for a GPU, and must not take the rank's.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return importlib.import_module("lmcache.lmcache_redis")
 
 

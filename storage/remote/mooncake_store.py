@@ -1,4 +1,4 @@
-"""The client of a Mooncake Store, run as a program. Its calls return error codes."""
+"""The child process for `mooncake://`: a client of Mooncake Store."""
 
 import importlib
 import os
@@ -11,10 +11,12 @@ from kvrelay.storage.remote.client_process import serve
 from kvrelay.storage.remote.servers import StoreServerUrl
 
 _NOT_FOUND = -704
-_ALIGNMENT_BYTES = 16 << 20  # The slab of the master's `cachelib` allocator.
+_ALIGNMENT_BYTES = 16 << 20  # The slab size of the master's `cachelib` allocator.
 
 
 class MooncakeStore:
+    """A `Store` on Mooncake's client. It turns the client's error codes into `OSError`."""
+
     def __init__(self, server: StoreServerUrl) -> None:
         from mooncake.store import MooncakeDistributedStore
 
@@ -38,7 +40,8 @@ class MooncakeStore:
         return [code == 1 for code in codes]
 
     def read(self, key: str) -> Buffer | None:
-        return self._client.get(key) or None  # Also empty if the entry's holder has died.
+        # The result is also empty if the process that held the entry has died.
+        return self._client.get(key) or None
 
     def write(self, key: str, parts: Sequence[Buffer]) -> None:
         _check("write", self._client.put_parts(key, *parts))
@@ -53,6 +56,7 @@ class MooncakeStore:
 
 
 def _address_towards(server: StoreServerUrl) -> str:
+    """This machine's address on the route to the server."""
     with socket.create_connection((server.host, server.port), 2) as connection:
         return str(connection.getsockname()[0])
 
@@ -73,7 +77,8 @@ def _load() -> None:
         "MC_TCP_SLICE_SIZE": str(1 << 20),
     }.items():
         os.environ.setdefault(name, value)
-    os.environ["MC_TRANSFER_TIMEOUT"] = "5"  # Another's hang must not get this process killed.
+    # Fail a transfer to a hung peer before the rank's deadline kills this process.
+    os.environ["MC_TRANSFER_TIMEOUT"] = "5"
     importlib.import_module("mooncake.store")
 
 

@@ -1,7 +1,7 @@
-"""A store behind a server, whose client runs in a process of its own.
+"""A store behind a server, whose client library runs in a child process.
 
-Mooncake's client holds the GIL while it connects and closes: for 90 s if the master is absent.
-No client's call can be cancelled either. A process stalls nobody, and can be killed.
+Mooncake's client holds the GIL while it connects and closes, for 90 s if the master is absent, and
+neither library can cancel a call. A separate process cannot stall the worker, and can be killed.
 """
 
 import contextlib
@@ -27,20 +27,23 @@ _CLOSE_TIMEOUT_S = 3
 
 
 class RemoteStore:
+    """A `Store` that forwards each call to the child process, and restarts that when it fails."""
+
     def __init__(self, location: str) -> None:
         self._location = location
         self._server = parse_server(location)
         self._lock = threading.Lock()
         self._closed = False
-        self._watch: socket.socket | None = None  # Says nothing, and ends when the server does.
-        self._client = _Client(self._server.kind.client, location)
+        # An idle connection to the server, which closes when the server exits.
+        self._liveness_socket: socket.socket | None = None
+        self._client = _ClientProcess(self._server.kind.client, location)
         try:
             self._client.wait_until_loaded()
         except OSError as error:
             self._client.end()
             raise ConfigError(
                 f"--storage-cache: the library for {location} cannot load ({error}). "
-                f"{self._server.kind.cure}"
+                f"{self._server.kind.install_hint}"
             ) from error
         if self._server.kind.warning:
             logger.warning(self._server.kind.warning)
@@ -63,10 +66,10 @@ class RemoteStore:
 
     def close(self) -> None:
         self._closed = True
-        self._client.hang_up()  # Ends a call that is under way.
+        self._client.hang_up()  # Interrupts a call that is under way.
         with self._lock:
             self._client.end(_CLOSE_TIMEOUT_S)
-            self._stop_watching()
+            self._close_liveness_socket()
 
     def _call(
         self, code: StoreMessageCode, text: str, parts: Sequence[Buffer] = ()
@@ -74,16 +77,17 @@ class RemoteStore:
         with self._lock:
             if self._closed:
                 raise OSError("the store is closed")
-            self._find_server()
+            self._check_server()
             try:
                 if self._client.has_ended:
                     self._client.end()
-                    self._client = _Client(self._server.kind.client, self._location)
+                    self._client = _ClientProcess(self._server.kind.client, self._location)
                     self._client.wait_until_loaded()
                 self._client.channel.send(code, text, parts)
                 answer, problem, body = self._client.channel.receive()
             except OSError:
-                self._stop_watching()  # A host that vanished has not closed it.
+                # If the server's host has vanished, the socket looks open. So reconnect next time.
+                self._close_liveness_socket()
                 if not self._closed:
                     self._client.end()
                 raise
@@ -91,26 +95,28 @@ class RemoteStore:
             raise OSError(problem)
         return None if answer == StoreMessageCode.MISSING else body
 
-    def _find_server(self) -> None:
-        """The clients take many seconds to tell that a server is gone."""
-        if self._watch and not _is_quiet(self._watch):
-            self._stop_watching()
+    def _check_server(self) -> None:
+        """Raise at once if the server is gone. The libraries take many seconds to notice that."""
+        if self._liveness_socket and not _is_still_open(self._liveness_socket):
+            self._close_liveness_socket()
             self._client.end()
-        if not self._watch:
+        if not self._liveness_socket:
             address = self._server.host, self._server.port
             try:
-                self._watch = socket.create_connection(address, _CONNECT_TIMEOUT_S)
+                self._liveness_socket = socket.create_connection(address, _CONNECT_TIMEOUT_S)
             except OSError as error:
                 raise OSError(f"cannot reach {join_address(*address)}: {error}") from error
-            self._watch.setblocking(False)
+            self._liveness_socket.setblocking(False)
 
-    def _stop_watching(self) -> None:
-        if self._watch:
-            self._watch.close()
-        self._watch = None
+    def _close_liveness_socket(self) -> None:
+        if self._liveness_socket:
+            self._liveness_socket.close()
+        self._liveness_socket = None
 
 
-class _Client:
+class _ClientProcess:
+    """The child process that runs `module`, and the channel to it."""
+
     def __init__(self, module: str, location: str) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -118,7 +124,8 @@ class _Client:
                 [sys.executable, "-P", "-m", module, str(theirs.fileno()), location],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # A drain after Ctrl-C still has writes to finish.
+                # Keeps Ctrl-C from the child: a draining worker still has writes to finish.
+                start_new_session=True,
             )
         self.channel = StoreChannel(self._socket)
 
@@ -138,6 +145,7 @@ class _Client:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def end(self, grace_s: float = 0) -> None:
+        """Close the channel, and kill the process if it has not exited within `grace_s`."""
         self._socket.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(grace_s)
@@ -145,7 +153,7 @@ class _Client:
         self._process.wait()
 
 
-def _is_quiet(connection: socket.socket) -> bool:
+def _is_still_open(connection: socket.socket) -> bool:
     try:
         connection.recv(1)
     except OSError as error:

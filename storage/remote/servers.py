@@ -1,4 +1,4 @@
-"""The stores that lie behind a server, and their URLs: SCHEME://HOST:PORT?OPTION=VALUE."""
+"""The kinds of store that lie behind a server, and their URLs: SCHEME://HOST:PORT?OPTION=VALUE."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ def _gigabytes(text: str) -> str:
     return text
 
 
-def _some_gigabytes(text: str) -> str:
+def _positive_gigabytes(text: str) -> str:
     if float(_gigabytes(text)) < 0.001:
         raise ValueError("it must be at least 0.001")
     return text
@@ -28,10 +28,12 @@ def _protocol(text: str) -> str:
 
 @dataclass(frozen=True)
 class StoreServerKind:
-    client: str  # The module that the client's process runs.
-    options: dict[str, Callable[[str], str]]
-    cure: str  # For a library that does not load.
-    warning: str | None = None
+    """What kvrelay knows about one URL scheme without importing its library."""
+
+    client: str  # The module that the child process runs.
+    options: dict[str, Callable[[str], str]]  # The validator of each URL option.
+    install_hint: str  # Shown if the library does not load.
+    warning: str | None = None  # Logged when the store is opened.
 
 
 SERVER_KINDS = {
@@ -39,7 +41,7 @@ SERVER_KINDS = {
         "kvrelay.storage.remote.mooncake_store",
         {
             "segment_gb": _gigabytes,
-            "buffer_gb": _some_gigabytes,
+            "buffer_gb": _positive_gigabytes,
             "protocol": _protocol,
             "devices": str,
             "local_host": str,
@@ -59,6 +61,8 @@ SERVER_KINDS = {
 
 @dataclass(frozen=True)
 class StoreServerUrl:
+    """A parsed and validated URL of a store's server."""
+
     kind: StoreServerKind
     host: str
     port: int
@@ -66,6 +70,7 @@ class StoreServerUrl:
 
 
 def parse_server(location: str) -> StoreServerUrl:
+    """Parse a URL whose scheme is in `SERVER_KINDS`. Raise `ValueError` if it is malformed."""
     url = urlsplit(location)
     if "@" in url.netloc or url.path not in ("", "/") or url.fragment:
         raise ValueError(f"a {url.scheme} store is named {url.scheme}://HOST:PORT")

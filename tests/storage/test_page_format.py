@@ -36,7 +36,7 @@ def sample_pages():
         yield group, digest, hashlib.shake_128(bytes([number])).digest(group.page_bytes)
 
 
-def shelf_in(folder, **changes):
+def page_store_in(folder, **changes):
     return PageStore(open_store(str(folder), 1 << 20), **{**ORIGIN, **changes})
 
 
@@ -48,7 +48,7 @@ def test_format_1_is_still_read(tmp_path):
     shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
     for folder in (tmp_path, *tmp_path.iterdir()):
         folder.chmod(0o700)
-    page_store = shelf_in(tmp_path)
+    page_store = page_store_in(tmp_path)
     for group, digest, page in sample_pages():
         assert page_store.has(group, [digest]) == [True]
         assert page_store.get(group, digest) == page
@@ -56,29 +56,29 @@ def test_format_1_is_still_read(tmp_path):
 
 def test_format_1_is_still_written(tmp_path):
     for each in sample_pages():
-        shelf_in(tmp_path).put(*each)
+        page_store_in(tmp_path).put(*each)
     assert files_in(tmp_path) == files_in(SAMPLE)
 
 
 @pytest.mark.parametrize("part", ORIGIN)
 def test_another_origin_has_pages_of_its_own(tmp_path, part):
-    shelf_in(tmp_path).put(GROUP, DIGEST, PAGE)
-    other = shelf_in(tmp_path, **{part: "other"})
+    page_store_in(tmp_path).put(GROUP, DIGEST, PAGE)
+    other = page_store_in(tmp_path, **{part: "other"})
     assert (other.has(GROUP, [DIGEST]), other.get(GROUP, DIGEST)) == ([False], None)
-    assert shelf_in(tmp_path).has(GROUP, [DIGEST, OTHER_DIGEST]) == [True, False]
+    assert page_store_in(tmp_path).has(GROUP, [DIGEST, OTHER_DIGEST]) == [True, False]
 
 
 @pytest.mark.parametrize("field", [field.name for field in dataclasses.fields(KVCacheSpec)])
 def test_every_field_of_the_layout_is_in_the_key(tmp_path, field):
     """A new field may join the key only where it differs from its default: see the sample."""
-    page_store = shelf_in(tmp_path)
+    page_store = page_store_in(tmp_path)
     page_store.put(GROUP, DIGEST, PAGE)
     value = {"name": "window", "dtype": "float16"}.get(field) or getattr(GROUP, field) + 1
     assert page_store.has(dataclasses.replace(GROUP, **{field: value}), [DIGEST]) == [False]
 
 
 def test_any_flipped_or_missing_byte_is_a_miss_that_makes_way(tmp_path):
-    page_store = shelf_in(tmp_path)
+    page_store = page_store_in(tmp_path)
     page_store.put(GROUP, DIGEST, PAGE)
     [path] = tmp_path.rglob("*.page")
     good = path.read_bytes()
@@ -94,7 +94,7 @@ def test_any_flipped_or_missing_byte_is_a_miss_that_makes_way(tmp_path):
 
 
 def test_a_sound_entry_under_another_key_is_a_miss(tmp_path):
-    page_store = shelf_in(tmp_path)
+    page_store = page_store_in(tmp_path)
     page_store.put(GROUP, DIGEST, PAGE)
     [first] = tmp_path.rglob("*.page")
     page_store.put(GROUP, OTHER_DIGEST, PAGE[::-1])
@@ -105,7 +105,7 @@ def test_a_sound_entry_under_another_key_is_a_miss(tmp_path):
 
 @pytest.mark.parametrize(("version", "expected"), [(1, PAGE), (2, None)], ids=["same", "later"])
 def test_a_sound_entry_of_a_later_format_is_a_miss(tmp_path, version, expected):
-    page_store = shelf_in(tmp_path)
+    page_store = page_store_in(tmp_path)
     page_store.put(GROUP, DIGEST, PAGE)
     [path] = tmp_path.rglob("*.page")
     fields = b"KVRELAYP" + struct.pack("<Q", version) + path.read_bytes()[16:56]
@@ -114,7 +114,7 @@ def test_a_sound_entry_of_a_later_format_is_a_miss(tmp_path, version, expected):
 
 
 def test_a_page_is_any_contiguous_buffer_of_the_right_size(tmp_path):
-    page_store = shelf_in(tmp_path)
+    page_store = page_store_in(tmp_path)
     with pytest.raises(ValueError, match="has 64 bytes, not 63"):
         page_store.put(GROUP, DIGEST, PAGE[1:])
     page_store.put(GROUP, DIGEST, memoryview(PAGE).cast("H", (4, 8)))

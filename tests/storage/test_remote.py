@@ -11,7 +11,7 @@ import pytest
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.storage.registry import open_store
-from kvrelay.storage.remote import remote_store as remote
+from kvrelay.storage.remote import remote_store
 from tests.support.programs import Program, is_running, wait_for
 from tests.support.stores import StoreServer, lmcache_server, mooncake_master
 
@@ -52,7 +52,7 @@ def test_a_server_may_start_late_die_and_come_back(make):
 
 
 def test_a_stuck_master_fails_a_call_at_its_deadline(monkeypatch):
-    monkeypatch.setattr(remote, "_CALL_TIMEOUT_S", 1)
+    monkeypatch.setattr(remote_store, "_CALL_TIMEOUT_S", 1)
     with mooncake_master() as master, opened(master.location) as store:
         master.process.send_signal(signal.SIGSTOP)
         with pytest.raises(TimeoutError):  # In this process, the client would keep the GIL.
@@ -63,7 +63,7 @@ def test_a_stuck_master_fails_a_call_at_its_deadline(monkeypatch):
 
 
 def test_closing_ends_a_call_that_is_under_way(monkeypatch):
-    monkeypatch.setattr(remote, "_CLOSE_TIMEOUT_S", 0)
+    monkeypatch.setattr(remote_store, "_CLOSE_TIMEOUT_S", 0)
     with mooncake_master() as master, opened(master.location) as store:
         master.process.send_signal(signal.SIGSTOP)
         client = client_of(master.location)
@@ -127,7 +127,7 @@ def test_lmcache_logs_in_and_outlasts_a_full_server_and_a_foreign_value(monkeypa
 
 
 @pytest.mark.parametrize("scheme", ["mooncake", "lmcache"])
-def test_a_library_that_cannot_load_is_refused_with_its_cure(scheme, tmp_path, monkeypatch):
+def test_a_library_that_cannot_load_is_refused_with_an_install_hint(scheme, tmp_path, monkeypatch):
     (tmp_path / f"{scheme}.py").write_text("raise ImportError('libmissing.so')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(ConfigError, match=rf"libmissing\.so.*pip install.*{scheme}"):
