@@ -1,12 +1,14 @@
-"""Which pages of a pool are free."""
+"""The free list of a pool's pages."""
 
 from collections.abc import Sequence
 
 
 class PageAllocator:
+    """Hands out the page ids of one pool, and raises on a double free."""
+
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
-        # A stack, so that memory that has been touched is used again first.
+        # A stack, so that pages whose memory has already been touched are reused first.
         self._free = list(reversed(range(num_pages)))
         self._in_use = bytearray(num_pages)
 

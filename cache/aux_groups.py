@@ -1,6 +1,7 @@
-"""The part of a prefix tree that keeps the pages of one side group: a window, or recurrent states.
+"""The cached pages of an auxiliary cache group: sliding-window KV, or Mamba states.
 
-A request can resume at a page boundary only if the `lookback_pages` pages before it are here.
+Such a group keeps only some of a prefix's pages. A page boundary is a *resume point* only if each
+auxiliary group has the `lookback_pages` pages before it.
 """
 
 from collections import OrderedDict
@@ -13,7 +14,10 @@ from kvrelay.cache.layout import NO_PAGE, KVCacheSpec, pages_for
 
 
 def deepest_resume_point(num_pages: int, aux_groups: Sequence[tuple[int, Sequence[bool]]]) -> int:
-    """The last boundary up to `num_pages`, given each side's reach and which pages it has."""
+    """The last resume point at or before page boundary `num_pages`, or 0.
+
+    `aux_groups` has, for each group, its `lookback_pages` and whether it has each page.
+    """
     while num_pages and not all(
         all(present[max(num_pages - lookback_pages, 0) : num_pages])
         for lookback_pages, present in aux_groups
@@ -23,17 +27,25 @@ def deepest_resume_point(num_pages: int, aux_groups: Sequence[tuple[int, Sequenc
 
 
 @dataclass
-class _Entry:
+class _CachedPage:
+    """One cached page of an auxiliary group."""
+
     page: int
-    locks: int = 0
-    wanted: bool = False  # Near a point at which a later request is likely to resume.
+    locks: int = 0  # The number of page tables that hold the page.
+    # A later request is likely to need this page, so evict it late.
+    near_resume_point: bool = False
 
 
 class AuxGroupCache:
-    """A table locks the pages of its last shared boundary, and owns those after it."""
+    """One auxiliary group's pool, as part of a `RadixCache`, which calls most of its methods.
+
+    Pages are filed under the digest of the radix tree's page at the same position. A table locks
+    the pages needed to resume at the end of its shared prefix, and owns those after it. An *index*
+    is a page's position within a request.
+    """
 
     def __init__(self, group: KVCacheSpec, num_pages: int, peak_pages: int) -> None:
-        """`peak_pages` is the most that one request may come to hold."""
+        """`peak_pages` is the most pages that one request may hold at once."""
         assert group.lookback_pages is not None
         self.name = group.name
         self.lookback_pages: int = group.lookback_pages
@@ -41,9 +53,9 @@ class AuxGroupCache:
         self.is_recurrent = group.name == "recurrent"
         self._page_size = group.page_size
         self._allocator = PageAllocator(num_pages)
-        self._entries: dict[bytes, _Entry] = {}  # By the digest of the tree's page.
-        self._digests: dict[int, bytes] = {}
-        self._unlocked: OrderedDict[bytes, None] = OrderedDict()  # The first goes first.
+        self._entries: dict[bytes, _CachedPage] = {}  # By page digest.
+        self._digests: dict[int, bytes] = {}  # By page id.
+        self._unlocked: OrderedDict[bytes, None] = OrderedDict()  # In order of eviction.
         self._num_held = 0
         self._num_quarantined = 0
 
@@ -52,6 +64,7 @@ class AuxGroupCache:
 
     @property
     def num_available(self) -> int:
+        """The number of pages that are free or can be evicted."""
         return self._allocator.num_free + len(self._unlocked)
 
     def counts(self) -> PageCounts:
@@ -59,37 +72,41 @@ class AuxGroupCache:
         return PageCounts(total, free, len(self._unlocked), self._num_held, self._num_quarantined)
 
     def needed_at(self, num_tokens: int) -> range:
-        """The pages for going on from there, and from the last boundary before it."""
+        """The indices needed to continue after `num_tokens`, or from the page boundary before."""
         size = self._page_size
         return range(max(num_tokens // size - self.lookback_pages, 0), pages_for(num_tokens, size))
 
     def written_by(self, start: int, stop: int) -> range:
-        """The pages that a step writes."""
+        """The indices that a step writes when it computes tokens `start` to `stop`."""
         last = (stop - 1) // self._page_size
         return range(last if self.is_recurrent else start // self._page_size, last + 1)
 
-    def lacking(self, table: PageTable, indices: range) -> list[int]:
+    def missing_indices(self, table: PageTable, indices: range) -> list[int]:
+        """Those of `indices` at which the table has no page."""
         pages = table.aux_groups[self.name]
         return [index for index in indices if index >= len(pages) or pages[index] == NO_PAGE]
 
     def shortfall(self, table: PageTable, num_pages: int, *, is_stream: bool) -> int:
-        """How many more it may hold at once on its way to a length of `num_pages`."""
+        """How many more pages the request may hold at once as it grows to `num_pages`.
+
+        `is_stream` says that it decodes a token at a time, which needs fewer pages than prefill.
+        """
         pages = table.aux_groups[self.name]
-        most = self.lookback_pages + 2 if is_stream else self.peak_pages
-        return max(min(num_pages - len(pages), most - len(pages) + pages.count(NO_PAGE)), 0)
+        max_held = self.lookback_pages + 2 if is_stream else self.peak_pages
+        return max(min(num_pages - len(pages), max_held - len(pages) + pages.count(NO_PAGE)), 0)
 
     def acquire(self, table: PageTable, digests: Sequence[bytes]) -> None:
-        """`digests` are those of the table's shared pages."""
+        """Lock the pages needed to resume after the table's shared pages, which have `digests`."""
         first = max(len(digests) - self.lookback_pages, 0)
         table.aux_groups[self.name] = [NO_PAGE] * first + [self._lock(d) for d in digests[first:]]
 
     def evict_for(self, count: int) -> list[bytes]:
-        """Makes that many free. Returns the digests whose pages went."""
-        gone = []
+        """Evict until `count` pages are free. Return the digests of the evicted pages."""
+        evicted = []
         while self._allocator.num_free < count:
-            gone.append(next(iter(self._unlocked)))
-            self.drop(gone[-1])
-        return gone
+            evicted.append(next(iter(self._unlocked)))
+            self.drop(evicted[-1])
+        return evicted
 
     def allocate(self, table: PageTable, indices: list[int]) -> None:
         pages = table.aux_groups[self.name]
@@ -99,7 +116,7 @@ class AuxGroupCache:
         self._num_held += len(indices)
 
     def insert(self, table: PageTable, first: int, digests: Sequence[bytes]) -> None:
-        """Enters the table's pages from `first`, and lets go of those that it has left behind."""
+        """Cache the table's pages from index `first` on, and unlock those it no longer needs."""
         pages = table.aux_groups[self.name]
         for index, digest in enumerate(digests, first):
             if pages[index] == NO_PAGE:
@@ -108,16 +125,18 @@ class AuxGroupCache:
                 self._free_own([pages[index]])
                 pages[index] = self._lock(digest)
             else:
-                self._entries[digest] = _Entry(pages[index], locks=1)
+                self._entries[digest] = _CachedPage(pages[index], locks=1)
                 self._digests[pages[index]] = digest
-        self._let_go(
+        self._unlock(
             table,
             range(max(first - self.lookback_pages, 0), first + len(digests) - self.lookback_pages),
         )
 
     def release(self, table: PageTable) -> None:
         self._free_own(self._take_own(table))
-        self._let_go(table, self.needed_at(table.num_shared * self._page_size), wanted=True)
+        self._unlock(
+            table, self.needed_at(table.num_shared * self._page_size), near_resume_point=True
+        )
         del table.aux_groups[self.name]
 
     def quarantine(self, table: PageTable) -> list[int]:
@@ -131,6 +150,7 @@ class AuxGroupCache:
         self._num_quarantined -= len(pages)
 
     def drop(self, digest: bytes) -> None:
+        """Free the cached page with this digest, if there is one. It must not be locked."""
         if entry := self._entries.pop(digest, None):
             del self._unlocked[digest], self._digests[entry.page]
             self._allocator.free([entry.page])
@@ -143,24 +163,27 @@ class AuxGroupCache:
         entry.locks += 1
         return entry.page
 
-    def _let_go(self, table: PageTable, indices: range, *, wanted: bool = False) -> None:
-        """A page that is not wanted stays only until the pool runs out of free ones."""
+    def _unlock(self, table: PageTable, indices: range, *, near_resume_point: bool = False) -> None:
+        """Remove shared pages from the table. Pages near no resume point are evicted first."""
         pages = table.aux_groups[self.name]
-        for index in reversed(indices):  # The start of a prefix is the likelier to be asked for.
+        # In reverse, so that the start of a prefix, which is likelier to be reused, is evicted
+        # last.
+        for index in reversed(indices):
             if (page := pages[index]) == NO_PAGE:
                 continue
             pages[index] = NO_PAGE
             entry = self._entries[digest := self._digests[page]]
-            entry.wanted |= wanted or any(
-                0 < mark - index <= self.lookback_pages for mark in table.resume_points
+            entry.near_resume_point |= near_resume_point or any(
+                0 < point - index <= self.lookback_pages for point in table.resume_points
             )
             entry.locks -= 1
             if entry.locks == 0:
                 self._num_held -= 1
                 self._unlocked[digest] = None
-                self._unlocked.move_to_end(digest, last=entry.wanted)
+                self._unlocked.move_to_end(digest, last=entry.near_resume_point)
 
     def _take_own(self, table: PageTable) -> list[int]:
+        """Remove from the table, and return, the pages after its shared prefix."""
         pages = table.aux_groups[self.name]
         own = [page for page in pages[table.num_shared :] if page != NO_PAGE]
         del pages[table.num_shared :]

@@ -1,4 +1,4 @@
-"""What the scheduler needs from a prefix cache."""
+"""The contract between the scheduler and a prefix cache."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,33 +10,37 @@ from kvrelay.cache.layout import NO_PAGE
 
 @dataclass(eq=False)
 class PageTable:
-    """A request's pages in token order. Only the cache changes it.
+    """A request's pages in token order. Only the cache changes the table.
 
-    The first `num_shared` are in the cache, locked and read-only. The rest are the request's own.
+    The first `num_shared` pages belong to the cache, and are locked and read-only. The rest are the
+    request's own.
     """
 
     cache_salt: str | None = None
+    # Page ids in the full-attention cache group. Placeholder ids if the model has no such group.
     pages: list[int] = field(default_factory=list)
     num_shared: int = 0
-    aux_groups: dict[str, list[int]] = field(
-        default_factory=dict
-    )  # With `NO_PAGE` where it has none.
-    # Numbers of pages after which others are likely to resume: its hit, where it forks from the
-    # tree, and its prompt's end.
+    # Page ids in each auxiliary cache group, by name, with `NO_PAGE` where the request holds none.
+    aux_groups: dict[str, list[int]] = field(default_factory=dict)
+    # Lengths, in pages, at which later requests are likely to resume: the end of this request's
+    # cache hit, the point where it forks from the tree, and the end of its prompt.
     resume_points: tuple[int, ...] = ()
 
     @property
     def num_held(self) -> int:
+        """The number of pages in the table, over all cache groups."""
         return len(self.pages) + sum(len(p) - p.count(NO_PAGE) for p in self.aux_groups.values())
 
 
 @dataclass(frozen=True)
 class PageCounts:
+    """How many of a pool's pages are in each state. The states must add up to `total`."""
+
     total: int
     free: int
     cached: int  # In the cache and in nobody's table.
     held: int  # In some request's table.
-    quarantined: int = 0  # Given up while a write could still land.
+    quarantined: int = 0  # Kept out of use while a write from a failed handoff could still land.
 
     def check(self) -> None:
         if self.free + self.cached + self.held + self.quarantined != self.total:
@@ -44,7 +48,7 @@ class PageCounts:
 
 
 class BasePrefixCache(ABC):
-    """Owns every page of a pool. Requests borrow them through a `PageTable`."""
+    """The owner of every page of a pool. Requests borrow pages through a `PageTable`."""
 
     def __init__(self, page_size: int, recorder: KVCacheEventRecorder) -> None:
         if not isinstance(recorder, KVCacheEventRecorder):
@@ -55,11 +59,14 @@ class BasePrefixCache(ABC):
         self.recorder = recorder
 
     def take_events(self) -> list[KVCacheEvent]:
-        """The changes since the last call. Replaying all of them gives the cache's contents."""
+        """The changes since the last call. Replaying all changes gives the cache's contents."""
         return self.recorder.take()
 
     def contents(self) -> list[BlockStored]:
-        """Every page, as events without token ids or parents. Only a published cache needs it."""
+        """Every cached page, as events without token ids or parents, for a router's snapshot.
+
+        Only a cache whose events are published needs to implement this.
+        """
         raise NotImplementedError
 
     @abstractmethod
@@ -68,36 +75,40 @@ class BasePrefixCache(ABC):
 
     @abstractmethod
     def acquire(self, tokens: Sequence[int], cache_salt: str | None) -> PageTable:
-        """Locks the longest cached prefix at which a request can resume, until `release`."""
+        """Start a table with the longest cached prefix at which a request can resume.
+
+        The prefix stays locked until `release`.
+        """
 
     @abstractmethod
     def grow(self, table: PageTable, num_pages: int, spare_pages: int = 0) -> bool:
-        """Extends `table` to `num_pages`, evicting as needed.
+        """Extend `table` to `num_pages`, evicting cached pages as needed.
 
-        Changes nothing and returns False unless `spare_pages` more could be had afterwards.
+        Changes nothing and returns False unless `spare_pages` more would be available afterwards.
         """
 
     @abstractmethod
     def insert(self, table: PageTable, tokens: Sequence[int]) -> None:
-        """Enters the whole pages of `tokens`, whose KV `table` must hold, into the cache.
+        """Add the whole pages of `tokens`, whose KV `table` must hold, to the cache.
 
-        A page that the cache already has replaces the table's own, which is freed.
+        Where the cache already has a page, that page replaces the table's own, which is freed.
         """
 
     @abstractmethod
     def release(self, table: PageTable) -> None:
-        """Unlocks the shared pages, frees the others and empties `table`."""
+        """Unlock the table's shared pages, free its own pages, and empty it."""
 
     @abstractmethod
     def quarantine(self, table: PageTable) -> list[int]:
-        """Takes the table's own pages out of it, and out of use until `end_quarantine`."""
+        """Take the table's own pages out of it, and keep them unused until `end_quarantine`."""
 
     @abstractmethod
-    def end_quarantine(self, pages: list[int]) -> None: ...
+    def end_quarantine(self, pages: list[int]) -> None:
+        """Free pages that `quarantine` returned."""
 
     @abstractmethod
     def flush(self) -> None:
-        """Frees every page that no request holds."""
+        """Free every page that no request holds."""
 
     @abstractmethod
     def counts(self) -> PageCounts: ...

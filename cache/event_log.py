@@ -1,4 +1,4 @@
-"""A worker's numbered batches of events: the newest are kept, for those who missed them."""
+"""The log of a worker's recent KV event batches, from which a router replays what it missed."""
 
 import threading
 import time
@@ -15,7 +15,10 @@ _MAX_KEPT_BYTES = 32 << 20
 
 
 class KVEventLog:
-    """`since` is for any thread, and the rest for the cache's."""
+    """Numbers and encodes batches of events, and keeps the newest.
+
+    Any thread may call `since`. The other methods are for the thread that owns the cache.
+    """
 
     def __init__(self, max_batches: int, id_format: str = "default") -> None:
         self.next_sequence = 0
@@ -36,18 +39,22 @@ class KVEventLog:
         return batch
 
     def since(self, sequence: int) -> list[NumberedBatch]:
-        """Those that are still kept, from `sequence` on."""
+        """The batches still kept whose numbers are `sequence` or later, oldest first."""
         with self._lock:
             count = max(self.next_sequence - sequence, 0)
             return list(islice(reversed(self._kept), count))[::-1]
 
     def forget(self) -> None:
+        """Drop every kept batch. The numbering goes on."""
         with self._lock:
             self._kept.clear()
             self._kept_bytes = 0
 
     def snapshot(self, contents: Sequence[BlockStored]) -> NumberedBatch:
-        """One batch that stands for all before its number. Append the cache's events first."""
+        """One batch that replaces all the batches before the number returned with it.
+
+        The caller must first append the cache's pending events, so that `contents` matches the log.
+        """
         return self.next_sequence, self._encode([AllBlocksCleared(), *contents])
 
     def _encode(self, events: Sequence[KVCacheEvent]) -> bytes:

@@ -1,4 +1,4 @@
-"""Publishes a cache's events over ZMQ, and replays them, with SGLang's frames."""
+"""Publishes a cache's KV events over ZMQ, and replays missed ones, in SGLang's framing."""
 
 import contextlib
 import threading
@@ -19,12 +19,16 @@ _MAX_REQUEST_BYTES = 4096
 
 
 class KVEventPublisher:
-    """For the cache's thread. A thread of its own answers replays, even during a long step."""
+    """A worker's two event sockets: one for live batches, and one that answers replay requests.
+
+    The thread that owns the cache calls the methods. A separate thread answers replays, so they
+    work during a long step too.
+    """
 
     def __init__(
         self, config: KVEventsConfig, host: str, faults: FaultPoints, access: AccessSettings
     ) -> None:
-        """`host` serves for an endpoint that `config` leaves out."""
+        """Bind both sockets. One for which `config` has no endpoint takes a free port on `host`."""
         self.open = config.open_sockets(secret_is_given=access.secret_is_given)
         self.log = KVEventLog(config.buffer_steps, config.format)
         self._topic = config.topic.encode()
@@ -37,7 +41,8 @@ class KVEventPublisher:
             self._live, self.live_address = self._bind(
                 zmq.PUB, config.endpoint or (host, 0), config.hwm, self.open.live
             )
-            # A reader that stalls holds one replay at most. It misses the rest, and the end marker.
+            # The queue limit is about one full replay. A reader that stalls beyond that misses the
+            # remaining batches and the end marker.
             replays, self.replay_address = self._bind(
                 zmq.ROUTER,
                 config.replay_endpoint or (host, 0),
@@ -47,9 +52,12 @@ class KVEventPublisher:
         except ConfigError:
             self._context.destroy()
             raise
-        threading.Thread(target=self._replay, args=[replays], name="kv-replay", daemon=True).start()
+        threading.Thread(
+            target=self._serve_replays, args=[replays], name="kv-replay", daemon=True
+        ).start()
 
     def publish(self, cache: BasePrefixCache) -> None:
+        """Send the cache's pending events as one batch, if there are any."""
         if not (events := cache.take_events()):
             return
         sequence, payload = self.log.append(events)
@@ -59,7 +67,7 @@ class KVEventPublisher:
             self.log.forget()
 
     def forget(self, cache: BasePrefixCache) -> None:
-        """Drops the batches kept for replay, which hold prompts. Call it before a flush."""
+        """Drop the batches kept for replay, which hold prompts' tokens. Call before a flush."""
         self.publish(cache)
         self.log.forget()
 
@@ -68,22 +76,23 @@ class KVEventPublisher:
         self._context.term()
 
     def _bind(
-        self, kind: int, at: tuple[str, int], max_queued: int, is_open: bool
+        self, kind: int, address: tuple[str, int], max_queued: int, is_open: bool
     ) -> tuple[zmq.Socket[bytes], tuple[str, int]]:
-        at = resolve(at[0]), at[1]  # ZMQ binds to no DNS name.
+        address = resolve(address[0]), address[1]  # ZMQ cannot bind to a DNS name.
         socket: zmq.Socket[bytes] = self._context.socket(kind)
-        socket.setsockopt(zmq.IPV6, ":" in at[0])
+        socket.setsockopt(zmq.IPV6, ":" in address[0])
         socket.setsockopt(zmq.SNDHWM, max_queued)
         if not is_open:
             secure_zmq_socket(socket, self._secret, is_server=True)
         try:
-            socket.bind(f"tcp://{join_address(*at)}")
+            socket.bind(f"tcp://{join_address(*address)}")
         except zmq.ZMQError as error:
             socket.close()
             raise ConfigError(f"--kv-events-config: cannot listen: {error}") from error
-        return socket, (at[0], int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]))
+        port = int(socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+        return socket, (address[0], port)
 
-    def _replay(self, socket: zmq.Socket[bytes]) -> None:
+    def _serve_replays(self, socket: zmq.Socket[bytes]) -> None:
         with socket, contextlib.suppress(zmq.ContextTerminated):
             while True:
                 match socket.recv_multipart():

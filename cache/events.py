@@ -1,4 +1,7 @@
-"""KV events, and the recorder that turns a cache's changes into them."""
+"""KV events, which report a cache's changes to routers, and the recorder that collects them.
+
+The names and fields are those of SGLang and vLLM, where a page is called a block.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +12,7 @@ from kvrelay.cache.hashing import KeyItem, block_hash
 
 
 class Medium(StrEnum):
-    """Where a page is kept, in SGLang's words. `GPU` is the device pool, on a CPU too."""
+    """The tier that holds a page, in SGLang's words. `GPU` means the device pool, on a CPU too."""
 
     GPU = "GPU"
     CPU_PINNED = "CPU_PINNED"
@@ -19,6 +22,8 @@ class Medium(StrEnum):
 
 @dataclass
 class BlockStored:
+    """Consecutive pages have entered a tier. `parent_block_hash` is the page before them."""
+
     block_hashes: list[int]
     parent_block_hash: int | None
     token_ids: list[KeyItem]
@@ -29,14 +34,19 @@ class BlockStored:
 
 @dataclass
 class BlockRemoved:
+    """Pages have left a tier."""
+
     block_hashes: list[int]
     medium: Medium = Medium.GPU
-    # By hash. They are not published, but the format `dynamo` derives its ids from them.
+    # The cache salt of each salted page, by hash. Salts are not published, but the format `dynamo`
+    # derives its ids from them.
     salts: dict[int, str] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass
 class AllBlocksCleared:
+    """Every tier is now empty."""
+
     pass
 
 
@@ -44,7 +54,7 @@ KVCacheEvent = BlockStored | BlockRemoved | AllBlocksCleared
 
 
 class RecordedNode(Protocol):
-    """All that the recorder knows of a node: a run of pages below a parent."""
+    """What the recorder needs of a tree's node: a run of pages below a parent."""
 
     @property
     def parent(self) -> "RecordedNode | None": ...
@@ -57,7 +67,7 @@ class RecordedNode(Protocol):
 
 
 class KVCacheEventRecorder:
-    """Queues events until they are taken. Whoever enables it must call `take` regularly."""
+    """Queues a cache's events. Whoever enables the recorder must call `take` regularly."""
 
     def __init__(self, enabled: bool, page_size: int) -> None:
         self.enabled = enabled
@@ -65,6 +75,7 @@ class KVCacheEventRecorder:
         self._events: list[KVCacheEvent] = []
 
     def record_store(self, node: RecordedNode, medium: Medium = Medium.GPU) -> None:
+        """Record that the node's pages have entered a tier."""
         if not self.enabled:
             return
         parent = node.parent
@@ -81,6 +92,7 @@ class KVCacheEventRecorder:
             previous = page
 
     def record_remove(self, node: RecordedNode, medium: Medium = Medium.GPU) -> None:
+        """Record that the node's pages have left a tier."""
         if self.enabled and node.digests:
             hashes = [block_hash(digest) for digest in node.digests]
             salts = dict.fromkeys(hashes, node.cache_salt) if node.cache_salt else {}
@@ -90,7 +102,7 @@ class KVCacheEventRecorder:
         self.enqueue(AllBlocksCleared())
 
     def enqueue(self, event: KVCacheEvent) -> None:
-        """Takes over `event`, and merges it into the last one if it continues that."""
+        """Queue `event`, merged into the last one if possible. The caller must not reuse it."""
         if not self.enabled:
             return
         match self._events[-1] if self._events else None, event:
@@ -104,6 +116,7 @@ class KVCacheEventRecorder:
                 self._events.append(event)
 
     def take(self) -> list[KVCacheEvent]:
+        """Return the queued events, and empty the queue."""
         events, self._events = self._events, []
         return events
 

@@ -1,4 +1,4 @@
-"""Page hashes, equal to SGLang's so that any consumer of its KV events can read ours."""
+"""Page hashes. They equal SGLang's, so that any consumer of its KV events can read ours."""
 
 import hashlib
 import struct
@@ -6,19 +6,22 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-# A token id, or with bigram keys a pair of neighbouring ids.
+# A token id. With bigram keys, as SGLang uses for EAGLE, a pair of neighbouring ids.
 KeyItem = int | tuple[int, int]
 
 
 def root_digest(cache_salt: str | None) -> bytes:
-    """What a sequence's first page chains from."""
+    """The digest from which a sequence's first page is chained."""
     if not cache_salt:
         return b""
     return hashlib.sha256(b"sglang-cache-salt-v1\0" + cache_salt.encode()).digest()
 
 
 def page_digests(key: Sequence[KeyItem], page_size: int, previous: bytes) -> list[bytes]:
-    """One SHA-256 digest for each page of `key`, a short last one included."""
+    """One SHA-256 digest for each page of `key`, a short last page included.
+
+    Each digest covers the one before it, starting with `previous`, and so covers its whole prefix.
+    """
     digests = []
     for start in range(0, len(key), page_size):
         previous = hashlib.sha256(previous + _encode(key[start : start + page_size])).digest()
@@ -27,12 +30,12 @@ def page_digests(key: Sequence[KeyItem], page_size: int, previous: bytes) -> lis
 
 
 def block_hash(digest: bytes) -> int:
-    """The id under which a page is published. Chains always use the whole digest."""
+    """The 64-bit id of a page in KV events. Chaining always uses the whole digest."""
     return int.from_bytes(digest[:8], "big", signed=True)
 
 
 def published_ids(hashes: list[int], cache_salt: str | None, id_format: str) -> list[int]:
-    """The format `dynamo` hashes the ids of salted pages once more."""
+    """The block hashes as published. The format `dynamo` hashes salted pages' once more."""
     if id_format != "dynamo" or not cache_salt:
         return hashes
     salt = cache_salt.encode()

@@ -1,31 +1,51 @@
-"""How KV lies in memory. Kernels, transfer backends and checksums all rely on this."""
+"""The layout of KV in memory, on which kernels, transfer backends and checksums all rely."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 # A page is one contiguous range. Within it, K is [dim][token] and V is [token][dim].
 PAGE_ORDER = "page,head,layer,[K:dim,token;V:token,dim]"
 LATENT_ORDER = "page,layer,token,[latent,rope,index key]"
 STATE_ORDER = "page,layer,[convolution,ssm]"
-NO_PAGE = -1  # In the table of a side group: a page that is no longer needed.
+NO_PAGE = -1  # In an auxiliary cache group's page table: the request holds no page here.
 
 Extent = tuple[int, int]  # An offset within a page, and a length, in bytes.
 
-_ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
+
+class _DtypeSize(NamedTuple):
+    """The bytes that a KV dtype takes."""
+
+    item_bytes: int
+    scale_bytes: int = 0  # For each K or V vector of one token and head.
+
+
+_DTYPE_SIZES = {
+    "float32": _DtypeSize(4),
+    "bfloat16": _DtypeSize(2),
+    "float16": _DtypeSize(2),
+    "float8_e4m3fn": _DtypeSize(1),
+    "int8": _DtypeSize(1, scale_bytes=4),  # No kernel reads or writes this one yet.
+}
 
 
 def pages_for(num_tokens: int, page_size: int) -> int:
+    """The number of pages that hold `num_tokens`, counting a partly filled one."""
     return -(-num_tokens // page_size)
 
 
 @dataclass(frozen=True)
 class KVCacheSpec:
-    """Layers whose KV shares a pool and a page table.
+    """The format of one *cache group*: the layers whose KV shares a pool and a page table.
 
-    A "full" or "latent" group keeps every page; in the latter, V is part of K. The *side* groups
-    keep only the last few. A "window" page is laid out like a full one. A "recurrent" page holds,
-    for each layer, the `head_dim` items of its state after the page's last computed token.
+    `name` is the group's kind. A "full" group (ordinary attention) or a "latent" group (MLA, where
+    V is part of K) keeps every page of a request. The *auxiliary* groups keep only the last few
+    pages. A "window" page (sliding-window attention) is laid out like a full one. A "recurrent"
+    page (Mamba) holds, for each layer, the `head_dim` items of the state after the page's last
+    computed token.
+
+    A page consists of *blocks*, one for each KV head and layer. A quantized dtype keeps its scales
+    inside each block, so transfers, checksums and tiers move them with no code of their own.
     """
 
     name: str
@@ -33,26 +53,31 @@ class KVCacheSpec:
     num_kv_heads: int
     head_dim: int
     page_size: int
-    dtype: str  # As stored.
-    first_layer: int = 0  # These two place a rank's share within the whole group.
+    dtype: str  # The dtype of the KV as stored, which may differ from the model's.
+    # `first_layer` and `first_head` place one rank's shard within the whole group.
+    first_layer: int = 0
     first_head: int = 0
-    window: int = 0  # The tokens that a query of a "window" group sees, its own included.
+    window: int = 0  # How many tokens a query of a "window" group attends to, its own included.
 
     @property
     def lookback_pages(self) -> int | None:
-        """For a side group, the pages before a page boundary that are needed to go on from it."""
+        """How many pages before a page boundary a request needs to resume at that boundary.
+
+        None for a group that keeps every page. So this also tells whether a group is auxiliary.
+        """
         if self.name == "window":
             return max(pages_for(self.window - 1, self.page_size), 1)
         return 1 if self.name == "recurrent" else None
 
     def peak_pages(self, chunk_size: int, num_stages: int) -> int:
-        """The most that a request holds of a side group at once, however long it is."""
+        """The most pages of this auxiliary group that one request holds at once, at any length."""
         assert self.lookback_pages is not None
         per_chunk = 1 if self.name == "recurrent" else pages_for(chunk_size, self.page_size)
         return 2 * self.lookback_pages + (num_stages + 1) * per_chunk + 1
 
     @property
     def order(self) -> str:
+        """The order of a page's dimensions. Peers compare it, and storage keys include it."""
         return {"latent": LATENT_ORDER, "recurrent": STATE_ORDER}.get(self.name, PAGE_ORDER)
 
     @property
@@ -61,14 +86,20 @@ class KVCacheSpec:
 
     @property
     def block_items(self) -> int:
+        """The number of K and V elements in one block."""
         if self.name == "recurrent":
             return self.head_dim
         return self.vectors_per_token * self.page_size * self.head_dim
 
     @property
+    def block_scale_bytes(self) -> int:
+        """The bytes of quantization scales that follow a block's items."""
+        return self.vectors_per_token * self.page_size * _DTYPE_SIZES[self.dtype].scale_bytes
+
+    @property
     def block_bytes(self) -> int:
-        """K and V of one page, head and layer: the unit that has a checksum."""
-        return self.block_items * _ITEM_BYTES[self.dtype]
+        """The size of one block, scales included. Each block has its own checksum."""
+        return self.block_items * _DTYPE_SIZES[self.dtype].item_bytes + self.block_scale_bytes
 
     @property
     def page_bytes(self) -> int:
@@ -76,18 +107,18 @@ class KVCacheSpec:
 
 
 class PageMemory(Protocol):
-    """A group's pool as the transfer backends see it."""
+    """One cache group's pool on one rank, as the transfer backends and storage see it."""
 
     @property
     def group(self) -> KVCacheSpec: ...
 
     @property
     def fd(self) -> int | None:
-        """A file that holds the pool, page after page, if other processes can read it."""
+        """A file descriptor that holds the pool, page after page. None if there is none."""
 
     @property
     def address(self) -> int:
-        """Of page 0."""
+        """The address of page 0."""
 
     @property
     def num_bytes(self) -> int: ...
@@ -97,7 +128,8 @@ class PageMemory(Protocol):
         """The index of the GPU that holds the pool, or None for host memory."""
 
     @property
-    def checksum_kind(self) -> str: ...
+    def checksum_kind(self) -> str:
+        """The name of the checksum algorithm, which peers must agree on."""
 
     def bind_thread(self) -> None:
         """Makes the pool's GPU current in the calling thread. Does nothing for host memory.
@@ -106,19 +138,26 @@ class PageMemory(Protocol):
         """
 
     def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
-        """Eight bytes for each block of those extents, so that they hold however pages are cut."""
+        """Eight bytes for each block in these extents of each page.
+
+        A block is the same under any TP or PP size, so differently sharded workers can compare.
+        """
 
     def export(self, pages: list[int]) -> list[memoryview]:
-        """The pages' bytes. They may be the pool itself, so keep the pages until sent."""
+        """The bytes of each page. They may be views of the pool, so keep the pages until sent."""
 
     def read_batches(self, pages: list[int], extents: list[Extent]) -> Iterator[list[memoryview]]:
-        """Like `export`, in bounded memory. A batch's extents are valid until the next batch."""
+        """Like `export`, but a batch of pages at a time, in bounded memory.
+
+        Only `extents` of each buffer are valid, and only until the next batch is taken.
+        """
 
     def landing_batches(self, pages: list[int]) -> Iterator[tuple[list[int], list[memoryview]]]:
-        """Some of the pages at a time, with buffers to receive them into and then `commit`.
+        """Yield a batch of `pages` at a time, with a buffer to receive each page into.
 
-        The buffers may be the pool itself. If they are not, the next batch reuses them.
+        Fill the buffers and `commit` them before taking the next batch, which may reuse them. The
+        buffers may also be views of the pool itself.
         """
 
     def commit(self, pages: list[int], buffers: list[memoryview], extents: list[Extent]) -> None:
-        """Makes those extents of filled buffers visible to the model."""
+        """Make these extents of filled buffers visible to the model, in `pages`."""

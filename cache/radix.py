@@ -1,7 +1,4 @@
-"""The prefix cache of one tier: a tree, its pool's pages, and a part for each side group.
-
-With side groups, every leaf ends at a point where a request can resume.
-"""
+"""The radix cache: the prefix cache of one tier."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -15,6 +12,13 @@ from kvrelay.cache.radix_tree import RadixNode, RadixTree
 
 
 class RadixCache(BasePrefixCache):
+    """A radix tree of cached prefixes, with the pool whose pages it holds. Eviction is LRU.
+
+    The device, the host tier and storage each have one. The tree holds the pages of the cache group
+    that keeps every page. Each auxiliary group has an `AuxGroupCache` beside the tree, and then
+    every leaf ends at a point where a request can resume.
+    """
+
     def __init__(
         self,
         allocator: PageAllocator,
@@ -24,7 +28,11 @@ class RadixCache(BasePrefixCache):
         aux_groups: Sequence[AuxGroupCache] = (),
         group: str | None = "full",
     ) -> None:
-        """`group` is that of the allocator's pages. With None they are mere numbers."""
+        """`group` names the cache group of the allocator's pages.
+
+        It is None if the model has only auxiliary groups. The allocator's ids are then
+        placeholders.
+        """
         super().__init__(page_size, recorder)
         self.aux_groups = aux_groups
         self.group = group
@@ -32,8 +40,10 @@ class RadixCache(BasePrefixCache):
         self._tree = RadixTree(page_size, finds_digests=bool(aux_groups))
         self.root = self._tree.root
         self._allocator = allocator
+        # For each table, the deepest node that it has locked.
         self._last_node: dict[PageTable, RadixNode] = {}
-        # Oldest first. Paths are unlocked from the leaf up, so the first node is always a leaf.
+        # The evictable nodes, least recently used first. A path is unlocked from its leaf up, so
+        # the first node is always a leaf.
         self._unlocked: OrderedDict[RadixNode, None] = OrderedDict()
         self._num_cached = 0
         self._num_held = 0
@@ -42,9 +52,10 @@ class RadixCache(BasePrefixCache):
 
     @property
     def max_tokens(self) -> int:
-        """Of one request."""
-        small = [total for s in self.aux_groups if (total := s.counts().total) < s.peak_pages]
-        return min([self._allocator.num_pages, *small]) * self.page_size
+        """The longest request that the pools could hold."""
+        totals = ((aux.counts().total, aux.peak_pages) for aux in self.aux_groups)
+        small_pools = [total for total, peak in totals if total < peak]
+        return min([self._allocator.num_pages, *small_pools]) * self.page_size
 
     def contents(self) -> list[BlockStored]:
         by_salt: dict[str | None, list[int]] = {}
@@ -59,7 +70,7 @@ class RadixCache(BasePrefixCache):
         return self._match(tuple(tokens), cache_salt or None)[1] * self.page_size
 
     def num_held_pages(self, tokens: Sequence[int], cache_salt: str | None) -> int:
-        """The leading pages of `tokens` that requests hold now. Sharing them takes no room."""
+        """How many leading pages of `tokens` other requests hold, so that sharing them is free."""
         matches = self._tree.matches(self.root, tuple(tokens), cache_salt or None)
         return sum(num_pages for node, num_pages in matches if node.locks)
 
@@ -69,11 +80,12 @@ class RadixCache(BasePrefixCache):
         table.resume_points = table.num_shared, matched, len(key) // self.page_size
         self._last_node[table] = self.root
         table.pages = self._lock_matches(table, key[: table.num_shared * self.page_size])[0]
-        for side in self.aux_groups:
-            side.acquire(table, self._last_node[table].digests_from_root())
+        for aux in self.aux_groups:
+            aux.acquire(table, self._last_node[table].digests_from_root())
         return table
 
     def can_grow(self, table: PageTable, num_pages: int, spare_pages: int = 0) -> bool:
+        """Whether `grow` would succeed. Changes nothing."""
         missing = max(num_pages - len(table.pages), 0)
         return missing + spare_pages <= self._allocator.num_free + self._num_cached
 
@@ -87,23 +99,25 @@ class RadixCache(BasePrefixCache):
         return True
 
     def max_step_end(self, table: PageTable, start: int, stop: int) -> int:
-        """How far towards `stop` one step may go. A state is only ever left at a page's end."""
-        if not any(side.is_recurrent for side in self.aux_groups):
+        """The furthest token, up to `stop`, at which a step that begins at `start` may end.
+
+        A Mamba layer saves only the state at the end of a step, and a later request can use that
+        state only if it lies at a page boundary. So steps stop at the boundaries that matter.
+        """
+        if not any(aux.is_recurrent for aux in self.aux_groups):
             return stop
         size = self.page_size
-        ends = [mark * size for mark in table.resume_points] + [
-            stop // size * size,
-            -(-start // size) * size,
-        ]
+        ends = [point * size for point in table.resume_points]
+        ends += stop // size * size, -(-start // size) * size
         return min([stop, *(end for end in ends if end > start)])
 
     def allocate_aux_for_step(self, table: PageTable, start: int, stop: int) -> bool:
-        """Gives `table` the side pages that a step writes, or nothing."""
-        return self._fill_sides(table, lambda side: side.written_by(start, stop))
+        """Give `table` the auxiliary pages that a step writes: all of them, or none and False."""
+        return self._allocate_aux(table, lambda aux: aux.written_by(start, stop))
 
     def allocate_aux_for_receive(self, table: PageTable, num_tokens: int) -> bool:
-        """Gives `table` the side pages in which to receive that many tokens' KV, or nothing."""
-        return self._fill_sides(table, lambda side: side.needed_at(num_tokens))
+        """Give `table` the auxiliary pages to receive `num_tokens` of KV, or none and False."""
+        return self._allocate_aux(table, lambda aux: aux.needed_at(num_tokens))
 
     def insert(self, table: PageTable, tokens: Sequence[int]) -> None:
         size, first = self.page_size, table.num_shared
@@ -121,8 +135,8 @@ class RadixCache(BasePrefixCache):
             self.recorder.record_store(leaf, self.medium)
             digests += leaf.digests
         table.num_shared = stop
-        for side in self.aux_groups:
-            side.insert(table, first, digests)
+        for aux in self.aux_groups:
+            aux.insert(table, first, digests)
 
     def release(self, table: PageTable) -> None:
         for node in self._last_node.pop(table).path_to_root():
@@ -131,13 +145,17 @@ class RadixCache(BasePrefixCache):
                 self._unlocked[node] = None
                 self._num_cached += len(node.pages)
                 self._num_held -= len(node.pages)
-        for side in self.aux_groups:
-            side.release(table)
+        for aux in self.aux_groups:
+            aux.release(table)
         self._free_own(table.pages[table.num_shared :])
         table.pages, table.num_shared = [], 0
 
     def quarantine(self, table: PageTable) -> list[int]:
-        """In the result, each side group's pages are numbered on from the pool before it."""
+        """Quarantine the table's own pages in every group, and return them as one list.
+
+        To keep the ids distinct, each auxiliary group's are offset by the sizes of the pools before
+        it.
+        """
         table.pages, own = table.pages[: table.num_shared], table.pages[table.num_shared :]
         if self.group:
             self._num_held -= len(own)
@@ -145,29 +163,32 @@ class RadixCache(BasePrefixCache):
         else:
             self._free_own(own)
             own = []
-        for side, numbers in self._numbering():
-            own += [numbers[page] for page in side.quarantine(table)]
+        for aux, ids in self._aux_id_ranges():
+            own += [ids[page] for page in aux.quarantine(table)]
         return own
 
     def end_quarantine(self, pages: list[int]) -> None:
         own = [page for page in pages if page < self._allocator.num_pages]
         self._allocator.free(own)
         self._num_quarantined -= len(own)
-        for side, numbers in self._numbering() if pages else ():
-            side.end_quarantine([numbers.index(page) for page in pages if page in numbers])
+        for aux, ids in self._aux_id_ranges() if pages else ():
+            aux.end_quarantine([ids.index(page) for page in pages if page in ids])
 
     def forget(self, tokens: Sequence[int], cache_salt: str | None, num_pages: int) -> None:
-        """Drops page `num_pages` of `tokens` and all that follows from it, unless it is locked."""
+        """Drop the page at index `num_pages` of `tokens`, and all below it, unless it is locked."""
         for node, count in self._tree.matches(self.root, tuple(tokens), cache_salt or None):
             if num_pages < count:
                 if not node.locks:
                     for below in reversed(node.descendants()):
-                        self._cut(below, len(below.pages))
-                    self._trim(self._cut(node, len(node.pages) - num_pages))
+                        self._evict_from_leaf(below, len(below.pages))
+                    self._trim_to_resume_point(
+                        self._evict_from_leaf(node, len(node.pages) - num_pages)
+                    )
                 return
             num_pages -= count
 
     def evict_all(self) -> None:
+        """Free every page that no request holds. Unlike `flush`, records no `AllBlocksCleared`."""
         self._evict(self._allocator.num_free + self._num_cached)
 
     def flush(self) -> None:
@@ -176,35 +197,34 @@ class RadixCache(BasePrefixCache):
             self.recorder.record_all_cleared()
 
     def counts(self) -> PageCounts:
-        """Of the first group's pool."""
+        """The page counts of the first cache group's pool."""
         return next(iter(self.counts_by_group().values()))
 
     def counts_by_group(self) -> dict[str, PageCounts]:
         total, free = self._allocator.num_pages, self._allocator.num_free
         own = PageCounts(total, free, self._num_cached, self._num_held, self._num_quarantined)
         return ({self.group: own} if self.group else {}) | {
-            s.name: s.counts() for s in self.aux_groups
+            aux.name: aux.counts() for aux in self.aux_groups
         }
 
     def _match(self, key: tuple[int, ...], cache_salt: str | None) -> tuple[int, int]:
-        """The pages that the tree has of `key`, and those after which a request can resume."""
+        """Return how many pages of `key` the tree has, and the last resume point within those."""
         matches = self._tree.matches(self.root, key, cache_salt)
         matched = sum(num_pages for _, num_pages in matches)
         if not self.aux_groups or not matches:
             return matched, matched
-        return matched, self._resumption(matches[-1][0].digests_from_root()[:matched])
+        return matched, self._deepest_resume_point(matches[-1][0].digests_from_root()[:matched])
 
-    def _resumption(self, digests: list[bytes]) -> int:
+    def _deepest_resume_point(self, digests: list[bytes]) -> int:
         present = [
-            (side.lookback_pages, [digest in side for digest in digests])
-            for side in self.aux_groups
+            (aux.lookback_pages, [digest in aux for digest in digests]) for aux in self.aux_groups
         ]
         return deepest_resume_point(len(digests), present)
 
     def _lock_matches(
         self, table: PageTable, key: tuple[int, ...]
     ) -> tuple[list[int], list[bytes]]:
-        """Extends the table's lock along `key`. Returns the pages that it gained, and theirs."""
+        """Extend the table's lock along `key`. Return the newly locked pages and their digests."""
         pages, digests = [], []
         for node, num_pages in self._tree.matches(self._last_node[table], key, table.cache_salt):
             if num_pages < len(node.pages):
@@ -219,34 +239,41 @@ class RadixCache(BasePrefixCache):
             digests += node.digests
         return pages, digests
 
-    def _fill_sides(self, table: PageTable, wanted: Callable[[AuxGroupCache], range]) -> bool:
-        lacking = [(side, side.lacking(table, wanted(side))) for side in self.aux_groups]
-        if any(len(indices) > side.num_available for side, indices in lacking):
+    def _allocate_aux(
+        self, table: PageTable, needed_indices: Callable[[AuxGroupCache], range]
+    ) -> bool:
+        lacking = [
+            (aux, aux.missing_indices(table, needed_indices(aux))) for aux in self.aux_groups
+        ]
+        if any(len(indices) > aux.num_available for aux, indices in lacking):
             return False
-        for side, indices in lacking:
-            for digest in side.evict_for(len(indices)):
-                for leaf in self._tree.leaves_within(digest, side.lookback_pages):
-                    self._trim(leaf)
-            side.allocate(table, indices)
+        for aux, indices in lacking:
+            for digest in aux.evict_for(len(indices)):
+                for leaf in self._tree.leaves_within(digest, aux.lookback_pages):
+                    self._trim_to_resume_point(leaf)
+            aux.allocate(table, indices)
         return True
 
     def _evict(self, num_free: int) -> None:
-        """Until that many are. The start of a prefix is the likeliest part to be asked for."""
+        """Evict until `num_free` pages are free.
+
+        Leaves lose their last pages first, since the start of a prefix is likelier to be reused.
+        """
         while (missing := num_free - self._allocator.num_free) > 0:
             leaf = next(iter(self._unlocked))
-            self._trim(self._cut(leaf, min(missing, len(leaf.pages))))
+            self._trim_to_resume_point(self._evict_from_leaf(leaf, min(missing, len(leaf.pages))))
 
-    def _trim(self, node: RadixNode) -> None:
-        """If it is a leaf, cuts it back to where a request can resume."""
+    def _trim_to_resume_point(self, node: RadixNode) -> None:
+        """If `node` is a leaf, evict the pages after the last resume point on its path."""
         if self.aux_groups and not node.children:
             digests = node.digests_from_root()
-            excess = len(digests) - self._resumption(digests)
+            excess = len(digests) - self._deepest_resume_point(digests)
             while excess and not node.children:
                 excess -= (count := min(excess, len(node.pages)))
-                node = self._cut(node, count)
+                node = self._evict_from_leaf(node, count)
 
-    def _cut(self, leaf: RadixNode, num_pages: int) -> RadixNode:
-        """Evicts a leaf's last pages. Returns the node before them."""
+    def _evict_from_leaf(self, leaf: RadixNode, num_pages: int) -> RadixNode:
+        """Evict a leaf's last `num_pages`. Return the node that ends just before them."""
         if num_pages < len(leaf.pages):
             head = self._tree.split(leaf, len(leaf.pages) - num_pages)
             self._unlocked[head] = None
@@ -256,9 +283,9 @@ class RadixCache(BasePrefixCache):
         self.recorder.record_remove(leaf, self.medium)
         self._allocator.free(leaf.pages)
         self._num_cached -= len(leaf.pages)
-        for side in self.aux_groups:
+        for aux in self.aux_groups:
             for digest in leaf.digests:
-                side.drop(digest)
+                aux.drop(digest)
         assert leaf.parent is not None
         return leaf.parent
 
@@ -266,8 +293,9 @@ class RadixCache(BasePrefixCache):
         self._allocator.free(pages)
         self._num_held -= len(pages)
 
-    def _numbering(self) -> list[tuple[AuxGroupCache, range]]:
+    def _aux_id_ranges(self) -> list[tuple[AuxGroupCache, range]]:
+        """The range of ids that stands for each auxiliary group's pages in `quarantine`."""
         ranges = [range(self._allocator.num_pages)]
-        for side in self.aux_groups:
-            ranges.append(range(ranges[-1].stop, ranges[-1].stop + side.counts().total))
+        for aux in self.aux_groups:
+            ranges.append(range(ranges[-1].stop, ranges[-1].stop + aux.counts().total))
         return list(zip(self.aux_groups, ranges[1:], strict=True))

@@ -1,23 +1,25 @@
-"""The shape of a prefix tree, whose edges are runs of whole pages. It owns no page."""
+"""The radix tree under `RadixCache`. It matches and splits nodes, but never allocates a page."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kvrelay.cache.hashing import page_digests, root_digest
 
-# A child's salt and the tokens of its first page.
+# The key of a child under its parent: its cache salt and the tokens of its first page.
 Edge = tuple[str | None, tuple[int, ...]]
 
 
 @dataclass(eq=False)
 class RadixNode:
+    """A run of whole pages that continues its parent's prefix."""
+
     parent: "RadixNode | None" = None
     cache_salt: str | None = None
-    key: tuple[int, ...] = ()
+    key: tuple[int, ...] = ()  # The token ids of the pages.
     pages: list[int] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)  # The chained hash of each page.
     children: dict[Edge, "RadixNode"] = field(default_factory=dict)
-    locks: int = 0  # Tables that end here or below.
+    locks: int = 0  # The number of page tables whose shared prefix includes this node.
 
     def path_to_root(self) -> Iterator["RadixNode"]:
         """This node and its ancestors, without the root."""
@@ -30,7 +32,7 @@ class RadixNode:
         return [digest for node in reversed([*self.path_to_root()]) for digest in node.digests]
 
     def descendants(self) -> list["RadixNode"]:
-        """Parents come before their children."""
+        """Every node below this one, parents before their children."""
         nodes = list(self.children.values())
         for node in nodes:
             nodes += node.children.values()
@@ -38,6 +40,8 @@ class RadixNode:
 
 
 class RadixTree:
+    """A tree of token prefixes. With `finds_digests`, it also indexes its nodes by page digest."""
+
     def __init__(self, page_size: int, *, finds_digests: bool) -> None:
         self.root = RadixNode()
         self._page_size = page_size
@@ -61,14 +65,16 @@ class RadixTree:
         return found
 
     def leaves_within(self, digest: bytes, num_pages: int) -> list[RadixNode]:
-        """Those that have this page among their last `num_pages`. It needs `finds_digests`."""
+        """The leaves whose path has this page among its last `num_pages`. Needs `finds_digests`."""
         if not (node := self._nodes.get(digest)):
             return []
-        near = [(node, num_pages - len(node.digests) + node.digests.index(digest))]
-        for node, left in near:
-            if left > 0:
-                near += [(child, left - len(child.digests)) for child in node.children.values()]
-        return [node for node, left in near if left >= 0 and not node.children]
+        candidates = [(node, num_pages - len(node.digests) + node.digests.index(digest))]
+        for node, num_left in candidates:
+            if num_left > 0:
+                candidates += [
+                    (child, num_left - len(child.digests)) for child in node.children.values()
+                ]
+        return [node for node, num_left in candidates if num_left >= 0 and not node.children]
 
     def add_leaf(
         self, parent: RadixNode, cache_salt: str | None, key: tuple[int, ...], pages: list[int]
@@ -81,13 +87,13 @@ class RadixTree:
         return leaf
 
     def split(self, node: RadixNode, num_pages: int) -> RadixNode:
-        """Moves the first pages of `node` to a new parent, and returns that."""
-        cut = num_pages * self._page_size
-        head = RadixNode(node.parent, node.cache_salt, node.key[:cut], locks=node.locks)
+        """Move the first `num_pages` of `node` to a new parent node, and return the new node."""
+        num_tokens = num_pages * self._page_size
+        head = RadixNode(node.parent, node.cache_salt, node.key[:num_tokens], locks=node.locks)
         head.pages, node.pages = node.pages[:num_pages], node.pages[num_pages:]
         head.digests, node.digests = node.digests[:num_pages], node.digests[num_pages:]
         self._attach(head)
-        node.parent, node.key = head, node.key[cut:]
+        node.parent, node.key = head, node.key[num_tokens:]
         head.children[self._edge(node)] = node
         return head
 

@@ -1,4 +1,4 @@
-"""What a worker's first rank asks of every rank about its tiers, as plain data."""
+"""Moves of pages between tiers, as plain data that rank 0 sends to every rank."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -6,13 +6,19 @@ from typing import NamedTuple, Protocol
 
 
 class MoveKind(Enum):
+    """What a move does.
+
+    A write to storage takes two moves. The first *stashes* the pages: it copies them to a buffer,
+    so that no page stays locked while storage is slow. The second writes the buffer.
+    """
+
     SAVE = auto()  # From the device to the host tier.
-    LOAD = auto()  # And back.
-    PROBE = auto()  # Whether storage has them.
+    LOAD = auto()  # From the host tier to the device.
+    PROBE = auto()  # Ask whether storage has the pages.
     READ = auto()  # From storage to the device.
-    STASH = auto()  # From the device to a buffer, so that no page waits for storage.
-    STASH_HOST = auto()  # Likewise from the host tier.
-    WRITE = auto()  # From the buffer to storage.
+    STASH = auto()  # From the device to a stash.
+    STASH_HOST = auto()  # From the host tier to a stash.
+    WRITE = auto()  # From a stash to storage.
 
     @property
     def fills_device(self) -> bool:
@@ -20,25 +26,44 @@ class MoveKind(Enum):
 
 
 class MoveItem(NamedTuple):
-    """One page of one group. Its `digest` names it in storage."""
+    """One page of one cache group, within a move."""
 
     group: str
-    digest: bytes
-    source: int = 0
-    target: int = 0
+    digest: bytes  # Names the page in storage.
+    source: int = 0  # Page id in the source pool, if the move has one.
+    target: int = 0  # Page id in the target pool, if the move has one.
 
 
 @dataclass(frozen=True)
 class TierMove:
-    way: MoveKind
+    """One operation on a list of pages. Each rank carries it out on its own shard of them."""
+
+    kind: MoveKind
     items: list[MoveItem]
-    batch: int = 0  # Joins a write to its stash.
+    stash_id: int = 0  # Equal in a WRITE and in the STASH before it.
+
+
+MoveOutcome = tuple[int, list[bool]]  # A move's number, and which of its items succeeded.
 
 
 class MoveExecutor(Protocol):
-    """All ranks together. A move starts after the steps that were launched, and ends in time."""
+    """Runs moves on all of a worker's ranks, for `TieredCache`.
 
-    def start(self, number: int, move: TierMove) -> None: ...
+    A move starts after the model steps that were already launched, and ends within a bounded time.
+    """
 
-    def pop_finished(self) -> list[tuple[int, list[bool]]]:
-        """Each move that every rank has ended, with which of its items worked on all of them."""
+    def start(self, number: int, move: TierMove) -> None:
+        """Start a move in the background. `pop_finished` reports it under `number`."""
+
+    def pop_finished(self) -> list[MoveOutcome]:
+        """The moves that every rank has ended: each number, and which items succeeded on all."""
+
+
+class FollowerMovers(Protocol):
+    """The connection from rank 0 to the movers of the other ranks."""
+
+    def order_move(self, number: int, move: TierMove) -> None:
+        """Have every other rank start the move."""
+
+    def pop_move_outcome(self) -> MoveOutcome | None:
+        """One rank's outcome of one move, or None if no outcome is waiting."""

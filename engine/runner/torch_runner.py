@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.cache.tier_moves import FollowerMovers
 from kvrelay.common.model.config import ModelConfig
 from kvrelay.engine.device.copies import mark_queue, upload, upload_int32
 from kvrelay.engine.layers.decoder import EmbeddingAndHead
@@ -28,7 +29,6 @@ from kvrelay.engine.scheduler.batch import Batch, ScheduledRequest
 from kvrelay.engine.scheduler.request import NO_TOKEN, Request
 from kvrelay.engine.scheduler.slots import RequestSlots
 from kvrelay.engine.step import HotBuffer, RequestSpan, StagingPages, Step
-from kvrelay.engine.tiers.all_ranks_mover import FollowerMovers
 
 
 class FollowerRanks(FollowerMovers, Protocol):

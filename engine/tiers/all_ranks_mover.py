@@ -1,23 +1,18 @@
-"""The movers of all of a worker's ranks, as the first sees them."""
+"""Runs each move between tiers on all of a worker's ranks, from rank 0."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
-from kvrelay.cache.tier_moves import TierMove
+from kvrelay.cache.tier_moves import FollowerMovers, MoveOutcome, TierMove
 from kvrelay.engine.tiers.rank_mover import RankMover
 
-MoveOutcome = tuple[int, list[bool]]  # A move's number, and which of its items worked on one rank.
-
-
-class FollowerMovers(Protocol):
-    def order_move(self, number: int, move: TierMove) -> None: ...
-
-    def pop_move_outcome(self) -> MoveOutcome | None: ...
+__all__ = ["AllRanksMover", "MoveOutcome"]
 
 
 class AllRanksMover:
+    """The worker's `MoveExecutor`. An item has succeeded only if it did on every rank."""
+
     def __init__(
         self,
         own: RankMover,
@@ -26,24 +21,26 @@ class AllRanksMover:
         settle: Callable[[], None],
         wake: Callable[[], None],
     ) -> None:
-        """`settle` waits for a step that runs beside the loop. Any thread may call `wake`."""
-        self._own, self._others, self._num_ranks = own, others, num_ranks
+        """`settle` waits for the model steps in flight. `wake` wakes the loop, from any thread."""
+        self._own_mover, self._followers, self._num_ranks = own, others, num_ranks
         self._settle, self._wake = settle, wake
         self._own_outcomes: deque[MoveOutcome] = deque()
         self._outcomes: defaultdict[int, list[list[bool]]] = defaultdict(list)
 
     def start(self, number: int, move: TierMove) -> None:
-        if move.way.fills_device:
-            self._settle()  # A void entry may still write to what were its pages.
-        if self._others:
-            self._others.order_move(number, move)
-        self._own.start(move, partial(self._done, number))
+        if move.kind.fills_device:
+            # With overlap, a step in flight may still write to the pages of a request that has
+            # ended, and this move may have been given those pages.
+            self._settle()
+        if self._followers:
+            self._followers.order_move(number, move)
+        self._own_mover.start(move, partial(self._on_own_move_done, number))
 
     def pop_finished(self) -> list[MoveOutcome]:
         finished = []
         while outcome := self._pop_outcome():
-            number, worked = outcome
-            self._outcomes[number].append(worked)
+            number, succeeded = outcome
+            self._outcomes[number].append(succeeded)
             if len(self._outcomes[number]) == self._num_ranks:
                 by_item = zip(*self._outcomes.pop(number), strict=True)
                 finished.append((number, list(map(all, by_item))))
@@ -52,8 +49,8 @@ class AllRanksMover:
     def _pop_outcome(self) -> MoveOutcome | None:
         if self._own_outcomes:
             return self._own_outcomes.popleft()
-        return self._others.pop_move_outcome() if self._others else None
+        return self._followers.pop_move_outcome() if self._followers else None
 
-    def _done(self, number: int, worked: list[bool]) -> None:
-        self._own_outcomes.append((number, worked))
+    def _on_own_move_done(self, number: int, succeeded: list[bool]) -> None:
+        self._own_outcomes.append((number, succeeded))
         self._wake()

@@ -1,4 +1,4 @@
-"""From the settings to each tier's tree and pools."""
+"""Builds each tier's radix cache, pools and mover from the settings."""
 
 import logging
 import sys
@@ -24,9 +24,11 @@ from kvrelay.storage.registry import is_local, open_store
 
 logger = logging.getLogger(__name__)
 
-_KNOWN_STORED_PAGES = 1 << 16
-# Without a group that keeps every page, the tree may be this much longer than the pool.
-_PLACES_A_PAGE = 4
+# How many of storage's pages, for each cache group, a worker keeps in its index.
+_MAX_INDEXED_STORED_PAGES = 1 << 16
+# If a model has only auxiliary cache groups, its radix tree holds placeholder ids rather than
+# pages. The tree gets this many for each page of the pool.
+_PLACEHOLDERS_PER_PAGE = 4
 
 
 def build_radix_cache(
@@ -36,6 +38,7 @@ def build_radix_cache(
     medium: Medium,
     num_pages: dict[str, int],
 ) -> RadixCache:
+    """The cache of the tier `medium`, with `num_pages` pages for each cache group."""
     info, first = rank.info, rank.info.groups[0]
     shape = settings.chunk_size(info.device), settings.pp_size
     aux_groups = [
@@ -45,27 +48,30 @@ def build_radix_cache(
     ]
     name, count = first.name if first.lookback_pages is None else None, num_pages[first.name]
     if name is None:
-        count = _PLACES_A_PAGE * max(count, pages_for(info.context_length, first.page_size))
+        count = _PLACEHOLDERS_PER_PAGE * max(count, pages_for(info.context_length, first.page_size))
     return RadixCache(PageAllocator(count), first.page_size, recorder, medium, aux_groups, name)
 
 
 def build_tiers(
     rank: LoadedRank, settings: EngineSettings, device: RadixCache, movers: MoveExecutor
 ) -> TieredCache:
+    """On rank 0: the bookkeeping of the tiers below the `device` cache."""
     host = stored = None
     page_bytes = {group.name: group.page_bytes for group in rank.info.groups}
     if counts := _host_pages(rank, settings):
         host = build_radix_cache(rank, settings, device.recorder, Medium.CPU_PINNED, counts)
     if location := settings.storage_cache:
         medium = Medium.DISK if is_local(location) else Medium.EXTERNAL
-        room = int(settings.storage_cache_gb * 1e9) if is_local(location) else sys.maxsize
-        counts = {g: max(min(room // n, _KNOWN_STORED_PAGES), 1) for g, n in page_bytes.items()}
+        max_bytes = int(settings.storage_cache_gb * 1e9) if is_local(location) else sys.maxsize
+        counts = {
+            g: max(min(max_bytes // n, _MAX_INDEXED_STORED_PAGES), 1) for g, n in page_bytes.items()
+        }
         stored = build_radix_cache(rank, settings, device.recorder, medium, counts)
     return TieredCache(device, movers, host, stored, page_bytes)
 
 
 def build_mover(rank: LoadedRank, settings: EngineSettings) -> RankMover | None:
-    """On each rank. None if there are no tiers below the device."""
+    """On every rank: allocate the host tier and open storage. None if the worker has neither."""
     host, storage_io = {}, None
     if counts := _host_pages(rank, settings):
         _check_host_tier(rank, counts)
@@ -84,7 +90,7 @@ def build_mover(rank: LoadedRank, settings: EngineSettings) -> RankMover | None:
     if not (host or storage_io):
         return None
     mover = RankMover(rank.pools, host, storage_io)
-    if storage_io:  # So that no request waits for a store to connect.
+    if storage_io:  # Probe for a dummy page now, so that no request waits for the store to connect.
         mover.start(
             TierMove(MoveKind.PROBE, [MoveItem(next(iter(rank.pools)), bytes(32))]), lambda _: None
         )
@@ -92,12 +98,18 @@ def build_mover(rank: LoadedRank, settings: EngineSettings) -> RankMover | None:
 
 
 def storage_key_origin(info: EngineInfo, settings: EngineSettings) -> tuple[str, str, str, str]:
-    """All but the layout that shapes a page's bits. Keys in storage depend on these very words."""
+    """Everything but the layout that determines a page's bits, for the keys of stored pages.
+
+    These exact strings are part of storage format 1. Changing one orphans every stored page.
+    """
     return info.model, info.files_revision, info.dtype, f"{info.device} tp={settings.tp_size}"
 
 
 def _host_pages(rank: LoadedRank, settings: EngineSettings) -> dict[str, int]:
-    """The side groups' pools are as much larger than the device's as the first group's is."""
+    """The host tier's size in pages for each cache group, or {} if there is no host tier.
+
+    --host-cache-tokens sizes the first group. The others keep their proportions on the device.
+    """
     if not settings.host_cache_tokens or rank.sparsity:
         return {}
     if not (wanted := settings.host_cache_tokens // settings.page_size):
@@ -107,7 +119,11 @@ def _host_pages(rank: LoadedRank, settings: EngineSettings) -> dict[str, int]:
 
 
 def _check_host_tier(rank: LoadedRank, counts: dict[str, int]) -> None:
-    """Unpinned memory is touched only as it is used, so what others have reserved looks free."""
+    """Raise if the host tier cannot fit in memory, and warn if it is risky or useless.
+
+    A pool in host memory takes none until it is used, so memory that this rank's device pools and
+    other ranks have reserved still looks free.
+    """
     groups, on_device, pools = rank.info.groups, rank.num_pages, rank.pools.values()
     needed = sum(counts[pool.group.name] * pool.group.page_bytes for pool in pools)
     reserved, free = sum(p.num_bytes for p in pools if p.gpu is None), available_memory_bytes()

@@ -1,4 +1,4 @@
-"""One rank's part in the moves between tiers. Its threads do them beside the steps."""
+"""Carries out moves between tiers on one rank, on background threads."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -16,12 +16,15 @@ logger = logging.getLogger(__name__)
 
 
 class RankMover:
+    """Copies this rank's shard of each page. `device` and `host` have a pool per cache group."""
+
     def __init__(
         self, device: Mapping[str, KVPool], host: Mapping[str, KVPool], storage_io: StorageIO | None
     ) -> None:
-        self._device, self._host, self._archive = device, host, storage_io
+        self._device, self._host, self._storage_io = device, host, storage_io
         self._stashes: dict[int, list[bytes]] = {}
-        # A slow store must delay neither the host tier, nor its own reads by its writes.
+        # Three threads, so that a slow store never delays the host tier, and writes to storage
+        # never delay reads from it.
         copies, reads, writes = (BackgroundThread(f"kv-{job}") for job in ("copy", "read", "write"))
         self._threads = dict.fromkeys(MoveKind, copies)
         self._threads |= {MoveKind.PROBE: reads, MoveKind.READ: reads, MoveKind.WRITE: writes}
@@ -29,38 +32,43 @@ class RankMover:
 
     @property
     def num_storage_failures(self) -> int:
-        return self._archive.num_failures if self._archive else 0
+        return self._storage_io.num_failures if self._storage_io else 0
 
     def start(self, move: TierMove, done: Callable[[list[bool]], None]) -> None:
-        """Another thread calls `done`. An item of a group that this rank lacks has worked."""
-        self._threads[move.way].submit(partial(self._run, move, done))
+        """Start a move. A background thread calls `done` with which items succeeded.
+
+        Items of a cache group that this rank does not hold count as having succeeded.
+        """
+        self._threads[move.kind].submit(partial(self._run, move, done))
 
     def _run(self, move: TierMove, done: Callable[[list[bool]], None]) -> None:
         own = [item for item in move.items if item.group in self._device]
         try:
-            worked = dict(zip(own, self._carry_out(move, own), strict=True))
+            succeeded = dict(zip(own, self._carry_out(move, own), strict=True))
         except Exception:
             logger.exception("a move between tiers has failed")
-            worked = dict.fromkeys(own, False)
-        done([worked.get(item, True) for item in move.items])
+            succeeded = dict.fromkeys(own, False)
+        done([succeeded.get(item, True) for item in move.items])
 
     def _carry_out(self, move: TierMove, items: list[MoveItem]) -> list[bool]:
         source, target = self._device, self._host
-        if move.way in (MoveKind.LOAD, MoveKind.STASH_HOST):
+        if move.kind in (MoveKind.LOAD, MoveKind.STASH_HOST):
             source, target = target, source
-        if move.way.fills_device:
+        if move.kind.fills_device:
             for item in items:
                 self._device[item.group].prepare(item.target)
-        match move.way, self._archive:
+        match move.kind, self._storage_io:
             case MoveKind.SAVE | MoveKind.LOAD, _:
                 with completed_on(self._stream), torch.inference_mode():
-                    for group, _, page, into in items:
-                        target[group].raw[into].copy_(source[group].raw[page], non_blocking=True)
+                    for group, _, page, target_page in items:
+                        target[group].raw[target_page].copy_(
+                            source[group].raw[page], non_blocking=True
+                        )
             case MoveKind.STASH | MoveKind.STASH_HOST, _:
                 pages = (source[item.group].export([item.source])[0] for item in items)
-                self._stashes[move.batch] = list(map(bytes, pages))
+                self._stashes[move.stash_id] = list(map(bytes, pages))
             case MoveKind.WRITE, StorageIO() as storage_io:
-                return storage_io.write(items, self._stashes.pop(move.batch))
+                return storage_io.write(items, self._stashes.pop(move.stash_id))
             case MoveKind.PROBE, StorageIO() as storage_io:
                 return storage_io.probe(items)
             case MoveKind.READ, StorageIO() as storage_io:

@@ -1,4 +1,4 @@
-"""One rank's pages on their way to and from storage."""
+"""Reads and writes one rank's pages in storage, under deadlines."""
 
 import time
 from collections.abc import Iterator
@@ -10,78 +10,90 @@ from kvrelay.cache.tier_moves import MoveItem
 from kvrelay.storage.call_guard import TIMEOUT_S, StoreCallGuard
 from kvrelay.storage.page_format import PageStore
 
-_BYTES_A_CALL = 8 << 20  # Each call has a deadline.
-_KEYS_A_CALL = 4096
-_SLOWEST_BYTES_A_SECOND = 50e6  # A read holds pages that streams may need.
+_BYTES_PER_CALL = 8 << 20  # Each call to the store has the same deadline, so its size is bounded.
+_KEYS_PER_CALL = 4096
+# A slower read is cut short, because it holds device pages that running requests may need.
+_MIN_READ_BYTES_PER_S = 50e6
 
 
 class StorageIO:
-    """One thread probes and reads, and another writes. Results go with the items, in order."""
+    """The storage half of a `RankMover`. A store that fails or hangs only makes items fail.
+
+    One thread calls `probe` and `read`, and another calls `write`. Each of the three returns
+    whether each item succeeded, in order.
+    """
 
     def __init__(self, page_store: PageStore, pools: dict[str, PageMemory]) -> None:
-        self._shelf = page_store
+        self._page_store = page_store
         self._pools = pools
-        self._reading, self._writing = StoreCallGuard("read from"), StoreCallGuard("write to")
+        self._read_guard, self._write_guard = (
+            StoreCallGuard("read from"),
+            StoreCallGuard("write to"),
+        )
         self._num_slow_reads = 0
 
     @property
     def num_failures(self) -> int:
-        calls = self._reading.num_failures + self._writing.num_failures
-        return calls + self._num_slow_reads + self._shelf.num_damaged
+        calls = self._read_guard.num_failures + self._write_guard.num_failures
+        return calls + self._num_slow_reads + self._page_store.num_damaged
 
     def probe(self, items: list[MoveItem]) -> list[bool]:
-        return self._have(self._reading, items)
+        return self._contains(self._read_guard, items)
 
     def read(self, items: list[MoveItem]) -> list[bool]:
-        worked: list[bool] = []
-        until_s = time.monotonic() + TIMEOUT_S
-        for group, part in self._parts(items):
-            if time.monotonic() > until_s:
+        """Read pages from storage into their target pages on the device."""
+        succeeded: list[bool] = []
+        deadline_s = time.monotonic() + TIMEOUT_S
+        for group, batch in self._batches(items):
+            if time.monotonic() > deadline_s:
                 self._num_slow_reads += 1
-                return worked + [False] * (len(items) - len(worked))
-            until_s += len(part) * group.page_bytes / _SLOWEST_BYTES_A_SECOND
-            pages = self._reading.call(partial(self._get, group, part)) or [None] * len(part)
+                return succeeded + [False] * (len(items) - len(succeeded))
+            deadline_s += len(batch) * group.page_bytes / _MIN_READ_BYTES_PER_S
+            pages = self._read_guard.call(partial(self._get, group, batch)) or [None] * len(batch)
             pool = self._pools[group.name]
-            for item, page in zip(part, pages, strict=True):
+            for item, page in zip(batch, pages, strict=True):
                 if page is not None:
                     for targets, [buffer] in pool.landing_batches([item.target]):
                         buffer[:] = page
                         pool.commit(targets, [buffer], [(0, group.page_bytes)])
-                worked.append(page is not None)
-        return worked
+                succeeded.append(page is not None)
+        return succeeded
 
     def write(self, items: list[MoveItem], pages: list[bytes]) -> list[bool]:
-        """Spares what another worker has written."""
-        worked = dict(zip(items, self._have(self._writing, items), strict=True))
+        """Write the pages that storage lacks. Another worker may have written some already."""
+        succeeded = dict(zip(items, self._contains(self._write_guard, items), strict=True))
         contents = dict(zip(items, pages, strict=True))
-        for group, part in self._parts([item for item in items if not worked[item]]):
-            if not self._writing.call(partial(self._put, group, part, contents)):
+        for group, batch in self._batches([item for item in items if not succeeded[item]]):
+            if not self._write_guard.call(partial(self._put, group, batch, contents)):
                 break
-            worked |= dict.fromkeys(part, True)
-        return list(worked.values())
+            succeeded |= dict.fromkeys(batch, True)
+        return list(succeeded.values())
 
-    def _have(self, patience: StoreCallGuard, items: list[MoveItem]) -> list[bool]:
+    def _contains(self, guard: StoreCallGuard, items: list[MoveItem]) -> list[bool]:
         found: list[bool] = []
-        for group, part in self._parts(items, _KEYS_A_CALL):
-            digests = [item.digest for item in part]
-            found += patience.call(partial(self._shelf.has, group, digests)) or [False] * len(part)
+        for group, batch in self._batches(items, _KEYS_PER_CALL):
+            digests = [item.digest for item in batch]
+            found += guard.call(partial(self._page_store.has, group, digests)) or [False] * len(
+                batch
+            )
         return found
 
     def _get(self, group: KVCacheSpec, items: list[MoveItem]) -> list[memoryview | None]:
-        return [self._shelf.get(group, item.digest) for item in items]
+        return [self._page_store.get(group, item.digest) for item in items]
 
     def _put(
         self, group: KVCacheSpec, items: list[MoveItem], contents: dict[MoveItem, bytes]
     ) -> bool:
         for item in items:
-            self._shelf.put(group, item.digest, contents[item])
+            self._page_store.put(group, item.digest, contents[item])
         return True
 
-    def _parts(
+    def _batches(
         self, items: list[MoveItem], size: int = 0
     ) -> Iterator[tuple[KVCacheSpec, list[MoveItem]]]:
+        """Split items into runs of one cache group: `size` items, or by default about 8 MiB."""
         for name, same in groupby(items, lambda item: item.group):
             group, run = self._pools[name].group, list(same)
-            step = size or max(_BYTES_A_CALL // group.page_bytes, 1)
+            step = size or max(_BYTES_PER_CALL // group.page_bytes, 1)
             for first in range(0, len(run), step):
                 yield group, run[first : first + step]

@@ -82,11 +82,17 @@ def test_the_dynamo_format_renames_parents_and_removes_as_it_does_stores():
     assert removed.block_hashes == plain.block_hashes + salted.block_hashes
 
 
-def test_array_events_are_read_and_foreign_ones_left_out():
+def test_known_events_are_read_and_foreign_ones_left_out():
     events = [
-        ["BlockStored", [1], None, [5], 1, None],
-        ["BlockRemoved", [1], "DISK"],
-        ["AllBlocksCleared"],
+        {
+            "type": "BlockStored",
+            "block_hashes": [1],
+            "parent_block_hash": None,
+            "token_ids": [5],
+            "block_size": 1,
+        },
+        {"type": "BlockRemoved", "block_hashes": [1], "medium": "DISK"},
+        {"type": "AllBlocksCleared"},
         {"type": "BlockRemoved", "block_hashes": [2], "ownership": "theirs"},
         {"type": "BlockRemoved", "block_hashes": [2], "medium": "TAPE"},
         {"type": "BlockPinned"},
@@ -99,7 +105,14 @@ def test_array_events_are_read_and_foreign_ones_left_out():
 
 
 @pytest.mark.parametrize(
-    "value", [3, [], [0, [3]], [0, [{"type": "BlockRemoved", "block_hashes": [[]]}]]]
+    "value",
+    [
+        3,
+        [],
+        [0, [3]],
+        [0, [["AllBlocksCleared"]]],
+        [0, [{"type": "BlockRemoved", "block_hashes": [[]]}]],
+    ],
 )
 def test_what_is_no_batch_raises_value_error(value):
     for payload in (msgspec.msgpack.encode(value), PAYLOADS["salted"][:-9]):

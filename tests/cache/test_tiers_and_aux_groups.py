@@ -1,4 +1,4 @@
-"""The tree with each combination of side groups and tiers, under the real scheduler."""
+"""The radix cache with each mix of auxiliary cache groups and tiers, under the real scheduler."""
 
 import random
 import struct
@@ -141,7 +141,9 @@ def run_schedule(rng, names, host, stored, overlap):
 
 @pytest.mark.parametrize("seeds", [2, slow(4)])
 @pytest.mark.parametrize("names", MODELS, ids="+".join)
-def test_with_any_parts_pages_add_up_locked_ones_stay_and_the_events_are_the_contents(names, seeds):
+def test_with_any_groups_pages_add_up_locked_ones_stay_and_the_events_are_the_contents(
+    names, seeds
+):
     totals = Counter()
     for seed, host, stored, overlap in product(range(seeds), *[(False, True)] * 3):
         rng = random.Random(f"{seed}{host}{stored}{overlap}{names}")
@@ -192,7 +194,7 @@ def test_an_evicted_prefix_comes_back_from_a_lower_tier_and_not_for_another_salt
     assert worker.scheduler.totals.fetched_tokens == {tier: 40}
 
 
-def test_a_prompt_is_written_down_while_its_stream_still_runs():
+def test_a_prompt_is_offloaded_while_its_stream_still_runs():
     worker = Hybrid({"full": 40}, host_pages=40)
     request = submit(worker, range(42), 50)
     while len(request.output_ids) < 3:
@@ -218,7 +220,7 @@ def test_streams_go_on_while_a_fetch_is_under_way():
     stream, fetching = submit(worker, [7], 20), submit(worker, range(42))
     for _ in range(20):
         worker.step()
-    assert worker.movers.pending[0][1].way is MoveKind.LOAD
+    assert worker.movers.pending[0][1].kind is MoveKind.LOAD
     assert (stream.finish_reason, fetching.output_ids) == ("length", [])
 
 
@@ -228,7 +230,7 @@ def test_a_store_that_never_ends_a_write_holds_no_page():
     for _ in range(30):
         worker.step()
         for index, (_, move) in reversed(list(enumerate(worker.movers.pending))):
-            if move.way is not MoveKind.WRITE:
+            if move.kind is not MoveKind.WRITE:
                 worker.movers.carry_out(index)
     assert worker.tiers.num_pending_writes
     assert worker.cache.counts().held == 0
@@ -242,7 +244,7 @@ def test_what_waits_for_a_slow_store_is_bounded_in_bytes():
     for _ in range(60):
         worker.step()
         for index, (_, move) in reversed(list(enumerate(worker.movers.pending))):
-            if move.way is not MoveKind.WRITE:
+            if move.kind is not MoveKind.WRITE:
                 worker.movers.carry_out(index)
     assert sum(len(move.items) for _, move in worker.movers.pending) == 5
     worker.finish()

@@ -14,10 +14,9 @@ from kvrelay.common.config.settings import ColocatedRanks, EngineSettings, Model
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.source import open_model
 from kvrelay.engine.factory import load_engine
-from kvrelay.engine.tiers import assembly as building
-from kvrelay.engine.tiers import storage_io as archive
+from kvrelay.engine.tiers import assembly, storage_io
 from kvrelay.engine.tiers.assembly import storage_key_origin
-from kvrelay.storage import call_guard as patience
+from kvrelay.storage import call_guard
 from kvrelay.storage.local.folder_store import FolderStore
 from tests.support.engines import make_engine
 from tests.support.models import SIDE_MODELS, Model, random_tokens
@@ -70,13 +69,16 @@ def test_a_store_that_hangs_is_given_up_and_its_late_answer_lands_nowhere(
         FolderStore.read,
         threading.Event(),
     )
-    monkeypatch.setattr(patience, "TIMEOUT_S", 1)
+    monkeypatch.setattr(call_guard, "TIMEOUT_S", 1)
     monkeypatch.setattr(FolderStore, "read", lambda *a: freed.wait(60) and read(*a))
     cached, logits = serve(engine)
     assert (cached, engine.storage_failures(), torch.equal(logits, expected)) == (0, 1, True)
     engine.memory.tensor.zero_()
     freed.set()
-    wait_for(engine.scheduler.tiers._movers._own._archive._reading._last.done, "the late answer")
+    wait_for(
+        engine.scheduler.tiers._movers._own_mover._storage_io._read_guard._last_call.done,
+        "the late answer",
+    )
     assert not engine.memory.tensor.any()
 
 
@@ -84,8 +86,8 @@ def test_a_slow_read_is_cut_short_and_the_rest_is_computed(tiny, tmp_path, monke
     _, expected = serve(make_engine(tiny(), storage_cache=str(tmp_path)))
     engine = make_engine(tiny(), storage_cache=str(tmp_path))
     two_seconds_a_page = SimpleNamespace(monotonic=partial(next, count(0, 2)))
-    monkeypatch.setattr(archive, "time", two_seconds_a_page)
-    monkeypatch.setattr(archive, "_BYTES_A_CALL", 1)
+    monkeypatch.setattr(storage_io, "time", two_seconds_a_page)
+    monkeypatch.setattr(storage_io, "_BYTES_PER_CALL", 1)
     cached, logits = serve(engine)
     assert (cached, engine.storage_failures(), torch.equal(logits, expected)) == (32, 1, True)
 
@@ -105,7 +107,7 @@ def test_a_host_tier_that_cannot_be_is_refused(tiny, tokens, cause):
 @pytest.mark.parametrize("on_host", [1, 4])
 def test_a_host_tier_that_fits_only_alone_gets_a_warning(tiny, monkeypatch, caplog, on_host):
     pool_bytes = make_engine(tiny()).memory.num_bytes
-    monkeypatch.setattr(building, "available_memory_bytes", lambda: 10 * pool_bytes)
+    monkeypatch.setattr(assembly, "available_memory_bytes", lambda: 10 * pool_bytes)
     settings = EngineSettings(device="cpu", max_total_tokens=4096, host_cache_tokens=8192)
     load_engine(open_model(ModelSettings(str(tiny().folder))), settings, ColocatedRanks(on_host))
     assert ("they will run out of memory" in caplog.text) == (on_host == 4)

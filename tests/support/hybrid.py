@@ -101,7 +101,7 @@ class LateMovers:
         self.pending, self._finished = [], []
 
     def start(self, number, move):
-        if move.way.fills_device:
+        if move.kind.fills_device:
             self._settle()
         self.pending.append((number, move))
 
