@@ -1,9 +1,38 @@
-"""The handoff of KV from a prefill worker to a decode worker."""
+"""The handoff of a prompt's KV from a prefill worker to a decode worker.
 
-from kvrelay.transfer.backend import BackendContext
-from kvrelay.transfer.base import CommonKVSender
-from kvrelay.transfer.one_sided import OneSidedBackend
-from kvrelay.transfer.receiver import CommonKVReceiver
-from kvrelay.transfer.room import KVPoll
+A role calls `KVTransferManager`, in manager.py. It reaches agreement among the worker's ranks
+(ranks/), each of which runs senders or receivers (base.py) on a backend (backends/). Read base.py
+first for the protocol. control/ carries the protocol's messages, plan.py says which bytes move, and
+safety/ guards the pages of a failed handoff.
 
-__all__ = ["BackendContext", "CommonKVReceiver", "CommonKVSender", "KVPoll", "OneSidedBackend"]
+The names exported here are public: they are all that a backend plug-in needs.
+"""
+
+from kvrelay.cache.layout import KVCacheSpec, PageMemory
+from kvrelay.common.errors import ConfigError
+from kvrelay.proto.handoff_pb2 import BackendOffer, Chunk, Destinations
+from kvrelay.transfer.backend import Backend, BackendContext
+from kvrelay.transfer.base import CommonKVReceiver, CommonKVSender, PageWrite
+from kvrelay.transfer.one_sided import Library, OneSidedBackend
+from kvrelay.transfer.plan import CopyPlan, CopyRange
+from kvrelay.transfer.room import KVPoll, Room
+
+__all__ = [
+    "Backend",
+    "BackendContext",
+    "BackendOffer",
+    "Chunk",
+    "CommonKVReceiver",
+    "CommonKVSender",
+    "ConfigError",
+    "CopyPlan",
+    "CopyRange",
+    "Destinations",
+    "KVCacheSpec",
+    "KVPoll",
+    "Library",
+    "OneSidedBackend",
+    "PageMemory",
+    "PageWrite",
+    "Room",
+]

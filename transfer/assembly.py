@@ -1,4 +1,4 @@
-"""Puts a rank's handoffs together from real sockets, threads and backends."""
+"""Builds one rank's transfer machinery from real sockets, threads and backends."""
 
 import secrets
 import time
@@ -11,7 +11,8 @@ from kvrelay.common.net.addresses import join_address
 from kvrelay.transfer.backend import BackendContext
 from kvrelay.transfer.backends.registry import BackendPlan
 from kvrelay.transfer.control.channel import ControlChannel
-from kvrelay.transfer.control.sender import ControlSender, Heartbeats
+from kvrelay.transfer.control.heartbeats import Heartbeats
+from kvrelay.transfer.control.sender import ControlSender
 from kvrelay.transfer.pairing import describe_kv
 from kvrelay.transfer.ranks.lane_registry import LaneRegistry
 from kvrelay.transfer.room import RoomContext
@@ -19,6 +20,12 @@ from kvrelay.transfer.writer_threads import WriterThreads
 
 
 class RankTransport:
+    """The owner of one rank's backends, control channel and writer threads.
+
+    It wires them into `lane_registry`, which the rest of the worker uses. Tests build a
+    `LaneRegistry` on their own I/O and clock instead.
+    """
+
     def __init__(
         self,
         plan: BackendPlan,
@@ -26,10 +33,10 @@ class RankTransport:
         identity: tuple[str, str, str, tuple[KVCacheSpec, ...]],
         on_loop: Callable[[Callable[[], None]], object],
     ) -> None:
-        """`contexts` differ only in their memory: each pool gets backends of its own.
+        """Start the planned backends on each of `contexts`, which differ only in their pool.
 
-        `identity` is the model, its weights revision, its dtype and its whole cache groups.
-        `on_loop` runs a command on the thread that uses `lane_registry`.
+        `identity` is the model's name, its weights revision, its dtype and its unsharded cache
+        groups. `on_loop` runs a function on the thread that uses `lane_registry`.
         """
         context, settings = contexts[0], contexts[0].settings
         self._backends = {each.memory.group: plan.start(each) for each in contexts}

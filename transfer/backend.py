@@ -1,4 +1,4 @@
-"""What a transfer backend provides. The handshake, deadlines and checksums are not its concern."""
+"""The contract of a transfer backend. The handshake, deadlines and checksums are in base.py."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,30 +7,35 @@ from typing import Protocol
 from kvrelay.cache.layout import PageMemory
 from kvrelay.common.config.settings import WorkerSettings
 from kvrelay.proto.handoff_pb2 import BackendOffer
-from kvrelay.transfer.base import CommonKVSender
-from kvrelay.transfer.receiver import CommonKVReceiver
+from kvrelay.transfer.base import CommonKVReceiver, CommonKVSender
 from kvrelay.transfer.room import Room
 
 
 @dataclass(frozen=True)
 class BackendContext:
-    role: str
-    memory: PageMemory
-    host: str  # To listen on.
-    advertised_host: str
+    """What a backend is built from. Each KV pool of each rank gets a context of its own."""
+
+    role: str  # "prefill" or "decode".
+    memory: PageMemory  # The pool that the backend reads or fills.
+    host: str  # The address to listen on.
+    advertised_host: str  # The address at which peers reach this worker.
     settings: WorkerSettings
-    wake: Callable[[], None]  # From any thread: has the worker poll its rooms soon.
-    secret: str | None = field(default=None, repr=False)  # The cluster's.
+    wake: Callable[[], None]  # Makes the worker poll its rooms soon. Safe from any thread.
+    secret: str | None = field(default=None, repr=False)  # The cluster secret.
 
 
 class Backend(Protocol):
-    """Built from each pool's `BackendContext`. Raises `ConfigError` if it cannot run here."""
+    """One way to move KV, for one pool. Its constructor raises `ConfigError` if it cannot run."""
 
     @property
-    def offer(self) -> BackendOffer: ...
+    def offer(self) -> BackendOffer:
+        """What peers need to choose and reach this backend. They pair on equal name and scope."""
 
-    def sender(self, room: Room, num_tokens: int) -> CommonKVSender: ...
+    def sender(self, room: Room, num_tokens: int) -> CommonKVSender:
+        """On prefill: a sender for the KV of a prompt's first `num_tokens` tokens."""
 
-    def receiver(self, room: Room) -> CommonKVReceiver: ...
+    def receiver(self, room: Room) -> CommonKVReceiver:
+        """On decode: a receiver for one room."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the backend's sockets, threads and registered memory."""

@@ -1,4 +1,10 @@
-"""The prefill side of a room."""
+"""The sender and receiver base classes, which hold the handoff protocol for every backend.
+
+One handoff goes as follows. Prefill sends `Invite`. Decode reserves pages and names them in
+`Destinations`. Prefill writes each run of pages once it is computed, and announces it with a
+`Chunk`. Decode verifies each chunk's checksums, and sends `Done` after the last. A backend
+subclasses both classes, and adds only the way that the bytes move.
+"""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -8,26 +14,36 @@ from functools import partial
 from typing import NoReturn
 
 from kvrelay.cache.layout import NO_PAGE, PageMemory, pages_for
-from kvrelay.proto.handoff_pb2 import Chunk, Destinations, Drained, Invite, RoomMessage, Working
+from kvrelay.proto.handoff_pb2 import (
+    Chunk,
+    Destinations,
+    Done,
+    Drained,
+    Invite,
+    RoomMessage,
+    Working,
+)
 from kvrelay.transfer.control.page_ranges import count_pages, decode_pages, encode_pages
 from kvrelay.transfer.room import KVPoll, Room
 
 
 @dataclass(frozen=True)
 class PageWrite:
-    """A run of the prompt's pages, for a backend to move."""
+    """A run of consecutive prompt pages, for a backend to move to the receiver."""
 
-    first_page: int  # Counted within the prompt.
-    sources: list[int]  # Pages of this pool.
-    destinations: list[int]  # Pages of the receiver's.
-    endpoint: bytes  # These two are the receiver's, from `expect_writes`.
+    first_page: int  # Index within the prompt.
+    sources: list[int]  # Page ids in the sender's pool.
+    destinations: list[int]  # Page ids in the receiver's pool.
+    endpoint: bytes  # How to reach the receiver's pool. Its `expect_writes` chose both values.
     pool_address: int
 
 
 class CommonKVSender(ABC):
-    """Bootstrapping until decode names its pages, then WaitingForInput until the first `send`.
+    """The prefill side of one room. The worker's loop thread calls its public methods.
 
-    Keep the pages that were sent until `clear`.
+    The status is Bootstrapping until decode names its destination pages, WaitingForInput until the
+    first `send`, and Transferring until decode confirms. The caller must keep the pages that it
+    passed to `send` until it calls `clear`.
     """
 
     def __init__(self, room: Room, memory: PageMemory, num_tokens: int) -> None:
@@ -36,39 +52,42 @@ class CommonKVSender(ABC):
         self.invited = False
         self._num_tokens = num_tokens
         self._num_pages = pages_for(num_tokens, memory.group.page_size)
-        self._wanted = Destinations()
-        self._next_page = 0
-        self._destinations: list[int] = []  # Of the pages from `_next_page` on.
-        self._unstarted: deque[tuple[PageWrite, Chunk]] = deque()
-        self._num_started = 0
+        self._requested = Destinations()
+        self._next_page = 0  # Index within the prompt of the first page not yet queued.
+        self._destinations: list[int] = []  # Decode's page ids, from `_next_page` on.
+        self._queued_writes: deque[tuple[PageWrite, Chunk]] = deque()
+        self._num_writes_started = 0
         self._writing_since_s = 0.0
-        # The background thread sets these two.
+        # The writer thread sets the next two. `_written` has the finished chunks, by first page.
         self._written: dict[int, Chunk] = {}
         self._write_error: Exception | None = None
 
     @abstractmethod
     def poll(self) -> KVPoll:
-        """Calls `start_writes`, and returns `self.status()`. Never blocks."""
+        """Call `start_writes`, and return `self.status()`. Must never block."""
 
     @abstractmethod
     def failure_exception(self) -> NoReturn:
-        """After Failed, raises the `KVTransferError` that says why."""
+        """After Failed, raise the `KVTransferError` that says why."""
 
     def invite(self) -> None:
-        """Asks decode to reserve its pages."""
+        """Ask decode to reserve its destination pages."""
         if self.room.is_open:
             self.invited = True
             self.room.restart_deadline()
-            self.room.tell(invite=Invite())
+            self.room.send_message(invite=Invite())
 
     def send(self, pages: list[int], num_computed: int, cached_tokens: int = 0) -> None:
-        """Sends what decode still lacks of `num_computed` tokens, whose KV lies in `pages`."""
+        """Queue the pages of the first `num_computed` tokens that decode still lacks.
+
+        `pages` is the request's page table from its first page. The next `poll` starts the write.
+        """
         if not self.room.is_open or not self._destinations:
             return
         # A page that is partly filled may still change, unless it is the prompt's last.
         complete = num_computed >= self._num_tokens
         stop = self._num_pages if complete else num_computed // self.memory.group.page_size
-        first, wanted = self._next_page, self._wanted
+        first, requested = self._next_page, self._requested
         if stop <= first:
             return
         sources, destinations = pages[first:stop], self._destinations[: stop - first]
@@ -76,89 +95,97 @@ class CommonKVSender(ABC):
             group = self.memory.group.name
             self.room.fail(f"{self.room.peer.id} asked for {group} pages that prefill has not kept")
             return
-        write = PageWrite(first, sources, destinations, wanted.endpoint, wanted.pool_address)
+        write = PageWrite(first, sources, destinations, requested.endpoint, requested.pool_address)
         chunk = Chunk(
             first_page=first,
             pages=encode_pages(sources),
             cached_tokens=cached_tokens,
             checksums=self.room.context.checksums(self.memory, sources, self.room.cut.sources),
         )
-        self._unstarted.append((write, chunk))
+        self._queued_writes.append((write, chunk))
         self._next_page = stop
         del self._destinations[: stop - first]
         self.room.advance(KVPoll.Transferring)
 
     def start_writes(self, move: Callable[[PageWrite], None]) -> None:
-        """Runs `move` in the background for each new write, and then tells decode.
+        """Run `move` on a writer thread for each queued write, then announce the chunk to decode.
 
-        `move` must return or raise within --transfer-timeout. If decode does not copy the bytes
-        itself, it must return only once they have landed.
+        `move` must return or raise within --transfer-timeout. Unless decode does the final copy
+        itself, `move` must return only once the bytes are in decode's pool.
         """
-        while self._unstarted:
-            if self._num_started == len(self._written):
+        while self._queued_writes:
+            if self._num_writes_started == len(self._written):
                 self._writing_since_s = self.room.context.clock()
-            self._num_started += 1
-            task = partial(self._write, move, *self._unstarted.popleft())
+            self._num_writes_started += 1
+            task = partial(self._write, move, *self._queued_writes.popleft())
             self.room.context.in_background(self.room.peer, task)
 
     def on_message(self, message: RoomMessage) -> None:
-        if not self.room.hear(message):
+        """Handle a message from decode. One that names an awaited chunk gets it announced again."""
+        if not self.room.on_message(message):
             return
         if message.HasField("destinations"):
-            self._accept(message.destinations)
-            self._announce(message.destinations.first_page)
+            self._accept_destinations(message.destinations)
+            self._announce_chunk(message.destinations.first_page)
         elif message.working.HasField("awaited_page"):
-            self._announce(message.working.awaited_page)
+            self._announce_chunk(message.working.awaited_page)
         elif message.HasField("done"):
             self.room.advance(KVPoll.Success)
 
     def status(self) -> KVPoll:
-        """The room's status, after applying its deadlines."""
+        """Apply the deadlines, repeat the last message if that is due, and return the status."""
         room = self.room
         if self._write_error:
             room.fail(f"cannot send KV to {room.peer.id}: {self._write_error}")
         elif self._is_stalled():
             room.fail(f"no write to {room.peer.id} ends in time (--transfer-timeout)")
         if room.status is KVPoll.Bootstrapping and self.invited:
-            if room.keep_time("destinations"):
-                room.tell(invite=Invite())
-        elif room.keep_time("confirmation" if self.invited else None):
-            room.tell(working=Working())
+            if room.check_deadlines("destinations"):
+                room.send_message(invite=Invite())
+        elif room.check_deadlines("confirmation" if self.invited else None):
+            room.send_message(working=Working())
         return room.status
 
     def abort(self, cause: str, *, cancelled: bool = False) -> None:
+        """Fail the room and tell decode. `cancelled` marks a choice rather than a fault."""
         self.room.fail(cause, cancelled=cancelled)
 
     def clear(self) -> None:
-        """Forgets the room, aborting it if it is open. The source pages may then be reused.
+        """Forget the room, aborting it if it is open. The source pages may then be reused.
 
-        A write that has begun may go on to read them, but is never announced.
+        A write that has begun may go on reading the source pages, but its chunk is never announced.
         """
-        self._unstarted.clear()
+        self._queued_writes.clear()
         self.room.clear()
         if self.invited and self.room.status is KVPoll.Failed:
             self.room.context.in_background(self.room.peer, self._report_drained)
 
     def _is_stalled(self) -> bool:
-        """Waiting behind other rooms' writes is fine, so long as those end."""
+        """Whether this room has unfinished writes, and no write to its peer has ended in time.
+
+        All rooms of a peer share one writer thread, so a room may wait long behind the others. That
+        is not a stall while their writes keep ending.
+        """
         context = self.room.context
-        if self._num_started == len(self._written):
+        if self._num_writes_started == len(self._written):
             return False
         ended_s = context.writes.last_ended_s.get(self.room.peer.incarnation, 0)
         waited_s = context.clock() - max(self._writing_since_s, ended_s)
-        return waited_s > context.settings.transfer_timeout_s + 1  # The library's error says more.
+        # The extra second lets the library's own timeout, whose error says more, come first.
+        return waited_s > context.settings.transfer_timeout_s + 1
 
-    def _accept(self, wanted: Destinations) -> None:
+    def _accept_destinations(self, requested: Destinations) -> None:
         if self.room.status is not KVPoll.Bootstrapping:
             return
-        if wanted.first_page + count_pages(wanted.pages) != self._num_pages:
+        if requested.first_page + count_pages(requested.pages) != self._num_pages:
             self.room.fail(f"{self.room.peer.id} expects a prompt of another length")
             return
-        self._wanted, self._next_page = wanted, wanted.first_page
-        self._destinations = decode_pages(wanted.pages)
+        self._requested, self._next_page = requested, requested.first_page
+        self._destinations = decode_pages(requested.pages)
         self.room.advance(KVPoll.WaitingForInput)
 
     def _write(self, move: Callable[[PageWrite], None], write: PageWrite, chunk: Chunk) -> None:
+        """On the writer thread: move one run of pages, and announce it if that succeeded."""
         if self._write_error or not self.room.is_open:
             return
         try:
@@ -174,16 +201,173 @@ class CommonKVSender(ABC):
             self._write_error = error
         else:
             self._written[write.first_page] = chunk
-            self._announce(write.first_page)
+            self._announce_chunk(write.first_page)
         context = self.room.context
         context.writes.note_write_ended(self.room.peer.incarnation, context.clock())
 
-    def _announce(self, first_page: int) -> None:
+    def _announce_chunk(self, first_page: int) -> None:
         if first_page in self._written and self.room.is_open:
-            self.room.tell(chunk=self._written[first_page])
+            self.room.send_message(chunk=self._written[first_page])
 
     def _report_drained(self) -> None:
-        """Runs after the room's writes."""
+        """Tell decode that no write of this failed room is running or will start.
+
+        This is queued on the writer thread, so it runs after all of the room's writes.
+        """
         write_failed = self._write_error is not None
         self.room.context.writes.note_drained(self.room.id, write_failed)
-        self.room.tell(drained=Drained(write_failed=write_failed))
+        self.room.send_message(drained=Drained(write_failed=write_failed))
+
+
+class CommonKVReceiver(ABC):
+    """The decode side of one room. The worker's loop thread calls its public methods.
+
+    The status is Bootstrapping until prefill's invitation, WaitingForInput until
+    `send_destinations`, and then Transferring. Success means that every page has landed and matches
+    its checksums.
+    """
+
+    def __init__(self, room: Room, memory: PageMemory) -> None:
+        self.room = room
+        self.memory = memory
+        # Destination page ids of the prompt's pages from `first_page` on.
+        self.pages: list[int] = []
+        self.first_page = 0
+        self.started = False  # Whether prefill has announced any chunk.
+        self.drained = False  # Whether prefill has said that its writes have all completed.
+        # Whether prefill has reported a failed write, which may yet land.
+        self.write_failed = False
+        self.cached_tokens = 0  # Prompt tokens that prefill found in its cache.
+        self._requested = Destinations()
+        self._num_verified = 0
+        # Announced chunks that are not yet verified, by first page, with their times of arrival.
+        self._chunks: dict[int, tuple[Chunk, float]] = {}
+
+    @abstractmethod
+    def poll(self) -> KVPoll:
+        """Call `landed` for each `next_chunk` that is in the pool, and return `self.status()`."""
+
+    @abstractmethod
+    def failure_exception(self) -> NoReturn:
+        """After Failed, raise the `KVTransferError` that says why."""
+
+    def expect_writes(self, requested: Destinations) -> None:  # noqa: B027
+        """Hook for a backend: prepare `self.pages`, and put in `requested` how to reach them."""
+
+    def may_be_written(self) -> bool:
+        """After `clear`: whether a late write could still land in `self.pages`.
+
+        The default suits a backend whose receiver does the final copy itself.
+        """
+        return False
+
+    def start_fence(self) -> bool:
+        """Arrange for `may_be_written` to turn False without the sender's help.
+
+        Returns False if the backend has no such fence.
+        """
+        return False
+
+    def send_destinations(self, first_page: int, pages: list[int]) -> None:
+        """Ask prefill to write the prompt's pages, from index `first_page` on, into `pages`.
+
+        The caller must keep `pages` until after `clear`, and then while `may_be_written` is True.
+        """
+        if self.room.status is not KVPoll.WaitingForInput:
+            return
+        self.first_page, self.pages = first_page, pages
+        self._requested = Destinations(first_page=first_page, pages=encode_pages(pages))
+        self.room.advance(KVPoll.Transferring)
+        self.expect_writes(self._requested)
+        if self.room.is_open:
+            self.room.send_message(destinations=self._requested)
+            self._finish_if_complete()
+
+    def on_message(self, message: RoomMessage) -> None:
+        """Handle a message from prefill. `Drained` counts even after the room has ended."""
+        if message.HasField("drained"):
+            self.write_failed = message.drained.write_failed
+            self.drained = not self.write_failed
+        if not self.room.on_message(message):
+            return
+        if message.HasField("invite"):
+            self.room.advance(KVPoll.WaitingForInput)
+        elif message.HasField("chunk") and self.room.status is KVPoll.Transferring:
+            chunk, span = message.chunk, self.span_of(message.chunk)
+            if not 0 <= span.start < span.stop <= len(self.pages):
+                self.room.fail(f"{self.room.peer.id} announced pages that were not asked for")
+            elif span.start >= self._num_verified:
+                self.started = True
+                self._chunks.setdefault(chunk.first_page, (chunk, self.room.context.clock()))
+
+    def next_chunk(self) -> Chunk | None:
+        """The chunk that must land next, or None until prefill has announced it."""
+        announced = self._chunks.get(self._next_page)
+        return announced[0] if announced and self.room.is_open else None
+
+    def span_of(self, chunk: Chunk) -> slice:
+        """The slice of `self.pages` that the chunk fills."""
+        start = chunk.first_page - self.first_page
+        return slice(start, start + count_pages(chunk.pages))
+
+    def pages_of(self, chunk: Chunk) -> list[int]:
+        """The ids of the pages in this pool that the chunk fills."""
+        return self.pages[self.span_of(chunk)]
+
+    def landed(self, chunk: Chunk) -> None:
+        """Verify the checksums of a chunk that is now in the pool. A mismatch fails the room."""
+        room, pages, extents = self.room, self.pages_of(chunk), self.room.cut.destinations
+        if fault := room.context.control.faults.fire("land", [room.request_id]):
+            if fault.action == "fail":
+                room.fail("an injected fault")
+                return
+            # Any other injected fault flips one bit, which the checksums must catch.
+            [page] = self.memory.export(pages[:1])
+            page[extents[0][0] + 1] ^= 0x40
+            self.memory.commit(pages[:1], [page], extents)
+        if room.context.checksums(self.memory, pages, extents) != chunk.checksums:
+            room.context.mismatches.chunks += 1
+            room.fail(f"the KV from {room.peer.id} does not match its checksums")
+            return
+        del self._chunks[chunk.first_page]
+        self._num_verified += len(pages)
+        self.cached_tokens = chunk.cached_tokens
+        self._finish_if_complete()
+
+    def status(self) -> KVPoll:
+        """Apply the deadlines, repeat the last message if that is due, and return the status."""
+        room, limit_s = self.room, self.room.context.settings.transfer_timeout_s
+        if room.status is KVPoll.Bootstrapping:
+            # Send nothing here: prefill may not have opened the room yet.
+            room.check_deadlines("invitation")
+        elif room.status is KVPoll.WaitingForInput:
+            if room.check_deadlines("sign of life"):
+                room.send_message(working=Working())
+        elif (
+            self.next_chunk() and room.context.clock() - self._chunks[self._next_page][1] > limit_s
+        ):
+            room.fail(f"KV from {room.peer.id} did not land in {limit_s:g} s (--transfer-timeout)")
+        elif room.check_deadlines("KV"):
+            if self.started:
+                room.send_message(working=Working(awaited_page=self._next_page))
+            else:
+                room.send_message(destinations=self._requested)
+        return room.status
+
+    def abort(self, cause: str, *, cancelled: bool = False) -> None:
+        """Fail the room and tell prefill. `cancelled` marks a choice rather than a fault."""
+        self.room.fail(cause, cancelled=cancelled)
+
+    def clear(self) -> None:
+        """Forget the room, aborting it if it is open."""
+        self._chunks.clear()
+        self.room.clear()
+
+    @property
+    def _next_page(self) -> int:
+        return self.first_page + self._num_verified
+
+    def _finish_if_complete(self) -> None:
+        if self._num_verified == len(self.pages):
+            self.room.advance(KVPoll.Success)
+            self.room.send_message(done=Done())

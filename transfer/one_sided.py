@@ -1,4 +1,9 @@
-"""A backend on any library that writes straight into another process's memory."""
+"""A backend for any library that writes straight into another process's memory.
+
+Mooncake and NIXL are such *one-sided* libraries: the receiver takes no part in a write, and cannot
+cancel one. So a failed room's pages are safe only once the sender confirms that its writes are
+over, or once safety/address_windows.py has fenced them.
+"""
 
 from collections.abc import Callable
 from typing import NoReturn, Protocol
@@ -7,10 +12,8 @@ from kvrelay.cache.layout import PageMemory
 from kvrelay.common.errors import ConfigError
 from kvrelay.proto.handoff_pb2 import BackendOffer, Destinations
 from kvrelay.transfer.backend import BackendContext
-from kvrelay.transfer.base import CommonKVSender, PageWrite
-from kvrelay.transfer.control.page_ranges import plan_copies
-from kvrelay.transfer.plan import CopyRange
-from kvrelay.transfer.receiver import CommonKVReceiver
+from kvrelay.transfer.base import CommonKVReceiver, CommonKVSender, PageWrite
+from kvrelay.transfer.plan import CopyRange, plan_copies
 from kvrelay.transfer.room import KVPoll, Room
 from kvrelay.transfer.safety.address_windows import (
     AddressWindow,
@@ -21,27 +24,30 @@ from kvrelay.transfer.safety.address_windows import (
 
 
 class Library(Protocol):
-    """All that differs between such libraries. Each method raises if it fails."""
+    """The adapter that `OneSidedBackend` needs around a library. Each method raises if it fails."""
 
     def register(self, address: int) -> None:
-        """Opens to transfers the pool's `num_bytes` at this address."""
+        """Open to transfers the pool's `num_bytes` bytes, mapped at this address."""
 
     def unregister(self, address: int) -> None:
-        """Once this returns, no device writes there."""
+        """Undo `register`. Once this returns, no device may write at this address."""
 
     def endpoint(self) -> bytes:
         """What a sender needs to reach the memory that is registered now."""
 
     def write(self, endpoint: bytes, copies: list[CopyRange]) -> None:
-        """Returns once every byte has landed, or raises within --transfer-timeout.
+        """Copy the ranges to the receiver at `endpoint`, and return once every byte has landed.
 
-        Several threads call this, each for another receiver.
+        Raises within --transfer-timeout otherwise. Several threads call this at once, each for a
+        different receiver.
         """
 
     def close(self) -> None: ...
 
 
 class OneSidedKVSender(CommonKVSender):
+    """A sender that has the library write each run of pages into decode's pool."""
+
     def __init__(self, room: Room, memory: PageMemory, num_tokens: int, library: Library) -> None:
         super().__init__(room, memory, num_tokens)
         self._library = library
@@ -61,6 +67,8 @@ class OneSidedKVSender(CommonKVSender):
 
 
 class OneSidedKVReceiver(CommonKVReceiver):
+    """A receiver that gives prefill an address window to write to, and verifies what arrives."""
+
     def __init__(
         self, room: Room, memory: PageMemory, library: Library, windows: AddressWindows
     ) -> None:
@@ -70,12 +78,13 @@ class OneSidedKVReceiver(CommonKVReceiver):
         self._window: AddressWindow | None = None
         self._cleared = False
 
-    def expect_writes(self, wanted: Destinations) -> None:
+    def expect_writes(self, requested: Destinations) -> None:
         self._window = self._windows.enter()
-        wanted.endpoint, wanted.pool_address = self._library.endpoint(), self._window.address
+        requested.endpoint, requested.pool_address = self._library.endpoint(), self._window.address
 
     def poll(self) -> KVPoll:
-        while chunk := self.next_chunk():  # Announced only after its write completed.
+        # Prefill announces a chunk only after its write completed.
+        while chunk := self.next_chunk():
             self.landed(chunk)
         return self.status()
 
@@ -98,6 +107,8 @@ class OneSidedKVReceiver(CommonKVReceiver):
 
 
 class OneSidedBackend:
+    """A complete `Backend` built on a `Library`, with the fence included."""
+
     def __init__(
         self,
         name: str,
@@ -105,7 +116,11 @@ class OneSidedBackend:
         context: BackendContext,
         make_mapper: Callable[[PageMemory], PoolMapper | None] | None = mapper_of,
     ) -> None:
-        """`make_mapper=None` claims no fence: for writes that can bypass the page tables."""
+        """Register the pool with the library, under the backend name `name`.
+
+        Pass `make_mapper=None` if the library's writes can bypass this process's page tables. The
+        backend then has no fence, and a failed room's pages wait for the sender's confirmation.
+        """
         self.offer = BackendOffer(name=name)
         self._library = library
         self._memory = memory = context.memory

@@ -1,4 +1,7 @@
-"""Whether two workers can hand KV over, and how. Both of them and the router reach one answer."""
+"""Checks that two workers can hand KV over, and picks their backend.
+
+The router and both workers call the same functions, and so reach the same answer.
+"""
 
 from collections.abc import Iterator
 
@@ -12,7 +15,10 @@ PROTOCOL_VERSION = 2
 def describe_kv(
     model: str, weights_revision: str, dtype: str, groups: tuple[KVCacheSpec, ...], checksums: str
 ) -> KVSpec:
-    """`groups` are the whole model's, since the two sides may share them out differently."""
+    """The description of a worker's KV that a peer must match exactly.
+
+    `groups` are those of the whole model, since two workers may shard them differently.
+    """
     group_specs = [
         GroupSpec(
             name=group.name,
@@ -37,10 +43,12 @@ def describe_kv(
 
 
 def check_specs(prefill: Peer, decode: Peer) -> None:
-    """Raises if they differ in anything that shapes the KV."""
+    """Raise `UnavailableError`, naming the setting, if the two workers' KV would differ."""
     if prefill.spec == decode.spec:
         return
-    for (label, one), (_, other) in zip(_fields(prefill.spec), _fields(decode.spec), strict=False):
+    for (label, one), (_, other) in zip(
+        _labelled_fields(prefill.spec), _labelled_fields(decode.spec), strict=False
+    ):
         if one != other:
             raise UnavailableError(
                 f"{prefill.id} uses {label} {one} but {decode.id} uses {other}. "
@@ -49,19 +57,20 @@ def check_specs(prefill: Peer, decode: Peer) -> None:
 
 
 def choose_backend(prefill: Peer, decode: Peer) -> str:
-    """The best backend that both offer, if they pass `check_specs`."""
+    """Run `check_specs`, then name the first of prefill's backends that decode also offers."""
     check_specs(prefill, decode)
     reachable = {(offer.name, offer.scope) for offer in decode.offers}
     for offer in prefill.offers:
         if (offer.name, offer.scope) in reachable:
             return offer.name
     raise UnavailableError(
-        f"{prefill.id} offers {_names(prefill)} and {decode.id} offers {_names(decode)}, but none "
-        "of these reaches from one to the other. Start both with --transfer-backend auto."
+        f"{prefill.id} offers {_backend_names(prefill)} and {decode.id} offers "
+        f"{_backend_names(decode)}, but none of these reaches from one to the other. "
+        "Start both with --transfer-backend auto."
     )
 
 
-def _fields(spec: KVSpec) -> Iterator[tuple[str, object]]:
+def _labelled_fields(spec: KVSpec) -> Iterator[tuple[str, object]]:
     yield "protocol version", spec.protocol_version
     yield "the model", spec.model
     yield "weights revision", spec.weights_revision
@@ -76,5 +85,5 @@ def _fields(spec: KVSpec) -> Iterator[tuple[str, object]]:
     yield "the checksums (set by --kv-checksums)", spec.checksums
 
 
-def _names(peer: Peer) -> str:
+def _backend_names(peer: Peer) -> str:
     return ", ".join(offer.name for offer in peer.offers)

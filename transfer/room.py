@@ -1,4 +1,7 @@
-"""One side's view of a room: its status, its deadlines and its line to the other side."""
+"""A room: the status and deadlines of one handoff, as its sender or its receiver sees them.
+
+The router gives each handoff attempt a fresh room id, which both workers put in every message.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,16 +12,18 @@ from kvrelay.cache.layout import Extent, PageMemory
 from kvrelay.common.config.settings import WorkerSettings
 from kvrelay.common.errors import KVTransferError
 from kvrelay.proto.handoff_pb2 import Abort, Peer, RoomMessage
-from kvrelay.transfer.control.sender import ControlSender, Heartbeats
+from kvrelay.transfer.control.heartbeats import Heartbeats
+from kvrelay.transfer.control.sender import ControlSender
 from kvrelay.transfer.control.write_log import WriteLog
 from kvrelay.transfer.plan import CopyPlan
 
+# How often each side of an open room repeats its last message.
 REPEAT_INTERVAL_S = 0.5
 ROOM_IS_GONE = Abort(cause="the room is gone", cancelled=True)
 
 
 class KVPoll(IntEnum):
-    """Ranks combine their polls by minimum, so one `Failed` fails them all."""
+    """The status of a handoff. Ranks combine theirs by minimum, so one `Failed` fails all."""
 
     Failed = 0
     Bootstrapping = 1
@@ -33,27 +38,36 @@ class KVPoll(IntEnum):
 
 @dataclass
 class ChecksumMismatches:
-    chunks: int = 0  # That differed from their checksums.
+    """A counter for the worker's metrics, shared by all the rooms of a rank."""
+
+    chunks: int = 0  # Received chunks that differed from their checksums.
 
 
 @dataclass(frozen=True)
 class RoomContext:
-    """The clock and the I/O that a worker's rooms share."""
+    """The clock, I/O and counters that all the rooms of one rank share."""
 
     control: ControlSender
     heartbeats: Heartbeats
     clock: Callable[[], float]
-    # Runs a task in the background, after the earlier tasks for that peer.
+    # Runs a task on a writer thread, after the tasks queued earlier for the same peer.
     in_background: Callable[[Peer, Callable[[], None]], None]
     settings: WorkerSettings
     writes: WriteLog = field(default_factory=WriteLog)
     mismatches: ChecksumMismatches = field(default_factory=ChecksumMismatches)
 
     def checksums(self, memory: PageMemory, pages: list[int], extents: list[Extent]) -> bytes:
+        """The checksums of these extents of each page, or b"" under --kv-checksums off."""
         return memory.checksums(pages, extents) if self.settings.kv_checksums == "on" else b""
 
 
 class Room:
+    """The state that a sender or a receiver keeps about its handoff and the peer on the other end.
+
+    `cut` says which byte ranges of each page move. `clear` calls `forget`, with which the owner
+    drops the room from its table.
+    """
+
     def __init__(
         self,
         room_id: int,
@@ -71,7 +85,7 @@ class Room:
         self._forget = forget
         self._status = KVPoll.Bootstrapping
         self._cause: KVTransferError | None = None
-        self._heard_s = self._told_s = context.clock()
+        self._last_received_s = self._last_sent_s = context.clock()
 
     @property
     def status(self) -> KVPoll:
@@ -82,29 +96,32 @@ class Room:
         return self._status.is_open
 
     def advance(self, status: KVPoll) -> None:
-        """The status only moves forward, and not at all once the room has ended."""
+        """Move the status forward. It never goes back, and Failed and Success are final."""
         if self.is_open:
             self._status = max(self._status, status)
 
     def fail(self, cause: str, *, cancelled: bool = False) -> None:
-        """Ends an open room, and tells the other side."""
+        """End the room as Failed, and tell the peer. Does nothing if the room has ended."""
         if self.is_open:
             self._end(cause, cancelled)
-            self.tell(abort=Abort(cause=cause, cancelled=cancelled))
+            self.send_message(abort=Abort(cause=cause, cancelled=cancelled))
 
     def raise_cause(self) -> NoReturn:
+        """Raise the `KVTransferError` that ended the room."""
         raise self._cause or RuntimeError(f"room {self.id} has not failed")
 
     def clear(self) -> None:
+        """Cancel the room if it is open, and have its owner forget it."""
         self.fail("the request was cancelled", cancelled=True)
         self._forget()
 
-    def tell(self, **body: Any) -> None:
-        self._told_s = self.context.clock()
+    def send_message(self, **body: Any) -> None:
+        """Send the peer one message. The keyword names a field of `RoomMessage.body`."""
+        self._last_sent_s = self.context.clock()
         self.context.control.send(self.peer, self.id, self.request_id, **body)
 
-    def hear(self, message: RoomMessage) -> bool:
-        """Handles what is the same for both sides. True if the caller should read on."""
+    def on_message(self, message: RoomMessage) -> bool:
+        """Restart the deadline, and handle an `Abort`. Return whether the room is still open."""
         if not self.is_open:
             return False
         self.restart_deadline()
@@ -113,25 +130,26 @@ class Room:
         return self.is_open
 
     def restart_deadline(self) -> None:
-        self._heard_s = self.context.clock()
+        self._last_received_s = self.context.clock()
 
-    def keep_time(self, awaited: str | None) -> bool:
-        """Fails the room if its peer is dead, or stuck while something is `awaited` of it.
+    def check_deadlines(self, awaited: str | None) -> bool:
+        """Fail the room if its peer is dead or stuck. Return whether a repeat message is due.
 
-        True if it is time to repeat the last message. Repeats make up for lost messages, and show
-        the peer that this loop still runs: so time in a queue never fails a room.
+        `awaited` names, for the error text, what the peer owes. With None the peer may stay silent,
+        so long as it answers heartbeats. Repeats make up for lost messages, and show the peer that
+        this worker's loop still runs, so that time spent in a queue never fails a room.
         """
         if not self.is_open:
             return False
         now_s = self.context.clock()
         if self.context.heartbeats.is_dead(self.peer):
             self.fail(f"{self.peer.id} is dead or cut off: it answers no heartbeat")
-        elif awaited and now_s - self._heard_s >= self.context.settings.handoff_timeout_s:
+        elif awaited and now_s - self._last_received_s >= self.context.settings.handoff_timeout_s:
             self.fail(
                 f"{self.peer.id} is alive but stuck: it has sent no {awaited}, nor anything else, "
-                f"for {now_s - self._heard_s:.0f} s (--handoff-timeout)"
+                f"for {now_s - self._last_received_s:.0f} s (--handoff-timeout)"
             )
-        return self.is_open and now_s - self._told_s >= REPEAT_INTERVAL_S
+        return self.is_open and now_s - self._last_sent_s >= REPEAT_INTERVAL_S
 
     def _end(self, cause: str, cancelled: bool) -> None:
         self._status = KVPoll.Failed

@@ -1,4 +1,4 @@
-"""A background thread for each peer: prefill computes on, and a stalled peer holds up no other."""
+"""The background threads on which prefill writes KV, while its loop computes the next chunk."""
 
 import queue
 import threading
@@ -8,9 +8,12 @@ from kvrelay.proto.handoff_pb2 import Peer
 from kvrelay.transfer.control.peer_connections import PeerConnections
 
 
-class _Writer:
+class _WriterThread:
+    """A thread that runs one peer's tasks in order, and wakes the worker's loop after each."""
+
     def __init__(self, wake: Callable[[], None]) -> None:
-        # Bounded by the pages that rooms hold; an ended room's tasks return at once.
+        # The queue needs no limit. Open rooms queue at most one task for each page that they hold,
+        # and the tasks of an ended room return at once.
         self.tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(
             target=self._run, args=[wake], name="kv-writer", daemon=True
@@ -19,7 +22,7 @@ class _Writer:
 
     def close(self) -> None:
         self.tasks.put(None)
-        self._thread.join(0.5)  # For the acks of the rooms that have just ended.
+        self._thread.join(0.5)  # Time to send `Drained` for the rooms that have just ended.
 
     def _run(self, wake: Callable[[], None]) -> None:
         for task in iter(self.tasks.get, None):
@@ -28,10 +31,13 @@ class _Writer:
 
 
 class WriterThreads:
+    """One writer thread for each peer, so that a stalled peer holds up no other."""
+
     def __init__(self, wake: Callable[[], None], task_timeout_s: float) -> None:
-        # A thread must be long finished before another takes its place, or tasks could overtake.
+        # An idle peer's thread is dropped, and replaced on demand. The old thread must have
+        # finished long before, or the new thread's tasks could overtake its tasks.
         self._writers = PeerConnections(
-            lambda _: _Writer(wake), stale_after_s=600 + 10 * task_timeout_s
+            lambda _: _WriterThread(wake), stale_after_s=600 + 10 * task_timeout_s
         )
 
     def submit(self, peer: Peer, task: Callable[[], None]) -> None:

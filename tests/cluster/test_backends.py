@@ -36,7 +36,7 @@ def test_on_a_trusted_network_auto_ranks_what_is_installed(
                 on_loopback=on_loopback,
                 has_rdma=has_rdma,
                 trusted_network=True,
-            ).starters
+            ).factories
         )
 
     assert plan(installed=True) == expected.split()

@@ -254,7 +254,7 @@ def _let_bytes_land(world):
     deadline_s = time.monotonic() + 20
     for lane in (lane for side in world.workers for lane in side.lane_registry.rooms.values()):
         while isinstance(lane, TcpKVReceiver) and lane.room.is_open and lane._chunks:
-            if max(lane._chunks) < lane._landing.next_page:
+            if max(lane._chunks) < lane._target.next_page:
                 break
             assert time.monotonic() < deadline_s, "an announced chunk never landed"
             time.sleep(1e-4)

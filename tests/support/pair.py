@@ -15,7 +15,8 @@ from kvrelay.prefill.role import PrefillRole
 from kvrelay.proto.worker_pb2 import Generation, Handoff, Job, Update
 from kvrelay.transfer.backend import BackendContext
 from kvrelay.transfer.backends.registry import plan_backends
-from kvrelay.transfer.control.sender import ControlSender, Heartbeats
+from kvrelay.transfer.control.heartbeats import Heartbeats
+from kvrelay.transfer.control.sender import ControlSender
 from kvrelay.transfer.manager import KVTransferManager
 from kvrelay.transfer.pairing import describe_kv
 from kvrelay.transfer.ranks.lane_registry import LaneRegistry
@@ -161,7 +162,7 @@ class World(contextlib.ExitStack):
         while self.control:
             self.delivered.append(message := self.control.popleft())
             for side in self.workers:
-                if side.heartbeats.hear(message):
+                if side.heartbeats.on_message(message):
                     side.lane_registry.dispatch(message)
 
     def step(self, *workers):

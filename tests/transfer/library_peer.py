@@ -11,7 +11,7 @@ from kvrelay.engine.memory.pool import HostPool
 from kvrelay.transfer import BackendContext
 from kvrelay.transfer.backends.mooncake import MooncakeLibrary
 from kvrelay.transfer.backends.nixl import NixlLibrary
-from kvrelay.transfer.control.page_ranges import CopyRange
+from kvrelay.transfer.plan import CopyRange
 from kvrelay.transfer.safety.address_windows import AddressWindows, mapper_of
 
 NUM_PAGES = 64

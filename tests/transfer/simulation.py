@@ -22,7 +22,7 @@ from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.transfer import KVPoll, OneSidedBackend
 from kvrelay.transfer.backends.shm import ShmBackend
-from kvrelay.transfer.control.sender import HEARTBEAT_INTERVAL_S
+from kvrelay.transfer.control.heartbeats import HEARTBEAT_INTERVAL_S
 from kvrelay.transfer.manager import KVTransferManager
 from kvrelay.transfer.plan import lane_room_id
 from kvrelay.transfer.ranks.page_lists import source_pages
@@ -274,7 +274,7 @@ class World:
             self.deliver(self.by_name[address], message)
 
     def deliver(self, node, message):
-        if node.alive and node.heartbeats.hear(message):
+        if node.alive and node.heartbeats.on_message(message):
             node.commands.append(partial(node.lane_registry.dispatch, message))
 
     def can_land(self, piece):

@@ -90,7 +90,7 @@ def test_a_room_ends_if_decode_has_come_to_have_every_page(world):
     assert (late.errors, len(world.sent("done"))) == ([], 6)
 
 
-def test_prefill_sends_side_pages_from_its_cache(world):
+def test_prefill_sends_aux_pages_from_its_cache(world):
     pair, prompt = Pair(world), range(10 * PAGE + 1)
     first = pair.finish(pair.ask(prompt))
     pair.decode.scheduler.cache.flush()
@@ -99,7 +99,7 @@ def test_prefill_sends_side_pages_from_its_cache(world):
 
 
 @pytest.mark.parametrize("group", ["window", "recurrent"])
-def test_a_corrupted_side_page_fails_its_checksum_and_is_not_cached(world, group):
+def test_a_corrupted_aux_page_fails_its_checksum_and_is_not_cached(world, group):
     pair = Pair(world, decode=[3])  # A group on each rank.
     pair.decode.ranks[MIXED.index(group)].faults.arm("land", Fault("corrupt"), 1)
     client = pair.ask()
@@ -138,7 +138,7 @@ def test_a_failed_write_quarantines_every_groups_pages_until_its_pool_is_fenced(
         pair.finish(pair.ask())
 
 
-def test_prefill_hands_a_request_back_when_a_side_pool_runs_dry(world):
+def test_prefill_hands_a_request_back_when_an_aux_pool_runs_dry(world):
     pair = Pair(world, WINDOWED)
     client, cache = pair.ask(), pair.prefill.scheduler.cache
     run_until(world, pair.teams, [client], lambda: world.sent("chunk"))

@@ -14,8 +14,8 @@ from kvrelay.common.faults import Fault
 from kvrelay.engine.memory.pool import DevicePool
 from kvrelay.proto.handoff_pb2 import Chunk, RoomMessage
 from kvrelay.transfer import CommonKVReceiver, CommonKVSender, KVPoll
+from kvrelay.transfer.control.heartbeats import HEARTBEAT_INTERVAL_S
 from kvrelay.transfer.control.page_ranges import encode_pages
-from kvrelay.transfer.control.sender import HEARTBEAT_INTERVAL_S
 from kvrelay.transfer.pairing import choose_backend
 from kvrelay.transfer.plan import CopyRange
 from kvrelay.transfer.ranks.rank_transfers import failure_of

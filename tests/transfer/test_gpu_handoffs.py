@@ -34,7 +34,7 @@ from tests.support.device_pools import (
 
 def hand_over(plan, source, destination, after_send=lambda: None):
     """Moves SOURCES to DESTINATIONS on real sockets and threads. Returns the receiver."""
-    commands, stations = queue.SimpleQueue(), []
+    commands, transports = queue.SimpleQueue(), []
     identity = "model", "1", "bfloat16", (GROUP,)
     num_tokens = len(SOURCES) * GROUP.page_size
     try:
@@ -42,11 +42,11 @@ def hand_over(plan, source, destination, after_send=lambda: None):
             context = BackendContext(
                 role, pool, LOOPBACK, LOOPBACK, WorkerSettings(), lambda: None, "a test's secret"
             )
-            stations.append(RankTransport(plan, [context], identity, commands.put))
-        prefill, decode = (transport.lane_registry for transport in stations)
+            transports.append(RankTransport(plan, [context], identity, commands.put))
+        prefill, decode = (transport.lane_registry for transport in transports)
         assert prefill.me.spec == decode.me.spec
         assert prefill.me.spec.checksums != "off"
-        [backend] = plan.starters
+        [backend] = plan.factories
         receiver = decode.open_receiver(1, prefill.me, backend)
         sender = prefill.open_sender(1, decode.me, backend, num_tokens)
         sender.invite()
@@ -61,7 +61,7 @@ def hand_over(plan, source, destination, after_send=lambda: None):
             sender.poll()
         return receiver
     finally:
-        for transport in stations:
+        for transport in transports:
             transport.close()
 
 
@@ -118,16 +118,16 @@ def test_a_bit_that_changes_between_a_device_and_a_host_fails_the_room(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_staged_bytes_do_not_reach_the_pool_after_the_fence(device):
     pool = make_pool("device", device)
-    landing = ReceiveTarget(0, pool, [0, 1, 2, 3], WHOLE)
+    target = ReceiveTarget(0, pool, [0, 1, 2, 3], WHOLE)
     filled = []
 
     def fill_and_fence_in_the_second_batch(piece):
         piece[:] = b"\1" * len(piece)
         filled.append(piece)
         if len(filled) > STAGED_PAGES:
-            landing.fence()
+            target.fence()
 
-    landing.land(landing.claim(0, 4, GROUP.page_bytes), fill_and_fence_in_the_second_batch)
+    target.land(target.claim(0, 4, GROUP.page_bytes), fill_and_fence_in_the_second_batch)
     assert pool.raw[:4].cpu().amax(1).tolist() == [1, 1, 1, 0]
 
 

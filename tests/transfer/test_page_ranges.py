@@ -5,9 +5,8 @@ from kvrelay.transfer.control.page_ranges import (
     count_pages,
     decode_pages,
     encode_pages,
-    plan_copies,
 )
-from kvrelay.transfer.plan import CopyPlan, CopyRange
+from kvrelay.transfer.plan import CopyPlan, CopyRange, plan_copies
 
 PAGES = st.lists(st.integers(0, 12), unique=True)
 

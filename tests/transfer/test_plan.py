@@ -66,7 +66,7 @@ def test_a_lane_sees_the_offers_of_its_own_pool_alone():
         (3, 0, [0], [0]),
     ],
 )
-def test_decode_wants_of_a_side_group_only_what_it_reaches_and_lacks(
+def test_decode_asks_only_for_the_aux_pages_that_it_needs_and_lacks(
     num_tokens, num_shared, window, recurrent
 ):
     full = KVCacheSpec("full", 1, 1, 2, 4, "float16")

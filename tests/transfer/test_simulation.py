@@ -40,7 +40,12 @@ def free_on_timeout(receiver):
     [
         (OneSidedKVReceiver, "start_fence", free_on_timeout, "while a write could land"),
         (OneSidedKVReceiver, "may_be_written", lambda _: False, "while a write could land"),
-        (CommonKVSender, "_report_drained", lambda s: s.room.tell(drained=Drained()), "could land"),
+        (
+            CommonKVSender,
+            "_report_drained",
+            lambda s: s.room.send_message(drained=Drained()),
+            "could land",
+        ),
         (Quarantine, "pop_safe_pages", lambda _: [], "never ended"),
         (
             Room,

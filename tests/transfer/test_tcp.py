@@ -43,23 +43,23 @@ def sender(listener, tls):
     bare = socket.create_connection((LOOPBACK, listener.port), 30)
     connection = wrap(bare, SECRET, tls=tls, is_server=False)
     with connection.socket:
-        connection.shake_hands(30)
+        connection.handshake(30)
         yield connection.socket
 
 
 def expect(listener, room):
     pool = HostPool(KVCacheSpec("full", 1, 1, 2, 1, "float16"), 1)
-    listener.open(room, landing := ReceiveTarget(0, pool, [0], [(0, 8)]))
-    return pool.export([0])[0], landing
+    listener.open(room, target := ReceiveTarget(0, pool, [0], [(0, 8)]))
+    return pool.export([0])[0], target
 
 
 def test_the_rest_of_a_frame_does_not_land_after_the_fence(listener, sender):
-    (aborted, _), (later, landing) = expect(listener, 1), expect(listener, 2)
+    (aborted, _), (later, target) = expect(listener, 1), expect(listener, 2)
     sender.sendall(HEADER.pack(MAGIC, 1, 0, 1, 8) + b"half")
     wait_for(lambda: aborted[:4] == b"half", "half a page")
     listener.fence(1)
     sender.sendall(b"late" + HEADER.pack(MAGIC, 2, 0, 1, 8) + b"the next")
-    wait_for(lambda: landing.next_page == 1, "the next room")
+    wait_for(lambda: target.next_page == 1, "the next room")
     assert (aborted, later) == (b"half\0\0\0\0", b"the next")
 
 
@@ -72,11 +72,11 @@ def test_frames_for_unknown_rooms_and_pages_that_have_landed_are_dropped(listene
 
 
 def test_a_frame_that_is_cut_short_is_reported(listener, sender):
-    _, landing = expect(listener, 1)
+    _, target = expect(listener, 1)
     sender.sendall(HEADER.pack(MAGIC, 1, 0, 1, 8) + b"half")
     sender.close()
-    assert "closed" in str(wait_for(lambda: landing.error, "the error"))
-    assert landing.next_page == 0
+    assert "closed" in str(wait_for(lambda: target.error, "the error"))
+    assert target.next_page == 0
 
 
 def test_a_stranger_is_disconnected(sender):
@@ -112,12 +112,12 @@ def test_kv_leaves_loopback_in_clear_only_on_a_trusted_network(
     context = BackendContext("decode", destination, host, LOOPBACK, settings, lambda: None, SECRET)
     with contextlib.closing(TcpBackend(context)) as backend, listen(LOOPBACK) as tap:
         listener = backend._listener
-        listener.open(1, landing := ReceiveTarget(0, destination, [3, 0], WHOLE))
+        listener.open(1, target := ReceiveTarget(0, destination, [3, 0], WHOLE))
         threading.Thread(target=relay, args=[tap, listener.port, seen], daemon=True).start()
         endpoint = f"{listener.endpoint(LOOPBACK).rpartition(':')[0]}:{tap.getsockname()[1]}"
         with contextlib.closing(PageConnection(endpoint, 30, SECRET)) as connection:
             connection.write(1, 0, source, [1, 2], WHOLE)
-            wait_for(lambda: landing.next_page == 2, "the pages")
+            wait_for(lambda: target.next_page == 2, "the pages")
     assert destination.export([3, 0]) == source.export([1, 2])
     assert len(seen) > 2 * LARGE.page_bytes
     assert (bytes(source.export([1])[0][:32]) in seen) == in_clear

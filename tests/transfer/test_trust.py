@@ -31,7 +31,7 @@ def test_by_default_auto_starts_no_library_that_checks_no_caller(
     libraries_installed, caplog, on_gpu, on_loopback
 ):
     plan = plan_backends_for_machine(WorkerSettings(), on_gpu=on_gpu, on_loopback=on_loopback)
-    assert list(plan.starters) == (["tcp"] if on_gpu else ["shm", "tcp"])
+    assert list(plan.factories) == (["tcp"] if on_gpu else ["shm", "tcp"])
     loses_speed = on_gpu or not on_loopback
     assert ("GB/s" in caplog.text and "--trusted-network" in caplog.text) == loses_speed
 
@@ -41,7 +41,7 @@ def test_the_flag_or_a_backends_name_allows_the_libraries(libraries_installed, c
         return list(
             plan_backends_for_machine(
                 WorkerSettings(**flags), on_gpu=True, on_loopback=False
-            ).starters
+            ).factories
         )
 
     assert offered(trusted_network=True) == ["nixl", "mooncake", "tcp"]
@@ -57,7 +57,7 @@ def test_a_mistyped_rdma_device_is_an_error(libraries_installed, backend):
         )
         return plan_backends_for_machine(settings, on_gpu=False, on_loopback=False)
 
-    assert plan("mlx5_0:1").starters
+    assert plan("mlx5_0:1").factories
     with pytest.raises(ConfigError, match=r"names mlx5_O, but .* only mlx5_0"):
         plan("mlx5_0,mlx5_O")
 

@@ -1,4 +1,4 @@
-"""The `fake` backend: decode runs on KV that nobody computed, to load it without prefill."""
+"""The `fake` backend: decode runs on KV of zeros, so that it can be load-tested without prefill."""
 
 import logging
 from typing import NoReturn
@@ -6,7 +6,7 @@ from typing import NoReturn
 from kvrelay.common.errors import ConfigError
 from kvrelay.proto.handoff_pb2 import BackendOffer
 from kvrelay.transfer.backend import BackendContext
-from kvrelay.transfer.receiver import CommonKVReceiver
+from kvrelay.transfer.base import CommonKVReceiver
 from kvrelay.transfer.room import KVPoll, Room
 
 logger = logging.getLogger(__name__)
@@ -15,6 +15,8 @@ WARNING = "THE OUTPUT IS MEANINGLESS: --transfer-backend fake computes no KV for
 
 
 class FakeKVReceiver(CommonKVReceiver):
+    """A receiver that fills its pages with zeros, and succeeds at once."""
+
     def poll(self) -> KVPoll:
         self.room.advance(KVPoll.WaitingForInput)
         return self.room.status
@@ -23,7 +25,8 @@ class FakeKVReceiver(CommonKVReceiver):
         self.room.raise_cause()
 
     def send_destinations(self, first_page: int, pages: list[int]) -> None:
-        # Memory that was never written is all one page to the CPU, and too fast to read.
+        # Write the zeros for real. The OS maps all untouched memory to a single page, which would
+        # make attention unrealistically fast.
         zeros = bytes(self.memory.group.page_bytes)
         for batch, buffers in self.memory.landing_batches(pages):
             for buffer in buffers:
@@ -33,6 +36,8 @@ class FakeKVReceiver(CommonKVReceiver):
 
 
 class FakeBackend:
+    """The decode-only backend that makes `FakeKVReceiver`s."""
+
     def __init__(self, context: BackendContext) -> None:
         if context.role != "decode":
             raise ConfigError("the fake backend stands in for prefill. Start no prefill worker.")
@@ -47,4 +52,4 @@ class FakeBackend:
         return FakeKVReceiver(room, self._memory)
 
     def close(self) -> None:
-        """Holds nothing."""
+        """The backend holds nothing to release."""

@@ -1,4 +1,4 @@
-"""The `mooncake` backend, on Mooncake's Transfer Engine. Its calls return error codes."""
+"""The `mooncake` backend, on Mooncake's Transfer Engine."""
 
 import json
 import logging
@@ -15,11 +15,13 @@ from kvrelay.transfer.plan import CopyRange
 
 logger = logging.getLogger(__name__)
 
-_MAX_BATCH = 256  # Its TCP queue overflows on batches of thousands.
+_MAX_BATCH = 256  # Mooncake's TCP queue overflows on batches of thousands of copies.
 _RETIRED_WINDOWS_KEPT = 8
 
 
 class MooncakeLibrary:
+    """The `Library` adapter for Mooncake. It turns the engine's error codes into `OSError`."""
+
     def __init__(self, context: BackendContext) -> None:
         self._num_bytes = context.memory.num_bytes
         self._retired: list[int] = []
@@ -49,8 +51,9 @@ class MooncakeLibrary:
         _check("register memory", self.engine.register_memory(address, self._num_bytes))
 
     def unregister(self, address: int) -> None:
-        # Over TCP, blanking the window stops a late write. Refusing it too would make the sender
-        # back off for seconds, with its healthy rooms queued behind: so unregister much later.
+        # Over TCP, blanking the address window is enough to stop a late write. If Mooncake also
+        # refused that write, the sender would back off for seconds, with its healthy rooms queued
+        # behind it. So over TCP a window is unregistered only much later.
         self._retired.append(address)
         if self.protocol == "rdma" or len(self._retired) > _RETIRED_WINDOWS_KEPT:
             _check("unregister memory", self.engine.unregister_memory(self._retired.pop(0)))
@@ -68,7 +71,7 @@ class MooncakeLibrary:
 
 
 def _protocol(engine: Any, devices: str) -> str:
-    """What the engine will really use: told "rdma", it takes TCP if it finds no device."""
+    """The protocol that the engine will really use. Told "rdma", it may fall back to TCP."""
     if "MC_FORCE_TCP" in os.environ or not (devices or usable_rdma_devices()):
         return "tcp"
     # For each kind of memory, the topology has a list of preferred devices and a list of others.
@@ -86,6 +89,7 @@ def _check(action: str, code: int) -> None:
 
 
 def start(context: BackendContext) -> Backend:
+    """Build the backend. Only peers that use the same protocol, RDMA or TCP, pair on it."""
     library = MooncakeLibrary(context)
     logger.warning(
         "Mooncake (%s) listens on every interface and checks no one: whoever reaches this machine "

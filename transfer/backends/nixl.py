@@ -8,7 +8,6 @@ import secrets
 import threading
 import time
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
@@ -21,18 +20,22 @@ from kvrelay.transfer.safety.address_windows import mapper_of
 
 logger = logging.getLogger(__name__)
 
-# With these UCX transports the sender's kernel pins our pages and copies, past any fence.
-_UNFENCEABLE = {"cma", "knem", "xpmem"}
+# With these UCX transports the sender's kernel pins decode's pages and copies into them directly,
+# so remapping an address window does not stop the write.
+_UNFENCEABLE_TRANSPORTS = {"cma", "knem", "xpmem"}
 _POLL_INTERVAL_S = 1e-4
+_PROGRESS_THREAD_DELAY_US = 100_000
 
 
 class NixlLibrary:
+    """The `Library` adapter for NIXL. Its endpoint is "MEMORY_KIND GPU_INDEX AGENT_METADATA"."""
+
     def __init__(self, context: BackendContext) -> None:
         self._memory = context.memory
         self._kind = "DRAM" if context.memory.gpu is None else "VRAM"
         self._timeout_s = context.settings.transfer_timeout_s
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
-        os.environ.setdefault("UCX_TLS", "^" + ",".join(sorted(_UNFENCEABLE)))
+        os.environ.setdefault("UCX_TLS", "^" + ",".join(sorted(_UNFENCEABLE_TRANSPORTS)))
         if devices := context.settings.disaggregation_ib_device:
             ports = [name if ":" in name else f"{name}:1" for name in devices.split(",")]
             os.environ["UCX_NET_DEVICES"] = ",".join(ports)
@@ -74,14 +77,17 @@ class NixlLibrary:
             raise
         finally:
             if handle is not None:
-                with self._lock, contextlib.suppress(Exception):  # As it may for a failed write.
+                # Releasing the handle of a failed write may raise.
+                with self._lock, contextlib.suppress(Exception):
                     agent.release_xfer_handle(handle)
 
     def close(self) -> None:
         del self.agent
 
     def _prepare(self, endpoint: bytes, copies: list[CopyRange]) -> Any:
-        kind, gpu, metadata = endpoint.split(b" ", 2)  # With HiSparse, not the sender's kind.
+        """Connect to the receiver if need be, and return the handle of a write not yet started."""
+        # The receiver's kind of memory may differ from the sender's, as under HiSparse.
+        kind, gpu, metadata = endpoint.split(b" ", 2)
         if endpoint not in self._peers:
             self._peers[endpoint] = self.agent.add_remote_agent(metadata)
         local = [(copy.source, copy.num_bytes, self._memory.gpu or 0) for copy in copies]
@@ -93,10 +99,10 @@ class NixlLibrary:
         return self.agent.initialize_xfer("WRITE", *lists, self._peers[endpoint])
 
     def _disconnect(self, endpoint: bytes) -> None:
-        """NIXL never reconnects by itself, so one failed write would fail all later ones."""
+        """Forget a peer. NIXL never reconnects, so one failed write would fail all later ones."""
         if name := self._peers.get(endpoint):
             self._peers = {known: other for known, other in self._peers.items() if other != name}
-            with contextlib.suppress(Exception):  # It drops a peer that has died by itself.
+            with contextlib.suppress(Exception):  # NIXL may have dropped a dead peer already.
                 self.agent.remove_remote_agent(name)
 
 
@@ -114,27 +120,33 @@ def _import_api() -> Any:
 
 
 def _new_agent(api: Any) -> Any:
-    """NIXL's progress thread spins unless it has a delay, for which its API has no option."""
-    make = api.nixlBind.nixlAgent
+    """A NIXL agent on UCX whose progress thread sleeps while there is nothing to do.
 
-    def make_with_delay(name: str, config: Any) -> Any:
-        config.pthrDelay = 100_000
-        return make(name, config)
-
-    with mock.patch.object(api.nixlBind, "nixlAgent", make_with_delay):
-        config = api.nixl_agent_config(enable_prog_thread=True, backends=["UCX"])
-        return api.nixl_agent(secrets.token_hex(8), config)
+    NIXL's Python class always builds its native agent with no delay, and that thread then spins on
+    a core. So build the Python agent empty, and give it a native agent that has a delay.
+    """
+    name = secrets.token_hex(8)
+    agent = api.nixl_agent(name, api.nixl_agent_config(enable_prog_thread=False, backends=[]))
+    config = api.nixlBind.nixlAgentConfig()
+    config.useProgThread = True
+    config.useListenThread = False
+    config.syncMode = api.nixlBind.NIXL_THREAD_SYNC_NONE  # `NixlLibrary` has its own lock.
+    config.pthrDelay = _PROGRESS_THREAD_DELAY_US
+    agent.agent = api.nixlBind.nixlAgent(name, config)
+    agent.create_backend("UCX", {})
+    return agent
 
 
 def can_fence(ucx_tls: str) -> bool:
-    """Whether this value of UCX_TLS rules out the transports that no fence stops."""
+    """Whether this value of UCX_TLS rules out every transport that a fence cannot stop."""
     names = {name.strip("\\") for name in ucx_tls.removeprefix("^").split(",")}
     if ucx_tls.startswith("^"):
-        return names >= _UNFENCEABLE or bool(names & {"sm", "shm"})
-    return not names & {*_UNFENCEABLE, "mm", "sm", "shm", "all"}
+        return names >= _UNFENCEABLE_TRANSPORTS or bool(names & {"sm", "shm"})
+    return not names & {*_UNFENCEABLE_TRANSPORTS, "mm", "sm", "shm", "all"}
 
 
 def start(context: BackendContext) -> Backend:
+    """Build the backend. It has a fence only if UCX_TLS allows one."""
     library = NixlLibrary(context)
     logger.warning(
         "NIXL checks no one and encrypts nothing: whoever reaches its ports, another account on "

@@ -1,4 +1,4 @@
-"""Which RDMA devices this process can use. Given none, the libraries use TCP without a word."""
+"""Finds the usable RDMA devices. Without one, Mooncake and NIXL silently fall back to TCP."""
 
 from pathlib import Path
 
@@ -6,14 +6,20 @@ from kvrelay.common.errors import ConfigError
 
 
 def usable_rdma_devices(root: Path = Path("/")) -> list[str]:
-    """A container sees its host's devices in /sys, even if it has no device file to open."""
+    """The names of the RDMA devices that this process can open.
+
+    /sys alone would mislead: a container sees its host's devices there, even without device files.
+    """
     if not any((root / "dev/infiniband").glob("uverbs*")):
         return []
     return sorted(path.name for path in (root / "sys/class/infiniband").glob("*"))
 
 
 def check_named_devices(named: str | None, usable: list[str]) -> None:
-    """`named` is the value of --disaggregation-ib-device, where a name may end in `:PORT`."""
+    """Raise `ConfigError` if --disaggregation-ib-device names a device that is not usable.
+
+    `named` is that flag's value, in which a name may end in `:PORT`.
+    """
     names = [name.partition(":")[0].strip() for name in named.split(",")] if named else []
     if missing := [name for name in names if name not in usable]:
         found = (

@@ -1,4 +1,4 @@
-"""Which backends a worker offers, in which order."""
+"""The list of backends, and the choice of which ones a worker offers, in which order."""
 
 import logging
 from collections.abc import Callable
@@ -26,25 +26,33 @@ _BUILT_IN: dict[str, BackendFactory] = {
     "nixl": nixl.start,
     "fake": FakeBackend,
 }
-# These copy through the host, and the receiver does the last copy.
+# The backends in which the receiver does the final copy, through host memory.
 HOST_BACKENDS = {"shm", "tcp", "fake"}
+# For each one-sided backend, the Python packages of which it needs one.
 _PACKAGES = {"nixl": ("nixl_cu12", "nixl_cu13"), "mooncake": ("mooncake",)}
 
 
 @dataclass(frozen=True)
 class BackendPlan:
-    starters: dict[str, BackendFactory]  # Best first.
-    optional: bool  # Whether one that cannot start is simply left out.
+    """The backends that a worker will try to start. It is made before the KV pools are."""
+
+    factories: dict[str, BackendFactory]  # By name, best first.
+    optional: bool  # Whether a backend that cannot start is left out, rather than an error.
 
     def needs_shared_pool(self, role: str) -> bool:
-        """Decode reads prefill's pool for shm, and maps its own again for a fence."""
-        return (
-            "shm" in self.starters if role == "prefill" else bool({*self.starters} - HOST_BACKENDS)
-        )
+        """Whether the KV pool must be backed by a file descriptor.
+
+        Under shm, decode reads prefill's pool through that file. Under a one-sided backend, decode
+        maps its own pool a second time, for the fence.
+        """
+        if role == "prefill":
+            return "shm" in self.factories
+        return bool(self.factories.keys() - HOST_BACKENDS)
 
     def start(self, context: BackendContext) -> list[Backend]:
+        """Start the backends on one pool. Raise `ConfigError` if none starts."""
         backends = []
-        for name, start in self.starters.items():
+        for name, start in self.factories.items():
             try:
                 backends.append(start(context))
             except Exception as error:  # Each library has exceptions of its own.
@@ -56,14 +64,14 @@ class BackendPlan:
                 else:
                     raise ConfigError(f"the {name} backend cannot start: {error}") from error
         if not backends:
-            raise ConfigError(f"none of the backends {', '.join(self.starters)} can start")
+            raise ConfigError(f"none of the backends {', '.join(self.factories)} can start")
         return backends
 
 
 def plan_backends_for_machine(
     settings: WorkerSettings, *, on_gpu: bool, on_loopback: bool
 ) -> BackendPlan:
-    """`plan_backends` for this machine. Raises if the RDMA devices that were named are not here."""
+    """Call `plan_backends` with this machine's RDMA devices. Raise if a named one is missing."""
     devices = usable_rdma_devices()
     plan = plan_backends(
         settings.transfer_backend,
@@ -72,7 +80,7 @@ def plan_backends_for_machine(
         has_rdma=bool(devices),
         trusted_network=settings.trusted_network,
     )
-    if plan.starters.keys() - HOST_BACKENDS:
+    if plan.factories.keys() - HOST_BACKENDS:
         check_named_devices(settings.disaggregation_ib_device, devices)
     return plan
 
@@ -80,21 +88,24 @@ def plan_backends_for_machine(
 def plan_backends(
     wanted: str, *, on_gpu: bool, on_loopback: bool, has_rdma: bool, trusted_network: bool = False
 ) -> BackendPlan:
+    """Resolve `wanted`, the value of --transfer-backend, to the backends to offer."""
     if wanted != "auto":
-        return BackendPlan({wanted: _find(wanted)}, optional=False)
-    direct = [name for name, packages in _PACKAGES.items() if any(map(find_spec, packages))]
+        return BackendPlan({wanted: _find_factory(wanted)}, optional=False)
+    libraries = [name for name, packages in _PACKAGES.items() if any(map(find_spec, packages))]
     if on_loopback:
         # Mooncake would listen on every interface. On one host's CPU, neither beats shm.
-        direct = [name for name in direct if name == "nixl" and on_gpu]
-    if direct and not trusted_network:
-        # Even on loopback, any account on the machine could read and write the pool through them.
-        _log_lost_speed(direct, on_gpu=on_gpu, has_rdma=has_rdma)
-        direct = []
+        libraries = [name for name in libraries if name == "nixl" and on_gpu]
+    if libraries and not trusted_network:
+        # The libraries check no caller. Even on loopback, any account on the machine could read and
+        # write the pool through them.
+        _log_lost_speed(libraries, on_gpu=on_gpu, has_rdma=has_rdma)
+        libraries = []
     if on_gpu:
-        names = [*direct, "tcp"]
+        names = [*libraries, "tcp"]
     else:
-        # Without RDMA both libraries run over TCP too, and need a fence that ours does not.
-        names = ["shm", *direct, "tcp"] if has_rdma else ["shm", "tcp", *direct]
+        # Without RDMA both libraries run over TCP too, and need a fence that the tcp backend does
+        # not.
+        names = ["shm", *libraries, "tcp"] if has_rdma else ["shm", "tcp", *libraries]
     return BackendPlan({name: _BUILT_IN[name] for name in names}, optional=True)
 
 
@@ -113,7 +124,8 @@ def _log_lost_speed(left_out: list[str], *, on_gpu: bool, has_rdma: bool) -> Non
     )
 
 
-def _find(name: str) -> BackendFactory:
+def _find_factory(name: str) -> BackendFactory:
+    """The factory of a built-in backend, or of an installed plug-in."""
     if name in _BUILT_IN:
         return _BUILT_IN[name]
     plug_ins = entry_points(group=BACKEND_ENTRY_POINTS)
@@ -121,6 +133,6 @@ def _find(name: str) -> BackendFactory:
         raise ConfigError(f"the {name} backend is not installed on this node")
     try:
         start: BackendFactory = plug_ins[name].load()
-    except Exception as error:  # Importing runs a stranger's code.
+    except Exception as error:  # A plug-in may raise anything when it is imported.
         raise ConfigError(f"the {name} backend cannot load: {error}") from error
     return start

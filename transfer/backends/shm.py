@@ -1,6 +1,6 @@
-"""The `shm` backend: decode copies pages straight out of prefill's pool, once.
+"""The `shm` backend: on one machine, decode copies pages straight out of prefill's pool.
 
-Only the receiver writes to its pages, and only inside `poll`, so it needs no fence.
+Only the receiver writes to decode's pages, and only inside `poll`, so no fence is needed.
 """
 
 import os
@@ -12,15 +12,16 @@ from kvrelay.cache.layout import PageMemory
 from kvrelay.common.errors import ConfigError
 from kvrelay.proto.handoff_pb2 import BackendOffer, Chunk
 from kvrelay.transfer.backend import BackendContext
-from kvrelay.transfer.base import CommonKVSender
+from kvrelay.transfer.base import CommonKVReceiver, CommonKVSender
 from kvrelay.transfer.control.page_ranges import decode_pages
-from kvrelay.transfer.receiver import CommonKVReceiver
 from kvrelay.transfer.room import KVPoll, Room
 
 
 class ShmKVSender(CommonKVSender):
+    """A sender that moves no bytes, and only announces where the finished pages are."""
+
     def poll(self) -> KVPoll:
-        self.start_writes(lambda write: None)  # The chunk's message says where the pages are.
+        self.start_writes(lambda write: None)  # The `Chunk` message names the source pages.
         return self.status()
 
     def failure_exception(self) -> NoReturn:
@@ -28,6 +29,8 @@ class ShmKVSender(CommonKVSender):
 
 
 class ShmKVReceiver(CommonKVReceiver):
+    """A receiver that reads each announced chunk from prefill's pool, through /proc."""
+
     def poll(self) -> KVPoll:
         while chunk := self.next_chunk():
             try:
@@ -48,7 +51,8 @@ class ShmKVReceiver(CommonKVReceiver):
         if path.stat().st_ino != inode:
             raise OSError("its process is gone")
         sources, cut = iter(decode_pages(chunk.pages)), self.room.cut
-        # Read, not mapped: a mapping would count as this worker's memory, and outlive the peer.
+        # Read the pool rather than map it. A mapping would count as this worker's memory, and would
+        # keep the pool alive after prefill has exited.
         with path.open("rb", buffering=0) as pool:
             for batch, buffers in self.memory.landing_batches(self.pages_of(chunk)):
                 for buffer, page in zip(buffers, sources, strict=False):
@@ -60,6 +64,8 @@ class ShmKVReceiver(CommonKVReceiver):
 
 
 class ShmBackend:
+    """The backend for workers that can open each other's file descriptors."""
+
     def __init__(self, context: BackendContext) -> None:
         self._memory: PageMemory = context.memory
         self.offer = BackendOffer(name="shm", scope=_scope())
@@ -78,11 +84,11 @@ class ShmBackend:
         return ShmKVReceiver(room, self._memory)
 
     def close(self) -> None:
-        """Holds nothing: the pool belongs to the engine."""
+        """The backend holds nothing to release: the pool belongs to the engine."""
 
 
 def _scope() -> str:
-    """Equal for processes that can open each other's files through /proc."""
+    """A string that is equal for processes that can open each other's files through /proc."""
     if sys.platform != "linux":
         raise ConfigError("the shm backend needs Linux")
     try:

@@ -1,6 +1,7 @@
 """The `tcp` backend: one connection for each pair of pools, over TLS beyond loopback.
 
-A thread of the receiver does the final copy, under a lock that `clear` takes: that is the fence.
+A thread of the receiver does the final copy into the pool, under a lock that `clear` also takes. So
+no write lands after `clear`, and pages need no quarantine.
 """
 
 from typing import NoReturn
@@ -11,13 +12,14 @@ from kvrelay.common.net.addresses import is_loopback
 from kvrelay.proto.handoff_pb2 import BackendOffer, Destinations
 from kvrelay.transfer.backend import BackendContext
 from kvrelay.transfer.backends.tcp_streams import PageConnection, PageListener, ReceiveTarget
-from kvrelay.transfer.base import CommonKVSender, PageWrite
+from kvrelay.transfer.base import CommonKVReceiver, CommonKVSender, PageWrite
 from kvrelay.transfer.control.peer_connections import PeerConnections
-from kvrelay.transfer.receiver import CommonKVReceiver
 from kvrelay.transfer.room import KVPoll, Room
 
 
 class TcpKVSender(CommonKVSender):
+    """A sender that writes each run of pages as one frame on the peer's connection."""
+
     def __init__(
         self,
         room: Room,
@@ -43,24 +45,26 @@ class TcpKVSender(CommonKVSender):
 
 
 class TcpKVReceiver(CommonKVReceiver):
+    """A receiver that verifies each announced chunk once the listener has put it in the pool."""
+
     def __init__(self, room: Room, memory: PageMemory, listener: PageListener, host: str) -> None:
         super().__init__(room, memory)
         self._listener = listener
         self._host = host
-        self._landing = ReceiveTarget(0, memory, [], [])
+        self._target = ReceiveTarget(0, memory, [], [])
 
-    def expect_writes(self, wanted: Destinations) -> None:
-        self._landing = ReceiveTarget(
+    def expect_writes(self, requested: Destinations) -> None:
+        self._target = ReceiveTarget(
             self.first_page, self.memory, self.pages, self.room.cut.destinations
         )
-        self._listener.open(self.room.id, self._landing)
-        wanted.endpoint = self._listener.endpoint(self._host).encode()
+        self._listener.open(self.room.id, self._target)
+        requested.endpoint = self._listener.endpoint(self._host).encode()
 
     def poll(self) -> KVPoll:
-        while (chunk := self.next_chunk()) and chunk.first_page < self._landing.next_page:
+        while (chunk := self.next_chunk()) and chunk.first_page < self._target.next_page:
             self.landed(chunk)
-        if self._landing.error:
-            self.abort(f"the KV from {self.room.peer.id} was cut short: {self._landing.error}")
+        if self._target.error:
+            self.abort(f"the KV from {self.room.peer.id} was cut short: {self._target.error}")
         return self.status()
 
     def failure_exception(self) -> NoReturn:
@@ -72,6 +76,8 @@ class TcpKVReceiver(CommonKVReceiver):
 
 
 class TcpBackend:
+    """The backend that holds prefill's outgoing connections, or decode's listener."""
+
     def __init__(self, context: BackendContext) -> None:
         self.offer = BackendOffer(name="tcp")
         self._context = context

@@ -11,21 +11,23 @@ import time
 from kvrelay.common.security.certificates import TLS_SERVER_NAME, certificates
 from kvrelay.common.security.secret import authenticate
 
-_READ_SLICE_S = 0.01  # About the longest that a stalled sender can hold up a fence.
+# The longest that one read of page bytes blocks. A fence waits for the read in progress, so a
+# stalled sender can hold up a fence for about this long.
+_READ_SLICE_S = 0.01
 
 
 class PlainSocket:
-    """Each end answers a challenge, and then bytes move in clear."""
+    """A connection whose ends prove that they have the cluster secret, then send in clear."""
 
     def __init__(self, connection: socket.socket, secret: str | None, *, is_server: bool) -> None:
         self.socket = connection
         self._secret, self._is_server = secret, is_server
 
-    def shake_hands(self, timeout_s: float) -> None:
-        """From then on `send` too raises `TimeoutError` if no byte moves for `timeout_s`."""
+    def handshake(self, timeout_s: float) -> None:
+        """Authenticate both ends. Later, `send` raises `TimeoutError` if stuck for `timeout_s`."""
         self.socket.settimeout(timeout_s)
         authenticate(self.socket, self._secret, is_server=self._is_server)
-        self._block_for(socket.SO_SNDTIMEO, timeout_s)
+        self._set_kernel_timeout(socket.SO_SNDTIMEO, timeout_s)
 
     def send(self, data: bytes | memoryview) -> None:
         try:
@@ -34,28 +36,31 @@ class PlainSocket:
             raise TimeoutError from None
 
     def receive_header(self, buffer: memoryview) -> bool:
-        """Waits for as long as it takes. False if the sender has closed the connection."""
-        self._block_for(socket.SO_RCVTIMEO, 0)
+        """Fill `buffer`, however long that takes. Return False if the sender has disconnected."""
+        self._set_kernel_timeout(socket.SO_RCVTIMEO, 0)
         count = self.socket.recv_into(buffer, 0, socket.MSG_WAITALL)
-        self._block_for(socket.SO_RCVTIMEO, _READ_SLICE_S)
+        self._set_kernel_timeout(socket.SO_RCVTIMEO, _READ_SLICE_S)
         return count == len(buffer)
 
     def receive_some(self, buffer: memoryview) -> int:
-        """Fills what it can of `buffer` in a few milliseconds, and returns the number of bytes."""
+        """Fill as much of `buffer` as arrives in a few milliseconds. Return the byte count."""
         try:
-            return _unless_closed(self.socket.recv_into(buffer, 0, socket.MSG_WAITALL))
+            return _raise_if_closed(self.socket.recv_into(buffer, 0, socket.MSG_WAITALL))
         except BlockingIOError:
             return 0
 
-    def _block_for(self, option: int, timeout_s: float) -> None:
-        """Sets the kernel's timeout; 0 for none. Python's own timeout would halve the speed."""
+    def _set_kernel_timeout(self, option: int, timeout_s: float) -> None:
+        """Set a send or receive timeout, or 0 for none. Python's timeouts would halve the speed."""
         self.socket.settimeout(None)
         timeval = struct.pack("ll", int(timeout_s), int(timeout_s % 1 * 1e6))
         self.socket.setsockopt(socket.SOL_SOCKET, option, timeval)
 
 
 class TlsSocket:
-    """The methods of `PlainSocket`, over mutual TLS under the cluster secret's authority."""
+    """A connection with the methods of `PlainSocket`, over mutual TLS.
+
+    Both ends trust only the certificate authority that is derived from the cluster secret.
+    """
 
     def __init__(self, connection: socket.socket, secret: str, *, is_server: bool) -> None:
         self.socket = tls_context(secret, is_server=is_server).wrap_socket(
@@ -65,7 +70,7 @@ class TlsSocket:
             do_handshake_on_connect=False,
         )
 
-    def shake_hands(self, timeout_s: float) -> None:
+    def handshake(self, timeout_s: float) -> None:
         self.socket.settimeout(timeout_s)
         try:
             self.socket.do_handshake()
@@ -86,7 +91,7 @@ class TlsSocket:
         filled, size, until_s = 0, len(buffer), time.monotonic() + _READ_SLICE_S
         with contextlib.suppress(TimeoutError):
             while filled < size:  # Each read returns one TLS record, of at most 16 KiB.
-                filled += _unless_closed(self.socket.recv_into(buffer[filled:], size - filled))
+                filled += _raise_if_closed(self.socket.recv_into(buffer[filled:], size - filled))
                 if time.monotonic() > until_s:
                     break
         return filled
@@ -98,6 +103,7 @@ PageSocket = PlainSocket | TlsSocket
 def wrap(
     connection: socket.socket, secret: str | None, *, tls: bool, is_server: bool
 ) -> PageSocket:
+    """Make a connected socket a `PageSocket`. Call `handshake` on the result next."""
     if not tls:
         return PlainSocket(connection, secret, is_server=is_server)
     if not secret:
@@ -107,7 +113,7 @@ def wrap(
 
 
 def interrupt(connection: socket.socket) -> None:
-    """Wakes a thread that is blocked on the socket."""
+    """Shut the socket down, which wakes any thread that is blocked on it."""
     with contextlib.suppress(OSError):
         # SSLSocket's own method first turns TLS off, and another thread could then send in clear.
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
@@ -129,7 +135,7 @@ def tls_context(secret: str, *, is_server: bool) -> ssl.SSLContext:
     return context
 
 
-def _unless_closed(count: int) -> int:
+def _raise_if_closed(count: int) -> int:
     if not count:
         raise ConnectionError("the sender closed the connection")
     return count

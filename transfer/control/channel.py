@@ -1,4 +1,4 @@
-"""Carries room messages between workers, over ZMQ."""
+"""The ZMQ sockets that carry room messages between workers."""
 
 import contextlib
 import logging
@@ -13,8 +13,8 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.net.addresses import join_address
 from kvrelay.common.security.zmq_curve import secure_zmq_socket
 from kvrelay.proto.handoff_pb2 import RoomMessage
+from kvrelay.transfer.control.heartbeats import HEARTBEAT_INTERVAL_S, Heartbeats
 from kvrelay.transfer.control.peer_connections import PeerConnections
-from kvrelay.transfer.control.sender import HEARTBEAT_INTERVAL_S, Heartbeats
 
 logger = logging.getLogger(__name__)
 
@@ -23,15 +23,18 @@ _MAX_QUEUED_MESSAGES = 16384
 
 
 class ControlChannel:
+    """One rank's inbox socket, and an outbox socket for each peer that it writes to."""
+
     def __init__(self, host: str, secret: str | None) -> None:
         self._secret = secret
         self._context = zmq.Context()
-        self._context.setsockopt(zmq.LINGER, 500)  # Milliseconds for last words.
+        # On close, messages still queued get this many milliseconds to leave.
+        self._context.setsockopt(zmq.LINGER, 500)
         self._context.setsockopt(zmq.MAXMSGSIZE, _MAX_MESSAGE_BYTES)
         self._context.setsockopt(zmq.SNDHWM, _MAX_QUEUED_MESSAGES)
         self._context.setsockopt(zmq.RECONNECT_IVL_MAX, 1000)
         self._outboxes = PeerConnections(self._connect)
-        self._posting = threading.Lock()  # A ZMQ socket is for one thread at a time.
+        self._post_lock = threading.Lock()  # A ZMQ socket is for one thread at a time.
         self._closed = False
         self._inbox = self._socket(zmq.PULL, host)
         try:
@@ -41,23 +44,23 @@ class ControlChannel:
         self.port = int(self._inbox.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def start(self, heartbeats: Heartbeats, deliver: Callable[[RoomMessage], object]) -> None:
-        """From now on a thread keeps the heartbeats, and calls `deliver` with all else."""
+        """Start the thread that runs the heartbeats, and passes other messages to `deliver`."""
         threading.Thread(
             target=self._receive, args=[heartbeats, deliver], name="kv-channel", daemon=True
         ).start()
 
     def post(self, address: str, message: RoomMessage) -> None:
-        """From any thread."""
+        """Send a message without blocking, or drop it. Safe from any thread."""
         try:
-            with self._posting:
+            with self._post_lock:
                 if not self._closed:
                     self._outboxes.get(address).send(message.SerializeToString(), zmq.NOBLOCK)
         except zmq.ZMQError as error:
-            # Repeats and deadlines take it from here.
+            # The room repeats its message, or fails at its deadline.
             logger.warning("dropped a message to %s: %s", address, error)
 
     def close(self) -> None:
-        with self._posting:
+        with self._post_lock:
             self._closed = True
             self._outboxes.close()
         self._context.term()
@@ -91,5 +94,5 @@ class ControlChannel:
                 except DecodeError:
                     logger.warning("ignored a frame that is not a room message")
                     continue
-                if heartbeats.hear(message):
+                if heartbeats.on_message(message):
                     deliver(message)

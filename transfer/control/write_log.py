@@ -1,4 +1,4 @@
-"""What a prefill worker remembers of its writes, beyond any one room."""
+"""What a prefill rank remembers about its writes after their rooms are gone."""
 
 import threading
 from typing import Any
@@ -7,11 +7,15 @@ _MAX_ENTRIES = 4096
 
 
 class WriteLog:
-    """The writers' threads add to it. The oldest entries are forgotten."""
+    """A bounded record that the writer threads add to. The oldest entries are dropped."""
 
     def __init__(self) -> None:
-        self.last_ended_s: dict[str, float] = {}  # For each peer, when a write to it last ended.
-        self.drained: dict[int, bool] = {}  # For each failed room, whether a write of it failed.
+        # By peer incarnation: when the last write to that peer ended. A sender uses this to tell a
+        # queue from a stall.
+        self.last_ended_s: dict[str, float] = {}
+        # By failed room whose writes are over: whether one of them failed. With this, prefill can
+        # repeat a lost `Drained` message after it has cleared the room.
+        self.drained: dict[int, bool] = {}
         self._lock = threading.Lock()
 
     def note_write_ended(self, peer: str, now_s: float) -> None:

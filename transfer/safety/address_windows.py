@@ -1,8 +1,9 @@
-"""The fence for libraries that write into our memory by themselves, and cannot cancel a write.
+"""The fence for libraries that write into decode's memory and cannot cancel a write.
 
-Senders never learn the pool's own address. They get a *window*: a second mapping of the same pages.
-To fence, decode unregisters the window, which stops a NIC, and maps blank memory over it, which
-stops a thread or a socket that is half way through a write. The address is never used again.
+Senders never learn the pool's own address. They get an *address window*: a second mapping of the
+same pages. To fence a window, decode unregisters it, which stops a NIC. Then decode maps blank
+memory over it, which stops a thread or a socket that is half way through a write. The window's
+address is never used again.
 """
 
 import contextlib
@@ -17,18 +18,22 @@ from kvrelay.common.fixed_mmap import map_memory
 
 logger = logging.getLogger(__name__)
 
-_MAP_NORESERVE = 0x4000  # Linux's, which Python does not name.
+_MAP_NORESERVE = 0x4000  # Linux's value. Python's mmap module lacks the name.
 
 
 class PoolMapper(Protocol):
+    """Maps a pool at further addresses, and takes such mappings away."""
+
     def map(self) -> int:
-        """A new address of the pool."""
+        """Map the pool once more, and return the new address."""
 
     def blank(self, address: int) -> None:
-        """From now on, writes to that address miss the pool."""
+        """Put scratch memory at an address from `map`, so that writes there miss the pool."""
 
 
 class FileMapper:
+    """A `PoolMapper` for a pool that is backed by a file descriptor."""
+
     def __init__(self, fd: int, num_bytes: int) -> None:
         self._fd = fd
         self._num_bytes = num_bytes
@@ -38,7 +43,8 @@ class FileMapper:
         return map_memory(None, self._num_bytes, mmap.MAP_SHARED, self._fd)
 
     def blank(self, address: int) -> None:
-        # Blanking the last few again returns the memory that late writes have touched.
+        # Blank the last few windows again too. That frees the scratch memory that late writes to
+        # them have touched.
         self._blanked = [*self._blanked[-7:], address]
         for window in self._blanked:
             map_memory(
@@ -47,19 +53,26 @@ class FileMapper:
 
 
 def mapper_of(memory: PageMemory) -> PoolMapper | None:
-    """None for a pool that has only its one address, as on a GPU."""
+    """The pool's mapper, or None for a pool that cannot be mapped twice, as on a GPU."""
     return None if memory.fd is None else FileMapper(memory.fd, memory.num_bytes)
 
 
 @dataclass(eq=False)
 class AddressWindow:
+    """One mapping of the pool, which senders write to."""
+
     address: int
     open_rooms: int = 0
-    fenced: bool = False
-    unfenceable: bool = False
+    fenced: bool = False  # Writes to `address` no longer reach the pool.
+    unfenceable: bool = False  # An attempt to fence this window has failed.
 
 
 class AddressWindows:
+    """Gives each new room the current window of one pool, and fences the retired windows.
+
+    Without a `mapper`, the only window is the pool's own address, which cannot be fenced.
+    """
+
     def __init__(
         self,
         pool_address: int,
@@ -73,6 +86,7 @@ class AddressWindows:
         self._current = self._open(mapper.map() if mapper else pool_address)
 
     def enter(self) -> AddressWindow:
+        """The window for a new room. Call `leave` when the room is cleared."""
         self._current.open_rooms += 1
         return self._current
 
@@ -81,9 +95,12 @@ class AddressWindows:
         self._fence_if_unused(window)
 
     def retire(self, window: AddressWindow) -> bool:
-        """New rooms get another window. This one is fenced once its open rooms have ended."""
+        """Give new rooms another window, and fence this one once its open rooms have ended.
+
+        Returns False if the window cannot be fenced.
+        """
         if self._mapper and window is self._current and not window.unfenceable:
-            with _giving_up_on(window):
+            with _mark_unfenceable_on_error(window):
                 self._current = self._open(self._mapper.map())
             self._fence_if_unused(window)
         return self._mapper is not None and not window.unfenceable
@@ -94,15 +111,18 @@ class AddressWindows:
 
     def _fence_if_unused(self, window: AddressWindow) -> None:
         if self._mapper and window is not self._current and not window.open_rooms:
-            with _giving_up_on(window):
+            with _mark_unfenceable_on_error(window):
                 self._unregister(window.address)
                 self._mapper.blank(window.address)
                 window.fenced = True
 
 
 @contextlib.contextmanager
-def _giving_up_on(window: AddressWindow) -> Iterator[None]:
-    """Locked memory or address space may run out. The worker then restarts for its pages."""
+def _mark_unfenceable_on_error(window: AddressWindow) -> Iterator[None]:
+    """Survive a failed fence, as when locked memory or address space runs out.
+
+    The window's quarantined pages may then be stranded. A worker restarts if too many are.
+    """
     try:
         yield
     except Exception as error:  # Each library has exceptions of its own.
