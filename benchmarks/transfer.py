@@ -27,7 +27,7 @@ from kvrelay.transfer.backends.registry import plan_backends
 from kvrelay.transfer.manager import KVTransferManager
 from kvrelay.transfer.ranks.rank_transfers import RankTransfers, failure_of
 from kvrelay.worker.loop import WorkerLoop
-from kvrelay.worker.role import JobCall
+from kvrelay.worker.role import JobCall, WorkerResources
 
 TOKENS, PAGES, POOL_PAGES = 2048, 128, 768
 
@@ -61,7 +61,7 @@ class End:
             ).lane_registry
         self.transfer_manager = KVTransferManager(RankTransfers(self.lane_registry))
         self.role = (PrefillRole if role == "prefill" else DecodeRole)(
-            self.engine, self.transfer_manager, settings
+            WorkerResources(self.engine, self.transfer_manager, settings)
         )
         self.bare = Bare(name, context)
         self.step: Callable[[], bool] = lambda: False

@@ -39,7 +39,7 @@ class RankActor:
             self._rank_group = RankGroup(_on_this_node(plan))
         except KvrelayError as error:
             return type(error)(str(error))
-        return [asdict(invitation) for invitation in self._rank_group.invitations]
+        return [asdict(invitation) for invitation in self._rank_group.join_infos]
 
     async def start(self, plan: WorkerPlan) -> str | KvrelayError:
         """On rank 0: load the model and start serving. Return the worker's gRPC address."""

@@ -1,68 +1,73 @@
-"""Requests that wait for their grammar to be compiled. They hold no room and no page."""
+"""Starts the compilation of requests' grammars, and tells when each request's wait is over."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from concurrent import futures
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from kvrelay.common.errors import InvalidRequestError, KvrelayError, OverloadedError
+from kvrelay.decode.record import DecodeRecord, PendingMatcher
 from kvrelay.engine.scheduler.request import Request
 from kvrelay.engine.structured_output.matcher import GrammarManager, GrammarMatcher
 
-# The longest that a request waits while no matcher of its grammar is made. An idle loop notices
-# the timeout when the compile in hand ends, which has its own deadline.
+# A request fails once this long has passed with no matcher being made for its grammar. An idle
+# loop notices the timeout when the current compilation ends, which has a deadline of its own.
 TIMEOUT_S = 20.0
 
 
-class _Wait(NamedTuple):
-    grammar: bytes  # A digest, which is quick to compare in every step.
-    matcher: futures.Future[GrammarMatcher]
-    since_s: float
+class GrammarPoller:
+    """Watches the background compilation of grammars for the decode role, and applies a timeout.
 
-
-class GrammarQueue:
-    """`--max-queued-requests` bounds it, since its requests count as waiting."""
+    The requests that wait here count as queued, so `--max-queued-requests` bounds their number.
+    """
 
     def __init__(self, grammars: GrammarManager | None, clock: Callable[[], float]) -> None:
         if grammars:
             grammars.index_vocabulary()
         self._grammars = grammars
         self._clock = clock
-        self._waiting: dict[Request, _Wait] = {}  # Oldest first.
-        self._progress_s: dict[bytes, float] = {}  # By grammar: when its last matcher was made.
+        self._last_progress_s: dict[bytes, float] = {}  # When each grammar last got a matcher.
 
-    def open(self, request: Request, grammar: str) -> None:
+    def start(self, request: Request, grammar: str) -> PendingMatcher:
+        """Starts to build a matcher that has read the request's earlier output tokens."""
         if self._grammars is None:
             raise InvalidRequestError("this worker's engine cannot follow a schema or grammar")
         future = self._grammars.start(grammar, request.output_ids, request.group)
-        digest = hashlib.sha256(grammar.encode()).digest()
-        self._waiting[request] = _Wait(digest, future, self._clock())
+        return PendingMatcher(future, hashlib.sha256(grammar.encode()).digest(), self._clock())
 
-    def close(self, request: Request) -> None:
-        if wait := self._waiting.pop(request, None):
-            wait.matcher.cancel()
-
-    def poll(self) -> Iterator[tuple[Request, GrammarMatcher | KvrelayError]]:
-        """Takes out the requests whose wait is over.
+    def poll(
+        self, records: Sequence[DecodeRecord]
+    ) -> list[tuple[DecodeRecord, GrammarMatcher | KvrelayError]]:
+        """Of all the `records` that wait for a matcher, those that have one now or never will.
 
         Each output needs a matcher of its own, so a large batch may take longer than `TIMEOUT_S`.
         Every matcher that is made restarts the timeout of the requests with the same grammar.
         """
         now_s = self._clock()
-        for request, wait in list(self._waiting.items()):
-            if wait.matcher.done():
-                self.close(request)
-                self._progress_s[wait.grammar] = now_s
-                error = wait.matcher.exception()
-                yield request, error if isinstance(error, KvrelayError) else wait.matcher.result()
-        wanted = {wait.grammar for wait in self._waiting.values()}
-        self._progress_s = {
-            grammar: at_s
-            for grammar, at_s in self._progress_s.items()
-            if grammar in wanted and now_s < at_s + TIMEOUT_S
+        outcomes: list[tuple[DecodeRecord, GrammarMatcher | KvrelayError]] = []
+        unfinished: dict[DecodeRecord, PendingMatcher] = {}
+        for record in records:
+            pending = record.pending_matcher
+            assert pending is not None
+            if pending.future.done():
+                self._last_progress_s[pending.grammar_digest] = now_s
+                outcomes.append((record, _outcome_of(pending)))
+            else:
+                unfinished[record] = pending
+        awaited = {pending.grammar_digest for pending in unfinished.values()}
+        self._last_progress_s = {
+            digest: at_s
+            for digest, at_s in self._last_progress_s.items()
+            if digest in awaited and now_s < at_s + TIMEOUT_S
         }
-        for request, wait in list(self._waiting.items()):
-            if now_s >= wait.since_s + TIMEOUT_S and wait.grammar not in self._progress_s:
-                self.close(request)
+        for record, pending in unfinished.items():
+            is_progressing = pending.grammar_digest in self._last_progress_s
+            if now_s >= pending.since_s + TIMEOUT_S and not is_progressing:
                 why = f"the schema or grammar was not compiled within {TIMEOUT_S:g} s"
-                yield request, OverloadedError(why)
+                outcomes.append((record, OverloadedError(why)))
+        return outcomes
+
+
+def _outcome_of(pending: PendingMatcher) -> GrammarMatcher | KvrelayError:
+    try:
+        return pending.future.result()
+    except KvrelayError as error:
+        return error

@@ -1,43 +1,37 @@
-"""Streams whose grammar has yet to read their newest token, and to compute their next mask."""
+"""Computes the next token masks of streams that follow a grammar, within a time budget per step.
 
-from collections.abc import Iterator
+Most masks take microseconds, but some patterns take 0.1 s for each token of each choice. A stream
+whose mask is left for a later step sits out until then, and the other streams go on.
+"""
 
-from kvrelay.engine.scheduler.request import Request
+from collections.abc import Sequence
+
+from kvrelay.decode.record import DecodeRecord
+from kvrelay.engine.structured_output.matcher import GrammarMatcher
 
 STEP_BUDGET_S = 0.03
 
 
-class MaskQueue:
-    """Bounds the time that one step spends on masks.
+def update_masks(records: Sequence[DecodeRecord]) -> list[DecodeRecord]:
+    """Updates the cheapest masks within the budget, then the oldest one so that none starves.
 
-    Most masks take microseconds, but some patterns take 0.1 s for each token of each choice. A
-    stream whose mask is left for a later step sits out until then, and the others go on.
+    `records` are the streams that await a mask, oldest first. Returns the ones that got theirs.
     """
+    by_cost = sorted(records, key=lambda record: _matcher_of(record).recent_cost_s)
+    updated, spent_s = [], 0.0
+    for record in by_cost:
+        if spent_s >= STEP_BUDGET_S:
+            break
+        record.request.update_mask()
+        spent_s += _matcher_of(record).last_cost_s
+        updated.append(record)
+    if left_over := set(by_cost[len(updated) :]):
+        oldest = next(record for record in records if record in left_over)
+        oldest.request.update_mask()
+        updated.append(oldest)
+    return updated
 
-    def __init__(self) -> None:
-        self._costs_s: dict[Request, float] = {}  # As expected. Oldest request first.
 
-    def add(self, request: Request) -> None:
-        assert request.matcher is not None
-        self._costs_s[request] = request.matcher.recent_cost_s
-
-    def discard(self, request: Request) -> None:
-        self._costs_s.pop(request, None)
-
-    def update_some(self) -> Iterator[Request]:
-        """Updates the cheapest masks within the budget, then the oldest so that none starves."""
-        spent_s = 0.0
-        for request in sorted(self._costs_s, key=self._costs_s.__getitem__):
-            if spent_s >= STEP_BUDGET_S:
-                break
-            spent_s += self._update(request)
-            yield request
-        if oldest := next(iter(self._costs_s), None):
-            self._update(oldest)
-            yield oldest
-
-    def _update(self, request: Request) -> float:
-        assert request.matcher is not None
-        del self._costs_s[request]
-        request.update_mask()
-        return request.matcher.last_cost_s
+def _matcher_of(record: DecodeRecord) -> GrammarMatcher:
+    assert record.request.matcher is not None
+    return record.request.matcher

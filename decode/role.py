@@ -1,64 +1,64 @@
-"""The decode worker's loop: release transfers, reserve pages, run a batch, deliver its tokens."""
+"""The decode worker's step: admit finished transfers, reserve pages, run a batch, send tokens."""
 
-from itertools import chain
+from itertools import chain, count
 
-from kvrelay.common.config.settings import WorkerSettings
 from kvrelay.common.errors import (
     HandedBackError,
     InvalidRequestError,
     KvrelayError,
     NeedsPrefillError,
 )
-from kvrelay.decode.grammars import GrammarQueue
-from kvrelay.decode.masks import MaskQueue
+from kvrelay.decode.grammars import GrammarPoller
+from kvrelay.decode.masks import update_masks
+from kvrelay.decode.record import DecodePhase, DecodeRecord, DecodeRecords
 from kvrelay.decode.stream import OutputStream
-from kvrelay.decode.transfers import TransferQueue
-from kvrelay.engine.engine import Engine
 from kvrelay.engine.scheduler.batch import Batch
-from kvrelay.engine.scheduler.request import Phase, Request
-from kvrelay.proto.worker_pb2 import Job
-from kvrelay.transfer.manager import KVTransferManager
+from kvrelay.engine.scheduler.request import Phase
+from kvrelay.proto.worker_pb2 import Handoff
+from kvrelay.transfer.ranks.transfer import Transfer
 from kvrelay.transfer.room import KVPoll
 from kvrelay.worker.jobs import decode_request
-from kvrelay.worker.role import JobCall
+from kvrelay.worker.role import JobCall, WorkerResources
+
+# The phases in which a record may have an open transfer.
+_TRANSFER_PHASES = (DecodePhase.ACCEPTING, DecodePhase.AWAITING_INVITATION, DecodePhase.RECEIVING)
 
 
 class DecodeRole:
-    def __init__(
-        self, engine: Engine, transfer_manager: KVTransferManager, settings: WorkerSettings
-    ) -> None:
-        self._engine = engine
+    """The `Role` that generates tokens. It moves each request through the `DecodePhase`s.
+
+    A request's KV either comes from a prefill worker, or is computed here if little of it is
+    missing from the prefix cache.
+    """
+
+    name = "decode"
+
+    def __init__(self, resources: WorkerResources) -> None:
+        self._engine = engine = resources.engine
         self._scheduler = engine.scheduler
-        self._transfers = TransferQueue(transfer_manager, engine.scheduler.cache)
-        self._transfer_manager = transfer_manager
-        self._clock = transfer_manager.context.clock
-        self._grammars = GrammarQueue(engine.grammars, self._clock)
-        self._masks = MaskQueue()
-        self._max_local = settings.local_prefill_limit(engine.info.device)
-        self._requests: dict[JobCall, Request] = {}
-        self._streams: dict[Request, OutputStream] = {}
-        self._checking: list[Request] = []  # Whether storage still has their pages.
-        self._unanswered: list[Request] = []
+        self._transfer_manager = resources.transfer_manager
+        self._clock = resources.clock
+        self._max_local_prefill_tokens = resources.settings.local_prefill_limit(engine.info.device)
+        self._grammars = GrammarPoller(engine.grammars, resources.clock)
+        self._records = DecodeRecords()
+        self._fake_room_ids = count(1)
 
     def __len__(self) -> int:
-        return len(self._streams)
+        return len(self._records)
 
     def submit(self, call: JobCall) -> None:
         request = decode_request(call.job, self._engine)
+        record = DecodeRecord(call, request, OutputStream(request, call.report))
         if grammar := call.job.generation.grammar:
-            self._grammars.open(request, grammar)
+            record.pending_matcher = self._grammars.start(request, grammar)
+            self._records.add(record, DecodePhase.COMPILING_GRAMMAR)
         else:
-            self._find_kv(request, call.job)
-        self._requests[call], self._streams[request] = request, OutputStream(call, request)
+            self._records.add(record, self._look_for_kv(record))
         self._accept_jobs()
 
     def cancel(self, call: JobCall) -> None:
-        if request := self._requests.pop(call, None):
-            del self._streams[request]
-            self._grammars.close(request)
-            self._masks.discard(request)
-            self._transfers.close(request)
-            self._scheduler.remove(request)
+        if record := self._records.find(call):
+            self._remove(record)
 
     def step(self) -> bool:
         self._poll_grammars()
@@ -69,43 +69,65 @@ class DecodeRole:
             return True
         self._poll_transfers()
         self._scheduler.cache.end_quarantine(self._transfer_manager.pop_safe_pages())
-        started = self._scheduler.start_waiting()
-        for request in started:
-            self._streams[request].note_started(self._clock())
-            if request.phase is Phase.RECEIVING:
-                self._transfers.ask_for_missing_pages(request)
+        started = self._start_waiting()
         completed = self._engine.run_batch(self._reclaim_pages)
         self._deliver(completed or [])
-        # Before the masks: a mask may end its stream, and a stream must end only once.
-        handed_back, self._scheduler.handed_back = self._scheduler.handed_back, []
-        for request, why in handed_back:
-            self._return_to_router(request, HandedBackError(why))
-        masked = list(self._masks.update_some())
-        for request in masked:
-            self._send_token(request)
-        return bool(started or masked or handed_back) or completed is not None
+        # Hand back before updating masks: a mask may end its stream, which must end only once.
+        handed_back = self._hand_back()
+        updated_masks = self._update_masks()
+        return started or handed_back or updated_masks or completed is not None
 
-    def _find_kv(self, request: Request, job: Job) -> None:
-        if job.HasField("handoff") and self._scheduler.check_storage(request):
+    # Before a job is accepted: its grammar, and the source of its KV.
+
+    def _poll_grammars(self) -> None:
+        compiling = self._records.in_phase(DecodePhase.COMPILING_GRAMMAR)
+        for record, outcome in self._grammars.poll(compiling):
+            try:
+                if isinstance(outcome, KvrelayError):
+                    raise outcome
+                record.request.matcher, record.pending_matcher = outcome, None
+                self._records.set_phase(record, self._look_for_kv(record))
+            except KvrelayError as error:
+                self._fail(record, error)
+
+    def _look_for_kv(self, record: DecodeRecord) -> DecodePhase:
+        """Chooses the source of the request's KV, or starts a check first. Returns its phase."""
+        if record.call.job.HasField("handoff") and self._scheduler.check_storage(record.request):
             # Check that storage still has the prefix. If it is gone, a local prefill would be
             # long and stall the streams.
-            self._checking.append(request)
-        else:
-            self._choose_source(request, job)
+            return DecodePhase.CHECKING_STORAGE
+        self._choose_kv_source(record)
+        return DecodePhase.ACCEPTING
 
-    def _choose_source(self, request: Request, job: Job) -> None:
-        """Opens its room or queues its prefill, or raises why it can do neither."""
-        # Only a worker that computes a prompt has its logits.
-        handoff = None if request.needs_prompt_logprobs else self._transfers.handoff_of(job)
-        missing, residency = self._scheduler.missing_tokens(request), self._scheduler.residency
-        in_line = chain(self._scheduler.waiting, [request])
+    def _poll_storage(self) -> None:
+        self._scheduler.tiers.advance()
+        for record in self._records.in_phase(DecodePhase.CHECKING_STORAGE):
+            try:
+                if not self._scheduler.tiers.is_looking_up(record.request):
+                    self._choose_kv_source(record)
+                    self._records.set_phase(record, DecodePhase.ACCEPTING)
+            except KvrelayError as error:
+                self._fail(record, error)
+
+    def _choose_kv_source(self, record: DecodeRecord) -> None:
+        """Opens a transfer from prefill, or queues a local prefill. Raises if neither can work."""
+        request, residency = record.request, self._scheduler.residency
+        handoff = self._offered_handoff(record)
+        num_missing = self._scheduler.missing_tokens(request)
+        queue = chain(self._scheduler.waiting, [request])
         if (
             handoff
-            and missing
-            and (missing > self._max_local or not residency.can_start_at_once(in_line))
+            and num_missing
+            and (
+                num_missing > self._max_local_prefill_tokens
+                or not residency.can_start_at_once(queue)
+            )
         ):
-            self._transfers.open(request, handoff)
-        elif missing and not residency.can_prefill(request):
+            record.transfer = self._transfer_manager.open_receiver(
+                handoff.room, handoff.peer, request.id
+            )
+            request.remote_prefill = True
+        elif num_missing and not residency.can_prefill(request):
             why = (
                 f"{request.prefill_length + 1} prompt tokens are more than its HiSparse device "
                 "pool (--max-total-tokens) can prefill"
@@ -115,87 +137,150 @@ class DecodeRole:
             raise NeedsPrefillError(f"{why}, so they need a prefill worker")
         else:
             self._scheduler.add(request)
-        self._unanswered.append(request)
 
-    def _poll_grammars(self) -> None:
-        for request, outcome in self._grammars.poll():
-            try:
-                if isinstance(outcome, KvrelayError):
-                    raise outcome
-                request.matcher = outcome
-                self._find_kv(request, self._streams[request].call.job)
-            except KvrelayError as error:
-                self._return_to_router(request, error)
-
-    def _poll_storage(self) -> None:
-        tiers, checking, self._checking = self._scheduler.tiers, self._checking, []
-        tiers.advance()
-        for request in (request for request in checking if request in self._streams):
-            try:
-                if tiers.is_looking_up(request):
-                    self._checking.append(request)
-                else:
-                    self._choose_source(request, self._streams[request].call.job)
-            except KvrelayError as error:
-                self._return_to_router(request, error)
+    def _offered_handoff(self, record: DecodeRecord) -> Handoff | None:
+        """The room and the prefill worker from which the request could get its KV, if any."""
+        if record.request.needs_prompt_logprobs:
+            return None  # Only the worker that computes a prompt has the prompt's logits.
+        if self._transfer_manager.is_fake:
+            return Handoff(room=next(self._fake_room_ids), peer=self._transfer_manager.me)
+        return record.call.job.handoff if record.call.job.HasField("handoff") else None
 
     def _accept_jobs(self) -> bool:
-        """True if it accepted any. The router calls prefill when it hears of an acceptance."""
-        unanswered, self._unanswered, accepted = self._unanswered, [], False
-        for request in (request for request in unanswered if request in self._streams):
-            if not request.remote_prefill:
-                self._streams[request].note_queued(self._clock())
-            elif not self._transfers.can_be_invited(request):
-                self._unanswered.append(request)
+        """Tells the router of the jobs that are ready to go ahead. True if there were any."""
+        accepted_any = False
+        for record in self._records.in_phase(DecodePhase.ACCEPTING):
+            if record.transfer is None:
+                record.output.note_queued(self._clock())
+                self._records.set_phase(record, DecodePhase.SCHEDULED)
+            elif record.transfer.is_open_on_every_rank():
+                self._records.set_phase(record, DecodePhase.AWAITING_INVITATION)
+            else:
+                # The router calls prefill as soon as it hears of the acceptance. A rank that had
+                # not opened the room yet would answer prefill's invitation with "the room is gone".
                 continue
-            self._streams[request].accept()
-            accepted = True
-        return accepted
+            record.output.send_acceptance()
+            accepted_any = True
+        return accepted_any
+
+    # Transfers from prefill workers.
+
+    def _open_transfers(self) -> list[tuple[DecodeRecord, Transfer]]:
+        """The records that have a transfer, in the order in which the transfers were opened."""
+        records = self._records.in_phase(*_TRANSFER_PHASES)
+        pairs = [(record, record.transfer) for record in records if record.transfer]
+        return sorted(pairs, key=lambda pair: pair[1].serial)
 
     def _poll_transfers(self) -> None:
-        for request, status in self._transfers.poll():
-            if status is KVPoll.WaitingForInput:
-                self._streams[request].note_queued(self._clock())
-                self._scheduler.add(request)
-            elif status is KVPoll.Success:
-                self._transfers.release(request)
-                self._scheduler.admit(request)
-            else:
-                self._return_to_router(request, self._transfers.failure(request))
+        for record, transfer in self._open_transfers():
+            match transfer.poll():
+                case KVPoll.WaitingForInput if record.phase is DecodePhase.AWAITING_INVITATION:
+                    record.output.note_queued(self._clock())
+                    self._scheduler.add(record.request)
+                    self._records.set_phase(record, DecodePhase.RECEIVING)
+                case KVPoll.Success:
+                    self._admit_received(record, transfer)
+                case KVPoll.Failed:
+                    self._fail(record, self._transfer_manager.record_failure(transfer))
+
+    def _admit_received(self, record: DecodeRecord, transfer: Transfer) -> None:
+        request = record.request
+        if num_tokens := request.prefill_length - request.num_computed:
+            self._transfer_manager.record_success(transfer, num_tokens)
+            # Report prefill's cache hit and not this worker's: prefill computed every token that
+            # its own cache lacked.
+            request.num_cached_tokens = min(transfer.peer_cached_tokens, request.num_prompt_tokens)
+        self._close_transfer(record)
+        self._scheduler.admit(request)
+        self._records.set_phase(record, DecodePhase.SCHEDULED)
+
+    def _close_transfer(self, record: DecodeRecord) -> None:
+        """Must run before the request's pages are freed or decoded."""
+        if transfer := record.transfer:
+            record.transfer = None
+            self._transfer_manager.close_receiver(
+                transfer, lambda: self._scheduler.cache.quarantine(record.request.table)
+            )
 
     def _reclaim_pages(self) -> bool:
-        if self._transfer_manager.quarantine.expects_pages_soon():
-            return True
-        if request := self._transfers.abort_newest_unstarted(self._may_revoke):
-            self._return_to_router(request, self._transfers.failure(request))
-        return request is not None
+        """Called by the scheduler before it retracts a stream for lack of pages.
 
-    def _may_revoke(self, request: Request) -> bool:
+        Revokes the newest reservation for which no KV has been sent. True if that has freed
+        pages, or if quarantined pages are about to come back.
+        """
+        if self._transfer_manager.expects_pages_soon():
+            return True
+        for record, transfer in reversed(self._open_transfers()):
+            has_pages = record.request.phase is Phase.RECEIVING
+            if has_pages and transfer.is_revocable and self._may_revoke(record):
+                transfer.revoke("decode needs the pages for its streams")
+                self._fail(record, self._transfer_manager.record_failure(transfer))
+                return True
+        return False
+
+    def _may_revoke(self, record: DecodeRecord) -> bool:
         """Whether running streams may take the pages that are reserved for this request's KV.
 
         They may not if the router has sent the job before, since it could then lose its pages
         every time. Nor may they while another API request runs more than its share of streams:
         one of those streams is retracted instead.
         """
-        is_retry = self._streams[request].call.job.accepted
-        return not (is_retry or self._scheduler.policy.outranks_any(request))
+        is_retry = record.call.job.accepted
+        return not (is_retry or self._scheduler.policy.outranks_any(record.request))
 
-    def _return_to_router(self, request: Request, error: KvrelayError) -> None:
-        call = self._streams[request].call
-        call.report(error)
-        self.cancel(call)
+    # Running, and the end of a request.
+
+    def _start_waiting(self) -> bool:
+        """Starts the queued requests whose pages fit. True if there were any."""
+        started = self._scheduler.start_waiting()
+        for request in started:
+            record = self._records[request]
+            record.output.note_started(self._clock())
+            if record.transfer:
+                record.transfer.send_destinations(request.table, request.prefill_length)
+        return bool(started)
 
     def _deliver(self, batch: Batch) -> None:
+        """Passes on the results of a completed batch."""
         for entry in batch:
+            record = self._records[entry.request]
             if entry.needs_prompt_logprobs:
-                self._streams[entry.request].take_prompt_scores()
+                record.output.collect_prompt_logprobs()
             elif entry.samples and entry.request.awaits_mask:
-                self._masks.add(entry.request)
+                # The grammar may end the stream, so the token is sent once the grammar has read it.
+                self._records.set_phase(record, DecodePhase.AWAITING_MASK)
             elif entry.samples:
-                self._send_token(entry.request)
+                self._send_token(record)
 
-    def _send_token(self, request: Request) -> None:
-        stream = self._streams[request]
-        stream.send_token()
-        if request.finish_reason:
-            self.cancel(stream.call)
+    def _update_masks(self) -> bool:
+        """Updates some grammar masks, and sends their streams' tokens. True if there were any."""
+        updated = update_masks(self._records.in_phase(DecodePhase.AWAITING_MASK))
+        for record in updated:
+            self._records.set_phase(record, DecodePhase.SCHEDULED)
+            self._send_token(record)
+        return bool(updated)
+
+    def _send_token(self, record: DecodeRecord) -> None:
+        record.output.send_token()
+        if record.request.finish_reason:
+            self._remove(record)
+
+    def _hand_back(self) -> bool:
+        """Returns to the router the requests that the scheduler has given up. True if any."""
+        handed_back, self._scheduler.handed_back = self._scheduler.handed_back, []
+        for request, why in handed_back:
+            self._fail(self._records[request], HandedBackError(why))
+        return bool(handed_back)
+
+    def _fail(self, record: DecodeRecord, error: KvrelayError) -> None:
+        """Ends the job here. The type of `error` tells the router whether to try elsewhere."""
+        record.call.report(error)
+        self._remove(record)
+
+    def _remove(self, record: DecodeRecord) -> None:
+        """Frees all that the request holds, in any phase."""
+        self._records.remove(record)
+        if record.pending_matcher:
+            record.pending_matcher.future.cancel()
+        self._close_transfer(record)
+        self._scheduler.remove(record.request)

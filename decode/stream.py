@@ -1,11 +1,11 @@
-"""What a call hears of its request."""
+"""Turns a decoding request's progress into the `Update` messages that its router gets."""
 
 from collections.abc import Iterable
 
 from kvrelay.common.errors import GrammarError, KvrelayError
 from kvrelay.engine.scheduler.request import Logprob, Request
-from kvrelay.proto import worker_pb2
-from kvrelay.worker.role import JobCall
+from kvrelay.proto import worker_pb2 as pb
+from kvrelay.worker.role import ReportCallback
 
 _NOT_FINITE = (
     "the model's logits are NaN or infinite: a value overflowed the KV cache's dtype or the "
@@ -14,46 +14,53 @@ _NOT_FINITE = (
 
 
 class OutputStream:
-    def __init__(self, call: JobCall, request: Request) -> None:
-        self.call = call
+    """One request's updates to the router: first its acceptance, then one for each token."""
+
+    def __init__(self, request: Request, report: ReportCallback) -> None:
         self._request = request
-        self._next = worker_pb2.Update()  # Gathers what goes with the next token.
+        self._report = report
+        self._next_update = pb.Update()  # Collects the fields that go out with the next token.
         self._queued_since_s: float | None = None
 
-    def accept(self) -> None:
+    def send_acceptance(self) -> None:
         request = self._request
-        update = worker_pb2.Update(
+        update = pb.Update(
             awaits_handoff=request.remote_prefill,
             budget=len(request.output_ids) + request.num_tokens_left,
             replays_outputs=request.is_lossy,
         )
-        self.call.report(update)
+        self._report(update)
 
     def note_queued(self, now_s: float) -> None:
         self._queued_since_s = now_s
 
     def note_started(self, now_s: float) -> None:
-        """Only its first start counts, and not one after a retraction."""
+        """Records the time in the queue. A restart after a retraction does not count."""
         if self._queued_since_s is not None:
-            self._next.queued_s, self._queued_since_s = now_s - self._queued_since_s, None
+            self._next_update.queued_s = now_s - self._queued_since_s
+            self._queued_since_s = None
 
-    def take_prompt_scores(self) -> None:
-        """Chunk by chunk, since converting a long prompt's at once would stall other streams."""
-        self._next.prompt_scores.extend(_messages(self._request.prompt_scores))
+    def collect_prompt_logprobs(self) -> None:
+        """Moves the prompt logprobs computed so far from the request into the next update.
+
+        Call this after each chunk. Converting a long prompt's at once would stall other streams.
+        """
+        self._next_update.prompt_scores.extend(_to_messages(self._request.prompt_scores))
         self._request.prompt_scores.clear()
 
     def send_token(self) -> None:
+        """Sends the request's newest token, or the error with which the request has ended."""
         request = self._request
         if request.finish_reason == "error":
-            self.call.report(self._failure())
+            self._report(self._failure())
             return
-        update, self._next = self._next, worker_pb2.Update()
+        update, self._next_update = self._next_update, pb.Update()
         update.token_ids.append(request.tokens[-1])
         update.finish_reason = request.finish_reason
         update.cached_tokens = request.num_cached_tokens or 0
         if request.score:
-            update.scores.extend(_messages([request.score]))
-        self.call.report(update)
+            update.scores.extend(_to_messages([request.score]))
+        self._report(update)
 
     def _failure(self) -> KvrelayError:
         if (matcher := self._request.matcher) and matcher.error:
@@ -62,8 +69,8 @@ class OutputStream:
         return KvrelayError(_NOT_FINITE)
 
 
-def _messages(scores: list[Logprob]) -> Iterable[worker_pb2.Score]:
+def _to_messages(logprobs: list[Logprob]) -> Iterable[pb.Score]:
     return (
-        worker_pb2.Score(logprob=s.logprob, top_ids=s.top_ids, top_logprobs=s.top_logprobs)
-        for s in scores
+        pb.Score(logprob=each.logprob, top_ids=each.top_ids, top_logprobs=each.top_logprobs)
+        for each in logprobs
     )

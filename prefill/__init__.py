@@ -1,1 +1,4 @@
-"""The prefill role: computes a prompt's KV and sends it. It never samples."""
+"""The prefill role: computes a prompt's KV and sends it to a decode worker. It never samples.
+
+Start at `PrefillRole.step` in role.py.
+"""

@@ -1,4 +1,4 @@
-"""`kvrelay-prefill`"""
+"""The entry point of `kvrelay-prefill`, which runs one prefill worker without Ray."""
 
 from kvrelay.common.program import run_program
 from kvrelay.prefill.role import PrefillRole
@@ -6,4 +6,4 @@ from kvrelay.worker.program import run_worker
 
 
 def main() -> None:
-    run_program("kvrelay-prefill", lambda: run_worker("prefill", PrefillRole))
+    run_program("kvrelay-prefill", lambda: run_worker(PrefillRole))

@@ -1,19 +1,18 @@
-"""The prefill worker's loop: invite, compute a chunk, send it."""
+"""The prefill worker's step: invite decode workers, compute a chunk of prompt, send its KV."""
 
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
+from enum import Enum, auto
 
-from kvrelay.common.config.settings import WorkerSettings
-from kvrelay.common.errors import HandedBackError, InvalidRequestError
-from kvrelay.engine.engine import Engine
+from kvrelay.common.errors import HandedBackError, InvalidRequestError, KvrelayError
 from kvrelay.engine.scheduler.policy import FairQueue
 from kvrelay.engine.scheduler.request import Phase, Request
-from kvrelay.proto.worker_pb2 import Update
-from kvrelay.transfer.manager import KVTransferManager, Transfer
+from kvrelay.proto import worker_pb2 as pb
+from kvrelay.transfer.ranks.transfer import Transfer
 from kvrelay.transfer.room import KVPoll
 from kvrelay.worker.jobs import prefill_request
-from kvrelay.worker.role import JobCall
+from kvrelay.worker.role import JobCall, WorkerResources
 
 # Decode reserves pages when invited, so invite only as far ahead as keeps this worker busy.
 _LOOKAHEAD_CHUNKS = 2
@@ -22,147 +21,171 @@ _LOOKAHEAD_CHUNKS = 2
 _ANSWER_WAIT_S = 0.25
 
 
-@dataclass
+class PrefillPhase(Enum):
+    """How far a request has come on a prefill worker. It takes no pages here until SCHEDULED."""
+
+    UNINVITED = auto()  # Waits for its turn. Decode has reserved nothing for it.
+    INVITED = auto()  # Decode has been asked to reserve pages for its KV, and has yet to answer.
+    SCHEDULED = auto()  # Decode has named its pages. The scheduler computes it, and its KV is sent.
+
+
+@dataclass(eq=False)
 class PrefillRecord:
+    """All the prefill role's state for one request."""
+
+    call: JobCall
     request: Request
-    sender: Transfer
+    transfer: Transfer
     accepted_s: float
-    idle_before_s: float  # The worker's idle time so far, when it came.
-    queued_s: float = 0
-    idle_s: float = 0
+    idle_at_acceptance_s: float  # The worker's total idle time when it accepted the job.
+    phase: PrefillPhase = PrefillPhase.UNINVITED
     invited_s: float = 0
-    scheduled: bool = False  # Only a room with destinations may take pages.
+    queued_s: float = 0  # From its acceptance to its start.
+    idle_s: float = 0  # The part of `queued_s` in which this worker had nothing to compute.
 
 
 class PrefillRole:
-    def __init__(
-        self, engine: Engine, transfer_manager: KVTransferManager, settings: WorkerSettings
-    ) -> None:
-        self._engine = engine
-        self._scheduler = engine.scheduler
-        self._transfer_manager = transfer_manager
-        self._sends: dict[JobCall, PrefillRecord] = {}  # Oldest first.
-        self._uninvited = FairQueue()
-        self._idle_s = 0.0
-        self._idle_since_s: float | None = None
+    """The `Role` that computes prompts and sends their KV to decode workers, chunk by chunk."""
+
+    name = "prefill"
+
+    def __init__(self, resources: WorkerResources) -> None:
+        self._engine = resources.engine
+        self._scheduler = resources.engine.scheduler
+        self._transfer_manager = resources.transfer_manager
+        self._clock = resources.clock
+        self._records: dict[JobCall, PrefillRecord] = {}  # Oldest first.
+        self._invitation_queue = FairQueue()  # The order in which the UNINVITED take their turns.
+        self._total_idle_s = 0.0
+        self._idle_since_s: float | None = None  # None while there is something to compute.
 
     def __len__(self) -> int:
-        return len(self._sends)
+        return len(self._records)
 
     def submit(self, call: JobCall) -> None:
         request, handoff = prefill_request(call.job, self._engine), call.job.handoff
         if not call.job.HasField("handoff"):
             raise InvalidRequestError("a prefill worker needs a decode worker to hand KV to")
-        sender = self._transfer_manager.open_sender(
+        transfer = self._transfer_manager.open_sender(
             handoff.room, handoff.peer, request.prefill_length, request.id
         )
-        self._sends[call] = PrefillRecord(request, sender, self._keep_time(), self._idle_s)
-        self._uninvited.append(request)
-        call.report(Update())
+        now_s = self._update_idle_time()
+        self._records[call] = PrefillRecord(call, request, transfer, now_s, self._total_idle_s)
+        self._invitation_queue.append(request)
+        call.report(pb.Update())
 
     def cancel(self, call: JobCall) -> None:
-        if send := self._sends.pop(call, None):
-            send.sender.clear()
-            if send.request in self._uninvited:
-                self._uninvited.remove(send.request)
-            self._scheduler.remove(send.request)
+        if record := self._records.pop(call, None):
+            self._transfer_manager.close_sender(record.transfer)
+            if record.request in self._invitation_queue:
+                self._invitation_queue.remove(record.request)
+            self._scheduler.remove(record.request)
 
     def step(self) -> bool:
-        self._keep_time()
+        self._update_idle_time()
         self._idle_since_s = None
-        self._poll_rooms()
+        self._poll_transfers()
         self._invite_next()
         if started := self._scheduler.start_waiting():
             self._note_starts(started)
-            self._send_computed()  # What the cache had need not wait for the first chunk.
+            self._send_computed_kv()  # A cached prefix need not wait for the first chunk.
         completed = self._engine.run_batch()
         handed_back = self._hand_back()
         if completed:
-            self._send_computed()
+            self._send_computed_kv()
             self._report_progress({entry.request for entry in completed})
         computing = any(request.phase is Phase.PREFILLING for request in self._scheduler.started)
         if not computing and not self._scheduler.waiting:
-            self._idle_since_s = self._keep_time()
+            self._idle_since_s = self._update_idle_time()
         return bool(started) or handed_back or completed is not None
 
-    def _keep_time(self) -> float:
-        """Brings the idle time up to date. Returns the time."""
-        now_s = self._transfer_manager.context.clock()
+    def _update_idle_time(self) -> float:
+        """Brings the total idle time up to date. Returns the current time."""
+        now_s = self._clock()
         if self._idle_since_s is not None:
-            self._idle_s += now_s - self._idle_since_s
+            self._total_idle_s += now_s - self._idle_since_s
             self._idle_since_s = now_s
         return now_s
 
-    def _poll_rooms(self) -> None:
-        for call, send in list(self._sends.items()):
-            match send.sender.poll():
-                case KVPoll.WaitingForInput if not send.scheduled:
-                    send.scheduled = True
-                    self._scheduler.add(send.request)
+    def _poll_transfers(self) -> None:
+        for record in list(self._records.values()):
+            match record.transfer.poll():
+                case KVPoll.WaitingForInput if record.phase is not PrefillPhase.SCHEDULED:
+                    record.phase = PrefillPhase.SCHEDULED
+                    self._scheduler.add(record.request)
                 case KVPoll.Success:
-                    call.report(Update(finish_reason="sent"))
-                    self.cancel(call)
+                    self._end(record, pb.Update(finish_reason="sent"))
                 case KVPoll.Failed:
-                    call.report(self._transfer_manager.count_failure(send.sender))
-                    self.cancel(call)
-
-    def _hand_back(self) -> bool:
-        """Ends the rooms of the requests that the scheduler has given up. True if there are any."""
-        if not (reasons := dict(self._scheduler.handed_back)):
-            return False
-        self._scheduler.handed_back.clear()
-        for call, send in list(self._sends.items()):
-            if send.request in reasons:
-                send.sender.revoke(reasons[send.request])
-                call.report(HandedBackError(reasons[send.request]))
-                self.cancel(call)
-        return True
+                    self._end(record, self._transfer_manager.record_failure(record.transfer))
 
     def _invite_next(self) -> None:
-        """Invites rooms, one of each request in turn, until there is enough work ahead.
+        """Sends invitations, one for each API request in turn, until there is enough work ahead.
 
-        An unanswered invitation counts as work ahead only for the same decode worker's rooms.
+        An unanswered invitation counts as work ahead only for requests that go to the same decode
+        worker. Once it is overdue, it counts only for those of the same API request too.
         """
         lookahead = _LOOKAHEAD_CHUNKS * self._scheduler.chunk_size
         backlog = self._scheduler.prefill_backlog()
         backlog += sum(request.prefill_length for request in self._scheduler.waiting)
-        if not self._uninvited or backlog >= lookahead:
+        if not self._invitation_queue or backlog >= lookahead:
             return
-        now_s, sends = self._keep_time(), {send.request: send for send in self._sends.values()}
-        recent: Counter[str] = Counter()  # Tokens of unanswered invitations, by decode worker.
-        overdue: Counter[tuple[str, Hashable]] = Counter()  # These hold up only their own group.
-        for request, send in sends.items():
-            if send.sender.invited and not send.scheduled:
-                decode = send.sender.peer.incarnation
-                if now_s - send.invited_s < _ANSWER_WAIT_S:
+        now_s = self._update_idle_time()
+        records = {record.request: record for record in self._records.values()}
+        # The tokens of unanswered invitations, by decode worker and by decode worker and group.
+        recent: Counter[str] = Counter()
+        overdue: Counter[tuple[str, Hashable]] = Counter()
+        for request, record in records.items():
+            if record.phase is PrefillPhase.INVITED:
+                decode = record.transfer.peer.incarnation
+                if now_s - record.invited_s < _ANSWER_WAIT_S:
                     recent[decode] += request.prefill_length
                 else:
                     overdue[decode, request.group] += request.prefill_length
-        for request in self._uninvited.in_turns():
-            send = sends[request]
-            decode = send.sender.peer.incarnation
+        for request in self._invitation_queue.in_turns():
+            record = records[request]
+            decode = record.transfer.peer.incarnation
             if backlog + recent[decode] + overdue[decode, request.group] < lookahead:
-                self._uninvited.take_turn(request)
-                send.sender.invite()
-                send.invited_s = now_s
+                self._invitation_queue.take_turn(request)
+                record.transfer.invite()
+                record.phase, record.invited_s = PrefillPhase.INVITED, now_s
                 recent[decode] += request.prefill_length
 
     def _note_starts(self, started: list[Request]) -> None:
-        for send in self._sends.values():
-            if send.request in started:
-                send.queued_s = self._keep_time() - send.accepted_s
-                send.idle_s = self._idle_s - send.idle_before_s
+        for record in self._records.values():
+            if record.request in started:
+                record.queued_s = self._update_idle_time() - record.accepted_s
+                record.idle_s = self._total_idle_s - record.idle_at_acceptance_s
+        # A prompt that was cached whole is in no batch, so its progress is reported here.
         self._report_progress({request for request in started if request.phase is Phase.PREFILLED})
 
-    def _report_progress(self, computed: set[Request]) -> None:
-        for call, send in self._sends.items():
-            if (request := send.request) in computed:
-                to_go = request.prefill_length - request.num_computed
-                call.report(Update(tokens_to_go=to_go, queued_s=send.queued_s, idle_s=send.idle_s))
+    def _send_computed_kv(self) -> None:
+        for record in self._records.values():
+            if (request := record.request).num_computed:
+                num_cached = request.num_cached_tokens or 0
+                record.transfer.send(request.table, request.num_computed, num_cached)
 
-    def _send_computed(self) -> None:
-        for send in self._sends.values():
-            if (request := send.request).num_computed:
-                send.sender.send(
-                    request.table, request.num_computed, request.num_cached_tokens or 0
+    def _report_progress(self, advanced: set[Request]) -> None:
+        """Tells the router how many tokens each of the `advanced` requests has left to compute."""
+        for record in self._records.values():
+            if (request := record.request) in advanced:
+                update = pb.Update(
+                    tokens_to_go=request.prefill_length - request.num_computed,
+                    queued_s=record.queued_s,
+                    idle_s=record.idle_s,
                 )
+                record.call.report(update)
+
+    def _hand_back(self) -> bool:
+        """Returns to the router the requests that the scheduler has given up. True if any."""
+        if not (reasons := dict(self._scheduler.handed_back)):
+            return False
+        self._scheduler.handed_back.clear()
+        for record in list(self._records.values()):
+            if record.request in reasons:
+                record.transfer.revoke(reasons[record.request])
+                self._end(record, HandedBackError(reasons[record.request]))
+        return True
+
+    def _end(self, record: PrefillRecord, last_report: pb.Update | KvrelayError) -> None:
+        record.call.report(last_report)
+        self.cancel(record.call)

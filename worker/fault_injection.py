@@ -1,4 +1,8 @@
-"""The faults that strike a whole worker: its process, its steps and its pool."""
+"""Carries out the injected faults that act on a worker's process, its steps and its KV pools.
+
+Tests and drills arm these faults, which needs `--enable-fault-injection`. `common/faults.py` lists
+all the fault points. The faults of a handoff are carried out in `transfer/`.
+"""
 
 import contextlib
 import logging
@@ -22,10 +26,11 @@ from kvrelay.proto.worker_pb2 import FaultRequest
 
 logger = logging.getLogger(__name__)
 
-_FOR_THE_FIRST_RANK = {"events", "hoard", "squeeze", "restart"}
-# A stopped process cannot wake itself. This one does, when the time is up or a caller knows the
-# word. Its input closes once the worker runs again, or has died.
-_WAKER = """
+_RANK_0_ONLY = {"events", "hoard", "squeeze", "restart"}
+# A stopped process cannot wake itself, so a `pause` fault runs this script in a child process. The
+# child sends SIGCONT when the time is up, or when the wake-up message arrives on the alarm socket.
+# It repeats the signal until its stdin closes, which means that the worker runs again or has died.
+_WAKER_SCRIPT = """
 import contextlib, hmac, os, select, signal, socket, sys, time
 worker, alarm = int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
 until_s, word = time.monotonic() + float(sys.argv[3]), bytes.fromhex(os.environ["WORD"])
@@ -40,7 +45,8 @@ while not select.select([0], [], [], 0.05)[0]:
 
 
 def arm_fault(faults: FaultPoints, request: FaultRequest) -> None:
-    if request.rank and {request.point, request.action} & _FOR_THE_FIRST_RANK:
+    """Arms the fault that an `ArmFault` call describes. Raises if the request is invalid."""
+    if request.rank and {request.point, request.action} & _RANK_0_ONLY:
         raise InvalidRequestError(f"only rank 0 can {request.action} at {request.point}")
     faults.arm(
         request.point,
@@ -53,10 +59,10 @@ def arm_fault(faults: FaultPoints, request: FaultRequest) -> None:
 
 
 class FaultInjector:
-    """On each rank of a worker that was started with --enable-fault-injection."""
+    """Kills, pauses or delays this rank's process when such a fault fires. Each rank has one."""
 
     def __init__(self, faults: FaultPoints, host: str, secret: str | None) -> None:
-        self._word = wake_up_message(secret)
+        self._wake_up_message = wake_up_message(secret)
         self._faults = faults
         self._alarm = listen(host)
         self._alarm.setblocking(False)
@@ -74,29 +80,32 @@ class FaultInjector:
     def _pause(self, fault: Fault) -> None:
         logger.warning("an injected fault pauses this worker for %g s", fault.delay_s)
         with contextlib.suppress(BlockingIOError):
-            while True:  # Calls to wake up that came while it was awake.
+            while True:  # Discard wake-up connections that were made before this pause.
                 self._alarm.accept()[0].close()
         alarm = self._alarm.fileno()
         arguments = map(str, (os.getpid(), alarm, fault.delay_s))
-        command = [sys.executable, "-I", "-S", "-c", _WAKER, *arguments]
+        command = [sys.executable, "-I", "-S", "-c", _WAKER_SCRIPT, *arguments]
         with subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
             pass_fds=[alarm],
-            env=os.environ | {"WORD": self._word.hex()},
+            env=os.environ | {"WORD": self._wake_up_message.hex()},
             start_new_session=True,
         ):
             os.kill(os.getpid(), signal.SIGSTOP)
-            time.sleep(0.05)  # From another thread than the main one, the stop is not instant.
+            # SIGSTOP is not instant when a thread other than the main one sends it.
+            time.sleep(0.05)
 
 
 class FaultInjectingRunner:
-    def __init__(self, runner: ModelRunner, sabotage: FaultInjector) -> None:
+    """A `ModelRunner` that fires the `step` fault point before the real runner launches a step."""
+
+    def __init__(self, runner: ModelRunner, injector: FaultInjector) -> None:
         self._runner = runner
-        self._sabotage = sabotage
+        self._injector = injector
 
     def launch(self, batch: Batch) -> None:
-        self._sabotage.before_step(entry.request.id for entry in batch)
+        self._injector.before_step(entry.request.id for entry in batch)
         self._runner.launch(batch)
 
     def collect(self) -> list[int] | None:
@@ -104,7 +113,11 @@ class FaultInjectingRunner:
 
 
 class PageHoarder:
-    """Fires the faults between the first rank's steps, and keeps the pages that they take."""
+    """Fires rank 0's `loop` fault point, and holds the pages that its faults take away.
+
+    A `hoard` fault takes pages of the KV pool, and a `squeeze` fault takes pages of HiSparse's
+    device pool. Both keep taking pages as requests free them, until the fault's time is up.
+    """
 
     def __init__(self, faults: FaultPoints, scheduler: Scheduler) -> None:
         self._faults = faults
@@ -115,7 +128,7 @@ class PageHoarder:
         self._until_s = 0.0
 
     def between_steps(self) -> bool:
-        """True while it has to be called again."""
+        """Starts, continues or ends a fault. True while one lasts, so the loop must keep waking."""
         fault = self._faults.fire("loop")
         over = time.monotonic() > self._until_s or not self._faults.is_armed("loop")
         if self._give_back and (fault or over):
@@ -130,10 +143,10 @@ class PageHoarder:
         return self._give_back is not None
 
     def _hoard(self, spare_pages: int) -> Callable[[], None]:
+        """Starts to take all but `spare_pages`. Returns the function that gives them back."""
         table, wanted = self._cache.acquire([], None), self._cache.counts().total - spare_pages
 
         def top_up() -> None:
-            """With the pages that requests held at first, as they come back."""
             pages = self._cache.counts()
             count = min(len(table.pages) + pages.free + pages.cached, wanted)
             if self._cache.grow(table, count) and not self._cache.group:
@@ -143,6 +156,7 @@ class PageHoarder:
         return partial(self._cache.release, table)
 
     def _squeeze(self, spare_pages: int) -> Callable[[], None] | None:
+        """Like `_hoard`, for HiSparse's device pool. Returns None without HiSparse."""
         if not isinstance(self._residency, HiSparseCoordinator):
             return None
         allocator = self._residency.allocator

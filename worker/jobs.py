@@ -15,21 +15,24 @@ _MAX_UPDATE_BYTES = dict(CHANNEL_OPTIONS)["grpc.max_receive_message_length"]
 
 
 def prefill_request(job: Job, engine: Engine) -> Request:
-    request = _request(job, engine)
-    # The last token's KV is decode's to compute, but the token still needs a position.
+    """A request that only computes KV. Raises `InvalidRequestError` if it can never run here."""
+    request = _base_request(job, engine)
+    # Only `prefill_length` tokens need pages here, because decode computes the last token's KV.
     _check_fits(engine, "prefill", request.prefill_length, f"{len(request.tokens)} prompt tokens")
     return request
 
 
 def decode_request(job: Job, engine: Engine) -> Request:
-    request, how = _request(job, engine), job.generation
-    _check_generation(job, engine.info.vocab_size)
+    """A request that generates tokens. Raises `InvalidRequestError` if it can never run here."""
+    request, params = _base_request(job, engine), job.generation
+    _check_sampling_params(job, engine.info.vocab_size)
     num_prompt_tokens = len(job.prompt_ids)
-    if how.HasField("max_new_tokens"):
-        max_new_tokens = how.max_new_tokens
+    if params.HasField("max_new_tokens"):
+        max_new_tokens = params.max_new_tokens
     else:
-        max_new_tokens = max(min(_limits(engine).values()) - num_prompt_tokens, 1)
-        max_new_tokens = min(max_new_tokens, how.earlier_budget or max_new_tokens)
+        # As many as fit, but after a failover no more than the first worker would have made.
+        max_new_tokens = max(min(_length_limits(engine).values()) - num_prompt_tokens, 1)
+        max_new_tokens = min(max_new_tokens, params.earlier_budget or max_new_tokens)
     wanted = f"{num_prompt_tokens} prompt tokens and {max_new_tokens} more for the output"
     _check_fits(engine, "decode", num_prompt_tokens + max_new_tokens, wanted)
     if max_new_tokens <= len(job.output_ids):
@@ -37,59 +40,62 @@ def decode_request(job: Job, engine: Engine) -> Request:
     request.is_lossy = engine.scheduler.residency.is_lossy
     request.generation = SamplingParams(
         max_new_tokens=max_new_tokens,
-        temperature=how.temperature,
-        top_k=how.top_k,
-        top_p=how.top_p,
-        seed=how.seed,
-        choice_index=how.choice_index,
-        stop_token_ids=frozenset(how.stop_token_ids),
-        frequency_penalty=how.frequency_penalty,
-        presence_penalty=how.presence_penalty,
-        repetition_penalty=how.repetition_penalty or 1.0,
-        min_p=how.min_p,
-        min_tokens=how.min_tokens,
-        logit_bias=tuple(how.logit_bias.items()),
-        top_logprobs=how.top_logprobs if how.HasField("top_logprobs") else None,
-        prompt_logprobs=how.prompt_logprobs if how.HasField("prompt_logprobs") else None,
+        temperature=params.temperature,
+        top_k=params.top_k,
+        top_p=params.top_p,
+        seed=params.seed,
+        choice_index=params.choice_index,
+        stop_token_ids=frozenset(params.stop_token_ids),
+        frequency_penalty=params.frequency_penalty,
+        presence_penalty=params.presence_penalty,
+        repetition_penalty=params.repetition_penalty or 1.0,
+        min_p=params.min_p,
+        min_tokens=params.min_tokens,
+        logit_bias=tuple(params.logit_bias.items()),
+        top_logprobs=params.top_logprobs if params.HasField("top_logprobs") else None,
+        prompt_logprobs=params.prompt_logprobs if params.HasField("prompt_logprobs") else None,
     )
     return request
 
 
-def _check_generation(job: Job, vocab_size: int) -> None:
-    how, max_rivals = job.generation, min(MAX_TOP_LOGPROBS, vocab_size)
-    if not (0 <= how.temperature < math.inf and 0 < how.top_p <= 1):
+def _check_sampling_params(job: Job, vocab_size: int) -> None:
+    params, max_top_logprobs = job.generation, min(MAX_TOP_LOGPROBS, vocab_size)
+    if not (0 <= params.temperature < math.inf and 0 < params.top_p <= 1):
         raise InvalidRequestError("temperature must be at least 0, and top_p above 0 and up to 1")
     ranges: list[tuple[str, Iterable[float], float, float]] = [
-        ("min_p", [how.min_p], 0, 1),
-        ("frequency_penalty", [how.frequency_penalty], -2, 2),
-        ("presence_penalty", [how.presence_penalty], -2, 2),
-        ("repetition_penalty", [how.repetition_penalty], 0, math.inf),
-        ("each value of logit_bias", how.logit_bias.values(), -100, 100),
-        ("top_logprobs", [how.top_logprobs], 0, max_rivals),
-        ("prompt_logprobs", [how.prompt_logprobs], 0, max_rivals),
-        ("the length of the schema or grammar", [len(how.grammar)], 0, MAX_GRAMMAR_CHARS),
+        ("min_p", [params.min_p], 0, 1),
+        ("frequency_penalty", [params.frequency_penalty], -2, 2),
+        ("presence_penalty", [params.presence_penalty], -2, 2),
+        ("repetition_penalty", [params.repetition_penalty], 0, math.inf),
+        ("each value of logit_bias", params.logit_bias.values(), -100, 100),
+        ("top_logprobs", [params.top_logprobs], 0, max_top_logprobs),
+        ("prompt_logprobs", [params.prompt_logprobs], 0, max_top_logprobs),
+        ("the length of the schema or grammar", [len(params.grammar)], 0, MAX_GRAMMAR_CHARS),
     ]
-    if how.HasField("max_new_tokens"):
-        ranges.append(("min_tokens", [how.min_tokens], 0, how.max_new_tokens))
+    if params.HasField("max_new_tokens"):
+        ranges.append(("min_tokens", [params.min_tokens], 0, params.max_new_tokens))
     for name, values, least, most in ranges:
         if not all(least <= value <= most for value in values):
             raise InvalidRequestError(f"{name} must be from {least} to {most}")
-    _check_tokens("logit_bias: token id", how.logit_bias, vocab_size)
-    _check_tokens("stop_token_ids: token id", how.stop_token_ids, vocab_size)
-    if how.min_tokens and len(set(how.stop_token_ids)) == vocab_size:
+    _check_tokens("logit_bias: token id", params.logit_bias, vocab_size)
+    _check_tokens("stop_token_ids: token id", params.stop_token_ids, vocab_size)
+    if params.min_tokens and len(set(params.stop_token_ids)) == vocab_size:
         raise InvalidRequestError("min_tokens cannot be met when every token is a stop token")
-    if how.HasField("prompt_logprobs"):
-        _check_prompt_scores_fit(len(job.prompt_ids), how.prompt_logprobs, vocab_size)
+    if params.HasField("prompt_logprobs"):
+        _check_prompt_logprobs_fit(len(job.prompt_ids), params.prompt_logprobs, vocab_size)
 
 
-def _check_prompt_scores_fit(num_tokens: int, num_rivals: int, vocab_size: int) -> None:
-    id_bytes = -(-vocab_size.bit_length() // 7)  # As a varint.
-    score_bytes = 14 + num_rivals * (id_bytes + 4)  # A float, and three tags with their lengths.
-    most = (_MAX_UPDATE_BYTES - (1 << 16)) // score_bytes  # The rest is for the token's own.
+def _check_prompt_logprobs_fit(num_tokens: int, num_top_logprobs: int, vocab_size: int) -> None:
+    """The prompt's logprobs go out in one update, which must fit in a gRPC message."""
+    id_bytes = -(-vocab_size.bit_length() // 7)  # The size of a token id as a protobuf varint.
+    # The 14 bytes are the token's own logprob, and three protobuf tags with their lengths.
+    bytes_per_token = 14 + num_top_logprobs * (id_bytes + 4)
+    # 64 KiB are set aside for the first output token, which is in the same update.
+    most = (_MAX_UPDATE_BYTES - (1 << 16)) // bytes_per_token
     if num_tokens > most:
         raise InvalidRequestError(
-            f"prompt_logprobs with {num_rivals} alternatives fit in a reply for at most {most} "
-            f"prompt tokens, not {num_tokens}. Ask for fewer, or shorten the prompt."
+            f"prompt_logprobs with {num_top_logprobs} alternatives fit in a reply for at most "
+            f"{most} prompt tokens, not {num_tokens}. Ask for fewer, or shorten the prompt."
         )
 
 
@@ -98,7 +104,7 @@ def _check_tokens(name: str, tokens: Iterable[int], vocab_size: int) -> None:
         raise InvalidRequestError(f"{name} {last} is outside the vocabulary of {vocab_size}")
 
 
-def _request(job: Job, engine: Engine) -> Request:
+def _base_request(job: Job, engine: Engine) -> Request:
     tokens = [*job.prompt_ids, *job.output_ids]
     if not job.prompt_ids:
         raise InvalidRequestError("the prompt is empty")
@@ -107,7 +113,8 @@ def _request(job: Job, engine: Engine) -> Request:
     return Request(job.request_id, tokens, len(job.prompt_ids), None, salt, group=group)
 
 
-def _limits(engine: Engine) -> dict[str, int]:
+def _length_limits(engine: Engine) -> dict[str, int]:
+    """Each limit on a request's length in tokens, under the name that an error gives it."""
     cache, residency = engine.scheduler.cache, engine.scheduler.residency
     pool = "--hisparse-host-tokens" if residency.uses_host else "--max-total-tokens"
     return {
@@ -118,7 +125,7 @@ def _limits(engine: Engine) -> dict[str, int]:
 
 
 def _check_fits(engine: Engine, role: str, num_tokens: int, wanted: str) -> None:
-    for flag, limit in _limits(engine).items():
+    for flag, limit in _length_limits(engine).items():
         if num_tokens > limit:
             raise InvalidRequestError(
                 f"{wanted} can never fit in the {role} worker, whose {flag} is {limit}. "

@@ -1,4 +1,4 @@
-"""The one thread that touches a worker's role, cache and rooms. Others send it commands."""
+"""A rank's main loop: the only thread that may touch its role, its cache and its transfers."""
 
 import math
 import queue
@@ -16,16 +16,19 @@ COMMAND_BUDGET_S = 0.05
 
 
 class WorkerLoop:
+    """A thread that alternates between other threads' commands and a step, and sleeps when idle."""
+
     def __init__(
         self,
         watchdog: Watchdog,
         before_sleep: Callable[[], None] = lambda: None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        """`before_sleep` runs whenever the loop is about to go idle."""
         self._clock = clock
         self._watchdog = watchdog
         self._before_sleep = before_sleep
-        self.ended: Future[None] = Future()  # Holds the exception that ended it, if one did.
+        self.ended: Future[None] = Future()  # Has the exception, if the loop crashed.
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._woken = threading.Event()
         self._stopping = False
@@ -37,19 +40,21 @@ class WorkerLoop:
         return has_room
 
     def call_even_if_full(self, command: Callable[[], None]) -> None:
-        """Even if the queue is full: for a command that ends what an earlier one began."""
+        """Like `call`, for a command that must not be lost, such as the cancellation of a job."""
         self._commands.put(command)
         self.wake()
 
     def wake(self) -> None:
+        """Makes the loop run another step soon. For any thread."""
         self._woken.set()
 
     def start(self, step: Callable[[], float | None]) -> None:
-        """`step` returns how long the loop may sleep; None means until it is woken."""
+        """Starts the thread. `step` returns how long the loop may sleep; None means until woken."""
         self.ended.set_running_or_notify_cancel()
         threading.Thread(target=self._run, args=[step], name="kv-loop", daemon=True).start()
 
     def stop(self) -> None:
+        """Makes the loop run its remaining commands and end. Does not wait: see `ended`."""
         self._stopping = True
         self.wake()
 

@@ -1,4 +1,7 @@
-"""Workers' states as Prometheus metrics. A worker exports its own, and a router those of all."""
+"""Turns workers' states into Prometheus metrics.
+
+A worker exports its own metrics, and a router exports those of all its workers.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import mean
@@ -7,32 +10,32 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from kvrelay.proto.worker_pb2 import State
 
-Labelled = Sequence[tuple[str, State]]  # Each with its address, which is the same to all routers.
-Figure = Callable[[State], float | Mapping[str, int]]
+# Reads a metric from a state: one number, or a number for each value of an extra label.
+MetricReader = Callable[[State], float | Mapping[str, int]]
 
 
 def kv_usage(state: State) -> float:
-    """The share that requests hold of the fullest pool. Cached pages count as free."""
-    hot = state.hisparse.held_device_pages / max(state.hisparse.device_pages, 1)
+    """The share of the fullest pool that is held or quarantined. Cached pages count as free."""
+    hot_buffers = state.hisparse.held_device_pages / max(state.hisparse.device_pages, 1)
     pools = [state.pages, *(p for name, p in state.other_pages.items() if "host" not in name)]
-    return max(hot, *((p.held + p.quarantined) / max(p.total, 1) for p in pools))
+    return max(hot_buffers, *((p.held + p.quarantined) / max(p.total, 1) for p in pools))
 
 
-def _pages(state: State) -> dict[str, int]:
+def _pages_by_state(state: State) -> dict[str, int]:
     return {name: getattr(state.pages, name) for name in ("free", "cached", "held", "quarantined")}
 
 
-# A name, its help, its figure, and the label of a figure that has several parts.
-_GAUGES: list[tuple[str, str, Figure, str]] = [
+# Each row has a metric's name, its help text, its reader, and its extra label ("" for none).
+_GAUGES: list[tuple[str, str, MetricReader, str]] = [
     ("running", "Requests that hold pages", lambda s: s.running, ""),
     ("waiting", "Requests that hold none yet", lambda s: s.waiting, ""),
     ("rooms", "Open handoffs", lambda s: s.rooms, ""),
-    ("pages", "Pages of the KV pool", _pages, "state"),
+    ("pages", "Pages of the KV pool", _pages_by_state, "state"),
     ("kv_usage_ratio", "Share of the KV pool that cannot be evicted", kv_usage, ""),
     ("oldest_quarantine_seconds", "Age of the oldest quarantine", lambda s: s.quarantine_s, ""),
     ("resident_bytes", "Memory of all ranks", lambda s: s.rss_bytes, ""),
 ]
-_COUNTERS: list[tuple[str, str, Figure, str]] = [
+_COUNTERS: list[tuple[str, str, MetricReader, str]] = [
     ("busy_seconds", "Time in steps that had work", lambda s: s.totals.busy_s, ""),
     ("prefill_tokens", "Prompt tokens computed", lambda s: s.totals.prefill_tokens, ""),
     ("hit_tokens", "Prompt tokens found cached", lambda s: s.totals.hit_tokens, "tier"),
@@ -48,13 +51,17 @@ _COUNTERS: list[tuple[str, str, Figure, str]] = [
 ]
 
 
-def worker_metrics(workers: Labelled) -> Iterator[Metric]:
+def worker_metrics(workers: Sequence[tuple[str, State]]) -> Iterator[Metric]:
+    """The `kvrelay_worker_*` metrics, from each worker's address and state.
+
+    The label is the address and not the worker's name, because all routers agree on the address.
+    """
     for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-        for name, text, figure, part in table:
-            labels = ["role", "address", *filter(None, [part])]
+        for name, text, read, extra_label in table:
+            labels = ["role", "address", *filter(None, [extra_label])]
             family = kind(f"kvrelay_worker_{name}", text, labels=labels)
             for address, state in workers:
-                value = figure(state)
+                value = read(state)
                 for key, number in value.items() if isinstance(value, Mapping) else [("", value)]:
                     family.add_metric([state.role, address, key], number)
             yield family
@@ -63,13 +70,12 @@ def worker_metrics(workers: Labelled) -> Iterator[Metric]:
 def gateway_metrics(
     model: str, states: Sequence[State], waiting: int, running: int
 ) -> Iterator[Metric]:
-    """Under vLLM's names, which inference gateways read by default."""
+    """The load of a worker or a cluster under vLLM's metric names, which gateways read."""
     usage = mean(map(kv_usage, states)) if states else 1.0
     for name, text, value in (
         ("num_requests_waiting", "Requests that wait to start", waiting),
         ("num_requests_running", "Requests that have started", running),
         ("kv_cache_usage_perc", "Share of the KV pools in use, from 0 to 1", usage),
-        ("gpu_cache_usage_perc", "The same, under its older name", usage),
     ):
         family = GaugeMetricFamily(f"vllm:{name}", text, labels=["model_name"])
         family.add_metric([model], value)

@@ -1,4 +1,4 @@
-"""A worker's HTTP side, for Kubernetes and Prometheus: `/health`, `/ready` and `/metrics`."""
+"""A worker's HTTP server, for Kubernetes and Prometheus: `/health`, `/ready` and `/metrics`."""
 
 import asyncio
 import logging
@@ -25,12 +25,16 @@ from kvrelay.worker.metrics import gateway_metrics, worker_metrics
 
 logger = logging.getLogger(__name__)
 
-# Routers pass a stuck worker over within seconds. This is for one that does not recover.
-_STUCK_FOR_GOOD_S = 60
+# `/health` fails once the loop has been stuck this long, so that Kubernetes restarts the worker.
+# Routers need no such help: they stop using a stuck worker within seconds.
+_UNHEALTHY_AFTER_S = 60
 
 
 def refuse_foreign_hosts(app: ASGIApp, names: list[str]) -> ASGIApp:
-    """A web page can point its own DNS name at 127.0.0.1, which the `Host` header reveals."""
+    """Guards `app` against DNS rebinding: on loopback, the `Host` header must be one of `names`.
+
+    Otherwise a web page could point its own DNS name at 127.0.0.1, and read the metrics.
+    """
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         host = Headers(scope=scope).get("host")
@@ -44,6 +48,8 @@ def refuse_foreign_hosts(app: ASGIApp, names: list[str]) -> ASGIApp:
 
 
 class ProbeServer:
+    """Serves `--metrics-port`. It is also the Prometheus collector of the worker's metrics."""
+
     def __init__(
         self, plan: WorkerPlan, address: str, state: Callable[[], State], calls: OpenCalls
     ) -> None:
@@ -55,7 +61,7 @@ class ProbeServer:
         self._registry.register(self)
         routes = {"/health": self._health, "/ready": self._ready, "/metrics": self._metrics}
         app: ASGIApp = Starlette(routes=[Route(path, answer) for path, answer in routes.items()])
-        if not plan.access.metrics_key:  # A web page cannot know the key.
+        if not plan.access.metrics_key:  # With a key, DNS rebinding gains a web page nothing.
             app = refuse_foreign_hosts(
                 app, [host_without_port(plan.listen.host), host_without_port(address)]
             )
@@ -79,21 +85,23 @@ class ProbeServer:
         yield from gateway_metrics(self._plan.model.model, [state], state.waiting, state.running)
 
     async def _health(self, request: Request) -> Response:
-        stuck = self._state().overdue_s > _STUCK_FOR_GOOD_S
+        stuck = self._state().overdue_s > _UNHEALTHY_AFTER_S
         return PlainTextResponse("stuck", 503) if stuck else PlainTextResponse("ok")
 
     async def _ready(self, request: Request) -> Response:
-        """An operator's drain does not count: routers must keep sight of the worker to undo it."""
-        leaving = self._calls.leaving
-        return PlainTextResponse("leaving", 503) if leaving else await self._health(request)
+        """Fails while the worker is stuck or shutting down.
+
+        An operator's drain leaves the worker ready. Otherwise routers would lose sight of the
+        worker, and could not undo the drain.
+        """
+        if self._calls.shutting_down:
+            return PlainTextResponse("leaving", 503)
+        return await self._health(request)
 
     async def _metrics(self, request: Request) -> Response:
-        access, given = (
-            self._plan.access,
-            request.headers.get("authorization", "").encode("latin-1"),
-        )
-        if (access.metrics_key or access.secret_is_given) and not has_bearer_key(
-            given, [access.metrics_key]
-        ):
+        access = self._plan.access
+        needs_key = access.metrics_key or access.secret_is_given
+        authorization = request.headers.get("authorization", "").encode("latin-1")
+        if needs_key and not has_bearer_key(authorization, [access.metrics_key]):
             return PlainTextResponse("this route needs the worker's --metrics-key", 401)
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)

@@ -26,12 +26,14 @@ from kvrelay.common.config.settings import (
 from kvrelay.common.errors import RestartNeededError
 from kvrelay.common.program import stop_signals
 from kvrelay.common.security.secret_file import machine_secret
-from kvrelay.worker.ranks.processes import follow, followers, own_invitation
-from kvrelay.worker.role import RoleFactory
+from kvrelay.worker.ranks.processes import own_join_info, run_follower, start_followers
+from kvrelay.worker.role import Role
 from kvrelay.worker.server import WorkerServer
 
 
-def run_worker(role: str, make_role: RoleFactory) -> None:
+def run_worker(role_class: type[Role]) -> None:
+    """Parses the command line, and serves in this role until a stop signal comes."""
+    role = role_class.name
     parser = FlagParser(
         prog=f"kvrelay-{role}", description=f"One {role} worker; --port is for gRPC."
     )
@@ -46,20 +48,21 @@ def run_worker(role: str, make_role: RoleFactory) -> None:
         engine,
         read_flags(args, WorkerSettings),
         read_flags(args, ListenSettings),
-        # It cannot know, so it leaves room for one rank of the other role.
+        # Without Ray, a worker cannot know what else runs on its host. It leaves cores and memory
+        # for one rank of the other role.
         ColocatedRanks(on_host=engine.num_ranks + 1),
         read_flags(args, AccessSettings).with_secret(machine_secret),
         read_flags(args, ProbeSettings),
     )
-    if invitation := own_invitation():
-        follow(plan, invitation)
+    if join_info := own_join_info():
+        run_follower(plan, join_info)
     check_worker(plan)
-    with followers(plan) as rank_group:
-        worker = WorkerServer(plan, make_role, rank_group)
+    with start_followers(plan) as rank_group:
+        worker = WorkerServer(plan, role_class, rank_group)
         with contextlib.suppress(RestartNeededError):
             asyncio.run(_serve(worker))
             return
-    # The same command and port, so that its routers find it again.
+    # The worker needs a restart. It keeps its port, so that its routers find it again.
     os.execv(sys.executable, [*sys.orig_argv, "--port", str(worker.port)])
 
 

@@ -1,5 +1,11 @@
-"""What a worker needs from its role. A role does no I/O, so tests can drive it step by step."""
+"""The contract between a worker and its role, which is prefill or decode.
 
+The worker owns what is slow to build: the weights, the KV pools, the prefix cache and the transfer
+backends. A role is a light object on top of those, and holds only the state of its own requests.
+A role does no I/O of its own and takes its clock as an argument, so tests drive it step by step.
+"""
+
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,30 +16,47 @@ from kvrelay.engine.engine import Engine
 from kvrelay.proto.worker_pb2 import Job, Update
 from kvrelay.transfer.manager import KVTransferManager
 
-# After an update with a finish reason, or an error, the job is over.
+# Sends an update or an error to the router. An error, or an update with a finish reason, is the
+# job's last report.
 ReportCallback = Callable[[Update | KvrelayError], None]
 
 
 @dataclass(frozen=True, eq=False)
 class JobCall:
-    """A job, and the way back to whoever sent it."""
+    """A router's `Run` call: the job, and the callback that streams reports back to the router."""
 
     job: Job
     report: ReportCallback
 
 
+@dataclass(frozen=True)
+class WorkerResources:
+    """What a worker owns, and lends to its role."""
+
+    engine: Engine  # The weights, the KV pools, the prefix cache and the scheduler.
+    transfer_manager: KVTransferManager
+    settings: WorkerSettings
+    clock: Callable[[], float] = time.monotonic
+
+
 class Role(Protocol):
+    """What a worker does with its jobs. Only the worker's loop thread calls a role."""
+
+    name: str  # "prefill" or "decode". Routers read it from the worker's state.
+
+    def __init__(self, resources: WorkerResources) -> None: ...
+
     def __len__(self) -> int:
-        """The calls in hand."""
+        """The number of jobs that have been submitted and have not ended."""
 
     def submit(self, call: JobCall) -> None:
-        """Its first report accepts the job. Or it raises the `KvrelayError` that says why not."""
+        """Takes a job, or raises the `KvrelayError` that says why not.
+
+        The job's first update, which may come in a later step, says that it is accepted.
+        """
 
     def cancel(self, call: JobCall) -> None:
-        """Frees all that the call holds. It may be over already."""
+        """Frees all that the job holds. Does nothing if the job has ended already."""
 
     def step(self) -> bool:
-        """False if nothing can happen until a call, a message or a deadline comes."""
-
-
-RoleFactory = Callable[[Engine, KVTransferManager, WorkerSettings], Role]
+        """Does one round of work. False if there is none until a job, message or deadline comes."""

@@ -1,8 +1,8 @@
-"""The gRPC face of a worker. It runs on an event loop, and never waits for the model."""
+"""A worker's gRPC service. It runs on an asyncio event loop, which never waits for the model."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, TypeVar
 
 import grpc
@@ -15,41 +15,55 @@ from kvrelay.proto.worker_pb2_grpc import WorkerServicer
 from kvrelay.worker.calls import OpenCalls
 from kvrelay.worker.core import WorkerCore
 from kvrelay.worker.fault_injection import arm_fault
-from kvrelay.worker.ranks.link import Arm
+from kvrelay.worker.ranks.group import RemoteRank
+from kvrelay.worker.ranks.link import SetFault
 from kvrelay.worker.role import JobCall
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
 
-_FLUSH_WAIT_S = 3
+_FLUSH_WAIT_S = 3  # How long `FlushCache` waits for offloads to finish.
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, core: WorkerCore, calls: OpenCalls, drain_timeout_s: float) -> None:
+    """Implements the `Worker` service of proto/worker.proto, on top of a `WorkerCore`."""
+
+    def __init__(
+        self,
+        core: WorkerCore,
+        calls: OpenCalls,
+        faults: FaultPoints,
+        followers: Sequence[RemoteRank],
+        drain_timeout_s: float,
+    ) -> None:
         self._core = core
         self._calls = calls
+        self._faults = faults
+        self._followers = followers
         self._drain_timeout_s = drain_timeout_s
 
     async def Run(self, request: pb.Job, context: Context) -> AsyncIterator[pb.Update]:
-        loop = asyncio.get_running_loop()
+        event_loop = asyncio.get_running_loop()
 
-        def deliver(report: pb.Update | KvrelayError) -> None:
-            self._core.defer(lambda: send(report))
+        # The role calls this on the worker loop's thread. The report waits there until the step's
+        # KV events are published, and then crosses to the event loop.
+        def report_after_step(report: pb.Update | KvrelayError) -> None:
+            self._core.defer(lambda: pass_to_event_loop(report))
 
-        def send(report: pb.Update | KvrelayError) -> None:
+        def pass_to_event_loop(report: pb.Update | KvrelayError) -> None:
             if isinstance(report, pb.Update):
                 report.next_event = self._core.next_event
-            loop.call_soon_threadsafe(reports.put_nowait, report)
+            event_loop.call_soon_threadsafe(reports.put_nowait, report)
 
-        def end(_: object) -> None:
+        def on_call_done(_: object) -> None:
             self._core.cancel(call)
             self._calls.close(reports)
 
-        call = JobCall(request, deliver)
-        async with _explaining(context):
+        call = JobCall(request, report_after_step)
+        async with _errors_as_grpc_status(context):
             reports = self._calls.open(request)
             # Unlike a `finally`, this also runs if the call is cancelled in the middle of a write.
-            context.add_done_callback(end)  # type: ignore[arg-type]
+            context.add_done_callback(on_call_done)  # type: ignore[arg-type]
             self._core.submit(call)
             while True:
                 report = await reports.get()
@@ -66,25 +80,26 @@ class WorkerService(WorkerServicer):
         return state
 
     async def GetSnapshot(self, request: pb.SnapshotRequest, context: Context) -> pb.Snapshot:
-        async with _explaining(context):
+        async with _errors_as_grpc_status(context):
             self._core.check_incarnation(request.incarnation)
             return await self._on_loop(self._core.snapshot)
 
     async def GetHoldings(self, request: pb.HoldingsRequest, context: Context) -> pb.Holdings:
-        async with _explaining(context):
+        async with _errors_as_grpc_status(context):
             holdings = await self._on_loop(lambda: self._core.holdings(request.request_prefix))
         holdings.calls = self._calls.count(request.request_prefix)
         return holdings
 
     async def FlushCache(self, request: pb.FlushRequest, context: Context) -> pb.FlushReply:
-        async with _explaining(context):
-            await self._core.wait_for_writes(_FLUSH_WAIT_S)  # They hold pages, and add to the host.
+        async with _errors_as_grpc_status(context):
+            # An offload in progress holds pages, and would refill the host tier after the flush.
+            await self._core.wait_for_offloads(_FLUSH_WAIT_S)
             await self._on_loop(self._core.flush_cache)
         return pb.FlushReply()
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainReply:
         timeout_s = request.timeout_s if request.HasField("timeout_s") else self._drain_timeout_s
-        async with _explaining(context):
+        async with _errors_as_grpc_status(context):
             if request.undo:
                 self._calls.resume()
             else:
@@ -92,35 +107,33 @@ class WorkerService(WorkerServicer):
         return pb.DrainReply(timeout_s=timeout_s)
 
     async def ArmFault(self, request: pb.FaultRequest, context: Context) -> pb.FaultReply:
-        async with _explaining(context):
-            if request.rank > len(followers := self._core.followers):
-                raise InvalidRequestError(f"the worker's last rank is {len(followers)}")
-            # For a follower, this only checks it.
-            arm_fault(
-                FaultPoints(self._core.faults.enabled) if request.rank else self._core.faults,
-                request,
-            )
+        async with _errors_as_grpc_status(context):
+            if request.rank > len(self._followers):
+                raise InvalidRequestError(f"the worker's last rank is {len(self._followers)}")
+            # A follower cannot reply with an error, so its fault is first tried on a spare table.
+            arm_fault(FaultPoints(self._faults.enabled) if request.rank else self._faults, request)
         if request.rank:
-            message = Arm(request.SerializeToString())
-            await asyncio.to_thread(followers[request.rank - 1].link.send, message)
-        # Later, so that this reply leaves before a fault kills or pauses an idle worker.
+            message = SetFault(request.SerializeToString())
+            await asyncio.to_thread(self._followers[request.rank - 1].link.send, message)
+        # Wake the loop a little later, so that this reply leaves before the fault kills or pauses
+        # an idle worker.
         asyncio.get_running_loop().call_later(0.05, self._core.wake)
         return pb.FaultReply()
 
     async def ClearFaults(self, request: pb.ClearRequest, context: Context) -> pb.FaultReply:
-        self._core.faults.clear()
+        self._faults.clear()
         self._core.wake()
-        for rank in self._core.followers:
-            await asyncio.to_thread(rank.link.send, Arm(None))
+        for rank in self._followers:
+            await asyncio.to_thread(rank.link.send, SetFault(None))
         return pb.FaultReply()
 
     async def _on_loop(self, task: Callable[[], T]) -> T:
-        """Runs it between two steps. The caller's deadline ends the wait."""
+        """Runs `task` between two of the worker's steps. The RPC's deadline ends the wait."""
         return await asyncio.wrap_future(self._core.between_steps(task))
 
 
 @contextlib.asynccontextmanager
-async def _explaining(context: Context) -> AsyncIterator[None]:
+async def _errors_as_grpc_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except KvrelayError as error:

@@ -13,11 +13,10 @@ import transformers
 from llguidance import LLMatcher, LLParserLimits
 
 from kvrelay.common import grammar_trial
-from kvrelay.common.config.settings import ModelSettings, WorkerSettings
+from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.errors import GrammarError, InvalidRequestError, KvrelayError, OverloadedError
 from kvrelay.common.model.source import open_model
 from kvrelay.decode.grammars import TIMEOUT_S
-from kvrelay.decode.role import DecodeRole
 from kvrelay.engine.structured_output.compiler import GrammarCompiler
 from kvrelay.engine.structured_output.matcher import GrammarManager, GrammarMatcher
 from kvrelay.proto.worker_pb2 import Generation, Handoff, Job, Score, Update
@@ -32,7 +31,7 @@ from tests.support.models import (
     random_tokens,
     swap_tokens,
 )
-from tests.support.pair import Side, World
+from tests.support.pair import Side, World, make_role
 
 PROMPT = random_tokens(20, 0)
 TOKENIZER = byte_tokenizer()
@@ -69,9 +68,7 @@ class Worker:
         self.transfer_manager = Side(
             world, "decode"
         ).transfer_manager  # No KV moves, so a toy's will do.
-        self.role = DecodeRole(
-            self.engine, self.transfer_manager, WorkerSettings(max_local_prefill_tokens=0)
-        )
+        self.role = make_role("decode", self.engine, self.transfer_manager, 0, lambda: world.now_s)
 
     def submit(self, length, prompt=PROMPT, earlier=(), handoff=None, group=0, **how):
         how = Generation(max_new_tokens=length, **{"top_p": 1, **how})

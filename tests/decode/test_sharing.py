@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 
 from kvrelay.common.errors import HandedBackError, OverloadedError
-from kvrelay.decode.grammars import TIMEOUT_S, GrammarQueue
+from kvrelay.decode.grammars import TIMEOUT_S, GrammarPoller
+from kvrelay.decode.record import DecodeRecord
 from kvrelay.engine.scheduler.request import Request
 from kvrelay.worker.role import JobCall
 from tests.support.pair import Client, Side, World, toy_job
@@ -90,7 +91,7 @@ def test_a_job_that_is_accepted_late_does_not_run_in_the_step_that_accepts_it(wo
     """Reports leave between steps, and a hang counts only against jobs known to be accepted."""
     decode, compiled, reports = Side(world, "decode"), Future(), []
     grammars = mock.Mock(**{"start.return_value": compiled})
-    decode.role._grammars = GrammarQueue(grammars, lambda: 0)
+    decode.role._grammars = GrammarPoller(grammars, lambda: 0)
     job = toy_job([1], 1, 0, None)
     job.generation.grammar = "any"
     decode.role.submit(JobCall(job, reports.append))
@@ -104,11 +105,11 @@ def test_a_stream_that_is_handed_back_as_its_grammar_ends_is_ended_once(world):
     decode, compiled, reports = Side(world, "decode"), Future(), []
     matcher = mock.Mock(recent_cost_s=0, last_cost_s=0, is_complete=True)
     compiled.set_result(matcher)
-    decode.role._grammars = GrammarQueue(mock.Mock(**{"start.return_value": compiled}), lambda: 0)
+    decode.role._grammars = GrammarPoller(mock.Mock(**{"start.return_value": compiled}), lambda: 0)
     job = toy_job([1], 9, 0, None)
     job.generation.grammar = "any"
     decode.role.submit(JobCall(job, reports.append))
-    with mock.patch.object(decode.role._masks, "update_some", list):  # Other masks took the time.
+    with mock.patch("kvrelay.decode.role.update_masks", return_value=[]):  # As if out of time.
         world.run_until(lambda: any(request.awaits_mask for request in decode.scheduler.started))
     decode.scheduler._hand_back(decode.scheduler.started[0], "the host pool is full")
     world.run_until_clean()
@@ -124,13 +125,18 @@ def test_a_traceback_that_shows_a_request_shows_neither_its_tokens_nor_its_salt(
 
 def test_a_request_times_out_only_while_no_matcher_of_its_grammar_is_made(world):
     futures = [Future() for _ in range(5)]
-    queue = GrammarQueue(mock.Mock(**{"start.side_effect": futures}), lambda: world.now_s)
+    poller = GrammarPoller(mock.Mock(**{"start.side_effect": futures}), lambda: world.now_s)
+    waiting = []
     for number, grammar in enumerate(["stuck", *["batch"] * 4]):
-        queue.open(Request(str(number), [1], 1, None), grammar)
+        request = Request(str(number), [1], 1, None)
+        pending = poller.start(request, grammar)
+        waiting.append(DecodeRecord(None, request, None, pending_matcher=pending))
 
     def outcomes_after(seconds):
         world.now_s += seconds
-        return {request.id: type(outcome) for request, outcome in queue.poll()}
+        outcomes = dict(poller.poll(waiting))
+        waiting[:] = [record for record in waiting if record not in outcomes]
+        return {record.request.id: type(outcome) for record, outcome in outcomes.items()}
 
     futures[2].set_result("a matcher")
     assert outcomes_after(TIMEOUT_S) == {"0": OverloadedError, "2": str}

@@ -1,6 +1,6 @@
-"""Toy workers of any shape, in one process: real roles, consensus, lanes and backends.
+"""Toy workers of any shape, in one process: real roles, transfer managers, lanes and backends.
 
-The test decides when each rank runs, so followers lag behind their first rank as far as it likes.
+The test decides when each rank runs, so followers lag behind rank 0 as far as it likes.
 A token's KV is a hash of its prefix, layer and head, and every step reads back what it needs.
 """
 
@@ -34,7 +34,7 @@ from kvrelay.transfer.manager import KVTransferManager
 from kvrelay.transfer.ranks.page_lists import source_pages
 from kvrelay.transfer.ranks.rank_transfers import RankTransfers
 from kvrelay.worker.ranks.group import RemoteRank
-from kvrelay.worker.ranks.link import Message, Report
+from kvrelay.worker.ranks.link import LinkMessage, TransferReport
 from kvrelay.worker.role import JobCall
 from tests.support.pair import make_handoffs, make_role
 from tests.support.toy import GROUP, PAGE, VOCAB_SIZE, prefix_hashes
@@ -110,22 +110,22 @@ class ToyRank:
             deque(),
             RemoteRank(0, 0, self),
         )
-        self.steps_done = self._orders_done = 0
+        self.steps_done = self._commands_done = 0
         world.workers.append(self)
 
-    def send(self, order):
-        self.inbox.append(msgspec.msgpack.decode(msgspec.msgpack.encode(order), type=Message))
+    def send(self, command):
+        self.inbox.append(msgspec.msgpack.decode(msgspec.msgpack.encode(command), type=LinkMessage))
 
     def follow(self, most=None):
         for _ in range(len(self.inbox))[:most]:
             if isinstance(message := self.inbox.popleft(), list):
                 self.compute(message)
             else:
-                self.rank_transfers.order(message)
-                self._orders_done += 1
+                self.rank_transfers.execute(message)
+                self._commands_done += 1
         self.rank_transfers.advance_fences()
-        self.remote.report = Report(
-            self._orders_done, self.rank_transfers.votes(), self.rank_transfers.hazards()
+        self.remote.report = TransferReport(
+            self._commands_done, self.rank_transfers.votes(), self.rank_transfers.hazards()
         )
 
     def compute(self, step):
@@ -164,7 +164,7 @@ class ToyWorker:
         self.scheduler = Scheduler(cache, chunk, 8, pp, self.coordinator)
         info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", groups)
         engine = Engine(self.scheduler, self, first.pools[0], info)
-        self.role = make_role(role, engine, self.transfer_manager, max_local)
+        self.role = make_role(role, engine, self.transfer_manager, max_local, lambda: world.now_s)
         self.kinds, self._sampled = set(), deque()
 
     def launch(self, batch):

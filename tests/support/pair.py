@@ -22,7 +22,7 @@ from kvrelay.transfer.pairing import describe_kv
 from kvrelay.transfer.ranks.lane_registry import LaneRegistry
 from kvrelay.transfer.ranks.rank_transfers import RankTransfers
 from kvrelay.transfer.room import RoomContext
-from kvrelay.worker.role import JobCall
+from kvrelay.worker.role import JobCall, WorkerResources
 from tests.support.needs import need_module
 from tests.support.toy import toy_engine
 
@@ -76,9 +76,10 @@ def make_handoffs(world, role, plan, pools, groups):
     )
 
 
-def make_role(role, engine, transfer_manager, max_local):
+def make_role(role, engine, transfer_manager, max_local, clock):
     settings = WorkerSettings(max_local_prefill_tokens=max_local)
-    return (PrefillRole if role == "prefill" else DecodeRole)(engine, transfer_manager, settings)
+    resources = WorkerResources(engine, transfer_manager, settings, clock)
+    return (PrefillRole if role == "prefill" else DecodeRole)(resources)
 
 
 def toy_job(prompt, length, room, peer, output=()):
@@ -96,7 +97,9 @@ class Side:
             world, role, plan, [self.memory], self.engine.info.groups
         )
         self.transfer_manager = KVTransferManager(RankTransfers(self.lane_registry))
-        self.role = make_role(role, self.engine, self.transfer_manager, max_local)
+        self.role = make_role(
+            role, self.engine, self.transfer_manager, max_local, lambda: world.now_s
+        )
         self.heartbeats = self.lane_registry.context.heartbeats
         self.faults = self.lane_registry.context.control.faults
         world.workers.append(self)

@@ -110,7 +110,10 @@ class Node:
             groups,
         )
         self.transfer_manager = KVTransferManager(RankTransfers(self.lane_registry))
-        self.role = make_role(role, self.engine, self.transfer_manager, world.rng.choice([0, 0, 4]))
+        max_local = world.rng.choice([0, 0, 4])
+        self.role = make_role(
+            role, self.engine, self.transfer_manager, max_local, lambda: world.now_s
+        )
         self.heartbeats = self.lane_registry.context.heartbeats
         for group, part in (
             (cache.group, cache),

@@ -1,6 +1,5 @@
 """--max-queued-requests counts API requests, and never refuses work that was accepted."""
 
-import dataclasses
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +8,8 @@ from kvrelay.common.config.settings import WorkerSettings
 from kvrelay.common.errors import OverloadedError
 from kvrelay.proto.worker_pb2 import State
 from kvrelay.worker.core import WorkerCore
-from kvrelay.worker.role import JobCall
+from kvrelay.worker.role import JobCall, WorkerResources
+from kvrelay.worker.state import StateReporter
 from tests.support.pair import Side, World, toy_job
 
 
@@ -19,15 +19,10 @@ class Worker:
     def __init__(self, world):
         side = Side(world, "decode", max_running=1)
         settings = WorkerSettings(max_queued_requests=2)
-        side.transfer_manager.context = dataclasses.replace(
-            side.transfer_manager.context, settings=settings
-        )
-        loop = SimpleNamespace(
-            call=lambda run: run() or True, call_even_if_full=lambda run: run(), wake=None
-        )
-        self.core = WorkerCore(
-            State(), side.role, side.engine, side.transfer_manager, None, loop, []
-        )
+        resources = WorkerResources(side.engine, side.transfer_manager, settings)
+        reporter = StateReporter(State(), resources, side.faults, [])
+        loop = SimpleNamespace(call=lambda run: run() or True, call_even_if_full=lambda run: run())
+        self.core = WorkerCore(resources, side.role, reporter, None, loop)
         self.calls = []
 
     def takes(self, **fields):

@@ -1,26 +1,37 @@
-"""Pages of ended rooms, kept out of use while a write could still land in them on any rank."""
+"""Keeps the destination pages of aborted transfers out of use while a write could land in them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from kvrelay.transfer.ranks.commands import TransferRank
 from kvrelay.transfer.safety.pending_fences import WriteHazard
+
+# Returns the cleared rooms that are not yet safe from writes on one rank, by room id.
+HazardSource = Callable[[], Mapping[int, WriteHazard]]
 
 
 @dataclass
 class _QuarantinedRoom:
+    """The pages of one aborted transfer."""
+
     request_id: str
     pages: list[int]
     since_s: float
-    hazard: WriteHazard = WriteHazard.DRAINING
+    hazard: WriteHazard = WriteHazard.DRAINING  # The worst among the ranks, at the last check.
 
 
 class Quarantine:
-    def __init__(self, ranks: Sequence[TransferRank], clock: Callable[[], float]) -> None:
+    """A decode worker's pages that cannot be reused yet, because prefill may still write to them.
+
+    A page has the same number on every rank, so it is released only once all ranks are safe. Time
+    alone never releases a page. The `KVTransferManager` owns the quarantine.
+    """
+
+    def __init__(self, hazard_sources: Sequence[HazardSource], clock: Callable[[], float]) -> None:
+        """`hazard_sources` has one entry for each rank."""
         self._clock = clock
-        self._ranks = ranks
-        self._held: dict[int, _QuarantinedRoom] = {}
-        self.total_pages = 0
+        self._hazard_sources = hazard_sources
+        self._held: dict[int, _QuarantinedRoom] = {}  # By room id, oldest first.
+        self.total_pages = 0  # All that were ever quarantined.
 
     def __len__(self) -> int:
         return len(self._held)
@@ -33,7 +44,8 @@ class Quarantine:
         self.total_pages += len(pages)
 
     def pop_safe_pages(self) -> list[int]:
-        pages, by_rank = [], [rank.hazards() for rank in self._ranks]
+        """Releases and returns the pages of the rooms for which no rank reports a hazard."""
+        pages, by_rank = [], [source() for source in self._hazard_sources]
         for room, held in list(self._held.items()):
             if hazards := [of_rank[room] for of_rank in by_rank if room in of_rank]:
                 held.hazard = max(hazards)
@@ -41,16 +53,20 @@ class Quarantine:
                 pages += self._held.pop(room).pages
         return pages
 
-    def expects_pages_soon(self) -> bool:
+    def is_draining(self) -> bool:
+        """Whether some room is still within the short wait for its sender's acknowledgement."""
         return any(held.hazard is WriteHazard.DRAINING for held in self._held.values())
 
     def oldest_s(self) -> float:
+        """How long the oldest room has been in quarantine. 0 if there is none."""
         return next((self._clock() - held.since_s for held in self._held.values()), 0)
 
     def num_stranded_pages(self) -> int:
-        """Those that only a restart, or a sender that comes back to life, can free."""
-        return sum(len(h.pages) for h in self._held.values() if h.hazard is WriteHazard.STRANDED)
+        """The pages that only a restart, or a sender that comes back to life, can free."""
+        rooms = self._held.values()
+        return sum(len(room.pages) for room in rooms if room.hazard is WriteHazard.STRANDED)
 
     def num_pages_of(self, request_prefix: str) -> int:
-        held = self._held.values()
-        return sum(len(h.pages) for h in held if h.request_id.startswith(request_prefix))
+        """The quarantined pages of the requests whose ids start with `request_prefix`."""
+        rooms = self._held.values()
+        return sum(len(room.pages) for room in rooms if room.request_id.startswith(request_prefix))

@@ -1,4 +1,4 @@
-"""A rank other than the first. It computes each step and carries out each order, as they come."""
+"""A follower: a rank other than rank 0, which runs the steps and commands that rank 0 sends."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from kvrelay.engine.tiers.assembly import build_mover
 from kvrelay.proto.worker_pb2 import FaultRequest
 from kvrelay.transfer.ranks.commands import RoomCommand
 from kvrelay.transfer.room import REPEAT_INTERVAL_S
-from kvrelay.worker.fault_injection import FaultInjector, arm_fault
+from kvrelay.worker.fault_injection import arm_fault
 from kvrelay.worker.ranks import link
 from kvrelay.worker.ranks.link import JoinInfo, RankLink, ReplicatedStore
 from kvrelay.worker.ranks.rank import WorkerRank
@@ -30,112 +30,121 @@ _CONNECT_TIMEOUT_S = 30
 
 
 class FollowerRank:
-    def __init__(self, plan: WorkerPlan, invitation: JoinInfo, end: Callable[[], object]) -> None:
-        """Loads its share, and starts to follow. Any thread may call `end`, once that is over."""
+    """Connects to rank 0, loads this rank's part of the model, and then follows in the background.
+
+    Three threads run it: one reads the link, the `WorkerLoop` does the work in the order in which
+    rank 0 sent it, and one sends heartbeats.
+    """
+
+    def __init__(
+        self, plan: WorkerPlan, join_info: JoinInfo, on_disconnect: Callable[[], object]
+    ) -> None:
+        """`on_disconnect` is called, on another thread, once the link to rank 0 has closed."""
         try:
             connection = socket.create_connection(
-                split_address(invitation.address), _CONNECT_TIMEOUT_S
+                split_address(join_info.address), _CONNECT_TIMEOUT_S
             )
         except OSError as error:
-            raise ConfigError(f"cannot reach rank 0 at {invitation.address}: {error}") from error
-        connection.settimeout(None)  # An idle worker has nothing to say.
+            raise ConfigError(f"cannot reach rank 0 at {join_info.address}: {error}") from error
+        connection.settimeout(None)  # Rank 0 sends nothing while the worker is idle.
         self._link = RankLink(connection)
-        self._board = ReplicatedStore(self._link.send)
-        self._end = end
-        self._report = link.Report()
-        self._orders_done = 0
+        self._store = ReplicatedStore(self._link.send)
+        self._on_disconnect = on_disconnect
+        self._last_report = link.TransferReport()
+        self._commands_done = 0
         self._process = psutil.Process()
-        self._health: Callable[[], link.Health] = link.Health
-        self._link.send(link.Hello(invitation.token, invitation.rank, os.getpid()))
-        for target in (self._listen, self._beat):
+        # Heartbeats start before the model is loaded. Until then they carry no figures.
+        self._health: Callable[[], link.RankHealth] = link.RankHealth
+        self._link.send(link.JoinRequest(join_info.token, join_info.rank, os.getpid()))
+        for target in (self._read_link, self._send_heartbeats):
             threading.Thread(target=target, name="kv-rank", daemon=True).start()
         try:
-            self._rank = rank = WorkerRank(plan, invitation.rank, self._board)
+            self._rank = rank = WorkerRank(plan, join_info.rank, self._store)
             self._mover = build_mover(rank.loaded, plan.engine)
         except KvrelayError as error:
-            self._link.send(link.Failure(str(error)))
+            self._link.send(link.RankFailure(str(error)))
             raise
         self._stage = rank.loaded.stage
-        self._sabotage = (
-            FaultInjector(rank.faults, rank.host, plan.access.cluster_secret)
-            if rank.faults.enabled
-            else None
-        )
-        self._health = self._check_health
-        rank.loop.ended.add_done_callback(self._crashed)
-        rank.loop.start(self._step)
-        self._board.post(
-            f"peer {invitation.rank}", rank.rank_transfers.lane_registry.me.SerializeToString()
-        )
+        self._health = self._measure_health
+        rank.loop.ended.add_done_callback(self._report_crash)
+        rank.loop.start(self._poll_transfers)
+        peer = rank.transport.lane_registry.me
+        self._store.post(f"peer {join_info.rank}", peer.SerializeToString())
 
-    def _listen(self) -> None:
+    def _read_link(self) -> None:
         try:
             while True:
-                self._hear(self._link.receive())
+                self._on_message(self._link.receive())
         except OSError:
-            self._board.close(RankLostError("rank 0 has ended"))
-            self._end()
+            self._store.close(RankLostError("rank 0 has ended"))
+            self._on_disconnect()
 
-    def _hear(self, message: link.Message) -> None:
-        """What it queues is bounded by the first rank's own queues and by the number of stages."""
-        if isinstance(message, link.Note):
-            self._board.keep(message)
-        elif isinstance(message, link.Compute):
-            self._rank.loop.call_even_if_full(partial(self._compute, message.step))
-        elif isinstance(message, link.StartMove):  # On the loop, to follow the steps before it.
-            self._rank.loop.call_even_if_full(partial(self._move, message))
+    def _on_message(self, message: link.LinkMessage) -> None:
+        """Queues work for the loop without a limit: rank 0's own queues already bound it."""
+        if isinstance(message, link.StoreEntry):
+            self._store.add_locally(message)
+        elif isinstance(message, link.RunStep):
+            self._rank.loop.call_even_if_full(partial(self._run_step, message.step))
+        elif isinstance(message, link.StartMove):
+            # A move starts on the loop, so that it comes after the steps that wrote its pages.
+            self._rank.loop.call_even_if_full(partial(self._start_move, message))
         elif isinstance(message, RoomCommand):
-            self._rank.loop.call_even_if_full(partial(self._obey, message))
-        elif isinstance(message, link.Arm):
+            self._rank.loop.call_even_if_full(partial(self._execute, message))
+        elif isinstance(message, link.SetFault):
             if message.request is None:
                 self._rank.faults.clear()
             else:
                 arm_fault(self._rank.faults, FaultRequest.FromString(message.request))
             self._rank.loop.wake()
 
-    def _compute(self, step: Step) -> None:
-        if self._sabotage:
-            self._sabotage.before_step(span.request_id for span in step)
+    def _run_step(self, step: Step) -> None:
+        if injector := self._rank.fault_injector:
+            injector.before_step(span.request_id for span in step)
         hidden = self._stage.run(step)
         if any(span.hot for span in step):
-            self._link.send(self._health())  # So that its swaps are counted with the step's tokens.
+            # Report HiSparse's counters now, so that rank 0 has them before the step's tokens.
+            self._link.send(self._health())
         if self._stage.has_results:
-            self._link.send(link.Result(self._stage.pack(hidden)))
+            self._link.send(link.StepResult(self._stage.pack(hidden)))
 
-    def _move(self, order: link.StartMove) -> None:
+    def _start_move(self, message: link.StartMove) -> None:
         assert self._mover
-        self._mover.start(order.move, lambda ok: self._link.send(link.Moved(order.number, ok)))
+        self._mover.start(
+            message.move, lambda worked: self._link.send(link.MoveFinished(message.number, worked))
+        )
 
-    def _obey(self, order: RoomCommand) -> None:
-        self._rank.rank_transfers.order(order)
-        self._orders_done += 1
+    def _execute(self, command: RoomCommand) -> None:
+        self._rank.transfers.execute(command)
+        self._commands_done += 1
 
-    def _step(self) -> float | None:
-        rank_transfers = self._rank.rank_transfers
+    def _poll_transfers(self) -> float | None:
+        """The loop's step: reports any change in the rooms. Returns how long the loop may sleep."""
+        transfers = self._rank.transfers
         self._rank.faults.fire("loop")
-        rank_transfers.advance_fences()
-        report = link.Report(self._orders_done, rank_transfers.votes(), rank_transfers.hazards())
-        if report != self._report:
-            self._report = report
+        transfers.advance_fences()
+        report = link.TransferReport(self._commands_done, transfers.votes(), transfers.hazards())
+        if report != self._last_report:
+            self._last_report = report
             self._link.send(report)
-        return REPEAT_INTERVAL_S if len(rank_transfers) else None
+        return REPEAT_INTERVAL_S if len(transfers) else None
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while True:
             self._link.send(self._health())
             time.sleep(link.HEALTH_INTERVAL_S)
 
-    def _check_health(self) -> link.Health:
-        overdue_s, rss_bytes = self._stage.watchdog.overdue_s(), self._process.memory_info().rss
-        fired, mismatches = (
-            self._rank.faults.fired(),
-            self._rank.rank_transfers.lane_registry.context.mismatches,
+    def _measure_health(self) -> link.RankHealth:
+        return link.RankHealth(
+            overdue_s=self._stage.watchdog.overdue_s(),
+            rss_bytes=self._process.memory_info().rss,
+            faults_fired=self._rank.faults.fired(),
+            swaps=self._stage.kv.swaps(),
+            checksum_mismatches=self._rank.transfers.num_checksum_mismatches,
+            storage_failures=self._mover.num_storage_failures if self._mover else 0,
         )
-        swaps, failures = self._stage.kv.swaps(), self._mover and self._mover.num_storage_failures
-        return link.Health(overdue_s, rss_bytes, fired, swaps, mismatches.chunks, failures or 0)
 
-    def _crashed(self, ended: Future[None]) -> None:
-        if not isinstance(error := ended.exception(), RankLostError):
+    def _report_crash(self, loop_ended: Future[None]) -> None:
+        if not isinstance(error := loop_ended.exception(), RankLostError):
             logger.error("this rank has crashed", exc_info=error)
-        self._link.send(link.Failure(f"{type(error).__name__}: {error}"))
+        self._link.send(link.RankFailure(f"{type(error).__name__}: {error}"))
         self._link.close()

@@ -1,4 +1,4 @@
-"""A worker's followers, as its first rank sees them. Without PP or TP there are none."""
+"""Rank 0's view of its worker's followers. Without pipeline or tensor parallelism it has none."""
 
 import contextlib
 import hmac
@@ -23,151 +23,169 @@ from kvrelay.worker.ranks import link
 from kvrelay.worker.ranks.link import JoinInfo, RankLink, ReplicatedStore
 from kvrelay.worker.ranks.rank import host_between_ranks
 
-_JOIN_TIMEOUT_S = 300
-_HELLO_TIMEOUT_S = 10
+_ALL_JOINED_TIMEOUT_S = 300
+_JOIN_REQUEST_TIMEOUT_S = 10
 
 
 class RemoteRank:
-    """Its link's thread sets `report` and `health`. The rest is for the loop's."""
+    """Rank 0's proxy for one follower. It implements `TransferRank`.
 
-    def __init__(self, number: int, pid: int, line: RankLink) -> None:
+    The thread that reads the follower's link replaces `report`, `health` and `last_heard_s`. The
+    methods are for the loop's thread.
+    """
+
+    def __init__(self, number: int, pid: int, rank_link: RankLink) -> None:
         self.number = number
         self.pid = pid
-        self.link = line
-        self.report = link.Report()
-        self.health = link.Health()
-        self.heard_s = time.monotonic()
-        self._orders_given = 0
-        self._clears: deque[tuple[int, int]] = deque()  # Each one's number, and its room.
+        self.link = rank_link
+        self.report = link.TransferReport()
+        self.health = link.RankHealth()
+        self.last_heard_s = time.monotonic()
+        self._commands_sent = 0
+        # (command number, room id) of each `ClearRoom` that no report has confirmed yet.
+        self._unconfirmed_clears: deque[tuple[int, int]] = deque()
 
     @property
     def overdue_s(self) -> float:
-        silent_s = time.monotonic() - self.heard_s - link.HEALTH_INTERVAL_S
+        """How long the follower has been stuck, or late with its heartbeat."""
+        silent_s = time.monotonic() - self.last_heard_s - link.HEALTH_INTERVAL_S
         return max(self.health.overdue_s, silent_s)
 
-    def order(self, order: RoomCommand) -> None:
-        self._orders_given += 1
-        if isinstance(order, ClearRoom):
-            self._forget_clears(self.report)
-            self._clears.append((self._orders_given, order.room))
-        self.link.send(order)
+    def execute(self, command: RoomCommand) -> None:
+        self._commands_sent += 1
+        if isinstance(command, ClearRoom):
+            self._drop_confirmed_clears(self.report)
+            self._unconfirmed_clears.append((self._commands_sent, command.room))
+        self.link.send(command)
 
     def vote(self, room: int) -> RoomVote | None:
         return self.report.votes.get(room)
 
     def hazards(self) -> dict[int, WriteHazard]:
-        self._forget_clears(report := self.report)
-        return {room: WriteHazard.DRAINING for _, room in self._clears} | report.hazards
+        """The follower's hazards. A room counts as unsafe until the follower has cleared it."""
+        report = self.report  # Read once, since the link's thread may replace it.
+        self._drop_confirmed_clears(report)
+        return {room: WriteHazard.DRAINING for _, room in self._unconfirmed_clears} | report.hazards
 
-    def _forget_clears(self, report: link.Report) -> None:
-        while self._clears and self._clears[0][0] <= report.orders_done:
-            self._clears.popleft()
+    def _drop_confirmed_clears(self, report: link.TransferReport) -> None:
+        while self._unconfirmed_clears and self._unconfirmed_clears[0][0] <= report.commands_done:
+            self._unconfirmed_clears.popleft()
 
 
 class RankGroup:
-    """Whoever makes it starts a `Follower` for each of its `invitations`."""
+    """Rank 0's connections to all its followers.
+
+    Whoever creates the group must start a `FollowerRank` for each of its `join_infos`. The engine
+    then sends its steps and tier moves through the group, and takes the followers' results from it.
+    """
 
     def __init__(self, plan: WorkerPlan) -> None:
-        self.ranks: list[RemoteRank] = []
-        self.board = ReplicatedStore(self._send_to_all)
-        self.lost: Future[KvrelayError] = Future()
-        self.wake: Callable[[], None] = lambda: None
-        self.invitations: list[JoinInfo] = []
-        self._results: deque[bytes] = deque()  # At most one for each stage.
-        self._outcomes: deque[MoveOutcome] = deque()  # One for each rank and move that was ordered.
+        self.ranks: list[RemoteRank] = []  # Rank 1 and up, once all have joined.
+        self.store = ReplicatedStore(self._send_to_all)
+        self.failure: Future[KvrelayError] = Future()  # Done once a rank is lost.
+        self.wake: Callable[[], None] = lambda: None  # Wakes rank 0's loop, once it has one.
+        self.join_infos: list[JoinInfo] = []
+        self._step_results: deque[bytes] = deque()  # At most one for each pipeline stage.
+        self._move_outcomes: deque[MoveOutcome] = deque()  # One for each follower and move.
         self._token = secrets.token_hex(16)
         if followers := range(1, plan.engine.num_ranks):
             self._listener = listen(host_between_ranks(plan))
             address = join_address(*self._listener.getsockname()[:2])
-            self.invitations = [JoinInfo(address, self._token, rank) for rank in followers]
+            self.join_infos = [JoinInfo(address, self._token, rank) for rank in followers]
 
-    def gather(self) -> None:
-        """Waits until all have called."""
-        if not self.invitations:
+    def wait_for_followers(self) -> None:
+        """Waits until every follower has connected, and then stops listening."""
+        if not self.join_infos:
             return
         joined: dict[int, RemoteRank] = {}
-        deadline_s = time.monotonic() + _JOIN_TIMEOUT_S
+        deadline_s = time.monotonic() + _ALL_JOINED_TIMEOUT_S
         with self._listener:
             self._listener.settimeout(0.2)
-            while len(joined) < len(self.invitations):
-                if self.lost.done():
-                    raise self.lost.result()
+            while len(joined) < len(self.join_infos):
+                if self.failure.done():
+                    raise self.failure.result()
                 if time.monotonic() > deadline_s:
-                    raise ConfigError(f"not every rank has joined in {_JOIN_TIMEOUT_S} s")
+                    raise ConfigError(f"not every rank has joined in {_ALL_JOINED_TIMEOUT_S} s")
                 with contextlib.suppress(OSError):
                     rank = self._accept()
                     joined[rank.number] = rank
         self.ranks = [joined[number] for number in sorted(joined)]
         for rank in self.ranks:
-            threading.Thread(target=self._listen, args=[rank], name="kv-rank", daemon=True).start()
+            threading.Thread(target=self._read, args=[rank], name="kv-rank", daemon=True).start()
 
     def peers(self) -> list[tuple[RemoteRank, Peer]]:
-        """Waits until all have loaded."""
-        return [(r, Peer.FromString(self.board.read(f"peer {r.number}"))) for r in self.ranks]
+        """Each follower, with its description for KV transfers. Waits until all have loaded."""
+        return [(r, Peer.FromString(self.store.read(f"peer {r.number}"))) for r in self.ranks]
 
     def announce(self, step: Step) -> None:
-        self._send_to_all(link.Compute(step))
+        """Makes every follower run its part of the step."""
+        self._send_to_all(link.RunStep(step))
 
     def pop_result(self) -> bytes | None:
-        return self._results.popleft() if self._results else None
+        """The oldest step's hidden states from the last pipeline stage, if they have come."""
+        return self._step_results.popleft() if self._step_results else None
 
     def order_move(self, number: int, move: TierMove) -> None:
+        """Makes every follower start its part of a move between cache tiers."""
         self._send_to_all(link.StartMove(number, move))
 
     def pop_move_outcome(self) -> MoveOutcome | None:
-        return self._outcomes.popleft() if self._outcomes else None
+        return self._move_outcomes.popleft() if self._move_outcomes else None
 
-    def lose(self, error: KvrelayError) -> None:
-        self.board.close(error)
-        with contextlib.suppress(InvalidStateError):  # The first cause counts.
-            self.lost.set_result(error)
+    def fail(self, error: KvrelayError) -> None:
+        """Records that a rank is lost, which ends the whole worker. The first error is kept."""
+        self.store.close(error)
+        with contextlib.suppress(InvalidStateError):
+            self.failure.set_result(error)
 
     def close(self) -> None:
-        """The followers then end."""
+        """Closes the links, which makes the followers exit."""
         for rank in self.ranks:
             rank.link.close()
 
     def _accept(self) -> RemoteRank:
-        line = RankLink(self._listener.accept()[0])
-        line.socket.settimeout(_HELLO_TIMEOUT_S)
+        """Accepts one connection. Raises `OSError` if none comes, or if it lacks the token."""
+        rank_link = RankLink(self._listener.accept()[0])
+        rank_link.socket.settimeout(_JOIN_REQUEST_TIMEOUT_S)
         with contextlib.suppress(OSError):
-            match line.receive():
-                case link.Hello() as hello if hmac.compare_digest(
-                    hello.token.encode(), self._token.encode()
+            match rank_link.receive():
+                case link.JoinRequest() as request if hmac.compare_digest(
+                    request.token.encode(), self._token.encode()
                 ):
-                    line.socket.settimeout(RANK_TIMEOUT_S)
-                    return RemoteRank(hello.rank, hello.pid, line)
-        line.close()
-        raise ConnectionError("a stranger has called")
+                    rank_link.socket.settimeout(RANK_TIMEOUT_S)
+                    return RemoteRank(request.rank, request.pid, rank_link)
+        rank_link.close()
+        raise ConnectionError("a connection did not present this worker's token")
 
-    def _send_to_all(self, message: link.Message) -> None:
+    def _send_to_all(self, message: link.LinkMessage) -> None:
         for rank in self.ranks:
             rank.link.send(message)
 
-    def _listen(self, rank: RemoteRank) -> None:
+    def _read(self, rank: RemoteRank) -> None:
+        """The body of the thread that reads one follower's link."""
         try:
             while True:
-                self._hear(rank, rank.link.receive())
-                rank.heard_s = time.monotonic()
+                self._on_message(rank, rank.link.receive())
+                rank.last_heard_s = time.monotonic()
         except OSError as error:
-            self.lose(RankLostError(f"rank {rank.number} has died or is cut off: {error}"))
+            self.fail(RankLostError(f"rank {rank.number} has died or is cut off: {error}"))
 
-    def _hear(self, rank: RemoteRank, message: link.Message) -> None:
+    def _on_message(self, rank: RemoteRank, message: link.LinkMessage) -> None:
         match message:
-            case link.Note():
-                self.board.post(message.key, message.value)
-            case link.Failure():
-                self.lose(RankLostError(f"rank {rank.number}: {message.cause}"))
-            case link.Health():
+            case link.StoreEntry():
+                self.store.post(message.key, message.value)
+            case link.RankFailure():
+                self.fail(RankLostError(f"rank {rank.number}: {message.cause}"))
+            case link.RankHealth():
                 rank.health = message
                 if message.overdue_s > RANK_TIMEOUT_S:
-                    self.lose(RankLostError(f"rank {rank.number} is stuck"))
-            case link.Report():
+                    self.fail(RankLostError(f"rank {rank.number} is stuck"))
+            case link.TransferReport():
                 rank.report = message
                 self.wake()
-            case link.Moved():
-                self._outcomes.append((message.number, message.worked))
+            case link.MoveFinished():
+                self._move_outcomes.append((message.number, message.worked))
                 self.wake()
-            case link.Result():
-                self._results.append(message.hidden)
+            case link.StepResult():
+                self._step_results.append(message.hidden)
                 self.wake()

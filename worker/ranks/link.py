@@ -1,4 +1,8 @@
-"""The line between a worker's first rank and one of its followers. Tensors take the mesh."""
+"""The TCP connection between a worker's rank 0 and one follower, and the messages on it.
+
+The link carries decisions and reports. The activations that ranks exchange within a step go
+through the engine's `Communicator` (gloo or NCCL) instead.
+"""
 
 import contextlib
 import socket
@@ -15,70 +19,88 @@ from kvrelay.transfer.ranks.commands import RoomCommand, RoomVote
 from kvrelay.transfer.safety.pending_fences import WriteHazard
 
 HEALTH_INTERVAL_S = 0.5
-START_TIMEOUT_S = 1800  # A large model on a slow disk.
+START_TIMEOUT_S = 1800  # Long enough to load a large model from a slow disk.
 _MAX_MESSAGE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
 class JoinInfo:
-    """How a follower finds its first rank."""
+    """What a follower needs to connect to its rank 0."""
 
     address: str
-    token: str
+    token: str  # A secret that proves that the follower was started for this worker.
     rank: int
 
 
-class _Message(msgspec.Struct, tag=True):
-    pass
+class _LinkMessage(msgspec.Struct, tag=True):
+    """The base of the link's own messages. `RoomCommand`s travel on the link too."""
 
 
-class Note(_Message):
-    """Either way: for the `ReplicatedStore`."""
+class StoreEntry(_LinkMessage):
+    """In either direction: a new entry of the `ReplicatedStore`."""
 
     key: str
     value: bytes
 
 
-class Compute(_Message):
+class RunStep(_LinkMessage):
+    """To a follower: run your part of this model step."""
+
     step: Step
 
 
-class StartMove(_Message):
+class StartMove(_LinkMessage):
+    """To a follower: copy your part of these pages between cache tiers."""
+
     number: int
     move: TierMove
 
 
-class Moved(_Message):
-    number: int
-    worked: list[bool]
+class SetFault(_LinkMessage):
+    """To a follower: arm an injected fault, or clear all faults."""
+
+    request: bytes | None  # A serialized `FaultRequest`. None clears the faults.
 
 
-class Arm(_Message):
-    request: bytes | None  # A `FaultRequest`. None clears the faults.
+class JoinRequest(_LinkMessage):
+    """A follower's first message."""
 
-
-class Hello(_Message):
     token: str
     rank: int
     pid: int
 
 
-class Failure(_Message):
+class RankFailure(_LinkMessage):
+    """From a follower: it has failed to load, or has crashed."""
+
     cause: str
 
 
-class Result(_Message):
+class StepResult(_LinkMessage):
+    """From the last pipeline stage: the hidden states from which rank 0 samples."""
+
     hidden: bytes
 
 
-class Report(_Message):
-    orders_done: int = 0
-    votes: dict[int, RoomVote] = {}
-    hazards: dict[int, WriteHazard] = {}
+class MoveFinished(_LinkMessage):
+    """From a follower: its part of the `StartMove` with this number is over."""
+
+    number: int
+    worked: list[bool]  # For each item of the move.
 
 
-class Health(_Message):
-    overdue_s: float = 0
+class TransferReport(_LinkMessage):
+    """From a follower, whenever it changes: the state of all its rooms."""
+
+    commands_done: int = 0  # How many `RoomCommand`s the report takes into account.
+    votes: dict[int, RoomVote] = {}  # For the open rooms, by room id.
+    hazards: dict[int, WriteHazard] = {}  # For the cleared rooms that are not safe yet.
+
+
+class RankHealth(_LinkMessage):
+    """From a follower, every `HEALTH_INTERVAL_S`: a heartbeat with the follower's counters."""
+
+    overdue_s: float = 0  # How long its loop has been late with a sign of progress.
     rss_bytes: int = 0
     faults_fired: dict[str, int] = {}
     swaps: SwapStats = SwapStats()
@@ -86,46 +108,46 @@ class Health(_Message):
     storage_failures: int = 0
 
 
-Message = (
-    Note
-    | Compute
+LinkMessage = (
+    StoreEntry
+    | RunStep
     | StartMove
-    | Arm
+    | SetFault
     | RoomCommand
-    | Hello
-    | Failure
-    | Result
-    | Moved
-    | Report
-    | Health
+    | JoinRequest
+    | RankFailure
+    | StepResult
+    | MoveFinished
+    | TransferReport
+    | RankHealth
 )
 
 
 class RankLink:
-    """Any thread may send. One receives."""
+    """One end of a link: length-prefixed msgpack. Any thread may send, and one thread receives."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
         self._incoming = connection.makefile("rb")
-        self._decoder = msgspec.msgpack.Decoder(Message)
-        self._sending = threading.Lock()
+        self._decoder = msgspec.msgpack.Decoder(LinkMessage)
+        self._send_lock = threading.Lock()
 
-    def send(self, message: Message) -> None:
-        """A broken line is for the receiving thread to report."""
+    def send(self, message: LinkMessage) -> None:
+        """Never raises for a broken connection. It closes the link, so that `receive` raises."""
         data = msgspec.msgpack.encode(message)
         try:
-            with self._sending:
+            with self._send_lock:
                 self.socket.sendall(len(data).to_bytes(4) + data)
         except OSError:
             self.close()
 
-    def receive(self) -> Message:
-        """Raises `OSError` once the line is of no more use."""
+    def receive(self) -> LinkMessage:
+        """Waits for the next message. Raises `OSError` once the link is closed or broken."""
         if not 0 < (size := int.from_bytes(self._incoming.read(4))) <= _MAX_MESSAGE_BYTES:
             raise ConnectionError("the connection was closed")
         try:
-            message: Message = self._decoder.decode(self._incoming.read(size))
+            message: LinkMessage = self._decoder.decode(self._incoming.read(size))
         except msgspec.DecodeError as error:
             raise ConnectionError(f"a message was broken: {error}") from error
         return message
@@ -136,34 +158,42 @@ class RankLink:
 
 
 class ReplicatedStore:
-    """Each rank has a copy. The first passes each note on to the others."""
+    """The `RendezvousStore` in which a worker's ranks exchange addresses and sizes at start-up.
 
-    def __init__(self, publish: Callable[[Note], None]) -> None:
+    Each rank has a full copy. A follower sends each of its entries to rank 0, which passes it on
+    to all followers.
+    """
+
+    def __init__(self, publish: Callable[[StoreEntry], None]) -> None:
+        """`publish` sends an entry to the other copies."""
         self._publish = publish
-        self._notes: dict[str, bytes] = {}
+        self._values: dict[str, bytes] = {}
         self._error: KvrelayError | None = None
         self._changed = threading.Condition()
 
     def post(self, key: str, value: bytes) -> None:
-        self.keep(Note(key, value))
-        self._publish(Note(key, value))
+        """Adds an entry to every rank's copy."""
+        self.add_locally(StoreEntry(key, value))
+        self._publish(StoreEntry(key, value))
 
-    def keep(self, note: Note) -> None:
+    def add_locally(self, entry: StoreEntry) -> None:
         with self._changed:
-            self._notes[note.key] = note.value
+            self._values[entry.key] = entry.value
             self._changed.notify_all()
 
     def read(self, key: str) -> bytes:
+        """Waits until some rank has posted `key`."""
         with self._changed:
-            self._changed.wait_for(lambda: key in self._notes or self._error, START_TIMEOUT_S)
-            if key not in self._notes:
+            self._changed.wait_for(lambda: key in self._values or self._error, START_TIMEOUT_S)
+            if key not in self._values:
                 raise self._error or RankLostError(f"a rank did not start in {START_TIMEOUT_S} s")
-            return self._notes[key]
+            return self._values[key]
 
     def has(self, key: str) -> bool:
-        return key in self._notes
+        return key in self._values
 
     def close(self, error: KvrelayError) -> None:
+        """Makes every `read` of a missing key, now or later, raise `error`."""
         with self._changed:
             self._error = self._error or error
             self._changed.notify_all()

@@ -1,4 +1,8 @@
-"""The followers of a worker that runs without Ray: the same command again, once for each rank."""
+"""Starts the followers of a worker that runs without Ray, as child processes.
+
+Each child runs the worker's own command line again. An environment variable tells the child that
+it is a follower, and how to reach rank 0.
+"""
 
 import contextlib
 import json
@@ -21,52 +25,62 @@ from kvrelay.worker.ranks.follower import FollowerRank
 from kvrelay.worker.ranks.group import RankGroup
 from kvrelay.worker.ranks.link import JoinInfo
 
-_INVITATION = "KVRELAY_INVITATION"
+_JOIN_INFO_VARIABLE = "KVRELAY_JOIN_INFO"
 
 
-def own_invitation() -> JoinInfo | None:
-    """If this process is a follower."""
-    return JoinInfo(**json.loads(given)) if (given := os.environ.pop(_INVITATION, "")) else None
+def own_join_info() -> JoinInfo | None:
+    """How this process must join its rank 0. None if this process is rank 0 itself."""
+    given = os.environ.pop(_JOIN_INFO_VARIABLE, "")
+    return JoinInfo(**json.loads(given)) if given else None
 
 
-def follow(plan: WorkerPlan, invitation: JoinInfo) -> NoReturn:
-    """Until the first rank has gone, which is also the one to report errors and to drain."""
-    configure_logging(f"kvrelay-{plan.role} rank {invitation.rank}")
+def run_follower(plan: WorkerPlan, join_info: JoinInfo) -> NoReturn:
+    """Runs this process as a follower until rank 0 has gone.
+
+    Stop signals are ignored and errors are not printed here, because rank 0 drains the worker
+    and reports its errors.
+    """
+    configure_logging(f"kvrelay-{plan.role} rank {join_info.rank}")
     for number in stop_signals():
         signal.signal(number, signal.SIG_IGN)
     with contextlib.suppress(KvrelayError):
-        FollowerRank(plan, invitation, lambda: os._exit(0))
+        FollowerRank(plan, join_info, lambda: os._exit(0))
         threading.Event().wait()
     sys.exit(1)
 
 
 @contextlib.contextmanager
-def followers(plan: WorkerPlan) -> Iterator[RankGroup]:
+def start_followers(plan: WorkerPlan) -> Iterator[RankGroup]:
+    """Starts a process for each follower, and kills them all on exit."""
     gpus, rank_group = _gpus_of_ranks(plan), RankGroup(plan)
     with contextlib.ExitStack() as stack:
-        for invitation in rank_group.invitations:
-            environment = os.environ | {_INVITATION: json.dumps(asdict(invitation))}
+        for join_info in rank_group.join_infos:
+            environment = os.environ | {_JOIN_INFO_VARIABLE: json.dumps(asdict(join_info))}
             if gpus:
-                environment["CUDA_VISIBLE_DEVICES"] = gpus[invitation.rank]
+                environment["CUDA_VISIBLE_DEVICES"] = gpus[join_info.rank]
             command = [sys.executable, *sys.orig_argv[1:]]
             process = stack.enter_context(subprocess.Popen(command, env=environment))
             stack.callback(process.kill)
-            watch = rank_group, invitation.rank, process
-            threading.Thread(target=_watch, args=watch, name="kv-rank", daemon=True).start()
+            watch = rank_group, join_info.rank, process
+            threading.Thread(
+                target=_watch_for_early_exit, args=watch, name="kv-rank", daemon=True
+            ).start()
         yield rank_group
 
 
-def _watch(rank_group: RankGroup, rank: int, process: "subprocess.Popen[bytes]") -> None:
-    """Once they have joined, their links say more."""
+def _watch_for_early_exit(
+    rank_group: RankGroup, rank: int, process: "subprocess.Popen[bytes]"
+) -> None:
+    """Fails the group if a follower exits before all have joined. Later, its link shows that."""
     status = process.wait()
     if not rank_group.ranks:
-        rank_group.lose(
+        rank_group.fail(
             RankLostError(f"rank {rank} ended with status {status} before it had joined")
         )
 
 
 def _gpus_of_ranks(plan: WorkerPlan) -> list[str]:
-    """NCCL needs one for each. The first rank takes the first that it sees."""
+    """The visible GPUs, of which rank N gets the Nth. Empty for a single rank, or on a CPU."""
     num_ranks = plan.engine.num_ranks
     if num_ranks == 1 or choose_device(plan.engine.device).type != "cuda":
         return []

@@ -1,4 +1,4 @@
-"""What every rank of a worker has: its share of the model, a loop, and its side of transfers."""
+"""Builds one rank of a worker: its shard of the model, its KV pools, its loop and its backends."""
 
 import socket
 
@@ -14,21 +14,25 @@ from kvrelay.engine.parallel.communicator import (
 )
 from kvrelay.transfer.assembly import RankTransport
 from kvrelay.transfer.backend import BackendContext
-from kvrelay.transfer.backends.registry import plan_backends_for_machine
 from kvrelay.transfer.ranks.rank_transfers import RankTransfers
+from kvrelay.worker.fault_injection import FaultInjector
 from kvrelay.worker.loop import WorkerLoop
+from kvrelay.worker.ranks.capabilities import choose_capabilities
 
 
 def hosts_of(plan: WorkerPlan) -> tuple[str, str]:
-    """The address to listen on, and the one to tell others."""
+    """The host to listen on, and the host to advertise to routers and other workers."""
     with listen(plan.listen.host) as probe:
         host = probe.getsockname()[0]
-    told = plan.worker.advertise_host or (socket.gethostname() if host in WILDCARDS else host)
-    return host, advertisable_host(told)
+    advertised = plan.worker.advertise_host or (socket.gethostname() if host in WILDCARDS else host)
+    return host, advertisable_host(advertised)
 
 
 def host_between_ranks(plan: WorkerPlan) -> str:
-    """Where the ranks listen for each other. gloo and NCCL check no caller and encrypt nothing."""
+    """The host on which the ranks listen for each other.
+
+    gloo and NCCL check no caller and encrypt nothing, so this is loopback whenever it can be.
+    """
     if not plan.spans_nodes:
         return LOOPBACK
     host, advertised = hosts_of(plan)
@@ -36,32 +40,37 @@ def host_between_ranks(plan: WorkerPlan) -> str:
 
 
 class WorkerRank:
-    def __init__(self, plan: WorkerPlan, number: int, board: RendezvousStore) -> None:
-        """All ranks build theirs together."""
+    """What every rank owns, be it rank 0 or a follower."""
+
+    def __init__(self, plan: WorkerPlan, number: int, store: RendezvousStore) -> None:
+        """Loads the model. All ranks must call this at once, because they wait for each other."""
         self.host, self.advertised_host = host, advertised = hosts_of(plan)
         device = choose_device(plan.engine.device)
-        backends = plan_backends_for_machine(
-            plan.worker, on_gpu=device.type == "cuda", on_loopback=is_loopback(host)
+        self.capabilities = capabilities = choose_capabilities(
+            plan, on_gpu=device.type == "cuda", on_loopback=is_loopback(host)
         )
         self.source, communicator = open_model(plan.model), Communicator()
         if plan.engine.num_ranks > 1:
             communicator = DistributedCommunicator(
-                number, plan.engine, board, host_between_ranks(plan), device
+                number, plan.engine, store, host_between_ranks(plan), device
             )
         self.loaded = loaded = load_rank(
             self.source,
             plan.engine,
             plan.colocated_ranks,
             communicator,
-            prefill_only=plan.role == "prefill",
-            shared_pool=backends.needs_shared_pool(plan.role),
+            prefill_only=not capabilities.can_decode,
+            shared_pool=capabilities.shared_pool,
         )
         self.loop = loop = WorkerLoop(loaded.stage.watchdog, loaded.stage.cores.release)
-        secret = plan.access.cluster_secret
+        side, secret = capabilities.transfer_side, plan.access.cluster_secret
         contexts = [
-            BackendContext(plan.role, pool, host, advertised, plan.worker, loop.wake, secret)
+            BackendContext(side, pool, host, advertised, plan.worker, loop.wake, secret)
             for pool in loaded.pools.values()
         ]
-        self.transport = RankTransport(backends, contexts, loaded.info.identity, loop.call)
-        self.rank_transfers = RankTransfers(self.transport.lane_registry)
-        self.faults = self.transport.lane_registry.context.control.faults
+        self.transport = RankTransport(
+            capabilities.backends, contexts, loaded.info.identity, loop.call
+        )
+        self.transfers = RankTransfers(self.transport.lane_registry)
+        self.faults = faults = self.transport.lane_registry.context.control.faults
+        self.fault_injector = FaultInjector(faults, host, secret) if faults.enabled else None
