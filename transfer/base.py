@@ -34,7 +34,8 @@ class PageWrite:
     first_page: int  # Index within the prompt.
     sources: list[int]  # Page ids in the sender's pool.
     destinations: list[int]  # Page ids in the receiver's pool.
-    endpoint: bytes  # How to reach the receiver's pool. Its `expect_writes` chose both values.
+    # How to reach the receiver's pool. The receiver's `expect_writes` chose these two values.
+    endpoint: bytes
     pool_address: int
 
 

@@ -7,8 +7,6 @@ from functools import partial
 from kvrelay.cache.tier_moves import FollowerMovers, MoveOutcome, TierMove
 from kvrelay.engine.tiers.rank_mover import RankMover
 
-__all__ = ["AllRanksMover", "MoveOutcome"]
-
 
 class AllRanksMover:
     """The worker's `MoveExecutor`. An item has succeeded only if it did on every rank."""

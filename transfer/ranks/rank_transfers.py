@@ -2,7 +2,7 @@
 
 from kvrelay.common.errors import KVTransferError
 from kvrelay.proto.handoff_pb2 import Peer
-from kvrelay.transfer.base import CommonKVSender
+from kvrelay.transfer.base import CommonKVReceiver, CommonKVSender
 from kvrelay.transfer.ranks.commands import (
     ClearRoom,
     ExpectPages,
@@ -15,7 +15,6 @@ from kvrelay.transfer.ranks.commands import (
     combine_votes,
 )
 from kvrelay.transfer.ranks.lane_registry import LaneRegistry
-from kvrelay.transfer.receiver import CommonKVReceiver
 from kvrelay.transfer.room import KVPoll
 from kvrelay.transfer.safety.pending_fences import WriteHazard
 

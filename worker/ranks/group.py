@@ -9,13 +9,12 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 
-from kvrelay.cache.tier_moves import TierMove
+from kvrelay.cache.tier_moves import MoveOutcome, TierMove
 from kvrelay.common.config.settings import WorkerPlan
 from kvrelay.common.errors import ConfigError, KvrelayError, RankLostError
 from kvrelay.common.net.addresses import join_address, listen
 from kvrelay.engine.parallel.communicator import RANK_TIMEOUT_S
 from kvrelay.engine.step import Step
-from kvrelay.engine.tiers.all_ranks_mover import MoveOutcome
 from kvrelay.proto.handoff_pb2 import Peer
 from kvrelay.transfer.ranks.commands import ClearRoom, RoomCommand, RoomVote
 from kvrelay.transfer.safety.pending_fences import WriteHazard
