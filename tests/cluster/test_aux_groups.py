@@ -4,12 +4,13 @@ import shutil
 
 import pytest
 
-from tests.support.models import SIDE_MODELS, random_tokens
+from tests.support.models import AUX_GROUP_MODELS, random_tokens
 from tests.support.programs import Cluster, tokens_of
 
 pytestmark = pytest.mark.slow
 
 # For each model: its auxiliary cache group, and how many pages back that group reaches.
+# Each model's auxiliary cache group, and that group's `lookback_pages`.
 AUX_GROUPS = {"gemma": ("window", 2), "granite": ("recurrent", 1)}
 
 
@@ -22,8 +23,8 @@ def cluster(request, tiny, tmp_path_factory):
         "host_cache_tokens": 4096,
         "storage_cache": tmp_path_factory.mktemp("store"),
     }
-    with Cluster(tiny(**SIDE_MODELS[request.param]), **settings) as cluster:
-        cluster.aux_group, cluster.reach = AUX_GROUPS[request.param]
+    with Cluster(tiny(**AUX_GROUP_MODELS[request.param]), **settings) as cluster:
+        cluster.aux_group, cluster.lookback_pages = AUX_GROUPS[request.param]
         cluster.folder = settings["storage_cache"]
         prefill = cluster.worker("prefill", pp_size=2)
         decodes = [
@@ -45,7 +46,7 @@ def served(cluster, prompt, decode="decode-0", length=20):
 def test_only_the_last_pages_of_an_auxiliary_cache_group_are_transferred(cluster):
     assert served(cluster, random_tokens(200, "first")) == 0
     received = cluster.api.total("decode-0", "received_pages")
-    assert received == {"full": 13, cluster.aux_group: cluster.reach + 1}
+    assert received == {"full": 13, cluster.aux_group: cluster.lookback_pages + 1}
 
 
 @pytest.mark.parametrize("length", [2, 17, 33, 34, 49, 98])  # 34 and 98 end in a one-token chunk.

@@ -23,8 +23,8 @@ from kvrelay.proto.worker_pb2 import Generation, Handoff, Job, Score, Update
 from kvrelay.worker.role import JobCall
 from tests.support.engines import make_engine
 from tests.support.models import (
+    AUX_GROUP_MODELS,
     EOS,
-    SIDE_MODELS,
     VOCAB_SIZE,
     Model,
     byte_tokenizer,
@@ -423,7 +423,7 @@ def test_a_grammar_uses_the_tokenizer_that_the_worker_started_with(world, tiny, 
 
 
 def test_a_window_model_serves_a_request_longer_than_its_pool(world, tiny):
-    model, prompt = tiny(**SIDE_MODELS["mistral"]), random_tokens(400, 0)
+    model, prompt = tiny(**AUX_GROUP_MODELS["mistral"]), random_tokens(400, 0)
     worker = Worker(world, model, max_total_tokens=256, chunked_prefill_size=32)
     assert worker.scheduler.cache.counts().total * worker.scheduler.cache.page_size < len(prompt)
     model.assert_greedy(prompt, worker.run(4, prompt).tokens, 4)

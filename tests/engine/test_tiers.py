@@ -19,11 +19,11 @@ from kvrelay.engine.tiers.assembly import storage_key_origin
 from kvrelay.storage import call_guard
 from kvrelay.storage.local.folder_store import FolderStore
 from tests.support.engines import make_engine
-from tests.support.models import SIDE_MODELS, Model, random_tokens
+from tests.support.models import AUX_GROUP_MODELS, Model, random_tokens
 from tests.support.programs import wait_for
 from tests.support.tiered import assert_tiers_keep_logits, serve
 
-MODELS = {"llama": {}, "deepseek": {"family": "deepseek_v32"}, **SIDE_MODELS}
+MODELS = {"llama": {}, "deepseek": {"family": "deepseek_v32"}, **AUX_GROUP_MODELS}
 ORIGIN = ("llama-a7212cb93948", "5408b16dc75098f7f3b98fabb7e2b8eb", "bfloat16", "cpu tp=1")
 
 

@@ -76,8 +76,8 @@ _GRANITE = {
     "logits_scaling": 0.8,
 }
 _SHAPES = {"deepseek_v32": _DEEPSEEK, "gemma3_text": _GEMMA, "granitemoehybrid": _GRANITE}
-# Models with side groups, for `tiny(**SIDE_MODELS[name])`.
-SIDE_MODELS = {
+# Models with auxiliary cache groups, for `tiny(**AUX_GROUP_MODELS[name])`.
+AUX_GROUP_MODELS = {
     "gemma": {"family": "gemma3_text"},  # "full" and "window"
     "granite": {"family": "granitemoehybrid"},  # "full" and "recurrent"
     "mistral": {"family": "mistral", "sliding_window": 21},  # "window" alone

@@ -87,9 +87,9 @@ def check_and_write(pool, pages, start, kv):
         assert blocks == right, "wrong KV"
 
 
-def cache_of(groups, pages, side_pages, chunk, pp=1):
+def cache_of(groups, pages, aux_pages, chunk, pp=1):
     aux_groups = [
-        AuxGroupCache(g, side_pages, g.peak_pages(chunk, pp)) for g in groups if g.lookback_pages
+        AuxGroupCache(g, aux_pages, g.peak_pages(chunk, pp)) for g in groups if g.lookback_pages
     ]
     main, recorder = None if groups[0].lookback_pages else "full", KVCacheEventRecorder(False, PAGE)
     return RadixCache(PageAllocator(pages), PAGE, recorder, aux_groups=aux_groups, group=main)
@@ -144,13 +144,13 @@ class ToyWorker:
         *,
         layers=PLAIN,
         pages=64,
-        side_pages=32,
+        aux_pages=32,
         hot_pages=0,
         chunk=8,
         max_local=0,
     ):
         self.groups = groups = shares_of(layers)
-        sizes = {group.name: side_pages if group.lookback_pages else pages for group in groups}
+        sizes = {group.name: aux_pages if group.lookback_pages else pages for group in groups}
         self.ranks = [
             ToyRank(world, role, shares_of(layers, pp, tp, rank), groups, sizes)
             for rank in range(pp * tp)
@@ -160,7 +160,7 @@ class ToyWorker:
             first.rank_transfers, [(r.remote, r.lane_registry.me) for r in self.followers]
         )
         self.coordinator = HiSparseCoordinator(QUEST, hot_pages, 8) if hot_pages else None
-        cache = cache_of(groups, pages, side_pages, chunk, pp)
+        cache = cache_of(groups, pages, aux_pages, chunk, pp)
         self.scheduler = Scheduler(cache, chunk, 8, pp, self.coordinator)
         info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", groups)
         engine = Engine(self.scheduler, self, first.pools[0], info)

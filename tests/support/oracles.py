@@ -12,16 +12,16 @@ from kvrelay.common.config.settings import EngineSettings, ModelSettings
 from kvrelay.common.model.source import open_model
 from kvrelay.engine import loading
 from kvrelay.engine.step import RequestSpan
-from tests.support.models import SIDE_MODELS, Model, save_tokenizer, spread_of, tiny_config
+from tests.support.models import AUX_GROUP_MODELS, Model, save_tokenizer, spread_of, tiny_config
 
 FAMILIES = {
     "llama": {"family": "llama"},
     "qwen2": {"family": "qwen2"},
     "qwen3": {"family": "qwen3"},
     "deepseek": {"family": "deepseek_v32", "routed_scaling_factor": 2.5, "n_shared_experts": 1},
-    **SIDE_MODELS,
+    **AUX_GROUP_MODELS,
     # As in the published checkpoints. transformers 5.17 norms several groups as if they were one.
-    "granite": SIDE_MODELS["granite"] | {"mamba_n_groups": 1},
+    "granite": AUX_GROUP_MODELS["granite"] | {"mamba_n_groups": 1},
 }
 
 

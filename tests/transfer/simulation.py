@@ -192,7 +192,9 @@ class Node:
         for group, counts in self.cache.counts_by_group().items():
             counts.check()
             held = {page for table in tables for page in table[group]} - {NO_PAGE}
-            first = 0 if group == "full" else NUM_PAGES  # No model here has two side groups.
+            first = (
+                0 if group == "full" else NUM_PAGES
+            )  # No model here has two auxiliary cache groups.
             barred = [page - first for page in quarantined if 0 <= page - first < NUM_PAGES]
             assert (counts.held, counts.quarantined) == (len(held), len(barred))
             assert held.isdisjoint(barred)

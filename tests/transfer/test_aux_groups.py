@@ -166,7 +166,7 @@ def test_random_traffic_between_random_shapes_ends_right_and_clean():
     for seed in range(16):
         dice, layers = random.Random(seed), [WINDOWED, WINDOW_ONLY, HYBRID, MIXED][seed % 4]
         with World("shm") as world:
-            sizes = {"chunk": dice.randint(1, 12), "side_pages": dice.choice([20, 40])}
+            sizes = {"chunk": dice.randint(1, 12), "aux_pages": dice.choice([20, 40])}
             pair, clients = Pair(world, layers, *dice.choices(SHAPES, k=2), **sizes), []
             for _ in range(8):
                 clients.append(pair.ask(dice.choices([1] * 20 + [2], k=dice.randint(1, 40))))

@@ -13,7 +13,7 @@ from kvrelay.common.model.source import open_model
 from kvrelay.engine.loading import load_rank
 from kvrelay.engine.memory import sizing
 from kvrelay.engine.step import RequestSpan
-from tests.support.models import SIDE_MODELS, random_tokens
+from tests.support.models import AUX_GROUP_MODELS, random_tokens
 from tests.support.oracles import model_with_oracle
 
 TOKENS = random_tokens(150, 0)
@@ -52,10 +52,10 @@ def assert_close(ours, theirs):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("name", SIDE_MODELS)
+@pytest.mark.parametrize("name", AUX_GROUP_MODELS)
 def test_a_step_needs_only_its_window_or_its_last_state(tiny, tmp_path, name, settings):
     is_gpu, size = settings.get("device") == "cuda", settings["page_size"]
-    model = model_with_oracle(tiny, tmp_path, name) if is_gpu else tiny(**SIDE_MODELS[name])
+    model = model_with_oracle(tiny, tmp_path, name) if is_gpu else tiny(**AUX_GROUP_MODELS[name])
     rank = load(model, **settings)
     group, rows = rank.info.groups[-1], []
     pool = rank.pools[group.name].tensor.fill_(torch.nan)
@@ -69,7 +69,7 @@ def test_a_step_needs_only_its_window_or_its_last_state(tiny, tmp_path, name, se
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_a_checkpoint_serves_any_number_of_forks_and_matters(tiny, kernels):
-    model = tiny(**SIDE_MODELS["granite"])
+    model = tiny(**AUX_GROUP_MODELS["granite"])
     rank, expected = load(model, cpu_kernels=kernels), oracle(model)[-1:]
 
     def fork(target):
@@ -86,11 +86,11 @@ def test_a_checkpoint_serves_any_number_of_forks_and_matters(tiny, kernels):
 @pytest.mark.parametrize(("name", "group"), [("gemma", "window"), ("granite", "recurrent")])
 def test_a_span_without_a_page_that_it_needs_is_not_run(tiny, name, group):
     with pytest.raises(RuntimeError, match=r"request r (lacks a page|has no state)"):
-        run(load(tiny(**SIDE_MODELS[name])), 16, 20, {group: [NO_PAGE, 1]})
+        run(load(tiny(**AUX_GROUP_MODELS[name])), 16, 20, {group: [NO_PAGE, 1]})
 
 
 def test_a_window_as_long_as_the_context_needs_no_pool_but_keeps_its_rope(tiny):
-    model = tiny(**SIDE_MODELS["gemma"], max_position_embeddings=21)
+    model = tiny(**AUX_GROUP_MODELS["gemma"], max_position_embeddings=21)
     rank = load(model)
     assert [(group.name, group.num_layers) for group in rank.info.groups] == [("full", 4)]
     assert_close(run(rank, 0, 21, {}, needs_prompt_logprobs=True), oracle(model)[:21])
@@ -110,7 +110,7 @@ def test_a_window_as_long_as_the_context_needs_no_pool_but_keeps_its_rope(tiny):
     ids=str,
 )
 def test_auxiliary_pools_are_sized_from_the_first(tiny, name, settings, pages):
-    rank = load(tiny(**SIDE_MODELS[name]), **settings)
+    rank = load(tiny(**AUX_GROUP_MODELS[name]), **settings)
     assert [group.name for group in rank.info.groups] == list(pages)
     assert rank.num_pages == pages == {n: len(pool.tensor) for n, pool in rank.pools.items()}
 
@@ -118,7 +118,7 @@ def test_auxiliary_pools_are_sized_from_the_first(tiny, name, settings, pages):
 @pytest.mark.parametrize("name", ["gemma", "granite"])
 def test_by_default_all_pools_together_take_a_quarter_of_the_memory(tiny, name):
     with mock.patch.object(sizing, "available_memory_bytes", return_value=64 << 20):
-        rank = load(tiny(**SIDE_MODELS[name]), max_total_tokens=None)
+        rank = load(tiny(**AUX_GROUP_MODELS[name]), max_total_tokens=None)
     assert 15.9 < sum(pool.num_bytes for pool in rank.pools.values()) / (1 << 20) <= 16
 
 
@@ -135,4 +135,4 @@ def test_by_default_all_pools_together_take_a_quarter_of_the_memory(tiny, name):
 )
 def test_what_cannot_work_is_refused_by_name(tiny, name, settings, message):
     with pytest.raises(ConfigError, match=message):
-        load(tiny(**SIDE_MODELS[name]), **settings)
+        load(tiny(**AUX_GROUP_MODELS[name]), **settings)

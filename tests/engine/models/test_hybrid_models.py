@@ -5,15 +5,15 @@ import torch
 import transformers
 
 from tests.support.engines import generate, logits_of, make_engine
-from tests.support.models import SIDE_MODELS, Model, random_tokens
+from tests.support.models import AUX_GROUP_MODELS, Model, random_tokens
 from tests.support.needs import need_compiler
 
 PROMPTS = [random_tokens(length, 0) for length in (1, 2, 17, 34, 100)]
 
 
-@pytest.fixture(params=SIDE_MODELS)
+@pytest.fixture(params=AUX_GROUP_MODELS)
 def model(request, tiny):
-    return tiny(**SIDE_MODELS[request.param])
+    return tiny(**AUX_GROUP_MODELS[request.param])
 
 
 def check(engine, model, prompts, length=5):
@@ -51,10 +51,10 @@ def test_forks_of_one_prefix_leave_it_as_it_was(model):
     check(engine, model, [stem[:40] + random_tokens(9, 0)])  # Where no request has stopped.
 
 
-@pytest.mark.parametrize("name", SIDE_MODELS)
+@pytest.mark.parametrize("name", AUX_GROUP_MODELS)
 def test_logits_hold_after_eviction_and_retraction(tiny, name):
     # With no full layer, only a window beyond a stream's headroom can run a pool dry.
-    model = tiny(**SIDE_MODELS[name] | ({"sliding_window": 70} if name == "mistral" else {}))
+    model = tiny(**AUX_GROUP_MODELS[name] | ({"sliding_window": 70} if name == "mistral" else {}))
     engine = make_engine(model, chunked_prefill_size=8, page_size=4, max_total_tokens=200)
     check(engine, model, PROMPTS, 80)
     assert engine.scheduler.totals.retractions
@@ -74,7 +74,7 @@ def test_logits_hold_after_eviction_and_retraction(tiny, name):
     ids=str,
 )
 def test_any_shape_equals_transformers(tiny, name, shape):
-    model = tiny(**SIDE_MODELS[name])
+    model = tiny(**AUX_GROUP_MODELS[name])
     engine = make_engine(model, chunked_prefill_size=16, **shape)
     check(engine, model, PROMPTS)
     assert check(engine, model, PROMPTS)[1] > 0
@@ -101,12 +101,12 @@ def test_bfloat16_logits_have_the_same_bits_however_computed(model):
     ids=str,
 )
 def test_variants_equal_transformers(tiny, name, changes):
-    model = tiny(**SIDE_MODELS[name], **changes)
+    model = tiny(**AUX_GROUP_MODELS[name], **changes)
     check(make_engine(model), model, PROMPTS[-2:])
 
 
 def test_the_language_model_of_a_gemma_that_sees_images_is_served(tiny, tmp_path):
-    text = tiny(**SIDE_MODELS["gemma"])
+    text = tiny(**AUX_GROUP_MODELS["gemma"])
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     config = transformers.Gemma3Config(
         text_config=text.oracle.config.to_dict(),

@@ -10,9 +10,9 @@ from kvrelay.engine import loading
 from kvrelay.engine.backends.cpu import CpuBackend
 from kvrelay.engine.parallel.communicator import Communicator
 from tests.support.engines import generate, make_engine
-from tests.support.models import SIDE_MODELS, random_tokens
+from tests.support.models import AUX_GROUP_MODELS, random_tokens
 
-MODELS = {"llama": {}, **SIDE_MODELS}
+MODELS = {"llama": {}, **AUX_GROUP_MODELS}
 PROMPTS = [random_tokens(length, "overlap") for length in (1, 16, 34, 70, 90)]
 
 
