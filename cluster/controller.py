@@ -101,7 +101,7 @@ class ClusterController:
         """Warn, once for each start of a worker, if its KV pool is smaller than its peers'."""
         checked: set[str] = set()
         while True:
-            ready = {c.state.peer.incarnation: c for c in self._registry.workers if c.is_up}
+            ready = {c.state.incarnation: c for c in self._registry.workers if c.is_up}
             if started := ready.keys() - checked:
                 workers = {
                     incarnation: describe_worker(handle) for incarnation, handle in ready.items()

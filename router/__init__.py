@@ -1,1 +1,14 @@
-"""The OpenAI API in front of the workers. Never imports torch."""
+"""The OpenAI API in front of the workers. It never imports torch.
+
+`router.py` builds a router from the folders below. Each imports only from folders after it.
+
+    api/            HTTP routes, keys, and the formats of replies
+    dispatch/       runs a request's jobs on workers, with failover
+    request/        from a request's body to its jobs
+    output/         from tokens to text, logprobs and tool calls
+    observability/  metrics, traces and reports on workers
+    workers/        the `Worker` protocol, and which workers exist and are healthy
+    routing/        the policies, and the load and KV index that they read
+
+To follow one request, start at `CompletionHandler.handle` in api/completions.py.
+"""

@@ -1,4 +1,4 @@
-"""`kvrelay-router`"""
+"""The `kvrelay-router` program: a router in front of workers that were started separately."""
 
 import logging
 from dataclasses import replace

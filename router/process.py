@@ -1,4 +1,4 @@
-"""What a router needs of its process and its socket to keep many streams flowing."""
+"""Tunes the router's process and its listening socket for many concurrent streams."""
 
 import contextlib
 import gc
@@ -11,19 +11,22 @@ logger = logging.getLogger(__name__)
 
 STALLED_READER_S = 120
 _SPARE_FILES = 256
-_GIL_TURN_S = 0.0005
+_GIL_SWITCH_INTERVAL_S = 0.0005
 
 
 def prepare_process(max_requests: int) -> None:
     allow_files(max_requests)
-    # The loop gives the GIL up at every system call, and waits this long to get it back from a
-    # thread that is rendering a long chat. Python's own 5 ms would add up to a visible gap.
-    sys.setswitchinterval(_GIL_TURN_S)
-    gc.freeze()  # Or each full collection would walk all that the imports left.
+    # The event loop releases the GIL at every system call, and waits this long to get it back from
+    # a thread that renders a long chat. Python's default of 5 ms would add up to gaps in streams.
+    sys.setswitchinterval(_GIL_SWITCH_INTERVAL_S)
+    gc.freeze()  # Otherwise each full collection would walk every object that imports created.
 
 
 def allow_files(max_requests: int) -> None:
-    """The usual soft limit is 1,024, or 256 on macOS. Idle and refused clients need files too."""
+    """Raise the soft limit on open files, which is usually 1,024, or 256 on macOS.
+
+    Idle and refused clients have sockets too, so first try for four files for each request.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (4 * max_requests + _SPARE_FILES, max_requests + _SPARE_FILES):
         allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
@@ -39,6 +42,9 @@ def allow_files(max_requests: int) -> None:
 
 
 def drop_stalled_readers(listener: socket.socket) -> None:
-    """The kernel closes a connection that takes no data for so long, at no cost for a token."""
+    """Have the kernel close connections whose client has read nothing for `STALLED_READER_S`.
+
+    Unlike a timer in the router, this costs nothing per token. It works on Linux only.
+    """
     if sys.platform == "linux":
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_S * 1000)

@@ -1,13 +1,15 @@
-"""A whole router. `kvrelay serve` and `kvrelay-router` both wrap this."""
+"""Puts a router together and serves it. `kvrelay serve` and `kvrelay-router` both use this."""
 
 import asyncio
 import contextlib
 import logging
 import math
 import socket
+from typing import Any
 
 import psutil
 import uvicorn
+from starlette.types import ASGIApp
 
 from kvrelay.common.config.settings import RouterPlan
 from kvrelay.common.errors import UnavailableError
@@ -15,108 +17,124 @@ from kvrelay.common.model.source import ModelSource
 from kvrelay.common.net.addresses import join_address
 from kvrelay.common.net.http import EmbeddedHttpServer
 from kvrelay.router.api.admin import AdminRoutes
-from kvrelay.router.api.app import build_app
+from kvrelay.router.api.app import build_app, monitoring_routes
+from kvrelay.router.api.body_reader import BodyReader
 from kvrelay.router.api.browser_guard import BrowserGuard
 from kvrelay.router.api.completions import CompletionHandler
 from kvrelay.router.api.key_guard import KeyGuard
-from kvrelay.router.api.replies import Json
+from kvrelay.router.api.models import model_routes
 from kvrelay.router.dispatch.dispatcher import Dispatcher
 from kvrelay.router.dispatch.worker_selector import WorkerSelector
+from kvrelay.router.observability.cluster_metrics import ClusterCollector
 from kvrelay.router.observability.telemetry import Telemetry
 from kvrelay.router.process import drop_stalled_readers, prepare_process
+from kvrelay.router.request.parser import RequestParser
 from kvrelay.router.workers.discovery import WorkerDiscovery
 from kvrelay.router.workers.registry import WorkerRegistry
 from kvrelay.storage.model_fingerprint import model_fingerprint
 
 logger = logging.getLogger(__name__)
 
-
-_LAST_WORDS_S = 2  # After the drain, for telling the clients that are left.
+_SHUTDOWN_GRACE_S = 2  # Time after the drain to send errors to the clients that are left.
 
 
 class Router:
+    """One router: its HTTP server, its workers and everything between them."""
+
     def __init__(self, source: ModelSource, plan: RouterPlan, first_number: int = 0) -> None:
-        """`first_number` is that of the first worker that it names itself."""
+        """The ids that the router gives to workers count from `first_number`."""
         self.settings = settings = plan.router
-        drain_timeout_s, secret = plan.http.drain_timeout_s, plan.access.cluster_secret
-        self.registry = WorkerRegistry(
+        self.model_name = name = settings.served_model_name or source.name
+        self._drain_timeout_s = plan.http.drain_timeout_s
+        self._shutting_down = asyncio.Event()
+        self.registry = registry = WorkerRegistry(
             model_fingerprint(source.config),
             settings.hang_timeout_s,
-            drain_timeout_s,
-            secret,
+            self._drain_timeout_s,
+            plan.access.cluster_secret,
             first_number,
             source.vocabulary_digest,
         )
-        self.discovery = WorkerDiscovery(self.registry)
-        self.model_name = name = settings.served_model_name or source.name
-        routing = WorkerSelector(self.registry, settings)
-        self._dispatcher = Dispatcher(self.registry, routing, settings.max_concurrent_requests)
-        self._telemetry = Telemetry(name, settings, self.registry, self._dispatcher)
-        self._completions = CompletionHandler(name, source, self._dispatcher, self._telemetry)
+        self.discovery = WorkerDiscovery(registry)
+        selector = WorkerSelector(registry, settings)
+        dispatcher = Dispatcher(registry, selector, settings.max_concurrent_requests)
+        self._counters = dispatcher.counters
+        self._telemetry = telemetry = Telemetry(
+            name, settings, ClusterCollector(name, registry, dispatcher.counters)
+        )
+        body_reader, parser = BodyReader(), RequestParser(source)
+        completions = CompletionHandler(
+            name, body_reader, parser, dispatcher, telemetry, self._shutting_down
+        )
         self.admin = AdminRoutes(
-            self.registry, self.discovery, routing, self._completions, settings.admin_key
+            registry, self.discovery, selector, body_reader, parser, settings.admin_key
         )
-        app = build_app(
-            self._completions,
-            self.registry,
-            source.context_length,
+        route_groups = [
+            completions.routes(),
+            model_routes(name, source.context_length),
+            monitoring_routes(
+                registry,
+                self._describe,
+                telemetry.render_metrics,
+                has_api_key=bool(settings.api_key),
+            ),
             self.admin.routes(),
-            self._describe,
-            self._telemetry.render,
-            is_private=bool(settings.api_key),
-        )
-        self._drain_timeout_s = drain_timeout_s
-        self._server = EmbeddedHttpServer(
-            uvicorn.Config(
-                BrowserGuard(KeyGuard(app, settings, plan.access.metrics_key), plan),
-                ssl_certfile=settings.ssl_certfile,
-                ssl_keyfile=settings.ssl_keyfile,
-                proxy_headers=False,  # The admin routes go by the socket's own peer.
-                log_level="warning",
-                access_log=False,
-                lifespan="off",
-                ws="none",
-                timeout_keep_alive=75,  # Longer than clients', so that they close first.
-                timeout_graceful_shutdown=math.ceil(drain_timeout_s) + _LAST_WORDS_S,
-            )
-        )
+        ]
+        app = KeyGuard(build_app(route_groups), settings, plan.access.metrics_key)
+        self._server = _http_server(BrowserGuard(app, plan), plan)
 
     async def serve(self, listener: socket.socket) -> None:
-        """Until `stop`, and then the drain."""
+        """Serve until `stop` is called and the drain has ended."""
         prepare_process(self.settings.max_concurrent_requests)
         drop_stalled_readers(listener)
         scheme = "https" if self.settings.ssl_certfile else "http"
         url = f"{scheme}://{join_address(*listener.getsockname()[:2])}"
         logger.info("listening on %s", url)
-        jobs = self.registry.watch(), self.discovery.watch(), self._announce(url)
-        tasks = [asyncio.create_task(job) for job in jobs]
+        background = self.registry.watch(), self.discovery.watch(), self._log_when_ready(url)
+        tasks = [asyncio.create_task(each) for each in background]
         try:
             await self._server.serve([listener])
         finally:
             for task in tasks:
                 task.cancel()
             await self.registry.close()
-            if self._telemetry.tracing:
-                self._telemetry.tracing.close()
+            self._telemetry.close()
 
     def stop(self) -> None:
-        """Starts the drain. A second call ends it."""
+        """Take no more requests, and give running ones --drain-timeout. A second call ends them."""
         delay_s = 0 if self._server.should_exit else self._drain_timeout_s
-        asyncio.get_running_loop().call_later(delay_s, self._completions.closing.set)
+        asyncio.get_running_loop().call_later(delay_s, self._shutting_down.set)
         self._server.should_exit = True
 
-    def _describe(self) -> Json:
+    def _describe(self) -> dict[str, Any]:
+        """The "router" entry of `GET /cluster`."""
         return {
             "policy": self.settings.policy,
             "hang_timeout_s": self.settings.hang_timeout_s,
-            "requests": self._dispatcher.num_requests,
+            "requests": self._counters.in_flight,
             "rss_bytes": psutil.Process().memory_info().rss,
-            "totals": dict(self._dispatcher.totals),
-            "stages": self._telemetry.stages(),
+            "totals": self._counters.totals(),
+            "stages": self._telemetry.describe_stages(),
         }
 
-    async def _announce(self, url: str) -> None:
+    async def _log_when_ready(self, url: str) -> None:
         await self.registry.all_joined.wait()
-        with contextlib.suppress(UnavailableError):  # The registry has logged why not.
+        with contextlib.suppress(UnavailableError):  # The registry has logged the cause.
             self.registry.check_ready()
             logger.info("ready: %s is served at %s/v1", self.model_name, url)
+
+
+def _http_server(app: ASGIApp, plan: RouterPlan) -> EmbeddedHttpServer:
+    config = uvicorn.Config(
+        app,
+        ssl_certfile=plan.router.ssl_certfile,
+        ssl_keyfile=plan.router.ssl_keyfile,
+        proxy_headers=False,  # The admin routes must see the socket's real peer.
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=75,  # Longer than clients' timeouts, so that the client closes first.
+        timeout_graceful_shutdown=math.ceil(plan.http.drain_timeout_s) + _SHUTDOWN_GRACE_S,
+    )
+    return EmbeddedHttpServer(config)

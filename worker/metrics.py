@@ -8,20 +8,21 @@ from statistics import mean
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from kvrelay.proto.worker_pb2 import State
+from kvrelay.common.worker_state import HiSparseUsage, WorkerState
 
 # Reads a metric from a state: one number, or a number for each value of an extra label.
-MetricReader = Callable[[State], float | Mapping[str, int]]
+MetricReader = Callable[[WorkerState], float | Mapping[str, int]]
 
 
-def kv_usage(state: State) -> float:
+def kv_usage(state: WorkerState) -> float:
     """The share of the fullest pool that is held or quarantined. Cached pages count as free."""
-    hot_buffers = state.hisparse.held_device_pages / max(state.hisparse.device_pages, 1)
+    hisparse = state.hisparse or HiSparseUsage()
+    hot_buffers = hisparse.held_device_pages / max(hisparse.device_pages, 1)
     pools = [state.pages, *(p for name, p in state.other_pages.items() if "host" not in name)]
     return max(hot_buffers, *((p.held + p.quarantined) / max(p.total, 1) for p in pools))
 
 
-def _pages_by_state(state: State) -> dict[str, int]:
+def _pages_by_state(state: WorkerState) -> dict[str, int]:
     return {name: getattr(state.pages, name) for name in ("free", "cached", "held", "quarantined")}
 
 
@@ -51,7 +52,7 @@ _COUNTERS: list[tuple[str, str, MetricReader, str]] = [
 ]
 
 
-def worker_metrics(workers: Sequence[tuple[str, State]]) -> Iterator[Metric]:
+def worker_metrics(workers: Sequence[tuple[str, WorkerState]]) -> Iterator[Metric]:
     """The `kvrelay_worker_*` metrics, from each worker's address and state.
 
     The label is the address and not the worker's name, because all routers agree on the address.
@@ -68,7 +69,7 @@ def worker_metrics(workers: Sequence[tuple[str, State]]) -> Iterator[Metric]:
 
 
 def gateway_metrics(
-    model: str, states: Sequence[State], waiting: int, running: int
+    model: str, states: Sequence[WorkerState], waiting: int, running: int
 ) -> Iterator[Metric]:
     """The load of a worker or a cluster under vLLM's metric names, which gateways read."""
     usage = mean(map(kv_usage, states)) if states else 1.0
@@ -85,5 +86,5 @@ def gateway_metrics(
     )
     if states:
         num_pages = sum(state.pages.total for state in states)
-        info.add_metric([str(states[0].peer.spec.page_size), str(num_pages)], 1)
+        info.add_metric([str(states[0].page_size), str(num_pages)], 1)
     yield info

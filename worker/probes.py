@@ -22,6 +22,7 @@ from kvrelay.common.net.http import EmbeddedHttpServer, has_bearer_key
 from kvrelay.proto.worker_pb2 import State
 from kvrelay.worker.calls import OpenCalls
 from kvrelay.worker.metrics import gateway_metrics, worker_metrics
+from kvrelay.worker.state_message import state_from_message
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ class ProbeServer:
         await self._serving
 
     def collect(self) -> Iterator[Metric]:
-        state = self._state()
+        state = state_from_message(self._state())
         yield from worker_metrics([(self._address, state)])
         yield from gateway_metrics(self._plan.model.model, [state], state.waiting, state.running)
 

@@ -1,4 +1,4 @@
-"""Reads bodies, and works on them off the event loop."""
+"""Reads request bodies within limits of size and time, and parses them off the event loop."""
 
 import asyncio
 import math
@@ -10,19 +10,21 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from kvrelay.common.errors import OverloadedError
-from kvrelay.router.api.replies import HttpError
+from kvrelay.router.api.errors import HttpError
 from kvrelay.router.request.limits import MAX_BODY_BYTES
 
 MEDIUM_BODY_BYTES = 16 << 10
 LARGE_BODY_BYTES = 128 << 10
-MAX_HELD_BYTES = 64 << 20  # Of the bodies in one lane, until their prompts are tokens.
+MAX_HELD_BYTES = 64 << 20  # The total of the unparsed bodies in one size class.
 _BODY_TIMEOUT_S = 60
 
-T = TypeVar("T")
+Parsed = TypeVar("Parsed")
 
 
-async def read_body(request: Request, grown: Callable[[int], None] = lambda size: None) -> bytes:
-    """`grown` hears of the size so far, and may raise."""
+async def read_body(
+    request: Request, on_growth: Callable[[int], None] = lambda num_bytes: None
+) -> bytes:
+    """Read a whole body. `on_growth` gets the size so far after each piece, and may raise."""
     data = bytearray()
     _check_size(int(request.headers.get("content-length", 0)))
     try:
@@ -30,7 +32,7 @@ async def read_body(request: Request, grown: Callable[[int], None] = lambda size
             async for piece in request.stream():
                 data += piece
                 _check_size(len(data))
-                grown(len(data))
+                on_growth(len(data))
     except (TimeoutError, ClientDisconnect):
         raise HttpError(408, "the body did not arrive whole and in time") from None
     return bytes(data)
@@ -41,11 +43,11 @@ def _check_size(num_bytes: int) -> None:
         raise HttpError(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB")
 
 
-class _Lane:
-    """The threads and the memory that bodies of one range of sizes share."""
+class _BodySizeClass:
+    """The threads and the memory budget that bodies in one range of sizes share."""
 
     def __init__(self, name: str, num_threads: int, max_bytes: float) -> None:
-        self.threads = ThreadPoolExecutor(num_threads, f"intake-{name}")
+        self.threads = ThreadPoolExecutor(num_threads, f"parse-{name}")
         self._name = name
         self._max_bytes = max_bytes
         self._held_bytes = 0
@@ -61,30 +63,33 @@ class _Lane:
 
 
 class BodyReader:
-    """Sorts bodies into lanes by size, so that a body never waits behind far larger ones."""
+    """Parses bodies in thread pools by size, so that a body never waits behind far larger ones."""
 
     def __init__(self) -> None:
-        self._small = _Lane("small", 4, math.inf)  # --max-concurrent-requests bounds them.
-        self._medium = _Lane("medium", 2, MAX_HELD_BYTES)
-        self._large = _Lane("large", 1, MAX_HELD_BYTES)
+        # Small bodies need no budget, because --max-concurrent-requests limits their number.
+        self._small = _BodySizeClass("small", 4, math.inf)
+        self._medium = _BodySizeClass("medium", 2, MAX_HELD_BYTES)
+        self._large = _BodySizeClass("large", 1, MAX_HELD_BYTES)
 
-    async def take(self, request: Request, work: Callable[[bytes], T]) -> T:
-        lane, held_bytes = self._small, 0
+    async def read_and_parse(self, request: Request, parse: Callable[[bytes], Parsed]) -> Parsed:
+        """Read the body and run `parse` on it in a thread. Raises if its size class is full."""
+        size_class, held_bytes = self._small, 0
 
-        def hold(size: int) -> None:
-            nonlocal lane, held_bytes
-            lane.release(held_bytes)
-            lane, held_bytes = self._lane_for(size), 0
-            lane.hold(size)
-            held_bytes = size
+        def hold(num_bytes: int) -> None:
+            """Charge the growing body to its size class, which may change as it grows."""
+            nonlocal size_class, held_bytes
+            size_class.release(held_bytes)
+            size_class, held_bytes = self._size_class_of(num_bytes), 0
+            size_class.hold(num_bytes)
+            held_bytes = num_bytes
 
         try:
             data = await read_body(request, hold)
-            return await asyncio.get_running_loop().run_in_executor(lane.threads, work, data)
+            return await asyncio.get_running_loop().run_in_executor(size_class.threads, parse, data)
         finally:
-            lane.release(held_bytes)
+            size_class.release(held_bytes)
 
-    def _lane_for(self, size: int) -> _Lane:
-        if size > LARGE_BODY_BYTES:
+    def _size_class_of(self, num_bytes: int) -> _BodySizeClass:
+        if num_bytes > LARGE_BODY_BYTES:
             return self._large
-        return self._medium if size > MEDIUM_BODY_BYTES else self._small
+        return self._medium if num_bytes > MEDIUM_BODY_BYTES else self._small

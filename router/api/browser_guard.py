@@ -1,7 +1,8 @@
 """Keeps web pages away from the router, unless `--allowed-origins` names them.
 
-A page in the operator's browser connects from loopback. It can send a plain POST anywhere, which
-`Origin` reveals. It can also point its own DNS name at 127.0.0.1, which `Host` reveals.
+A page in the operator's browser connects from loopback, like a trusted local program. The page can
+send a POST to any address, which the `Origin` header reveals. It can also point its own DNS name at
+127.0.0.1 (DNS rebinding), which the `Host` header reveals.
 """
 
 from starlette.datastructures import Headers
@@ -11,13 +12,16 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kvrelay.common.config.settings import RouterPlan
 from kvrelay.common.net.addresses import host_without_port, is_loopback
 from kvrelay.common.net.hosts_and_origins import is_own_host
-from kvrelay.router.api.replies import HttpError, error_response
+from kvrelay.router.api.errors import HttpError, error_response
 
-_MODEL_ROUTES = "/v1/"
+_OPENAI_PREFIX = "/v1/"
 
 
 class BrowserGuard:
-    """The outermost ASGI layer, because a CORS preflight carries no key."""
+    """ASGI middleware that checks `Host` and `Origin`, and answers CORS for allowed origins.
+
+    It must wrap `KeyGuard`, because a CORS preflight request carries no key.
+    """
 
     def __init__(self, app: ASGIApp, plan: RouterPlan) -> None:
         self._app = app
@@ -30,10 +34,13 @@ class BrowserGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        await self._handler(scope, headers.get("host"), headers.get("origin"))(scope, receive, send)
+        await self._choose_app(scope, headers.get("host"), headers.get("origin"))(
+            scope, receive, send
+        )
 
-    def _handler(self, scope: Scope, host: str | None, origin: str | None) -> ASGIApp:
-        # A page cannot know the API key, so with a key any name for the router will do.
+    def _choose_app(self, scope: Scope, host: str | None, origin: str | None) -> ASGIApp:
+        """Pick what answers the request: the app, the app with CORS, or a refusal."""
+        # A page cannot know the API key, so with a key the router accepts any Host.
         host_is_ours = self._has_api_key or host is None or is_own_host(host, self._hosts)
         if not host_is_ours and is_loopback(scope["server"][0]):
             message = f"the Host {host!r} is not among the router's --allowed-hosts"
@@ -42,8 +49,8 @@ class BrowserGuard:
             return self._app
         if origin not in self._origins and "*" not in self._origins:
             message = f"the Origin {origin!r} is not among the router's --allowed-origins"
-        elif not scope["path"].startswith(_MODEL_ROUTES):
-            message = f"--allowed-origins opens only the routes under {_MODEL_ROUTES}"
+        elif not scope["path"].startswith(_OPENAI_PREFIX):
+            message = f"--allowed-origins opens only the routes under {_OPENAI_PREFIX}"
         else:
             return self._with_cors
         return error_response(HttpError(403, message, "origin_not_allowed"))

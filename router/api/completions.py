@@ -1,68 +1,88 @@
-"""Takes in one completion or chat request."""
+"""OpenAI's routes for generating text: /v1/completions and /v1/chat/completions."""
 
 import asyncio
 import re
 import uuid
 
-from fastapi import Request
+from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
 from kvrelay.common.errors import KvrelayError
-from kvrelay.common.model.source import ModelSource
 from kvrelay.router.api.body_reader import BodyReader
 from kvrelay.router.api.completion_response import CompletionResponse
-from kvrelay.router.api.replies import HttpError, ReplyFormatter, error_response, status_of
+from kvrelay.router.api.errors import error_response, http_status
+from kvrelay.router.api.models import check_model_name
+from kvrelay.router.api.replies import ReplyFormatter
 from kvrelay.router.dispatch.choice_runner import ChoiceRunner
 from kvrelay.router.dispatch.dispatcher import Dispatcher
 from kvrelay.router.observability.request_trace import RequestTrace
 from kvrelay.router.observability.telemetry import Telemetry
+from kvrelay.router.request.bodies import AnyBody, ChatBody, CompletionBody
 from kvrelay.router.request.parsed import ParsedRequest
-from kvrelay.router.request.parser import AnyBody, RequestParser
+from kvrelay.router.request.parser import RequestParser
 from kvrelay.router.request.schema_checks import SchemaChecker
 
-_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_VALID_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
 class CompletionHandler:
+    """Reads and checks a request, and returns the response that will run it."""
+
     def __init__(
-        self, name: str, source: ModelSource, dispatcher: Dispatcher, telemetry: Telemetry
+        self,
+        model_name: str,
+        body_reader: BodyReader,
+        parser: RequestParser,
+        dispatcher: Dispatcher,
+        telemetry: Telemetry,
+        shutting_down: asyncio.Event,
     ) -> None:
-        self.name = name
-        self.closing = asyncio.Event()  # Ends the requests in hand with an error.
-        self.intake = BodyReader()
-        self.orders = RequestParser(source)
-        self._schemas = SchemaChecker()
+        """Setting `shutting_down` ends the running requests with an error."""
+        self._model_name = model_name
+        self._body_reader = body_reader
+        self._parser = parser
+        self._schema_checker = SchemaChecker()
         self._dispatcher = dispatcher
         self._telemetry = telemetry
+        self._shutting_down = shutting_down
 
-    def check_model(self, name: str) -> None:
-        if name != self.name:
-            message = f"the model {name!r:.200} does not exist. This cluster serves {self.name!r}."
-            raise HttpError(404, message, "model_not_found")
+    def routes(self) -> APIRouter:
+        routes = APIRouter()
 
-    async def handle(self, request: Request, kind: type[AnyBody]) -> Response:
-        given = request.headers.get("x-request-id", "")
-        request_id = given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
-        journey = RequestTrace(request_id, request.headers.get("traceparent", ""))
-        pagings = self._dispatcher.pagings()
+        @routes.post("/v1/completions")
+        async def complete(request: Request) -> Response:
+            return await self.handle(request, CompletionBody)
 
-        def prepare(data: bytes) -> ParsedRequest:
-            body = kind.parse(data)
-            self.check_model(body.model or self.name)
-            order = self.orders.make(request_id, body)
-            for group in order.groups:
-                for paging in pagings:
-                    group.prompt.hashes(paging)  # It keeps them, so routing need not hash.
-            return order
+        @routes.post("/v1/chat/completions")
+        async def chat(request: Request) -> Response:
+            return await self.handle(request, ChatBody)
+
+        return routes
+
+    async def handle(self, request: Request, body_type: type[AnyBody]) -> Response:
+        given_id = request.headers.get("x-request-id", "")
+        request_id = given_id if _VALID_REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex
+        trace = RequestTrace(request_id, request.headers.get("traceparent", ""))
+        hashings = self._dispatcher.page_hashings()
+
+        def parse_in_thread(data: bytes) -> ParsedRequest:
+            body = body_type.parse(data)
+            check_model_name(body.model or self._model_name, self._model_name)
+            parsed = self._parser.parse(request_id, body)
+            # The hashes are cached, so routing will not compute them on the event loop.
+            for prompt in parsed.prompts:
+                for hashing in hashings:
+                    prompt.hashed.hashes(hashing)
+            return parsed
 
         try:
-            with self._dispatcher.counted():
-                order = await self.intake.take(request, prepare)
-                await self._schemas.check(order.schemas)
+            with self._dispatcher.reserve():
+                parsed = await self._body_reader.read_and_parse(request, parse_in_thread)
+                await self._schema_checker.check(parsed.schemas)
         except KvrelayError as error:
-            self._telemetry.finish(journey, status_of(error), {})
+            self._telemetry.record_request(trace, http_status(error), {})
             return error_response(error, {"x-request-id": request_id})
-        preferred = request.headers.get("x-kvrelay-prefer", "").split(",")
-        choices = ChoiceRunner(order, self._dispatcher, self._telemetry, journey, preferred)
-        reply = ReplyFormatter(request_id, self.name, order.style, choices.usage)
-        return CompletionResponse(choices, reply, self.closing, journey, self._telemetry)
+        preferred_workers = request.headers.get("x-kvrelay-prefer", "").split(",")
+        runner = ChoiceRunner(parsed, self._dispatcher, self._telemetry, trace, preferred_workers)
+        reply = ReplyFormatter(request_id, self._model_name, parsed.reply_options, runner.usage)
+        return CompletionResponse(runner.run, reply, self._shutting_down, trace, self._telemetry)

@@ -1,152 +1,139 @@
-"""One attempt at a job: on a decode worker and, if that asks for it, a prefill worker."""
+"""One attempt at a job: on a decode worker and, if that worker asks for one, a prefill worker."""
 
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 
-from kvrelay.proto.worker_pb2 import Handoff, Job, Update
+from kvrelay.router.dispatch.route import AttemptRoute, ClaimedWorker, JobPlacement
 from kvrelay.router.observability.request_trace import RequestTrace
-from kvrelay.router.routing.load import LoadClaim
-from kvrelay.router.routing.prompt import HashedPrompt
-from kvrelay.router.workers.handle import WorkerHandle
+from kvrelay.router.workers.job import (
+    Job,
+    JobAccepted,
+    JobHandoff,
+    JobUpdate,
+    PrefillProgress,
+    TokenUpdate,
+)
 from kvrelay.router.workers.running_job import JobFailedError, RunningJob
 
-# The load of a token that decode computes itself, against that of a token of context.
+# A prompt token that decode computes itself counts as the load of this many tokens of context.
 _LOCAL_PREFILL_WEIGHT = 4
 
-
-@dataclass(frozen=True)
-class ClaimedWorker:
-    worker: WorkerHandle
-    claim: LoadClaim
+JobEvents = AsyncGenerator[JobPlacement | TokenUpdate]
 
 
-@dataclass(frozen=True)
-class Route:
-    prompt: HashedPrompt
-    decode: ClaimedWorker
-    prefill: ClaimedWorker | None
+async def run_attempt(job: Job, route: AttemptRoute, trace: RequestTrace) -> JobEvents:
+    """Yield the placement once the workers have accepted the job, then its tokens.
 
-    @property
-    def picks(self) -> list[ClaimedWorker]:
-        return [pick for pick in (self.prefill, self.decode) if pick]
-
-    @property
-    def pair(self) -> tuple[str, str]:
-        """The workers' ids, prefill's first. Without one, decode's stands in."""
-        return self.picks[0].worker.id, self.decode.worker.id
-
-    @property
-    def cached_tokens(self) -> int:
-        """The most that either worker had when it was picked."""
-        return self.prompt.num_tokens - min(pick.claim.missing_tokens for pick in self.picks)
-
-
-@dataclass(frozen=True)
-class Placement:
-    decode: str
-    prefill: str | None
-    warning: str
-
-
-async def attempt(
-    job: Job, route: Route, journey: RequestTrace
-) -> AsyncGenerator[Placement | Update]:
-    """Yields the placement once the workers have accepted it, then the tokens.
-
-    Raises `JobFailedError`. However it ends, the jobs are cancelled and the claims given back.
+    Raises `JobFailedError`. However the attempt ends, it cancels the job on both workers and
+    releases the route's claims.
     """
     decode, prefill = route.decode, route.prefill
-    room, decode_peer = secrets.randbits(63) + 1, decode.worker.state.peer
+    room, decode_peer = secrets.randbits(63) + 1, decode.worker.state.handoff_peer
     with ExitStack() as stack:
-        unused = route.picks  # A job that has started gives back its own claim.
-        stack.callback(_withdraw, unused)
+        unstarted = route.picks  # Once a job has started, closing it releases its claim.
+        stack.callback(_withdraw_claims, unstarted)
 
-        def start(
-            pick: ClaimedWorker, handoff: Handoff | None, prompt_only: bool = False
-        ) -> RunningJob:
-            own = Job(handoff=handoff)
-            own.MergeFrom(job)
-            if prompt_only:
-                own.ClearField("output_ids")
-            running = pick.worker.run(own, pick.claim)
-            unused.remove(pick)
+        def start(pick: ClaimedWorker, job: Job, handoff: JobHandoff | None) -> RunningJob:
+            running = pick.worker.run(job, pick.claim, handoff)
+            unstarted.remove(pick)
             stack.callback(running.close)
             return running
 
-        # Decode goes first: it knows what it lacks, and its room must exist before the invitation.
-        offer = Handoff(room=room, peer=prefill.worker.state.peer) if prefill else None
-        decoding = start(decode, offer)
+        # Decode goes first. Only it knows whether it needs a handoff, and its room must exist
+        # before the prefill worker's invitation arrives.
+        offer = JobHandoff(room, prefill.worker.state.handoff_peer) if prefill else None
+        decoding = start(decode, job, offer)
         accepted = await decoding.read()
-        job.generation.earlier_budget = accepted.budget
-        token, stream_tokens = _reading(decoding, stack), decode.claim.tokens
-        warning, idle_s = decode.worker.state.warning, 0.0
+        assert isinstance(accepted, JobAccepted)
+        job.token_budget = accepted.token_budget
+        first_token, decode_load_tokens = _read_in_task(decoding, stack), decode.claim.tokens
+        warning, prefill_idle_s = decode.worker.state.warning, 0.0
         if prefill and accepted.awaits_handoff:
-            prefilling = start(
-                prefill, Handoff(room=room, peer=decode_peer), accepted.replays_outputs
-            )
-            journey.enter("prefill_queue", prefill.worker.id)
-            await _unless_done(token, prefilling)
-            yield Placement(decode.worker.id, prefill.worker.id, warning)
-            while (
-                progress := await _unless_done(token, prefilling)
-            ) and not progress.finish_reason:
-                prefill.claim.resize(progress.tokens_to_go)
-                journey.enter("prefill", prefill.worker.id, after_s=progress.queued_s)
-                idle_s = progress.idle_s
-                if not progress.tokens_to_go:
-                    journey.enter("transfer", prefill.worker.id)
+            prefill_job = replace(job, output_ids=[]) if accepted.replays_outputs else job
+            prefilling = start(prefill, prefill_job, JobHandoff(room, decode_peer))
+            trace.enter("prefill_queue", prefill.worker.id)
+            await _read_prefill(prefilling, first_token)  # The acceptance.
+            yield JobPlacement(decode.worker.id, prefill.worker.id, warning)
+            prefill_idle_s = await _follow_prefill(prefill, prefilling, first_token, trace)
             prefilling.close()
         else:
             if prefill:
                 prefill.claim.withdraw()
-            decode.claim.resize(stream_tokens + _LOCAL_PREFILL_WEIGHT * decode.claim.missing_tokens)
-            journey.enter("decode_queue", decode.worker.id)
-            yield Placement(decode.worker.id, None, warning)
-        update = await token
-        # While decode is full, prefill also puts off inviting the requests further back.
-        journey.note_first_token(decode.worker.id, max(update.queued_s, idle_s))
+            prefill_load_tokens = _LOCAL_PREFILL_WEIGHT * decode.claim.missing_tokens
+            decode.claim.resize(decode_load_tokens + prefill_load_tokens)
+            trace.enter("decode_queue", decode.worker.id)
+            yield JobPlacement(decode.worker.id, None, warning)
+        update = await first_token
+        assert isinstance(update, TokenUpdate)
+        # While decode is full, prefill sits idle and delays its invitations to later requests.
+        # That time is a wait for decode's pages too.
+        trace.note_first_token(decode.worker.id, max(update.queued_s, prefill_idle_s))
         while True:
-            stream_tokens += len(update.token_ids)
-            decode.claim.resize(stream_tokens)
+            decode_load_tokens += len(update.token_ids)
+            decode.claim.resize(decode_load_tokens)
             yield update
             if update.finish_reason:
                 return
             update = await decoding.read()
+            assert isinstance(update, TokenUpdate)
 
 
-def _withdraw(picks: list[ClaimedWorker]) -> None:
+async def _follow_prefill(
+    prefill: ClaimedWorker,
+    prefilling: RunningJob,
+    first_token: asyncio.Task[JobUpdate],
+    trace: RequestTrace,
+) -> float:
+    """Keep prefill's load and the trace current until the handoff ends. Return its `idle_s`."""
+    idle_s = 0.0
+    while isinstance(progress := await _read_prefill(prefilling, first_token), PrefillProgress):
+        prefill.claim.resize(progress.tokens_to_go)
+        trace.enter("prefill", prefill.worker.id, after_s=progress.queued_s)
+        idle_s = progress.idle_s
+        if not progress.tokens_to_go:
+            trace.enter("transfer", prefill.worker.id)
+    return idle_s
+
+
+async def _read_prefill(
+    prefilling: RunningJob, first_token: asyncio.Task[JobUpdate]
+) -> JobUpdate | None:
+    """The prefill worker's next update, or None once the decode worker has sent a token.
+
+    Raises if either worker fails before that token.
+    """
+    if not first_token.done():
+        with ExitStack() as stack:
+            update = _read_in_task(prefilling, stack)
+            await asyncio.wait([first_token, update], return_when=asyncio.FIRST_COMPLETED)
+            # If both fail, report prefill's death rather than the failed handoff that it caused.
+            if update.done() and (not first_token.done() or _lost_worker(update)):
+                return update.result()
+    first_token.result()
+    return None
+
+
+def _withdraw_claims(picks: list[ClaimedWorker]) -> None:
     for pick in picks:
         pick.claim.withdraw()
 
 
-def _reading(job: RunningJob, stack: ExitStack) -> asyncio.Task[Update]:
+def _read_in_task(job: RunningJob, stack: ExitStack) -> asyncio.Task[JobUpdate]:
+    """Start reading the job's next update. The read is cancelled when `stack` closes."""
     task = asyncio.create_task(job.read())
-    stack.callback(_dismiss, task)
+    stack.callback(_cancel_quietly, task)
     return task
 
 
-async def _unless_done(token: asyncio.Task[Update], prefilling: RunningJob) -> Update | None:
-    """Prefill's next update. Until the first token, either worker's failure is the attempt's."""
-    if not token.done():
-        with ExitStack() as stack:
-            update = _reading(prefilling, stack)
-            await asyncio.wait([token, update], return_when=asyncio.FIRST_COMPLETED)
-            # A worker's death says more than the failed handoff that follows from it.
-            if update.done() and (not token.done() or _is_death(update)):
-                return update.result()
-    token.result()
-    return None
-
-
-def _is_death(read: asyncio.Task[Update]) -> bool:
+def _lost_worker(read: asyncio.Task[JobUpdate]) -> bool:
     error = read.exception()
     return isinstance(error, JobFailedError) and error.lost_worker
 
 
-def _dismiss(task: asyncio.Task[Update]) -> None:
-    """Looking at its exception keeps asyncio from logging it as forgotten."""
+def _cancel_quietly(task: asyncio.Task[JobUpdate]) -> None:
+    """Cancel the task and retrieve its exception, which asyncio would otherwise log."""
     task.cancel()
     task.add_done_callback(lambda done: done.cancelled() or done.exception())

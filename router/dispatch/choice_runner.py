@@ -1,133 +1,140 @@
-"""Runs the jobs of one request side by side."""
+"""Runs the jobs of one API request concurrently, and turns their tokens into deltas of text."""
 
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 from contextlib import aclosing
 
-from kvrelay.router.api.replies import Usage
-from kvrelay.router.dispatch.attempt import Placement
-from kvrelay.router.dispatch.dispatcher import Dispatcher, Events
-from kvrelay.router.dispatch.worker_selector import RoutingHints
+from kvrelay.router.dispatch.attempt import JobEvents
+from kvrelay.router.dispatch.dispatcher import Dispatcher
+from kvrelay.router.dispatch.route import JobPlacement, OnAccepted, RoutingHints
 from kvrelay.router.observability.request_trace import RequestTrace
 from kvrelay.router.observability.telemetry import Telemetry
-from kvrelay.router.output.choice_output import Delta
+from kvrelay.router.output.delta import Delta, OnDelta, Usage
 from kvrelay.router.request.parsed import Choice, ParsedRequest, PromptChoices
 from kvrelay.router.workers.model_pin import ModelPin
-
-Deliver = Callable[[int, Delta], Awaitable[None]]
-Begin = Callable[[Placement], Awaitable[None]]
 
 # Routing a job and opening its gRPC call takes about 0.4 ms, in which no stream gets a token.
 MAX_STARTS_PER_TURN = 16
 
 
 class ChoiceRunner:
-    """A prompt's first choice leads. The others start at its first token, when the prompt's
-    pages are in its decode worker's cache: so those are computed, moved and held once.
+    """Runs every choice of one request, whichever API the request came through.
+
+    A prompt's first choice starts alone. The others start at its first token, when the prompt's
+    pages are in its decode worker's cache. So the prompt is computed, moved and stored once.
     """
 
     def __init__(
         self,
-        order: ParsedRequest,
+        request: ParsedRequest,
         dispatcher: Dispatcher,
         telemetry: Telemetry,
-        journey: RequestTrace,
-        preferred: Collection[str],
+        trace: RequestTrace,
+        preferred_workers: Collection[str],
     ) -> None:
-        """`journey` follows the request's first choice."""
-        self.usage = Usage(sum(len(group.choices[0].job.prompt_ids) for group in order.groups))
-        self._order = order
+        """`trace` records the stages of the request's first choice only."""
+        self.usage = Usage(sum(len(each.choices[0].job.prompt_ids) for each in request.prompts))
+        self._request = request
         self._dispatcher = dispatcher
         self._telemetry = telemetry
-        self._journey = journey
-        self._preferred = preferred
+        self._trace = trace
+        self._preferred_workers = preferred_workers
         self._pin = ModelPin()
         self._tasks = asyncio.TaskGroup()
-        self._placements: dict[int, Placement] = {}
-        self._begun = asyncio.Event()
+        self._placements: dict[int, JobPlacement] = {}  # Of each prompt's first choice, by index.
+        self._all_accepted = asyncio.Event()
         self._starts = asyncio.Semaphore(MAX_STARTS_PER_TURN)
         self._has_token = False
-        # Not the request's id, which clients choose and may repeat.
+        # The group is random, because clients choose the request's id and may repeat it.
         job_group = secrets.randbits(63) + 1
-        for group in order.groups:
-            for choice in group.choices:
+        for prompt in request.prompts:
+            for choice in prompt.choices:
                 choice.job.group = job_group
 
-    async def run(self, begin: Begin, deliver: Deliver) -> None:
-        """`begin` is called once workers have accepted every prompt, and before any `deliver`.
+    async def run(self, on_accepted: OnAccepted, on_delta: OnDelta) -> None:
+        """Run until every choice has finished. A failure cancels the other choices and is raised.
 
-        One choice's failure cancels the others, and is raised.
+        `on_accepted` is called once, when workers have accepted every prompt, before any delta.
         """
-        with self._dispatcher.counted(self._order.num_choices):
+        with self._dispatcher.reserve(self._request.num_choices):
             try:
                 async with self._tasks:
-                    for group in self._order.groups:
-                        self._tasks.create_task(self._lead(group, begin, deliver))
+                    for prompt in self._request.prompts:
+                        self._tasks.create_task(self._run_first(prompt, on_accepted, on_delta))
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
 
     async def _wait_for_turn(self) -> None:
-        """Spreads the starts of a large request's jobs over many turns of the event loop."""
-        if self._order.num_choices > MAX_STARTS_PER_TURN:
+        """Spread the starts of a large request's jobs over many turns of the event loop."""
+        if self._request.num_choices > MAX_STARTS_PER_TURN:
             async with self._starts:
                 await asyncio.sleep(0)
 
-    async def _lead(self, group: PromptChoices, begin: Begin, deliver: Deliver) -> None:
+    async def _run_first(
+        self, prompt: PromptChoices, on_accepted: OnAccepted, on_delta: OnDelta
+    ) -> None:
+        """Run a prompt's first choice, and start the other choices at its first token."""
         await self._wait_for_turn()
-        choice, *followers = group.choices
-        journey = RequestTrace() if choice.index else self._journey
-        hints = RoutingHints(group.prompt, self._preferred, pin=self._pin)
-        async with aclosing(self._dispatcher.run(choice.job, journey, hints)) as events:
+        choice, *others = prompt.choices
+        trace = RequestTrace() if choice.index else self._trace
+        hints = RoutingHints(prompt.hashed, self._preferred_workers, pin=self._pin)
+        async with aclosing(self._dispatcher.run(choice.job, trace, hints)) as events:
             placement = await anext(events)
-            assert isinstance(placement, Placement)
+            assert isinstance(placement, JobPlacement)
             self._placements[choice.index] = placement
-            if len(self._placements) == len(self._order.groups):
-                await begin(self._placements[0])
-                self._begun.set()
+            if len(self._placements) == len(self._request.prompts):
+                await on_accepted(self._placements[0])
+                self._all_accepted.set()
             first = await anext(events)
-            assert not isinstance(first, Placement)
+            assert not isinstance(first, JobPlacement)
             if not self._has_token:
                 self._has_token = True
-                self._telemetry.first_token.observe(time.monotonic() - self._journey.start_s)
+                self._telemetry.first_token.observe(time.monotonic() - self._trace.start_s)
             self.usage.cached_tokens += first.cached_tokens
-            await self._begun.wait()
+            await self._all_accepted.wait()
             echo = None
-            if group.echo:
-                echo = await asyncio.to_thread(group.echo.delta, first.prompt_scores)
-            hints = RoutingHints(group.prompt, self._preferred, journey.workers, self._pin)
-            for follower in followers:
-                self._tasks.create_task(self._follow(follower, hints, echo, deliver))
+            if prompt.echo:
+                echo = await asyncio.to_thread(prompt.echo.delta, first.prompt_logprobs)
+            hints = RoutingHints(prompt.hashed, self._preferred_workers, trace.workers, self._pin)
+            for other in others:
+                self._tasks.create_task(self._run_other(other, hints, echo, on_delta))
             if echo:
-                await deliver(choice.index, echo)
+                await on_delta(choice.index, echo)
             delta = choice.output.add(first)
-            del first  # A long prompt's scores are large.
-            await self._relay(choice, events, delta, deliver)
+            del first  # Free the prompt's logprobs, which are large for a long prompt.
+            await self._relay(choice, events, delta, on_delta)
 
-    async def _follow(
-        self, choice: Choice, hints: RoutingHints, echo: Delta | None, deliver: Deliver
+    async def _run_other(
+        self, choice: Choice, hints: RoutingHints, echo: Delta | None, on_delta: OnDelta
     ) -> None:
         await self._wait_for_turn()
         if echo:
-            await deliver(choice.index, echo)
+            await on_delta(choice.index, echo)
         events = self._dispatcher.run(choice.job, RequestTrace(), hints, is_accepted=True)
         async with aclosing(events):
             first = await anext(events)
-            assert not isinstance(first, Placement)
-            await self._relay(choice, events, choice.output.add(first), deliver)
+            assert not isinstance(first, JobPlacement)
+            await self._relay(choice, events, choice.output.add(first), on_delta)
 
-    async def _relay(self, choice: Choice, events: Events, delta: Delta, deliver: Deliver) -> None:
-        """Reads no token before the last is delivered, so a slow reader queues nothing here."""
-        index, add, usage = choice.index, choice.output.add, self.usage
-        note_gap, last_s = self._telemetry.token_gap.observe, time.monotonic()
+    async def _relay(
+        self, choice: Choice, events: JobEvents, delta: Delta, on_delta: OnDelta
+    ) -> None:
+        """Deliver `delta`, then the rest of the choice.
+
+        A token is read only once the one before it is delivered, so nothing piles up here for a
+        slow client.
+        """
+        index, to_delta, usage = choice.index, choice.output.add, self.usage
+        observe_gap, last_s = self._telemetry.token_gap.observe, time.monotonic()
         while not delta.finish_reason:
             usage.completion_tokens += len(delta.token_ids)
-            await deliver(index, delta)
+            await on_delta(index, delta)
             update = await anext(events)
-            assert not isinstance(update, Placement)
-            note_gap((now_s := time.monotonic()) - last_s)
-            delta, last_s = add(update), now_s
-        await events.aclose()  # After a stop string the worker would go on.
+            assert not isinstance(update, JobPlacement)
+            observe_gap((now_s := time.monotonic()) - last_s)
+            delta, last_s = to_delta(update), now_s
+        await events.aclose()  # Cancel the job: a worker knows nothing of stop strings.
         usage.completion_tokens += len(delta.token_ids)
-        await deliver(index, delta)
+        await on_delta(index, delta)

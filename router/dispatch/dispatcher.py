@@ -1,10 +1,9 @@
-"""Takes a job through its workers, and through other ones if they fail it."""
+"""Runs a job to its end, with a new attempt on other workers whenever one fails."""
 
 import asyncio
 import logging
 import time
-from collections import Counter
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager
 
 from kvrelay.common.errors import (
@@ -15,121 +14,127 @@ from kvrelay.common.errors import (
     OverloadedError,
     UnavailableError,
 )
-from kvrelay.proto.worker_pb2 import Job, Update
-from kvrelay.router.dispatch.attempt import Placement, Route, attempt
+from kvrelay.router.dispatch.attempt import JobEvents, run_attempt
 from kvrelay.router.dispatch.failover import FailoverState, GaveUpError
-from kvrelay.router.dispatch.worker_selector import RoutingHints, WorkerSelector
+from kvrelay.router.dispatch.route import AttemptRoute, JobPlacement, RoutingHints
+from kvrelay.router.dispatch.worker_selector import WorkerSelector
+from kvrelay.router.observability.counters import DispatchCounters
 from kvrelay.router.observability.request_trace import RequestTrace
 from kvrelay.router.routing.prompt import PageHashing
+from kvrelay.router.workers.job import Job
 from kvrelay.router.workers.registry import WorkerRegistry
 from kvrelay.router.workers.running_job import JobFailedError
 
 logger = logging.getLogger(__name__)
 
-Events = AsyncGenerator[Placement | Update]
-
 
 class Dispatcher:
+    """Runs all of a router's jobs, and limits how many requests the router holds at once."""
+
     def __init__(
-        self, registry: WorkerRegistry, routing: WorkerSelector, max_requests: int
+        self, registry: WorkerRegistry, selector: WorkerSelector, max_requests: int
     ) -> None:
-        self.num_requests = 0
-        self.totals = Counter(failovers=0, given_up=0, prefill_fallbacks=0)
+        self.counters = DispatchCounters()
         self._registry = registry
-        self._routing = routing
+        self._selector = selector
         self._max_requests = max_requests
-        self._trial = asyncio.Lock()
+        # Jobs that are suspected of killing workers take turns: see `DEATHS_BEFORE_ISOLATION`.
+        self._isolation = asyncio.Lock()
 
     @contextmanager
-    def counted(self, num_choices: int = 1) -> Iterator[None]:
-        """Bounds the requests that the router holds, in whatever stage. Each choice is one."""
+    def reserve(self, num_choices: int = 1) -> Iterator[None]:
+        """Hold a place under --max-concurrent-requests for each choice, or raise."""
+        counters = self.counters
         if num_choices > self._max_requests:
             raise InvalidRequestError(
                 f"{num_choices} choices can never fit in the router, whose "
                 f"--max-concurrent-requests is {self._max_requests}. Lower n, or split the batch.",
                 "n",
             )
-        if self.num_requests + num_choices > self._max_requests:
+        if counters.in_flight + num_choices > self._max_requests:
             raise OverloadedError(
-                f"{self.num_requests} requests are in the router (--max-concurrent-requests)"
+                f"{counters.in_flight} requests are in the router (--max-concurrent-requests)"
             )
-        self.num_requests += num_choices
+        counters.in_flight += num_choices
         try:
             yield
         finally:
-            self.num_requests -= num_choices
+            counters.in_flight -= num_choices
 
-    def pagings(self) -> set[PageHashing]:
-        return {worker.view.paging for worker in self._registry.workers}
+    def page_hashings(self) -> set[PageHashing]:
+        """Every way in which routing may need a prompt's pages hashed."""
+        return {worker.load.hashing for worker in self._registry.workers}
 
     async def run(
-        self, job: Job, journey: RequestTrace, hints: RoutingHints, *, is_accepted: bool = False
-    ) -> Events:
-        """Yields the first placement that the workers accept, then each token once.
+        self, job: Job, trace: RequestTrace, hints: RoutingHints, *, is_accepted: bool = False
+    ) -> JobEvents:
+        """Yield the first placement that workers accept, then each token exactly once.
 
-        Closing the generator cancels the job. It appends the tokens to `job.output_ids`.
-        If its request `is_accepted` already, it has no placement, and waits for a full worker.
+        Tokens are also appended to `job.output_ids`. Closing the generator cancels the job.
+        `is_accepted` says that workers have accepted another job of the same request. This job
+        then yields no placement, and waits for a full worker instead of being refused.
         """
         failover = FailoverState(time.monotonic)
         failover.accepted = is_accepted
         try:
             while not failover.finished:
-                async with aclosing(self._try(job, failover, journey, hints)) as events:
+                async with aclosing(self._attempt_once(job, failover, trace, hints)) as events:
                     async for event in events:
                         yield event
         except GaveUpError as error:
-            self.totals["given_up"] += 1
+            self.counters.given_up += 1
             logger.warning("request %s: %s", job.request_id, error)
             raise
 
-    async def _try(
-        self, job: Job, failover: FailoverState, journey: RequestTrace, hints: RoutingHints
-    ) -> Events:
-        async with AsyncExitStack() as trial:
+    async def _attempt_once(
+        self, job: Job, failover: FailoverState, trace: RequestTrace, hints: RoutingHints
+    ) -> JobEvents:
+        """Route the job and make one attempt. A failure that allows a retry is not raised."""
+        async with AsyncExitStack() as isolation:
             if failover.is_suspect:
-                await trial.enter_async_context(self._trial)
-            route, handing_off = await self._routing.route(job, failover, hints), False
-            if not (route.prefill or job.generation.HasField("prompt_logprobs")):
-                self.totals["prefill_fallbacks"] += self._registry.expects_prefill
-            has_token, job.accepted = False, failover.accepted
+                await isolation.enter_async_context(self._isolation)
+            route = await self._selector.route(job, failover, hints)
+            if not route.prefill and job.prompt_logprobs is None:
+                self.counters.prefill_fallbacks += self._registry.expects_prefill
+            job.accepted = failover.accepted
+            has_token = uses_handoff = False
             try:
-                async with aclosing(attempt(job, route, journey)) as events:
+                async with aclosing(run_attempt(job, route, trace)) as events:
                     async for event in events:
-                        if isinstance(event, Placement):
-                            handing_off = bool(event.prefill)
+                        if isinstance(event, JobPlacement):
+                            uses_handoff = bool(event.prefill)
                             if failover.accepted:
                                 continue
                             failover.accepted = True
                         else:
                             if not has_token:
                                 has_token = True
-                                job.generation.ClearField("prompt_logprobs")
-                                if handing_off:
-                                    self._registry.pairs.note_handoff(route.pair, succeeded=True)
-                                await trial.aclose()
+                                job.prompt_logprobs = None  # A retry must not compute them again.
+                                if uses_handoff:
+                                    self._registry.pairing.note_handoff(route.pair, succeeded=True)
+                                await isolation.aclose()
                             job.output_ids.extend(event.token_ids)
                             failover.note_update(event)
                         yield event
             except JobFailedError as failure:
-                journey.enter("failover", failure.worker_id)
+                trace.enter("failover", failure.worker_id)
                 await self._recover(job, failover, route, failure)
 
     async def _recover(
-        self, job: Job, failover: FailoverState, route: Route, failure: JobFailedError
+        self, job: Job, failover: FailoverState, route: AttemptRoute, failure: JobFailedError
     ) -> None:
-        """Raises if there is to be no other attempt."""
-        scores_prompt = job.generation.HasField("prompt_logprobs")
-        if scores_prompt and isinstance(failure.error, NeedsPrefillError):
+        """Record a failed attempt. Raises if the job must not be tried again."""
+        if job.prompt_logprobs is not None and isinstance(failure.error, NeedsPrefillError):
             failure.error = InvalidRequestError(f"only decode scores a prompt: {failure}", "echo")
         if type(failure.error) in (UnavailableError, HandedBackError):
-            # First ask whether the worker is really lost. That decides the blame, and keeps other
-            # requests from trying a dead worker, even if this one is given up.
+            # Poll the worker first, to learn whether it is really lost. That decides the blame,
+            # and keeps other requests off a dead worker even if this request is given up.
             [worker] = [pick.worker for pick in route.picks if pick.worker.id == failure.worker_id]
             if worker.status == "ready":
                 await self._registry.refresh([worker])
         failover.note_failure(failure, route.pair[0], route.cached_tokens)
         if isinstance(failure.error, KVTransferError | UnavailableError):
-            self.totals["failovers"] += 1
+            self.counters.failovers += 1
             logger.warning("trying request %s again: %s", job.request_id, failure)
         if isinstance(failure.error, KVTransferError) and not failure.error.cancelled:
-            self._registry.pairs.note_handoff(route.pair, succeeded=False)
+            self._registry.pairing.note_handoff(route.pair, succeeded=False)

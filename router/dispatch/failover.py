@@ -1,4 +1,4 @@
-"""What a request's failures so far mean for its next attempt. No I/O."""
+"""The rules of failover: what a job's failures so far mean for its next attempt. No I/O."""
 
 from collections.abc import Callable
 
@@ -11,41 +11,44 @@ from kvrelay.common.errors import (
     OverloadedError,
     UnavailableError,
 )
-from kvrelay.proto.worker_pb2 import Update
+from kvrelay.router.workers.job import TokenUpdate
 from kvrelay.router.workers.running_job import JobFailedError
 
-MAX_FAILED_HANDOFFS = 2  # Then decode does the prefill itself.
-# After this many of its workers have died, a request goes on trial: alone among such requests
-# until its next token. So one that kills workers does not take those that ran beside it along.
-DEATHS_BEFORE_TRIAL = 2
+MAX_FAILED_HANDOFFS = 2  # After this many, the decode worker computes the prompt itself.
+# A job that has lost this many workers is suspected of killing them. Suspects run one at a time,
+# each until its next token, so that a killer does not get the jobs that ran beside it blamed.
+DEATHS_BEFORE_ISOLATION = 2
 MAX_DEATHS = 4
-HONEST_RUN_S = 15.0  # A request that has made tokens for this long did not cause earlier deaths.
+FORGIVE_DEATHS_AFTER_S = 15.0  # A job that streams for this long did not cause earlier deaths.
 _MAX_FAILURES_IN_A_ROW = 32
 
 
 class GaveUpError(UnavailableError):
-    """Every attempt that a request may have has failed."""
+    """A job has used up its attempts or its time."""
 
 
 class WorkerKillerError(GaveUpError):
-    """Sending the request again would cost more workers."""
+    """A job seems to kill the workers that run it, so the client should not retry either."""
 
 
 class FailoverState:
+    """One job's record of failures. The dispatcher writes it, and the worker selector reads it."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.accepted = False  # Workers have taken it once, so no refusal may end it lightly.
+        self.accepted = False  # Workers have accepted the job once, so it now outwaits refusals.
         self.finished = False
-        self.needs_prefill = False  # Decode cannot do that itself, so even a failing pair is tried.
-        self.refusals: dict[str, KvrelayError] = {}  # By worker. These are out of the running.
-        self.failed_on: set[str] = set()  # These are taken only if there are no others.
-        self.stalled_since_s: float | None = None  # The first setback since its last token.
+        # Decode cannot compute the prompt itself, so even a failing pair of workers is tried.
+        self.needs_prefill = False
+        self.refusals: dict[str, KvrelayError] = {}  # By worker id. These workers are not picked.
+        self.failed_on: set[str] = set()  # Ids of workers to pick only if there are no others.
+        self.stalled_since_s: float | None = None  # When the current wait for a worker began.
         self._clock = clock
-        # Each worker that was lost with the request in hand, and whether it has recovered since.
+        # Each worker that was lost while it had the job, with a check of whether it has recovered.
         self._losses: list[tuple[str, Callable[[], bool]]] = []
         self._failures_in_a_row = 0
         self._failed_handoffs = 0
-        self._most_cached_tokens: int | None = None
-        self._running_since_s: float | None = None
+        self._cached_tokens_at_first_failure: int | None = None
+        self._streaming_since_s: float | None = None  # None until this attempt's first token.
 
     @property
     def may_hand_off(self) -> bool:
@@ -53,36 +56,39 @@ class FailoverState:
 
     @property
     def is_suspect(self) -> bool:
-        return len(self._deaths) >= DEATHS_BEFORE_TRIAL
+        return len(self._dead_workers) >= DEATHS_BEFORE_ISOLATION
 
     @property
-    def _deaths(self) -> list[str]:
-        """A worker that has recovered was paused or cut off, and the request did not kill it."""
+    def _dead_workers(self) -> list[str]:
+        """The lost workers that have not recovered. The others were only paused or cut off."""
         return [worker_id for worker_id, recovered in self._losses if not recovered()]
 
-    def note_update(self, update: Update) -> None:
-        """Also takes out of its `cached_tokens` what a failed attempt had computed."""
-        if self._most_cached_tokens is not None:
-            update.cached_tokens = min(update.cached_tokens, self._most_cached_tokens)
+    def note_update(self, update: TokenUpdate) -> None:
+        """Record progress, and lower `update.cached_tokens` by what failed attempts computed."""
+        if self._cached_tokens_at_first_failure is not None:
+            update.cached_tokens = min(update.cached_tokens, self._cached_tokens_at_first_failure)
         self.finished = bool(update.finish_reason)
         now_s = self._clock()
-        if self._running_since_s is None:
-            self._running_since_s, self.stalled_since_s = now_s, None
+        if self._streaming_since_s is None:
+            self._streaming_since_s, self.stalled_since_s = now_s, None
             self._failures_in_a_row = self._failed_handoffs = 0
             self.refusals, self.failed_on = {}, set()
-        elif self._losses and now_s - self._running_since_s >= HONEST_RUN_S:
+        elif self._losses and now_s - self._streaming_since_s >= FORGIVE_DEATHS_AFTER_S:
             self._losses = []
 
     def note_stall(self) -> float:
-        """Returns how long the request has gone without progress."""
+        """Record that no worker can take the job now. Return how long it has been waiting."""
         if self.stalled_since_s is None:
             self.stalled_since_s = self._clock()
         return self._clock() - self.stalled_since_s
 
     def note_failure(self, failure: JobFailedError, prefill_id: str, cached_tokens: int) -> None:
-        """Raises if there is to be no other attempt."""
-        error, on_trial = failure.error, self.is_suspect and self._running_since_s is None
-        self._running_since_s = None
+        """Record a failed attempt. Raises if the job must not be tried again.
+
+        `cached_tokens` is how much of the prompt was cached before the attempt.
+        """
+        error, ran_isolated = failure.error, self.is_suspect and self._streaming_since_s is None
+        self._streaming_since_s = None
         if isinstance(error, GrammarError):
             raise error
         if isinstance(error, NeedsPrefillError) and not self.needs_prefill:
@@ -91,11 +97,12 @@ class FailoverState:
         if isinstance(error, InvalidRequestError | OverloadedError | NeedsPrefillError):
             self.refusals[failure.worker_id] = error
             return
-        if self._most_cached_tokens is None:
-            self._most_cached_tokens = cached_tokens
-        self.stalled_since_s = self._clock()  # However long the attempt was queued.
+        if self._cached_tokens_at_first_failure is None:
+            self._cached_tokens_at_first_failure = cached_tokens
+        self.stalled_since_s = self._clock()  # Time in the failed attempt's queue does not count.
         if isinstance(error, KVTransferError):
-            if not error.cancelled:  # As when decode needs the pages: no fault of prefill's.
+            # A cancelled handoff, as when decode takes its pages back, is not prefill's fault.
+            if not error.cancelled:
                 self._failed_handoffs += 1
                 self.failed_on.add(prefill_id)
         elif isinstance(error, UnavailableError):
@@ -104,10 +111,10 @@ class FailoverState:
             raise error
         if failure.lost_worker and not failure.worker_recovered():
             self._losses.append((failure.worker_id, failure.worker_recovered))
-            if on_trial or len(self._deaths) >= MAX_DEATHS:
+            if ran_isolated or len(self._dead_workers) >= MAX_DEATHS:
                 raise WorkerKillerError(
                     "gave up on this request, which seems to kill workers: "
-                    f"{', '.join(self._deaths)} each died or hung while running it. "
+                    f"{', '.join(self._dead_workers)} each died or hung while running it. "
                     f"The last error: {error}"
                 )
         self._failures_in_a_row += 1

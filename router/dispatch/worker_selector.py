@@ -1,106 +1,104 @@
-"""Picks the workers of an attempt, and waits if there are none."""
+"""Picks the workers for an attempt, and waits while no decode worker can take the job."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
 from random import Random
 
 from kvrelay.common.config.settings import RouterSettings
 from kvrelay.common.errors import KvrelayError, OverloadedError, UnavailableError
-from kvrelay.proto.worker_pb2 import Job
-from kvrelay.router.dispatch.attempt import ClaimedWorker, Route
 from kvrelay.router.dispatch.failover import FailoverState, GaveUpError
+from kvrelay.router.dispatch.route import AttemptRoute, ClaimedWorker, RoutingHints
 from kvrelay.router.routing.load import LoadClaim
 from kvrelay.router.routing.policies import POLICIES
 from kvrelay.router.routing.prompt import HashedPrompt
 from kvrelay.router.workers.handle import WorkerHandle
-from kvrelay.router.workers.model_pin import ModelPin, ServedModel, difference
+from kvrelay.router.workers.job import Job
+from kvrelay.router.workers.model_pin import ServedModel, describe_difference, served_model
 from kvrelay.router.workers.registry import WorkerRegistry
 
-_ASK_AGAIN_S = 0.25
-
-
-@dataclass(frozen=True)
-class RoutingHints:
-    """What is known of a job before it is routed."""
-
-    prompt: HashedPrompt  # As it is until the job has output.
-    preferred: Collection[str] = ()  # Workers that the client has asked for.
-    warm: Collection[str] = ()  # Workers that have just run the same prompt.
-    pin: ModelPin = field(default_factory=ModelPin)  # The jobs of one request share theirs.
+_RETRY_REFUSED_AFTER_S = 0.25
 
 
 class WorkerSelector:
+    """Narrows the workers to those that may take a job, then lets the routing policy choose."""
+
     def __init__(self, registry: WorkerRegistry, settings: RouterSettings) -> None:
         self._registry = registry
         self._policy = POLICIES[settings.policy]
-        self._timeout_s = settings.failover_timeout_s
+        self._failover_timeout_s = settings.failover_timeout_s
         self._rng = Random()
 
-    async def route(self, job: Job, failover: FailoverState, hints: RoutingHints) -> Route:
-        """The workers are claimed as they are picked, so the very next request sees the load."""
-        pairs, pin = self._registry.pairs, hints.pin
+    async def route(self, job: Job, failover: FailoverState, hints: RoutingHints) -> AttemptRoute:
+        """Pick a decode worker, and a prefill worker if one can serve it.
+
+        Each is claimed as it is picked, so the very next request sees the load.
+        """
+        pairing, pin = self._registry.pairing, hints.pin
         pin.release_if_unstarted(job)
         while not (
-            decodes := [w for w in pairs.decodes_for(pin.model) if w.id not in failover.refusals]
+            decodes := [w for w in pairing.decodes_for(pin.model) if w.id not in failover.refusals]
         ):
             await self._wait_for_decode(failover, pin.model)
-        prompt, scores_prompt = hints.prompt, job.generation.HasField("prompt_logprobs")
+        prompt, needs_prompt_logprobs = hints.prompt, job.prompt_logprobs is not None
         if job.output_ids:
             prompt = HashedPrompt.of([*job.prompt_ids, *job.output_ids], job.cache_salt)
-        elif scores_prompt:  # Decode has to compute all of it, whatever is cached.
-            prompt = HashedPrompt(prompt.num_tokens, lambda paging: ())
+        elif needs_prompt_logprobs:  # Decode must compute the whole prompt, whatever is cached.
+            prompt = HashedPrompt(prompt.num_tokens, lambda hashing: ())
 
-        def pick(workers: list[WorkerHandle]) -> ClaimedWorker:
+        def claim_one(workers: list[WorkerHandle]) -> ClaimedWorker:
             workers = [w for w in workers if w.id not in failover.failed_on] or workers
-            # Only a worker that takes faults can be asked for by name, as a drill does.
-            named = [w for w in workers if w.id in hints.preferred and w.state.alarm_port]
-            warm = [w for w in workers if w.id in hints.warm and prompt.hashes(w.view.paging)]
+            # Asking for a worker by name is for drills, so it needs --enable-fault-injection.
+            named = [w for w in workers if w.id in hints.preferred and w.state.accepts_faults]
+            warm = [w for w in workers if w.id in hints.warm and prompt.hashes(w.load.hashing)]
             worker = self.choose(named or warm or workers, prompt)
-            return ClaimedWorker(
-                worker, LoadClaim(worker.view, prompt, [each.view for each in workers])
-            )
+            return ClaimedWorker(worker, LoadClaim(worker.load, prompt, [w.load for w in workers]))
 
-        decode = pick(decodes)
-        pin.bind(job, decode.worker)
-        feeders = pairs.feeders(decode.worker, or_resting=failover.needs_prefill)
-        feeders = feeders if failover.may_hand_off and not scores_prompt else []
-        if willing := [worker for worker in feeders if worker.id not in failover.refusals]:
-            return Route(prompt, decode, pick(willing))
-        if feeders and not failover.accepted:
+        decode = claim_one(decodes)
+        pin.bind(job, decode.worker.state)
+        if needs_prompt_logprobs or not failover.may_hand_off:
+            return AttemptRoute(prompt, decode, None)
+        prefills = pairing.prefills_for(decode.worker, must_pair=failover.needs_prefill)
+        if willing := [worker for worker in prefills if worker.id not in failover.refusals]:
+            return AttemptRoute(prompt, decode, claim_one(willing))
+        if prefills and not failover.accepted:  # Every prefill worker has refused a new request.
             decode.claim.withdraw()
-            raise _most_hopeful([failover.refusals[worker.id] for worker in feeders])
-        return Route(prompt, decode, None)
+            raise _refusal_to_report([failover.refusals[worker.id] for worker in prefills])
+        return AttemptRoute(prompt, decode, None)
 
     def choose(self, workers: list[WorkerHandle], prompt: HashedPrompt) -> WorkerHandle:
-        """Claims nothing."""
-        by_view = {worker.view: worker for worker in workers}
-        return by_view[self._policy(list(by_view), prompt, self._rng)]
+        """The policy's choice among workers of one role. This claims no load."""
+        by_load = {worker.load: worker for worker in workers}
+        return by_load[self._policy(list(by_load), prompt, self._rng)]
 
     async def _wait_for_decode(self, failover: FailoverState, model: ServedModel | None) -> None:
-        """Raises if waiting cannot help, or has lasted until the deadline."""
+        """Wait a moment for a decode worker. Raises if waiting cannot help or has timed out."""
         registry = self._registry
-        try:
-            if not (decodes := registry.pairs.decodes_for(model)):
-                registry.check_serving()
-                assert model is not None
-                differs = difference("this request", model, registry.pairs.decodes[0])
-                raise UnavailableError(f"no ready decode worker has the same model: {differs}")
-        except UnavailableError as error:
-            cause: KvrelayError = error
-            hopeful = failover.accepted or (registry.has_served and not registry.pairs.mismatch)
+        if decodes := registry.pairing.decodes_for(model):  # All of them have refused the job.
+            cause = _refusal_to_report([failover.refusals[worker.id] for worker in decodes])
+            should_wait = failover.accepted  # A queue may shrink, or a larger worker may return.
         else:
-            cause = _most_hopeful([failover.refusals[w.id] for w in decodes])
-            hopeful = failover.accepted  # Room may come, or a larger worker may return.
-        if not hopeful:
+            cause = self._why_no_decode(model)
+            is_outage = registry.has_served and not registry.pairing.mismatch
+            should_wait = failover.accepted or is_outage
+        if not should_wait:
             raise cause
         if isinstance(cause, OverloadedError):
-            failover.stalled_since_s = None  # Waiting for a healthy worker is no outage.
-        if (left_s := self._timeout_s - failover.note_stall()) <= 0:
-            raise GaveUpError(f"gave up after {self._timeout_s:g} s (--failover-timeout): {cause}")
-        await registry.wait_for_change(min(left_s, _ASK_AGAIN_S))
+            failover.stalled_since_s = None  # Waiting for a busy, healthy worker has no timeout.
+        timeout_s = self._failover_timeout_s
+        if (left_s := timeout_s - failover.note_stall()) <= 0:
+            raise GaveUpError(f"gave up after {timeout_s:g} s (--failover-timeout): {cause}")
+        await registry.wait_for_change(min(left_s, _RETRY_REFUSED_AFTER_S))
         failover.refusals.clear()
 
+    def _why_no_decode(self, model: ServedModel | None) -> UnavailableError:
+        try:
+            self._registry.check_serving()
+        except UnavailableError as error:
+            return error
+        assert model is not None  # Some decode worker is ready, so the request's pin excludes it.
+        other = self._registry.pairing.decodes[0]
+        difference = describe_difference("this request", model, other.id, served_model(other.state))
+        return UnavailableError(f"no ready decode worker has the same model: {difference}")
 
-def _most_hopeful(refusals: list[KvrelayError]) -> KvrelayError:
-    """A request that one worker could run once it has room is not an invalid one."""
+
+def _refusal_to_report(refusals: list[KvrelayError]) -> KvrelayError:
+    """Prefer "overloaded": a request that one worker could run later is not an invalid one."""
     return next((error for error in refusals if isinstance(error, OverloadedError)), refusals[0])

@@ -1,4 +1,4 @@
-"""Where one request's time goes."""
+"""The timeline of one request: which stage it was in, on which worker, from when."""
 
 import time
 from collections.abc import Iterator
@@ -8,41 +8,52 @@ STAGES = ("prefill_queue", "decode_queue", "prefill", "transfer", "decode", "fai
 
 
 class StageStart(NamedTuple):
+    """The moment at which a request entered a stage. A stage lasts until the next one starts."""
+
     stage: str
     worker: str
-    start_s: float  # `time.monotonic`'s. It lasts until the next begins.
+    start_s: float  # On the clock of `time.monotonic`.
 
 
 class RequestTrace:
+    """One request's stages. Attempts write them, and `Telemetry` reads them at the end."""
+
     def __init__(self, request_id: str = "", traceparent: str = "") -> None:
+        """`traceparent` is the client's W3C trace context header, if it sent one."""
         self.request_id = request_id
         self.traceparent = traceparent
         self.start_s = time.monotonic()
-        self._legs: list[StageStart] = []
+        self._starts: list[StageStart] = []
 
     @property
     def workers(self) -> set[str]:
-        """Those that it has been on."""
-        return {leg.worker for leg in self._legs}
+        """The ids of the workers that the request has been on."""
+        return {start.worker for start in self._starts}
 
     def enter(self, stage: str, worker: str, *, after_s: float | None = None) -> None:
-        """Now, or that long into the current stage. Workers report durations, not their clocks."""
-        if not self._legs or self._legs[-1][:2] != (stage, worker):
+        """Start a stage, unless the request is in it already.
+
+        The stage starts now, or `after_s` into the current stage. Workers report such durations
+        because their clocks are not the router's.
+        """
+        if not self._starts or self._starts[-1][:2] != (stage, worker):
             now_s = time.monotonic()
-            start_s = now_s if after_s is None else min(self._legs[-1].start_s + after_s, now_s)
-            self._legs.append(StageStart(stage, worker, start_s))
+            start_s = now_s if after_s is None else min(self._starts[-1].start_s + after_s, now_s)
+            self._starts.append(StageStart(stage, worker, start_s))
 
     def note_first_token(self, decode: str, queued_s: float) -> None:
-        """`queued_s` is how long the request waited for pages on that worker."""
-        if self._legs[-1].stage == "decode_queue":
+        """Enter the decode stage. `queued_s` is how long the request waited for decode's pages."""
+        if self._starts[-1].stage == "decode_queue":  # Decode computed the prompt itself.
             self.enter("prefill", decode, after_s=queued_s)
         self.enter("decode", decode)
-        # To prefill, the wait for decode's pages was the end of its own queue.
-        at = max(i for i, leg in enumerate(self._legs) if leg.stage.endswith("_queue"))
-        if (queue := self._legs[at]).stage == "prefill_queue":
-            start_s = max(self._legs[at + 1].start_s - queued_s, queue.start_s)
-            self._legs.insert(at + 1, StageStart("decode_queue", decode, start_s))
+        # A prefill worker reports the wait for decode's pages as the end of its own queue.
+        # Move that part to the decode worker's queue.
+        at = max(i for i, start in enumerate(self._starts) if start.stage.endswith("_queue"))
+        if (queue := self._starts[at]).stage == "prefill_queue":
+            start_s = max(self._starts[at + 1].start_s - queued_s, queue.start_s)
+            self._starts.insert(at + 1, StageStart("decode_queue", decode, start_s))
 
-    def legs(self, end_s: float) -> Iterator[tuple[StageStart, float]]:
-        """Each with its end."""
-        return zip(self._legs, [*(leg.start_s for leg in self._legs[1:]), end_s], strict=False)
+    def intervals(self, end_s: float) -> Iterator[tuple[StageStart, float]]:
+        """Each stage's start, with the time at which the stage ended. The last ends at `end_s`."""
+        ends_s = [*(start.start_s for start in self._starts[1:]), end_s]
+        return zip(self._starts, ends_s, strict=False)

@@ -1,100 +1,107 @@
-"""Tells tool calls from prose in a model's text, as it arrives."""
+"""Separates tool calls from prose in a model's text, as the text arrives."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from kvrelay.router.output.delta import ToolCallDelta
 from kvrelay.router.output.tool_formats.base import ToolFormat
 
-_BLANKS = " \t\r\n"
+_WHITESPACE = " \t\r\n"
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_MAX_GAP = 64  # Characters between an opener and its call.
-
-
-@dataclass
-class ToolCallDelta:
-    """More of a call's arguments. Its first delta also has the id and the name."""
-
-    index: int
-    arguments: str = ""
-    id: str | None = None
-    name: str | None = None
+_MAX_GAP_CHARS = 64  # Between an opener and the "{" of its call.
 
 
 class ToolCallParser:
-    """Looks at each character once, so the result does not depend on where tokens end.
+    """A state machine over one choice's characters, so token boundaries do not affect the result.
 
-    What looks like a call but is not JSON, or names no tool, is passed on as prose.
+    Its states are the methods `_in_prose`, `_in_gap` (after an opener), `_in_object` (in a call's
+    JSON) and `_after_call`. What looks like a call but is not JSON, or names no offered tool, is
+    passed on as prose.
     """
 
     def __init__(
-        self, form: ToolFormat, names: Collection[str], *, parallel: bool, is_forced: bool = False
+        self,
+        tool_format: ToolFormat,
+        names: Collection[str],
+        *,
+        parallel: bool,
+        is_forced: bool = False,
     ) -> None:
-        """If a call `is_forced`, there is no prose: a call cut before its name is dropped."""
-        self._is_forced = is_forced
+        """`parallel` allows several calls. `is_forced` says that a grammar allows only calls.
+
+        A forced call that is cut off before its name is dropped, instead of becoming prose.
+        """
         self.num_calls = 0
-        self.is_done = False  # It has the one call that is allowed.
-        self._form, self._names, self._parallel = form, names, parallel
-        self._step: Callable[[str], None] = self._in_prose if form.opener else self._in_gap
-        self._held = ""  # All or part of a marker.
-        self._object: list[str] = []  # The call so far, until it is announced.
+        self.is_done = False  # Only one call is allowed, and it is complete.
+        self._format = tool_format
+        self._names = names
+        self._parallel = parallel
+        self._is_forced = is_forced
+        self._state: Callable[[str], None] = self._in_prose if tool_format.opener else self._in_gap
+        self._held = ""  # All or part of a marker, which becomes prose if no call follows.
+        # The JSON object that is being read.
+        self._object: list[str] = []  # Its characters, until it is announced as a call.
         self._depth = 0
         self._in_string = self._escaped = False
-        self._head_tried = self._announced = self._in_arguments = False
+        self._tried_early_announce = self._announced = self._in_arguments = False
+        # What the current call of `add` will return.
         self._prose: list[str] = []
         self._deltas: list[ToolCallDelta] = []
 
     @property
     def has_whole_calls(self) -> bool:
+        """Whether there is a call, and no call's arguments are cut off."""
         return self.num_calls > 0 and not self._in_arguments
 
     def add(self, text: str, *, is_last: bool = False) -> tuple[str, list[ToolCallDelta]]:
+        """Take more text. Return the prose and the pieces of calls that are certain by now."""
         for character in text:
             if not self.is_done:
-                self._step(character)
-        if is_last and not self._is_forced and self._step != self._after_call:
-            self._give_up()
+                self._state(character)
+        if is_last and not self._is_forced and self._state != self._after_call:
+            self._fall_back_to_prose()
         prose, deltas = "".join(self._prose), self._deltas
         self._prose, self._deltas = [], []
         return prose, deltas
 
     def _in_prose(self, character: str) -> None:
-        held, opener = self._held + character, self._form.opener
+        held, opener = self._held + character, self._format.opener
         while not opener.startswith(held):
             self._prose.append(held[0])
             held = held[1:]
         self._held = held
         if opener and held == opener:
-            self._step = self._in_gap
+            self._state = self._in_gap
 
     def _in_gap(self, character: str) -> None:
         if character == "{":
             self._begin_object()
-        elif character in _BLANKS + self._form.lead and len(self._held) < _MAX_GAP:
+        elif character in _WHITESPACE + self._format.prefix and len(self._held) < _MAX_GAP_CHARS:
             self._held += character
         else:
-            self._give_up()
+            self._fall_back_to_prose()
             self._in_prose(character)
 
     def _after_call(self, character: str) -> None:
-        form, held = self._form, self._held + character
+        opener, closer, held = self._format.opener, self._format.closer, self._held + character
+        is_filler = not self._held and character in f"{_WHITESPACE},;{self._format.suffix}"
         if held == "{":
             self._begin_object()
-        elif held == form.opener:
-            self._held, self._step = held, self._in_gap
-        elif held == form.closer or (not self._held and character in f"{_BLANKS},;{form.trail}"):
+        elif held == opener:
+            self._held, self._state = held, self._in_gap
+        elif held == closer or is_filler:
             self._held = ""
-        elif form.opener.startswith(held) or form.closer.startswith(held):
+        elif opener.startswith(held) or closer.startswith(held):
             self._held = held
         else:
-            self._give_up()
+            self._fall_back_to_prose()
             self._in_prose(character)
 
     def _begin_object(self) -> None:
-        self._object, self._depth, self._step = ["{"], 1, self._in_object
-        self._head_tried = self._announced = False
+        self._object, self._depth, self._state = ["{"], 1, self._in_object
+        self._tried_early_announce = self._announced = False
 
     def _in_object(self, character: str) -> None:
         if self._in_string:
@@ -103,8 +110,8 @@ class ToolCallParser:
         elif character == '"':
             self._in_string = True
         elif character in "{[":
-            if character == "{" and self._depth == 1 and not self._head_tried:
-                self._try_head()
+            if character == "{" and self._depth == 1 and not self._tried_early_announce:
+                self._try_early_announce()
             self._depth += 1
         elif character in "}]":
             self._depth -= 1
@@ -118,25 +125,26 @@ class ToolCallParser:
         if not self._depth:
             self._end_object()
 
-    def _try_head(self) -> None:
-        """If the name came first, the arguments can be passed on as they come."""
-        self._head_tried = True
-        head = self._read("".join(self._object) + "{}}")
-        if head and next(reversed(head)) in _ARGUMENT_KEYS:
-            self._announce(head["name"], "")
+    def _try_early_announce(self) -> None:
+        """At the arguments' "{": if the name came first, announce the call and stream the rest."""
+        self._tried_early_announce = True
+        call = self._parse_call("".join(self._object) + "{}}")
+        if call and next(reversed(call)) in _ARGUMENT_KEYS:
+            self._announce(call["name"], "")
             self._in_arguments = True
 
     def _end_object(self) -> None:
-        if not self._announced and (call := self._read("".join(self._object))):
+        if not self._announced and (call := self._parse_call("".join(self._object))):
             given: Any = next((call[key] for key in _ARGUMENT_KEYS if call.get(key)), {})
-            text = given if isinstance(given, str) else msgspec.json.encode(given).decode()
-            self._announce(call["name"], text)
+            arguments = given if isinstance(given, str) else msgspec.json.encode(given).decode()
+            self._announce(call["name"], arguments)
         if self._announced:
-            self._step, self.is_done = self._after_call, not self._parallel
+            self._state, self.is_done = self._after_call, not self._parallel
         else:
-            self._give_up()
+            self._fall_back_to_prose()
 
-    def _read(self, text: str) -> dict[str, Any] | None:
+    def _parse_call(self, text: str) -> dict[str, Any] | None:
+        """The JSON object in `text`, if it is valid and names an offered tool."""
         try:
             call: dict[str, Any] = msgspec.json.decode(text)
         except (msgspec.DecodeError, RecursionError):
@@ -144,10 +152,11 @@ class ToolCallParser:
         return call if isinstance(name := call.get("name"), str) and name in self._names else None
 
     def _announce(self, name: str, arguments: str) -> None:
-        self._deltas.append(ToolCallDelta(self.num_calls, arguments, self._form.new_id(), name))
+        """Emit a call's first delta. From here on, its text can no longer become prose."""
+        self._deltas.append(ToolCallDelta(self.num_calls, arguments, self._format.new_id(), name))
         self.num_calls += 1
         self._held, self._object, self._announced = "", [], True
 
-    def _give_up(self) -> None:
+    def _fall_back_to_prose(self) -> None:
         self._prose += [self._held, *self._object]
-        self._held, self._object, self._step = "", [], self._in_prose
+        self._held, self._object, self._state = "", [], self._in_prose

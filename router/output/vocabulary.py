@@ -1,30 +1,36 @@
-"""Tokens as bytes, which logprobs show and grammars match."""
+"""The bytes of each token, which logprobs show and grammars match."""
 
 import functools
 
 from llguidance import LLTokenizer
 
-from kvrelay.router.request.bodies import field_error
+from kvrelay.common.errors import InvalidRequestError
 
 
 class Vocabulary:
-    def __init__(self, definition: str, size: int, eos_token_id: int) -> None:
-        """`definition` is the text of tokenizer.json."""
+    """A model's tokens as bytes, if llguidance can read its tokenizer.
+
+    If it cannot, only requests with logprobs or a grammar are refused.
+    """
+
+    def __init__(self, tokenizer_json: str, size: int, eos_token_id: int) -> None:
         self._tokens: LLTokenizer | None = None
-        self._fault = ""
+        self._load_error = ""
         try:
-            self._tokens = LLTokenizer(definition, size, eos_token_id, slices=[])
-        except ValueError as error:  # Such a model still serves every other request.
-            self._fault = str(error)
+            self._tokens = LLTokenizer(tokenizer_json, size, eos_token_id, slices=[])
+        except ValueError as error:
+            self._load_error = str(error)
         self.spell = functools.cache(self._spell)
 
     def require(self, param: str) -> LLTokenizer:
+        """Raise an error that names the request's field `param` if the bytes are unknown."""
         if self._tokens is None:
-            raise field_error(param, f"this model's tokens cannot be read as bytes ({self._fault})")
+            cause = f"this model's tokens cannot be read as bytes ({self._load_error})"
+            raise InvalidRequestError(f"{param}: {cause}", param)
         return self._tokens
 
     def _spell(self, token: int) -> tuple[str, tuple[int, ...]]:
-        """Its name and its bytes. Part of a character is named as OpenAI does."""
+        """A token's name and bytes. Part of a character gets OpenAI's kind of name, "bytes:..."."""
         data = self.require("logprobs").decode_bytes([token])
         try:
             return data.decode(), tuple(data)

@@ -1,4 +1,7 @@
-"""The bodies of OpenAI requests."""
+"""The bodies of OpenAI requests, as pydantic models that validate them.
+
+The names and docstrings of the bodies and their parts appear in /v1/openapi.json.
+"""
 
 import codecs
 from typing import Annotated, Any, Literal, Self
@@ -9,14 +12,15 @@ from kvrelay.common.errors import InvalidRequestError
 from kvrelay.router.request import limits
 from kvrelay.router.request.chat_fields import Message, NamedTool, ResponseFormat, Tool
 
-# Fields that would change the answer, each with the values at which it does not.
+# Unsupported fields that would change the answer, so they must not be ignored silently. Each is
+# listed with the values at which it has no effect, which are accepted.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "web_search_options": (),
-    # Other servers' own.
+    # Extensions of vLLM, SGLang and other servers.
     "prompt_logprobs": (),
     "guided_choice": (),
     "guided_grammar": (),
@@ -31,7 +35,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": ([],),
     "bad_words": ([],),
     "chat_template": ("",),
-    # Each is a field of one route, and an extra only on the other.
+    # Fields that one of the two routes supports. This table only applies on the other route.
     "echo": (False,),
     "top_logprobs": (0,),
     "tools": ([],),
@@ -50,15 +54,20 @@ StopTokens = Annotated[list[int], Field(max_length=limits.MAX_STOP_TOKENS, fail_
 
 
 def field_error(param: str, cause: str) -> InvalidRequestError:
+    """An error that names the request's field `param`, in its message and in its `param`."""
     return InvalidRequestError(f"{param}: {cause}", param)
 
 
 class StreamOptions(BaseModel):
+    """When a streamed reply reports its usage."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
 class JsonBody(BaseModel):
+    """A request body whose `parse` limits its size and reports errors by field."""
+
     @classmethod
     def parse(cls, data: bytes) -> Self:
         size = limits.check_structure(data)
@@ -72,7 +81,7 @@ class JsonBody(BaseModel):
 
 
 class SamplingFields(BaseModel):
-    """The fields for which a model may have its own defaults."""
+    """The sampling fields for which a model's generation_config.json may have defaults."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -84,7 +93,7 @@ class SamplingFields(BaseModel):
 
 
 class GenerationBody(JsonBody, SamplingFields):
-    """What completions and chat share. Null means the default. Unknown fields are ignored."""
+    """The fields that completions and chat share. Null means the default. Others are ignored."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -116,12 +125,12 @@ class GenerationBody(JsonBody, SamplingFields):
 
     @field_validator("stop", mode="before", json_schema_input_type=str | Stops | None)
     @classmethod
-    def _one_stop_string(cls, value: Any) -> Any:
+    def _stop_as_a_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
     @field_validator("logit_bias", mode="before")
     @classmethod
-    def _few_biases(cls, value: Any) -> Any:
+    def _limit_num_biases(cls, value: Any) -> Any:
         if isinstance(value, dict) and len(value) > limits.MAX_LOGIT_BIASES:
             raise ValueError(f"may have at most {limits.MAX_LOGIT_BIASES} entries")
         return value
@@ -130,8 +139,8 @@ class GenerationBody(JsonBody, SamplingFields):
     def parse(cls, data: bytes) -> Self:
         body = super().parse(data)
         extras = body.model_extra or {}
-        for name, neutral in _UNSUPPORTED.items():
-            if extras.get(name) not in (None, *neutral):
+        for name, harmless_values in _UNSUPPORTED.items():
+            if extras.get(name) not in (None, *harmless_values):
                 raise InvalidRequestError(f"{name} is not supported here. Leave it out.", name)
         if body.best_of not in (None, body.n or 1):
             raise field_error("best_of", "is supported only when it equals n")
@@ -148,10 +157,12 @@ class GenerationBody(JsonBody, SamplingFields):
         return False
 
     def check(self) -> None:
-        """Raises if the route's own fields contradict each other."""
+        """Raise if the fields that only this route has contradict each other."""
 
 
 class CompletionBody(GenerationBody):
+    """The body of POST /v1/completions."""
+
     prompt: list[str] | list[list[int]]
     echo: bool | None = None
     logprobs: TopLogprobs | None = None
@@ -162,7 +173,7 @@ class CompletionBody(GenerationBody):
 
     @property
     def num_top_logprobs(self) -> int | None:
-        """None if no token is to be scored."""
+        """How many of the likeliest tokens to report at each position. None: no logprobs."""
         return self.logprobs
 
     @field_validator("logprobs", mode="before")
@@ -175,6 +186,7 @@ class CompletionBody(GenerationBody):
     )
     @classmethod
     def _as_a_batch(cls, value: Any) -> Any:
+        """Turn a single prompt into a batch of one."""
         is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
         batch = value if is_batch else [value]
         if len(batch) > limits.MAX_CHOICES:
@@ -193,6 +205,8 @@ class CompletionBody(GenerationBody):
 
 
 class ChatBody(GenerationBody):
+    """The body of POST /v1/chat/completions."""
+
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
@@ -206,7 +220,7 @@ class ChatBody(GenerationBody):
 
     @property
     def num_top_logprobs(self) -> int | None:
-        """None if no token is to be scored."""
+        """How many of the likeliest tokens to report at each position. None: no logprobs."""
         return (self.top_logprobs or 0) if self.logprobs else None
 
     @property
@@ -237,3 +251,6 @@ class ChatBody(GenerationBody):
             raise field_error("tool_choice", "needs tools")
         if isinstance(named := self.tool_choice, NamedTool) and named.function.name not in names:
             raise field_error("tool_choice", f"{named.function.name!r} is not among the tools")
+
+
+AnyBody = CompletionBody | ChatBody

@@ -1,4 +1,4 @@
-"""The parts of a chat request: messages, tools and the response format."""
+"""The nested fields of a chat request, as pydantic models: messages, tools, response format."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -18,38 +18,48 @@ def _check_schema_size(schema: Schema | None) -> Schema | None:
 
 
 class Function(BaseModel):
+    """A function that the model may call. `parameters` is the JSON schema of its arguments."""
+
     name: ToolName
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
 
-    _small = field_validator("parameters")(_check_schema_size)
+    _limit_schema_size = field_validator("parameters")(_check_schema_size)
 
 
 class Tool(BaseModel):
+    """An entry of `tools`."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
 class FunctionName(BaseModel):
+    """The function that `tool_choice` names."""
+
     name: ToolName
 
 
 class NamedTool(BaseModel):
+    """A `tool_choice` that forces a call of one function."""
+
     type: Literal["function"] = "function"
     function: FunctionName
 
 
 class CalledFunction(BaseModel):
+    """The name and the arguments of an earlier tool call."""
+
     name: str
     arguments: dict[str, Any] | str = {}
 
     @field_validator("arguments", mode="before", json_schema_input_type=str | dict[str, Any] | None)
     @classmethod
     def _as_an_object(cls, value: Any, info: ValidationInfo) -> Any:
-        """Clients send the JSON as a string, which templates would quote once more.
+        """Parse the arguments: clients send a JSON string, which a template would quote again.
 
-        One that is no object, as that of a call that `max_tokens` cut short, stays a string.
+        A string that is not a JSON object, as when `max_tokens` cut a call short, stays a string.
         """
         if not isinstance(value, str):
             return {} if value is None else value
@@ -62,22 +72,30 @@ class CalledFunction(BaseModel):
 
 
 class ToolCall(BaseModel):
+    """A tool call in an earlier message of the assistant."""
+
     id: str | None = ""
     type: Literal["function"] | None = "function"
     function: CalledFunction
 
 
 class TextPart(BaseModel):
+    """A piece of text in a message whose content is a list."""
+
     type: Literal["text"]
     text: str
 
 
 class RefusalPart(BaseModel):
+    """An earlier refusal by the assistant, in a message whose content is a list."""
+
     type: Literal["refusal"]
     refusal: str
 
 
 class Message(BaseModel):
+    """One message of a conversation. Unknown fields are passed to the chat template."""
+
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -87,6 +105,7 @@ class Message(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _as_templates_expect(cls, message: Any) -> Any:
+        """Replace a null content and the role "developer", which templates cannot handle."""
         role = message.get("role") if isinstance(message, dict) else None
         if role == "assistant" and message.get("content") is None:
             return {**message, "content": message.get("refusal") or ""}
@@ -102,7 +121,7 @@ class Message(BaseModel):
         return "\n".join(_text_of(part, index) for index, part in enumerate(value))
 
     def for_template(self) -> dict[str, Any]:
-        """Some templates ask only whether `tool_calls` is there."""
+        """The message as a dict. Empty `tool_calls` are left out: templates test for the key."""
         return self.model_dump(exclude=None if self.tool_calls else {"tool_calls"})
 
 
@@ -119,14 +138,18 @@ def _text_of(part: Any, index: int) -> str:
 
 
 class JsonSchema(BaseModel):
+    """The schema that the answer must follow."""
+
     name: str | None = None
     schema_: Schema = Field(alias="schema")
     strict: bool | None = None
 
-    _small = field_validator("schema_")(_check_schema_size)
+    _limit_schema_size = field_validator("schema_")(_check_schema_size)
 
 
 class ResponseFormat(BaseModel):
+    """Whether the answer is free text, any JSON object, or JSON that follows a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 

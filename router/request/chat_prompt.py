@@ -1,16 +1,18 @@
-"""A conversation and its tools as a prompt, whether or not the template knows of tools."""
+"""Renders a conversation and its tools as a prompt, even if the chat template knows no tools."""
 
 import json
 from typing import Any
 
 from kvrelay.common.errors import InvalidRequestError
-from kvrelay.router.output.tool_formats.base import FORMATS, HERMES, ToolFormat
+from kvrelay.router.output.tool_formats import FORMATS
+from kvrelay.router.output.tool_formats.base import ToolFormat
+from kvrelay.router.output.tool_formats.hermes import HERMES
 from kvrelay.router.request.bodies import ChatBody
 from kvrelay.router.request.tokenizer import Tokenizer
 
 Messages = list[dict[str, Any]]
 
-_TOOLS_NOTE = """You can call these functions, each given as a line of JSON:
+_TOOL_INSTRUCTIONS = """You can call these functions, each given as a line of JSON:
 <tools>
 {tools}
 </tools>
@@ -22,13 +24,20 @@ To call one, write its name and arguments like this:
 
 
 class ChatPromptRenderer:
+    """Applies one model's chat template.
+
+    At start-up it renders sample conversations to learn what the template supports. If the
+    template has no tool format that we know, tools and calls are written into the messages' text
+    in the Hermes format.
+    """
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._own_format = self._find_format()
-        self.tool_format = self._own_format or HERMES
+        self._native_format = self._detect_tool_format()
+        self.tool_format = self._native_format or HERMES
         system = {"role": "system", "content": "probe_system"}
-        shown = self._probe([system, {"role": "user", "content": "x"}])
-        self._has_system_role = system["content"] in shown
+        sample = self._render_sample([system, {"role": "user", "content": "x"}])
+        self._has_system_role = system["content"] in sample
 
     def render(self, body: ChatBody) -> str:
         messages = [message.for_template() for message in body.messages]
@@ -36,13 +45,13 @@ class ChatPromptRenderer:
             tool.model_dump(exclude={"function": {"strict"}}, exclude_none=True)
             for tool in body.offered_tools
         ]
-        if self._own_format:
-            _fit_ids(messages, self._own_format)
-            for function in (tool["function"] for tool in tools):  # Templates count on both.
-                function.setdefault("description", "")
-                function.setdefault("parameters", {"type": "object", "properties": {}})
+        if self._native_format:
+            _fit_call_ids(messages, self._native_format)
+            for tool in tools:  # These two fields are optional in the API, but not in templates.
+                tool["function"].setdefault("description", "")
+                tool["function"].setdefault("parameters", {"type": "object", "properties": {}})
         else:
-            messages, tools = self._with_note(_spell_out_calls(messages), tools), []
+            messages, tools = self._add_tool_instructions(_calls_as_text(messages), tools), []
         continues = bool(body.continue_final_message)
         return self._tokenizer.render_chat(
             messages,
@@ -53,19 +62,20 @@ class ChatPromptRenderer:
             continue_final_message=continues,
         )
 
-    def _with_note(self, messages: Messages, tools: list[dict[str, Any]]) -> Messages:
+    def _add_tool_instructions(self, messages: Messages, tools: list[dict[str, Any]]) -> Messages:
+        """Describe the tools in the system message, or without that role in the first message."""
         if not tools:
             return messages
-        note = _TOOLS_NOTE.format(tools="\n".join(map(_dump, tools)))
+        instructions = _TOOL_INSTRUCTIONS.format(tools="\n".join(map(_to_json, tools)))
         first, *rest = messages
         if first["role"] == "system":
-            return [{**first, "content": f"{first['content']}\n\n{note}"}, *rest]
+            return [{**first, "content": f"{first['content']}\n\n{instructions}"}, *rest]
         if self._has_system_role:
-            return [{"role": "system", "content": note}, *messages]
-        return [{**first, "content": f"{note}\n\n{first['content']}"}, *rest]
+            return [{"role": "system", "content": instructions}, *messages]
+        return [{**first, "content": f"{instructions}\n\n{first['content']}"}, *rest]
 
-    def _find_format(self) -> ToolFormat | None:
-        """That in which the template writes a call, if it also shows the model its tools."""
+    def _detect_tool_format(self) -> ToolFormat | None:
+        """The format in which the template writes calls. None unless it also lists the tools."""
         parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": ""}}}
         function = {"name": "probe", "description": "probe_tool", "parameters": parameters}
         called = {"name": "probe", "arguments": {"x": 1}}
@@ -75,31 +85,34 @@ class ChatPromptRenderer:
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "content": "x", "tool_call_id": call["id"]},
         ]
-        text = self._probe(messages, [{"type": "function", "function": function}])
-        shown = (form for form in FORMATS if form.is_shown_in(text, "probe"))
-        return next(shown, None) if "probe_tool" in text else None
+        text = self._render_sample(messages, [{"type": "function", "function": function}])
+        if "probe_tool" not in text:
+            return None
+        return next((each for each in FORMATS if each.has_call(text, "probe", "x")), None)
 
-    def _probe(self, messages: Messages, tools: list[dict[str, Any]] | None = None) -> str:
+    def _render_sample(self, messages: Messages, tools: list[dict[str, Any]] | None = None) -> str:
+        """The template's text for a sample conversation, or "" if the template refuses it."""
         try:
             return self._tokenizer.render_chat(messages, tools=tools)
         except InvalidRequestError:
             return ""
 
 
-def _dump(value: Any) -> str:
+def _to_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _fit_ids(messages: Messages, form: ToolFormat) -> None:
+def _fit_call_ids(messages: Messages, tool_format: ToolFormat) -> None:
+    """Replace, in place, the ids of calls and results with ids that the template accepts."""
     for message in messages:
         for call in message.get("tool_calls", []):
-            call["id"] = form.fit_id(call["id"] or "")
-        if isinstance(answered := message.get("tool_call_id"), str):
-            message["tool_call_id"] = form.fit_id(answered)
+            call["id"] = tool_format.fit_id(call["id"] or "")
+        if isinstance(call_id := message.get("tool_call_id"), str):
+            message["tool_call_id"] = tool_format.fit_id(call_id)
 
 
-def _spell_out_calls(messages: Messages) -> Messages:
-    """Calls become the assistant's text, and each run of results one message of the user's."""
+def _calls_as_text(messages: Messages) -> Messages:
+    """Write calls into the assistant's text, and each run of tool results as one user message."""
     turns: list[tuple[dict[str, Any], list[str]]] = []
     for message in messages:
         if message["role"] == "tool":
@@ -107,7 +120,7 @@ def _spell_out_calls(messages: Messages) -> Messages:
                 turns.append((message, []))
             turns[-1][1].append(f"<tool_response>\n{message['content']}\n</tool_response>")
         else:
-            calls = (_dump(call["function"]) for call in message.pop("tool_calls", []))
+            calls = (_to_json(call["function"]) for call in message.pop("tool_calls", []))
             lines = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
             turns.append((message, [line for line in lines if line]))
     return [

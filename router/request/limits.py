@@ -1,4 +1,4 @@
-"""How large a request may be. docs/requests.md states each of these."""
+"""The limits on a request's size, which docs/requests.md lists, and a check of a JSON's shape."""
 
 from dataclasses import dataclass
 
@@ -8,17 +8,18 @@ from kvrelay.common.errors import InvalidRequestError
 
 MAX_BODY_BYTES = 16 << 20
 MAX_JSON_DEPTH = 64
-# A parser holds the GIL from start to end, and its time goes by these counts, not by bytes.
+# A JSON parser holds the GIL throughout, and its time depends on these counts more than on bytes.
 MAX_JSON_VALUES = 1 << 20
 MAX_JSON_NODES = 1 << 17  # Objects, arrays and keys, which cost the most.
-# Tokenizing takes about 90 bytes of memory for each byte of text. Prose has 4 to 8 for a token.
-MAX_PROMPT_BYTES_PER_TOKEN = 12  # Of the context length.
+# Tokenizing takes about 90 bytes of memory for each byte of text. So a prompt may have this
+# many bytes for each token of the context length. Prose has 4 to 8.
+MAX_PROMPT_BYTES_PER_TOKEN = 12
 MAX_PROMPT_BYTES_AT_LEAST = 1 << 20
-MAX_COPIED_TOKENS = 1 << 23  # Each choice's job has a copy of its prompt.
+MAX_COPIED_TOKENS = 1 << 23  # Prompt tokens times `n`: each job is sent with its own copy.
 MAX_ECHO_CHARS = 1 << 22
-MAX_ECHO_SCORED_TOKENS = 1 << 18
+MAX_ECHO_SCORED_TOKENS = 1 << 18  # Echoed tokens with logprobs, times `n`.
 MAX_N = 128
-MAX_CHOICES = 1024
+MAX_CHOICES = 1024  # Prompts times `n`.
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 256
@@ -31,15 +32,16 @@ MAX_GRAMMAR_BYTES = 16 << 20
 MAX_TOOLS = 128
 
 _SLICE_BYTES = 1 << 17
-_PLAIN = bytes(set(range(256)) - set(b'"[]{},:'))
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},:'))
+# For each byte, how it changes the nesting depth.
 _DEPTH_STEP = np.zeros(256, np.int8)
 _DEPTH_STEP[list(b"[{")], _DEPTH_STEP[list(b"]}")] = 1, -1
 
 
 def check_structure(data: bytes) -> "JsonSize":
-    """Refuses a body that is too deep or has too many parts. Returns the count so far."""
+    """Refuse JSON that is too deep or has too many parts, before parsing it. Return the counts."""
     size = JsonSize()
-    # A small body has too few parts to pass a limit, even with the JSON inside its strings.
+    # A small body with few brackets cannot exceed a limit, even with JSON inside its strings.
     if len(data) > _SLICE_BYTES or data.count(b"[") + data.count(b"{") > MAX_JSON_DEPTH:
         size.add(data)
     return size
@@ -57,16 +59,17 @@ class JsonSize:
     nodes: int = 0
 
     def add(self, data: bytes) -> None:
-        """Counts `data` without building any of it, and raises once a limit is passed."""
+        """Count the parts of `data` without parsing it, and raise once a limit is exceeded."""
         depth = quotes = 0
         escape = b""
         for start in range(0, len(data), _SLICE_BYTES):  # Other threads can run between slices.
             piece = escape + data[start : start + _SLICE_BYTES]
+            # Blank out escaped backslashes and quotes. An escape may straddle two slices.
             piece = piece.replace(b"\\\\", b"__").replace(b'\\"', b"__")
             escape = b"\\" * piece.endswith(b"\\")
-            marks = np.frombuffer(piece.translate(None, _PLAIN), np.uint8)
+            marks = np.frombuffer(piece.translate(None, _NOT_PUNCTUATION), np.uint8)
             is_quote = marks == ord('"')
-            marks = marks[(quotes + np.cumsum(is_quote)) % 2 == 0]
+            marks = marks[(quotes + np.cumsum(is_quote)) % 2 == 0]  # Those outside strings.
             steps = _DEPTH_STEP[marks]
             if depth + np.cumsum(steps).max(initial=0) > MAX_JSON_DEPTH:
                 raise TooDeepError(f"the body is nested more than {MAX_JSON_DEPTH} deep")

@@ -1,4 +1,4 @@
-"""How a model's makers want it sampled: its generation_config.json."""
+"""A model's default sampling settings, from its generation_config.json."""
 
 from pathlib import Path
 from typing import Self
@@ -11,6 +11,8 @@ from kvrelay.router.request.bodies import SamplingFields
 
 
 class ModelDefaults(SamplingFields):
+    """The fields of generation_config.json that apply where a request leaves them out."""
+
     do_sample: bool | None = None
     max_new_tokens: int | None = Field(None, ge=1, lt=2**31)
 
@@ -28,8 +30,8 @@ class ModelDefaults(SamplingFields):
             defaults.temperature = 0.0
         return defaults
 
-    def under(self, request: SamplingFields) -> SamplingFields:
-        """The request's own values, and the model's where it has none."""
+    def fill_in(self, request: SamplingFields) -> SamplingFields:
+        """The request's sampling fields, with the model's default for each that is None."""
         given, own = vars(request), vars(self)
         return SamplingFields.model_construct(
             **{

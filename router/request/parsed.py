@@ -1,48 +1,53 @@
-"""A request, ready to run: its jobs, and how to present what they make."""
+"""A request that is ready to run: its jobs, and how to present their output."""
 
 from dataclasses import dataclass
 
-from kvrelay.proto.worker_pb2 import Job
-from kvrelay.router.output.choice_output import ChoiceOutput, PromptEcho
+from kvrelay.router.output.choice_output import ChoiceOutput
+from kvrelay.router.output.echo import PromptEcho
 from kvrelay.router.output.logprobs import LogprobsFormat
 from kvrelay.router.request.schema_checks import SchemaRule
 from kvrelay.router.routing.prompt import HashedPrompt
+from kvrelay.router.workers.job import Job
 
 
 @dataclass(frozen=True)
 class Choice:
-    index: int  # In the reply.
+    """One entry of the reply's `choices`: the job that makes its tokens, and their way to text."""
+
+    index: int  # Its position in the reply, counted over all prompts.
     job: Job
     output: ChoiceOutput
 
 
 @dataclass(frozen=True)
 class PromptChoices:
-    """The `n` choices of one prompt."""
+    """One prompt of a request, with its `n` choices."""
 
-    prompt: HashedPrompt
+    hashed: HashedPrompt
     choices: list[Choice]
     echo: PromptEcho | None
 
 
 @dataclass(frozen=True)
 class ReplyOptions:
+    """The fields of a request that shape its reply but not its tokens."""
+
     is_chat: bool
     streams: bool
-    usage_at_end: bool
-    usage_throughout: bool
+    usage_at_end: bool  # `stream_options.include_usage`
+    usage_in_every_chunk: bool  # `stream_options.continuous_usage_stats`
     with_token_ids: bool
-    logprobs: LogprobsFormat | None
+    logprobs_format: LogprobsFormat | None
 
 
 @dataclass(frozen=True)
 class ParsedRequest:
-    """It keeps nothing of the body, which may be large."""
+    """All that the router needs to serve a request. The body, which may be large, is not kept."""
 
-    groups: list[PromptChoices]
-    style: ReplyOptions
-    schemas: list[SchemaRule]  # Those in its jobs' grammar.
+    prompts: list[PromptChoices]
+    reply_options: ReplyOptions
+    schemas: list[SchemaRule]  # The JSON schemas in the jobs' grammar, for `SchemaChecker`.
 
     @property
     def num_choices(self) -> int:
-        return sum(len(group.choices) for group in self.groups)
+        return sum(len(prompt.choices) for prompt in self.prompts)

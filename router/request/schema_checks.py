@@ -1,4 +1,8 @@
-"""Finds out whether a request's schemas can be enforced, before any worker is asked."""
+"""Checks that a request's JSON schemas compile, before any worker gets the request.
+
+A hostile schema can take very long to compile, so each trial runs in a child process with a limit
+on its CPU time (common/grammar_trial.py).
+"""
 
 import asyncio
 import hashlib
@@ -13,14 +17,16 @@ from kvrelay.common.errors import OverloadedError
 from kvrelay.common.grammar_trial import TOO_HARD, GrammarTrials
 from kvrelay.router.request.bodies import field_error
 
-_REMEMBERED = 4096
-_TIMEOUT_S = 30  # With the wait for other requests' schemas.
+_MAX_CACHED_OUTCOMES = 4096
+_TIMEOUT_S = 30  # This includes the wait behind other requests' schemas.
 _QUICK_CPU_S = 0.1  # A usual schema takes a millisecond.
 
 
 @dataclass
 class SchemaRule:
-    param: str  # The field that it came from.
+    """One JSON schema of a request, as a rule of its grammar."""
+
+    param: str  # The request's field that held the schema.
     text: str  # One line of Lark.
     digest: bytes = field(init=False)
 
@@ -29,8 +35,10 @@ class SchemaRule:
 
 
 class SchemaChecker:
-    """Gives new schemas a short trial. Those that need longer wait in a second queue, so that
-    usual schemas do not wait for their full trials.
+    """Compiles the schemas of a router's requests, in two queues.
+
+    New schemas get a short trial. Those that need longer move to the second queue, so that usual
+    schemas never wait behind them.
     """
 
     def __init__(self) -> None:
@@ -38,27 +46,29 @@ class SchemaChecker:
         self._full = _TrialQueue(GrammarTrials())
 
     async def check(self, rules: list[SchemaRule]) -> None:
-        """Raises an error that names the field at fault."""
+        """Raise an error that names the field if a schema cannot be enforced."""
         if not rules:
             return
         try:
             async with asyncio.timeout(_TIMEOUT_S):
-                faults = await self._quick.find_errors(rules)
-                if TOO_HARD in faults:
-                    faults = await self._full.find_errors(rules)
+                errors = await self._quick.find_errors(rules)
+                if TOO_HARD in errors:
+                    errors = await self._full.find_errors(rules)
         except TimeoutError:
             raise OverloadedError(f"the schema was not compiled within {_TIMEOUT_S} s") from None
-        for rule, fault in zip(rules, faults, strict=True):
-            if fault:
-                raise field_error(rule.param, f"the schema cannot be enforced: {fault}")
+        for rule, message in zip(rules, errors, strict=True):
+            if message:
+                raise field_error(rule.param, f"the schema cannot be enforced: {message}")
 
 
 @dataclass(eq=False)
-class _Trial:
+class _SchemaTrial:
+    """One request's schemas, waiting to be compiled together."""
+
     key: bytes
     rules: list[SchemaRule]
     num_chars: int
-    faults: Future[list[str]] = field(default_factory=Future)
+    errors: Future[list[str]] = field(default_factory=Future)
 
 
 class _TrialQueue:
@@ -72,58 +82,63 @@ class _TrialQueue:
         self._trials = trials
         self._thread = ThreadPoolExecutor(1, "schemas")
         self._lock = threading.Lock()
-        # By all of a request's schemas, since they share the trial's time. Least recent first.
+        # An LRU cache. Its key covers all of a request's schemas, since they share a time limit.
         self._outcomes: OrderedDict[bytes, list[str]] = OrderedDict()
-        self._waiting: list[_Trial] = []  # Oldest first.
-        self._owed_to_smallest_s = 0.0  # Time spent on the oldest, less that on the smallest.
+        self._waiting: list[_SchemaTrial] = []  # Oldest first.
+        self._owed_to_smallest_s = 0.0  # Time spent on oldest trials, minus that on smallest.
 
     async def find_errors(self, rules: list[SchemaRule]) -> list[str]:
+        """A text for each rule: the error of the first rule that fails, and "" for the rest."""
         key = hashlib.sha256(b"".join(rule.digest for rule in rules)).digest()
-        if faults := self._recall(key):
-            return faults
-        trial = _Trial(key, rules, sum(len(rule.text) for rule in rules))
+        if errors := self._cached_outcome(key):
+            return errors
+        trial = _SchemaTrial(key, rules, sum(len(rule.text) for rule in rules))
         with self._lock:
             self._waiting.append(trial)
-        self._thread.submit(self._run_next)  # One call for each trial, though not in their order.
-        return await asyncio.wrap_future(trial.faults)
+        self._thread.submit(self._run_next)  # It runs one waiting trial, not always this one.
+        return await asyncio.wrap_future(trial.errors)
 
     def _run_next(self) -> None:
         by_size = self._owed_to_smallest_s > 0
         with self._lock:
             trial = min(self._waiting, key=lambda t: t.num_chars) if by_size else self._waiting[0]
             self._waiting.remove(trial)
-        if not trial.faults.set_running_or_notify_cancel():
+        if not trial.errors.set_running_or_notify_cancel():
             return
         started_s = time.monotonic()
         try:
-            trial.faults.set_result(self._try(trial.key, trial.rules))
+            trial.errors.set_result(self._compile(trial.key, trial.rules))
         except Exception as error:
-            trial.faults.set_exception(error)
+            trial.errors.set_exception(error)
         took_s = time.monotonic() - started_s
         self._owed_to_smallest_s += -took_s if by_size else took_s
 
-    def _recall(self, key: bytes) -> list[str] | None:
+    def _cached_outcome(self, key: bytes) -> list[str] | None:
         with self._lock:
             if key in self._outcomes:
                 self._outcomes.move_to_end(key)
             return self._outcomes.get(key)
 
-    def _try(self, key: bytes, rules: list[SchemaRule]) -> list[str]:
-        if faults := self._recall(key):  # A request ahead in the queue had the same schemas.
-            return faults
-        faults = self._trials.find_errors([f"start: {rule.text}" for rule in rules])
-        # Only the first fault is reported, and the others would take memory.
-        first = next((at for at, fault in enumerate(faults) if fault), None)
-        faults = [_brief(fault) if at == first else "" for at, fault in enumerate(faults)]
+    def _compile(self, key: bytes, rules: list[SchemaRule]) -> list[str]:
+        if errors := self._cached_outcome(
+            key
+        ):  # A request ahead in the queue had the same schemas.
+            return errors
+        errors = self._trials.find_errors([f"start: {rule.text}" for rule in rules])
+        # Only the first error is ever reported, so the cache does not keep the others.
+        first = next((at for at, message in enumerate(errors) if message), None)
+        errors = [
+            _error_for_client(message) if at == first else "" for at, message in enumerate(errors)
+        ]
         with self._lock:
-            self._outcomes[key] = faults
-            if len(self._outcomes) > _REMEMBERED:
+            self._outcomes[key] = errors
+            if len(self._outcomes) > _MAX_CACHED_OUTCOMES:
                 self._outcomes.popitem(last=False)
-        return faults
+        return errors
 
 
-def _brief(fault: str) -> str:
-    """Without what refers to our grammar, which the client has never seen."""
-    cause = re.split(r"\n\s*(?:\d+ \||<non-verbose/>)", fault)[0]
+def _error_for_client(message: str) -> str:
+    """llguidance's error without its quotes of our grammar, which the client has never seen."""
+    cause = re.split(r"\n\s*(?:\d+ \||<non-verbose/>)", message)[0]
     cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", cause)
     return cause.replace("NoExtensionBias", "no text fits it")[:500] or "llguidance refused it"

@@ -1,6 +1,6 @@
-"""Text to token ids, and the chat template. transformers' tokenizers would import torch."""
+"""A model's tokenizer and chat template, loaded by hand because `AutoTokenizer` imports torch."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -18,20 +18,22 @@ _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, vocab_size: int = 0, definition: str = "") -> None:
+    """Converts between text and one model's token ids, and renders its chat template."""
+
+    def __init__(self, folder: Path, vocab_size: int = 0, tokenizer_json: str = "") -> None:
         """`vocab_size` is the model's, which may have more rows than there are tokens.
 
-        `definition` is the text of the folder's tokenizer.json, if that has been read already.
+        `tokenizer_json` is the text of the folder's tokenizer.json, if that has been read already.
         """
-        definition = definition or read_text(folder / "tokenizer.json")
+        tokenizer_json = tokenizer_json or read_text(folder / "tokenizer.json")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(definition)
+            self._tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
         except Exception as error:  # The library has no narrower class.
             raise ConfigError(f"{folder / 'tokenizer.json'} is not a tokenizer: {error}") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         vocab = self._tokenizer.get_vocab()
-        self.longest_token = max(map(len, vocab), default=1)
+        self.max_token_chars = max(map(len, vocab), default=1)
         added = self._tokenizer.get_added_tokens_decoder()
         self._added_ids = {token.content: at for at, token in added.items()}
         self.special_texts = {at: token.content for at, token in added.items() if token.special}
@@ -40,39 +42,42 @@ class Tokenizer:
             **read_json(folder / "tokenizer_config.json", required=False),
         }
         try:
-            self._special = _special_tokens(config)
+            self._template_tokens = _special_tokens(config)
             self._template = _chat_template(folder, config)
             if self._template:
-                # With no conversation this only compiles it.
+                # With no conversation, this only compiles the template, to find errors early.
                 render_jinja_template([], chat_template=self._template)
         except (LookupError, TypeError, jinja2.TemplateError) as error:
             raise ConfigError(
                 f"the special tokens or the chat template in {folder} are malformed: {error!r}"
             ) from error
         size = max(vocab_size, max(vocab.values(), default=0) + 1)
-        # A model never makes a token that it has no row for, and workers refuse to stop at one.
+        # Drop end tokens beyond the model's vocabulary. It never samples them, and workers would
+        # refuse them as stop tokens.
         named = self._find_eos_token_ids(folder)
         self.eos_token_ids = [token for token in named if token < (vocab_size or size)]
-        self.vocabulary = Vocabulary(definition, size, min(self.eos_token_ids, default=0))
+        self.vocabulary = Vocabulary(tokenizer_json, size, min(self.eos_token_ids, default=0))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        # Unlike `encode`, this releases the GIL.
+        # Unlike the library's `encode`, its batch method releases the GIL.
         encodings = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encodings[0].ids)
 
-    def decode(self, token_ids: list[int]) -> str:
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Decode without the special tokens."""
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
 
-    def decode_all(self, token_ids: list[int]) -> str:
-        """With the special tokens."""
+    def decode_all(self, token_ids: Sequence[int]) -> str:
+        """Decode with the special tokens."""
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
 
     def decoder_showing(self, markers: Collection[str]) -> Callable[[list[int]], str]:
-        """A `decode` that keeps these, even if they are special tokens."""
+        """A function like `decode` that keeps `markers`, even if they are special tokens."""
         hidden = self.special_texts.keys() - set(map(self.added_token_id, markers))
         return lambda ids: self.decode_all([token for token in ids if token not in hidden])
 
     def added_token_id(self, text: str) -> int | None:
+        """The id of the added token, such as `<tool_call>`, that has exactly this text."""
         return self._added_ids.get(text)
 
     def offsets_in_text(self, text: str) -> list[int]:
@@ -86,7 +91,7 @@ class Tokenizer:
             previous_end = max(previous_end, end)
         return offsets
 
-    def offsets_in_decoded(self, token_ids: list[int]) -> list[int]:
+    def offsets_in_decoded(self, token_ids: Sequence[int]) -> list[int]:
         """Where each token begins in `decode_all(token_ids)`."""
         lengths = map(len, map(Detokenizer(self.decode_all).add, token_ids[:-1]))
         return list(accumulate(lengths, initial=0))
@@ -101,11 +106,11 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> str:
-        """The text has its special tokens already."""
+        """Apply the chat template. The text has its special tokens, so encode it without more."""
         if not self._template:
             raise InvalidRequestError("this model has no chat template. Use /v1/completions.")
         given = {
-            **self._special,
+            **self._template_tokens,
             "tools": tools,
             "documents": documents,
             "add_generation_prompt": add_generation_prompt,
@@ -118,11 +123,11 @@ class Tokenizer:
             raise InvalidRequestError(
                 f"the model's chat template refused the messages: {error!s:.500}", "messages"
             ) from error
-        return str(rendered[0][0])  # A text for each conversation comes first.
+        return str(rendered[0][0])  # The result starts with a list of texts, one per conversation.
 
     def _find_eos_token_ids(self, folder: Path) -> list[int]:
-        """Checkpoints name their last token in up to three places, which do not always agree."""
-        found = {self._tokenizer.token_to_id(self._special.get("eos_token", ""))}
+        """Checkpoints name their end token in up to three places, which do not always agree."""
+        found = {self._tokenizer.token_to_id(self._template_tokens.get("eos_token", ""))}
         for path in (folder / "generation_config.json", folder / "config.json"):
             named = read_json(path, required=False).get("eos_token_id")
             for token in named if isinstance(named, list) else [named]:

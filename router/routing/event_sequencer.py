@@ -1,4 +1,4 @@
-"""Keeps an index equal to one worker's cache, however its batches of events arrive."""
+"""Applies a worker's KV events to its index in order, though batches may be lost or reordered."""
 
 import logging
 from collections.abc import Callable
@@ -15,51 +15,58 @@ _MAX_WAITING_ACTIONS = 4096
 
 
 class KVEventSource(Protocol):
+    """Where a sequencer gets the batches that it has missed."""
+
     async def replay(self, sequence: int) -> list[NumberedBatch]:
-        """Any of the batches from `sequence` on."""
+        """The batches from `sequence` on that the worker still has. Any may be missing."""
 
     async def snapshot(self) -> NumberedBatch:
-        """A batch that stands for all before its number."""
+        """The whole cache, as one batch that replaces all batches before its number."""
 
 
 class KVEventSequencer:
-    """Of one incarnation of a worker. Batches are applied in order, and each once."""
+    """Applies each numbered batch of KV events to an index once, and in order.
+
+    It does no I/O itself, and serves one incarnation of one worker.
+    """
 
     def __init__(self, index: KVIndex) -> None:
-        self.next_sequence: int | None = None  # None until the first snapshot.
+        self.next_sequence: int | None = None  # The next to apply. None before a snapshot.
         self.replays = 0
         self.snapshots = 0
         self._index = index
-        self._published = 0
-        self._early: dict[int, bytes] = {}
-        self._waiting: list[tuple[int, Callable[[], object]]] = []
+        self._published = 0  # The worker is known to have published all batches before this one.
+        self._early_batches: dict[
+            int, bytes
+        ] = {}  # Batches that wait for an earlier one, by number.
+        self._waiting_actions: list[tuple[int, Callable[[], object]]] = []  # From `when_reached`.
 
     @property
     def is_behind(self) -> bool:
         return self.next_sequence is None or self.next_sequence < self._published
 
     def note_published(self, next_sequence: int) -> None:
-        """The loss of the newest batches leaves no gap, so the worker says how far it has got."""
+        """Record how far the worker has got. Losing the newest batches leaves no gap to notice."""
         self._published = max(self._published, next_sequence)
 
     def receive(self, sequence: int, payload: bytes) -> None:
         self.note_published(sequence + 1)
         if self.next_sequence is None or sequence >= self.next_sequence:
-            self._early[sequence] = payload
+            self._early_batches[sequence] = payload
             self._advance()
-            if len(self._early) > _MAX_EARLY_BATCHES:
-                del self._early[next(iter(self._early))]
+            if len(self._early_batches) > _MAX_EARLY_BATCHES:
+                del self._early_batches[next(iter(self._early_batches))]
 
     def when_reached(self, next_sequence: int, action: Callable[[], object]) -> None:
-        """Runs `action` once the index shows every batch before `next_sequence`."""
+        """Run `action` once the index shows every batch before `next_sequence`."""
         self.note_published(next_sequence)
-        self._waiting.append((next_sequence, action))
-        if len(self._waiting) > _MAX_WAITING_ACTIONS:
-            self._waiting.pop(0)[1]()
+        self._waiting_actions.append((next_sequence, action))
+        if len(self._waiting_actions) > _MAX_WAITING_ACTIONS:
+            self._waiting_actions.pop(0)[1]()
         self._advance()
 
     async def repair(self, source: KVEventSource) -> None:
-        """Gets past the first gap: by replay, or failing that by a snapshot."""
+        """Get past the first missing batch: by a replay, or failing that by a snapshot."""
         if (gap := self.next_sequence) is not None:
             self.replays += 1
             for batch in await source.replay(gap):
@@ -70,20 +77,23 @@ class KVEventSequencer:
                 self._index.apply(decode_batch(payload))
                 self.snapshots += 1
                 self.next_sequence = sequence
-                self._early = {n: batch for n, batch in self._early.items() if n >= sequence}
+                self._early_batches = {
+                    n: batch for n, batch in self._early_batches.items() if n >= sequence
+                }
                 self._advance()
 
     def _advance(self) -> None:
-        while self.next_sequence is not None and self.next_sequence in self._early:
+        """Apply the batches that are next in order, then run the actions that waited for them."""
+        while self.next_sequence is not None and self.next_sequence in self._early_batches:
             try:
-                self._index.apply(decode_batch(self._early.pop(self.next_sequence)))
+                self._index.apply(decode_batch(self._early_batches.pop(self.next_sequence)))
             except ValueError as error:
                 logger.warning("took batch %d for lost: %s", self.next_sequence, error)
                 break
             self.next_sequence += 1
-        waiting, self._waiting = self._waiting, []
+        waiting, self._waiting_actions = self._waiting_actions, []
         for sequence, action in waiting:
             if sequence <= (self.next_sequence or 0):
                 action()
             else:
-                self._waiting.append((sequence, action))
+                self._waiting_actions.append((sequence, action))

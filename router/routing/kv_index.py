@@ -1,4 +1,4 @@
-"""Which pages one worker has, tier by tier."""
+"""The router's index of the pages that one worker has cached, tier by tier."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -6,15 +6,19 @@ from collections.abc import Iterable, Sequence
 
 from kvrelay.cache.events import AllBlocksCleared, BlockRemoved, BlockStored, KVCacheEvent, Medium
 
-# The share of a page's compute that finding it in each tier saves, fastest tier first.
+# The share of a page's prefill cost that a hit in each tier saves, fastest tier first.
 TIER_CREDITS = {Medium.GPU: 1.0, Medium.CPU_PINNED: 0.95, Medium.DISK: 0.85, Medium.EXTERNAL: 0.75}
 
 
 class KVIndex:
-    """A page's hash covers its whole prefix, so sets of hashes do the work of a tree."""
+    """A set of page hashes for each tier, kept current by the worker's KV events.
+
+    A page's hash covers its whole prefix, so flat sets do the work of a radix tree.
+    """
 
     def __init__(self) -> None:
         self.tiers: dict[Medium, set[int]] = {medium: set() for medium in TIER_CREDITS}
+        # The pages of requests that were routed here, which KV events may not show yet.
         self._expected: Counter[int] = Counter()
 
     def apply(self, events: Iterable[KVCacheEvent]) -> None:
@@ -29,7 +33,7 @@ class KVIndex:
                         pages.clear()
 
     def expect(self, hashes: Sequence[int]) -> None:
-        """Counts a routed request's pages as on the device, until `stop_expecting`."""
+        """Count a routed request's pages as on the device, until `stop_expecting`."""
         self._expected.update(hashes)
 
     def stop_expecting(self, hashes: Sequence[int]) -> None:
@@ -43,7 +47,7 @@ class KVIndex:
         return len(self._expected)
 
     def overlap(self, hashes: Sequence[int]) -> dict[Medium, int]:
-        """How many of a prompt's leading pages each tier adds to those of the faster tiers."""
+        """A prompt's cached prefix, as the number of pages that each tier adds to faster ones."""
         device, expected = self.tiers[Medium.GPU], self._expected
         # A cache never keeps a page without those before it, so the first miss can be bisected.
         found = bisect_left(hashes, True, key=lambda h: h not in device and h not in expected)

@@ -1,4 +1,4 @@
-"""How a worker is picked from those of one role that could take a prompt."""
+"""The routing policies of `--policy`. Each picks one worker among candidates of one role."""
 
 from collections.abc import Callable
 from random import Random
@@ -8,36 +8,41 @@ from kvrelay.router.routing.prompt import HashedPrompt
 
 Policy = Callable[[list[WorkerLoad], HashedPrompt, Random], WorkerLoad]
 
-# A queued token delays this request. A missing one also delays all that come after it, and
-# evicts something. Decode only has to receive it.
+# The cost of an uncached token, where a token of load costs 1. Load delays only this request. A
+# cache miss also delays later requests and evicts a page. It costs less on decode, which only
+# receives the token's KV.
 _MISS_WEIGHTS = {"prefill": 8, "decode": 4}
 _EVICTION_WEIGHT = 4
 _EVICTION_SLACK = 0.25
 
 
 def costs(workers: list[WorkerLoad], prompt: HashedPrompt) -> list[float]:
-    """Each worker's queue, plus the work that its cache does not save, in tokens.
+    """Each worker's cost for the prompt, in tokens: its load plus its weighted cache misses.
 
-    A cache that is overwritten faster than the others evicts younger pages, so its misses count
-    for more, up to a little over the coldest worker's. Without that, one shared system prompt
-    would draw all light traffic to one cache.
+    A cache with a higher turnover than the others evicts younger pages, so its misses count for
+    more. Otherwise one shared system prompt would draw all light traffic to one cache. The penalty
+    stops a little above the misses of the worker that has the least of the prompt.
     """
     missing = [worker.missing_tokens(prompt) for worker in workers]
-    floor, coldest, result = turnover_floor(workers), max(missing), []
+    floor, most_missing, result = turnover_floor(workers), max(missing), []
     for worker, tokens in zip(workers, missing, strict=True):
-        lead = max((worker.turnover or 0) - floor, 0)
-        misses = min(tokens * (1 + _EVICTION_WEIGHT * lead), coldest + _EVICTION_SLACK * tokens)
+        extra_turnover = max((worker.turnover or 0) - floor, 0)
+        misses = min(
+            tokens * (1 + _EVICTION_WEIGHT * extra_turnover),
+            most_missing + _EVICTION_SLACK * tokens,
+        )
         result.append(worker.load_tokens + _MISS_WEIGHTS[worker.role] * misses)
     return result
 
 
 def kv_aware(workers: list[WorkerLoad], prompt: HashedPrompt, rng: Random) -> WorkerLoad:
+    """Pick the lowest cost. Among equals, pick the worker that was picked longest ago."""
     cost_of = dict(zip(workers, costs(workers, prompt), strict=True))
     return min(workers, key=lambda worker: (cost_of[worker], worker.last_turn))
 
 
 def round_robin(workers: list[WorkerLoad], prompt: HashedPrompt, rng: Random) -> WorkerLoad:
-    """Takes whoever has waited longest, which stays fair as the workers change."""
+    """Pick the worker that was picked longest ago, which stays fair as workers come and go."""
     return min(workers, key=lambda worker: worker.last_turn)
 
 
@@ -46,6 +51,7 @@ def random(workers: list[WorkerLoad], prompt: HashedPrompt, rng: Random) -> Work
 
 
 def power_of_two(workers: list[WorkerLoad], prompt: HashedPrompt, rng: Random) -> WorkerLoad:
+    """Pick the less loaded of two random workers."""
     return min(rng.sample(workers, min(len(workers), 2)), key=lambda worker: worker.load_tokens)
 
 

@@ -9,7 +9,7 @@ from kvrelay.cache.hashing import block_hash, page_digests, published_ids, root_
 
 
 class PageHashing(NamedTuple):
-    """What decides the ids under which a worker publishes its pages."""
+    """The settings that decide under which hashes a worker publishes a prompt's pages."""
 
     page_size: int = 16
     id_format: str = "default"
@@ -17,19 +17,21 @@ class PageHashing(NamedTuple):
 
 @dataclass(frozen=True)
 class HashedPrompt:
-    num_tokens: int  # Those that prefill has to cover.
-    hashes: Callable[[PageHashing], Sequence[int]]
+    """A prompt without its tokens. The simulator builds these straight from a trace's hashes."""
+
+    num_tokens: int  # The tokens that prefill covers: all but the last.
+    hashes: Callable[[PageHashing], Sequence[int]]  # One for each whole page of those tokens.
 
     @classmethod
     def of(cls, tokens: Sequence[int], cache_salt: str | None) -> Self:
-        """The last token is left out, as it is from prefill."""
+        """Hash `tokens` on demand, once for each `PageHashing`."""
         num_tokens = len(tokens) - 1
 
         @functools.cache
-        def hashes(paging: PageHashing) -> list[int]:
-            size = paging.page_size
+        def hashes(hashing: PageHashing) -> list[int]:
+            size = hashing.page_size
             whole_pages = tokens[: num_tokens // size * size]
             digests = page_digests(whole_pages, size, root_digest(cache_salt))
-            return published_ids(list(map(block_hash, digests)), cache_salt, paging.id_format)
+            return published_ids(list(map(block_hash, digests)), cache_salt, hashing.id_format)
 
         return cls(num_tokens, hashes)

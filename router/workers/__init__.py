@@ -1,0 +1,6 @@
+"""The router's workers: how to call them, which are healthy, and which can pair.
+
+Start at `base.py`, the `Worker` protocol, and `job.py`, the plain types that go through it.
+`grpc_worker.py` implements the protocol, and is the only file in the router that knows protobuf.
+`registry.py` keeps a `WorkerHandle` (`handle.py`) for each worker.
+"""

@@ -1,4 +1,4 @@
-"""Feeds a replica from a worker's sockets."""
+"""Reads a worker's KV events from its ZMQ sockets, and fetches the batches that were missed."""
 
 import asyncio
 import contextlib
@@ -13,97 +13,102 @@ from kvrelay.cache.event_log import NumberedBatch
 from kvrelay.cache.event_publisher import END_OF_REPLAY
 from kvrelay.common.errors import KvrelayError
 from kvrelay.common.security.zmq_curve import secure_zmq_socket
-from kvrelay.proto.worker_pb2 import EventStream
+from kvrelay.common.worker_state import KVEventEndpoints
 from kvrelay.router.routing.event_sequencer import KVEventSequencer
 
 logger = logging.getLogger(__name__)
 
-_GRACE_S = 0.05  # For a batch that is still on its way.
+_GAP_GRACE_S = 0.05  # A missing batch may still be on its way, so wait this long before a replay.
 _REPLAY_TIMEOUT_S = 1.0
-_REST_AFTER_SNAPSHOT_S = 0.5  # A snapshot costs the worker a walk of its tree.
+_PAUSE_AFTER_SNAPSHOT_S = 0.5  # Each snapshot costs the worker a walk of its radix tree.
 _MAX_BATCH_BYTES = 64 << 20
 
 
 class KVEventSubscriber:
+    """The I/O behind one `KVEventSequencer`: a task that feeds it, and one that repairs gaps."""
+
     def __init__(
         self,
-        replica: KVEventSequencer,
-        stream: EventStream,
-        snapshot: Callable[[], Awaitable[NumberedBatch]],
+        sequencer: KVEventSequencer,
+        endpoints: KVEventEndpoints,
+        get_snapshot: Callable[[], Awaitable[NumberedBatch]],
         secret: str | None = None,
     ) -> None:
-        self._replica = replica
-        self._stream = stream
-        self._live_secret = None if stream.is_open else secret
-        self._replay_secret = None if stream.replay_is_open else secret
-        self._snapshot = snapshot
-        self._behind = asyncio.Event()
-        self._tasks = [asyncio.create_task(job) for job in (self._listen(), self._mend())]
-        self.check()
+        self._sequencer = sequencer
+        self._endpoints = endpoints
+        self._live_secret = None if endpoints.is_open else secret
+        self._replay_secret = None if endpoints.replay_is_open else secret
+        self._get_snapshot = get_snapshot
+        self._needs_repair = asyncio.Event()
+        self._tasks = [asyncio.create_task(loop) for loop in (self._listen(), self._repair_gaps())]
+        self.repair_if_behind()
 
-    def check(self) -> None:
-        """Call this when the replica may have learned that it is behind."""
-        if self._replica.is_behind:
-            self._behind.set()
+    def repair_if_behind(self) -> None:
+        """Call this whenever the sequencer may have learned of a batch that it lacks."""
+        if self._sequencer.is_behind:
+            self._needs_repair.set()
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
 
     async def snapshot(self) -> NumberedBatch:
-        return await self._snapshot()
+        """Implements `KVEventSource`."""
+        return await self._get_snapshot()
 
     async def replay(self, sequence: int) -> list[NumberedBatch]:
+        """Implements `KVEventSource`. Returns the batches that arrive before a timeout."""
         batches = []
-        # A socket for each replay, so that no late reply is taken for the next one's.
-        address = self._stream.replay_address
+        # Each replay has its own socket, so that a late reply is not taken for the next replay's.
+        address = self._endpoints.replay_address
         with (
-            _connected(zmq.DEALER, address, self._replay_secret) as socket,
+            _connect(zmq.DEALER, address, self._replay_secret) as socket,
             contextlib.suppress(TimeoutError),
         ):
             async with asyncio.timeout(_REPLAY_TIMEOUT_S):
                 await socket.send_multipart([b"", sequence.to_bytes(8)])
-                while batch := _numbered(await socket.recv_multipart()):
+                while batch := _parse_frames(await socket.recv_multipart()):
                     batches.append(batch)
         return batches
 
     async def _listen(self) -> NoReturn:
-        with _connected(zmq.SUB, self._stream.address, self._live_secret) as socket:
+        with _connect(zmq.SUB, self._endpoints.address, self._live_secret) as socket:
             socket.subscribe(b"")
             while True:
-                if batch := _numbered(await socket.recv_multipart()):
-                    self._replica.receive(*batch)
-                    self.check()
-                await asyncio.sleep(0)  # With batches queued, `recv` never yields.
+                if batch := _parse_frames(await socket.recv_multipart()):
+                    self._sequencer.receive(*batch)
+                    self.repair_if_behind()
+                await asyncio.sleep(0)  # While batches are queued, `recv` never yields to the loop.
 
-    async def _mend(self) -> NoReturn:
-        replica = self._replica
+    async def _repair_gaps(self) -> NoReturn:
+        sequencer = self._sequencer
         while True:
-            await self._behind.wait()
-            gap, snapshots = replica.next_sequence, replica.snapshots
+            await self._needs_repair.wait()
+            gap, num_snapshots = sequencer.next_sequence, sequencer.snapshots
             if gap is not None:
-                await asyncio.sleep(_GRACE_S)
-            if replica.is_behind and replica.next_sequence == gap:
+                await asyncio.sleep(_GAP_GRACE_S)
+            if sequencer.is_behind and sequencer.next_sequence == gap:
                 try:
-                    await replica.repair(self)
+                    await sequencer.repair(self)
                 except (KvrelayError, ValueError, zmq.ZMQError) as error:
                     logger.warning("cannot repair the index: %s", error)
-                    self._behind.clear()  # Until the worker is heard from again.
+                    self._needs_repair.clear()  # Try again when the worker is next heard from.
                     continue
-                if gap is not None and replica.snapshots > snapshots:
-                    await asyncio.sleep(_REST_AFTER_SNAPSHOT_S)
-            if not replica.is_behind:
-                self._behind.clear()
+                if gap is not None and sequencer.snapshots > num_snapshots:
+                    await asyncio.sleep(_PAUSE_AFTER_SNAPSHOT_S)
+            if not sequencer.is_behind:
+                self._needs_repair.clear()
 
 
-def _numbered(frames: list[bytes]) -> NumberedBatch | None:
+def _parse_frames(frames: list[bytes]) -> NumberedBatch | None:
+    """A message's sequence number and payload. None if it is malformed or ends a replay."""
     if len(frames) < 3 or len(frames[-2]) != 8 or frames[-2] == END_OF_REPLAY:
         return None
     return int.from_bytes(frames[-2]), frames[-1]
 
 
 @contextlib.contextmanager
-def _connected(kind: int, address: str, secret: str | None) -> Iterator[zmq.asyncio.Socket]:
+def _connect(kind: int, address: str, secret: str | None) -> Iterator[zmq.asyncio.Socket]:
     with zmq.asyncio.Context.instance().socket(kind) as socket:
         socket.setsockopt(zmq.LINGER, 0)
         socket.setsockopt(zmq.MAXMSGSIZE, _MAX_BATCH_BYTES)

@@ -1,31 +1,34 @@
 """Keeps a request on one model, whichever decode workers serve it."""
 
-from kvrelay.proto.worker_pb2 import Job, State
-from kvrelay.router.workers.handle import WorkerHandle
+from kvrelay.common.worker_state import WorkerState
+from kvrelay.router.workers.job import Job
 
-# All that decides which tokens a decode worker makes: each setting's name for people, and value.
+# The settings that decide which tokens a decode worker makes, keyed by their names in messages.
 ServedModel = dict[str, str]
 
 
-def served_model(state: State) -> ServedModel:
-    spec, hisparse = state.peer.spec, state.hisparse
-    selection = f"{hisparse.selector} with top k {hisparse.top_k}"
-    if hisparse.selector == "quest":  # Quest selects whole pages.
-        selection += f" and pages of {spec.page_size}"
+def served_model(state: WorkerState) -> ServedModel:
+    selection = "off"
+    if hisparse := state.hisparse:
+        selection = f"{hisparse.selector} with top k {hisparse.top_k}"
+        if hisparse.selector == "quest":  # Quest selects whole pages, so their size matters.
+            selection += f" and pages of {state.page_size}"
     return {
-        "the model": spec.model,
-        "weights revision": spec.weights_revision,
-        "--dtype": spec.dtype,
-        "the KV dtype": ", ".join(group.dtype for group in spec.groups),
-        "HiSparse": selection if state.HasField("hisparse") else "off",
+        "the model": state.model_fingerprint,
+        "weights revision": state.weights_revision,
+        "--dtype": state.dtype,
+        "the KV dtype": ", ".join(state.kv_dtypes),
+        "HiSparse": selection,
     }
 
 
-def difference(name: str, model: ServedModel, worker: WorkerHandle) -> str | None:
-    """The first way in which the worker's model differs from `model`, which `name` uses."""
-    for label, value in served_model(worker.state).items():
-        if value != model[label]:
-            return f"{name} uses {label} {model[label]} but {worker.id} uses {value}"
+def describe_difference(
+    name: str, model: ServedModel, other_name: str, other_model: ServedModel
+) -> str | None:
+    """A sentence on the first setting in which two served models differ. None if they are equal."""
+    for setting, other_value in other_model.items():
+        if other_value != model[setting]:
+            return f"{name} uses {setting} {model[setting]} but {other_name} uses {other_value}"
     return None
 
 
@@ -45,11 +48,12 @@ class ModelPin:
     def model(self) -> ServedModel | None:
         return self._model if self._bound_jobs else None
 
-    def bind(self, job: Job, decode: WorkerHandle) -> None:
-        self._model = served_model(decode.state)
+    def bind(self, job: Job, decode: WorkerState) -> None:
+        """Record that the job goes to the decode worker with this state."""
+        self._model = served_model(decode)
         self._bound_jobs.add(job.request_id)
 
     def release_if_unstarted(self, job: Job) -> None:
-        """Call this when the job is with no worker."""
+        """Unbind a job that is between workers, unless it has already made a token."""
         if not job.output_ids:
             self._bound_jobs.discard(job.request_id)

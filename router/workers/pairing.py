@@ -1,4 +1,4 @@
-"""Which prefill workers can feed which decode workers."""
+"""Which prefill workers can send KV to which decode workers."""
 
 import logging
 import time
@@ -6,96 +6,109 @@ from collections import Counter
 from itertools import pairwise
 
 from kvrelay.common.errors import UnavailableError
+from kvrelay.router.workers.grpc_worker import choose_transfer_backend
 from kvrelay.router.workers.handle import WorkerHandle
-from kvrelay.router.workers.model_pin import ServedModel, difference, served_model
-from kvrelay.transfer.pairing import choose_backend
+from kvrelay.router.workers.model_pin import ServedModel, describe_difference, served_model
 
 logger = logging.getLogger(__name__)
 
-# One failed transfer says little. But a pair that fails them all has no load, and would draw every
-# request: so it rests, and after each rest one more failure renews that.
-_FAILURES_BEFORE_REST = 4
-_REST_S = 5.0
+# One failed transfer says little. But a pair that fails every transfer has no load, and would
+# attract every request. So it gets a cooldown, which one more failure renews.
+_FAILURES_BEFORE_COOLDOWN = 4
+_COOLDOWN_S = 5.0
 
-Pair = tuple[str, str]
+WorkerPair = tuple[str, str]  # Two workers' ids. For a handoff, the prefill worker's is first.
 
 
 class WorkerPairing:
+    """The compatible pairs among the ready workers. The registry updates it on every change."""
+
     def __init__(self) -> None:
-        self.mismatch: str | None = None
-        self.decodes: list[WorkerHandle] = []  # Those that take new requests.
-        self._feeders: dict[WorkerHandle, list[WorkerHandle]] = {}  # Of every ready decode worker.
-        self._logged: dict[Pair, str] = {}
-        self._failures: Counter[Pair] = Counter()  # In a row.
-        self._resting_until_s: dict[Pair, float] = {}
+        self.mismatch: str | None = None  # Why some prefill and decode worker cannot pair.
+        self.decodes: list[WorkerHandle] = []  # The decode workers that take new requests.
+        # For every ready decode worker, the prefill workers that can send it KV.
+        self._prefills: dict[WorkerHandle, list[WorkerHandle]] = {}
+        self._last_logged: dict[WorkerPair, str] = {}
+        self._failures_in_a_row: Counter[WorkerPair] = Counter()
+        self._cooldown_until_s: dict[WorkerPair, float] = {}
 
     def decodes_for(self, model: ServedModel | None) -> list[WorkerHandle]:
-        """Those that may take a request that is pinned to `model`, or to none."""
+        """The decode workers for a request that is pinned to `model`, or is not pinned yet.
+
+        A pinned request falls back on workers that have no prefill partner.
+        """
         if model is None:
             return self.decodes
         paired = [worker for worker in self.decodes if served_model(worker.state) == model]
-        return paired or [w for w in self._feeders if served_model(w.state) == model]
+        return paired or [w for w in self._prefills if served_model(w.state) == model]
 
-    def feeders(self, decode: WorkerHandle, *, or_resting: bool = False) -> list[WorkerHandle]:
-        now_s, resting, feeders = time.monotonic(), self._resting_until_s, self._feeders[decode]
-        rested = [p for p in feeders if resting.get((p.id, decode.id), 0) < now_s]
-        return rested or (feeders if or_resting else [])
+    def prefills_for(self, decode: WorkerHandle, *, must_pair: bool = False) -> list[WorkerHandle]:
+        """The prefill workers that can send KV to `decode`, except pairs in their cooldown.
 
-    def note_handoff(self, pair: Pair, *, succeeded: bool) -> None:
+        If all are in their cooldown and the request `must_pair`, all are returned.
+        """
+        now_s, prefills = time.monotonic(), self._prefills[decode]
+        usable = [p for p in prefills if self._cooldown_until_s.get((p.id, decode.id), 0) < now_s]
+        return usable or (prefills if must_pair else [])
+
+    def note_handoff(self, pair: WorkerPair, *, succeeded: bool) -> None:
         if succeeded:
-            self._failures.pop(pair, None)
-            self._resting_until_s.pop(pair, None)
+            self._failures_in_a_row.pop(pair, None)
+            self._cooldown_until_s.pop(pair, None)
             return
-        self._failures[pair] += 1
-        if self._failures[pair] >= _FAILURES_BEFORE_REST:
-            self._resting_until_s[pair] = time.monotonic() + _REST_S
+        self._failures_in_a_row[pair] += 1
+        if self._failures_in_a_row[pair] >= _FAILURES_BEFORE_COOLDOWN:
+            self._cooldown_until_s[pair] = time.monotonic() + _COOLDOWN_S
 
     def update(self, workers: list[WorkerHandle], *, has_started: bool) -> None:
-        """Once the cluster `has_started`, decode workers prefill if no pair matches.
+        """Recompute the pairs, and set each worker's `mismatch`.
 
-        Before that, doing so would hide a mistake in the flags.
+        If no pair matches, decode workers compute prompts themselves, but only once the cluster
+        `has_started`. At the first start, that fallback would hide a mistake in the flags.
         """
         ready = [worker for worker in workers if worker.status == "ready"]
         prefills = [worker for worker in ready if worker.role == "prefill"]
-        self._feeders, self.mismatch = {}, None
+        self._prefills, self.mismatch = {}, None
         for worker in workers:
             worker.mismatch = None
         for decode in (worker for worker in ready if worker.role == "decode"):
-            self._feeders[decode] = [p for p in prefills if self._can_feed(p, decode)]
-        self.decodes = [decode for decode, feeders in self._feeders.items() if feeders]
+            self._prefills[decode] = [p for p in prefills if self._check_pair(p, decode)]
+        self.decodes = [decode for decode, partners in self._prefills.items() if partners]
         if not self.decodes and (has_started or not prefills):
-            self.decodes = list(self._feeders)
-        for one, other in pairwise(self._feeders):
-            self._compare_decodes(one, other)
-        up = {worker.id for worker in ready}
-        for table in (self._logged, self._failures, self._resting_until_s):
-            for pair in [pair for pair in table if not up.issuperset(pair)]:
+            self.decodes = list(self._prefills)
+        for one, other in pairwise(self._prefills):
+            self._warn_if_models_differ(one, other)
+        ready_ids = {worker.id for worker in ready}
+        for table in (self._last_logged, self._failures_in_a_row, self._cooldown_until_s):
+            for pair in [pair for pair in table if not ready_ids.issuperset(pair)]:
                 del table[pair]
 
-    def _compare_decodes(self, one: WorkerHandle, other: WorkerHandle) -> None:
-        if differs := difference(one.id, served_model(one.state), other):
-            news = f"{differs}, so neither can continue the other's streams."
-            other.mismatch = other.mismatch or news
-            if self._logged.get((one.id, other.id)) != news:
-                self._logged[one.id, other.id] = news
-                logger.warning(news)
+    def _warn_if_models_differ(self, one: WorkerHandle, other: WorkerHandle) -> None:
+        if difference := describe_difference(
+            one.id, served_model(one.state), other.id, served_model(other.state)
+        ):
+            message = f"{difference}, so neither can continue the other's streams."
+            other.mismatch = other.mismatch or message
+            self._log_once((one.id, other.id), logging.WARNING, message)
 
-    def _can_feed(self, prefill: WorkerHandle, decode: WorkerHandle) -> bool:
-        one, other, usable = prefill.state.peer, decode.state.peer, True
+    def _check_pair(self, prefill: WorkerHandle, decode: WorkerHandle) -> bool:
+        """Return whether the two can pair. Log their backend, or record their mismatch."""
+        pair = prefill.id, decode.id
         try:
-            backend = choose_backend(one, other)
+            backend = choose_transfer_backend(prefill.state, decode.state)
         except UnavailableError as error:
-            news = self.mismatch = prefill.mismatch = decode.mismatch = str(error)
-            level, usable = logging.WARNING, False
+            self.mismatch = prefill.mismatch = decode.mismatch = str(error)
+            self._log_once(pair, logging.WARNING, str(error))
+            return False
+        message = f"{prefill.id} sends KV to {decode.id} over {backend}, the best that both offer"
+        if decode.state.device == "cuda" and backend == "tcp":
+            advice = "KV goes through the host; the nixl extra and --trusted-network avoid that"
+            self._log_once(pair, logging.WARNING, f"{message}. {advice}")
         else:
-            news = f"{prefill.id} sends KV to {decode.id} over {backend}, the best that both offer"
-            level = logging.INFO
-            if decode.state.device == "cuda" and backend == "tcp":
-                news += (
-                    ". KV goes through the host; the nixl extra and --trusted-network avoid that"
-                )
-                level = logging.WARNING
-        if self._logged.get((prefill.id, decode.id)) != news:
-            self._logged[prefill.id, decode.id] = news
-            logger.log(level, news)
-        return usable
+            self._log_once(pair, logging.INFO, message)
+        return True
+
+    def _log_once(self, pair: WorkerPair, level: int, message: str) -> None:
+        if self._last_logged.get(pair) != message:
+            self._last_logged[pair] = message
+            logger.log(level, message)

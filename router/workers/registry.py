@@ -1,4 +1,4 @@
-"""The workers that a router knows, as they join and leave."""
+"""The workers that a router knows: adding and removing them, polling them, and readiness."""
 
 import asyncio
 import contextlib
@@ -7,66 +7,81 @@ import secrets
 import time
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 from kvrelay.common.errors import NotFoundError, UnavailableError
-from kvrelay.proto.worker_pb2 import State
+from kvrelay.common.worker_state import WorkerState
+from kvrelay.router.workers.grpc_worker import GrpcWorker
 from kvrelay.router.workers.handle import HandleContext, WorkerHandle
 from kvrelay.router.workers.pairing import WorkerPairing
 
 logger = logging.getLogger(__name__)
 
 _POLL_INTERVAL_S = 1.0
+_BUSY_POLL_INTERVAL_S = 0.25
 _JOIN_POLL_INTERVAL_S = 0.1
-_EAGER_POLLS_S = 30  # For this long after a worker has gone, its return is watched for closely.
-_MAX_REFRESH_S = 3.5
+_JOIN_POLLS_FOR_S = 30  # A worker that is new or has just gone is polled often for this long.
+_REFRESH_WAIT_S = 3.5
+_REFRESH_WAIT_IF_UNREACHABLE_S = 0.2
 
 
 class WorkerRegistry:
+    """A router's list of workers. DNS discovery, admin routes and the controller all change it."""
+
     def __init__(
         self,
-        model: str,
+        model_fingerprint: str,
         hang_timeout_s: float,
         drain_timeout_s: float,
         secret: str | None = None,
         first_number: int = 0,
-        vocabulary: str = "",
+        vocabulary_digest: str = "",
     ) -> None:
-        """A worker must have the `model` fingerprint, and a decode worker the `vocabulary` too."""
+        """Workers must match `model_fingerprint`, and decode workers `vocabulary_digest` too.
+
+        The ids that `add` makes up count from `first_number`, as in "decode-0".
+        """
         self.workers: list[WorkerHandle] = []
-        self.pairs = WorkerPairing()
-        self.all_joined = asyncio.Event()
+        self.pairing = WorkerPairing()
+        self.all_joined = asyncio.Event()  # Every worker given at the start has answered once.
         self.has_served = False  # Some decode worker has been ready.
-        self.named_roles: set[str] = set()  # Of the DNS names that are followed.
-        self._unresolved: list[str] = []
-        self._model = model
-        self._vocabulary = vocabulary
+        self.roles_in_dns: set[str] = set()  # The roles for which discovery follows a DNS name.
+        self._unresolved_names: list[str] = []
+        self._model_fingerprint = model_fingerprint
+        self._vocabulary_digest = vocabulary_digest
         self._has_started = False  # All workers have joined, and could serve together.
         self._drain_timeout_s = drain_timeout_s
-        self._fleet = HandleContext(
-            secrets.token_hex(8), hang_timeout_s, self._objection, self._update, secret
+        self._context = HandleContext(
+            open_connection=partial(GrpcWorker, router_id=secrets.token_hex(8), secret=secret),
+            hang_timeout_s=hang_timeout_s,
+            find_rejection=self._find_rejection,
+            on_change=self._on_change,
+            secret=secret,
         )
         self._first_number = first_number
-        self._numbers: Counter[str] = Counter()
-        self._change = asyncio.Event()
+        self._num_added: Counter[str] = Counter()  # By role.
+        self._changed = asyncio.Event()
         self._removals: dict[WorkerHandle, asyncio.Task[None]] = {}
 
     @property
     def expects_prefill(self) -> bool:
-        return "prefill" in self.named_roles or any(w.role == "prefill" for w in self.workers)
+        """Whether the cluster is meant to have prefill workers, even if none is up."""
+        return "prefill" in self.roles_in_dns or any(w.role == "prefill" for w in self.workers)
 
     def disable_kv_events(self) -> None:
-        """For a registry that routes nothing. Call it before `add`."""
-        self._fleet = replace(self._fleet, follows_events=False)
+        """Keep no KV index, for a registry that routes nothing. Call this before `add`."""
+        self._context = replace(self._context, follows_kv_events=False)
 
     def add(self, role: str, worker_id: str | None = None) -> WorkerHandle:
-        """It is `starting` until it has been connected and has answered. No id is used twice."""
-        worker_id = worker_id or f"{role}-{self._first_number + self._numbers[role]}"
-        self.workers.append(WorkerHandle(worker_id, role, self._fleet))
-        self._numbers[role] += 1
+        """Add a worker, which the caller then connects. An id is never made up twice."""
+        worker_id = worker_id or f"{role}-{self._first_number + self._num_added[role]}"
+        self.workers.append(WorkerHandle(worker_id, role, self._context))
+        self._num_added[role] += 1
         return self.workers[-1]
 
     def find(self, name: str) -> WorkerHandle:
+        """The worker with this id or address. Raises `NotFoundError`."""
         for worker in self.workers:
             if name in (worker.id, worker.address):
                 return worker
@@ -74,52 +89,53 @@ class WorkerRegistry:
         raise NotFoundError(f"there is no worker {name!r}. The workers are: {known}.")
 
     def remove(self, worker: WorkerHandle) -> None:
-        """It gets no more requests, and goes when ours have finished, or at the drain timeout."""
+        """Stop routing to the worker. It goes when our jobs on it end, or at the drain timeout."""
         if not worker.leaving:
             worker.leaving = True
             if worker.status == "ready":
                 worker.set_status("draining", None)
-            self._removals[worker] = asyncio.create_task(self._remove(worker))
+            self._removals[worker] = asyncio.create_task(self._remove_when_idle(worker))
 
-    def await_names(self, names: list[str]) -> None:
-        """The DNS names, given at the start, that have had no address yet."""
-        self._unresolved = names
-        self._update()
+    def set_unresolved_names(self, names: list[str]) -> None:
+        """Record the DNS names that have had no address yet. They keep the router unready."""
+        self._unresolved_names = names
+        self._on_change()
 
     def check_serving(self) -> None:
-        """Raises, saying why, unless a request can be served now."""
-        if not self.pairs.decodes:
+        """Raise `UnavailableError`, with the cause, unless a request can be served now."""
+        if not self.pairing.decodes:
             states = "; ".join(
                 f"{w.id} is {w.status}" + (f" ({w.last_error})" if w.last_error else "")
                 for w in self.workers
                 if w.role == "decode"
             )
             cause = f"no decode worker is ready: {states or 'none has been added'}"
-            raise UnavailableError(self.pairs.mismatch or cause)
+            raise UnavailableError(self.pairing.mismatch or cause)
 
     def check_ready(self) -> None:
-        """Also raises until all that were asked for at the start have joined once."""
-        if self._unresolved and not self.all_joined.is_set():
-            raise UnavailableError(f"waiting for {', '.join(self._unresolved)} to have an address")
+        """Like `check_serving`, but also raise until every worker given at the start has joined."""
+        if self._unresolved_names and not self.all_joined.is_set():
+            names = ", ".join(self._unresolved_names)
+            raise UnavailableError(f"waiting for {names} to have an address")
         self.check_serving()
         if not self.all_joined.is_set():
-            missing = ", ".join(w.id for w in self.workers if not w.state.role)
+            missing = ", ".join(worker.id for worker in self.workers if not worker.has_joined)
             raise UnavailableError(f"waiting for {missing} to join")
 
     async def wait_for_change(self, timeout_s: float) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._change.wait(), timeout_s)
+            await asyncio.wait_for(self._changed.wait(), timeout_s)
 
     async def refresh(self, workers: list[WorkerHandle] | None = None) -> None:
-        """Does not wait long for those that are silent, and hardly for those known to be."""
+        """Poll these workers, or all, now. Wait a few seconds at most, less if unreachable."""
         polls = {w.refresh(): w.status for w in (self.workers if workers is None else workers)}
         if polls:
-            await asyncio.wait(polls, timeout=_JOIN_POLL_INTERVAL_S * 2)
+            await asyncio.wait(polls, timeout=_REFRESH_WAIT_IF_UNREACHABLE_S)
         if awaited := [poll for poll, status in polls.items() if status != "unreachable"]:
-            await asyncio.wait(awaited, timeout=_MAX_REFRESH_S)
+            await asyncio.wait(awaited, timeout=_REFRESH_WAIT_S)
 
     async def watch(self) -> NoReturn:
-        """Polls each worker by itself, so that a silent one delays no news of the others."""
+        """Poll for ever. Each poll is its own task, so a silent worker delays no other's."""
         polls: dict[WorkerHandle, tuple[asyncio.Task[None], float]] = {}
         while True:
             now_s, sleep_s = time.monotonic(), _POLL_INTERVAL_S
@@ -139,44 +155,46 @@ class WorkerRegistry:
 
     def _poll_interval_s(self, worker: WorkerHandle, now_s: float) -> float:
         if worker.is_up:
-            # In use, its load matters to other routers, and a hang to our requests.
-            return _POLL_INTERVAL_S / (4 if worker.view.load_tokens else 1)
-        eager = now_s - worker.status_since_s < _EAGER_POLLS_S
-        return _JOIN_POLL_INTERVAL_S if eager else _POLL_INTERVAL_S
+            # A busy worker's load changes fast, and a hang there would stall requests.
+            return _BUSY_POLL_INTERVAL_S if worker.load.load_tokens else _POLL_INTERVAL_S
+        may_join_soon = now_s - worker.status_since_s < _JOIN_POLLS_FOR_S
+        return _JOIN_POLL_INTERVAL_S if may_join_soon else _POLL_INTERVAL_S
 
-    async def _remove(self, worker: WorkerHandle) -> None:
+    async def _remove_when_idle(self, worker: WorkerHandle) -> None:
         deadline_s = time.monotonic() + self._drain_timeout_s
-        while worker.view.requests and time.monotonic() < deadline_s:
+        while worker.load.requests and time.monotonic() < deadline_s:
             await asyncio.sleep(0.05)
         self.workers.remove(worker)
         await worker.disconnect("was removed")
         logger.info("%s was removed", worker.id)
-        self._update()
+        self._on_change()
         worker.removed.set()
         del self._removals[worker]
 
-    def _objection(self, worker: WorkerHandle, state: State) -> str | None:
+    def _find_rejection(self, worker: WorkerHandle, state: WorkerState) -> str | None:
+        """Why this router must not use a worker that reports `state`. None if it may."""
         if state.role != worker.role:
             return f"{worker.address} is a {state.role} worker"
-        if (model := state.peer.spec.model) != self._model:
-            return f"it serves the model {model}, but the router has {self._model}"
-        if state.role == "decode" and state.vocabulary not in ("", self._vocabulary):
+        if (model := state.model_fingerprint) != self._model_fingerprint:
+            return f"it serves the model {model}, but the router has {self._model_fingerprint}"
+        if state.role == "decode" and state.vocabulary_digest not in ("", self._vocabulary_digest):
             return (
-                f"its tokenizer.json has the vocabulary {state.vocabulary}, but the router's has "
-                f"{self._vocabulary}. Start both from the same files."
+                f"its tokenizer.json has the vocabulary {state.vocabulary_digest}, but the "
+                f"router's has {self._vocabulary_digest}. Start both from the same files."
             )
         for other in self.workers:
-            same = other.state.peer.incarnation == state.peer.incarnation
-            if same and other is not worker and not (other.leaving or worker.leaving):
+            is_same_process = other.state.incarnation == state.incarnation
+            if is_same_process and other is not worker and not (other.leaving or worker.leaving):
                 return f"{worker.address} is another address of {other.id}"
         return None
 
-    def _update(self) -> None:
-        self.pairs.update(self.workers, has_started=self._has_started)
-        self.has_served |= bool(self.pairs.decodes)
-        joined = all(w.state.role or "another address" in (w.objection or "") for w in self.workers)
-        if joined and not self._unresolved and any(w.role == "decode" for w in self.workers):
+    def _on_change(self) -> None:
+        self.pairing.update(self.workers, has_started=self._has_started)
+        self.has_served |= bool(self.pairing.decodes)
+        # A second address of a known worker will never join, so it is not waited for.
+        joined = all(w.has_joined or "another address" in (w.rejection or "") for w in self.workers)
+        if joined and not self._unresolved_names and any(w.role == "decode" for w in self.workers):
             self.all_joined.set()
-        self._has_started |= self.all_joined.is_set() and bool(self.pairs.decodes)
-        self._change.set()
-        self._change = asyncio.Event()
+        self._has_started |= self.all_joined.is_set() and bool(self.pairing.decodes)
+        self._changed.set()
+        self._changed = asyncio.Event()

@@ -1,26 +1,26 @@
-"""A job on one worker."""
+"""A job that has been sent to one worker, and whether its failure counts as losing that worker."""
 
 import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import grpc
-
 from kvrelay.common.errors import KvrelayError, UnavailableError
-from kvrelay.common.net.rpc import error_from_grpc
-from kvrelay.proto.worker_pb2 import Job, Update
+from kvrelay.router.workers.base import JobStream
+from kvrelay.router.workers.job import JobUpdate
 
 
 @dataclass
 class Liveness:
-    """When one incarnation of a worker last showed signs of life. Its client and jobs share it."""
+    """When one incarnation of a worker last showed signs of life. Its handle and jobs share it."""
 
-    accepted_job_s: float = 0.0
+    accepted_job_s: float = 0.0  # When the worker last accepted a job.
     healthy_s: float = 0.0  # When the last poll was sent whose answer showed no stuck step.
 
 
 class JobFailedError(Exception):
+    """A job failed on one worker. `FailoverState` decides whether it gets another attempt."""
+
     def __init__(
         self,
         worker_id: str,
@@ -29,7 +29,7 @@ class JobFailedError(Exception):
         lost_worker: bool,
         worker_recovered: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`lost_worker` means that the worker seemed to die or hang with the job in hand.
+        """`lost_worker` means that the worker seemed to die or hang while it had the job.
 
         `worker_recovered` says whether the same process has been found healthy since.
         """
@@ -41,61 +41,62 @@ class JobFailedError(Exception):
 
 
 class RunningJob:
+    """A job on one worker. An attempt reads it, and the worker's handle may abort it."""
+
     def __init__(
         self,
         worker_id: str,
-        call: "grpc.aio.UnaryStreamCall[Job, Update]",
-        connected: bool,
-        closed: Callable[["RunningJob"], None],
+        stream: JobStream,
+        was_connected: bool,
+        on_close: Callable[["RunningJob"], None],
         liveness: Liveness | None = None,
     ) -> None:
-        """`connected` says whether the worker had a connection on which to get the job."""
-        self.next_event = 0
+        """`was_connected` says whether the worker had a connection when the job was sent."""
+        self.stream = stream
         self._worker_id = worker_id
-        self._call = call
-        self._connected = connected
-        self._accepted = False
-        self._closed: Callable[[RunningJob], None] | None = closed
+        self._was_connected = was_connected
+        self._is_accepted = False
+        self._on_close: Callable[[RunningJob], None] | None = on_close
         self._liveness = liveness or Liveness()
-        self._abort: KvrelayError | None = None
+        self._abort_error: KvrelayError | None = None
         self._worker_hung = False
 
-    async def read(self) -> Update:
-        """Raises `JobFailedError`. Do not read past the update that has a finish reason."""
-        error: KvrelayError
+    async def read(self) -> JobUpdate:
+        """Wait for the next update, or raise `JobFailedError`. Do not read past the last one."""
         try:
-            if isinstance(update := await self._call.read(), Update):
-                if not self._accepted:
-                    self._accepted, self._liveness.accepted_job_s = True, time.monotonic()
-                self.next_event = update.next_event
-                return update
-            error = UnavailableError(f"{self._worker_id} ended the job without finishing it")
-        except grpc.aio.AioRpcError as failure:
-            error = error_from_grpc(failure, self._worker_id)
+            update = await self.stream.read()
+        except KvrelayError as error:
+            raise self._failure(error) from None
         except asyncio.CancelledError:
-            if not self._abort or ((task := asyncio.current_task()) and task.cancelling()):
+            if not self._abort_error or ((task := asyncio.current_task()) and task.cancelling()):
                 raise
-            error = self._abort
-        # A worker that never answered may have hung before the job came, as when a node is cut off.
-        # But a job can kill a worker before the acceptance has left it, so a death always counts.
-        had_it = self._accepted or (self._connected and not self._worker_hung)
-        liveness, failed_s = self._liveness, time.monotonic()
-        raise JobFailedError(
-            self._worker_id,
-            error,
-            lost_worker=had_it and type(error) is UnavailableError,
-            worker_recovered=lambda: liveness.healthy_s > failed_s,
-        )
+            raise self._failure(self._abort_error) from None
+        if not self._is_accepted:
+            self._is_accepted, self._liveness.accepted_job_s = True, time.monotonic()
+        return update
 
     def abort(self, error: KvrelayError, *, worker_died: bool = False) -> None:
-        """Makes `read` fail, for a worker that is dead or may never answer."""
-        if not self._abort:
-            self._abort, self._worker_hung = error, not worker_died
-        self._call.cancel()
+        """Make `read` fail with `error`, because the worker is dead or may never answer."""
+        if not self._abort_error:
+            self._abort_error, self._worker_hung = error, not worker_died
+        self.stream.cancel()
 
     def close(self) -> None:
-        """Cancels the job if it still runs, and gives back its claim."""
-        self._call.cancel()
-        closed, self._closed = self._closed, None
-        if closed:
-            closed(self)
+        """Cancel the job if it still runs, and release its load. A second call does nothing."""
+        self.stream.cancel()
+        on_close, self._on_close = self._on_close, None
+        if on_close:
+            on_close(self)
+
+    def _failure(self, error: KvrelayError) -> JobFailedError:
+        # A worker that hangs without accepting the job may have hung before the job came, as when
+        # a node is cut off. A death always counts, because a job can kill a worker before the
+        # worker has sent its acceptance.
+        worker_had_job = self._is_accepted or (self._was_connected and not self._worker_hung)
+        liveness, failed_s = self._liveness, time.monotonic()
+        return JobFailedError(
+            self._worker_id,
+            error,
+            lost_worker=worker_had_job and type(error) is UnavailableError,
+            worker_recovered=lambda: liveness.healthy_s > failed_s,
+        )

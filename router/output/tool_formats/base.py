@@ -1,4 +1,4 @@
-"""The ways in which models write a tool call."""
+"""The description of a tool-call format."""
 
 import hashlib
 import re
@@ -8,32 +8,30 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """Calls are `opener lead CALL joint CALL … trail closer`, each a JSON object."""
+    """The text around a model's calls: `opener prefix CALL separator CALL ... suffix closer`.
 
-    opener: str = ""  # Without one, a call can only begin the answer.
+    Each CALL is a JSON object with a name and arguments.
+    """
+
+    opener: str = ""  # Without an opener, a call is recognised only at the start of the answer.
     closer: str = ""
-    lead: str = ""
-    trail: str = ""
-    joint: str | None = None  # None if the model makes one call at a time.
+    prefix: str = ""
+    suffix: str = ""
+    separator: str | None = None  # None if the model makes one call at a time.
     arguments_key: str = "arguments"
-    has_short_ids: bool = False  # Its template takes only nine letters and digits.
+    has_short_ids: bool = False  # The chat template takes only ids of nine letters and digits.
 
-    def is_shown_in(self, text: str, name: str) -> bool:
-        """Whether the text has a call of that function in this form."""
-        start = rf"{re.escape(self.opener)}\s*{re.escape(self.lead.strip())}\s*"
-        call = rf'\{{\s*"name":\s*"{name}",\s*"{self.arguments_key}":\s*\{{\s*"x"'
+    def has_call(self, text: str, name: str, first_argument: str) -> bool:
+        """Whether `text` has a call of the function `name` in this format."""
+        start = rf"{re.escape(self.opener)}\s*{re.escape(self.prefix.strip())}\s*"
+        call = rf'\{{\s*"name":\s*"{name}",\s*"{self.arguments_key}":\s*\{{\s*"{first_argument}"'
         return bool(re.search(start + call, text))
 
     def new_id(self) -> str:
         return self.fit_id(f"call_{secrets.token_hex(12)}")
 
-    def fit_id(self, given: str) -> str:
-        if not self.has_short_ids or re.fullmatch("[A-Za-z0-9]{9}", given):
-            return given
-        return hashlib.sha256(given.encode()).hexdigest()[:9]
-
-
-HERMES = ToolFormat("<tool_call>", "</tool_call>", "\n", "\n", "\n</tool_call>\n<tool_call>\n")
-MISTRAL = ToolFormat("[TOOL_CALLS]", lead="[", trail="]", joint=", ", has_short_ids=True)
-LLAMA = ToolFormat(arguments_key="parameters")
-FORMATS = (HERMES, MISTRAL, LLAMA)
+    def fit_id(self, call_id: str) -> str:
+        """Map a call's id to one that the chat template accepts. Equal ids stay equal."""
+        if not self.has_short_ids or re.fullmatch("[A-Za-z0-9]{9}", call_id):
+            return call_id
+        return hashlib.sha256(call_id.encode()).hexdigest()[:9]

@@ -1,7 +1,6 @@
 """Only the decode worker without which no request could be served needs `force` to leave."""
 
 import asyncio
-from types import SimpleNamespace
 from unittest import mock
 
 import httpx
@@ -22,9 +21,11 @@ def send_to_admin(route, statuses):
         for status in statuses:
             worker = registry.add("decode")
             worker.status = status
-            worker.call = mock.AsyncMock(return_value=SimpleNamespace(timeout_s=1))
-        registry.pairs.decodes = registry.workers[:1]
-        (app := FastAPI()).include_router(AdminRoutes(registry, None, None, None, None).routes())
+            worker._connection = mock.AsyncMock(**{"drain.return_value": 1})
+        registry.pairing.decodes = registry.workers[:1]
+        (app := FastAPI()).include_router(
+            AdminRoutes(registry, None, None, None, None, None).routes()
+        )
         async with httpx.AsyncClient(
             transport=httpx.ASGITransport(app), base_url="http://localhost"
         ) as http:

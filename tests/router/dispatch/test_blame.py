@@ -11,13 +11,15 @@ from kvrelay.common.config.settings import RouterSettings
 from kvrelay.common.errors import KVTransferError, OverloadedError, UnavailableError
 from kvrelay.common.net.rpc import SERVER_OPTIONS, add_server_port, grpc_status_for
 from kvrelay.proto.handoff_pb2 import BackendOffer, KVSpec, Peer
-from kvrelay.proto.worker_pb2 import Job, State, Update
+from kvrelay.proto.worker_pb2 import State, Update
 from kvrelay.proto.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from kvrelay.router.dispatch.dispatcher import Dispatcher
 from kvrelay.router.dispatch.failover import WorkerKillerError
-from kvrelay.router.dispatch.worker_selector import RoutingHints, WorkerSelector
+from kvrelay.router.dispatch.route import RoutingHints
+from kvrelay.router.dispatch.worker_selector import WorkerSelector
 from kvrelay.router.observability.request_trace import RequestTrace
 from kvrelay.router.routing.prompt import HashedPrompt
+from kvrelay.router.workers.job import Job, TokenUpdate
 from kvrelay.router.workers.registry import WorkerRegistry
 
 SECRET = "the secret of these tests"
@@ -80,7 +82,7 @@ async def tokens_of(dispatcher, **options):
     events = dispatcher.run(
         Job(prompt_ids=[1]), RequestTrace(), RoutingHints(HashedPrompt.of([1], "")), **options
     )
-    return [t async for event in events if isinstance(event, Update) for t in event.token_ids]
+    return [t async for event in events if isinstance(event, TokenUpdate) for t in event.token_ids]
 
 
 async def serve(worker, job):
@@ -115,7 +117,7 @@ def test_a_death_counts_even_if_the_router_hears_of_it_before_the_jobs_acceptanc
 
 
 def test_the_last_worker_that_a_request_killed_is_known_to_be_dead_when_it_is_given_up():
-    """Or the next request on trial would be sent there, and be taken for a killer too."""
+    """Otherwise the next isolated request would be sent there, and be taken for a killer too."""
     stops = []
 
     async def die(worker, job):
@@ -176,7 +178,7 @@ def test_a_burst_of_4000_jobs_causes_no_failover():
     async def main():
         async with cluster([("decode", serve)]) as (dispatcher, _):
             outputs = await asyncio.gather(*(tokens_of(dispatcher) for _ in range(4000)))
-            assert (outputs, dispatcher.totals["failovers"]) == ([[7]] * 4000, 0)
+            assert (outputs, dispatcher.counters.failovers) == ([[7]] * 4000, 0)
 
     asyncio.run(main())
 
@@ -188,7 +190,7 @@ def test_a_worker_that_keeps_accepting_jobs_is_not_silent_though_a_poll_times_ou
             poll = worker.client.refresh()
             while not poll.done():
                 await tokens_of(dispatcher)
-            assert (worker.client.status, dispatcher.totals["failovers"]) == ("ready", 0)
+            assert (worker.client.status, dispatcher.counters.failovers) == ("ready", 0)
 
     asyncio.run(main())
 

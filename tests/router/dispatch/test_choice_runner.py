@@ -7,34 +7,34 @@ from unittest import mock
 
 import pytest
 
-from kvrelay.proto.worker_pb2 import Job, Update
-from kvrelay.router.dispatch.attempt import Placement
 from kvrelay.router.dispatch.choice_runner import MAX_STARTS_PER_TURN, ChoiceRunner
+from kvrelay.router.dispatch.route import JobPlacement
 from kvrelay.router.observability.request_trace import RequestTrace
-from kvrelay.router.output.choice_output import Delta
+from kvrelay.router.output.delta import Delta
+from kvrelay.router.workers.job import Job, TokenUpdate
 
 
 @pytest.mark.parametrize(("num_prompts", "n"), [(256, 1), (2, 128), (128, 2)])
 def test_only_a_few_jobs_start_in_each_turn_of_the_event_loop(num_prompts, n):
     turn, starts_by_turn, deliver = 0, Counter(), mock.AsyncMock()
 
-    async def run_job(job, journey, hints, is_accepted=False):
+    async def run_job(job, trace, hints, is_accepted=False):
         starts_by_turn[turn] += 1
         if not is_accepted:
-            yield Placement("decode-0", None, "")
-        yield Update(token_ids=[1], finish_reason="length")
+            yield JobPlacement("decode-0", None, "")
+        yield TokenUpdate(token_ids=[1], finish_reason="length")
 
     output = SimpleNamespace(add=lambda update: Delta("", finish_reason=update.finish_reason))
     choices = [SimpleNamespace(index=at, job=Job(), output=output) for at in range(256)]
-    groups = [
-        SimpleNamespace(prompt=None, echo=None, choices=choices[at * n : (at + 1) * n])
+    prompts = [
+        SimpleNamespace(hashed=None, echo=None, choices=choices[at * n : (at + 1) * n])
         for at in range(num_prompts)
     ]
 
     async def main():
         nonlocal turn
-        order = SimpleNamespace(groups=groups, num_choices=256)
-        request = ChoiceRunner(order, mock.MagicMock(run=run_job), mock.Mock(), RequestTrace(), ())
+        parsed = SimpleNamespace(prompts=prompts, num_choices=256)
+        request = ChoiceRunner(parsed, mock.MagicMock(run=run_job), mock.Mock(), RequestTrace(), ())
         running = asyncio.create_task(request.run(mock.AsyncMock(), deliver))
         while not running.done():
             turn += 1

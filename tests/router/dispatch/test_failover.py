@@ -10,13 +10,13 @@ from kvrelay.common.errors import (
     OverloadedError,
     UnavailableError,
 )
-from kvrelay.proto.worker_pb2 import Update
 from kvrelay.router.dispatch.failover import (
-    HONEST_RUN_S,
+    FORGIVE_DEATHS_AFTER_S,
     FailoverState,
     GaveUpError,
     WorkerKillerError,
 )
+from kvrelay.router.workers.job import JobAccepted, TokenUpdate
 from kvrelay.router.workers.running_job import JobFailedError, RunningJob
 
 
@@ -34,9 +34,9 @@ class Request:
         self.fail(UnavailableError("gone"))
 
     def stream_for(self, seconds):
-        self.failover.note_update(Update(token_ids=[1]))
+        self.failover.note_update(TokenUpdate(token_ids=[1]))
         self.now_s += seconds
-        self.failover.note_update(Update(token_ids=[1]))
+        self.failover.note_update(TokenUpdate(token_ids=[1]))
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_the_third_death_before_a_token_ends_a_request(job):
         job.lose_worker()
 
 
-def test_a_request_that_passes_its_trial_outlives_one_more_death_but_not_two(job):
+def test_a_request_that_makes_a_token_in_isolation_outlives_one_more_death_but_not_two(job):
     for _ in range(3):
         job.stream_for(1)
         job.lose_worker()
@@ -62,7 +62,7 @@ def test_a_request_that_passes_its_trial_outlives_one_more_death_but_not_two(job
 
 def test_a_long_stream_outlives_any_number_of_spaced_deaths_and_drains(job):
     for _ in range(100):
-        job.stream_for(HONEST_RUN_S)
+        job.stream_for(FORGIVE_DEATHS_AFTER_S)
         job.lose_worker()
         job.fail(HandedBackError("draining"))
         assert not job.failover.is_suspect
@@ -95,7 +95,7 @@ def test_a_refusal_rules_a_worker_out_and_a_models_failure_ends_the_request(job)
 def test_what_a_failed_attempt_computed_is_not_reported_as_cached(job):
     job.fail(KVTransferError("bad checksum"), cached_tokens=16)
     job.fail(KVTransferError("bad checksum"), cached_tokens=96)
-    job.failover.note_update(update := Update(token_ids=[1], cached_tokens=96))
+    job.failover.note_update(update := TokenUpdate(token_ids=[1], cached_tokens=96))
     assert update.cached_tokens == 16
 
 
@@ -104,10 +104,10 @@ def test_a_hang_counts_against_a_request_only_if_the_worker_had_accepted_it(acce
     async def fail():
         updates = asyncio.Queue()
         reading = asyncio.ensure_future(updates.get())
-        call = SimpleNamespace(read=lambda: reading, cancel=lambda: reading.cancel())
-        job = RunningJob("decode-0", call, True, lambda _: None)
+        stream = SimpleNamespace(read=lambda: reading, cancel=lambda: reading.cancel())
+        job = RunningJob("decode-0", stream, True, lambda _: None)
         if accepted:
-            updates.put_nowait(Update())
+            updates.put_nowait(JobAccepted())
             await job.read()
             reading = asyncio.ensure_future(updates.get())
         job.abort(UnavailableError("it is silent"))

@@ -8,12 +8,15 @@ import pytest
 from kvrelay.common.config.settings import RouterSettings
 from kvrelay.common.errors import UnavailableError
 from kvrelay.proto.handoff_pb2 import BackendOffer, GroupSpec, KVSpec, Peer
-from kvrelay.proto.worker_pb2 import HiSparse, Job, State
+from kvrelay.proto.worker_pb2 import HiSparse, State
 from kvrelay.router.dispatch.failover import FailoverState, GaveUpError
-from kvrelay.router.dispatch.worker_selector import RoutingHints, WorkerSelector
+from kvrelay.router.dispatch.route import RoutingHints
+from kvrelay.router.dispatch.worker_selector import WorkerSelector
 from kvrelay.router.routing.prompt import HashedPrompt
+from kvrelay.router.workers.job import Job
 from kvrelay.router.workers.model_pin import ModelPin
 from kvrelay.router.workers.registry import WorkerRegistry
+from kvrelay.worker.state_message import state_from_message
 
 
 def quest(top_k, **more):
@@ -26,7 +29,7 @@ class Fleet:
     def __init__(self, *roles):
         self.registry = WorkerRegistry("m", 3, 3)
         self.workers = [self.registry.add(role) for role in roles]
-        self._routing = WorkerSelector(self.registry, RouterSettings(failover_timeout_s=0.01))
+        self._selector = WorkerSelector(self.registry, RouterSettings(failover_timeout_s=0.01))
         self.pin = ModelPin()
 
     def start(self, name, weights="old", dtype="bfloat16", kv="float16", page_size=16, **state):
@@ -34,7 +37,7 @@ class Fleet:
         spec.groups.append(GroupSpec(name="full", dtype=kv))
         worker = self.registry.find(name)
         peer = Peer(id=name, spec=spec, offers=[BackendOffer(name="shm")])
-        worker.state = State(role=worker.role, peer=peer, **state)
+        worker.state = state_from_message(State(role=worker.role, peer=peer, **state))
         worker.set_status("ready", None)
 
     def kill(self, name):
@@ -46,7 +49,7 @@ class Fleet:
         hints = RoutingHints(HashedPrompt.of([1, 2], ""), pin=pin or self.pin)
         failover = FailoverState(time.monotonic)
         failover.accepted = bool(output_ids)
-        route = asyncio.run(self._routing.route(job, failover, hints))
+        route = asyncio.run(self._selector.route(job, failover, hints))
         return [pick.worker.id for pick in route.picks]
 
 

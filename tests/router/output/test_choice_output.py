@@ -7,17 +7,17 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.model.source import open_model
-from kvrelay.proto.worker_pb2 import Score, Update
 from kvrelay.router.request.bodies import CompletionBody
 from kvrelay.router.request.parser import RequestParser
+from kvrelay.router.workers.job import TokenLogprob, TokenUpdate
 from tests.support.models import byte_tokenizer
 
 BYTES = byte_tokenizer()
 
 
-def group_for(folder, **body):
-    maker = RequestParser(open_model(ModelSettings(str(folder))))
-    return maker.make("r", CompletionBody.parse(json.dumps(body).encode())).groups[0]
+def parse_prompt(folder, **body):
+    parser = RequestParser(open_model(ModelSettings(str(folder))))
+    return parser.parse("r", CompletionBody.parse(json.dumps(body).encode())).prompts[0]
 
 
 @pytest.mark.parametrize(
@@ -41,11 +41,11 @@ def group_for(folder, **body):
     ],
 )
 def test_a_stop_string_may_name_a_special_token(tiny, said, options, text, reason):
-    output, deltas = group_for(tiny().folder, prompt="x", **options).choices[0].output, []
+    output, deltas = parse_prompt(tiny().folder, prompt="x", **options).choices[0].output, []
     tokens = BYTES.encode(said).ids
     for count, token in enumerate(tokens, 1):
         last = "length" if count == len(tokens) else ""
-        deltas.append(output.add(Update(token_ids=[token], finish_reason=last)))
+        deltas.append(output.add(TokenUpdate(token_ids=[token], finish_reason=last)))
         if deltas[-1].finish_reason:
             break
     assert ("".join(delta.text for delta in deltas), deltas[-1].finish_reason) == (text, reason)
@@ -88,8 +88,8 @@ def test_each_echoed_offset_points_at_its_token(tiny, tmp_path, tokenizer, promp
     config = json.loads((tiny().folder / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"eos_token_id": 0}))
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    echo = group_for(tmp_path, prompt=prompt, echo=True, logprobs=0).echo
-    delta = echo.delta([Score()] * len(echo.token_ids))
-    offsets = echo.logprobs.join(delta.logprobs)["text_offset"]
+    echo = parse_prompt(tmp_path, prompt=prompt, echo=True, logprobs=0).echo
+    delta = echo.delta([TokenLogprob(0)] * len(echo.token_ids))
+    offsets = echo.logprobs_format.join(delta.logprobs)["text_offset"]
     ends = [*offsets[1:], len(delta.text)]
     assert [delta.text[start:end] for start, end in zip(offsets, ends, strict=True)] == spans

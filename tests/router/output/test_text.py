@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.common.errors import ConfigError
-from kvrelay.router.output.detokenizer import Detokenizer, StopStrings
+from kvrelay.router.output.detokenizer import Detokenizer
+from kvrelay.router.output.stop_strings import StopStrings
 from kvrelay.router.request.bodies import ChatBody
 from kvrelay.router.request.tokenizer import Tokenizer
 from tests.support.models import byte_tokenizer

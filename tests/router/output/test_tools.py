@@ -10,13 +10,13 @@ from llguidance import LLMatcher, LLTokenizer
 
 from kvrelay.common.errors import ConfigError, InvalidRequestError
 from kvrelay.common.model.source import ModelSource
-from kvrelay.proto.worker_pb2 import Score, Update
-from kvrelay.router.output.choice_output import Delta, DeltaAccumulator
-from kvrelay.router.output.tool_formats.base import HERMES, LLAMA, MISTRAL
+from kvrelay.router.output.delta import Delta, DeltaAccumulator
+from kvrelay.router.output.tool_formats import HERMES, LLAMA, MISTRAL
 from kvrelay.router.output.tool_parser import ToolCallParser
 from kvrelay.router.request.bodies import ChatBody, CompletionBody
 from kvrelay.router.request.grammars import MAX_BLANKS
 from kvrelay.router.request.parser import RequestParser
+from kvrelay.router.workers.job import TokenLogprob, TokenUpdate
 from tests.support.models import EOS, TEMPLATE, byte_tokenizer
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -66,7 +66,7 @@ HISTORY = [
 ]
 
 
-def maker_in(folder):
+def parser_in(folder):
     config = SimpleNamespace(vocab_size=300)
     return RequestParser(ModelSource("m", folder, config, 4096))
 
@@ -79,25 +79,25 @@ class Model:
         self.tokenizer.save(str(folder / "tokenizer.json"))
         settings = {"eos_token": "<|end|>", "chat_template": chat_template}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-        self.maker = maker_in(folder)
+        self.parser = parser_in(folder)
 
     def choice(self, kind=ChatBody, **fields):
         usual = {"messages": HISTORY[:1], "tools": TOOLS} if kind is ChatBody else {"prompt": "x"}
         body = kind.parse(json.dumps(usual | fields).encode())
-        return self.maker.make("id", body).groups[0].choices[0]
+        return self.parser.parse("id", body).prompts[0].choices[0]
 
     def prompt(self, **fields):
         return self.tokenizer.decode(self.choice(**fields).job.prompt_ids, False)
 
     def allows(self, text, **fields):
         tokens = LLTokenizer(self.tokenizer.to_str(), eos_token=EOS)
-        matcher = LLMatcher(tokens, self.choice(**fields).job.generation.grammar, log_level=0)
+        matcher = LLMatcher(tokens, self.choice(**fields).job.params.grammar, log_level=0)
         assert not matcher.get_error()
         return matcher.consume_tokens(self.tokenizer.encode(text).ids) and matcher.is_accepting()
 
     def says(self, text, reason="stop", **fields):
         output, transcript = self.choice(**fields).output, DeltaAccumulator()
-        updates = [Update(token_ids=[token]) for token in self.tokenizer.encode(text).ids]
+        updates = [TokenUpdate(token_ids=[token]) for token in self.tokenizer.encode(text).ids]
         updates[-1].finish_reason = reason
         for update in updates:
             transcript.add(delta := output.add(update))
@@ -145,7 +145,7 @@ def test_a_required_call_is_held_to_the_format_the_names_and_the_schemas(model):
 
 
 def test_auto_is_free_unless_a_tool_is_strict_or_the_answer_has_a_format(model):
-    assert not model.choice().job.generation.grammar
+    assert not model.choice().job.params.grammar
     text, strict = WRITTEN[model.form], [{"function": WEATHER | {"strict": True}}, TOOLS[1]]
     lead = "" if model.form is LLAMA else "Let me <look>.\n"
     for fine in ("Just <words> and {braces}", text, lead + text):
@@ -168,8 +168,8 @@ def test_the_model_sees_its_tools_and_earlier_calls_with_arguments_as_objects(mo
 def test_a_template_that_ignores_tools_gets_them_in_a_system_message(smollm):
     body = ChatBody.parse(json.dumps({"messages": HISTORY, "tools": TOOLS}).encode())
     source = SimpleNamespace(vocab_size=49152)
-    maker = RequestParser(ModelSource("m", smollm.folder, source, 4096))
-    ids = maker.make("id", body).groups[0].choices[0].job.prompt_ids
+    parser = RequestParser(ModelSource("m", smollm.folder, source, 4096))
+    ids = parser.parse("id", body).prompts[0].choices[0].job.prompt_ids
     tokens = LLTokenizer((smollm.folder / "tokenizer.json").read_text(), slices=[])
     _, system, _, call, results, _ = tokens.decode_str(list(ids)).split("<|im_start|>")
     assert system.startswith("system\n")
@@ -216,9 +216,9 @@ def test_blanks_in_json_are_bounded_whatever_the_schema_says(tmp_path):
 
 
 def test_a_logprob_of_minus_infinity_is_still_a_number(tmp_path):
-    score = Score(logprob=float("-inf"), top_ids=[299], top_logprobs=[float("-inf")])
+    score = TokenLogprob(logprob=float("-inf"), top_ids=[299], top_logprobs=[float("-inf")])
     output = Model(tmp_path).choice(logprobs=True, top_logprobs=1).output
-    [entry] = output.add(Update(token_ids=[0], scores=[score])).logprobs
+    [entry] = output.add(TokenUpdate(token_ids=[0], logprobs=[score])).logprobs
     entry = json.loads(bytes(entry))
     assert (entry["logprob"], entry["top_logprobs"][0]["logprob"]) == (-9999, -9999)
 
@@ -258,27 +258,28 @@ def test_documents_and_any_variable_reach_the_template(tmp_path, monkeypatch):
 
 def test_an_end_token_that_the_model_cannot_make_is_no_stop_token(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 128001]}')
-    assert set(Model(tmp_path).choice().job.generation.stop_token_ids) == {7, EOS}
+    assert set(Model(tmp_path).choice().job.params.stop_token_ids) == {7, EOS}
 
 
 def test_the_models_defaults_hold_where_the_request_says_nothing(tmp_path):
     own = {"temperature": 0.5, "top_p": 0.75, "top_k": 20, "min_p": 0.25, "repetition_penalty": 2}
     asked = {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
 
-    def generation(config, **fields):
+    def params_for(config, **fields):
         (tmp_path / "generation_config.json").write_text(json.dumps(config))
-        return Model(tmp_path).choice(CompletionBody, **fields).job.generation
+        return Model(tmp_path).choice(CompletionBody, **fields).job.params
 
     for fields, expected in (({}, own), (asked, asked), (dict.fromkeys(own), own)):
-        how = generation(own, **fields)
-        assert {key: getattr(how, key) for key in own} == expected
-    typed = generation({"temperature": "0.5", "top_k": 20.0})
+        params = params_for(own, **fields)
+        assert {key: getattr(params, key) for key in own} == expected
+    typed = params_for({"temperature": "0.5", "top_k": 20.0})
     assert (typed.temperature, typed.top_k) == (0.5, 20)
     greedy = {**own, "do_sample": False}
-    assert (generation(greedy).temperature, generation(greedy, temperature=2).temperature) == (0, 2)
-    how = generation({"max_new_tokens": 10**6})
-    assert (how.earlier_budget, how.HasField("max_new_tokens")) == (10**6, False)
-    assert generation({"max_new_tokens": 9}, max_tokens=30).max_new_tokens == 30
+    assert (params_for(greedy).temperature, params_for(greedy, temperature=2).temperature) == (0, 2)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"max_new_tokens": 10**6}))
+    job = Model(tmp_path).choice(CompletionBody).job
+    assert (job.token_budget, job.params.max_new_tokens) == (10**6, None)
+    assert params_for({"max_new_tokens": 9}, max_tokens=30).max_new_tokens == 30
     for key, value in (("temperature", "hot"), ("top_p", 7), ("max_new_tokens", 0)):
         with pytest.raises(ConfigError, match=f"generation_config.json: {key} is {value!r}"):
-            generation({key: value})
+            params_for({key: value})

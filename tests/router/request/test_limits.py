@@ -39,9 +39,11 @@ def test_nesting_is_measured_outside_strings_wherever_a_slice_ends(value, slice_
             limits.check_structure(data)
 
 
-@pytest.mark.parametrize("lane", ["medium", "large"])
-def test_large_bodies_share_a_budget_and_a_small_one_waits_for_none_of_them(monkeypatch, lane):
-    size = {"medium": intake.MEDIUM_BODY_BYTES, "large": intake.LARGE_BODY_BYTES}[lane] + 1
+@pytest.mark.parametrize("size_class", ["medium", "large"])
+def test_large_bodies_share_a_budget_and_a_small_one_waits_for_none_of_them(
+    monkeypatch, size_class
+):
+    size = {"medium": intake.MEDIUM_BODY_BYTES, "large": intake.LARGE_BODY_BYTES}[size_class] + 1
     gate = threading.Event()
     monkeypatch.setattr(intake, "MAX_HELD_BYTES", 8 * size)
 
@@ -52,17 +54,19 @@ def test_large_bodies_share_a_budget_and_a_small_one_waits_for_none_of_them(monk
         return SimpleNamespace(headers={}, stream=stream)
 
     async def main():
-        take = intake.BodyReader().take
-        stuck = asyncio.gather(*(take(request(size), lambda _: gate.wait(60)) for _ in range(8)))
+        read_and_parse = intake.BodyReader().read_and_parse
+        stuck = asyncio.gather(
+            *(read_and_parse(request(size), lambda _: gate.wait(60)) for _ in range(8))
+        )
         await asyncio.sleep(0)
         try:
-            with pytest.raises(OverloadedError, match=f"{lane} bodies"):
-                await take(request(size), len)
-            assert await take(request(5), len) == 5
+            with pytest.raises(OverloadedError, match=f"{size_class} bodies"):
+                await read_and_parse(request(size), len)
+            assert await read_and_parse(request(5), len) == 5
         finally:
             gate.set()
         assert all(await stuck)
-        assert await take(request(8 * size), len) == 8 * size
+        assert await read_and_parse(request(8 * size), len) == 8 * size
 
     asyncio.run(main())
 
@@ -88,7 +92,7 @@ def test_a_schema_waits_for_others_only_until_its_deadline_and_is_then_not_tried
         gate.set()
         await asyncio.gather(first, checks.check(last))
 
-    monkeypatch.setattr(GrammarTrials, "find_faults", find_errors)
+    monkeypatch.setattr(GrammarTrials, "find_errors", find_errors)
     asyncio.run(main())
     assert tried == ["start: a", "start: c"]
 
@@ -111,7 +115,7 @@ def test_small_schemas_go_ahead_of_large_ones_which_still_get_half_of_the_time(m
 
     clock = SimpleNamespace(monotonic=lambda: 3 * tried.count("L") + tried.count("s"))
     monkeypatch.setattr(schema_checks, "time", clock, raising=False)
-    monkeypatch.setattr(GrammarTrials, "find_faults", find_errors)
+    monkeypatch.setattr(GrammarTrials, "find_errors", find_errors)
     asyncio.run(main())
     assert "".join(tried) == "Lsss" * 4
 

@@ -7,8 +7,8 @@ import pytest
 
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.model.source import ModelSource
-from kvrelay.router.api.replies import ReplyFormatter, Usage
-from kvrelay.router.output.choice_output import Delta
+from kvrelay.router.api.replies import ReplyFormatter
+from kvrelay.router.output.delta import Delta, Usage
 from kvrelay.router.request import limits
 from kvrelay.router.request.bodies import ChatBody, CompletionBody
 from kvrelay.router.request.parsed import ReplyOptions
@@ -21,7 +21,7 @@ WORD = "tidewater"  # One token.
 
 
 @pytest.fixture(scope="module")
-def maker(tmp_path_factory):
+def parser(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("model"), byte_tokenizer()
     tokenizer.add_tokens([WORD, " " * 100])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -30,14 +30,14 @@ def maker(tmp_path_factory):
 
 
 @pytest.fixture
-def order_of(maker):
-    return lambda **fields: maker.make("id", CompletionBody.parse(json.dumps(fields).encode()))
+def parse(parser):
+    return lambda **fields: parser.parse("id", CompletionBody.parse(json.dumps(fields).encode()))
 
 
 @pytest.mark.parametrize(
     ("piece", "count"), [("x", 1_500_000), ("é", 700_000), (" ", 10**7), ("x", 10**7)]
 )
-def test_a_prompt_far_past_the_context_is_not_tokenized_whole(order_of, monkeypatch, piece, count):
+def test_a_prompt_far_past_the_context_is_not_tokenized_whole(parse, monkeypatch, piece, count):
     sizes, encode = [], Tokenizer.encode
 
     def counting(tokenizer, text, **options):
@@ -47,17 +47,17 @@ def test_a_prompt_far_past_the_context_is_not_tokenized_whole(order_of, monkeypa
 
     monkeypatch.setattr(Tokenizer, "encode", counting)
     with pytest.raises(InvalidRequestError, match=f"context length of {CONTEXT}"):
-        order_of(prompt=piece * count)
+        parse(prompt=piece * count)
 
 
-def test_a_prompt_that_just_fits_keeps_its_tokens_though_slices_cut_them(order_of):
-    [group] = order_of(prompt=WORD * (CONTEXT - 1), max_tokens=1).groups
-    ids = group.choices[0].job.prompt_ids
+def test_a_prompt_that_just_fits_keeps_its_tokens_though_slices_cut_them(parse):
+    [prompt] = parse(prompt=WORD * (CONTEXT - 1), max_tokens=1).prompts
+    ids = prompt.choices[0].job.prompt_ids
     assert (len(ids), len(set(ids))) == (CONTEXT - 1, 1)
 
 
 @pytest.mark.parametrize("field", ["messages", "tools", "documents", "chat_template_kwargs"])
-def test_a_chat_far_past_the_context_never_reaches_the_template(maker, monkeypatch, field):
+def test_a_chat_far_past_the_context_never_reaches_the_template(parser, monkeypatch, field):
     text = "x" * (4 << 20)
     large = {
         "messages": [{"role": "user", "content": text}],
@@ -68,7 +68,7 @@ def test_a_chat_far_past_the_context_never_reaches_the_template(maker, monkeypat
     body = {"messages": [{"role": "user", "content": "x"}], field: large[field]}
     monkeypatch.delattr(Tokenizer, "render_chat")
     with pytest.raises(InvalidRequestError, match=f"context length of {CONTEXT}"):
-        maker.make("id", ChatBody.parse(json.dumps(body).encode()))
+        parser.parse("id", ChatBody.parse(json.dumps(body).encode()))
 
 
 def chat_with_calls(arguments, count):
@@ -108,18 +108,18 @@ def test_arguments_that_are_nested_too_deeply_stay_a_string():
         ("n", limits.MAX_COPIED_TOKENS, lambda size: [70] * size, {}),
     ],
 )
-def test_what_n_multiplies_is_bounded(order_of, param, most, make_prompt, fields):
-    assert order_of(prompt=make_prompt(most // 128), n=128, **fields).num_choices == 128
+def test_what_n_multiplies_is_bounded(parse, param, most, make_prompt, fields):
+    assert parse(prompt=make_prompt(most // 128), n=128, **fields).num_choices == 128
     with pytest.raises(InvalidRequestError, match=str(most)) as refused:
-        order_of(prompt=make_prompt(most // 128 + 1), n=128, **fields)
+        parse(prompt=make_prompt(most // 128 + 1), n=128, **fields)
     assert refused.value.param == param
 
 
-def test_biases_times_choices_are_bounded(order_of):
+def test_biases_times_choices_are_bounded(parse):
     batch = {"prompt": ["x"] * 8, "n": 128}
-    assert order_of(logit_bias=dict.fromkeys(range(128), 1), **batch).num_choices == 1024
+    assert parse(logit_bias=dict.fromkeys(range(128), 1), **batch).num_choices == 1024
     with pytest.raises(InvalidRequestError, match="logit_bias: its entries times"):
-        order_of(logit_bias=dict.fromkeys(range(129), 1), **batch)
+        parse(logit_bias=dict.fromkeys(range(129), 1), **batch)
 
 
 def test_a_large_reply_is_never_copied_into_one_piece():

@@ -22,27 +22,27 @@ class World:
     """A worker, a router, and a network that loses, doubles, reorders and garbles."""
 
     def __init__(self, seed):
-        self.dice = random.Random(seed)
-        self.paging = PageHashing(PAGE, self.dice.choice(["default", "dynamo"]))
+        self.rng = random.Random(seed)
+        self.hashing = PageHashing(PAGE, self.rng.choice(["default", "dynamo"]))
         self.prompts = []
         self.restart_worker()
 
     def restart_worker(self):
         self.cache = RadixCache(PageAllocator(24), PAGE, KVCacheEventRecorder(True, PAGE))
-        self.log = KVEventLog(self.dice.choice([1, 4, 100]), self.paging.id_format)
+        self.log = KVEventLog(self.rng.choice([1, 4, 100]), self.hashing.id_format)
         self.history = {}  # What a lookup of each prompt gave, by the next sequence number.
-        self.restart_router()  # It sees the new incarnation, and starts a new replica.
+        self.restart_router()  # It sees the new incarnation, and starts a new sequencer.
         self.publish()
 
     def restart_router(self):
         self.index, self.in_flight = KVIndex(), []
-        self.replica = KVEventSequencer(self.index)
+        self.sequencer = KVEventSequencer(self.index)
 
     def serve(self):
-        dice = self.dice
-        start, salt = dice.choice(self.prompts) if self.prompts else ([], None)
-        tokens = start[: dice.randrange(20)] + dice.choices(range(3), k=dice.randrange(1, 9))
-        self.prompts.append((tokens, dice.choice([salt, salt, *SALTS])))
+        rng = self.rng
+        start, salt = rng.choice(self.prompts) if self.prompts else ([], None)
+        tokens = start[: rng.randrange(20)] + rng.choices(range(3), k=rng.randrange(1, 9))
+        self.prompts.append((tokens, rng.choice([salt, salt, *SALTS])))
         table = self.cache.acquire(*self.prompts[-1])
         self.cache.grow(table, len(tokens) // PAGE)
         self.cache.insert(table, tokens)
@@ -55,24 +55,24 @@ class World:
 
     def publish(self):
         if events := self.cache.take_events():
-            self.in_flight += [self.log.append(events)] * self.dice.choice([0, 1, 1, 1, 2])
+            self.in_flight += [self.log.append(events)] * self.rng.choice([0, 1, 1, 1, 2])
         found = [self.cache.cached_length(*prompt) for prompt in self.prompts]
         self.history[self.log.next_sequence] = found
 
     def deliver(self):
         if self.in_flight:
-            at = self.dice.choice([0, 0, self.dice.randrange(len(self.in_flight))])
+            at = self.rng.choice([0, 0, self.rng.randrange(len(self.in_flight))])
             sequence, payload = self.in_flight.pop(at)
-            self.replica.receive(sequence, payload[:-3] if self.dice.random() < 0.05 else payload)
+            self.sequencer.receive(sequence, payload[:-3] if self.rng.random() < 0.05 else payload)
 
     def meanwhile(self):
-        for _ in range(self.dice.randrange(3) if self.faulty else 0):
-            self.dice.choice([self.serve, self.deliver])()
+        for _ in range(self.rng.randrange(3) if self.faulty else 0):
+            self.rng.choice([self.serve, self.deliver])()
 
     async def replay(self, sequence):
         batches = self.log.since(sequence)
         self.meanwhile()
-        return batches[: self.dice.choice([None, None, 1, 0])] if self.faulty else batches
+        return batches[: self.rng.choice([None, None, 1, 0])] if self.faulty else batches
 
     async def snapshot(self):
         snapshot = self.log.snapshot(self.cache.contents())
@@ -80,30 +80,30 @@ class World:
         return snapshot
 
     def check(self):
-        """The index is never a mixture: it is the cache as it was at the replica's number."""
-        if self.replica.next_sequence is not None:
-            found = self.history[self.replica.next_sequence]
+        """The index is never a mixture: it is the cache as it was at the sequencer's number."""
+        if self.sequencer.next_sequence is not None:
+            found = self.history[self.sequencer.next_sequence]
             for (tokens, salt), length in zip(self.prompts, found, strict=False):
-                hashes = HashedPrompt.of([*tokens, 0], salt).hashes(self.paging)
+                hashes = HashedPrompt.of([*tokens, 0], salt).hashes(self.hashing)
                 assert self.index.overlap(hashes) == {Medium.GPU: length // PAGE}
 
     async def run(self):
         self.faulty = True
         actions = [self.serve, self.deliver, self.flush, self.restart_router, self.restart_worker]
         for _ in range(80):
-            self.dice.choices(actions, [30, 30, 1, 1, 0.5])[0]()
-            if self.replica.is_behind and self.dice.random() < 0.2:
-                await self.replica.repair(self)
+            self.rng.choices(actions, [30, 30, 1, 1, 0.5])[0]()
+            if self.sequencer.is_behind and self.rng.random() < 0.2:
+                await self.sequencer.repair(self)
             self.check()
         self.faulty = False
-        self.replica.note_published(self.log.next_sequence)
+        self.sequencer.note_published(self.log.next_sequence)
         for _ in range(2):  # Repairs stop.
-            if self.replica.is_behind:
-                await self.replica.repair(self)
-        assert self.replica.next_sequence == self.log.next_sequence
+            if self.sequencer.is_behind:
+                await self.sequencer.repair(self)
+        assert self.sequencer.next_sequence == self.log.next_sequence
         self.check()
         assert len(self.index.tiers[Medium.GPU]) == self.cache.counts().cached
-        return self.replica
+        return self.sequencer
 
 
 def run_worlds(seeds):
@@ -115,8 +115,8 @@ def run_worlds(seeds):
 
 def test_the_index_equals_the_cache_through_losses_and_restarts():
     replicas = run_worlds(range(150))
-    assert any(replica.replays > replica.snapshots == 1 for replica in replicas)
-    assert any(replica.snapshots > 1 for replica in replicas)
+    assert any(sequencer.replays > sequencer.snapshots == 1 for sequencer in replicas)
+    assert any(sequencer.snapshots > 1 for sequencer in replicas)
 
 
 def test_the_property_catches_a_replica_that_steps_over_gaps(monkeypatch):
@@ -133,9 +133,9 @@ def test_the_property_catches_a_replica_that_steps_over_gaps(monkeypatch):
 
 
 def test_an_action_waits_for_the_batches_that_a_job_has_caused():
-    replica, done = KVEventSequencer(KVIndex()), []
-    replica.next_sequence = 0
-    replica.when_reached(1, lambda: done.append(True))
-    assert (done, replica.is_behind) == ([], True)
-    replica.receive(0, encode_batch(0, [BlockStored([1], None, [], 1)]))
-    assert (done, replica.is_behind) == ([True], False)
+    sequencer, done = KVEventSequencer(KVIndex()), []
+    sequencer.next_sequence = 0
+    sequencer.when_reached(1, lambda: done.append(True))
+    assert (done, sequencer.is_behind) == ([], True)
+    sequencer.receive(0, encode_batch(0, [BlockStored([1], None, [], 1)]))
+    assert (done, sequencer.is_behind) == ([True], False)

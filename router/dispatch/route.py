@@ -1,0 +1,63 @@
+"""What goes into the choice of a job's workers, and what comes out."""
+
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass, field
+
+from kvrelay.router.routing.load import LoadClaim
+from kvrelay.router.routing.prompt import HashedPrompt
+from kvrelay.router.workers.handle import WorkerHandle
+from kvrelay.router.workers.model_pin import ModelPin
+
+
+@dataclass(frozen=True)
+class RoutingHints:
+    """What is known about a job before it is routed."""
+
+    prompt: HashedPrompt  # Used until the job has output. A retry then hashes the output too.
+    preferred: Collection[str] = ()  # Ids of the workers that the client has asked for.
+    warm: Collection[str] = ()  # Ids of the workers that have just run the same prompt.
+    pin: ModelPin = field(default_factory=ModelPin)  # Shared by the jobs of one request.
+
+
+@dataclass(frozen=True)
+class ClaimedWorker:
+    """A worker that was picked for an attempt, and the load that the attempt puts on it."""
+
+    worker: WorkerHandle
+    claim: LoadClaim
+
+
+@dataclass(frozen=True)
+class AttemptRoute:
+    """The workers that were picked for one attempt. Decode may yet do without `prefill`."""
+
+    prompt: HashedPrompt
+    decode: ClaimedWorker
+    prefill: ClaimedWorker | None
+
+    @property
+    def picks(self) -> list[ClaimedWorker]:
+        """The prefill worker, if there is one, and the decode worker."""
+        return [pick for pick in (self.prefill, self.decode) if pick]
+
+    @property
+    def pair(self) -> tuple[str, str]:
+        """The ids of the prefill and the decode worker. Without prefill, decode's id twice."""
+        return self.picks[0].worker.id, self.decode.worker.id
+
+    @property
+    def cached_tokens(self) -> int:
+        """The most prompt tokens that either worker had cached when it was picked."""
+        return self.prompt.num_tokens - min(pick.claim.missing_tokens for pick in self.picks)
+
+
+@dataclass(frozen=True)
+class JobPlacement:
+    """The ids of the workers that have accepted a job, for the response's headers."""
+
+    decode: str
+    prefill: str | None  # None if the decode worker computes the prompt itself.
+    warning: str  # The decode worker's warning to its clients, or empty.
+
+
+OnAccepted = Callable[[JobPlacement], Awaitable[None]]

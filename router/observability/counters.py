@@ -1,0 +1,20 @@
+"""The counts that the dispatcher keeps, for `/metrics` and `/cluster`."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class DispatchCounters:
+    """The requests in a router now, and its totals since it started."""
+
+    in_flight: int = 0  # Each choice counts as one request.
+    failovers: int = 0
+    given_up: int = 0
+    prefill_fallbacks: int = 0
+
+    def totals(self) -> dict[str, int]:
+        return {
+            "failovers": self.failovers,
+            "given_up": self.given_up,
+            "prefill_fallbacks": self.prefill_fallbacks,
+        }

@@ -1,0 +1,108 @@
+"""A job, which is one choice of an API request, and the updates that a worker sends about it.
+
+A decode worker sends `JobAccepted`, then a `TokenUpdate` for each step. A prefill worker sends
+`JobAccepted`, then a `PrefillProgress` for each chunk, then `PrefillFinished`.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class JobParams:
+    """How tokens are sampled and when they end. All jobs of an API request share one."""
+
+    max_new_tokens: int | None = None  # None: as many as fit, up to `Job.token_budget`.
+    min_tokens: int = 0  # No stop token is sampled before the output has this many tokens.
+    stop_token_ids: Collection[int] = frozenset()
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None  # If set, report each token's logprob and this many others.
+    grammar: str = ""  # In llguidance's format. Empty if the output is unconstrained.
+
+
+@dataclass
+class Job:
+    """One choice of an API request. The dispatcher keeps it current from attempt to attempt."""
+
+    request_id: str = ""  # Choices after the first get the suffix "#INDEX".
+    prompt_ids: Sequence[int] = ()
+    params: JobParams = field(default_factory=JobParams)
+    choice_index: int = 0  # Among the choices of its prompt. It selects the sampling noise.
+    cache_salt: str = ""
+    # Equal for the jobs of one API request, which get one fair share of a worker between them.
+    group: int = 0
+    # Caps the output if `max_new_tokens` is None, and a worker may lower it to what fits there.
+    # 0 is no cap. Each attempt records its worker's budget, so a failover never extends the output.
+    token_budget: int = 0
+    # If set, report each prompt token's logprob and this many others. Cleared at the first token.
+    prompt_logprobs: int | None = None
+    output_ids: list[int] = field(default_factory=list)  # The tokens delivered so far.
+    # Workers have accepted the job's request before, so a full queue must not refuse the job.
+    accepted: bool = False
+
+
+@dataclass(frozen=True)
+class JobHandoff:
+    """Tells a job's prefill worker and decode worker how to find each other."""
+
+    room: int  # Identifies this one KV transfer.
+    peer: bytes  # The other worker's `WorkerState.handoff_peer`.
+
+
+class TokenLogprob(NamedTuple):
+    """A token's logprob and the likeliest tokens at its position, before any sampling setting."""
+
+    logprob: float
+    top_ids: Sequence[int] = ()  # Likeliest first.
+    top_logprobs: Sequence[float] = ()
+
+
+@dataclass(frozen=True)
+class JobAccepted:
+    """The first update of every job. Only a decode worker fills in the fields."""
+
+    awaits_handoff: bool = False  # False: the decode worker computes the prompt itself.
+    token_budget: int = 0  # The most tokens that the whole output can have on this worker.
+    # The decode worker recomputes the earlier outputs' KV itself, as lossy HiSparse must.
+    # So the prefill worker is to compute only the prompt.
+    replays_outputs: bool = False
+
+
+@dataclass(frozen=True)
+class PrefillProgress:
+    """A prefill worker has computed another chunk of the prompt."""
+
+    tokens_to_go: int
+    queued_s: float  # How long the job waited before its first chunk.
+    idle_s: float  # The part of `queued_s` in which the worker was idle, waiting for decode.
+
+
+@dataclass(frozen=True)
+class PrefillFinished:
+    """A prefill worker's last update: the decode worker has received the prompt's KV."""
+
+
+@dataclass(slots=True)
+class TokenUpdate:
+    """New output tokens from a decode worker."""
+
+    token_ids: Sequence[int]
+    finish_reason: str = ""  # "stop" or "length" in the job's last update.
+    cached_tokens: int = 0  # Prompt tokens that a cache supplied.
+    queued_s: float = 0.0  # How long the job waited for pages on the decode worker.
+    logprobs: Sequence[TokenLogprob] = ()  # One for each token, if the job asks for them.
+    # With the first token: one for each prompt token but the first, if the job asks for them.
+    # They can be iterated once, and may be decoded only then, so do that off the event loop.
+    prompt_logprobs: Iterable[TokenLogprob] = ()
+
+
+JobUpdate = JobAccepted | PrefillProgress | PrefillFinished | TokenUpdate
