@@ -4,18 +4,20 @@ import asyncio
 import contextlib
 import os
 import re
+import secrets
 import subprocess
 import sys
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kvrelay.cluster.ray_setup.two_nodes import SpareNode
 from kvrelay.common.errors import ConfigError
 
-_START_TIMEOUT_S = 1800
+_START_TIMEOUT_S = 1800  # For a cluster, which may download and load a large model.
+_ROUTER_START_TIMEOUT_S = 120
 _EXIT_TIMEOUT_S = 15
 
 
@@ -40,9 +42,9 @@ class ServerProcess:
                 start_new_session=True,
             )
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, timeout_s: float) -> None:
         """Wait for the log's "ready" line, and take `url` from it. Raise if the process ends."""
-        deadline_s = time.monotonic() + _START_TIMEOUT_S
+        deadline_s = time.monotonic() + timeout_s
         while time.monotonic() < deadline_s:
             ended, log = self._process.poll() is not None, self._log.read_text(errors="replace")
             if ready := re.search(r"ready: .* is served at (\S+)/v1", log):
@@ -52,7 +54,7 @@ class ServerProcess:
                 causes = re.findall(r"^kvrelay\S*: error: (.*)", log, re.MULTILINE)
                 raise ConfigError(causes[-1] if causes else f"the cluster ended. See {self._log}.")
             time.sleep(0.1)
-        raise ConfigError(f"the cluster was not ready in {_START_TIMEOUT_S} s. See {self._log}.")
+        raise ConfigError(f"the cluster was not ready in {timeout_s} s. See {self._log}.")
 
     def kill(self) -> None:
         self._process.kill()
@@ -74,15 +76,19 @@ class OwnCluster:
     spare_node: SpareNode
     model_arguments: list[str]
     logs: Path
+    secret: str = field(repr=False)  # The cluster secret, which a second router needs too.
 
     @contextlib.asynccontextmanager
     async def router(self, workers: list[dict[str, Any]]) -> AsyncIterator[ServerProcess]:
         """Run a second router for `workers`, which keep their ids since their order is kept."""
         addresses = [f"--{worker['role']}={worker['address']}" for worker in workers]
         log = self.logs / "second-router.log"
-        server = ServerProcess("kvrelay.router.main", [*self.model_arguments, *addresses], log)
+        arguments = [*self.model_arguments, *addresses]
+        server = ServerProcess(
+            "kvrelay.router.main", arguments, log, KVRELAY_CLUSTER_SECRET=self.secret
+        )
         try:
-            await asyncio.to_thread(server.wait_until_ready)
+            await asyncio.to_thread(server.wait_until_ready, _ROUTER_START_TIMEOUT_S)
             yield server
         finally:
             server.kill()
@@ -94,8 +100,8 @@ def own_cluster(
 ) -> Iterator[OwnCluster]:
     """Run `kvrelay serve` for the length of the block. `ray` is what `two_nodes` yields."""
     arguments = ["serve", *model_arguments, *flags, "--enable-fault-injection", "--cpus-per-rank=0"]
-    with contextlib.closing(
-        ServerProcess("kvrelay.cli.main", arguments, log, RAY_ADDRESS=ray[0])
-    ) as server:
-        server.wait_until_ready()
-        yield OwnCluster(server.url, ray[1], model_arguments, log.parent)
+    secret = secrets.token_hex()
+    env = {"RAY_ADDRESS": ray[0], "KVRELAY_CLUSTER_SECRET": secret}
+    with contextlib.closing(ServerProcess("kvrelay.cli.main", arguments, log, **env)) as server:
+        server.wait_until_ready(_START_TIMEOUT_S)
+        yield OwnCluster(server.url, ray[1], model_arguments, log.parent, secret)
