@@ -25,6 +25,7 @@ from kvrelay.proto import worker_pb2 as pb
 from kvrelay.proto.handoff_pb2 import KVSpec, Peer
 from kvrelay.proto.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from kvrelay.storage.model_fingerprint import model_fingerprint
+from kvrelay.transfer.pairing import PROTOCOL_VERSION
 
 _STEP_TIMEOUT_S = 120
 _SPARE_FILES = 256
@@ -35,24 +36,26 @@ class StandIn(WorkerServicer):
 
     def __init__(self) -> None:
         spec = KVSpec(
-            model=model_fingerprint(open_model(ModelSettings(MODEL)).config), page_size=16
+            model=model_fingerprint(open_model(ModelSettings(MODEL)).config),
+            page_size=16,
+            protocol_version=PROTOCOL_VERSION,
         )
         self._peer = Peer(incarnation="stand-in", spec=spec)
         self._dice, self.words = random.Random(0), word_ids()
         self.jobs: list[asyncio.Queue[pb.Update]] = []
 
     async def GetState(self, request: pb.StateRequest, context: Any) -> pb.State:
-        pages = pb.Pages(total=1 << 30, free=1 << 30)
+        pages = pb.PoolPages(total=1 << 30, free=1 << 30)
         return pb.State(role="decode", peer=self._peer, pages=pages, running=len(self.jobs))
 
     async def Run(self, request: pb.Job, context: Any) -> AsyncIterator[pb.Update]:
-        yield pb.Update(budget=request.generation.max_new_tokens)
+        yield pb.Update(accepted=pb.Accepted(token_budget=request.generation.max_new_tokens))
         updates: asyncio.Queue[pb.Update] = asyncio.Queue(1)
         self.jobs.append(updates)
         try:
             while True:
                 yield (update := await updates.get())
-                if update.finish_reason:
+                if update.tokens.finish_reason:
                     return
         finally:
             self.jobs.remove(updates)
@@ -60,7 +63,8 @@ class StandIn(WorkerServicer):
     def step(self, finish_reason: str) -> None:
         for updates in self.jobs:
             token = self._dice.choice(self.words)
-            updates.put_nowait(pb.Update(token_ids=[token], finish_reason=finish_reason))
+            tokens = pb.Tokens(token_ids=[token], finish_reason=finish_reason)
+            updates.put_nowait(pb.Update(tokens=tokens))
 
 
 @dataclass(frozen=True)

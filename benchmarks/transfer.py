@@ -20,14 +20,14 @@ from kvrelay.decode.role import DecodeRole
 from kvrelay.engine.factory import load_engine
 from kvrelay.prefill.role import PrefillRole
 from kvrelay.proto.handoff_pb2 import Peer
-from kvrelay.proto.worker_pb2 import Generation, Handoff, Job
+from kvrelay.proto.worker_pb2 import Handoff, Job, JobSamplingParams
 from kvrelay.transfer import BackendContext, KVPoll
 from kvrelay.transfer.assembly import RankTransport
 from kvrelay.transfer.backends.registry import plan_backends
 from kvrelay.transfer.manager import KVTransferManager
 from kvrelay.transfer.ranks.rank_transfers import RankTransfers, failure_of
 from kvrelay.worker.loop import WorkerLoop
-from kvrelay.worker.role import JobCall, WorkerResources
+from kvrelay.worker.role import JobCall, WorkerResources, is_last_update
 
 TOKENS, PAGES, POOL_PAGES = 2048, 128, 768
 
@@ -132,14 +132,14 @@ class End:
         def report(update: Any) -> None:
             if isinstance(update, Exception):
                 self.outcome.set_exception(update)
-            elif update.finish_reason:
+            elif is_last_update(update):
                 self.outcome.set_result(times_s[-1])
 
         def submit() -> None:
             handoff = Handoff(room=room, peer=Peer.FromString(peer))
-            how = Generation(max_new_tokens=1, top_p=1)
+            params = JobSamplingParams(max_new_tokens=1, top_p=1)
             self.role.submit(
-                JobCall(Job(prompt_ids=prompt, generation=how, handoff=handoff), report)
+                JobCall(Job(prompt_ids=prompt, generation=params, handoff=handoff), report)
             )
             if is_prefill and all_at_the_end:
                 sender: Any = self.transfer_manager.rooms[room]

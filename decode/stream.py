@@ -24,12 +24,12 @@ class OutputStream:
 
     def send_acceptance(self) -> None:
         request = self._request
-        update = pb.Update(
+        accepted = pb.Accepted(
             awaits_handoff=request.remote_prefill,
-            budget=len(request.output_ids) + request.num_tokens_left,
+            token_budget=len(request.output_ids) + request.num_tokens_left,
             replays_outputs=request.is_lossy,
         )
-        self._report(update)
+        self._report(pb.Update(accepted=accepted))
 
     def note_queued(self, now_s: float) -> None:
         self._queued_since_s = now_s
@@ -37,7 +37,7 @@ class OutputStream:
     def note_started(self, now_s: float) -> None:
         """Records the time in the queue. A restart after a retraction does not count."""
         if self._queued_since_s is not None:
-            self._next_update.queued_s = now_s - self._queued_since_s
+            self._next_update.tokens.queued_s = now_s - self._queued_since_s
             self._queued_since_s = None
 
     def collect_prompt_logprobs(self) -> None:
@@ -45,7 +45,7 @@ class OutputStream:
 
         Call this after each chunk. Converting a long prompt's at once would stall other streams.
         """
-        self._next_update.prompt_scores.extend(_to_messages(self._request.prompt_scores))
+        self._next_update.tokens.prompt_logprobs.extend(_to_messages(self._request.prompt_scores))
         self._request.prompt_scores.clear()
 
     def send_token(self) -> None:
@@ -55,11 +55,12 @@ class OutputStream:
             self._report(self._failure())
             return
         update, self._next_update = self._next_update, pb.Update()
-        update.token_ids.append(request.tokens[-1])
-        update.finish_reason = request.finish_reason
-        update.cached_tokens = request.num_cached_tokens or 0
+        tokens = update.tokens
+        tokens.token_ids.append(request.tokens[-1])
+        tokens.finish_reason = request.finish_reason
+        tokens.cached_tokens = request.num_cached_tokens or 0
         if request.score:
-            update.scores.extend(_to_messages([request.score]))
+            tokens.logprobs.extend(_to_messages([request.score]))
         self._report(update)
 
     def _failure(self) -> KvrelayError:
@@ -69,8 +70,8 @@ class OutputStream:
         return KvrelayError(_NOT_FINITE)
 
 
-def _to_messages(logprobs: list[Logprob]) -> Iterable[pb.Score]:
+def _to_messages(logprobs: list[Logprob]) -> Iterable[pb.LogprobEntry]:
     return (
-        pb.Score(logprob=each.logprob, top_ids=each.top_ids, top_logprobs=each.top_logprobs)
+        pb.LogprobEntry(logprob=each.logprob, top_ids=each.top_ids, top_logprobs=each.top_logprobs)
         for each in logprobs
     )

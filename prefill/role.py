@@ -72,7 +72,7 @@ class PrefillRole:
         now_s = self._update_idle_time()
         self._records[call] = PrefillRecord(call, request, transfer, now_s, self._total_idle_s)
         self._invitation_queue.append(request)
-        call.report(pb.Update())
+        call.report(pb.Update(accepted=pb.Accepted()))
 
     def cancel(self, call: JobCall) -> None:
         if record := self._records.pop(call, None):
@@ -114,7 +114,7 @@ class PrefillRole:
                     record.phase = PrefillPhase.SCHEDULED
                     self._scheduler.add(record.request)
                 case KVPoll.Success:
-                    self._end(record, pb.Update(finish_reason="sent"))
+                    self._end(record, pb.Update(kv_sent=pb.KVSent()))
                 case KVPoll.Failed:
                     self._end(record, self._transfer_manager.record_failure(record.transfer))
 
@@ -168,12 +168,12 @@ class PrefillRole:
         """Tells the router how many tokens each of the `advanced` requests has left to compute."""
         for record in self._records.values():
             if (request := record.request) in advanced:
-                update = pb.Update(
+                progress = pb.Progress(
                     tokens_to_go=request.prefill_length - request.num_computed,
                     queued_s=record.queued_s,
                     idle_s=record.idle_s,
                 )
-                record.call.report(update)
+                record.call.report(pb.Update(progress=progress))
 
     def _hand_back(self) -> bool:
         """Returns to the router the requests that the scheduler has given up. True if any."""

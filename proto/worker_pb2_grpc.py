@@ -47,7 +47,7 @@ class WorkerStub:
         self.GetSnapshot = channel.unary_unary(
                 '/kvrelay.Worker/GetSnapshot',
                 request_serializer=kvrelay_dot_proto_dot_worker__pb2.SnapshotRequest.SerializeToString,
-                response_deserializer=kvrelay_dot_proto_dot_worker__pb2.Snapshot.FromString,
+                response_deserializer=kvrelay_dot_proto_dot_worker__pb2.CacheSnapshot.FromString,
                 _registered_method=True)
         self.GetHoldings = channel.unary_unary(
                 '/kvrelay.Worker/GetHoldings',
@@ -71,7 +71,7 @@ class WorkerStub:
                 _registered_method=True)
         self.ClearFaults = channel.unary_unary(
                 '/kvrelay.Worker/ClearFaults',
-                request_serializer=kvrelay_dot_proto_dot_worker__pb2.ClearRequest.SerializeToString,
+                request_serializer=kvrelay_dot_proto_dot_worker__pb2.ClearFaultsRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_proto_dot_worker__pb2.FaultReply.FromString,
                 _registered_method=True)
 
@@ -80,44 +80,54 @@ class WorkerServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Run(self, request, context):
-        """The first update says that the job is accepted. Cancelling the call cancels the job.
-        Errors: INVALID_ARGUMENT, the job can never run here; RESOURCE_EXHAUSTED, the queue is full;
-        ABORTED, the handoff ended and a fresh room may succeed; FAILED_PRECONDITION, the worker is
-        draining or has restarted; OUT_OF_RANGE, it needs a prefill worker; DATA_LOSS, the model failed.
-        NOT_FOUND, one side chose to end the handoff, and neither is at fault.
-        Any other means that the worker is lost.
+        """Runs a job and streams its updates. Cancelling the call cancels the job.
+
+        Error statuses:
+        INVALID_ARGUMENT     The job can never run on this worker.
+        ALREADY_EXISTS       The job's grammar failed in the middle of the output.
+        RESOURCE_EXHAUSTED   The worker's queue is full.
+        ABORTED              The KV handoff failed. Another attempt with a new room may succeed.
+        NOT_FOUND            One side chose to end the handoff, and neither is at fault.
+        FAILED_PRECONDITION  The worker hands the job back: it is draining or has restarted, say.
+        OUT_OF_RANGE         The prompt is too long for decode to compute: it needs a prefill worker.
+        DATA_LOSS            The model failed, for example with NaN logits.
+        Any other status means that the worker is lost.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetState(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Answers at once, even while the worker is in a long step. Routers poll it.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetSnapshot(self, request, context):
-        """The cache's contents, for a router that cannot get them from the event stream.
+        """The prefix cache's contents, for a router that cannot rebuild them from the KV events.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetHoldings(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """What some requests still hold. Drills use it to look for leaks.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def FlushCache(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Drops the cached pages that no request holds, from the device and host tiers.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Refuses new jobs, and at a deadline hands the unfinished ones back to their routers.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -151,7 +161,7 @@ def add_WorkerServicer_to_server(servicer, server):
             'GetSnapshot': grpc.unary_unary_rpc_method_handler(
                     servicer.GetSnapshot,
                     request_deserializer=kvrelay_dot_proto_dot_worker__pb2.SnapshotRequest.FromString,
-                    response_serializer=kvrelay_dot_proto_dot_worker__pb2.Snapshot.SerializeToString,
+                    response_serializer=kvrelay_dot_proto_dot_worker__pb2.CacheSnapshot.SerializeToString,
             ),
             'GetHoldings': grpc.unary_unary_rpc_method_handler(
                     servicer.GetHoldings,
@@ -175,7 +185,7 @@ def add_WorkerServicer_to_server(servicer, server):
             ),
             'ClearFaults': grpc.unary_unary_rpc_method_handler(
                     servicer.ClearFaults,
-                    request_deserializer=kvrelay_dot_proto_dot_worker__pb2.ClearRequest.FromString,
+                    request_deserializer=kvrelay_dot_proto_dot_worker__pb2.ClearFaultsRequest.FromString,
                     response_serializer=kvrelay_dot_proto_dot_worker__pb2.FaultReply.SerializeToString,
             ),
     }
@@ -259,7 +269,7 @@ class Worker:
             target,
             '/kvrelay.Worker/GetSnapshot',
             kvrelay_dot_proto_dot_worker__pb2.SnapshotRequest.SerializeToString,
-            kvrelay_dot_proto_dot_worker__pb2.Snapshot.FromString,
+            kvrelay_dot_proto_dot_worker__pb2.CacheSnapshot.FromString,
             options,
             channel_credentials,
             insecure,
@@ -393,7 +403,7 @@ class Worker:
             request,
             target,
             '/kvrelay.Worker/ClearFaults',
-            kvrelay_dot_proto_dot_worker__pb2.ClearRequest.SerializeToString,
+            kvrelay_dot_proto_dot_worker__pb2.ClearFaultsRequest.SerializeToString,
             kvrelay_dot_proto_dot_worker__pb2.FaultReply.FromString,
             options,
             channel_credentials,

@@ -9,7 +9,8 @@ from kvrelay.cache.layout import KVCacheSpec
 from kvrelay.common.errors import UnavailableError
 from kvrelay.proto.handoff_pb2 import GroupSpec, KVSpec, Peer
 
-PROTOCOL_VERSION = 2
+# Covers both proto/handoff.proto and proto/worker.proto.
+PROTOCOL_VERSION = 3
 
 
 def describe_kv(

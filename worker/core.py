@@ -156,13 +156,13 @@ class WorkerCore:
             self._publisher.forget(self._cache)
         self._tiers.flush()
 
-    def snapshot(self) -> pb.Snapshot:
+    def snapshot(self) -> pb.CacheSnapshot:
         """The prefix cache's contents, as one batch of KV events."""
         if not self._publisher:
-            return pb.Snapshot()
+            return pb.CacheSnapshot()
         self._publisher.publish(self._cache)
         sequence, payload = self._publisher.log.snapshot(self._tiers.contents())
-        return pb.Snapshot(next_event=sequence, payload=payload)
+        return pb.CacheSnapshot(next_event=sequence, payload=payload)
 
     def holdings(self, request_prefix: str) -> pb.Holdings:
         return self._reporter.holdings(request_prefix)

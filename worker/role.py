@@ -16,9 +16,13 @@ from kvrelay.engine.engine import Engine
 from kvrelay.proto.worker_pb2 import Job, Update
 from kvrelay.transfer.manager import KVTransferManager
 
-# Sends an update or an error to the router. An error, or an update with a finish reason, is the
-# job's last report.
+# Sends an update or an error to the router. A job ends with an error or with its last update.
 ReportCallback = Callable[[Update | KvrelayError], None]
+
+
+def is_last_update(update: Update) -> bool:
+    """Whether the update completes its job, in either role."""
+    return bool(update.tokens.finish_reason) or update.HasField("kv_sent")
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from kvrelay.common.net.addresses import WILDCARDS, join_address, listen
 from kvrelay.common.net.rpc import SERVER_OPTIONS, add_server_port
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.factory import build_engine
-from kvrelay.proto.worker_pb2 import EventStream, State
+from kvrelay.proto.worker_pb2 import KVEventStream, State
 from kvrelay.proto.worker_pb2_grpc import add_WorkerServicer_to_server
 from kvrelay.transfer.backends import fake
 from kvrelay.transfer.manager import KVTransferManager
@@ -187,7 +187,7 @@ class WorkerServer:
             alarm_port=rank.fault_injector.alarm_port if rank.fault_injector else 0,
         )
 
-    def _describe_events(self, id_format: str) -> EventStream | None:
+    def _describe_events(self, id_format: str) -> KVEventStream | None:
         """Where routers can subscribe to the worker's KV events, if it publishes any."""
         if not self._publisher:
             return None
@@ -196,7 +196,7 @@ class WorkerServer:
             join_address(self._rank.advertised_host if host in own_hosts else host, port)
             for host, port in (self._publisher.live_address, self._publisher.replay_address)
         )
-        return EventStream(
+        return KVEventStream(
             address=live,
             replay_address=replay,
             format=id_format,

@@ -17,7 +17,7 @@ from kvrelay.worker.core import WorkerCore
 from kvrelay.worker.fault_injection import arm_fault
 from kvrelay.worker.ranks.group import RemoteRank
 from kvrelay.worker.ranks.link import SetFault
-from kvrelay.worker.role import JobCall
+from kvrelay.worker.role import JobCall, is_last_update
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
@@ -70,7 +70,7 @@ class WorkerService(WorkerServicer):
                 if isinstance(report, KvrelayError):
                     raise report
                 yield report
-                if report.finish_reason:
+                if is_last_update(report):
                     return
 
     async def GetState(self, request: pb.StateRequest, context: Context) -> pb.State:
@@ -79,7 +79,7 @@ class WorkerService(WorkerServicer):
         state.other_load_tokens = self._calls.load_of_other_routers(request.router)
         return state
 
-    async def GetSnapshot(self, request: pb.SnapshotRequest, context: Context) -> pb.Snapshot:
+    async def GetSnapshot(self, request: pb.SnapshotRequest, context: Context) -> pb.CacheSnapshot:
         async with _errors_as_grpc_status(context):
             self._core.check_incarnation(request.incarnation)
             return await self._on_loop(self._core.snapshot)
@@ -120,7 +120,7 @@ class WorkerService(WorkerServicer):
         asyncio.get_running_loop().call_later(0.05, self._core.wake)
         return pb.FaultReply()
 
-    async def ClearFaults(self, request: pb.ClearRequest, context: Context) -> pb.FaultReply:
+    async def ClearFaults(self, request: pb.ClearFaultsRequest, context: Context) -> pb.FaultReply:
         self._faults.clear()
         self._core.wake()
         for rank in self._followers:

@@ -103,7 +103,7 @@ class StateReporter:
             rooms=sum(room.request_id.startswith(request_prefix) for room in rooms),
         )
 
-    def _count_pages(self) -> tuple[pb.Pages, dict[str, pb.Pages]]:
+    def _count_pages(self) -> tuple[pb.PoolPages, dict[str, pb.PoolPages]]:
         """The first cache group's pool, and the other pools by name. Checks that each adds up."""
         pools, host_tier = self._scheduler.cache.counts_by_group(), self._scheduler.tiers.host
         first_group = next(iter(pools))
@@ -111,7 +111,7 @@ class StateReporter:
             pools["host" if group == first_group else f"host_{group}"] = counts
         for counts in pools.values():
             counts.check()
-        messages = {name: pb.Pages(**vars(counts)) for name, counts in pools.items()}
+        messages = {name: pb.PoolPages(**vars(counts)) for name, counts in pools.items()}
         return messages.pop(first_group), messages
 
     def _hit_tokens_by_tier(self) -> dict[str, int]:
@@ -121,11 +121,11 @@ class StateReporter:
         num_not_fetched = totals.hit_tokens - totals.fetched_tokens.total()
         return {**totals.fetched_tokens, top_tier: num_not_fetched}
 
-    def _describe_hisparse(self) -> pb.HiSparse | None:
+    def _describe_hisparse(self) -> pb.HiSparseState | None:
         if not isinstance(coordinator := self._scheduler.residency, HiSparseCoordinator):
             return None
         config, allocator = coordinator.sparsity, coordinator.allocator
-        return pb.HiSparse(
+        return pb.HiSparseState(
             selector=config.selector,
             top_k=config.top_k,
             buffer_tokens=config.buffer_size,

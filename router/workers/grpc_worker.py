@@ -32,7 +32,7 @@ from kvrelay.router.workers.job import (
     TokenLogprob,
     TokenUpdate,
 )
-from kvrelay.transfer.pairing import choose_backend
+from kvrelay.transfer.pairing import PROTOCOL_VERSION, choose_backend
 from kvrelay.worker.state_message import state_from_message
 
 _STEP_TIMEOUT_S = 120  # For calls that the worker answers only after its current step.
@@ -81,6 +81,11 @@ class GrpcWorker:
                 raise NoAnswerError(cause, timed_out=True) from None
             hint = "" if _NOT_REACHED.search(cause) else "has it the router's --cluster-secret?"
             raise NoAnswerError(cause, setup_hint=hint) from None
+        if (version := message.peer.spec.protocol_version) != PROTOCOL_VERSION:
+            raise NoAnswerError(
+                f"it speaks protocol version {version}, but the router speaks {PROTOCOL_VERSION}. "
+                "Run the same release of kvrelay on both."
+            )
         message.peer.id = self._worker_id  # Ids are the router's. Workers quote them in errors.
         self._wake_up_port = message.alarm_port
         return state_from_message(message)
@@ -112,7 +117,7 @@ class GrpcWorker:
     async def clear_faults(self) -> None:
         await self._wake_up()
         try:
-            call = self._stub.ClearFaults(pb.ClearRequest(), timeout=_QUICK_TIMEOUT_S)
+            call = self._stub.ClearFaults(pb.ClearFaultsRequest(), timeout=_QUICK_TIMEOUT_S)
         except grpc.aio.UsageError:  # The channel was closed during the wake-up.
             raise UnavailableError(f"{self._worker_id} has gone") from None
         await self._await_reply(call)
@@ -151,7 +156,6 @@ class GrpcJobStream:
         self.next_event = 0
         self._worker_id = worker_id
         self._call = call
-        self._is_accepted = False
 
     async def read(self) -> JobUpdate:
         try:
@@ -167,22 +171,20 @@ class GrpcJobStream:
         self._call.cancel()
 
     def _to_update(self, message: pb.Update) -> JobUpdate:
-        if not self._is_accepted:
-            self._is_accepted = True
-            return JobAccepted(message.awaits_handoff, message.budget, message.replays_outputs)
-        if token_ids := message.token_ids[:]:
-            return TokenUpdate(
-                token_ids,
-                message.finish_reason,
-                message.cached_tokens,
-                message.queued_s,
-                list(map(_to_logprob, scores)) if (scores := message.scores) else (),
-                # A long prompt has millions of these numbers, so they are converted lazily.
-                map(_to_logprob, scores) if (scores := message.prompt_scores) else (),
-            )
-        if message.finish_reason:
-            return PrefillFinished()
-        return PrefillProgress(message.tokens_to_go, message.queued_s, message.idle_s)
+        match message.WhichOneof("kind"):
+            case "tokens":
+                return _to_token_update(message.tokens)
+            case "accepted":
+                accepted = message.accepted
+                return JobAccepted(
+                    accepted.awaits_handoff, accepted.token_budget, accepted.replays_outputs
+                )
+            case "progress":
+                progress = message.progress
+                return PrefillProgress(progress.tokens_to_go, progress.queued_s, progress.idle_s)
+            case "kv_sent":
+                return PrefillFinished()
+        raise UnavailableError(f"{self._worker_id} sent an update of an unknown kind")
 
 
 def choose_transfer_backend(prefill: WorkerState, decode: WorkerState) -> str:
@@ -204,7 +206,7 @@ def _job_message(job: Job) -> pb.Job:
         cache_salt=job.cache_salt,
         group=job.group,
         accepted=job.accepted,
-        generation=pb.Generation(
+        generation=pb.JobSamplingParams(
             max_new_tokens=params.max_new_tokens,
             earlier_budget=job.token_budget,
             min_tokens=params.min_tokens,
@@ -226,5 +228,17 @@ def _job_message(job: Job) -> pb.Job:
     )
 
 
-def _to_logprob(score: pb.Score) -> TokenLogprob:
-    return TokenLogprob(score.logprob, score.top_ids[:], score.top_logprobs[:])
+def _to_token_update(tokens: pb.Tokens) -> TokenUpdate:
+    return TokenUpdate(
+        tokens.token_ids[:],
+        tokens.finish_reason,
+        tokens.cached_tokens,
+        tokens.queued_s,
+        list(map(_to_logprob, entries)) if (entries := tokens.logprobs) else (),
+        # A long prompt has millions of these numbers, so they are converted lazily.
+        map(_to_logprob, entries) if (entries := tokens.prompt_logprobs) else (),
+    )
+
+
+def _to_logprob(entry: pb.LogprobEntry) -> TokenLogprob:
+    return TokenLogprob(entry.logprob, entry.top_ids[:], entry.top_logprobs[:])

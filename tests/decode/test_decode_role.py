@@ -20,7 +20,7 @@ def test_up_to_the_limit_missing_tokens_are_computed_locally(world):
     for length, is_split in ((PAGE + 1, False), (2 * PAGE + 1, False), (3 * PAGE + 2, True)):
         client = Client(prefill, decode, range(length), 1)
         world.run_until_clean()
-        assert client.reports[0].awaits_handoff == is_split
+        assert client.reports[0].accepted.awaits_handoff == is_split
         assert client.tokens == toy_output(range(length), 1)
 
 

@@ -19,7 +19,7 @@ from kvrelay.common.model.source import open_model
 from kvrelay.decode.grammars import TIMEOUT_S
 from kvrelay.engine.structured_output.compiler import GrammarCompiler
 from kvrelay.engine.structured_output.matcher import GrammarManager, GrammarMatcher
-from kvrelay.proto.worker_pb2 import Generation, Handoff, Job, Score, Update
+from kvrelay.proto.worker_pb2 import Handoff, Job, JobSamplingParams, LogprobEntry, Tokens, Update
 from kvrelay.worker.role import JobCall
 from tests.support.engines import make_engine
 from tests.support.models import (
@@ -47,7 +47,12 @@ regex = LLMatcher.grammar_from_regex
 
 class Reply(list):
     def of(self, field):
-        return [x for report in self if isinstance(report, Update) for x in getattr(report, field)]
+        return [
+            x
+            for report in self
+            if isinstance(report, Update)
+            for x in getattr(report.tokens, field)
+        ]
 
     @property
     def tokens(self):
@@ -71,7 +76,7 @@ class Worker:
         self.role = make_role("decode", self.engine, self.transfer_manager, 0, lambda: world.now_s)
 
     def submit(self, length, prompt=PROMPT, earlier=(), handoff=None, group=0, **how):
-        how = Generation(max_new_tokens=length, **{"top_p": 1, **how})
+        how = JobSamplingParams(max_new_tokens=length, **{"top_p": 1, **how})
         job = Job(prompt_ids=prompt, output_ids=earlier, generation=how, handoff=handoff)
         job.group = group
         reply = Reply()
@@ -115,29 +120,29 @@ def assert_refused(reply, words, kind=InvalidRequestError):
     assert words in str(reply[-1])
 
 
-def assert_scores(model, before, tokens, scores, num_rivals):
+def assert_logprobs(model, before, tokens, scores, num_top):
     expected = model.logits(before, tokens).log_softmax(-1)
     assert len(scores) == len(tokens)
     for row, token, score in zip(expected, tokens, scores, strict=True):
         assert score.logprob == pytest.approx(float(row[token]), abs=1e-3)
-        best = pytest.approx(row.topk(num_rivals).values.tolist(), abs=1e-3)
+        best = pytest.approx(row.topk(num_top).values.tolist(), abs=1e-3)
         assert list(score.top_logprobs) == best
         assert row[list(score.top_ids)].tolist() == best
 
 
-def test_scores_come_before_temperature_penalties_bias_and_grammar(worker):
+def test_logprobs_come_before_temperature_penalties_bias_and_grammar(worker):
     how = {"temperature": 2, "repetition_penalty": 2, "logit_bias": {70: 3}, "top_k": 9}
     reply = worker.run(9, top_logprobs=3, prompt_logprobs=0, grammar=regex("[a-z]+"), **how)
     assert len(reply.tokens) == 9
-    assert_scores(worker.model, PROMPT, reply.tokens, reply.of("scores"), 3)
-    assert_scores(worker.model, PROMPT[:1], PROMPT[1:], reply[1].prompt_scores, 0)
-    assert len(reply.of("prompt_scores")) == len(PROMPT) - 1
+    assert_logprobs(worker.model, PROMPT, reply.tokens, reply.of("logprobs"), 3)
+    assert_logprobs(worker.model, PROMPT[:1], PROMPT[1:], reply[1].tokens.prompt_logprobs, 0)
+    assert len(reply.of("prompt_logprobs")) == len(PROMPT) - 1
 
 
 def test_a_schema_is_followed_and_ends_the_output_by_itself(worker):
     reply = worker.run(99, grammar=RECORD, temperature=1)
     assert json.loads(reply.text).keys() == {"name", "ok"}
-    assert reply[-1].finish_reason == "stop"
+    assert reply[-1].tokens.finish_reason == "stop"
 
 
 def test_bias_penalty_and_min_tokens_equal_transformers(worker):
@@ -162,34 +167,34 @@ def test_min_p_of_one_is_greedy(worker):
     assert worker.run(8, temperature=3, min_p=1).tokens == worker.run(8).tokens
 
 
-def test_a_plain_job_gets_no_scores(worker):
+def test_a_plain_job_gets_no_logprobs(worker):
     reply = worker.run(2)
-    assert reply.of("scores") == reply.of("prompt_scores") == []
+    assert reply.of("logprobs") == reply.of("prompt_logprobs") == []
 
 
 @pytest.mark.parametrize("length", [1, 2])
 def test_the_shortest_prompts_are_scored(worker, length):
     reply = worker.run(1, PROMPT[:length], prompt_logprobs=1)
-    assert (len(reply.tokens), len(reply.of("prompt_scores"))) == (1, length - 1)
+    assert (len(reply.tokens), len(reply.of("prompt_logprobs"))) == (1, length - 1)
 
 
 def test_a_scored_prompt_takes_no_handoff_and_no_cached_page(worker):
     prompt, handoff = random_tokens(150, 1), Handoff(room=1, peer=worker.transfer_manager.me)
     first = worker.run(3, prompt)
     reply = worker.run(3, prompt, first.tokens[:2], handoff, prompt_logprobs=2)
-    assert not reply[0].awaits_handoff
+    assert not reply[0].accepted.awaits_handoff
     assert reply.tokens == first.tokens[2:]
-    assert_scores(worker.model, prompt[:1], prompt[1:], reply.of("prompt_scores"), 2)
+    assert_logprobs(worker.model, prompt[:1], prompt[1:], reply.of("prompt_logprobs"), 2)
 
 
 @pytest.mark.parametrize("ranks", [{"pp_size": 2}, {"tp_size": 2}])
-def test_scores_are_right_on_several_ranks(world, tiny, ranks):
+def test_logprobs_are_right_on_several_ranks(world, tiny, ranks):
     worker = Worker(world, tiny(), chunked_prefill_size=7, **ranks)
     replies = [worker.submit(3, prompt_logprobs=n, top_logprobs=n) for n in (1, 2)]
     worker.finish()
-    for rivals, reply in enumerate(replies, 1):
-        scores = reply.of("prompt_scores") + reply.of("scores")
-        assert_scores(worker.model, PROMPT[:1], PROMPT[1:] + reply.tokens, scores, rivals)
+    for num_top, reply in enumerate(replies, 1):
+        scores = reply.of("prompt_logprobs") + reply.of("logprobs")
+        assert_logprobs(worker.model, PROMPT[:1], PROMPT[1:] + reply.tokens, scores, num_top)
 
 
 @pytest.mark.parametrize("pp_size", [1, 2])
@@ -211,7 +216,7 @@ def test_batching_and_retraction_change_no_score_and_no_grammar(world, worker, p
     busy.finish()
     assert busy.scheduler.totals.retractions == 5
     assert reply.tokens == alone.tokens
-    for field in ("scores", "prompt_scores"):
+    for field in ("logprobs", "prompt_logprobs"):
         if busy.engine.info.kernels == "torch":  # Only the tuned kernels promise the same bits.
             logprobs = [score.logprob for score in alone.of(field)]
             assert [s.logprob for s in reply.of(field)] == pytest.approx(logprobs, abs=1e-3)
@@ -225,20 +230,20 @@ def test_hisparse_refuses_to_score_a_prompt_that_it_cannot_stage(world, tiny):
     reply = worker.run(1, random_tokens(600, 0), prompt_logprobs=0)
     assert_refused(reply, "for the prompt's logprobs")
     reply = worker.run(1, prompt_logprobs=1)
-    assert_scores(worker.model, PROMPT[:1], PROMPT[1:], reply.of("prompt_scores"), 1)
+    assert_logprobs(worker.model, PROMPT[:1], PROMPT[1:], reply.of("prompt_logprobs"), 1)
 
 
 def test_another_worker_continues_a_grammar_from_the_outputs(worker):
     whole = worker.run(99, grammar=RECORD, temperature=1).tokens
     for cut in (1, 17, len(whole) - 1):
         rest = worker.run(99, earlier=whole[:cut], grammar=RECORD, temperature=1)
-        assert (rest.tokens, rest[-1].finish_reason) == (whole[cut:], "stop")
+        assert (rest.tokens, rest[-1].tokens.finish_reason) == (whole[cut:], "stop")
     assert_refused(worker.run(99, earlier=whole[1:5], grammar=RECORD), "cannot be used")
 
 
 def test_json_mode_can_make_a_single_token(worker):
     reply = worker.run(1, grammar=LLMatcher.grammar_from_json_schema({"type": "object"}))
-    assert (reply.text, reply[-1].finish_reason) == ("{", "length")
+    assert (reply.text, reply[-1].tokens.finish_reason) == ("{", "length")
 
 
 @pytest.mark.parametrize(
@@ -252,7 +257,7 @@ def test_json_mode_can_make_a_single_token(worker):
 def test_a_stop_token_comes_only_where_the_grammar_accepts(worker, how, length, reason):
     eager = {256: 100, EOS: 90}  # The first is the end that llguidance knows.
     reply = worker.run(9, grammar=regex("[0-9]{3,}"), logit_bias=eager, **how)
-    assert (len(reply.tokens), reply[-1].finish_reason) == (length, reason)
+    assert (len(reply.tokens), reply[-1].tokens.finish_reason) == (length, reason)
     assert re.fullmatch("[0-9]+", reply.text)
     assert len(reply.text) == length - (reason == "stop")
 
@@ -261,7 +266,7 @@ def test_the_grammar_overrules_whatever_would_leave_no_token(worker):
     a, b = TOKENIZER.encode("ab").ids
     how = {"temperature": 1e300, "top_k": 5, "top_p": 0.1, "min_p": 0.9, "min_tokens": 9}
     reply = worker.run(9, grammar=regex("ab"), logit_bias={a: -100}, stop_token_ids=[b], **how)
-    assert (reply.text, reply[-1].finish_reason) == ("ab", "stop")
+    assert (reply.text, reply[-1].tokens.finish_reason) == ("ab", "stop")
 
 
 def test_tokens_that_the_tokenizer_lacks_are_forbidden(world, tiny):
@@ -310,7 +315,7 @@ def test_streams_go_on_while_a_grammar_waits_until_its_deadline_or_a_cancel(work
     monkeypatch.setattr(GrammarCompiler, "compile", slow)
     late, cancelled = (worker.submit(1, grammar=regex(text)) for text in ("late", "cancelled"))
     other = worker.submit(3)
-    worker.run_until(lambda: compiled and other[-1].finish_reason)
+    worker.run_until(lambda: compiled and other[-1].tokens.finish_reason)
     worker.role.cancel(cancelled.call)
     assert (late, len(worker.role)) == ([], 1)
     worker.world.now_s += TIMEOUT_S
@@ -388,14 +393,14 @@ def test_costly_masks_delay_only_their_own_streams(world, tiny, monkeypatch, ove
     replies = [worker.submit(9, **each) for each in how]
     worker.run_until(lambda: all(reply.tokens for reply in replies[-1:] + others))
     worker.role.cancel(replies.pop().call)
-    while not all(reply[-1].finish_reason for reply in replies):
+    while not all(reply[-1].tokens.finish_reason for reply in replies):
         lengths = [len(other.tokens) + 1 for other in others]
         costly.clear()
         worker.role.step()
         assert len(costly) <= 2
         assert [len(other.tokens) for other in others] == lengths
     assert [reply.tokens for reply in replies] == expected[:-1]
-    assert {reply[-1].finish_reason for reply in replies} == {"stop"}
+    assert {reply[-1].tokens.finish_reason for reply in replies} == {"stop"}
     for other in others:
         worker.role.cancel(other.call)
     worker.finish()
@@ -433,7 +438,7 @@ def test_only_the_first_token_tells_how_long_the_job_was_queued(worker):
     reply = worker.submit(2)
     worker.world.now_s += 3
     worker.finish()
-    assert [update.queued_s for update in reply] == [0, 3, 0]
+    assert [update.tokens.queued_s for update in reply] == [0, 3, 0]
 
 
 @pytest.mark.parametrize(
@@ -457,9 +462,9 @@ def test_a_bad_field_is_refused_by_name(worker, field, value):
     assert_refused(worker.run(5, **{field: value}), field)
 
 
-def test_prompt_scores_that_no_message_could_hold_are_refused(worker):
+def test_prompt_logprobs_that_no_message_could_hold_are_refused(worker):
     reply = worker.run(1, [1] * 50_000, prompt_logprobs=256)
     assert_refused(reply, "prompt_logprobs with 256 alternatives")
     most = int(re.search(r"at most (\d+)", str(reply[0]))[1])
-    score = Score(logprob=-1, top_ids=[VOCAB_SIZE - 1] * 256, top_logprobs=[-1] * 256)
-    assert 63 << 20 < most * Update(prompt_scores=[score]).ByteSize() < 64 << 20
+    score = LogprobEntry(logprob=-1, top_ids=[VOCAB_SIZE - 1] * 256, top_logprobs=[-1] * 256)
+    assert 63 << 20 < most * Tokens(prompt_logprobs=[score]).ByteSize() < 64 << 20

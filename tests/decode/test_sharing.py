@@ -23,7 +23,7 @@ class Job(Client):
     def __init__(self, prefill, decode, prompt, length, **fields):
         self.reports, self.calls, room = [], {}, next(self.rooms)
         for side, peer in ((decode, prefill), (prefill, decode)):
-            if side is decode or self.reports[0].awaits_handoff:
+            if side is decode or self.reports[0].accepted.awaits_handoff:
                 job = toy_job(prompt, length, room, peer)
                 job.MergeFrom(type(job)(**fields))
                 self.calls[side] = JobCall(job, self.reports.append if side is decode else id)

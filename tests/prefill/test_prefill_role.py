@@ -35,7 +35,7 @@ def test_only_the_pages_that_decode_lacks_are_sent(world):
     assert client.tokens == toy_output(range(5 * PAGE + 1), 2)
     assert sum(count_pages(chunk.pages) for chunk in world.sent("chunk")) == 2
     assert decode.transfer_manager.received_tokens == {"tcp": 2 * PAGE}
-    assert client.reports[-1].cached_tokens == 0, "prefill had to compute all of it"
+    assert client.reports[-1].tokens.cached_tokens == 0, "prefill had to compute all of it"
 
 
 def test_a_prefix_that_prefill_has_cached_is_sent_without_computing(world):
@@ -44,7 +44,7 @@ def test_a_prefix_that_prefill_has_cached_is_sent_without_computing(world):
         client = Client(prefill, decode, range(4 * PAGE + 1), 2)
         world.run_until_clean()
         assert client.tokens == toy_output(range(4 * PAGE + 1), 2)
-        assert client.reports[-1].cached_tokens == cached_tokens
+        assert client.reports[-1].tokens.cached_tokens == cached_tokens
     assert prefill.scheduler.totals.prefill_tokens == 4 * PAGE
 
 

@@ -27,7 +27,7 @@ from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.scheduler.batch import ForwardMode
 from kvrelay.engine.scheduler.scheduler import Scheduler
-from kvrelay.proto.worker_pb2 import Generation, Handoff, Job
+from kvrelay.proto.worker_pb2 import Handoff, Job, JobSamplingParams
 from kvrelay.transfer.backends.registry import plan_backends
 from kvrelay.transfer.backends.tcp import TcpKVReceiver
 from kvrelay.transfer.manager import KVTransferManager
@@ -226,10 +226,14 @@ class RetryingClient:
                 self.errors.append(report)
                 self.hang_up()
                 self._attempt()
-            elif report.awaits_handoff:
-                self._call(self.prefill, self.decode, [] if report.replays_outputs else self.tokens)
+            elif report.accepted.awaits_handoff:
+                self._call(
+                    self.prefill,
+                    self.decode,
+                    [] if report.accepted.replays_outputs else self.tokens,
+                )
             else:
-                self.tokens += report.token_ids
+                self.tokens += report.tokens.token_ids
                 self.ended = len(self.tokens) == self.length
 
     def hang_up(self):
@@ -243,8 +247,8 @@ class RetryingClient:
 
     def _call(self, team, peer, output):
         handoff = Handoff(room=self._room, peer=peer.transfer_manager.me) if peer else None
-        how = Generation(max_new_tokens=self.length, top_p=1)
-        job = Job(prompt_ids=self.prompt, output_ids=output, generation=how, handoff=handoff)
+        params = JobSamplingParams(max_new_tokens=self.length, top_p=1)
+        job = Job(prompt_ids=self.prompt, output_ids=output, generation=params, handoff=handoff)
         self.calls[team] = JobCall(job, self._reports.append)
         team.role.submit(self.calls[team])
 

@@ -12,7 +12,7 @@ from kvrelay.common.config.settings import LOOPBACK, WorkerSettings
 from kvrelay.common.faults import FaultPoints
 from kvrelay.decode.role import DecodeRole
 from kvrelay.prefill.role import PrefillRole
-from kvrelay.proto.worker_pb2 import Generation, Handoff, Job, Update
+from kvrelay.proto.worker_pb2 import Handoff, Job, JobSamplingParams, Update
 from kvrelay.transfer.backend import BackendContext
 from kvrelay.transfer.backends.registry import plan_backends
 from kvrelay.transfer.control.heartbeats import Heartbeats
@@ -84,8 +84,8 @@ def make_role(role, engine, transfer_manager, max_local, clock):
 
 def toy_job(prompt, length, room, peer, output=()):
     handoff = Handoff(room=room, peer=peer.lane_registry.me) if peer else None
-    how = Generation(max_new_tokens=length, top_p=1)
-    return Job(prompt_ids=prompt, output_ids=output, generation=how, handoff=handoff)
+    params = JobSamplingParams(max_new_tokens=length, top_p=1)
+    return Job(prompt_ids=prompt, output_ids=output, generation=params, handoff=handoff)
 
 
 class Side:
@@ -127,14 +127,17 @@ class Client:
 
         self.calls = {decode: JobCall(job(prefill), self.reports.append)}
         decode.role.submit(self.calls[decode])
-        if self.reports[0].awaits_handoff:
+        if self.reports[0].accepted.awaits_handoff:
             self.calls[prefill] = JobCall(job(decode), lambda _: None)
             prefill.role.submit(self.calls[prefill])
 
     @property
     def tokens(self):
         return [
-            t for report in self.reports if isinstance(report, Update) for t in report.token_ids
+            t
+            for report in self.reports
+            if isinstance(report, Update)
+            for t in report.tokens.token_ids
         ]
 
     @property
@@ -143,7 +146,7 @@ class Client:
 
     @property
     def ended(self):
-        return bool(self.error or self.reports[-1].finish_reason)
+        return bool(self.error or self.reports[-1].tokens.finish_reason)
 
     def cancel(self):
         for side, call in self.calls.items():

@@ -231,11 +231,11 @@ class Client:
         if isinstance(report, Exception):
             self.world.seen["retries"] += 1
             self.attempt()
-        elif report.awaits_handoff:
+        elif report.accepted.awaits_handoff:
             self.call(self.prefill, self.decode) if self.prefill.alive else self.attempt()
         elif node is self.decode:
-            self.tokens += report.token_ids
-            if report.finish_reason:
+            self.tokens += report.tokens.token_ids
+            if report.tokens.finish_reason:
                 assert self.tokens == toy_output(self.prompt, self.length)
                 self.world.seen["finished"] += 1
                 self.leave()

@@ -11,7 +11,7 @@ from kvrelay.common.config.settings import RouterSettings
 from kvrelay.common.errors import KVTransferError, OverloadedError, UnavailableError
 from kvrelay.common.net.rpc import SERVER_OPTIONS, add_server_port, grpc_status_for
 from kvrelay.proto.handoff_pb2 import BackendOffer, KVSpec, Peer
-from kvrelay.proto.worker_pb2 import State, Update
+from kvrelay.proto.worker_pb2 import Accepted, State, Tokens, Update
 from kvrelay.proto.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from kvrelay.router.dispatch.dispatcher import Dispatcher
 from kvrelay.router.dispatch.failover import WorkerKillerError
@@ -21,16 +21,19 @@ from kvrelay.router.observability.request_trace import RequestTrace
 from kvrelay.router.routing.prompt import HashedPrompt
 from kvrelay.router.workers.job import Job, TokenUpdate
 from kvrelay.router.workers.registry import WorkerRegistry
+from kvrelay.transfer.pairing import PROTOCOL_VERSION
 
 SECRET = "the secret of these tests"
-TOKEN = Update(token_ids=[7], finish_reason="length")
+ACCEPTED = Update(accepted=Accepted())
+TOKEN = Update(tokens=Tokens(token_ids=[7], finish_reason="length"))
 
 
 class Worker(WorkerServicer):
     """`script(worker, job)` yields a job's updates, or raises its error."""
 
     def __init__(self, role, name, script):
-        spec, offers = KVSpec(model="toy", page_size=4), [BackendOffer(name="tcp")]
+        spec = KVSpec(protocol_version=PROTOCOL_VERSION, model="toy", page_size=4)
+        offers = [BackendOffer(name="tcp")]
         self.state = State(role=role, peer=Peer(incarnation=name, spec=spec, offers=offers))
         self.state.pages.total = 100
         self.script, self.jobs = script, []
@@ -86,12 +89,12 @@ async def tokens_of(dispatcher, **options):
 
 
 async def serve(worker, job):
-    yield Update()
+    yield ACCEPTED
     yield TOKEN
 
 
 async def accept_and_wait(worker, job):
-    yield Update()
+    yield ACCEPTED
     await asyncio.Event().wait()
 
 
@@ -105,7 +108,7 @@ def test_a_death_counts_even_if_the_router_hears_of_it_before_the_jobs_acceptanc
             worker.state.peer.incarnation += " again"
             await worker.client.refresh()
         await asyncio.Event().wait()
-        yield Update()
+        yield ACCEPTED
 
     async def main():
         async with cluster([("decode", die)] * 4, failover_timeout_s=1) as (dispatcher, workers):
@@ -121,7 +124,7 @@ def test_the_last_worker_that_a_request_killed_is_known_to_be_dead_when_it_is_gi
     stops = []
 
     async def die(worker, job):
-        yield Update()
+        yield ACCEPTED
         stops.append(asyncio.create_task(worker.server.stop(0)))
         await asyncio.Event().wait()
 
@@ -139,7 +142,7 @@ def test_workers_that_hang_in_turn_count_against_a_request_only_while_they_stay_
     attempts = count(1)
 
     async def hang(worker, job):
-        yield Update()
+        yield ACCEPTED
         if next(attempts) > 5:
             yield TOKEN
         await until(lambda: worker.client._liveness.accepted_job_s)
@@ -161,7 +164,7 @@ def test_workers_that_hang_in_turn_count_against_a_request_only_while_they_stay_
 
 def test_calls_that_break_on_a_healthy_worker_do_not_make_a_request_a_killer():
     async def drop_five_calls(worker, job):
-        yield Update()
+        yield ACCEPTED
         if len(worker.jobs) <= 5:
             raise UnavailableError("a proxy has reset the stream")
         yield TOKEN
@@ -198,7 +201,7 @@ def test_a_worker_that_keeps_accepting_jobs_is_not_silent_though_a_poll_times_ou
 @pytest.mark.parametrize("revoked", [True, False])
 def test_a_revoked_reservation_counts_against_neither_prefill_nor_the_pair(revoked):
     async def end_five_handoffs(worker, job):
-        yield Update(awaits_handoff=job.HasField("handoff"))
+        yield Update(accepted=Accepted(awaits_handoff=job.HasField("handoff")))
         if job.HasField("handoff") and len(worker.jobs) <= 5:
             raise KVTransferError("the handoff has ended", cancelled=revoked)
         yield TOKEN
@@ -217,7 +220,7 @@ def test_accepted_work_waits_for_a_busy_worker_past_the_failover_timeout():
     async def refuse_three(worker, job):
         if len(worker.jobs) <= 3:
             raise OverloadedError("the worker's command queue is full")
-        yield Update()
+        yield ACCEPTED
         yield TOKEN
 
     async def main():

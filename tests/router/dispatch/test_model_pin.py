@@ -8,7 +8,7 @@ import pytest
 from kvrelay.common.config.settings import RouterSettings
 from kvrelay.common.errors import UnavailableError
 from kvrelay.proto.handoff_pb2 import BackendOffer, GroupSpec, KVSpec, Peer
-from kvrelay.proto.worker_pb2 import HiSparse, State
+from kvrelay.proto.worker_pb2 import HiSparseState, State
 from kvrelay.router.dispatch.failover import FailoverState, GaveUpError
 from kvrelay.router.dispatch.route import RoutingHints
 from kvrelay.router.dispatch.worker_selector import WorkerSelector
@@ -20,7 +20,7 @@ from kvrelay.worker.state_message import state_from_message
 
 
 def quest(top_k, **more):
-    return HiSparse(selector="quest", top_k=top_k, **more)
+    return HiSparseState(selector="quest", top_k=top_k, **more)
 
 
 class Fleet:

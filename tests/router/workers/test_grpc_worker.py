@@ -7,10 +7,11 @@ from unittest import mock
 import pytest
 
 from kvrelay.common import worker_state
+from kvrelay.common.errors import UnavailableError
 from kvrelay.proto import worker_pb2 as pb
-from kvrelay.proto.handoff_pb2 import Peer
+from kvrelay.proto.handoff_pb2 import KVSpec, Peer
 from kvrelay.router.workers import grpc_worker
-from kvrelay.router.workers.base import FaultOrder, RequestHoldings
+from kvrelay.router.workers.base import FaultOrder, NoAnswerError, RequestHoldings
 from kvrelay.router.workers.job import (
     Job,
     JobAccepted,
@@ -34,9 +35,9 @@ def test_only_one_file_of_the_router_imports_protobuf():
     ("plain", "message"),
     [
         (worker_state.WorkerTotals, pb.Totals),
-        (worker_state.PoolUsage, pb.Pages),
-        (worker_state.HiSparseUsage, pb.HiSparse),
-        (worker_state.KVEventEndpoints, pb.EventStream),
+        (worker_state.PoolUsage, pb.PoolPages),
+        (worker_state.HiSparseUsage, pb.HiSparseState),
+        (worker_state.KVEventEndpoints, pb.KVEventStream),
         (RequestHoldings, pb.Holdings),
         (FaultOrder, pb.FaultRequest),
     ],
@@ -65,7 +66,7 @@ def test_every_field_of_a_job_reaches_the_worker():
         prompt_ids=[1, 2],
         output_ids=[3],
         cache_salt="salt",
-        generation=pb.Generation(
+        generation=pb.JobSamplingParams(
             **asdict(params), choice_index=15, earlier_budget=17, prompt_logprobs=18
         ),
         handoff=pb.Handoff(room=19, peer=peer),
@@ -94,18 +95,38 @@ def read_all(*messages):
 
 def test_a_prefill_workers_updates_become_plain_types():
     assert read_all(
-        pb.Update(),
-        pb.Update(tokens_to_go=0, queued_s=2, idle_s=1),
-        pb.Update(finish_reason="sent", next_event=7),
+        pb.Update(accepted=pb.Accepted()),
+        pb.Update(progress=pb.Progress(tokens_to_go=0, queued_s=2, idle_s=1)),
+        pb.Update(kv_sent=pb.KVSent(), next_event=7),
     ) == ([JobAccepted(), PrefillProgress(0, 2, 1), PrefillFinished()], 7)
 
 
 def test_a_decode_workers_updates_become_plain_types():
-    score = pb.Score(logprob=-1, top_ids=[4], top_logprobs=[-0.5])
+    entry = pb.LogprobEntry(logprob=-1, top_ids=[4], top_logprobs=[-0.5])
+    tokens = pb.Tokens(
+        token_ids=[0], finish_reason="stop", logprobs=[entry], prompt_logprobs=[entry]
+    )
     [accepted, token], _ = read_all(
-        pb.Update(awaits_handoff=True, budget=8),
-        pb.Update(token_ids=[0], finish_reason="stop", scores=[score], prompt_scores=[score]),
+        pb.Update(accepted=pb.Accepted(awaits_handoff=True, token_budget=8)),
+        pb.Update(tokens=tokens),
     )
     assert accepted == JobAccepted(awaits_handoff=True, token_budget=8)
     assert (token.token_ids, token.finish_reason) == ([0], "stop")
     assert token.logprobs == list(token.prompt_logprobs) == [TokenLogprob(-1, [4], [-0.5])]
+
+
+def test_an_update_of_no_known_kind_fails_the_attempt():
+    with pytest.raises(UnavailableError, match="unknown kind"):
+        read_all(pb.Update())
+
+
+def test_a_worker_of_another_protocol_version_is_not_used():
+    state = pb.State(peer=Peer(spec=KVSpec(protocol_version=2)))
+    with (
+        mock.patch.object(grpc_worker, "open_channel"),
+        mock.patch.object(grpc_worker, "WorkerStub") as stub,
+    ):
+        stub.return_value.GetState = mock.AsyncMock(return_value=state)
+        worker = grpc_worker.GrpcWorker("decode-0", "unused", "router-0", None)
+    with pytest.raises(NoAnswerError, match=r"protocol version 2.*same release"):
+        asyncio.run(worker.get_state(1))
