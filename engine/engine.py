@@ -1,6 +1,5 @@
-"""A scheduler and a runner, stepped together."""
+"""The engine: a scheduler and a model runner, and the loop that steps them together."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,65 +14,66 @@ from kvrelay.engine.structured_output.matcher import GrammarManager
 
 @dataclass(frozen=True)
 class EngineInfo:
-    """What loading settled on."""
+    """The facts about a loaded model that a worker reports, and compares with its peers."""
 
-    model: str  # The configuration's fingerprint.
-    weights_revision: str
+    model: str  # A fingerprint of the model's configuration.
+    weights_revision: str  # A digest of the weights as loaded.
     vocab_size: int
     context_length: int
     device: str
     dtype: str
     kernels: str
-    groups: tuple[KVCacheSpec, ...]  # Of the whole model. Side groups come last.
-    files_revision: str = ""  # Names the weights in the keys of stored pages.
+    groups: tuple[KVCacheSpec, ...]  # Of the whole model, with the auxiliary groups last.
+    files_revision: str = ""  # Identifies the weight files in the keys of stored pages.
 
     @property
     def identity(self) -> tuple[str, str, str, tuple[KVCacheSpec, ...]]:
-        """What two workers must share to hand KV over."""
+        """What two workers must share for one to hand KV to the other."""
         return self.model, self.weights_revision, self.dtype, self.groups
 
 
 @dataclass(frozen=True)
 class Engine:
+    """What a worker's role drives, on the worker's first rank. `factory.py` builds one."""
+
     scheduler: Scheduler
     runner: ModelRunner
-    memory: PageMemory
+    memory: PageMemory  # This rank's pool of the first cache group.
     info: EngineInfo
-    watchdog: Watchdog = field(default_factory=Watchdog)  # The runner beats it as it goes.
+    watchdog: Watchdog = field(default_factory=Watchdog)  # The runner reports its progress here.
     swaps: Callable[[], SwapStats] = SwapStats  # HiSparse's totals on this rank.
     grammars: GrammarManager | None = None
-    storage_failures: Callable[[], int] = int  # On this rank.
-    overlapped: bool = False  # Whether a batch is launched before the one ahead of it completes.
-    _launched: deque[Batch] = field(default_factory=deque)
+    storage_failures: Callable[[], int] = int  # This rank's failed calls and damaged pages.
+    overlapped: bool = False  # Whether a step is launched before the step ahead of it completes.
 
     def run_batch(self, reclaim: Callable[[], bool] = lambda: False) -> Batch | None:
-        """Launches a batch, or completes one, or both. Returns the entries that it completed.
+        """Launches a step, or completes one, or both. Returns the parts of the completed step.
 
-        None means that nothing can happen until a later stage finishes or a request starts.
+        None means that nothing can happen until a later pipeline stage finishes or a request
+        starts. `Scheduler.schedule` explains `reclaim`.
         """
         if self.overlapped:
             return self._run_overlapped(reclaim)
         if (completed := self._complete()) is not None:
             return completed
-        if len(self._launched) == self.scheduler.num_stages:
+        if len(self.scheduler.in_flight) == self.scheduler.num_stages:
             return None
-        if not (batch := self.scheduler.next_batch(reclaim)):
+        if not (scheduled := self.scheduler.schedule(reclaim)):
             return None
-        self._launched.append(batch)
-        self.runner.launch(batch)
+        self.runner.launch(scheduled)
         return self._complete() or []
 
     def _run_overlapped(self, reclaim: Callable[[], bool]) -> Batch | None:
-        """Returns with the next batch running, so the caller's own work overlaps that too."""
-        has_earlier_batch = bool(self._launched)
-        if batch := self.scheduler.next_batch(reclaim, ahead=True):
-            self._launched.append(batch)
-            self.runner.launch(batch)
-        if has_earlier_batch:
+        """Returns while the next step is running, so the caller's own work overlaps that step."""
+        has_earlier_step = bool(self.scheduler.in_flight)
+        if scheduled := self.scheduler.schedule(reclaim, ahead=True):
+            self.runner.launch(scheduled)
+        if has_earlier_step:
             return self._complete()
-        return [] if batch else None
+        return [] if scheduled else None
 
     def _complete(self) -> Batch | None:
-        if not self._launched or (sampled := self.runner.collect()) is None:
+        """Completes the oldest step in flight. None if there is none, or a later stage has it."""
+        if not self.scheduler.in_flight or (output := self.runner.collect()) is None:
             return None
-        return self.scheduler.complete(self._launched.popleft(), sampled)
+        return self.scheduler.update_from_output(output)

@@ -1,8 +1,10 @@
-"""Builds an engine around its first rank: the cache, the scheduler and the runner."""
+"""Builds an `Engine`: puts the cache, the scheduler and the runner on top of a loaded rank."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 from kvrelay.cache.events import KVCacheEventRecorder, Medium
+from kvrelay.cache.tier_moves import FollowerMovers
 from kvrelay.common.config.overlap import should_overlap
 from kvrelay.common.config.settings import NO_COLOCATION, ColocatedRanks, EngineSettings
 from kvrelay.common.model.source import ModelSource
@@ -11,10 +13,15 @@ from kvrelay.engine.engine import Engine
 from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.engine.loading import LoadedRank, load_rank
 from kvrelay.engine.runner.torch_runner import FollowerRanks, TorchRunner
+from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.engine.structured_output.matcher import GrammarManager
 from kvrelay.engine.tiers.all_ranks_mover import AllRanksMover
 from kvrelay.engine.tiers.assembly import build_mover, build_radix_cache, build_tiers
+
+
+class OtherRanks(FollowerRanks, FollowerMovers, Protocol):
+    """The ranks of a worker after the first. They run its steps, and its copies between tiers."""
 
 
 def load_engine(
@@ -27,7 +34,7 @@ def load_engine(
     record_events: bool = False,
     backend: DeviceBackend | None = None,
 ) -> Engine:
-    """An engine of one rank."""
+    """Loads a model and builds an engine that has one rank."""
     rank = load_rank(
         source,
         settings,
@@ -45,13 +52,16 @@ def build_engine(
     source: ModelSource,
     settings: EngineSettings,
     rank: LoadedRank,
-    followers: FollowerRanks | None,
+    followers: OtherRanks | None,
     *,
     record_events: bool,
     prefill_only: bool = False,
     wake: Callable[[], None] = lambda: None,
 ) -> Engine:
-    """Around the first rank. Another thread calls `wake` when a tier's move or a compile ends."""
+    """Builds the engine on a worker's first rank.
+
+    Other threads call `wake` when a copy between tiers ends, or a grammar has been compiled.
+    """
     assert rank.embedding_and_head is not None
     stage, info, max_running = rank.stage, rank.info, settings.max_running_requests
     medium, residency = Medium.GPU, None
@@ -64,19 +74,16 @@ def build_engine(
     overlapped = should_overlap(settings, info.device, prefill_only=prefill_only)
     # A prefill worker never samples, so its sampler gets the least room.
     sampler = rank.backend.sampler(info.vocab_size, 1 if prefill_only else max_running)
-    runner = TorchRunner(
-        source.config, rank.embedding_and_head, sampler, stage, followers, max_running
-    )
+    runner = TorchRunner(source.config, rank.embedding_and_head, sampler, stage, followers)
 
     tiers = None
     if mover := build_mover(rank, settings):
-        crew = AllRanksMover(mover, followers, settings.num_ranks, runner.settle, wake)
-        tiers = build_tiers(rank, settings, cache, crew)
+        all_ranks = AllRanksMover(mover, followers, settings.num_ranks, runner.synchronize, wake)
+        tiers = build_tiers(rank, settings, cache, all_ranks)
+    kv_cache = KVCacheManager(cache, residency, tiers, runner.synchronize)
     chunk_size = settings.chunk_size(info.device)
     return Engine(
-        Scheduler(
-            cache, chunk_size, max_running, settings.pp_size, residency, tiers, runner.settle
-        ),
+        Scheduler(kv_cache, chunk_size, max_running, settings.pp_size),
         runner,
         next(iter(rank.pools.values())),
         info,

@@ -1,4 +1,8 @@
-"""A batch as every rank sees it: plain data, with no requests and no tokens."""
+"""A step as every rank of a worker sees it: plain data, with no tokens and no request objects.
+
+The runner on the first rank makes a `Step` from the scheduler's output, and sends it to the other
+ranks. The layers, the page tables and HiSparse read it.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -6,20 +10,20 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class StagingPages:
-    """Device pages in which a HiSparse worker prefills."""
+    """The device pages in which a HiSparse worker prefills a request."""
 
     pages: list[int]
-    is_new: bool  # They do not hold the cached prefix yet.
+    is_new: bool  # If so, the request's cached prefix must first be copied in from the host pool.
 
 
 @dataclass(frozen=True)
 class HotBuffer:
-    """A request's pages in the device pool of a HiSparse worker."""
+    """The device pages of a request that a HiSparse worker is decoding."""
 
-    row: int  # No two buffers have the same at one time.
-    serial: int  # New at each admission, so that no rank trusts what the slots held before.
-    slots: list[int]
-    summaries: list[int]
+    row: int  # The buffer's row in the `HotSlotTable`. No other live buffer has the same row.
+    serial: int  # New at each admission. It tells a rank to forget what the row held before.
+    slots: list[int]  # Pages that cache recently selected KV.
+    summaries: list[int]  # Pages that hold what the selector needs to score every earlier token.
 
 
 HiSparsePages = StagingPages | HotBuffer | None
@@ -27,20 +31,22 @@ HiSparsePages = StagingPages | HotBuffer | None
 
 @dataclass(slots=True)
 class RequestSpan:
-    """One request's rows in a step. Its lists are the scheduler's: read them during the launch."""
+    """One request's part of a step: its tokens from position `start` up to `stop`, a row each."""
 
     request_id: str
     start: int
     stop: int
-    pages: list[int]  # Of the group that keeps every page. Without one, they are mere numbers.
-    samples: bool = False
-    staging: StagingPages | None = None
-    hot: HotBuffer | None = None
-    needs_prompt_logprobs: bool = False  # Every row needs its logits, for the logprobs of a prompt.
-    # By side group, a page for each of the sequence's up to `stop`, or `NO_PAGE`. A recurrent span
-    # reads its state from the page of token `start - 1`, and leaves it in that of `stop - 1`.
+    # Page table of the full-attention cache group. Placeholder ids if the model has no such group.
+    pages: list[int]
+    samples: bool = False  # Whether the last row needs logits.
+    # Page tables of the auxiliary cache groups, by name, with `NO_PAGE` where a page is not kept. A
+    # recurrent group reads its state from the page of token `start - 1`, and leaves the new state
+    # in the page of token `stop - 1`.
     aux_groups: dict[str, list[int]] = field(default_factory=dict)
     slot: int = 0  # The request's row in the device's page tables. Unique within a step.
+    needs_prompt_logprobs: bool = False  # Whether every row needs logits.
+    staging: StagingPages | None = None  # Under HiSparse, for a prefill.
+    hot: HotBuffer | None = None  # Under HiSparse, for every other mode.
 
     @property
     def num_rows(self) -> int:
@@ -51,7 +57,7 @@ Step = list[RequestSpan]
 
 
 class SwapStats(NamedTuple):
-    """Bytes of selected KV that were in a hot buffer, and that had to be swapped in."""
+    """HiSparse's totals of selected KV: bytes found in a hot buffer, and bytes swapped in."""
 
     hit_bytes: int = 0
     swapped_bytes: int = 0

@@ -20,7 +20,7 @@ from kvrelay.common.net.addresses import listen
 from kvrelay.common.security.secret import wake_up_message
 from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.engine.runner.base import ModelRunner
-from kvrelay.engine.scheduler.batch import Batch
+from kvrelay.engine.scheduler.outputs import ModelRunnerOutput, SchedulerOutput
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.proto.worker_pb2 import FaultRequest
 
@@ -104,11 +104,11 @@ class FaultInjectingRunner:
         self._runner = runner
         self._injector = injector
 
-    def launch(self, batch: Batch) -> None:
-        self._injector.before_step(entry.request.id for entry in batch)
-        self._runner.launch(batch)
+    def launch(self, scheduled: SchedulerOutput) -> None:
+        self._injector.before_step(scheduled.request_ids)
+        self._runner.launch(scheduled)
 
-    def collect(self) -> list[int] | None:
+    def collect(self) -> ModelRunnerOutput | None:
         return self._runner.collect()
 
 

@@ -1,1 +1,5 @@
-"""Runs the scheduler's batches on the model. `base.py` is the engine's contract with a runner."""
+"""Runs the scheduler's steps on the model.
+
+Start with `base.py`, the contract between the engine and a runner. `torch_runner.py` implements it
+on a worker's first rank, and `stage.py` runs the layers that one rank holds.
+"""

@@ -1,17 +1,23 @@
-"""What the engine needs from whatever runs its batches."""
+"""The contract between the engine and whatever runs the model."""
 
 from typing import Protocol
 
-from kvrelay.engine.scheduler.batch import Batch
+from kvrelay.engine.scheduler.outputs import ModelRunnerOutput, SchedulerOutput
 
 
 class ModelRunner(Protocol):
-    def launch(self, batch: Batch) -> None:
-        """Starts to write the batch's KV into its pages.
+    """Computes steps in the order in which they are launched.
 
-        In the overlapped loop one earlier batch may be uncollected. An entry may then start at the
-        token which that batch is still sampling, and which its request does not hold yet.
+    Several steps may be in flight: two in the overlapped loop, or one for each pipeline stage.
+    `RequestStates` does the bookkeeping that every runner needs.
+    """
+
+    def launch(self, scheduled: SchedulerOutput) -> None:
+        """Starts a step, which writes its tokens' KV into their pages.
+
+        In the overlapped loop, a request's input may be the token that the step before is still
+        sampling. The runner must then pass that token on itself.
         """
 
-    def collect(self) -> list[int] | None:
-        """A token for each sampling entry of the oldest batch, or None until its stages end."""
+    def collect(self) -> ModelRunnerOutput | None:
+        """Waits for the oldest step, or returns None while a later pipeline stage still has it."""

@@ -1,12 +1,12 @@
-"""The `Runner` for torch, on a worker's first rank.
+"""The `ModelRunner` for torch, which runs on a worker's first rank.
 
 On a GPU, `launch` only queues kernels, and the host waits for the tokens in `collect`. The
 overlapped loop gives the GPU this order of work:
 
-    layers of batch 1 | sampling of batch 1 | layers of batch 2 | sampling of batch 2 | ...
+    layers of step 1 | sampling of step 1 | layers of step 2 | sampling of step 2 | ...
 
-Batch 2 takes its input tokens from batch 1's sampler on the device. While batch 2's layers run, the
-host receives batch 1's tokens and advances the grammars, in time to queue batch 2's sampling.
+Step 2 takes its input tokens from step 1's sampler on the device. While step 2's layers run, the
+host receives step 1's tokens and advances the grammars, in time to queue step 2's sampling.
 """
 
 from collections import deque
@@ -18,39 +18,46 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.cache.tier_moves import FollowerMovers
 from kvrelay.common.model.config import ModelConfig
 from kvrelay.engine.device.copies import mark_queue, upload, upload_int32
 from kvrelay.engine.layers.decoder import EmbeddingAndHead
+from kvrelay.engine.runner.request_states import RequestState, RequestStates, describe_step
 from kvrelay.engine.runner.stage import PipelineStage
 from kvrelay.engine.sampling.base import SampledTokens, Sampler
-from kvrelay.engine.sampling.logprobs import score_prompt
-from kvrelay.engine.scheduler.batch import Batch, ScheduledRequest
-from kvrelay.engine.scheduler.request import NO_TOKEN, Request
-from kvrelay.engine.scheduler.slots import RequestSlots
-from kvrelay.engine.step import HotBuffer, RequestSpan, StagingPages, Step
+from kvrelay.engine.sampling.logprobs import prompt_logprobs
+from kvrelay.engine.sampling.params import NO_TOKEN, Logprob
+from kvrelay.engine.scheduler.outputs import ModelRunnerOutput, SchedulerOutput
+from kvrelay.engine.step import Step
 
 
-class FollowerRanks(FollowerMovers, Protocol):
-    """The worker's other ranks."""
+class FollowerRanks(Protocol):
+    """The worker's other ranks, as the runner on the first rank sees them."""
 
-    def announce(self, step: Step) -> None: ...
+    def announce(self, step: Step) -> None:
+        """Has every other rank run the step."""
 
     def pop_result(self) -> bytes | None:
         """The oldest step's hidden states from the last pipeline stage, once they have come."""
 
 
 @dataclass
-class _LaunchedBatch:
-    batch: Batch
+class _LaunchedStep:
+    """A step that has not been collected."""
+
+    spans: Step
+    requests: list[RequestState]  # One for each span.
+    num_prompt_logprobs: dict[int, int]  # As in `SchedulerOutput`.
     hidden: Tensor | None  # The rows that need logits. None until another rank has sent them.
-    # The rest is set when the batch's sampling is queued.
+    # The rest is set when the step's sampling is queued.
     wait: Callable[[], None] | None = None
     sampled: SampledTokens | None = None
-    rows: dict[Request, int] = field(default_factory=dict)  # Each request's row in `sampled`.
+    sampled_indices: list[int] = field(default_factory=list)  # The span of each row of `sampled`.
+    prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
 
 
 class TorchRunner:
+    """Embeds a step's tokens, runs the layers on every rank, and samples from the last layer."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -58,110 +65,126 @@ class TorchRunner:
         sampler: Sampler,
         stage: PipelineStage,
         followers: FollowerRanks | None,
-        max_batch: int,
     ) -> None:
         self._head_flops = 2 * config.hidden_size * config.vocab_size
         self._embedding_and_head = embedding_and_head
         self._sampler = sampler
         self._stage = stage
         self._followers = followers
-        self._slots = RequestSlots(max_batch)
-        self._launched: deque[_LaunchedBatch] = deque()
+        self._requests = RequestStates()
+        self._launched: deque[_LaunchedStep] = deque()
 
     @torch.inference_mode()
-    def launch(self, batch: Batch) -> None:
-        if self._launched and self._stage.has_results:
+    def launch(self, scheduled: SchedulerOutput) -> None:
+        stage, requests = self._stage, self._requests.update(scheduled)
+        if self._launched and stage.has_results:
             self._queue_sampling(self._launched[-1])
-        slots, _ = self._slots.assign([entry.request for entry in batch])
-        step = list(map(span_of, batch, slots))
+        spans = describe_step(scheduled, requests)
         if self._followers:
-            self._followers.announce(step)
-        hidden = self._stage.launch(step, self._embedding_and_head.embed(self._token_ids(batch)))
-        self._launched.append(_LaunchedBatch(batch, hidden if self._stage.has_results else None))
+            self._followers.announce(spans)
+        embedded = self._embedding_and_head.embed(self._input_ids(spans, requests))
+        hidden = stage.launch(spans, embedded)
+        self._launched.append(
+            _LaunchedStep(
+                spans,
+                requests,
+                scheduled.num_prompt_logprobs,
+                hidden if stage.has_results else None,
+            )
+        )
 
     @torch.inference_mode()
-    def collect(self) -> list[int] | None:
+    def collect(self) -> ModelRunnerOutput | None:
         oldest = self._launched[0]
         if oldest.hidden is None:
             assert self._followers
             if (data := self._followers.pop_result()) is None:
                 return None
             oldest.hidden = self._stage.unpack(data)
-        self._queue_sampling(oldest)()
+        wait = self._queue_sampling(oldest)
+        wait()
         self._launched.popleft()
-        tokens, rows = oldest.sampled.read() if oldest.sampled else [], oldest.rows
-        if len(tokens) == len(oldest.batch):
-            return tokens
-        requests = [entry.request for entry in oldest.batch if entry.samples]
-        return [tokens[rows[request]] if request in rows else NO_TOKEN for request in requests]
+        tokens, logprobs = oldest.sampled.read() if oldest.sampled else ([], {})
+        requests, indices = oldest.requests, oldest.sampled_indices
+        token_ids: list[list[int]] = [[]] * len(requests)
+        for index, token in zip(indices, tokens, strict=True):
+            token_ids[index] = [token]
+            if token != NO_TOKEN:
+                requests[index].tokens.append(token)
+        by_index = {indices[row]: [logprob] for row, logprob in logprobs.items()}
+        return ModelRunnerOutput(token_ids, by_index, oldest.prompt_logprobs)
 
-    def settle(self) -> None:
-        """Waits until no launched batch can still read or write a page."""
+    def synchronize(self) -> None:
+        """Waits until no launched step can still read or write a page."""
         if self._launched:
             self._stage.watchdog.beat(self._stage.queued_allowance_s())
             mark_queue(self._stage.device)()
 
-    def _token_ids(self, batch: Batch) -> Tensor:
-        """int32, for each row. Tokens that are still being sampled are filled in on the device."""
-        known: list[int] = []
-        unknown_rows, sampled_rows = [], []
-        for entry in batch:
-            tokens = entry.request.tokens
-            if entry.stop <= len(tokens):
-                known += tokens[entry.start : entry.stop]
-            else:
-                unknown_rows.append(len(known))
-                sampled_rows.append(self._launched[-1].rows[entry.request])
-                known.append(0)
-        token_ids = upload_int32(known, self._stage.device)
-        if unknown_rows:
-            sampled = self._launched[-1].sampled
-            assert sampled is not None
-            targets, sources = upload(np.array([unknown_rows, sampled_rows]), token_ids.device)
-            # A request that gets `NO_TOKEN` ends, so any valid token will do for its row.
-            token_ids.index_copy_(0, targets, sampled.tokens.index_select(0, sources).clamp_(min=0))
-        return token_ids
+    def _input_ids(self, spans: Step, requests: list[RequestState]) -> Tensor:
+        """int32 [rows]. Tokens that the last step is still sampling are filled in on the device.
 
-    def _queue_sampling(self, launched: _LaunchedBatch) -> Callable[[], None]:
-        """Queues the batch's sampling unless it is queued. Returns a function that waits for it."""
-        stage, hidden = self._stage, launched.hidden
+        A request that is given `NO_TOKEN` ends, so any valid token will do for its row.
+        """
+        last = self._launched[-1] if self._launched else None
+        all_sampled = last and len(last.sampled_indices) == len(requests)
+        if last and last.sampled and all_sampled and requests == last.requests:
+            return last.sampled.tokens.clamp(min=0)  # The usual step of the overlapped loop.
+        token_ids: list[int] = []
+        pending: dict[int, RequestState] = {}  # By row.
+        for span, request in zip(spans, requests, strict=True):
+            if span.stop <= len(request.tokens):
+                token_ids += request.tokens[span.start : span.stop]
+            else:
+                pending[len(token_ids)] = request
+                token_ids.append(0)
+        input_ids = upload_int32(token_ids, self._stage.device)
+        if pending:
+            assert last is not None
+            assert last.sampled is not None
+            row_of = {last.requests[index]: row for row, index in enumerate(last.sampled_indices)}
+            rows = np.array([list(pending), [row_of[request] for request in pending.values()]])
+            targets, sources = upload(rows, input_ids.device)
+            sampled = last.sampled.tokens.index_select(0, sources)
+            input_ids.index_copy_(0, targets, sampled.clamp_(min=0))
+        return input_ids
+
+    def _queue_sampling(self, step: _LaunchedStep) -> Callable[[], None]:
+        """Queues the step's sampling, unless it is queued. Returns a function that waits for it."""
+        stage, hidden = self._stage, step.hidden
         assert hidden is not None
         head_s = stage.allowance_s(len(hidden) * self._head_flops)
         stage.watchdog.beat(head_s + stage.queued_allowance_s())
-        if launched.wait:
-            return launched.wait
-        at, hidden_rows = 0, list[int]()
-        for entry in launched.batch:
-            if entry.needs_prompt_logprobs:
-                if not entry.is_stale:
-                    score_prompt(self._embedding_and_head.logits, hidden[at:], entry)
-                at += entry.stop - entry.start
-            elif entry.samples:
-                if not entry.is_stale:
-                    launched.rows[entry.request] = len(hidden_rows)
-                    hidden_rows.append(at)
-                at += 1
-        if hidden_rows:
-            if len(hidden_rows) < at:
-                hidden = hidden.index_select(0, upload_int32(hidden_rows, stage.device))
-            launched.sampled = self._sampler.sample(
-                self._embedding_and_head.logits(hidden), list(launched.rows)
-            )
-        launched.wait = mark_queue(stage.device)
-        return launched.wait
+        if step.wait:
+            return step.wait
+        if step.num_prompt_logprobs:
+            hidden = self._take_prompt_logprobs(step, hidden)
+        # `hidden` now has one row for each span that samples.
+        indices = [index for index, span in enumerate(step.spans) if span.samples]
+        states = [r.sampling for r in map(step.requests.__getitem__, indices) if r.sampling]
+        if len(states) < len(indices):  # Some requests have finished since the step was launched.
+            rows = [row for row, index in enumerate(indices) if step.requests[index].sampling]
+            indices = [indices[row] for row in rows]
+            hidden = hidden.index_select(0, upload_int32(rows, stage.device)) if rows else hidden
+        if states:
+            step.sampled_indices = indices
+            step.sampled = self._sampler.sample(self._embedding_and_head.logits(hidden), states)
+        step.wait = mark_queue(stage.device)
+        return step.wait
 
+    def _take_prompt_logprobs(self, step: _LaunchedStep, hidden: Tensor) -> Tensor:
+        """Computes the step's prompt logprobs. Returns the other rows of `hidden`, which sample.
 
-def span_of(entry: ScheduledRequest, slot: int) -> RequestSpan:
-    request, place = entry.request, entry.hisparse_pages
-    return RequestSpan(
-        request.id,
-        entry.start,
-        entry.stop,
-        request.table.pages,
-        entry.samples,
-        place if isinstance(place, StagingPages) else None,
-        place if isinstance(place, HotBuffer) else None,
-        entry.needs_prompt_logprobs,
-        request.table.aux_groups,
-        slot,
-    )
+        `hidden` has one row for each span that samples, and then every row of the prefills whose
+        prompts need logprobs.
+        """
+        row = num_sampling = sum(span.samples for span in step.spans)
+        for index, span in enumerate(step.spans):
+            if not span.needs_prompt_logprobs:
+                continue
+            if state := step.requests[index].sampling:
+                first = max(span.start, step.num_prompt_logprobs[span.slot])
+                rows = hidden[row + first - span.start : row + span.num_rows]
+                logits_of = self._embedding_and_head.logits
+                step.prompt_logprobs[index] = prompt_logprobs(logits_of, rows, state, first)
+            row += span.num_rows
+        return hidden[:num_sampling]

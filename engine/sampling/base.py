@@ -1,10 +1,10 @@
-"""What a runner needs from a sampler."""
+"""The contract between a model runner and a sampler."""
 
 from typing import Protocol
 
 from torch import Tensor
 
-from kvrelay.engine.scheduler.request import Request
+from kvrelay.engine.sampling.params import Logprob, SamplingState
 
 
 class SampledTokens(Protocol):
@@ -14,16 +14,18 @@ class SampledTokens(Protocol):
     def tokens(self) -> Tensor:
         """int32 [rows], on the device. `NO_TOKEN` for a NaN or an infinite best logit."""
 
-    def read(self) -> list[int]:
-        """The tokens. Also sets the `score` of the requests that want log-probabilities.
+    def read(self) -> tuple[list[int], dict[int, Logprob]]:
+        """Each row's token, and by row the logprobs of the requests that asked for them.
 
         The caller must first wait for the device's work that was queued when `sample` returned.
         """
 
 
 class Sampler(Protocol):
-    def sample(self, logits: Tensor, requests: list[Request]) -> SampledTokens:
-        """Chooses each request's next token from its row of `logits`, which it may overwrite.
+    """Chooses the next token of each request in a step. It changes none of the requests."""
+
+    def sample(self, logits: Tensor, requests: list[SamplingState]) -> SampledTokens:
+        """`logits` has a row for each request, and may be overwritten.
 
         Each request must hold every token before the one to choose.
         """

@@ -1,4 +1,4 @@
-"""The `Sampler` for a CPU, which works through the batch row by row."""
+"""The `Sampler` for a CPU."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,44 +7,47 @@ import torch
 from torch import Tensor
 
 from kvrelay.engine.sampling.draw import sample
-from kvrelay.engine.sampling.logprobs import log_probabilities, score
-from kvrelay.engine.sampling.masks import forbid
+from kvrelay.engine.sampling.logprobs import gather_logprobs, log_probabilities
+from kvrelay.engine.sampling.masks import apply_masks
+from kvrelay.engine.sampling.params import Logprob, SamplingState
 from kvrelay.engine.sampling.penalties import CpuPenalties
-from kvrelay.engine.scheduler.request import Logprob, Request
 
 
 @dataclass(frozen=True)
 class CpuTokens:
+    """`SampledTokens` that are ready as soon as `sample` returns."""
+
     token_ids: list[int]
-    scores: dict[Request, Logprob]
+    logprobs: dict[int, Logprob]
 
     @property
     def tokens(self) -> Tensor:
         return torch.tensor(self.token_ids, dtype=torch.int32)
 
-    def read(self) -> list[int]:
-        for request, each in self.scores.items():
-            request.score = each
-        return self.token_ids
+    def read(self) -> tuple[list[int], dict[int, Logprob]]:
+        return self.token_ids, self.logprobs
 
 
 class CpuSampler:
+    """Samples a batch row by row. Logprobs are taken before penalties and masks apply."""
+
     def __init__(self) -> None:
         self._penalties = CpuPenalties()
 
-    def sample(self, logits: Tensor, requests: list[Request]) -> CpuTokens:
-        generations = [request.generation for request in requests if request.generation]
-        # Rows that want different `top_logprobs` stay apart, or ties would depend on the batch.
-        scored = defaultdict(list)
-        for row, params in enumerate(generations):
+    def sample(self, logits: Tensor, requests: list[SamplingState]) -> CpuTokens:
+        all_params = [request.params for request in requests]
+        # Rows are grouped by `top_logprobs`. With one top-k for all of them, the order of tied
+        # tokens would depend on the rest of the batch.
+        rows_by_count = defaultdict(list)
+        for row, params in enumerate(all_params):
             if params.top_logprobs is not None:
-                scored[params.top_logprobs].append(row)
-        logprobs = {count: log_probabilities(logits[rows]) for count, rows in scored.items()}
+                rows_by_count[params.top_logprobs].append(row)
+        unpenalized = {n: log_probabilities(logits[rows]) for n, rows in rows_by_count.items()}
         logits = self._penalties.apply(logits, requests)
-        forbid(logits, requests)
-        tokens = sample(logits, generations, [len(request.tokens) for request in requests])
-        scores: dict[Request, Logprob] = {}
-        for count, rows in scored.items():
-            row_scores = score(logprobs[count], [tokens[row] for row in rows], count)
-            scores |= {requests[row]: each for row, each in zip(rows, row_scores, strict=True)}
-        return CpuTokens(tokens, scores)
+        apply_masks(logits, requests)
+        tokens = sample(logits, all_params, [len(request.tokens) for request in requests])
+        logprobs: dict[int, Logprob] = {}
+        for count, rows in rows_by_count.items():
+            found = gather_logprobs(unpenalized[count], [tokens[row] for row in rows], count)
+            logprobs.update(zip(rows, found, strict=True))
+        return CpuTokens(tokens, logprobs)

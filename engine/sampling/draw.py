@@ -1,39 +1,51 @@
-"""Draws tokens on a CPU. No random state is kept, so any worker can continue a stream."""
+"""Draws tokens on a CPU, and defines the noise that every sampler uses.
 
-import hashlib
+No random state is kept, so any worker can continue a stream and get the same tokens.
+"""
+
 import struct
+from collections.abc import Iterable
+from hashlib import sha256
+from itertools import starmap
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.scheduler.request import NO_TOKEN, SamplingParams
+from kvrelay.engine.sampling.params import NO_TOKEN, SamplingParams
 
-_GREEDY_BELOW = 1e-5
-_HOTTEST = 1e30  # Finite in float32, or a forbidden token's logit would become NaN.
-_LIKELY_TOKENS = 256  # Sorting these few is nearly always enough to find the top-p cut.
+_NOISE_KEY = struct.Struct("<3Q")
+_GREEDY_BELOW = 1e-5  # A lower temperature is treated as 0.
+# An infinite temperature would turn a forbidden token's logit, minus infinity, into NaN.
+_MAX_TEMPERATURE = 1e30
+_LIKELY_TOKENS = 256  # Sorting only the likeliest tokens nearly always finds the top-p cut.
 
 
-def noise(seed: int, choice_index: int, position: int) -> float:
-    """Uniform in [0, 1), and a function of these three alone."""
-    digest = hashlib.sha256(struct.pack("<3Q", seed, choice_index, position)).digest()
-    return (int.from_bytes(digest[:8], "little") >> 11) / 2**53
+def noise(keys: Iterable[tuple[int, int, int]]) -> NDArray[np.float64]:
+    """For each (seed, choice index, position), the number in [0, 1) that chooses the token there.
+
+    The number is 53 bits of a hash of its key, so it depends on nothing else.
+    """
+    digests = b"".join([sha256(packed).digest() for packed in starmap(_NOISE_KEY.pack, keys)])
+    first_words = np.frombuffer(digests, "<u8")[::4]
+    uniform: NDArray[np.float64] = (first_words >> np.uint64(11)) / 2.0**53
+    return uniform
 
 
 def temperature_of(params: SamplingParams) -> float:
     """The temperature to divide by, or 0 for greedy."""
-    return min(params.temperature, _HOTTEST) if params.temperature >= _GREEDY_BELOW else 0.0
+    return min(params.temperature, _MAX_TEMPERATURE) if params.temperature >= _GREEDY_BELOW else 0.0
 
 
-def sample(logits: Tensor, generations: list[SamplingParams], positions: list[int]) -> list[int]:
+def sample(logits: Tensor, all_params: list[SamplingParams], positions: list[int]) -> list[int]:
     """One token for each row of `logits`. `positions` are those of the new tokens.
 
     A row that holds NaN or infinity gives `NO_TOKEN`.
     """
-    tokens: list[int] = logits.numpy().argmax(-1).tolist()  # Many times faster than torch's.
+    tokens: list[int] = logits.numpy().argmax(-1).tolist()  # Far faster than torch's argmax.
     finite = logits[range(len(tokens)), tokens].isfinite().tolist()  # argmax stops at a NaN.
-    for row, params in enumerate(generations):
+    for row, params in enumerate(all_params):
         if not finite[row]:
             tokens[row] = NO_TOKEN
         elif temperature_of(params):
@@ -42,7 +54,11 @@ def sample(logits: Tensor, generations: list[SamplingParams], positions: list[in
 
 
 def _draw(logits: Tensor, params: SamplingParams, position: int) -> int:
-    """One row at a time stays in the CPU's cache, and dropped tokens then cost nothing."""
+    """Draws a token from one row of logits, by the inverse of the cumulative distribution.
+
+    Rows go one at a time, because a row fits in the CPU's cache, and the tokens that the filters
+    drop can then be left out of the sums.
+    """
     probs = (logits.float() / temperature_of(params)).softmax(-1)
     values, kept = probs.numpy(), None
     least = np.float32(params.min_p) * values.max() if params.min_p else 0.0
@@ -53,7 +69,7 @@ def _draw(logits: Tensor, params: SamplingParams, position: int) -> int:
         kept = np.flatnonzero(values >= least)
         probs = torch.from_numpy(values[kept])
     cumulative = probs.cumsum(-1, dtype=torch.float64).numpy()
-    point = noise(params.seed, params.choice_index, position) * cumulative[-1]
+    point = noise([(params.seed, params.choice_index, position)])[0] * cumulative[-1]
     index = min(int(cumulative.searchsorted(point, "right")), len(cumulative) - 1)
     return index if kept is None else int(kept[index])
 

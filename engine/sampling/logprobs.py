@@ -1,13 +1,12 @@
-"""Log-probabilities under the model's own distribution."""
+"""Log-probabilities under the model's own distribution, before any penalty or temperature."""
 
 from collections.abc import Callable
 
 from torch import Tensor
 
-from kvrelay.engine.scheduler.batch import ScheduledRequest
-from kvrelay.engine.scheduler.request import Logprob
+from kvrelay.engine.sampling.params import Logprob, SamplingState
 
-_SCORED_AT_ONCE = 64  # Rows of a prompt. Each becomes two copies of the vocabulary.
+_PROMPT_ROWS_AT_ONCE = 64  # Bounds the memory: each row takes two floats for every possible token.
 
 
 def log_probabilities(logits: Tensor) -> Tensor:
@@ -15,8 +14,8 @@ def log_probabilities(logits: Tensor) -> Tensor:
     return logits.float().log_softmax(-1)
 
 
-def score(logprobs: Tensor, tokens: list[int], num_top_logprobs: int) -> list[Logprob]:
-    """One for each row and its token."""
+def gather_logprobs(logprobs: Tensor, tokens: list[int], num_top_logprobs: int) -> list[Logprob]:
+    """For each row of `logprobs`, the `Logprob` of that row's token."""
     own = logprobs[range(len(tokens)), tokens].tolist()
     if not num_top_logprobs:
         return [Logprob(logprob, [], []) for logprob in own]
@@ -24,19 +23,19 @@ def score(logprobs: Tensor, tokens: list[int], num_top_logprobs: int) -> list[Lo
     return list(map(Logprob, own, best.indices.tolist(), best.values.tolist()))
 
 
-def score_prompt(
-    logits_of: Callable[[Tensor], Tensor], hidden: Tensor, entry: ScheduledRequest
-) -> None:
-    """Adds to the request's `prompt_scores`. Row i of `hidden` predicts token start + i + 1."""
-    request, params = entry.request, entry.request.generation
-    assert params is not None
-    assert params.prompt_logprobs is not None
-    assert entry.start <= request.num_prompt_logprobs or not request.needs_prompt_logprobs
-    # Skip the tokens that were scored before a retraction, and the rows past the prompt's end.
-    stop = min(entry.stop, request.num_prompt_tokens - 1)
-    for first in range(request.num_prompt_logprobs, stop, _SCORED_AT_ONCE):
-        end = min(first + _SCORED_AT_ONCE, stop)
-        logits = logits_of(hidden[first - entry.start : end - entry.start])
-        tokens = request.tokens[first + 1 : end + 1]
-        request.prompt_scores += score(log_probabilities(logits), tokens, params.prompt_logprobs)
-        request.num_prompt_logprobs = end
+def prompt_logprobs(
+    logits_of: Callable[[Tensor], Tensor], hidden: Tensor, request: SamplingState, start: int
+) -> list[Logprob]:
+    """The logprobs of the prompt tokens that `hidden` predicts. Its row 0 is position `start`.
+
+    Rows that predict an output token are skipped. They occur when a request is prefilled again.
+    """
+    num_top = request.params.prompt_logprobs
+    assert num_top is not None
+    stop = min(start + len(hidden), request.num_prompt_tokens - 1)
+    found: list[Logprob] = []
+    for first in range(start, stop, _PROMPT_ROWS_AT_ONCE):
+        end = min(first + _PROMPT_ROWS_AT_ONCE, stop)
+        logprobs = log_probabilities(logits_of(hidden[first - start : end - start]))
+        found += gather_logprobs(logprobs, request.tokens[first + 1 : end + 1], num_top)
+    return found

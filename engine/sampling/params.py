@@ -1,7 +1,10 @@
 """What a request asks of sampling, and what it gets back. This module does not import torch."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 NO_TOKEN = -1  # Sampled in place of a token when the logits hold NaN or infinity.
 
@@ -26,6 +29,32 @@ class SamplingParams:
     # If set, each output token gets a `Logprob` that lists this many of the likeliest tokens.
     top_logprobs: int | None = None
     prompt_logprobs: int | None = None  # The same for each prompt token but the first.
+
+
+class GrammarMask(Protocol):
+    """What a grammar allows as the next token of one output. A sampler only reads it."""
+
+    @property
+    def allowed(self) -> NDArray[np.bool_]:
+        """For each token of the vocabulary, whether the token may come next."""
+
+    @property
+    def accepts(self) -> bool:
+        """Whether the output may end here."""
+
+
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
+class SamplingState:
+    """A running request as a sampler sees it.
+
+    The runner passes the same object at each step, so a sampler may key its own state by it.
+    """
+
+    slot: int  # Below the sampler's number of slots, and unique within a step.
+    tokens: list[int]  # The prompt, then the outputs so far.
+    num_prompt_tokens: int
+    params: SamplingParams
+    grammar_mask: GrammarMask | None = None
 
 
 class Logprob(NamedTuple):

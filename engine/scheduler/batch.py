@@ -19,6 +19,13 @@ class ForwardMode(Enum):
 
 
 SAMPLING_MODES = (ForwardMode.DECODE, ForwardMode.CONTINUATION)
+# The commonest phase comes first. A dict would be slower, because hashing an enum runs Python code.
+_MODE_OF_PHASE = (
+    (Phase.DECODING, ForwardMode.DECODE),
+    (Phase.ADMITTED, ForwardMode.CONTINUATION),
+    (Phase.PREFILLING, ForwardMode.PREFILL),
+    (Phase.REPLAYING, ForwardMode.REPLAY),
+)
 
 
 def classify(request: Request) -> ForwardMode:
@@ -27,15 +34,9 @@ def classify(request: Request) -> ForwardMode:
     The mode follows from the request's phase and never from a number of tokens: the last chunk of
     a prompt may be one token long, and is still a prefill.
     """
-    match request.phase:
-        case Phase.DECODING:
-            return ForwardMode.DECODE
-        case Phase.ADMITTED:
-            return ForwardMode.CONTINUATION
-        case Phase.PREFILLING:
-            return ForwardMode.PREFILL
-        case Phase.REPLAYING:
-            return ForwardMode.REPLAY
+    for phase, mode in _MODE_OF_PHASE:
+        if request.phase is phase:
+            return mode
     raise RuntimeError(f"request {request.id} cannot run while it is {request.phase.name}")
 
 
@@ -53,8 +54,8 @@ class ScheduledRequest:
     stop: int
     samples: bool  # Whether the step samples a token for the request.
     epoch: int  # The request's epoch when the step was scheduled.
-    hisparse_pages: HiSparsePages
-    needs_prompt_logprobs: bool  # Whether this is a chunk of prefill whose logprobs are wanted.
+    hisparse_pages: HiSparsePages = None
+    needs_prompt_logprobs: bool = False  # For a chunk of prefill whose logprobs are wanted.
 
     @property
     def is_stale(self) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import count
 
 from kvrelay.cache.base import PageTable
 from kvrelay.engine.sampling.params import NO_TOKEN, Logprob, SamplingParams
@@ -56,7 +55,6 @@ class Request:
     group: Hashable = field(default_factory=object)
 
     # The scheduler's state.
-    serial: int = field(default_factory=count().__next__)  # Unlike `id`, never shared or reused.
     phase: Phase = Phase.WAITING
     table: PageTable = field(default_factory=PageTable)
     num_computed: int = 0  # Leading tokens whose KV is in the table's pages.

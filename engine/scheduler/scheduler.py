@@ -1,12 +1,10 @@
 """The scheduler: which requests run, and which of their tokens each step computes."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
-from kvrelay.cache.radix import RadixCache
-from kvrelay.cache.tiers import TieredCache
 from kvrelay.engine.scheduler.batch import (
     SAMPLING_MODES,
     Batch,
@@ -15,14 +13,17 @@ from kvrelay.engine.scheduler.batch import (
     classify,
 )
 from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager, Shortage
+from kvrelay.engine.scheduler.output_builder import SchedulerOutputBuilder
+from kvrelay.engine.scheduler.outputs import ModelRunnerOutput, SchedulerOutput
 from kvrelay.engine.scheduler.policy import FairSharePolicy, WaitReason
 from kvrelay.engine.scheduler.request import Phase, Request
-from kvrelay.engine.scheduler.residency import Residency
 
 # A *stream* is a request in one of these phases: it has been admitted to decoding. The commonest
 # phase comes first, because each step looks up every running request in this tuple.
 _STREAM_PHASES = (Phase.DECODING, Phase.ADMITTED, Phase.REPLAYING)
 _COMPUTING_PHASES = (*_STREAM_PHASES, Phase.PREFILLING)
+# Looking a member up on its enum is slow enough to matter once per stream and step.
+_REPLAYING, _DECODE = Phase.REPLAYING, ForwardMode.DECODE
 
 
 @dataclass
@@ -50,28 +51,24 @@ class Scheduler:
     """
 
     def __init__(
-        self,
-        cache: RadixCache,
-        chunk_size: int,
-        max_running: int,
-        num_stages: int = 1,
-        residency: Residency | None = None,
-        tiers: TieredCache | None = None,
-        settle: Callable[[], None] = lambda: None,
+        self, kv_cache: KVCacheManager, chunk_size: int, max_running: int, num_stages: int = 1
     ) -> None:
         """`num_stages` counts the pipeline stages, each of which can work on its own step."""
-        self.kv_cache = kv_cache = KVCacheManager(cache, residency, tiers, settle)
-        self.cache, self.tiers, self.residency = cache, kv_cache.tiers, kv_cache.residency
+        self.kv_cache = kv_cache
+        self.cache, self.tiers, self.residency = kv_cache.cache, kv_cache.tiers, kv_cache.residency
         self.missing_tokens = kv_cache.num_missing_tokens
         self.check_storage = kv_cache.check_storage
         self.chunk_size = chunk_size
         self.num_stages = num_stages
+        self._uses_hisparse = kv_cache.residency.uses_host
         self._max_running = max_running
         self._turns = count(1)
         max_pages = kv_cache.cache.max_tokens // kv_cache.page_size
         self.policy = FairSharePolicy[Request](chunk_size, max_pages, kv_cache.page_size)
         self.waiting = self.policy.waiting
         self.started: list[Request] = []  # The requests that hold pages, oldest first.
+        self.in_flight: deque[Batch] = deque()  # Steps that have not completed, oldest first.
+        self._output_builder = SchedulerOutputBuilder(kv_cache, max_running)
         # Requests that were handed back, each with the reason. The role reports and clears them.
         self.handed_back: list[tuple[Request, str]] = []
         self.totals = SchedulerTotals()
@@ -124,60 +121,53 @@ class Scheduler:
         self._replay_or_continue(request)
         self.kv_cache.cache_computed(request)
 
-    def next_batch(
+    def schedule(
         self, reclaim: Callable[[], bool] = lambda: False, *, ahead: bool = False
-    ) -> Batch:
-        """Plans the next step: one token of each stream, and prefill up to the token budget.
+    ) -> SchedulerOutput | None:
+        """Plans the next step, which the caller must launch. None if there is nothing to compute.
 
         When pages run out, `reclaim` is called before any request is retracted. It returns True if
         it has freed pages, or if some are about to come back. A stream that still lacks a page then
         skips this step. With `ahead`, a stream may go on from a token that is still being sampled.
         """
-        batch, budget = [], self.policy.token_budget()
-        replaying = Phase.REPLAYING
-        for request in self._ready_streams(reclaim, ahead=ahead):
-            start = request.num_launched
-            if request.phase is not replaying:
-                batch.append(self._schedule_tokens(request, start + 1))
-            elif budget:
-                replay_stop = self.kv_cache.residency.replay_stop(start)
-                stop = min(len(request.tokens) - 1, replay_stop, start + budget)
-                batch.append(self._schedule_tokens(request, stop))
-                budget -= stop - start
-        if not (prefilling := self._in_phase(Phase.PREFILLING)):
-            return batch
-        for request in prefilling:
-            start = request.num_launched
-            stop = min(request.prefill_length, start + budget)
-            stop = self.kv_cache.max_chunk_stop(request, stop)
-            if start < stop and self._make_room(request, stop, reclaim):
-                batch.append(self._schedule_tokens(request, stop))
-                budget -= stop - start
-        # Making room for a prefill may have retracted a request that is already in the batch.
-        return [scheduled for scheduled in batch if not scheduled.is_stale]
+        if not (batch := self._next_batch(reclaim, ahead=ahead)):
+            return None
+        self.in_flight.append(batch)
+        return self._output_builder.build(batch)
 
-    def complete(self, batch: Batch, sampled: list[int]) -> Batch:
-        """`sampled` has a token for each entry that samples. Returns the entries not yet void."""
-        tokens, valid = iter(sampled), []
-        for entry in batch:
-            request, token = entry.request, next(tokens) if entry.samples else None
-            if entry.is_stale:
+    def update_from_output(self, output: ModelRunnerOutput) -> Batch:
+        """Applies the results of the oldest step in flight. Returns its parts, less stale ones."""
+        batch, completed = self.in_flight.popleft(), []
+        for index, logprobs in output.logprobs.items():
+            if not batch[index].is_stale:
+                batch[index].request.score = logprobs[-1]
+        for index, logprobs in output.prompt_logprobs.items():
+            if not batch[index].is_stale:
+                batch[index].request.prompt_scores += logprobs
+                batch[index].request.num_prompt_logprobs += len(logprobs)
+        has_aux_groups = bool(self.kv_cache.cache.aux_groups)
+        for scheduled, token_ids in zip(batch, output.sampled_token_ids, strict=True):
+            request = scheduled.request
+            if scheduled.epoch != request.epoch:  # `is_stale`, without the cost of a call.
                 continue
-            valid.append(entry)
-            request.num_computed = entry.stop
-            if token is not None:
-                request.append_output(token)
-                if request.finish_reason:
-                    self.remove(request)
-                elif self.cache.aux_groups:  # Its lock on their pages moves on with it.
+            completed.append(scheduled)
+            request.num_computed = scheduled.stop
+            if scheduled.samples:
+                for token in token_ids:
+                    request.append_output(token)
+                    if request.finish_reason:
+                        self.remove(request)
+                        break
+                if has_aux_groups and not request.finish_reason:
+                    # This also unlocks the window and state pages that the stream has left behind.
                     self.kv_cache.cache_computed(request)
-            elif entry.kind is ForwardMode.REPLAY:
+            elif scheduled.kind is ForwardMode.REPLAY:
                 self._replay_or_continue(request)
             else:
-                self.totals.prefill_tokens += entry.stop - entry.start
+                self.totals.prefill_tokens += scheduled.stop - scheduled.start
                 self.kv_cache.cache_computed(request)
                 self._end_prefill_if_complete(request)
-        return valid
+        return completed
 
     def remove(self, request: Request) -> None:
         """Ends a request in any phase. The exact KV that it has computed stays in the cache."""
@@ -247,6 +237,30 @@ class Scheduler:
 
     # Planning a step.
 
+    def _next_batch(self, reclaim: Callable[[], bool], *, ahead: bool) -> Batch:
+        """One token of each stream that is ready, then prefill up to the token budget."""
+        batch, budget = [], self.policy.token_budget()
+        for request in self._ready_streams(reclaim, ahead=ahead):
+            start = request.num_launched
+            if request.phase is not _REPLAYING:
+                batch.append(self._schedule_tokens(request, start + 1))
+            elif budget:
+                replay_stop = self.kv_cache.residency.replay_stop(start)
+                stop = min(len(request.tokens) - 1, replay_stop, start + budget)
+                batch.append(self._schedule_tokens(request, stop))
+                budget -= stop - start
+        if not (prefilling := self._in_phase(Phase.PREFILLING)):
+            return batch
+        for request in prefilling:
+            start = request.num_launched
+            stop = min(request.prefill_length, start + budget)
+            stop = self.kv_cache.max_chunk_stop(request, stop)
+            if start < stop and self._make_room(request, stop, reclaim):
+                batch.append(self._schedule_tokens(request, stop))
+                budget -= stop - start
+        # Making room for a prefill may have retracted a request that is already in the batch.
+        return [scheduled for scheduled in batch if not scheduled.is_stale]
+
     def _ready_streams(self, reclaim: Callable[[], bool], *, ahead: bool) -> list[Request]:
         """The streams that take part in the next step. Each has room for one more token."""
         streams = self._in_phase(*_STREAM_PHASES)
@@ -290,17 +304,19 @@ class Scheduler:
         """Records that the next step computes the request's tokens up to `stop`."""
         mode, start = classify(request), request.num_launched
         request.num_launched = stop
-        if samples := mode in SAMPLING_MODES:
+        if mode is _DECODE and not self._uses_hisparse:  # Nearly every call, so it is kept short.
+            return ScheduledRequest(request, mode, start, stop, True, request.epoch)
+        if mode is ForwardMode.CONTINUATION:
             request.phase = Phase.DECODING
         return ScheduledRequest(
             request,
             mode,
             start,
             stop,
-            samples,
+            mode in SAMPLING_MODES,
             request.epoch,
             self.kv_cache.residency.pages_for_step(request, mode),
-            not samples and mode is ForwardMode.PREFILL and request.needs_prompt_logprobs,
+            mode is ForwardMode.PREFILL and request.needs_prompt_logprobs,
         )
 
     # Changes of phase.
@@ -353,8 +369,9 @@ class Scheduler:
         self._end_epoch(request)
 
     def _end_epoch(self, request: Request) -> None:
-        """Makes the request's part of every step in flight stale."""
+        """Makes the request's part of every step in flight stale, and has the runner forget it."""
         request.epoch += 1
+        self._output_builder.finish(request)
 
     def _in_phase(self, *phases: Phase) -> list[Request]:
         return [request for request in self.started if request.phase in phases]

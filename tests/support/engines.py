@@ -49,7 +49,7 @@ def tapped_logits(tap):
 
         def sample(logits, requests):
             for row, request in zip(logits, requests, strict=True):
-                tap(request.generation.seed, len(request.tokens), row.cpu().clone())
+                tap(request.params.seed, len(request.tokens), row.cpu().clone())
             return sampler.sample(logits, requests)
 
         with mock.patch.object(runner, "_sampler", SimpleNamespace(sample=sample)):
@@ -61,7 +61,9 @@ def tapped_logits(tap):
 
 def logits_of(engine, prompts, length, earlier=()):
     """The outputs, and for each the rows of logits that its new tokens were chosen from."""
-    rows = defaultdict(dict)  # By position, since a step that a retraction voids is run again.
+    rows = defaultdict(
+        dict
+    )  # By position, since a step that a retraction makes stale is run again.
     with tapped_logits(lambda seed, position, row: rows[seed].update({position: row})):
         outputs = generate(engine, prompts, length, earlier)
     return outputs, [list(rows[seed].values()) for seed in range(len(prompts))]

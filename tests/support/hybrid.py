@@ -1,7 +1,6 @@
 """The toy engine with any of the cache's parts. Steps and moves happen as late as they may."""
 
 import struct
-from copy import deepcopy
 
 from kvrelay.cache.allocator import PageAllocator
 from kvrelay.cache.aux_groups import AuxGroupCache
@@ -11,12 +10,12 @@ from kvrelay.cache.radix import RadixCache
 from kvrelay.cache.tiers import TieredCache
 from kvrelay.engine.engine import Engine, EngineInfo
 from kvrelay.engine.memory.pool import HostPool
-from kvrelay.engine.runner.torch_runner import span_of
+from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.engine.tiers.rank_mover import RankMover
 from kvrelay.engine.tiers.storage_io import StorageIO
 from kvrelay.storage.page_format import PageStore
-from tests.support.toy import GROUP, PAGE, VOCAB_SIZE, prefix_hashes
+from tests.support.toy import GROUP, PAGE, VOCAB_SIZE, CheckedStates, output_of, prefix_hashes
 
 WINDOW = 7
 GROUPS = {
@@ -43,20 +42,17 @@ class DictStore(dict):
 class HybridRunner:
     """A page holds hashes of prefixes. Each step reads back all that a model would."""
 
-    def __init__(self, pools):
-        self._pools = pools
+    def __init__(self, pools, scheduler):
+        self._pools, self._states = pools, CheckedStates(scheduler)
         self._unrun, self._results = [], []
-        self._sampled = {}  # By request: the token of the step that ran last.
         self.batches = []
 
-    def launch(self, batch):
+    def launch(self, scheduled):
         """As on a GPU, the step runs as late as it may, on the pages that it was launched with."""
-        self.batches.append(batch)
-        spans = [deepcopy(span_of(entry, 0)) for entry in batch]
-        tokens = [entry.request.tokens[: entry.stop] for entry in batch]
-        self._unrun.append(list(zip(batch, spans, tokens, strict=True)))
+        self._unrun.append(rows := self._states.update(scheduled))
+        self.batches.append([entry for entry, _, _ in rows])
 
-    def settle(self):
+    def synchronize(self):
         while self._unrun:
             self._run_oldest()
 
@@ -66,18 +62,14 @@ class HybridRunner:
         return self._results.pop(0)
 
     def _run_oldest(self):
-        sampled = {}
-        for entry, span, tokens in self._unrun.pop(0):
-            if len(tokens) < span.stop:
-                tokens.append(self._sampled[entry.request])
-            token = self._run(span, None if entry.is_stale else prefix_hashes(tokens))
-            if span.samples:
-                sampled[entry.request] = token
-        self._sampled = sampled
-        self._results.append(list(sampled.values()))
+        rows, sampled = self._unrun.pop(0), []
+        for entry, span, state in rows:
+            hashes = None if entry.is_stale else prefix_hashes(state.tokens[: span.stop])
+            sampled += [self._run(span, hashes)] * span.samples
+        self._results.append(output_of(rows, sampled))
 
     def _run(self, span, hashes):
-        """A void entry writes rubbish."""
+        """A stale span writes rubbish."""
         for name, pool in self._pools.items():
             pages = span.aux_groups.get(name, span.pages)
 
@@ -96,13 +88,13 @@ class HybridRunner:
 
 
 class LateMovers:
-    def __init__(self, mover, settle):
-        self._mover, self._settle = mover, settle
+    def __init__(self, mover, synchronize):
+        self._mover, self._synchronize = mover, synchronize
         self.pending, self._finished = [], []
 
     def start(self, number, move):
         if move.kind.fills_device:
-            self._settle()
+            self._synchronize()
         self.pending.append((number, move))
 
     def carry_out(self, index=0):
@@ -136,12 +128,12 @@ class Hybrid:
 
         self.pools = {g.name: HostPool(g, pages[g.name]) for g in groups}
         self.host_pools = {g.name: HostPool(g, host_pages) for g in groups if host_pages}
-        self.cache, self.runner = tree(Medium.GPU, pages), HybridRunner(self.pools)
+        self.cache = tree(Medium.GPU, pages)
         self.page_store = None if store is None else PageStore(store, "toy", "1", "float16", "")
         mover = RankMover(
             self.pools, self.host_pools, self.page_store and StorageIO(self.page_store, self.pools)
         )
-        self.movers = LateMovers(mover, self.runner.settle)
+        self.movers = LateMovers(mover, self._synchronize)
         self.tiers = TieredCache(
             self.cache,
             self.movers,
@@ -151,12 +143,15 @@ class Hybrid:
             stash_bytes,
             lambda: self.now_s,
         )
-        self.scheduler = Scheduler(
-            self.cache, chunk, running, tiers=self.tiers, settle=self.runner.settle
-        )
+        kv_cache = KVCacheManager(self.cache, tiers=self.tiers, synchronize=self._synchronize)
+        self.scheduler = Scheduler(kv_cache, chunk, running)
+        self.runner = HybridRunner(self.pools, self.scheduler)
         info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", tuple(groups))
         memory = next(iter(self.pools.values()))
         self.engine = Engine(self.scheduler, self.runner, memory, info, overlapped=overlap)
+
+    def _synchronize(self):
+        self.runner.synchronize()
 
     def step(self):
         """False if nothing is left to do."""

@@ -26,6 +26,7 @@ from kvrelay.engine.engine import Engine, EngineInfo
 from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.scheduler.batch import ForwardMode
+from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.proto.worker_pb2 import Handoff, Job, JobSamplingParams
 from kvrelay.transfer.backends.registry import plan_backends
@@ -37,7 +38,7 @@ from kvrelay.worker.ranks.group import RemoteRank
 from kvrelay.worker.ranks.link import LinkMessage, TransferReport
 from kvrelay.worker.role import JobCall
 from tests.support.pair import make_handoffs, make_role
-from tests.support.toy import GROUP, PAGE, VOCAB_SIZE, prefix_hashes
+from tests.support.toy import GROUP, PAGE, VOCAB_SIZE, CheckedStates, output_of, prefix_hashes
 
 CONFIG = SimpleNamespace(num_layers=3, num_heads=4, num_kv_heads=2)
 SHAPES = list(product((1, 2, 3), (1, 2, 4)))
@@ -161,15 +162,16 @@ class ToyWorker:
         )
         self.coordinator = HiSparseCoordinator(QUEST, hot_pages, 8) if hot_pages else None
         cache = cache_of(groups, pages, aux_pages, chunk, pp)
-        self.scheduler = Scheduler(cache, chunk, 8, pp, self.coordinator)
+        self.scheduler = Scheduler(KVCacheManager(cache, self.coordinator), chunk, 8, pp)
+        self._states = CheckedStates(self.scheduler)
         info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", groups)
         engine = Engine(self.scheduler, self, first.pools[0], info)
         self.role = make_role(role, engine, self.transfer_manager, max_local, lambda: world.now_s)
         self.kinds, self._sampled = set(), deque()
 
-    def launch(self, batch):
-        step, sampled = [], []
-        for entry in batch:
+    def launch(self, scheduled):
+        rows, step, sampled = self._states.update(scheduled), [], []
+        for entry, _, _ in rows:
             request, hashes = entry.request, prefix_hashes(entry.request.tokens[: entry.stop])
             sampled += [hashes[-1] % VOCAB_SIZE] * entry.samples
             exact = request.prefill_length if request.is_lossy else entry.stop
@@ -182,7 +184,7 @@ class ToyWorker:
         self.ranks[0].compute(step)
         for rank in self.followers:
             rank.inbox.append(step)
-        self._sampled.append((self.ranks[0].steps_done, sampled))
+        self._sampled.append((self.ranks[0].steps_done, output_of(rows, sampled)))
 
     def collect(self):
         done = all(rank.steps_done >= self._sampled[0][0] for rank in self.ranks)

@@ -42,7 +42,7 @@ class ThreadedRanks:
         run_batch = engine.run_batch
 
         def run_or_wait():
-            if (completed := run_batch()) is None and engine._launched:
+            if (completed := run_batch()) is None and engine.scheduler.in_flight:
                 self._ready.append(results.get(timeout=60))
                 completed = run_batch()
             return completed

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvrelay.engine.device.copies import mark_queue
-from kvrelay.engine.scheduler.request import Request, SamplingParams
+from kvrelay.engine.sampling.params import SamplingParams, SamplingState
 
 
 def varied_rows(count, vocab_size):
@@ -19,7 +19,13 @@ def varied_rows(count, vocab_size):
     return with_ties, [SamplingParams(1, *map(rng.choice, ways), seed=row) for row in range(count)]
 
 
+def states_of(tokens, all_params):
+    """A request for each of `all_params`, with `tokens` as its prompt and a slot of its own."""
+    return [SamplingState(slot, tokens, len(tokens), p) for slot, p in enumerate(all_params)]
+
+
 def sample_now(sampler, logits, requests):
+    """The tokens, and the logprobs by row."""
     with torch.inference_mode():
         sampled = sampler.sample(logits.clone(), requests)
     mark_queue(logits.device)()
@@ -28,16 +34,17 @@ def sample_now(sampler, logits, requests):
 
 def assert_each_row_gets_only_what_it_asked_for(sampler, logits):
     """`logits` is one row of 0 to 7."""
-    generations = [
+    all_params = [
         SamplingParams(9),
         SamplingParams(9, stop_token_ids=frozenset({6, 7}), min_tokens=1, top_logprobs=2),
         SamplingParams(9, logit_bias=((2, 9.0),), top_logprobs=0),
         SamplingParams(9, temperature=5, min_p=1, top_logprobs=2),
     ]
-    requests = [Request("r", [0], 1, params) for params in generations]
-    requests[3].matcher = SimpleNamespace(allowed=np.arange(8) < 4, accepts=False)
-    assert sample_now(sampler, logits.repeat(4, 1), requests) == [7, 5, 2, 3]
+    requests = states_of([0], all_params)
+    requests[3].grammar_mask = SimpleNamespace(allowed=np.arange(8) < 4, accepts=False)
+    tokens, logprobs = sample_now(sampler, logits.repeat(4, 1), requests)
+    assert tokens == [7, 5, 2, 3]
     expected = torch.arange(8.0).log_softmax(-1)[[5, 2, 3]].tolist()
-    assert requests[0].score is None
-    assert [request.score.logprob for request in requests[1:]] == pytest.approx(expected)
-    assert [request.score.top_ids for request in requests[1:]] == [[7, 6], [], [7, 6]]
+    assert set(logprobs) == {1, 2, 3}
+    assert [logprobs[row].logprob for row in (1, 2, 3)] == pytest.approx(expected)
+    assert [logprobs[row].top_ids for row in (1, 2, 3)] == [[7, 6], [], [7, 6]]

@@ -13,6 +13,9 @@ from kvrelay.cache.layout import KVCacheSpec
 from kvrelay.cache.radix import RadixCache
 from kvrelay.engine.engine import Engine, EngineInfo
 from kvrelay.engine.memory.pool import HostPool
+from kvrelay.engine.runner.request_states import RequestStates, describe_step
+from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager
+from kvrelay.engine.scheduler.outputs import ModelRunnerOutput
 from kvrelay.engine.scheduler.scheduler import Scheduler
 
 PAGE = 4
@@ -31,31 +34,60 @@ def toy_output(prompt, length):
     return tokens[len(prompt) :]
 
 
+class CheckedStates:
+    """A toy runner's copy of the requests, which is checked against the scheduler at each step."""
+
+    def __init__(self, scheduler):
+        self._scheduler, self._states = scheduler, RequestStates()
+
+    def update(self, scheduled):
+        """For each request of the step: the scheduler's record, its span and the runner's state."""
+        states = self._states.update(scheduled)
+        batch, spans = self._scheduler.in_flight[-1], describe_step(scheduled, states)
+        rows = list(zip(batch, spans, states, strict=True))
+        for entry, span, state in rows:
+            request = entry.request
+            assert (span.start, span.stop, span.samples) == (entry.start, entry.stop, entry.samples)
+            assert (span.pages, span.aux_groups) == (request.table.pages, request.table.aux_groups)
+            assert state.tokens[: len(request.tokens)] == request.tokens
+        return rows
+
+
+def output_of(rows, sampled):
+    """Records the tokens of a step. `sampled` has one for each of its `rows` that samples."""
+    tokens = iter(sampled)
+    output = ModelRunnerOutput([[next(tokens)] if span.samples else [] for _, span, _ in rows])
+    for (_, _, state), token_ids in zip(rows, output.sampled_token_ids, strict=True):
+        state.tokens += token_ids
+    return output
+
+
 class ToyRunner:
-    def __init__(self, pool):
-        self._pool = pool
+    def __init__(self, pool, scheduler):
+        self._pool, self._states = pool, CheckedStates(scheduler)
         self.batches, self.launched = [], []
 
-    def launch(self, batch):
-        self.launched.append(self.forward(batch))
+    def launch(self, scheduled):
+        rows = self._states.update(scheduled)
+        self.launched.append(output_of(rows, self.forward(rows)))
 
     def collect(self):
         return self.launched.pop(0)
 
-    def forward(self, batch):
-        self.batches.append(batch)
+    def forward(self, rows):
+        self.batches.append([entry for entry, _, _ in rows])
         sampled = []
-        for entry in batch:
-            assert entry.start < entry.stop
-            pages = self._pool.export(entry.request.table.pages)
-            hashes = prefix_hashes(entry.request.tokens[: entry.stop])
+        for entry, span, state in rows:
+            assert span.start < span.stop
+            pages = self._pool.export(span.pages)
+            hashes = prefix_hashes(state.tokens[: span.stop])
             for position, kv in enumerate(hashes):
                 slot = pages[position // PAGE], position % PAGE * 8
-                if position >= entry.start:
+                if position >= span.start:
                     assert position // PAGE >= entry.request.table.num_shared, "a shared page"
                     struct.pack_into("q", *slot, kv)
                 assert struct.unpack_from("q", *slot) == (kv,), f"wrong KV at {position}"
-            if entry.samples:
+            if span.samples:
                 sampled.append(hashes[-1] % VOCAB_SIZE)
         return sampled
 
@@ -64,4 +96,5 @@ def toy_engine(num_pages=64, chunk=8, max_running=8, shared=False):
     pool = HostPool(GROUP, num_pages, shared=shared)
     cache = RadixCache(PageAllocator(num_pages), PAGE, KVCacheEventRecorder(False, PAGE))
     info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", (GROUP,))
-    return Engine(Scheduler(cache, chunk, max_running), ToyRunner(pool), pool, info)
+    scheduler = Scheduler(KVCacheManager(cache), chunk, max_running)
+    return Engine(scheduler, ToyRunner(pool, scheduler), pool, info)

@@ -19,6 +19,7 @@ from kvrelay.cache.layout import NO_PAGE
 from kvrelay.common.errors import UnavailableError
 from kvrelay.engine.engine import Engine, EngineInfo
 from kvrelay.engine.memory.pool import HostPool
+from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.transfer import KVPoll, OneSidedBackend
 from kvrelay.transfer.backends.shm import ShmBackend
@@ -40,7 +41,7 @@ from tests.support.multi_rank import (
     shares_of,
 )
 from tests.support.pair import assemble, make_role, toy_job
-from tests.support.toy import PAGE, VOCAB_SIZE, prefix_hashes, toy_output
+from tests.support.toy import PAGE, VOCAB_SIZE, CheckedStates, output_of, prefix_hashes, toy_output
 
 NUM_PAGES = 9  # Of each pool.
 MODELS = [shares_of(layers) for layers in (*[PLAIN] * 9, WINDOWED, WINDOW_ONLY, HYBRID)]
@@ -95,7 +96,9 @@ class Node:
         self.pools = {g.name: HostPool(g, NUM_PAGES, shared=world.mode == "shm") for g in groups}
         self.cache = cache = cache_of(groups, NUM_PAGES, NUM_PAGES, chunk)
         info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", groups)
-        self.engine = Engine(Scheduler(cache, chunk, 3), self, self.pools[groups[0].name], info)
+        scheduler = Scheduler(KVCacheManager(cache), chunk, 3)
+        self.states = CheckedStates(scheduler)
+        self.engine = Engine(scheduler, self, self.pools[groups[0].name], info)
         self.alive, self.paused = True, False
         self.commands, self.tasks, self.writing = deque(), defaultdict(deque), set()
         self.mapped, self.lanes, self.epochs = set(), {}, Counter()
@@ -130,17 +133,18 @@ class Node:
         free = allocator.free
         allocator.free = lambda pages: (self.epochs.update((group, p) for p in pages), free(pages))
 
-    def launch(self, batch):
-        self.sampled = []
-        for entry in batch:
+    def launch(self, scheduled):
+        rows, sampled = self.states.update(scheduled), []
+        for entry, _, _ in rows:
             assert entry.request.table.num_shared * PAGE <= entry.start < entry.stop
             kv = prefix_hashes(entry.request.tokens[: entry.stop])
             for group, pages in source_pages(entry.request.table, self.world.groups).items():
                 check_and_write(self.pools[group], pages, entry.start, kv)
-            self.sampled += [kv[-1] % VOCAB_SIZE] * entry.samples
+            sampled += [kv[-1] % VOCAB_SIZE] * entry.samples
+        self.output = output_of(rows, sampled)
 
     def collect(self):
-        return self.sampled
+        return self.output
 
     def start_backends(self, context):
         if self.world.mode == "shm":

@@ -69,7 +69,12 @@ def test_the_ranks_together_read_each_large_weight_once(tiny):
 def test_chunks_and_streams_fill_the_stages(tiny):
     engine = make_engine(tiny(), pp_size=3, chunked_prefill_size=10)
     launch, seen = engine.runner.launch, []
-    engine.runner.launch = lambda b: (seen.append((len(engine._launched), len(b))), launch(b))
+
+    def watched_launch(scheduled):
+        seen.append((len(engine.scheduler.in_flight), len(scheduled.slots)))
+        launch(scheduled)
+
+    engine.runner.launch = watched_launch
     generate(engine, [random_tokens(101, 1)], 1)
     assert seen == [(1, 1), (2, 1), *[(3, 1)] * 8, (1, 1)]
     seen.clear()

@@ -5,16 +5,16 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
+from kvrelay.engine.sampling.params import SamplingParams, SamplingState
 from kvrelay.engine.sampling.penalties import CpuPenalties
-from kvrelay.engine.scheduler.request import Request, SamplingParams
 
 PROMPT, OUTPUT = [1, 2, 2, 9], [2, 3, 3, 3]
 LOGITS = torch.linspace(-2, 2, 10).repeat(2, 1)
 
 
 def penalized(**penalties):
-    hows = SamplingParams(9, **penalties), SamplingParams(9)
-    requests = [Request("r", PROMPT + OUTPUT, len(PROMPT), how) for how in hows]
+    all_params = SamplingParams(9, **penalties), SamplingParams(9)
+    requests = [SamplingState(0, PROMPT + OUTPUT, len(PROMPT), params) for params in all_params]
     row, neighbour = CpuPenalties().apply(LOGITS.clone(), requests)
     assert torch.equal(neighbour, LOGITS[1])
     return row
@@ -31,9 +31,9 @@ def test_frequency_and_presence_count_only_the_output():
 
 
 def test_counts_kept_between_steps_equal_those_that_another_worker_rebuilds():
-    how = SamplingParams(999, frequency_penalty=0.3, presence_penalty=1, repetition_penalty=1.2)
+    params = SamplingParams(999, frequency_penalty=0.3, presence_penalty=1, repetition_penalty=1.2)
     rng, penalties, logits = random.Random(0), CpuPenalties(), torch.linspace(-2, 2, 90)[None]
-    request = Request("r", list(PROMPT), len(PROMPT), how)
+    request = SamplingState(0, list(PROMPT), len(PROMPT), params)
     for _ in range(60):
         request.tokens += rng.choices(range(90), k=rng.randrange(4))  # None: a step run again.
         rebuilt = CpuPenalties().apply(logits.clone(), [request])

@@ -1,0 +1,70 @@
+"""A model runner's own copy of the running requests. This module does not import torch."""
+
+from dataclasses import dataclass, field
+
+from kvrelay.engine.sampling.params import SamplingState
+from kvrelay.engine.scheduler.batch import SAMPLING_MODES
+from kvrelay.engine.scheduler.outputs import NewRequestData, SchedulerOutput
+from kvrelay.engine.step import HotBuffer, RequestSpan, Step
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class RequestState:
+    """What a runner knows of the request in one slot."""
+
+    tokens: list[
+        int
+    ]  # The prompt, then the outputs. The runner appends each token that it samples.
+    # Shares `tokens`. None on a prefill worker, and once the request has finished: the steps that
+    # are still in flight then sample nothing for it.
+    sampling: SamplingState | None
+    pages: list[int] = field(default_factory=list)
+    aux_groups: dict[str, list[int]] = field(default_factory=dict)
+
+
+class RequestStates:
+    """The requests in a runner's slots, kept up to date from each `SchedulerOutput`."""
+
+    def __init__(self) -> None:
+        self._by_slot: dict[int, RequestState] = {}
+
+    def update(self, scheduled: SchedulerOutput) -> list[RequestState]:
+        """Applies a step's changes. Returns the step's requests, in order.
+
+        Keep the result until the step is collected: by then a slot may have another request.
+        """
+        by_slot = self._by_slot
+        for slot in scheduled.finished_slots:
+            by_slot.pop(slot).sampling = None
+        for new in scheduled.new_requests:
+            by_slot[new.slot] = RequestState(new.tokens, _sampling_state(new))
+        for slot, table in scheduled.page_tables.items():
+            by_slot[slot].pages, by_slot[slot].aux_groups = table
+        return [by_slot[slot] for slot in scheduled.slots]
+
+
+def describe_step(scheduled: SchedulerOutput, requests: list[RequestState]) -> Step:
+    """The step in the form that every rank runs. `requests` is what `update` returned for it."""
+    columns = scheduled.request_ids, scheduled.starts, scheduled.stops, scheduled.modes
+    step = [
+        RequestSpan(id_, start, stop, state.pages, mode in SAMPLING_MODES, state.aux_groups, slot)
+        for id_, start, stop, mode, slot, state in zip(
+            *columns, scheduled.slots, requests, strict=True
+        )
+    ]
+    if scheduled.hisparse_pages or scheduled.num_prompt_logprobs:
+        for span in step:
+            span.needs_prompt_logprobs = span.slot in scheduled.num_prompt_logprobs
+            if isinstance(pages := scheduled.hisparse_pages.get(span.slot), HotBuffer):
+                span.hot = pages
+            else:
+                span.staging = pages
+    return step
+
+
+def _sampling_state(new: NewRequestData) -> SamplingState | None:
+    if new.sampling_params is None:
+        return None
+    return SamplingState(
+        new.slot, new.tokens, new.num_prompt_tokens, new.sampling_params, new.grammar_mask
+    )
