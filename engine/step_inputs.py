@@ -10,13 +10,17 @@ from torch import Tensor
 from kvrelay.engine.device.copies import upload, upload_source
 from kvrelay.engine.step import Step
 
-# Every array starts on 16 bytes. Triton would compile a kernel again for another alignment.
+# In int32s. Every array starts on 16 bytes, as Triton recompiles a kernel for another alignment.
 _ALIGNMENT = 4
 
 
 @dataclass(frozen=True)
 class StepInputs:
-    """All tensors are int32 views of `buffer`. A row is a token that the step computes."""
+    """A step's lengths, positions and slots on the device.
+
+    All tensors are int32 views of `buffer`. A *sequence* is one request in the step, and a *row* is
+    a token that the step computes.
+    """
 
     buffer: Tensor
     query_starts: Tensor  # [sequences + 1]: each sequence's first row.
@@ -24,8 +28,8 @@ class StepInputs:
     slots: Tensor  # [sequences]: each sequence's row in the device's page tables.
     positions: Tensor  # [rows]
     logit_rows: Tensor  # The rows whose logits are needed.
-    max_length: int
-    max_query_rows: int
+    max_length: int  # The largest of `lengths`.
+    max_query_rows: int  # The most rows that one sequence has.
     num_single_rows: int  # Leading sequences that have one row each.
 
     @staticmethod
@@ -67,7 +71,7 @@ def _describe(step: Step) -> list[NDArray[np.int64]]:
 
 
 def _concatenate(arrays: list[NDArray[np.int64]]) -> tuple[NDArray[np.int32], list[int]]:
-    """One array that holds them all, and the offset of each."""
+    """One array that holds all of `arrays`, each aligned, and the offset of each."""
     flat = np.zeros(sum(len(array) + _ALIGNMENT for array in arrays), np.int32)
     offsets, at = [], 0
     for array in arrays:

@@ -1,4 +1,4 @@
-"""What loading a model needs to know about a kind of device."""
+"""The contract between model loading and a kind of device."""
 
 from typing import Protocol
 
@@ -14,6 +14,8 @@ from kvrelay.engine.sampling.base import Sampler
 
 
 class DeviceBackend(Protocol):
+    """Supplies the kernels, KV pools, sampler and graphs of one kind of device."""
+
     @property
     def device(self) -> torch.device: ...
 
@@ -21,18 +23,20 @@ class DeviceBackend(Protocol):
     def capture(self) -> GraphCapture | None:
         """How decode steps become graphs, or None if the device has no graphs."""
 
-    def kernels(self, settings: EngineSettings, dtype: str, num_threads: int) -> Kernels: ...
+    def kernels(self, settings: EngineSettings, dtype: str, num_threads: int) -> Kernels:
+        """The kernels for a model in `dtype`. Only a CPU uses `num_threads`."""
 
     def kv_dtype(self, config: ModelConfig, settings: EngineSettings, dtype: str) -> str:
-        """How keys and values are stored, for a model in `dtype`. Raises if none can serve."""
+        """The dtype of the KV cache, for a model in `dtype`. Raises for an unsupported setting."""
 
     def pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> KVPool:
-        """A pool on the device. Other processes may map a `shared` one, if it is host memory."""
+        """A KV pool on the device. If it is `shared` and in host memory, others can map it."""
 
     def host_pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> KVPool:
         """A pool in host memory that the device's kernels can reach, for HiSparse."""
 
-    def sampler(self, vocab_size: int, max_batch: int) -> Sampler: ...
+    def sampler(self, vocab_size: int, num_slots: int) -> Sampler:
+        """A sampler for up to `num_slots` running requests."""
 
     def warm_up_rows(self, max_rows: int) -> list[int]:
         """The sizes of prefill to run at start-up, so that nothing is compiled while serving."""

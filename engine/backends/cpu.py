@@ -13,6 +13,8 @@ from kvrelay.engine.sampling.cpu import CpuSampler
 
 
 class CpuBackend:
+    """Runs the model with the C++ kernels, or with torch's where those cannot be built."""
+
     device = torch.device("cpu")
     capture = None
 
@@ -23,7 +25,8 @@ class CpuBackend:
         if settings.kv_cache_dtype != "auto":
             raise ConfigError(f"--kv-cache-dtype {settings.kv_cache_dtype} needs --device cuda")
         # float16 KV costs the same as bfloat16 and is eight times as precise. Keys and values are
-        # made from normed inputs, so they fit even where the residual, as Gemma's, would not.
+        # made from normalized inputs, so they fit float16 even in a model such as Gemma, whose
+        # residual stream would overflow it.
         return "float16" if dtype == "bfloat16" else dtype
 
     def pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> HostPool:
@@ -32,7 +35,7 @@ class CpuBackend:
     def host_pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> HostPool:
         return HostPool(group, num_pages, shared=shared)
 
-    def sampler(self, vocab_size: int, max_batch: int) -> CpuSampler:
+    def sampler(self, vocab_size: int, num_slots: int) -> CpuSampler:
         return CpuSampler()
 
     def warm_up_rows(self, max_rows: int) -> list[int]:

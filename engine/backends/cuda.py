@@ -13,12 +13,12 @@ from kvrelay.engine.memory.pool import DevicePool, KVPool, PinnedPool
 from kvrelay.engine.runner.cuda_graphs import GraphCapture, capture_on_cuda
 from kvrelay.engine.sampling.cuda import CudaSampler
 
-_FIRST_WITH_FP8 = (8, 9)  # A compute capability: Ada's.
+_FIRST_WITH_FP8 = (8, 9)  # The compute capability of Ada, the first GPUs with FP8.
 
 
 @dataclass(frozen=True)
 class CudaBackend:
-    """The backend for CUDA. Tests pass a CPU as `device`, to run Triton's interpreter."""
+    """Runs the model with cuBLAS and Triton. Tests pass a CPU as `device`, to interpret Triton."""
 
     device: torch.device
     capture: GraphCapture | None = capture_on_cuda
@@ -43,8 +43,8 @@ class CudaBackend:
     def host_pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> KVPool:
         return PinnedPool(group, num_pages, self.device, shared=shared)
 
-    def sampler(self, vocab_size: int, max_batch: int) -> CudaSampler:
-        return CudaSampler(vocab_size, max_batch, self.device)
+    def sampler(self, vocab_size: int, num_slots: int) -> CudaSampler:
+        return CudaSampler(vocab_size, num_slots, self.device)
 
     def warm_up_rows(self, max_rows: int) -> list[int]:
         """The powers of two up to `max_rows`, as matrix products pick their kernels by size."""

@@ -1,4 +1,4 @@
-"""The selector of a model that has an indexer. Its keys stay on the device, and nothing is lost."""
+"""The HiSparse selector for a model with sparse attention of its own, such as DeepSeek V3.2."""
 
 import torch
 from torch import Tensor
@@ -14,6 +14,11 @@ from kvrelay.engine.step import RequestSpan, Step
 
 
 class IndexerSelector:
+    """Selects the tokens that the model's own indexer ranks highest, so it changes no output.
+
+    A token's summary is its indexer key, which stays on the device.
+    """
+
     def __init__(
         self,
         latent: LatentConfig,
@@ -29,12 +34,14 @@ class IndexerSelector:
         self.pool = device.pool
         self._host = host
         num_slots = min(sparsity.buffer_size, len(self.pool.tensor) * sparsity.slots_per_page)
-        self.books = HotSlotTable(self.pool, host.pool, num_rows, num_slots, latent.key_width, 1)
+        self.slot_table = HotSlotTable(
+            self.pool, host.pool, num_rows, num_slots, latent.key_width, 1
+        )
 
     def summarize(self, span: RequestSpan, start: int, stop: int) -> None:
         size, per_page = self.sparsity.page_size, self.sparsity.summaries_per_page
         width, tokens = self.latent.index_head_dim, range(start, stop)
-        # Each becomes [page][layer][token][index key].
+        # Both pools are viewed as [page][layer][token][index key].
         host = torch.unflatten(self._host.pool.tensor[:, 0, :, 0], -1, (size, -1))[..., -width:]
         device = torch.unflatten(
             self.pool.tensor[:, 0, :, 0, : per_page * width], -1, (per_page, width)
@@ -48,7 +55,7 @@ class IndexerSelector:
 
 
 class _IndexerAttention:
-    """Nothing is ever replayed, so each span has one row."""
+    """One step's attention. Each span has one row, since only lossy requests replay outputs."""
 
     def __init__(self, indexer: IndexerSelector, step: Step, on_host: AttentionInputs) -> None:
         latent, sparsity, group = indexer.latent, indexer.sparsity, indexer.pool.group
@@ -66,8 +73,8 @@ class _IndexerAttention:
             [hot_buffer_of(s).summaries for s in step],
         )
         self._index_keys = offsets(summaries, sparsity.summaries_per_page, latent.index_head_dim)
-        self._own = self._index_keys[self._on_host.owners, self._on_host.lengths - 1]
-        self._hot = indexer.books.open(
+        self._new_index_keys = self._index_keys[self._on_host.owners, self._on_host.lengths - 1]
+        self._hot = indexer.slot_table.for_step(
             step,
             sources=self._on_host.offsets,
             slots=offsets(slots, sparsity.slots_per_page, latent.key_width),
@@ -78,12 +85,13 @@ class _IndexerAttention:
     def store(self, layer: int, qkv: Tensor) -> None:
         self._on_host.store(layer, qkv)
         index_keys = self._on_host.rows.cached[:, self._indexer.latent.key_width :]
-        write_items(self._memory(layer), self._own, index_keys)
+        write_items(self._device_layer(layer), self._new_index_keys, index_keys)
 
     def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
-        wanted = self._on_host.select(self._memory(layer), self._index_keys)
+        wanted = self._on_host.select(self._device_layer(layer), self._index_keys)
         keys = self._indexer.kernels.swap_in(self._hot, layer, wanted)
-        return self._on_host.attend_to(self._memory(layer), keys)
+        return self._on_host.attend_to(self._device_layer(layer), keys)
 
-    def _memory(self, layer: int) -> Tensor:
+    def _device_layer(self, layer: int) -> Tensor:
+        """The flat device pool, from the layer's first item on."""
         return self._hot.device[layer * self._hot.layer_items :]

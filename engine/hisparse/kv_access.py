@@ -18,20 +18,29 @@ from kvrelay.engine.step import RequestSpan, Step, SwapStats
 from kvrelay.engine.step_inputs import StepInputs
 from kvrelay.engine.weights.loader import WeightLoader
 
-_SUMMARY_TOKENS_AT_ONCE = 256
+_SUMMARY_TOKENS_AT_ONCE = 256  # Between two beats of the watchdog.
 
 
 class Selector(Protocol):
-    books: HotSlotTable
+    """Picks the tokens that each step attends to, and swaps them into the hot buffers."""
+
+    slot_table: HotSlotTable
 
     def summarize(self, span: RequestSpan, start: int, stop: int) -> None:
-        """Brings to the device what selection needs of those earlier tokens."""
+        """Copies to the device what selection needs of the tokens from `start` up to `stop`."""
 
     def begin(self, step: Step) -> Attention:
-        """Its `store` writes to the host pool, which therefore always has every token."""
+        """The attention for a step's streams. It stores new KV in the host pool."""
 
 
 class HiSparseKV:
+    """The `KVAccess` of a rank that runs HiSparse.
+
+    The host pool always has every token's KV. A prefill runs with ordinary attention in staging
+    pages on the device, which are copied to the host pool after each step. A stream attends
+    through the selector.
+    """
+
     def __init__(
         self,
         model: WeightLoader,
@@ -43,7 +52,7 @@ class HiSparseKV:
     ) -> None:
         self._device = device
         self._host = host
-        self._size = sparsity.page_size
+        self._page_size = sparsity.page_size
         self._watchdog = watchdog
         self._selector: Selector
         if latent := model.config.latent:
@@ -52,11 +61,12 @@ class HiSparseKV:
             )
         else:
             self._selector = QuestSelector(model.kernels, sparsity, device, host, num_rows)
-        self._summarized: dict[int, tuple[int, int]] = {}  # By row: a serial, and its tokens.
+        # By hot buffer's row: the buffer's serial, and how many tokens have been summarized.
+        self._summarized: dict[int, tuple[int, int]] = {}
         self._swaps = SwapStats()
 
     def update(self, step: Step) -> None:
-        """`begin` updates the page tables, as each part of a step uses another pool's."""
+        """Does nothing. `begin` sends the page tables, as streams and prefills differ in pool."""
 
     def begin(self, step: Step, inputs: StepInputs) -> dict[str, Attention]:
         streams = [span for span in step if not span.staging]
@@ -65,7 +75,7 @@ class HiSparseKV:
         parts = []
         if streams:
             for span in streams:
-                self._bring_up_to_date(span)
+                self._update_summaries(span)
             parts.append(self._selector.begin(streams))
         if staged := [self._stage(span) for span in step[len(streams) :]]:
             parts.append(self._device.attention(self._device.inputs(staged)))
@@ -74,31 +84,36 @@ class HiSparseKV:
         return {self._device.pool.group.name: attention}
 
     def end(self, step: Step) -> None:
+        """Copies the pages that the step's prefills wrote to the host pool."""
         host, device = self._host.pool.tensor, self._device.pool.tensor
         for span in step:
             if span.staging:
-                for index in range(span.start // self._size, pages_for(span.stop, self._size)):
+                for index in range(
+                    span.start // self._page_size, pages_for(span.stop, self._page_size)
+                ):
                     host[span.pages[index]] = device[span.staging.pages[index]]
-        self._swaps = self._selector.books.swaps()
+        self._swaps = self._selector.slot_table.swaps()
 
     def swaps(self) -> SwapStats:
-        """For any thread."""
+        """The totals as of the last step. Any thread may call this."""
         return self._swaps
 
     def _stage(self, span: RequestSpan) -> RequestSpan:
+        """The span on its staging pages. New staging pages are first given the cached prefix."""
         assert span.staging is not None
         host, device = self._host.pool.tensor, self._device.pool.tensor
-        for index in range(pages_for(span.start, self._size) if span.staging.is_new else 0):
+        for index in range(pages_for(span.start, self._page_size) if span.staging.is_new else 0):
             self._watchdog.beat()
             device[span.staging.pages[index]] = host[span.pages[index]]
         return replace(span, pages=span.staging.pages)
 
-    def _bring_up_to_date(self, span: RequestSpan) -> None:
+    def _update_summaries(self, span: RequestSpan) -> None:
+        """Has the selector summarize the stream's earlier tokens that it has not seen."""
         if not (hot := span.hot):
             raise RuntimeError(f"request {span.request_id} has no hot buffer")
         serial, done = self._summarized.get(hot.row, (None, 0))
         if serial != hot.serial:
-            self._selector.books.empty(hot.row)
+            self._selector.slot_table.clear_row(hot.row)
             done = 0
         for start in range(done, span.start, _SUMMARY_TOKENS_AT_ONCE):
             self._watchdog.beat()
@@ -107,7 +122,7 @@ class HiSparseKV:
 
 
 class _SplitAttention:
-    """One attention for the rows before `cut`, and another for the rest."""
+    """The attention of a mixed step: `first` for the rows before `cut`, `second` for the rest."""
 
     def __init__(self, first: Attention, second: Attention, cut: int) -> None:
         self._parts = (first, slice(cut)), (second, slice(cut, None))

@@ -1,7 +1,8 @@
-"""The lossy selector for dense models: the pages whose keys could score highest, for each KV head.
+"""Quest, the HiSparse selector for models with dense attention. It is lossy.
 
-Each KV head of each row becomes a sequence of its own, made of the selected pages, in a pool that
-is taken to have one head. The ordinary attention kernel does the rest.
+Quest selects pages separately for each KV head. To attend to them, the device pool is viewed as if
+it had one head and that many times more pages. Each KV head of each row then becomes a sequence of
+its own, made of its selected pages, and the ordinary attention kernel does the rest.
 """
 
 from dataclasses import replace
@@ -19,6 +20,11 @@ from kvrelay.engine.step import RequestSpan, Step
 
 
 class QuestSelector:
+    """Selects the pages whose keys could score highest against the query.
+
+    A page's summary is the smallest and the largest value of its keys in each dimension.
+    """
+
     def __init__(
         self,
         kernels: Kernels,
@@ -33,14 +39,14 @@ class QuestSelector:
         self._host = host
         num_slots = min(sparsity.buffer_size // sparsity.page_size, len(device.pool.tensor))
         group = device.pool.group
-        # An offset is then a page's number, in the pool that is taken to have one head.
+        # With this stride, an offset is a page's number in the one-head view of the pool.
         page_items = group.num_layers * group.block_items
-        self.books = HotSlotTable(
+        self.slot_table = HotSlotTable(
             device.pool, host.pool, num_rows, num_slots, group.block_items, page_items
         )
 
     def summarize(self, span: RequestSpan, start: int, stop: int) -> None:
-        """Takes the bounds of the pages that those tokens complete."""
+        """Summarizes the pages that the tokens from `start` up to `stop` complete."""
         size, dim = self.sparsity.page_size, self.device.pool.group.head_dim
         first, stop = start // size, stop // size
         while first < stop:
@@ -59,10 +65,12 @@ class QuestSelector:
 
 
 class _QuestAttention:
+    """One step's attention under Quest."""
+
     def __init__(self, quest: QuestSelector, step: Step, on_host: AttentionInputs) -> None:
         self.store = quest.kernels.attention(on_host).store
         self._num_heads, self._group = on_host.num_heads, on_host.group
-        # The rows of a replay share one buffer, so they take turns.
+        # A span that replays outputs has several rows but one hot buffer, so its rows take turns.
         self._rounds = [
             _QuestRound(quest, step, on_host, turn) for turn in range(on_host.max_query_rows)
         ]
@@ -79,7 +87,7 @@ class _QuestAttention:
 
 
 class _QuestRound:
-    """At most one row of each span."""
+    """Selection and attention for row number `turn` of each span that has so many rows."""
 
     def __init__(
         self, quest: QuestSelector, step: Step, on_host: AttentionInputs, turn: int
@@ -90,7 +98,7 @@ class _QuestRound:
         starts = accumulate((span.num_rows for span in step), initial=0)
         self.rows = [at + turn for at, s in zip(starts, step, strict=False) if turn < s.num_rows]
         spans = [span for span in step if turn < span.num_rows]
-        counts = [(span.start + turn) // size + 1 for span in spans]  # Of pages.
+        counts = [(span.start + turn) // size + 1 for span in spans]  # Pages that each row can see.
         self._top = top = min(sparsity.top_k // size, max(counts))
 
         def by_head(values: list[int]) -> Tensor:
@@ -112,10 +120,10 @@ class _QuestRound:
             max_query_rows=1,
             num_single_rows=len(spans) * heads,
         )
-        # The first page and the newest are never scored, so they always win.
+        # The first page and the newest pages keep this infinite score, so they are always selected.
         self._scores = torch.full((len(spans) * heads, max(counts)), torch.inf, device=device)
         self._counts = by_head(counts).long()
-        self._hot = quest.books.open(
+        self._hot = quest.slot_table.for_step(
             spans,
             sources=tables([span.pages for span in spans]).long(),
             slots=tables([hot_buffer_of(span).slots for span in spans]).long(),
@@ -127,7 +135,7 @@ class _QuestRound:
         self._selected = self._bounds.page_tables.new_zeros(len(self._scores), top)
         selection = replace(self._bounds, lengths=by_head(lengths), page_tables=self._selected)
         self._attention = quest.kernels.attention(selection)
-        # The kernels expect a key and a value after the queries.
+        # The kernels expect room for a key and a value after each row's queries.
         width = self._bounds.num_heads * group.head_dim
         shape, dtype = (
             (len(self._scores), width + 2 * group.head_dim),
@@ -141,7 +149,8 @@ class _QuestRound:
         self._kernels.score_pages(self._bounds, layer, self._lines, self._scores)
         wanted = self._kernels.top(self._scores, self._counts, self._top)
         self._selected.copy_(self._kernels.swap_in(self._hot, layer, wanted))
-        # A page whose KV overflowed has NaN for its score, and may not have been selected.
+        # A page whose KV overflowed scores NaN, and so may not have been selected. The output must
+        # still be NaN, so that the request fails as it would with dense attention.
         overflowed = self._scores.sum(1, keepdim=True).isnan()
         attended = self._attention.attend(layer, self._lines, 0)
         return attended.masked_fill_(overflowed, torch.nan).view(len(queries), -1)

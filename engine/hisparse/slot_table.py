@@ -1,4 +1,4 @@
-"""What each slot of each hot buffer holds, layer by layer and KV head by KV head."""
+"""The record of what each hot buffer holds, for each layer and KV head."""
 
 from itertools import count
 
@@ -16,6 +16,12 @@ def hot_buffer_of(span: RequestSpan) -> HotBuffer:
 
 
 class HotSlotTable:
+    """For each slot of each hot buffer: the unit of KV that it holds, and when it was last used.
+
+    The table has a row for each running request. The `swap_in` kernel reads and updates it, through
+    the `HotSlots` that describes one step. `HotSlots` also defines units, slots and strides.
+    """
+
     def __init__(
         self,
         device: KVPool,
@@ -29,22 +35,22 @@ class HotSlotTable:
         self._group = group = device.group
         self._unit_items = unit_items
         self._stride = stride
-        # Each row is emptied before its first use, so host memory is touched only as needed.
+        # The tensors start uninitialized, so that only the rows in use take up host memory.
         shape = group.num_layers, num_rows * group.num_kv_heads, num_slots
-        self._resident, self._used = (
-            self._pools[1].new_empty(shape, dtype=torch.int64) for _ in "ru"
-        )
-        self._counts = self._resident.new_zeros(2)
+        self._resident = device.tensor.new_empty(shape, dtype=torch.int64)
+        self._used = torch.empty_like(self._resident)
+        self._counts = self._resident.new_zeros(2)  # Units that were hits, and misses.
         self._clock = count(1)
 
-    def empty(self, row: int) -> None:
+    def clear_row(self, row: int) -> None:
+        """Marks all slots of a hot buffer as empty. Call it before a request first uses the row."""
         lines = slice(row * self._group.num_kv_heads, (row + 1) * self._group.num_kv_heads)
         self._resident[:, lines], self._used[:, lines] = -1, 0
 
     def swaps(self) -> SwapStats:
         return SwapStats(*(self._counts * self._unit_items * self._pools[0].itemsize).tolist())
 
-    def open(
+    def for_step(
         self,
         spans: list[RequestSpan],
         sources: Tensor,
@@ -52,7 +58,10 @@ class HotSlotTable:
         num_slots: list[int],
         unfinished: list[int],
     ) -> HotSlots:
-        """The two tensors have a row for each span and KV head, and the lists one for each span."""
+        """The argument of `swap_in` for one step.
+
+        The two tensors have a row for each span and KV head. The lists have an item for each span.
+        """
         heads, width = self._group.num_kv_heads, self._resident.shape[2]
         lines = [
             (min(slot_count, width), unit, hot_buffer_of(span).row * heads + head)

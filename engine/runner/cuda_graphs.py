@@ -15,14 +15,18 @@ from kvrelay.engine.step import RequestSpan, Step
 from kvrelay.engine.step_inputs import StepInputs
 
 ForwardPass = Callable[[], Tensor]
-# Captures each forward pass, largest batch first, and returns a function that replays each.
+# Takes forward passes, largest batch first, and returns for each a function that replays it.
 GraphCapture = Callable[[list[ForwardPass]], list[ForwardPass]]
 
 _BATCH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 64))
 
 
 def can_capture(config: ModelConfig, settings: EngineSettings) -> bool:
-    """Experts, sparse attention and Mamba's scan decide on the host which kernels to launch."""
+    """Whether a worker's decode steps can be graphs.
+
+    They cannot with experts, sparse attention or Mamba-2 layers, for which the host decides at each
+    step which kernels to launch.
+    """
     return not (
         settings.disable_cuda_graph
         or settings.enable_hisparse
@@ -33,7 +37,10 @@ def can_capture(config: ModelConfig, settings: EngineSettings) -> bool:
 
 
 def capture_on_cuda(runs: list[ForwardPass]) -> list[ForwardPass]:
-    """Under tensor parallelism all ranks call this together: the graphs hold the all-reduces."""
+    """The `GraphCapture` for CUDA.
+
+    Under tensor parallelism all ranks call this together, because the graphs hold the all-reduces.
+    """
 
     def replay(graph: torch.cuda.CUDAGraph, out: Tensor) -> Tensor:
         graph.replay()
@@ -42,7 +49,7 @@ def capture_on_cuda(runs: list[ForwardPass]) -> list[ForwardPass]:
     gc.collect()  # Freeing an earlier engine's graph during a capture would spoil the capture.
     memory, replays = torch.cuda.graph_pool_handle(), list[ForwardPass]()
     for run in runs:
-        run()  # Triton compiles, and cuBLAS picks its kernels.
+        run()  # Before the capture, Triton must compile and cuBLAS must pick its kernels.
         graph = torch.cuda.CUDAGraph()
         # In the default mode, a CUDA call on another thread, such as NCCL's, would end the capture.
         with torch.cuda.graph(graph, pool=memory, capture_error_mode="thread_local"):
@@ -78,12 +85,15 @@ class DecodeGraphs:
         self._replays = capture(runs[::-1])[::-1]
 
     def release(self) -> None:
+        """Frees the graphs."""
         self._replays.clear()
 
     def covers(self, step: Step, num_rows: int) -> bool:
+        """Whether a graph can run the step: one sampled row for each request, and not too many."""
         return len(step) == num_rows <= self._sizes[-1] and all(span.samples for span in step)
 
     def replay(self, step: Step, x: Tensor) -> Tensor:
+        """Runs the step on the hidden states `x`, with the smallest graph that has enough rows."""
         count = len(step)
         at = bisect_left(self._sizes, count)
         self._inputs[at].refill(step + step[-1:] * (self._sizes[at] - count))

@@ -1,4 +1,4 @@
-"""One rank's layers. Every rank runs each step, in the same order."""
+"""Runs a step through the layers that one rank holds."""
 
 import weakref
 from functools import partial
@@ -19,11 +19,19 @@ from kvrelay.engine.step import RequestSpan, Step
 from kvrelay.engine.step_inputs import StepInputs
 from kvrelay.engine.weights.loader import WeightLoader
 
-# Operations per second that even a slow or crowded device reaches.
+# Operations per second that even a slow or crowded device reaches. The watchdog takes a step that
+# is slower than this for a hang.
 _SLOWEST_FLOPS = {"cpu": 5e9, "cuda": 5e12}
 
 
 class PipelineStage:
+    """One rank's part of the model: a range of layers, or its tensor-parallel shard of them.
+
+    Every rank runs every step, in the same order. The first rank's stage is driven by the
+    `TorchRunner`, and the others by the steps that it announces. An *allowance* is the time that
+    the watchdog grants a piece of work before it reports a hang.
+    """
+
     def __init__(
         self,
         model: WeightLoader,
@@ -35,11 +43,13 @@ class PipelineStage:
         watchdog: Watchdog,
         cores: CoreShare,
     ) -> None:
+        """`states` is the pool of the recurrent layers' states, if this rank has such layers."""
         self.kv = kv
         self.device = device
         self.watchdog = watchdog
         self.cores = cores
         self.is_last = model.shard.layers.stop == model.config.num_layers
+        # Whether this rank is the one whose final hidden states are sampled from.
         self.has_results = self.is_last and model.shard.tp_rank == 0
         self._is_first = model.shard.layers.start == 0
         self._config = model.config
@@ -49,29 +59,29 @@ class PipelineStage:
         self._layers = layers
         self._communicator = communicator
         self._graphs: DecodeGraphs | None = None
-        # The hang detector's time for one layer of the last two steps. A GPU may have both queued.
+        # The allowance for one layer of each of the last two steps. A GPU may have both queued.
         self._last_allowances_s = (0.0, 0.0)
 
     @torch.inference_mode()
     def capture_graphs(
         self, span: RequestSpan, max_batch: int, context_length: int, capture: GraphCapture
     ) -> None:
-        """From now on, decode steps replay graphs. `span` is one row whose pages are free."""
+        """Captures the graphs that decode steps then replay. `span` is one row on unused pages."""
         self.kv.update([span])
         forward = partial(self._forward, [span])
         self._graphs = DecodeGraphs(forward, span, self._zeros, max_batch, context_length, capture)
-        # The graphs must be freed before the mesh, since NCCL's shutdown waits for them for ever.
+        # The graphs must be freed before the communicator, or NCCL's shutdown waits for ever.
         weakref.finalize(self, self._graphs.release)
 
     def run(self, step: Step, embedded: Tensor | None = None) -> Tensor:
-        """As `launch`, but the KV is written when it returns, so a transfer may be ordered next."""
+        """Like `launch`, but waits until the KV is written, so that a transfer may read it next."""
         x = self.launch(step, embedded)
         mark_queue(self.device)()
         return x
 
     @torch.inference_mode()
     def launch(self, step: Step, embedded: Tensor | None = None) -> Tensor:
-        """Stores the KV of every row. The last stage returns the rows that need logits.
+        """Runs the layers, which store every row's KV. The last stage returns the logit rows.
 
         Only the first rank is given the rows' embeddings, which the layers may overwrite. On a
         GPU, the kernels may only be queued when this returns.
@@ -92,7 +102,7 @@ class PipelineStage:
         return x
 
     def queued_allowance_s(self) -> float:
-        """The time that the hang detector allows for the work still queued on the device."""
+        """The allowance for the work that may still be queued on the device."""
         is_queued = self.device.type == "cuda"
         return sum(self._last_allowances_s) * self._config.num_layers if is_queued else 0
 
@@ -108,12 +118,13 @@ class PipelineStage:
             self._beat()
             self.cores.claim()
             stored = layer.store(x, caches)
-            # Only logits need the rest of the model's last layer.
+            # Once the model's last layer has stored its KV, only logits need the rest of it.
             if not self.is_last or layer is not self._layers[-1] or len(inputs.logit_rows):
                 x = layer.finish(x, stored, caches)
         return x.index_select(0, inputs.logit_rows) if self.is_last else x
 
     def pack(self, hidden: Tensor) -> bytes:
+        """Serializes the last stage's hidden states, which the first rank will `unpack`."""
         return hidden.cpu().view(torch.uint8).numpy().tobytes() if len(hidden) else b""
 
     def unpack(self, data: bytes) -> Tensor:
@@ -123,11 +134,13 @@ class PipelineStage:
         return hidden.view(-1, self._config.hidden_size).to(self.device)
 
     def allowance_s(self, flops: float) -> float:
+        """The allowance for `flops` floating-point operations."""
         return flops / _SLOWEST_FLOPS[self.device.type]
 
     def _take_input(self, num_rows: int, embedded: Tensor | None) -> Tensor:
+        """The stage's input: the first rank's embeddings, or the output of the stage before."""
         self.watchdog.pause()  # A wait for another rank is not a hang of this one.
-        if self._is_first:
+        if self._is_first:  # The other ranks add zeros, so the sum broadcasts the embeddings.
             return self._communicator.sum(self._zeros(num_rows) if embedded is None else embedded)
         return self._communicator.receive(self._zeros(num_rows))
 
@@ -136,7 +149,7 @@ class PipelineStage:
         return torch.zeros(shape, dtype=self._dtype, device=self.device)
 
     def _layer_allowance_s(self, step: Step) -> float:
-        """The time that the hang detector allows for one layer of this step."""
+        """The allowance for one layer of the step, from an estimate of its operations."""
         config = self._config
         width = config.num_heads * (config.latent.key_width if config.latent else config.head_dim)
         weights = config.hidden_size * (4 * width + 3 * config.intermediate_size)

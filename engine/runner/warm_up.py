@@ -6,6 +6,7 @@ from kvrelay.engine.step import HotBuffer, RequestSpan, StagingPages
 
 
 def dummy_span(groups: tuple[KVCacheSpec, ...], num_rows: int) -> RequestSpan:
+    """A span whose every page is page 0."""
     pages = [0] * (pages_for(num_rows, groups[0].page_size) + 1)
     aux_groups = {group.name: pages for group in groups if group.lookback_pages}
     return RequestSpan("warm-up", 0, num_rows, pages, samples=True, aux_groups=aux_groups)
@@ -18,7 +19,7 @@ def warm_up(
     *,
     hisparse: bool,
 ) -> None:
-    """Has Triton compile its kernels and NCCL connect now, and not under the first request."""
+    """Runs dummy steps, so that Triton compiles and NCCL connects before the first request."""
     for num_rows in prefill_rows:
         prefill = dummy_span(groups, num_rows)
         prefill.staging = StagingPages(prefill.pages, is_new=False) if hisparse else None

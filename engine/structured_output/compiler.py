@@ -1,4 +1,4 @@
-"""Compiles grammars with llguidance, each after a trial in a child process."""
+"""Compiles grammars with llguidance."""
 
 import functools
 
@@ -16,6 +16,12 @@ _REMEMBERED_TRIALS = 32
 
 
 class GrammarCompiler:
+    """Compiles grammars for one tokenizer.
+
+    Each grammar is first tried in a child process, where one that takes too much time or memory
+    cannot harm the worker.
+    """
+
     def __init__(self, tokenizer: str, vocab_size: int) -> None:
         """`tokenizer` is the text of tokenizer.json. Indexing it may hold the GIL for seconds."""
         if not tokenizer:
@@ -28,7 +34,7 @@ class GrammarCompiler:
         )
 
     def compile(self, grammar: str) -> LLMatcher | str:
-        """Returns a new matcher, or why the grammar is at fault.
+        """Returns a new matcher, or a message that says what is wrong with the grammar.
 
         Matchers are never cached. Even a `deep_copy` shares its lexer's budget of states and its
         error with the original, so one output could make the grammar fail for all others.

@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 
     from kvrelay.engine.structured_output.compiler import GrammarCompiler
 
-_SLOW_MASK_S = 0.002
-_COST_FADE = 0.8
-_MAX_ERROR_CHARS = 500  # It may quote the grammar, and it must fit in gRPC's trailers.
+_SLOW_MASK_S = 0.002  # A stream whose masks take longer does not run ahead in the overlapped loop.
+_COST_FADE = 0.8  # What is left of `recent_cost_s` after each token.
+_MAX_ERROR_CHARS = 500  # An error may quote the grammar, and must fit in gRPC's trailers.
 
 
 class GrammarMatcher:
-    """One output's place in its grammar."""
+    """One output's position in its grammar, and the mask of the tokens that may come next."""
 
     def __init__(self, matcher: "LLMatcher", end_tokens: list[int], vocab_size: int) -> None:
         self._matcher = matcher
@@ -32,25 +32,28 @@ class GrammarMatcher:
         self._vocab_size = vocab_size
         self.allowed: NDArray[np.bool_] = np.zeros(0, np.bool_)  # By token: may it come next?
         self.accepts = False  # Whether the output may end here.
-        self.is_complete = False  # Whether it must.
-        self.error = ""
+        self.is_complete = False  # Whether the output must end here.
+        self.error = ""  # Why the grammar cannot go on, if it cannot.
         self.last_cost_s = 0.0  # CPU time of the last `advance`.
-        self.recent_cost_s = 0.0  # The highest such time, fading with each token.
+        self.recent_cost_s = 0.0  # The highest recent `last_cost_s`, fading with each token.
 
     @property
     def is_slow(self) -> bool:
         return self.recent_cost_s > _SLOW_MASK_S
 
     def advance(self, tokens: list[int]) -> None:
+        """Reads new output tokens, and computes the mask for the token after them."""
         started_s = time.thread_time()
         self._matcher.consume_tokens(tokens)
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self.allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
         self.accepts = self._matcher.is_accepting()
-        if self.accepts:  # llguidance offers its own end, but each request has its stop tokens.
+        if self.accepts:
+            # llguidance allows the tokenizer's end tokens here. The sampler allows the request's
+            # own stop tokens in their place.
             self.allowed[self._end_tokens] = False
         if self._matcher.is_error():
-            self.error = _brief(self._matcher.get_error())
+            self.error = brief_error(self._matcher.get_error())
         elif not self.allowed.any():
             self.is_complete = self.accepts
             self.error = "" if self.accepts else "no token of this model can come next"
@@ -59,10 +62,13 @@ class GrammarMatcher:
 
 
 class GrammarManager:
-    """Makes a matcher for each output, on a thread that runs while there are any to make."""
+    """Makes a `GrammarMatcher` for each output, off the worker's loop.
+
+    Its thread runs only while there are matchers to make.
+    """
 
     def __init__(self, tokenizer: str, vocab_size: int, wake: Callable[[], None]) -> None:
-        """`tokenizer` is the text of tokenizer.json. The thread calls `wake` after each future."""
+        """`tokenizer` is the text of tokenizer.json. `wake` is called as each future ends."""
         self._wake = wake
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
@@ -73,7 +79,10 @@ class GrammarManager:
         self._is_working = False
 
     def index_vocabulary(self) -> None:
-        """Call this before serving. Left to the first grammar, it would pause every stream."""
+        """Indexes the tokenizer for llguidance, which holds the GIL for up to seconds.
+
+        Call this before serving. Otherwise the first grammar would pause every stream.
+        """
         # A model whose tokens llguidance cannot read still serves requests that have no grammar.
         with contextlib.suppress(KvrelayError, LookupError, ValueError):
             _ = self._compiler
@@ -81,8 +90,9 @@ class GrammarManager:
     def start(
         self, grammar: str, output_ids: list[int], group: Hashable = None
     ) -> Future[GrammarMatcher]:
-        """A matcher that has read `output_ids`, or a `KvrelayError`. It may be cancelled.
+        """Queues a matcher that is to read `output_ids` first. The future may be cancelled.
 
+        An unusable grammar fails the future with a `KvrelayError`.
         `group` is equal for the choices and prompts of one API request.
         """
         future: Future[GrammarMatcher] = Future()
@@ -95,7 +105,7 @@ class GrammarManager:
         return future
 
     def _forget(self, grammar: str, group: Hashable, future: Future[GrammarMatcher]) -> None:
-        """Takes a settled or cancelled future out. Its grammar and its group go to the back."""
+        """Removes a finished or cancelled future, and sends its grammar and group to the back."""
         with self._lock:
             groups = self._pending.pop(grammar, {})
             futures = groups.pop(group, {})
@@ -115,17 +125,17 @@ class GrammarManager:
                 group, futures = next(iter(groups.items()))
                 future, output_ids = next(iter(futures.items()))
             if future.set_running_or_notify_cancel():
-                self._settle(future, grammar, output_ids)
+                self._resolve(future, grammar, output_ids)
                 self._wake()
             else:
                 self._forget(grammar, group, future)
 
-    def _settle(self, future: Future[GrammarMatcher], grammar: str, output_ids: list[int]) -> None:
+    def _resolve(self, future: Future[GrammarMatcher], grammar: str, output_ids: list[int]) -> None:
         try:
             future.set_result(self._match(grammar, output_ids))
         except KvrelayError as error:
             future.set_exception(error)
-        except BaseException as error:  # A panic in Rust is no Exception.
+        except BaseException as error:  # A panic in llguidance's Rust code is not an Exception.
             future.set_exception(_refusal(f"{type(error).__name__}: {error}"))
 
     def _match(self, grammar: str, output_ids: list[int]) -> GrammarMatcher:
@@ -146,9 +156,10 @@ class GrammarManager:
 
 
 def _refusal(why: str) -> GrammarError:
-    return GrammarError(f"the schema or grammar cannot be used: {_brief(why)}")
+    return GrammarError(f"the schema or grammar cannot be used: {brief_error(why)}")
 
 
-def _brief(error: str) -> str:
+def brief_error(error: str) -> str:
+    """One of llguidance's errors, shortened and reworded for the client."""
     error = error.replace("<non-verbose/>", "").strip()
     return error.replace("NoExtensionBias", "no token can come next")[:_MAX_ERROR_CHARS]
