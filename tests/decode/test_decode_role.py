@@ -1,3 +1,5 @@
+"""The decode role on a toy engine, with a real prefill role and real transfers."""
+
 import random
 
 import pytest

@@ -1,4 +1,4 @@
-"""Invariant 6: every way into decoding admits the request to HiSparse."""
+"""Every way into decoding passes through `Scheduler.admit`, which also admits to HiSparse."""
 
 import pytest
 
@@ -29,12 +29,15 @@ def world():
 
 
 def serve(world, prompts, length, *, split=True, earlier=0, stages=1, **sizes):
-    teams = [ToyWorker(world, "prefill", 2), decode := ToyWorker(world, "decode", stages, **sizes)]
+    workers = [
+        ToyWorker(world, "prefill", 2),
+        decode := ToyWorker(world, "decode", stages, **sizes),
+    ]
     clients = [
-        RetryingClient(teams[0] if split else None, decode, p, length, toy_output(p, earlier))
+        RetryingClient(workers[0] if split else None, decode, p, length, toy_output(p, earlier))
         for p in prompts
     ]
-    run_to_the_end(world, teams, clients)
+    run_to_the_end(world, workers, clients)
     assert [client.tokens for client in clients] == [toy_output(p, length) for p in prompts]
     assert decode.coordinator.allocator.num_free == sizes["hot_pages"]
     return decode, [error for client in clients for error in client.errors]
@@ -103,8 +106,8 @@ def test_streams_take_turns_even_when_later_stages_answer_at_once(world):
 
 def test_a_burst_of_long_cached_prompts_does_not_queue_for_the_device(world):
     decode, _ = serve(world, [range(101)], 1, hot_pages=45, pages=200, max_local=9)
-    teams = [prefill := ToyWorker(world, "prefill"), decode]
+    workers = [prefill := ToyWorker(world, "prefill"), decode]
     clients = [RetryingClient(prefill, decode, [*range(101), n], 30) for n in range(3)]
-    run_until(world, teams, clients, lambda: any(client.ended for client in clients))
+    run_until(world, workers, clients, lambda: any(client.ended for client in clients))
     assert all(client.tokens for client in clients)
     assert decode.scheduler.totals.prefill_tokens == 1

@@ -1,3 +1,5 @@
+"""The prefill role on a toy engine, with a real decode role and real transfers."""
+
 import pytest
 
 from kvrelay.engine.scheduler.batch import ForwardMode

@@ -240,19 +240,19 @@ class RetryingClient:
 
     def hang_up(self):
         while self.calls:
-            team, call = self.calls.popitem()
-            team.role.cancel(call)
+            worker, call = self.calls.popitem()
+            worker.role.cancel(call)
 
     def _attempt(self):
         self._room, self._reports = next(self.rooms), deque()
         self._call(self.decode, self.prefill, self.tokens)
 
-    def _call(self, team, peer, output):
+    def _call(self, worker, peer, output):
         handoff = Handoff(room=self._room, peer=peer.transfer_manager.me) if peer else None
         params = JobSamplingParams(max_new_tokens=self.length, top_p=1)
         job = Job(prompt_ids=self.prompt, output_ids=output, generation=params, handoff=handoff)
-        self.calls[team] = JobCall(job, self._reports.append)
-        team.role.submit(self.calls[team])
+        self.calls[worker] = JobCall(job, self._reports.append)
+        worker.role.submit(self.calls[worker])
 
 
 def _let_bytes_land(world):
@@ -266,17 +266,17 @@ def _let_bytes_land(world):
             time.sleep(1e-4)
 
 
-def run_until(world, teams, clients, condition, dice=None, held_back=()):
+def run_until(world, workers, clients, condition, dice=None, held_back=()):
     """With `dice`, ranks run in a random order, and some fall behind."""
     for _ in range(20_000):
         if condition():
             return
-        for team in teams:
+        for worker in workers:
             world.deliver()
             _let_bytes_land(world)
             if not dice or dice.random() < 0.6:
-                team.step()
-            for rank in team.followers:
+                worker.step()
+            for rank in worker.followers:
                 if rank not in held_back and (not dice or dice.random() < 0.5):
                     rank.follow(dice and dice.randint(0, 4))
         for client in clients:
@@ -284,8 +284,10 @@ def run_until(world, teams, clients, condition, dice=None, held_back=()):
     raise AssertionError("the workers are stuck")
 
 
-def run_to_the_end(world, teams, clients, dice=None):
+def run_to_the_end(world, workers, clients, dice=None):
     def is_over():
-        return all(client.ended for client in clients) and all(team.is_clean for team in teams)
+        return all(client.ended for client in clients) and all(
+            worker.is_clean for worker in workers
+        )
 
-    run_until(world, teams, clients, is_over, dice)
+    run_until(world, workers, clients, is_over, dice)

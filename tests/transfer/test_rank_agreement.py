@@ -1,4 +1,4 @@
-"""Invariant 8."""
+"""Ranks agree: a request is released when all succeeded, and fails on all when one failed."""
 
 import random
 from collections import Counter
@@ -16,27 +16,27 @@ from tests.support.toy import toy_output
 
 def test_nothing_is_released_until_the_last_rank_has_its_kv():
     with World("shm") as world:
-        teams = prefill, decode = ToyWorker(world, "prefill", 2), ToyWorker(world, "decode", 3)
+        workers = prefill, decode = ToyWorker(world, "prefill", 2), ToyWorker(world, "decode", 3)
         clients, late = [RetryingClient(prefill, decode, range(30), 3)], decode.ranks[2]
-        run_until(world, teams, clients, lambda: prefill.scheduler.started)
+        run_until(world, workers, clients, lambda: prefill.scheduler.started)
         turns = iter(range(100, -1, -1))
-        run_until(world, teams, clients, lambda: not next(turns), held_back=[late])
+        run_until(world, workers, clients, lambda: not next(turns), held_back=[late])
         assert (len(world.sent("done")), decode.scheduler.started[0].phase) == (2, Phase.RECEIVING)
-        run_to_the_end(world, teams, clients)
+        run_to_the_end(world, workers, clients)
         assert (clients[0].tokens, clients[0].errors) == (toy_output(range(30), 3), [])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_one_ranks_failure_fails_the_request_on_all_and_leaks_on_none(backend):
     with World(backend) as world:
-        teams = prefill, decode = ToyWorker(world, "prefill", 3), ToyWorker(world, "decode", 2, 2)
+        workers = prefill, decode = ToyWorker(world, "prefill", 3), ToyWorker(world, "decode", 2, 2)
         for number, rank in enumerate(decode.ranks):
             rank.faults.arm("land", Fault("corrupt"), 1, skip=1)
             prompt = [number] * 30
             clients = [client := RetryingClient(prefill, decode, prompt, 3)]
-            run_until(world, teams, clients, lambda: client.errors)
+            run_until(world, workers, clients, lambda: client.errors)
             assert decode.scheduler.cache.cached_length(prompt, None) == 0
-            run_to_the_end(world, teams, clients)
+            run_to_the_end(world, workers, clients)
             [error] = client.errors
             assert (type(error), "checksums" in str(error)) == (KVTransferError, True)
             assert client.tokens == toy_output(prompt, 3)
@@ -46,17 +46,17 @@ def test_one_ranks_failure_fails_the_request_on_all_and_leaks_on_none(backend):
 @pytest.mark.parametrize("backend", ONE_SIDED)
 def test_pages_stay_quarantined_while_one_rank_could_still_be_written(backend):
     with World(backend) as world:
-        teams = prefill, decode = ToyWorker(world, "prefill", 2), ToyWorker(world, "decode", 2)
+        workers = prefill, decode = ToyWorker(world, "prefill", 2), ToyWorker(world, "decode", 2)
         clients = [RetryingClient(prefill, decode, range(33), 3)]
-        run_until(world, teams, clients, lambda: world.sent("chunk"))
+        run_until(world, workers, clients, lambda: world.sent("chunk"))
         clients.pop().hang_up()
         for laggard in (decode, prefill):  # First it has not heard, and then it has no ack.
             turns = iter(range(20, -1, -1))
             held_back = [laggard.ranks[1], prefill.ranks[1]]
-            run_until(world, teams, [], lambda: not next(turns), held_back=held_back)  # noqa: B023
+            run_until(world, workers, [], lambda: not next(turns), held_back=held_back)  # noqa: B023
             assert decode.scheduler.cache.counts().quarantined == 9
         assert not decode.ranks[0].rank_transfers.hazards()
-        run_to_the_end(world, teams, [])
+        run_to_the_end(world, workers, [])
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_random_traffic_between_random_shapes_ends_right_and_clean(backend, seed
             decode = ToyWorker(
                 world, "decode", *dice.choice(shapes), max_local=dice.choice([0, 9]), **sizes
             )
-            teams, clients = [prefill, decode], []
+            workers, clients = [prefill, decode], []
             for _ in range(10):
                 prompt = dice.choices([1, 1, 1, 1, 2], k=dice.choice([2, 5, dice.randint(1, 30)]))
                 if clients and dice.random() < 0.3:  # A chat's next turn.
@@ -84,10 +84,10 @@ def test_random_traffic_between_random_shapes_ends_right_and_clean(backend, seed
                 clients.append(RetryingClient(prefill, decode, prompt, dice.randint(1, 50)))
                 dice.choice(decode.ranks).faults.arm("land", Fault("corrupt"), dice.random() < 0.3)
                 turns = iter(range(dice.randint(0, 25), -1, -1))
-                run_until(world, teams, clients, lambda: not next(turns), dice)  # noqa: B023
+                run_until(world, workers, clients, lambda: not next(turns), dice)  # noqa: B023
                 if dice.random() < 0.2:
                     clients.pop(dice.randrange(len(clients))).hang_up()
-            run_to_the_end(world, teams, clients, dice)
+            run_to_the_end(world, workers, clients, dice)
             assert [c.tokens for c in clients] == [toy_output(c.prompt, c.length) for c in clients]
             seen.update(
                 vars(decode.scheduler.totals), failed=decode.transfer_manager.failed_transfers

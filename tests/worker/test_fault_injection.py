@@ -1,3 +1,5 @@
+"""The faults that take pages away from a worker keep taking them until they are cleared."""
+
 from kvrelay.common.faults import Fault, FaultPoints
 from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.worker.fault_injection import PageHoarder
