@@ -21,7 +21,7 @@ from kvrelay.router.observability.worker_report import describe_worker
 from kvrelay.router.request.bodies import ChatBody, CompletionBody, JsonBody
 from kvrelay.router.request.parser import RequestParser
 from kvrelay.router.routing.prompt import HashedPrompt
-from kvrelay.router.workers.base import FaultOrder
+from kvrelay.router.workers.base import FaultSpec
 from kvrelay.router.workers.discovery import WorkerDiscovery
 from kvrelay.router.workers.handle import WorkerHandle
 from kvrelay.router.workers.registry import WorkerRegistry
@@ -173,7 +173,7 @@ class AdminRoutes:
 
     async def _arm_fault(self, name: str, request: Request) -> Json:
         body, worker = FaultBody.parse(await read_body(request)), self._registry.find(name)
-        await worker.connection.arm_fault(FaultOrder(**body.model_dump()))
+        await worker.connection.arm_fault(FaultSpec(**body.model_dump()))
         return {"armed": worker.id}
 
     async def _clear_faults(self, name: str) -> Json:

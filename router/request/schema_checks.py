@@ -120,9 +120,8 @@ class _TrialQueue:
             return self._outcomes.get(key)
 
     def _compile(self, key: bytes, rules: list[SchemaRule]) -> list[str]:
-        if errors := self._cached_outcome(
-            key
-        ):  # A request ahead in the queue had the same schemas.
+        # A request ahead in the queue may have had the same schemas.
+        if errors := self._cached_outcome(key):
             return errors
         errors = self._trials.find_errors([f"start: {rule.text}" for rule in rules])
         # Only the first error is ever reported, so the cache does not keep the others.

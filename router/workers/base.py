@@ -34,7 +34,7 @@ class RequestHoldings:
 
 
 @dataclass(frozen=True)
-class FaultOrder:
+class FaultSpec:
     """A fault for a worker to inject. docs/failover.md lists the points and the actions."""
 
     point: str
@@ -96,7 +96,7 @@ class Worker(Protocol):
     async def drain(self, timeout_s: float | None, *, undo: bool) -> float:
         """Make the worker refuse new jobs, or take them again. Return the timeout that applies."""
 
-    async def arm_fault(self, fault: FaultOrder) -> None:
+    async def arm_fault(self, fault: FaultSpec) -> None:
         """Refused unless the worker runs with --enable-fault-injection."""
 
     async def clear_faults(self) -> None:

@@ -21,7 +21,7 @@ from kvrelay.common.worker_state import WorkerState
 from kvrelay.proto import worker_pb2 as pb
 from kvrelay.proto.handoff_pb2 import Peer
 from kvrelay.proto.worker_pb2_grpc import WorkerStub
-from kvrelay.router.workers.base import FaultOrder, NoAnswerError, RequestHoldings
+from kvrelay.router.workers.base import FaultSpec, NoAnswerError, RequestHoldings
 from kvrelay.router.workers.job import (
     Job,
     JobAccepted,
@@ -110,7 +110,7 @@ class GrpcWorker:
         reply = await self._await_reply(self._stub.Drain(request, timeout=_QUICK_TIMEOUT_S))
         return reply.timeout_s
 
-    async def arm_fault(self, fault: FaultOrder) -> None:
+    async def arm_fault(self, fault: FaultSpec) -> None:
         request = pb.FaultRequest(**asdict(fault))
         await self._await_reply(self._stub.ArmFault(request, timeout=_QUICK_TIMEOUT_S))
 

@@ -1,3 +1,5 @@
+"""The rules of failover: when a job is tried again, isolated or given up."""
+
 import asyncio
 from types import SimpleNamespace
 

@@ -1,3 +1,5 @@
+"""The tokenizer, the detokenizer and stop strings give the text that a whole decode would."""
+
 import json
 import random
 

@@ -1,4 +1,4 @@
-"""Tool calls and schemas, from the template to the parser, with llguidance as the workers' is."""
+"""Tool calls and schemas, from the chat template through the grammar to the parser."""
 
 import json
 from types import SimpleNamespace

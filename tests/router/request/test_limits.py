@@ -1,3 +1,5 @@
+"""Large bodies and hard schemas are limited, and do not hold up other requests."""
+
 import asyncio
 import gc
 import json

@@ -1,4 +1,4 @@
-"""Invariant 9: whatever happens to the events, the router's index comes to equal the cache."""
+"""Whatever happens to the KV events, the router's index comes to equal the cache."""
 
 import asyncio
 import random
@@ -119,7 +119,7 @@ def test_the_index_equals_the_cache_through_losses_and_restarts():
     assert any(sequencer.snapshots > 1 for sequencer in replicas)
 
 
-def test_the_property_catches_a_replica_that_steps_over_gaps(monkeypatch):
+def test_the_property_catches_a_sequencer_that_steps_over_gaps(monkeypatch):
     receive = KVEventSequencer.receive
 
     def careless(self, sequence, payload):

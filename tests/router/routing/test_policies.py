@@ -1,3 +1,5 @@
+"""Routing policies weigh cache hits against load, and claims keep that load right."""
+
 import random
 from collections import Counter
 
@@ -101,7 +103,7 @@ def test_without_a_hit_a_clearly_shorter_queue_wins_however_much_that_worker_has
     assert route(workers, prompt(("new", 1600))).worker is fast
 
 
-def test_the_blind_policies():
+def test_the_policies_that_ignore_the_cache_spread_requests():
     workers, wanted = views(3), prompt(("a", 32))
     assert [route(workers, wanted, "round_robin").worker.id for _ in range(6)] == list("012012")
     assert {route(workers, wanted, "random").worker for _ in range(50)} == set(workers)

@@ -11,7 +11,7 @@ from kvrelay.common.errors import UnavailableError
 from kvrelay.proto import worker_pb2 as pb
 from kvrelay.proto.handoff_pb2 import KVSpec, Peer
 from kvrelay.router.workers import grpc_worker
-from kvrelay.router.workers.base import FaultOrder, NoAnswerError, RequestHoldings
+from kvrelay.router.workers.base import FaultSpec, NoAnswerError, RequestHoldings
 from kvrelay.router.workers.job import (
     Job,
     JobAccepted,
@@ -39,7 +39,7 @@ def test_only_one_file_of_the_router_imports_protobuf():
         (worker_state.HiSparseUsage, pb.HiSparseState),
         (worker_state.KVEventEndpoints, pb.KVEventStream),
         (RequestHoldings, pb.Holdings),
-        (FaultOrder, pb.FaultRequest),
+        (FaultSpec, pb.FaultRequest),
     ],
 )
 def test_a_plain_type_has_the_fields_of_its_message(plain, message):
