@@ -23,7 +23,8 @@ from kvrelay.common.config.settings import EngineSettings, ModelSettings
 from kvrelay.common.model.source import open_model
 from kvrelay.engine.backends.cuda import CudaBackend
 from kvrelay.engine.factory import load_engine
-from kvrelay.engine.layers.decoder import DecoderLayer, EmbeddingAndHead
+from kvrelay.engine.layers.decoder import DecoderLayer
+from kvrelay.engine.layers.embedding import EmbeddingAndHead
 from kvrelay.engine.runner.cuda_graphs import ForwardPass
 from kvrelay.engine.scheduler.request import Request, SamplingParams
 

@@ -24,7 +24,8 @@ from kvrelay.engine.engine import EngineInfo
 from kvrelay.engine.hisparse.kv_access import HiSparseKV
 from kvrelay.engine.kernels.base import Attention, AttentionInputs
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
-from kvrelay.engine.layers.decoder import DecoderLayer, EmbeddingAndHead
+from kvrelay.engine.layers.decoder import DecoderLayer
+from kvrelay.engine.layers.embedding import EmbeddingAndHead
 from kvrelay.engine.layers.latent_attention import LatentAttention
 from kvrelay.engine.layers.mixer import LayerIndex
 from kvrelay.engine.layers.paged_kv import KVAccess, PagedKV, ResidentKV

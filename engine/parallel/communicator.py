@@ -44,7 +44,7 @@ class Communicator:
     def check_same(self, name: str, value: str) -> None:
         """Raise on every rank unless all ranks give the same value. Use each `name` only once."""
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """Sum `x` over the tensor-parallel ranks of this stage. `x` may be overwritten."""
         return x
 
@@ -101,7 +101,7 @@ class DistributedCommunicator(Communicator):
                     "Give every rank the same files."
                 )
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         if self._tp_group is None:
             return x
         with _reraise_as_rank_lost():

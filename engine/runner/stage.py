@@ -141,7 +141,9 @@ class PipelineStage:
         """The stage's input: the first rank's embeddings, or the output of the stage before."""
         self.watchdog.pause()  # A wait for another rank is not a hang of this one.
         if self._is_first:  # The other ranks add zeros, so the sum broadcasts the embeddings.
-            return self._communicator.sum(self._zeros(num_rows) if embedded is None else embedded)
+            return self._communicator.all_reduce(
+                self._zeros(num_rows) if embedded is None else embedded
+            )
         return self._communicator.receive(self._zeros(num_rows))
 
     def _zeros(self, num_rows: int) -> Tensor:

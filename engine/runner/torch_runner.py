@@ -20,7 +20,7 @@ from torch import Tensor
 
 from kvrelay.common.model.config import ModelConfig
 from kvrelay.engine.device.copies import mark_queue, upload, upload_int32
-from kvrelay.engine.layers.decoder import EmbeddingAndHead
+from kvrelay.engine.layers.embedding import EmbeddingAndHead
 from kvrelay.engine.runner.request_states import RequestState, RequestStates, describe_step
 from kvrelay.engine.runner.stage import PipelineStage
 from kvrelay.engine.sampling.base import SampledTokens, Sampler

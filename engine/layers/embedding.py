@@ -1,0 +1,50 @@
+"""The two ends of a model: the token embedding, and the output head that makes logits."""
+
+import torch
+from torch import Tensor
+
+from kvrelay.common.errors import ConfigError
+from kvrelay.engine.weights.loader import WeightLoader
+
+
+class EmbeddingAndHead:
+    """The embedding, the final norm and the output head, which all stay on a worker's first rank.
+
+    They are kept together so that a model with tied embeddings holds that matrix only once.
+    """
+
+    def __init__(self, loader: WeightLoader, *, with_head: bool) -> None:
+        config, checkpoint, kernels = loader.config, loader.checkpoint, loader.kernels
+
+        def read_table(name: str) -> Tensor:
+            return checkpoint.read(f"{name}.weight", config.vocab_size, config.hidden_size)
+
+        declared = config.num_layers + config.num_mtp_layers
+        if f"model.layers.{declared}.input_layernorm.weight" in checkpoint:
+            raise ConfigError(
+                f"the weights have more layers than the {declared} that config.json declares. "
+                "Use the config.json that was saved with these weights."
+            )
+        embedding = kernels.linear(read_table("model.embed_tokens"), None)
+        self._look_up, self._scales = embedding.rows, config.scales
+        self._norm = loader.rms_norm("norm", config.hidden_size)
+        self._head = None
+        if with_head:
+            # As in transformers, a distinct `lm_head` in the weights overrules the configuration.
+            tied = config.tied_embeddings and (
+                "lm_head.weight" not in checkpoint
+                or torch.equal(read_table("lm_head"), read_table("model.embed_tokens"))
+            )
+            self._head = embedding if tied else kernels.linear(read_table("lm_head"), None)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return _scaled(self._look_up(token_ids), self._scales.embedding)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if self._head is None:
+            raise RuntimeError("logits were asked of a model that was loaded without its head")
+        return _scaled(self._head(self._norm(hidden)), self._scales.logits)
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x.mul_(factor)
