@@ -13,7 +13,8 @@ from kvrelay.common.model.source import open_model
 from kvrelay.common.program import configure_logging
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.factory import load_engine
-from kvrelay.engine.scheduler.request import Phase, Request, SamplingParams
+from kvrelay.engine.sampling.params import SamplingParams
+from kvrelay.engine.scheduler.request import Phase, Request
 
 CONTEXT, STEPS = 1024, 32
 

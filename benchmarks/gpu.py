@@ -27,7 +27,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.source import open_model
 from kvrelay.engine.device.devices import choose_device
 from kvrelay.engine.factory import load_engine
-from kvrelay.engine.scheduler.request import SamplingParams
+from kvrelay.engine.sampling.params import SamplingParams
 
 # Each one's description, and the settings in which it differs from the default.
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {

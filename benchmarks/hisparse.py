@@ -16,10 +16,11 @@ from benchmarks.engine import step
 from benchmarks.harness import MODEL, print_table
 from kvrelay.common.config.settings import EngineSettings, ModelSettings
 from kvrelay.common.model.source import open_model
-from kvrelay.engine import runner
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.factory import load_engine
-from kvrelay.engine.scheduler.request import Request, SamplingParams
+from kvrelay.engine.sampling import cpu as cpu_sampler
+from kvrelay.engine.sampling.params import SamplingParams
+from kvrelay.engine.scheduler.request import Request
 
 CONTEXT, TOP_K, PAGE = 4096, 1024, 16
 STEPS, ROUNDS, OFFERED = 16, 7, 14
@@ -60,7 +61,7 @@ class Bench:
 
     def start_streams(self, engine: Engine) -> int:
         """Offers more requests than fit. Returns how many run."""
-        is_sparse = engine.scheduler.residency.uses_host
+        is_sparse = engine.scheduler.kv_cache.residency.uses_host
         prompts = [self.text(number, CONTEXT + 1) for number in range(OFFERED)]
         for prompt in prompts if is_sparse else prompts[:4]:
             finish(engine, submit(engine, prompt, 1))  # In place of a prefill worker.
@@ -80,7 +81,7 @@ class Bench:
                 losses.append(-float(logits[0].log_softmax(-1)[text[at[0]]]))
                 return [text[at[0]]]
 
-            with mock.patch.object(runner, "sample", force):
+            with mock.patch.object(cpu_sampler, "sample", force):
                 finish(engine, submit(engine, text[:-SCORED_TOKENS], SCORED_TOKENS))
         return math.exp(mean(losses))
 
@@ -104,7 +105,7 @@ class Bench:
 
 def submit(engine: Engine, prompt: list[int], max_new_tokens: int) -> Request:
     request = Request("", list(prompt), len(prompt), SamplingParams(max_new_tokens, temperature=0))
-    request.is_lossy = engine.scheduler.residency.is_lossy
+    request.is_lossy = engine.scheduler.kv_cache.residency.is_lossy
     engine.scheduler.add(request)
     return request
 

@@ -32,7 +32,8 @@ from kvrelay.engine.kernels.cpu.library import load_library
 from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.sampling import cpu as cpu_sampler
 from kvrelay.engine.sampling.draw import sample
-from kvrelay.engine.scheduler.request import Request, SamplingParams
+from kvrelay.engine.sampling.params import SamplingParams
+from kvrelay.engine.scheduler.request import Request
 
 PAGE, CHUNK = 16, 256
 KERNELS = {

@@ -15,7 +15,7 @@ from kvrelay.common.config.settings import COUNT, EngineSettings, ModelSettings
 from kvrelay.common.machine import usable_cores
 from kvrelay.common.model.source import open_model
 from kvrelay.engine.factory import load_engine
-from kvrelay.engine.scheduler.request import SamplingParams
+from kvrelay.engine.sampling.params import SamplingParams
 
 SERVERS: dict[str, list[object]] = {"`--prefill 0`": ["--prefill", 0], "Split": []}
 _TIMEOUT_S = 900

@@ -26,7 +26,8 @@ from kvrelay.engine.factory import load_engine
 from kvrelay.engine.layers.decoder import DecoderLayer
 from kvrelay.engine.layers.embedding import EmbeddingAndHead
 from kvrelay.engine.runner.cuda_graphs import ForwardPass
-from kvrelay.engine.scheduler.request import Request, SamplingParams
+from kvrelay.engine.sampling.params import SamplingParams
+from kvrelay.engine.scheduler.request import Request
 
 _CPU = torch.device("cpu")
 

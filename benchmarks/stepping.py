@@ -3,7 +3,8 @@
 import time
 
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.scheduler.request import Phase, Request, SamplingParams
+from kvrelay.engine.sampling.params import SamplingParams
+from kvrelay.engine.scheduler.request import Phase, Request
 
 _STALL_S = 600
 

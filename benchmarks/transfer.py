@@ -48,7 +48,7 @@ class End:
         memory, settings = engine.memory, WorkerSettings()
         memory.prepare(POOL_PAGES - 1)
         memory.tensor.fill_(1)  # As after a while of serving: touched, and its free pages shuffled.
-        allocator = self.engine.scheduler.cache._allocator
+        allocator = self.engine.scheduler.kv_cache.cache._allocator
         allocator.free(random.sample(allocator.allocate(POOL_PAGES), POOL_PAGES))
         self.checksums, self.checking = memory.checksums, False
         memory.checksums = lambda *pages: self.checksums(*pages) if self.checking else b""

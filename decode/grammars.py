@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from kvrelay.common.errors import InvalidRequestError, KvrelayError, OverloadedError
 from kvrelay.decode.record import DecodeRecord, PendingMatcher
 from kvrelay.engine.scheduler.request import Request
-from kvrelay.engine.structured_output.matcher import GrammarManager, GrammarMatcher
+from kvrelay.engine.structured_output.manager import GrammarManager
+from kvrelay.engine.structured_output.matcher import GrammarMatcher
 
 # A request fails once this long has passed with no matcher being made for its grammar. An idle
 # loop notices the timeout when the current compilation ends, which has a deadline of its own.

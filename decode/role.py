@@ -36,6 +36,7 @@ class DecodeRole:
     def __init__(self, resources: WorkerResources) -> None:
         self._engine = engine = resources.engine
         self._scheduler = engine.scheduler
+        self._kv_cache = engine.scheduler.kv_cache
         self._transfer_manager = resources.transfer_manager
         self._clock = resources.clock
         self._max_local_prefill_tokens = resources.settings.local_prefill_limit(engine.info.device)
@@ -68,7 +69,7 @@ class DecodeRole:
             # the worker has accepted before one of them can hang it.
             return True
         self._poll_transfers()
-        self._scheduler.cache.end_quarantine(self._transfer_manager.pop_safe_pages())
+        self._kv_cache.end_quarantine(self._transfer_manager.pop_safe_pages())
         started = self._start_waiting()
         completed = self._engine.run_batch(self._reclaim_pages)
         self._deliver(completed or [])
@@ -92,7 +93,7 @@ class DecodeRole:
 
     def _look_for_kv(self, record: DecodeRecord) -> DecodePhase:
         """Chooses the source of the request's KV, or starts a check first. Returns its phase."""
-        if record.call.job.HasField("handoff") and self._scheduler.check_storage(record.request):
+        if record.call.job.HasField("handoff") and self._kv_cache.check_storage(record.request):
             # Check that storage still has the prefix. If it is gone, a local prefill would be
             # long and stall the streams.
             return DecodePhase.CHECKING_STORAGE
@@ -100,10 +101,10 @@ class DecodeRole:
         return DecodePhase.ACCEPTING
 
     def _poll_storage(self) -> None:
-        self._scheduler.tiers.advance()
+        self._kv_cache.advance_tiers()
         for record in self._records.in_phase(DecodePhase.CHECKING_STORAGE):
             try:
-                if not self._scheduler.tiers.is_looking_up(record.request):
+                if not self._kv_cache.is_checking_storage(record.request):
                     self._choose_kv_source(record)
                     self._records.set_phase(record, DecodePhase.ACCEPTING)
             except KvrelayError as error:
@@ -111,23 +112,23 @@ class DecodeRole:
 
     def _choose_kv_source(self, record: DecodeRecord) -> None:
         """Opens a transfer from prefill, or queues a local prefill. Raises if neither can work."""
-        request, residency = record.request, self._scheduler.residency
+        request, kv_cache = record.request, self._kv_cache
         handoff = self._offered_handoff(record)
-        num_missing = self._scheduler.missing_tokens(request)
+        num_missing = kv_cache.num_missing_tokens(request)
         queue = chain(self._scheduler.waiting, [request])
         if (
             handoff
             and num_missing
             and (
                 num_missing > self._max_local_prefill_tokens
-                or not residency.can_start_at_once(queue)
+                or not kv_cache.can_start_at_once(queue)
             )
         ):
             record.transfer = self._transfer_manager.open_receiver(
                 handoff.room, handoff.peer, request.id
             )
             request.remote_prefill = True
-        elif num_missing and not residency.can_prefill(request):
+        elif num_missing and not kv_cache.can_prefill(request):
             why = (
                 f"{request.prefill_length + 1} prompt tokens are more than its HiSparse device "
                 "pool (--max-total-tokens) can prefill"
@@ -199,7 +200,7 @@ class DecodeRole:
         if transfer := record.transfer:
             record.transfer = None
             self._transfer_manager.close_receiver(
-                transfer, lambda: self._scheduler.cache.quarantine(record.request.table)
+                transfer, lambda: self._kv_cache.quarantine(record.request)
             )
 
     def _reclaim_pages(self) -> bool:

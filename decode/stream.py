@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from kvrelay.common.errors import GrammarError, KvrelayError
-from kvrelay.engine.scheduler.request import Logprob, Request
+from kvrelay.engine.sampling.params import Logprob
+from kvrelay.engine.scheduler.request import Request
 from kvrelay.proto import worker_pb2 as pb
 from kvrelay.worker.role import ReportCallback
 
@@ -45,8 +46,8 @@ class OutputStream:
 
         Call this after each chunk. Converting a long prompt's at once would stall other streams.
         """
-        self._next_update.tokens.prompt_logprobs.extend(_to_messages(self._request.prompt_scores))
-        self._request.prompt_scores.clear()
+        self._next_update.tokens.prompt_logprobs.extend(_to_messages(self._request.prompt_logprobs))
+        self._request.prompt_logprobs.clear()
 
     def send_token(self) -> None:
         """Sends the request's newest token, or the error with which the request has ended."""
@@ -59,8 +60,8 @@ class OutputStream:
         tokens.token_ids.append(request.tokens[-1])
         tokens.finish_reason = request.finish_reason
         tokens.cached_tokens = request.num_cached_tokens or 0
-        if request.score:
-            tokens.logprobs.extend(_to_messages([request.score]))
+        if request.last_logprob:
+            tokens.logprobs.extend(_to_messages([request.last_logprob]))
         self._report(update)
 
     def _failure(self) -> KvrelayError:

@@ -9,7 +9,7 @@ from kvrelay.engine.runner.base import ModelRunner
 from kvrelay.engine.scheduler.batch import Batch
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.engine.step import SwapStats
-from kvrelay.engine.structured_output.matcher import GrammarManager
+from kvrelay.engine.structured_output.manager import GrammarManager
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from kvrelay.engine.loading import LoadedRank, load_rank
 from kvrelay.engine.runner.torch_runner import FollowerRanks, TorchRunner
 from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager
 from kvrelay.engine.scheduler.scheduler import Scheduler
-from kvrelay.engine.structured_output.matcher import GrammarManager
+from kvrelay.engine.structured_output.manager import GrammarManager
 from kvrelay.engine.tiers.all_ranks_mover import AllRanksMover
 from kvrelay.engine.tiers.assembly import build_mover, build_radix_cache, build_tiers
 

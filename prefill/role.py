@@ -55,7 +55,7 @@ class PrefillRole:
         self._transfer_manager = resources.transfer_manager
         self._clock = resources.clock
         self._records: dict[JobCall, PrefillRecord] = {}  # Oldest first.
-        self._invitation_queue = FairQueue()  # The order in which the UNINVITED take their turns.
+        self._invitation_queue = FairQueue[Request]()  # The UNINVITED, in the order of their turns.
         self._total_idle_s = 0.0
         self._idle_since_s: float | None = None  # None while there is something to compute.
 

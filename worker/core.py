@@ -29,8 +29,8 @@ def quarantine_restart_reason(scheduler: Scheduler, quarantine: Quarantine) -> s
     """
     if not (num_stranded := quarantine.num_stranded_pages()):
         return None
-    peak_pages = {group.name: group.peak_pages for group in scheduler.cache.aux_groups}
-    for group, counts in scheduler.cache.counts_by_group().items():
+    peak_pages = {group.name: group.peak_pages for group in scheduler.kv_cache.cache.aux_groups}
+    for group, counts in scheduler.kv_cache.cache.counts_by_group().items():
         lost, total = min(num_stranded, counts.quarantined), counts.total
         needed = min(scheduler.pages_for_next(), peak_pages.get(group, total))
         if lost and (4 * lost >= total or needed > total - lost):
@@ -58,8 +58,8 @@ class WorkerCore:
         self._publisher = publisher
         self._loop = loop
         self._scheduler = resources.engine.scheduler
-        self._cache = self._scheduler.cache
-        self._tiers = self._scheduler.tiers
+        self._cache = self._scheduler.kv_cache.cache
+        self._tiers = self._scheduler.kv_cache.tiers
         self._transfer_manager = resources.transfer_manager
         self._max_queued_requests = resources.settings.max_queued_requests
         self.restart_needed: Future[str] = Future()  # Its result is the reason.

@@ -121,8 +121,8 @@ class PageHoarder:
 
     def __init__(self, faults: FaultPoints, scheduler: Scheduler) -> None:
         self._faults = faults
-        self._cache = scheduler.cache
-        self._residency = scheduler.residency
+        self._cache = scheduler.kv_cache.cache
+        self._residency = scheduler.kv_cache.residency
         self._give_back: Callable[[], None] | None = None
         self._top_up: Callable[[], None] | None = None
         self._until_s = 0.0

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.net.rpc import CHANNEL_OPTIONS
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.scheduler.request import Request, SamplingParams
+from kvrelay.engine.sampling.params import SamplingParams
+from kvrelay.engine.scheduler.request import Request
 from kvrelay.proto.worker_pb2 import Job
 
 MAX_TOP_LOGPROBS = 256
@@ -37,8 +38,8 @@ def decode_request(job: Job, engine: Engine) -> Request:
     _check_fits(engine, "decode", num_prompt_tokens + max_new_tokens, wanted)
     if max_new_tokens <= len(job.output_ids):
         raise InvalidRequestError("max_tokens leaves no token to generate")
-    request.is_lossy = engine.scheduler.residency.is_lossy
-    request.generation = SamplingParams(
+    request.is_lossy = engine.scheduler.kv_cache.residency.is_lossy
+    request.sampling_params = SamplingParams(
         max_new_tokens=max_new_tokens,
         temperature=params.temperature,
         top_k=params.top_k,
@@ -115,7 +116,7 @@ def _base_request(job: Job, engine: Engine) -> Request:
 
 def _length_limits(engine: Engine) -> dict[str, int]:
     """Each limit on a request's length in tokens, under the name that an error gives it."""
-    cache, residency = engine.scheduler.cache, engine.scheduler.residency
+    cache, residency = engine.scheduler.kv_cache.cache, engine.scheduler.kv_cache.residency
     pool = "--hisparse-host-tokens" if residency.uses_host else "--max-total-tokens"
     return {
         "--context-length": engine.info.context_length,

@@ -30,6 +30,7 @@ class StateReporter:
         self._identity = identity
         self._engine = resources.engine
         self._scheduler = resources.engine.scheduler
+        self._kv_cache = resources.engine.scheduler.kv_cache
         self._transfer_manager = resources.transfer_manager
         self._faults = faults
         self._followers = followers
@@ -71,7 +72,7 @@ class StateReporter:
             rooms=len(transfers.rooms),
             pages=main_pool,
             other_pages=other_pools,
-            pending_writes=scheduler.tiers.num_pending_writes,
+            pending_writes=self._kv_cache.tiers.num_pending_writes,
             totals=pb.Totals(
                 prefill_tokens=scheduler.totals.prefill_tokens,
                 received_tokens=transfers.received_tokens,
@@ -81,7 +82,7 @@ class StateReporter:
                 busy_s=busy_s,
                 handed_back=scheduler.totals.handed_back,
                 hit_tokens=self._hit_tokens_by_tier(),
-                written_tokens=scheduler.tiers.written_tokens,
+                written_tokens=self._kv_cache.tiers.written_tokens,
                 quarantined_pages=transfers.quarantine.total_pages,
             ),
             last_error=transfers.last_error,
@@ -96,16 +97,14 @@ class StateReporter:
         requests = [request for request in requests if request.id.startswith(request_prefix)]
         return pb.Holdings(
             requests=len(requests),
-            held_pages=sum(
-                r.table.num_held + scheduler.residency.num_pages_of(r) for r in requests
-            ),
+            held_pages=sum(map(self._kv_cache.num_pages_of, requests)),
             quarantined_pages=self._transfer_manager.quarantine.num_pages_of(request_prefix),
             rooms=sum(room.request_id.startswith(request_prefix) for room in rooms),
         )
 
     def _count_pages(self) -> tuple[pb.PoolPages, dict[str, pb.PoolPages]]:
         """The first cache group's pool, and the other pools by name. Checks that each adds up."""
-        pools, host_tier = self._scheduler.cache.counts_by_group(), self._scheduler.tiers.host
+        pools, host_tier = self._kv_cache.cache.counts_by_group(), self._kv_cache.tiers.host
         first_group = next(iter(pools))
         for group, counts in host_tier.counts_by_group().items() if host_tier else ():
             pools["host" if group == first_group else f"host_{group}"] = counts
@@ -117,12 +116,12 @@ class StateReporter:
     def _hit_tokens_by_tier(self) -> dict[str, int]:
         totals = self._scheduler.totals
         # Under HiSparse the prefix cache itself is in host memory.
-        top_tier = "host" if self._scheduler.residency.uses_host else "device"
+        top_tier = "host" if self._kv_cache.residency.uses_host else "device"
         num_not_fetched = totals.hit_tokens - totals.fetched_tokens.total()
         return {**totals.fetched_tokens, top_tier: num_not_fetched}
 
     def _describe_hisparse(self) -> pb.HiSparseState | None:
-        if not isinstance(coordinator := self._scheduler.residency, HiSparseCoordinator):
+        if not isinstance(coordinator := self._kv_cache.residency, HiSparseCoordinator):
             return None
         config, allocator = coordinator.sparsity, coordinator.allocator
         return pb.HiSparseState(

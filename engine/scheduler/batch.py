@@ -49,7 +49,7 @@ class ScheduledRequest:
     """
 
     request: Request
-    kind: ForwardMode
+    mode: ForwardMode
     start: int
     stop: int
     samples: bool  # Whether the step samples a token for the request.

@@ -35,7 +35,7 @@ class SchedulerOutputBuilder:
             {slots[request]: _copy_page_table(request) for request in changed},
             slots=[slots[request] for request in requests],
             request_ids=[request.id for request in requests],
-            modes=[scheduled.kind for scheduled in batch],
+            modes=[scheduled.mode for scheduled in batch],
             starts=[scheduled.start for scheduled in batch],
             stops=[scheduled.stop for scheduled in batch],
             hisparse_pages={
@@ -57,7 +57,7 @@ def _new_request_data(request: Request, slot: int) -> NewRequestData:
         request.id,
         request.tokens.copy(),
         request.num_prompt_tokens,
-        request.generation,
+        request.sampling_params,
         request.matcher,
     )
 

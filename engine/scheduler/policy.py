@@ -13,9 +13,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain, count
-from typing import Any, Generic, Protocol
-
-from typing_extensions import TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from kvrelay.cache.layout import pages_for
 
@@ -48,7 +46,7 @@ class Schedulable(Protocol):
         """Whether the running request can give up its pages and go on later."""
 
 
-RequestT = TypeVar("RequestT", bound=Schedulable, default=Any)
+RequestT = TypeVar("RequestT", bound=Schedulable)
 
 
 class WaitReason(Enum):
@@ -219,8 +217,7 @@ class FairSharePolicy(Generic[RequestT]):
 
         `running` is oldest first.
         """
-        victim: RequestT = max(reversed(running), key=lambda r: self._num_running[r.group])
-        return victim
+        return max(reversed(running), key=lambda request: self._num_running[request.group])
 
     def _in_order(self) -> Iterator[RequestT]:
         """Each group's first waiting request, starting with the groups that run fewest.

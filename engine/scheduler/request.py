@@ -8,8 +8,6 @@ from kvrelay.cache.base import PageTable
 from kvrelay.engine.sampling.params import NO_TOKEN, Logprob, SamplingParams
 from kvrelay.engine.structured_output.matcher import GrammarMatcher
 
-__all__ = ["NO_TOKEN", "Logprob", "Phase", "Request", "SamplingParams"]
-
 # A new request must leave each stream room for this many more tokens. Otherwise it would be
 # retracted as soon as it had started.
 HEADROOM_TOKENS = 32
@@ -45,7 +43,7 @@ class Request:
     id: str
     tokens: list[int]  # The prompt, then the outputs.
     num_prompt_tokens: int
-    generation: SamplingParams | None  # None on a prefill worker, which never samples.
+    sampling_params: SamplingParams | None  # None on a prefill worker, which never samples.
     cache_salt: str | None = None  # Requests share cached pages only if their salts are equal.
     remote_prefill: bool = False  # Whether the prompt's KV is to come from a prefill worker.
     is_lossy: bool = False  # Whether decoding gives other KV than a prefill of the same tokens.
@@ -67,8 +65,8 @@ class Request:
     # Results.
     num_cached_tokens: int | None = None  # Prompt tokens that no worker had to compute.
     finish_reason: str = ""  # Once the output has ended: "stop", "length" or "error".
-    score: Logprob | None = None  # Of the newest token, if `top_logprobs` is set.
-    prompt_scores: list[Logprob] = field(default_factory=list)  # Until the role takes them.
+    last_logprob: Logprob | None = None  # Of the newest token, if `top_logprobs` is set.
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # Until the role takes them.
     num_prompt_logprobs: int = 0  # All that were computed. A retraction does not reset this.
 
     def __repr__(self) -> str:
@@ -86,7 +84,8 @@ class Request:
     @property
     def needs_prompt_logprobs(self) -> bool:
         """Whether some logprobs of the prompt are wanted and have not been computed."""
-        wanted = self.generation is not None and self.generation.prompt_logprobs is not None
+        params = self.sampling_params
+        wanted = params is not None and params.prompt_logprobs is not None
         return wanted and self.num_prompt_logprobs < self.num_prompt_tokens - 1
 
     @property
@@ -96,14 +95,14 @@ class Request:
     @property
     def num_tokens_left(self) -> int:
         """How many more tokens the request may generate."""
-        if self.generation is None:
+        if self.sampling_params is None:
             return 0
-        return self.num_prompt_tokens + self.generation.max_new_tokens - len(self.tokens)
+        return self.num_prompt_tokens + self.sampling_params.max_new_tokens - len(self.tokens)
 
     @property
     def num_tokens_to_start(self) -> int:
         """The tokens that must have pages before the request can start."""
-        return len(self.tokens) if self.generation else self.prefill_length
+        return len(self.tokens) if self.sampling_params else self.prefill_length
 
     @property
     def num_tokens_with_headroom(self) -> int:
@@ -118,7 +117,7 @@ class Request:
     @property
     def can_resume(self) -> bool:
         """Whether the request can give up its pages and go on later. In a handoff it cannot."""
-        return self.generation is not None and self.phase is not Phase.RECEIVING
+        return self.sampling_params is not None and self.phase is not Phase.RECEIVING
 
     def can_launch(self, *, ahead: bool) -> bool:
         """Whether this stream may join a step. With `ahead`, even before its last step has ended.
@@ -131,7 +130,7 @@ class Request:
 
     def append_output(self, token: int) -> None:
         """Adds a sampled token, and sets `finish_reason` if the token ends the output."""
-        params = self.generation
+        params = self.sampling_params
         assert params is not None
         if token == NO_TOKEN:
             self.finish_reason = "error"

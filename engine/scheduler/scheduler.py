@@ -55,9 +55,6 @@ class Scheduler:
     ) -> None:
         """`num_stages` counts the pipeline stages, each of which can work on its own step."""
         self.kv_cache = kv_cache
-        self.cache, self.tiers, self.residency = kv_cache.cache, kv_cache.tiers, kv_cache.residency
-        self.missing_tokens = kv_cache.num_missing_tokens
-        self.check_storage = kv_cache.check_storage
         self.chunk_size = chunk_size
         self.num_stages = num_stages
         self._uses_hisparse = kv_cache.residency.uses_host
@@ -140,10 +137,10 @@ class Scheduler:
         batch, completed = self.in_flight.popleft(), []
         for index, logprobs in output.logprobs.items():
             if not batch[index].is_stale:
-                batch[index].request.score = logprobs[-1]
+                batch[index].request.last_logprob = logprobs[-1]
         for index, logprobs in output.prompt_logprobs.items():
             if not batch[index].is_stale:
-                batch[index].request.prompt_scores += logprobs
+                batch[index].request.prompt_logprobs += logprobs
                 batch[index].request.num_prompt_logprobs += len(logprobs)
         has_aux_groups = bool(self.kv_cache.cache.aux_groups)
         for scheduled, token_ids in zip(batch, output.sampled_token_ids, strict=True):
@@ -161,7 +158,7 @@ class Scheduler:
                 if has_aux_groups and not request.finish_reason:
                     # This also unlocks the window and state pages that the stream has left behind.
                     self.kv_cache.cache_computed(request)
-            elif scheduled.kind is ForwardMode.REPLAY:
+            elif scheduled.mode is ForwardMode.REPLAY:
                 self._replay_or_continue(request)
             else:
                 self.totals.prefill_tokens += scheduled.stop - scheduled.start
@@ -324,7 +321,7 @@ class Scheduler:
     def _end_prefill_if_complete(self, request: Request) -> None:
         if request.num_computed < request.prefill_length:
             return
-        if request.generation:
+        if request.sampling_params:
             self.admit(request)
         else:
             request.phase = Phase.PREFILLED
@@ -344,7 +341,7 @@ class Scheduler:
         """Retracts the request, or hands it back if it could not resume on this worker."""
         if self.kv_cache.residency.uses_host:
             self._hand_back(request, "the host pool is full")
-        elif not request.generation:  # On a prefill worker: its pages may be on their way out.
+        elif not request.sampling_params:  # On a prefill worker: its pages may be on their way out.
             self._hand_back(request, "the pool of its window or states is full")
         else:
             self._retract(request)

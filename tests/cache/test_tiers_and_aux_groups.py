@@ -12,8 +12,9 @@ from kvrelay.cache.hashing import block_hash
 from kvrelay.cache.layout import NO_PAGE
 from kvrelay.cache.tier_moves import MoveKind
 from kvrelay.cache.tiers import LOOKUP_S
+from kvrelay.engine.sampling.params import SamplingParams
 from kvrelay.engine.scheduler.batch import ForwardMode
-from kvrelay.engine.scheduler.request import Request, SamplingParams
+from kvrelay.engine.scheduler.request import Request
 from tests.support.hybrid import GROUPS, DictStore, Hybrid
 from tests.support.marks import slow
 from tests.support.toy import PAGE, prefix_hashes, toy_output
@@ -266,7 +267,7 @@ def test_the_overlapped_loop_launches_a_step_before_it_hands_over_the_last():
         ForwardMode.DECODE,
     ]
     for worker in (plain, overlapped):
-        assert [entry.kind for [entry] in worker.runner.batches] == kinds
+        assert [entry.mode for [entry] in worker.runner.batches] == kinds
 
 
 def test_what_storage_has_lost_is_written_again_from_the_device():

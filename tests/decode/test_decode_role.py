@@ -5,7 +5,8 @@ import random
 import pytest
 
 from kvrelay.common.errors import InvalidRequestError, KVTransferError
-from kvrelay.engine.scheduler.request import NO_TOKEN, Phase
+from kvrelay.engine.sampling.params import NO_TOKEN
+from kvrelay.engine.scheduler.request import Phase
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from tests.support.pair import BACKENDS, Client, Side, World
 from tests.support.toy import PAGE, toy_output
@@ -67,7 +68,7 @@ def test_a_failed_transfer_is_counted_and_leaves_nothing_in_the_cache(world):
     world.run_until_clean()
     assert (str(client.error), client.tokens) == ("a broken wire", [])
     assert decode.transfer_manager.failed_transfers == 1
-    assert decode.scheduler.cache.counts().cached == 0
+    assert decode.scheduler.kv_cache.cache.counts().cached == 0
 
 
 def test_a_stream_that_is_cancelled_has_had_a_prefix_of_its_tokens(world):

@@ -18,7 +18,8 @@ from kvrelay.common.errors import GrammarError, InvalidRequestError, KvrelayErro
 from kvrelay.common.model.source import open_model
 from kvrelay.decode.grammars import TIMEOUT_S
 from kvrelay.engine.structured_output.compiler import GrammarCompiler
-from kvrelay.engine.structured_output.matcher import GrammarManager, GrammarMatcher
+from kvrelay.engine.structured_output.manager import GrammarManager
+from kvrelay.engine.structured_output.matcher import GrammarMatcher
 from kvrelay.proto.worker_pb2 import Handoff, Job, JobSamplingParams, LogprobEntry, Tokens, Update
 from kvrelay.worker.role import JobCall
 from tests.support.engines import make_engine
@@ -96,7 +97,7 @@ class Worker:
 
     def finish(self):
         self.run_until(lambda: not len(self.role))
-        assert self.scheduler.cache.counts().held == 0
+        assert self.scheduler.kv_cache.cache.counts().held == 0
 
     def run(self, *args, **how):
         reply = self.submit(*args, **how)
@@ -430,7 +431,10 @@ def test_a_grammar_uses_the_tokenizer_that_the_worker_started_with(world, tiny, 
 def test_a_window_model_serves_a_request_longer_than_its_pool(world, tiny):
     model, prompt = tiny(**AUX_GROUP_MODELS["mistral"]), random_tokens(400, 0)
     worker = Worker(world, model, max_total_tokens=256, chunked_prefill_size=32)
-    assert worker.scheduler.cache.counts().total * worker.scheduler.cache.page_size < len(prompt)
+    assert (
+        worker.scheduler.kv_cache.cache.counts().total * worker.scheduler.kv_cache.cache.page_size
+        < len(prompt)
+    )
     model.assert_greedy(prompt, worker.run(4, prompt).tokens, 4)
 
 

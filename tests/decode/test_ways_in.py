@@ -53,7 +53,7 @@ def take(world, way):
 def test_each_way_in_decodes(world, way):
     decode, errors = take(world, way)
     assert (decode.scheduler.totals.retractions > 0, errors) == (True, [])
-    assert (ForwardMode.REPLAY in decode.kinds) == way.startswith("failover")
+    assert (ForwardMode.REPLAY in decode.modes) == way.startswith("failover")
     # A stream that resumes has kept its KV.
     assert decode.scheduler.totals.prefill_tokens == (0 if WAYS[way][1] else 10)
 
@@ -75,7 +75,7 @@ def test_a_full_host_pool_sends_the_youngest_back_for_a_fresh_prefill(world):
     assert [(type(error), str(error)) for error in errors] == [
         (HandedBackError, "the host pool is full")
     ]
-    assert (ForwardMode.REPLAY in decode.kinds, decode.scheduler.totals.retractions) == (True, 0)
+    assert (ForwardMode.REPLAY in decode.modes, decode.scheduler.totals.retractions) == (True, 0)
 
 
 def test_a_prompt_longer_than_the_device_pool_takes_a_prefill_worker(world):
@@ -91,7 +91,7 @@ def test_a_long_prompt_whose_cached_pages_go_while_it_waits_is_handed_back(world
     decode, _ = serve(world, [range(101)], 9, hot_pages=13)
     prefill = ToyWorker(world, "prefill")
     client = RetryingClient(prefill, decode, range(101), 9)
-    decode.scheduler.cache.flush()
+    decode.scheduler.kv_cache.cache.flush()
     run_to_the_end(world, [prefill, decode], [client])
     assert ["too long to prefill" in str(error) for error in client.errors] == [True]
     assert client.tokens == toy_output(range(101), 9)

@@ -57,7 +57,11 @@ def test_a_folder_is_not_taken_to_hold_more_than_its_limit(tiny, tmp_path):
     engine = make_engine(tiny(), storage_cache=str(tmp_path), storage_cache_gb=4e-4)
     for seed in range(8):
         serve(engine, random_tokens(150, seed))
-    assert 0 < engine.scheduler.tiers.stored.counts().cached * engine.memory.group.page_bytes <= 4e5
+    assert (
+        0
+        < engine.scheduler.kv_cache.tiers.stored.counts().cached * engine.memory.group.page_bytes
+        <= 4e5
+    )
 
 
 def test_a_store_that_hangs_is_given_up_and_its_late_answer_lands_nowhere(
@@ -76,7 +80,7 @@ def test_a_store_that_hangs_is_given_up_and_its_late_answer_lands_nowhere(
     engine.memory.tensor.zero_()
     freed.set()
     wait_for(
-        engine.scheduler.tiers._movers._own_mover._storage_io._read_guard._last_call.done,
+        engine.scheduler.kv_cache.tiers._movers._own_mover._storage_io._read_guard._last_call.done,
         "the late answer",
     )
     assert not engine.memory.tensor.any()

@@ -22,7 +22,7 @@ def test_each_chunk_is_sent_before_the_next_is_computed(world):
         assert prefill.scheduler.totals.prefill_tokens == num_chunks * 2 * PAGE
     world.run_until_clean()
     assert client.tokens == toy_output(range(6 * PAGE + 2), 3)
-    assert {e.kind for batch in prefill.engine.runner.batches for e in batch} == {
+    assert {e.mode for batch in prefill.engine.runner.batches for e in batch} == {
         ForwardMode.PREFILL
     }
     assert decode.scheduler.totals.prefill_tokens == 0

@@ -9,7 +9,8 @@ from kvrelay.common.config.settings import EngineSettings, ModelSettings
 from kvrelay.common.model.source import open_model
 from kvrelay.engine.factory import load_engine
 from kvrelay.engine.runner.torch_runner import TorchRunner
-from kvrelay.engine.scheduler.request import Request, SamplingParams
+from kvrelay.engine.sampling.params import SamplingParams
+from kvrelay.engine.scheduler.request import Request
 
 
 def make_engine(model, *, prefill_only=False, backend=None, **settings):
@@ -30,12 +31,12 @@ def generate(engine, prompts, length, earlier=(), **how):
         for seed, p in enumerate(prompts)
     ]
     for request in requests:
-        request.is_lossy = engine.scheduler.residency.is_lossy
+        request.is_lossy = engine.scheduler.kv_cache.residency.is_lossy
         engine.scheduler.add(request)
     while not all(request.finish_reason for request in requests):
         engine.scheduler.start_waiting()
         assert engine.run_batch() is not None, "the engine is stuck"
-    assert engine.scheduler.cache.counts().held == 0
+    assert engine.scheduler.kv_cache.cache.counts().held == 0
     return [request.output_ids for request in requests]
 
 

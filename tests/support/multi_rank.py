@@ -167,7 +167,7 @@ class ToyWorker:
         info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", groups)
         engine = Engine(self.scheduler, self, first.pools[0], info)
         self.role = make_role(role, engine, self.transfer_manager, max_local, lambda: world.now_s)
-        self.kinds, self._sampled = set(), deque()
+        self.modes, self._sampled = set(), deque()
 
     def launch(self, scheduled):
         rows, step, sampled = self._states.update(scheduled), [], []
@@ -175,12 +175,12 @@ class ToyWorker:
             request, hashes = entry.request, prefix_hashes(entry.request.tokens[: entry.stop])
             sampled += [hashes[-1] % VOCAB_SIZE] * entry.samples
             exact = request.prefill_length if request.is_lossy else entry.stop
-            assert not request.is_lossy or (entry.kind is ForwardMode.PREFILL) == (
+            assert not request.is_lossy or (entry.mode is ForwardMode.PREFILL) == (
                 entry.stop <= exact
             )
             kv = hashes[:exact] + [~value for value in hashes[exact:]]
             step.append((source_pages(request.table, self.groups), entry.start, kv))
-            self.kinds.add(entry.kind)
+            self.modes.add(entry.mode)
         self.ranks[0].compute(step)
         for rank in self.followers:
             rank.inbox.append(step)
@@ -192,7 +192,7 @@ class ToyWorker:
 
     def step(self):
         self.role.step()
-        for counts in self.scheduler.cache.counts_by_group().values():
+        for counts in self.scheduler.kv_cache.cache.counts_by_group().values():
             counts.check()
         if coordinator := self.coordinator:
             held = [page for pages in coordinator._pages.values() for page in pages]
@@ -203,7 +203,7 @@ class ToyWorker:
 
     @property
     def is_clean(self):
-        pools = self.scheduler.cache.counts_by_group().values()
+        pools = self.scheduler.kv_cache.cache.counts_by_group().values()
         holds = any(counts.held or counts.quarantined for counts in pools)
         busy = any(
             r.inbox or len(r.rank_transfers) or r.lane_registry.rooms or r.heartbeats._watched

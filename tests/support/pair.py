@@ -106,11 +106,11 @@ class Side:
 
     @property
     def quarantined(self):
-        return self.scheduler.cache.counts().quarantined
+        return self.scheduler.kv_cache.cache.counts().quarantined
 
     @property
     def held(self):
-        return self.scheduler.cache.counts().held
+        return self.scheduler.kv_cache.cache.counts().held
 
 
 class Client:
@@ -175,7 +175,7 @@ class World(contextlib.ExitStack):
         for side in workers or self.workers:
             self.deliver()
             side.role.step()
-            side.scheduler.cache.counts().check()
+            side.scheduler.kv_cache.cache.counts().check()
 
     def run_until(self, condition, *workers):
         for _ in range(200_000):  # Bytes move on other threads.

@@ -4,7 +4,8 @@ import time
 
 import torch
 
-from kvrelay.engine.scheduler.request import Request, SamplingParams
+from kvrelay.engine.sampling.params import SamplingParams
+from kvrelay.engine.scheduler.request import Request
 from tests.support.engines import tapped_logits
 from tests.support.models import random_tokens
 
@@ -17,7 +18,7 @@ def serve(engine, prompt=PROMPT):
     engine.scheduler.add(request)
     deadline_s = time.monotonic() + 120
     with tapped_logits(lambda seed, position, row: rows.append(row)):
-        while not request.finish_reason or engine.scheduler.tiers.num_pending_writes:
+        while not request.finish_reason or engine.scheduler.kv_cache.tiers.num_pending_writes:
             assert time.monotonic() < deadline_s, "gave up waiting for the request and its writes"
             engine.scheduler.start_waiting()
             engine.run_batch()
@@ -31,7 +32,7 @@ def assert_tiers_keep_logits(make_engine, folder, prompt=PROMPT):
     engine = make_engine(host_cache_tokens=8192, **settings)
     serve(engine, prompt)
     cached, expected = serve(engine, prompt)
-    engine.scheduler.cache.evict_all()
+    engine.scheduler.kv_cache.cache.evict_all()
     restarted = make_engine(**settings)
     assert cached == (len(prompt) - 1) // 16 * 16
     for each, tier in ((engine, "host"), (restarted, "storage")):

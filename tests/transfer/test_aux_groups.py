@@ -45,7 +45,7 @@ class Pair:
         return received
 
     def decode_counts(self, kind):
-        pools = self.decode.scheduler.cache.counts_by_group()
+        pools = self.decode.scheduler.kv_cache.cache.counts_by_group()
         return {name: getattr(counts, kind) for name, counts in pools.items()}
 
 
@@ -93,7 +93,7 @@ def test_a_room_ends_if_decode_has_come_to_have_every_page(world):
 def test_prefill_sends_aux_pages_from_its_cache(world):
     pair, prompt = Pair(world), range(10 * PAGE + 1)
     first = pair.finish(pair.ask(prompt))
-    pair.decode.scheduler.cache.flush()
+    pair.decode.scheduler.kv_cache.cache.flush()
     assert pair.finish(pair.ask(prompt)) == first
     assert pair.prefill.scheduler.totals.prefill_tokens == 10 * PAGE
 
@@ -140,7 +140,7 @@ def test_a_failed_write_quarantines_every_groups_pages_until_its_pool_is_fenced(
 
 def test_prefill_hands_a_request_back_when_an_aux_pool_runs_dry(world):
     pair = Pair(world, WINDOWED)
-    client, cache = pair.ask(), pair.prefill.scheduler.cache
+    client, cache = pair.ask(), pair.prefill.scheduler.kv_cache.cache
     run_until(world, pair.teams, [client], lambda: world.sent("chunk"))
     hoard = cache.acquire([], None)
     while cache.allocate_aux_for_step(

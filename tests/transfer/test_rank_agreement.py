@@ -35,7 +35,7 @@ def test_one_ranks_failure_fails_the_request_on_all_and_leaks_on_none(backend):
             prompt = [number] * 30
             clients = [client := RetryingClient(prefill, decode, prompt, 3)]
             run_until(world, workers, clients, lambda: client.errors)
-            assert decode.scheduler.cache.cached_length(prompt, None) == 0
+            assert decode.scheduler.kv_cache.cache.cached_length(prompt, None) == 0
             run_to_the_end(world, workers, clients)
             [error] = client.errors
             assert (type(error), "checksums" in str(error)) == (KVTransferError, True)
@@ -54,7 +54,7 @@ def test_pages_stay_quarantined_while_one_rank_could_still_be_written(backend):
             turns = iter(range(20, -1, -1))
             held_back = [laggard.ranks[1], prefill.ranks[1]]
             run_until(world, workers, [], lambda: not next(turns), held_back=held_back)  # noqa: B023
-            assert decode.scheduler.cache.counts().quarantined == 9
+            assert decode.scheduler.kv_cache.cache.counts().quarantined == 9
         assert not decode.ranks[0].rank_transfers.hazards()
         run_to_the_end(world, workers, [])
 
@@ -93,6 +93,6 @@ def test_random_traffic_between_random_shapes_ends_right_and_clean(backend, seed
                 vars(decode.scheduler.totals), failed=decode.transfer_manager.failed_transfers
             )
             seen.update(received=decode.transfer_manager.received_tokens[backend])
-            seen.update(kind.name for kind in decode.kinds)
+            seen.update(mode.name for mode in decode.modes)
     events = ["retractions", "handed_back", "failed", "REPLAY", "PREFILL"] if len(seeds) > 3 else []
     assert all(seen[event] for event in ["received", *events]), seen

@@ -9,7 +9,7 @@ from tests.support.toy import toy_engine
 
 def test_a_hoard_also_takes_the_pages_that_come_back_later():
     scheduler, faults = toy_engine(num_pages=64).scheduler, FaultPoints(enabled=True)
-    cache, hoarder = scheduler.cache, PageHoarder(faults, scheduler)
+    cache, hoarder = scheduler.kv_cache.cache, PageHoarder(faults, scheduler)
     cache.grow(stream := cache.acquire([], None), 30)
     faults.arm("loop", Fault("hoard", 60, spare_pages=10), 1)
     assert hoarder.between_steps()
@@ -21,8 +21,8 @@ def test_a_hoard_also_takes_the_pages_that_come_back_later():
 
 def test_a_squeeze_also_takes_the_device_pages_that_come_back_later():
     scheduler, faults = toy_engine().scheduler, FaultPoints(enabled=True)
-    scheduler.residency = HiSparseCoordinator(QUEST, 20, 8)
-    allocator, hoarder = scheduler.residency.allocator, PageHoarder(faults, scheduler)
+    scheduler.kv_cache.residency = HiSparseCoordinator(QUEST, 20, 8)
+    allocator, hoarder = scheduler.kv_cache.residency.allocator, PageHoarder(faults, scheduler)
     reserved = allocator.allocate(12)
     faults.arm("loop", Fault("squeeze", 60), 1)
     assert hoarder.between_steps()

@@ -36,7 +36,7 @@ def assert_same_bits(rows, other_rows):
 
 
 def assert_clean(engine, *, retracted):
-    allocator = engine.scheduler.residency.allocator
+    allocator = engine.scheduler.kv_cache.residency.allocator
     assert (allocator.num_free, engine.scheduler.totals.handed_back) == (allocator.num_pages, 0)
     assert bool(engine.scheduler.totals.retractions) == retracted
     assert min(engine.swaps()) > 0
@@ -89,7 +89,7 @@ def test_a_replay_has_the_bits_of_the_uninterrupted_run_and_caches_no_lossy_page
         assert again == output
         assert_same_bits([later], [rows[done:]])
         for engine in (first, second):
-            assert engine.scheduler.cache.cached_length(prompt + output, None) == 192
+            assert engine.scheduler.kv_cache.cache.cached_length(prompt + output, None) == 192
 
 
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
@@ -114,7 +114,7 @@ def test_with_its_own_indexer_deepseek_loses_nothing(tiny, buffer, settings):
     outputs, rows = logits_of(engine, prompts, 70)
     assert_same_bits(rows, logits_of(dense, prompts, 70)[1])
     assert_clean(engine, retracted=bool(settings))
-    assert engine.scheduler.cache.cached_length(prompts[3] + outputs[3], None) >= 192
+    assert engine.scheduler.kv_cache.cache.cached_length(prompts[3] + outputs[3], None) >= 192
 
 
 def test_a_rank_never_decodes_without_a_hot_buffer(tiny):

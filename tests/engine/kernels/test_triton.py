@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvrelay.common.errors import ConfigError
-from kvrelay.engine.scheduler.request import Phase, Request, SamplingParams
+from kvrelay.engine.sampling.params import SamplingParams
+from kvrelay.engine.scheduler.request import Phase, Request
 from tests.support import sparse
 from tests.support.attention import LAYER, Problem
 from tests.support.engines import make_engine

@@ -5,15 +5,16 @@ from collections import Counter
 
 import pytest
 
+from kvrelay.engine.sampling.params import SamplingParams
 from kvrelay.engine.scheduler.policy import MAX_OVERTAKES
-from kvrelay.engine.scheduler.request import Phase, Request, SamplingParams
+from kvrelay.engine.scheduler.request import Phase, Request
 from tests.support.engines import make_engine
 from tests.support.toy import PAGE, toy_engine, toy_output
 
 
 def add(engine, prompt, length, **fields):
     request = Request("r", list(prompt), len(prompt), SamplingParams(length), **fields)
-    request.is_lossy = engine.scheduler.residency.is_lossy
+    request.is_lossy = engine.scheduler.kv_cache.residency.is_lossy
     engine.scheduler.add(request)
     return request
 
@@ -41,8 +42,8 @@ def finish(engine, requests):
     steps_until(engine, lambda: all(request.finish_reason for request in requests))
     for request in requests:
         prompt = request.tokens[: request.num_prompt_tokens]
-        assert request.output_ids == toy_output(prompt, request.generation.max_new_tokens)
-    assert engine.scheduler.cache.counts().held == 0
+        assert request.output_ids == toy_output(prompt, request.sampling_params.max_new_tokens)
+    assert engine.scheduler.kv_cache.cache.counts().held == 0
 
 
 @pytest.mark.parametrize(
@@ -222,7 +223,7 @@ def test_under_random_groups_kv_is_right_every_request_ends_and_the_policy_forge
             if requests and rng.random() < 0.05:
                 scheduler.remove(requests.pop(rng.randrange(len(requests))))
             step(engine)
-            scheduler.cache.counts().check()
+            scheduler.kv_cache.cache.counts().check()
             assert len(scheduler.started) <= max_running, seed
         finish(engine, requests)
         policy = scheduler.policy

@@ -2,26 +2,27 @@ import random
 
 import pytest
 
+from kvrelay.engine.sampling.params import SamplingParams
 from kvrelay.engine.scheduler.batch import ForwardMode, classify
-from kvrelay.engine.scheduler.request import Phase, Request, SamplingParams
+from kvrelay.engine.scheduler.request import Phase, Request
 from tests.support.engines import generate
 from tests.support.toy import PAGE, toy_engine, toy_output
 
 
 def history(engine):
-    return [[(e.kind, e.stop - e.start) for e in batch] for batch in engine.runner.batches]
+    return [[(e.mode, e.stop - e.start) for e in batch] for batch in engine.runner.batches]
 
 
 def test_a_one_token_last_chunk_is_prefill_and_does_not_sample():
     engine = toy_engine(chunk=8)
     assert generate(engine, [range(10)], 2) == [toy_output(range(10), 2)]
-    kinds = [
+    modes = [
         (ForwardMode.PREFILL, 8),
         (ForwardMode.PREFILL, 1),
         (ForwardMode.CONTINUATION, 1),
         (ForwardMode.DECODE, 1),
     ]
-    assert history(engine) == [[kind] for kind in kinds]
+    assert history(engine) == [[mode] for mode in modes]
 
 
 def test_a_one_token_prompt_is_a_continuation():
@@ -55,20 +56,20 @@ def test_a_stop_token_ends_the_request_even_as_its_first():
 
 
 @pytest.mark.parametrize(
-    ("newcomer", "length", "first_doors"),
+    ("newcomer", "length", "first_admitted"),
     [([3] * 50, 70, ["0", "1", "1", "2"]), ([3], 100, ["0", "1", "2"])],
     ids=["no room for either", "room for the newcomer alone"],
 )
 def test_the_youngest_is_retracted_and_resumes_before_newcomers_once_it_fits(
-    newcomer, length, first_doors
+    newcomer, length, first_admitted
 ):
     engine = toy_engine(num_pages=30, max_running=2)
     prompts = [[1], [2], newcomer]
     assert generate(engine, prompts, length) == [toy_output(prompt, length) for prompt in prompts]
     entries = [entry for batch in engine.runner.batches for entry in batch]
-    doors = [entry.request.id for entry in entries if entry.kind is ForwardMode.CONTINUATION]
-    assert doors[: len(first_doors)] == first_doors
-    assert engine.scheduler.totals.retractions == len(doors) - 3
+    admitted = [entry.request.id for entry in entries if entry.mode is ForwardMode.CONTINUATION]
+    assert admitted[: len(first_admitted)] == first_admitted
+    assert engine.scheduler.totals.retractions == len(admitted) - 3
 
 
 def test_under_random_load_kv_is_right_pages_add_up_and_every_request_ends():
@@ -91,11 +92,13 @@ def test_under_random_load_kv_is_right_pages_add_up_and_every_request_ends():
             if not engine.run_batch() and step >= 100:
                 break
             held = {page for request in scheduler.started for page in request.table.pages}
-            scheduler.cache.counts().check()
-            assert scheduler.cache.counts().held == len(held), seed
+            scheduler.kv_cache.cache.counts().check()
+            assert scheduler.kv_cache.cache.counts().held == len(held), seed
         for request in set(requests) - cancelled:
             prompt = request.tokens[: request.num_prompt_tokens]
-            assert request.output_ids == toy_output(prompt, request.generation.max_new_tokens), seed
-        assert scheduler.cache.counts().held == 0, seed
+            assert request.output_ids == toy_output(
+                prompt, request.sampling_params.max_new_tokens
+            ), seed
+        assert scheduler.kv_cache.cache.counts().held == 0, seed
         retractions += scheduler.totals.retractions
     assert retractions > 20

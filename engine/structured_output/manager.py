@@ -1,0 +1,112 @@
+"""Compiles requests' grammars into matchers, on a thread of its own."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
+
+from kvrelay.common.errors import GrammarError, KvrelayError
+from kvrelay.engine.structured_output.matcher import GrammarMatcher, brief_error
+
+if TYPE_CHECKING:
+    from kvrelay.engine.structured_output.compiler import GrammarCompiler
+
+
+class GrammarManager:
+    """Makes a `GrammarMatcher` for each output, off the worker's loop.
+
+    Its thread runs only while there are matchers to make.
+    """
+
+    def __init__(self, tokenizer: str, vocab_size: int, wake: Callable[[], None]) -> None:
+        """`tokenizer` is the text of tokenizer.json. `wake` is called as each future ends."""
+        self._wake = wake
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._lock = threading.Lock()
+        # By grammar and then by API request: each future with its output so far. Grammars take
+        # turns, and so do a grammar's requests, so a large request does not hold up another one.
+        self._pending: dict[str, dict[Hashable, dict[Future[GrammarMatcher], list[int]]]] = {}
+        self._is_working = False
+
+    def index_vocabulary(self) -> None:
+        """Indexes the tokenizer for llguidance, which holds the GIL for up to seconds.
+
+        Call this before serving. Otherwise the first grammar would pause every stream.
+        """
+        # A model whose tokens llguidance cannot read still serves requests that have no grammar.
+        with contextlib.suppress(KvrelayError, LookupError, ValueError):
+            _ = self._compiler
+
+    def start(
+        self, grammar: str, output_ids: list[int], group: Hashable = None
+    ) -> Future[GrammarMatcher]:
+        """Queues a matcher that is to read `output_ids` first. The future may be cancelled.
+
+        An unusable grammar fails the future with a `KvrelayError`.
+        `group` is equal for the choices and prompts of one API request.
+        """
+        future: Future[GrammarMatcher] = Future()
+        future.add_done_callback(functools.partial(self._forget, grammar, group))
+        with self._lock:
+            self._pending.setdefault(grammar, {}).setdefault(group, {})[future] = output_ids
+            if not self._is_working:
+                self._is_working = True
+                threading.Thread(target=self._work, name="kv-grammar", daemon=True).start()
+        return future
+
+    def _forget(self, grammar: str, group: Hashable, future: Future[GrammarMatcher]) -> None:
+        """Removes a finished or cancelled future, and sends its grammar and group to the back."""
+        with self._lock:
+            groups = self._pending.pop(grammar, {})
+            futures = groups.pop(group, {})
+            futures.pop(future, None)
+            if futures:
+                groups[group] = futures
+            if groups:
+                self._pending[grammar] = groups
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._pending:
+                    self._is_working = False
+                    return
+                grammar, groups = next(iter(self._pending.items()))
+                group, futures = next(iter(groups.items()))
+                future, output_ids = next(iter(futures.items()))
+            if future.set_running_or_notify_cancel():
+                self._resolve(future, grammar, output_ids)
+                self._wake()
+            else:
+                self._forget(grammar, group, future)
+
+    def _resolve(self, future: Future[GrammarMatcher], grammar: str, output_ids: list[int]) -> None:
+        try:
+            future.set_result(self._match(grammar, output_ids))
+        except KvrelayError as error:
+            future.set_exception(error)
+        except BaseException as error:  # A panic in llguidance's Rust code is not an Exception.
+            future.set_exception(_refusal(f"{type(error).__name__}: {error}"))
+
+    def _match(self, grammar: str, output_ids: list[int]) -> GrammarMatcher:
+        compiled = self._compiler.compile(grammar)
+        if isinstance(compiled, str):
+            raise _refusal(compiled)
+        matcher = GrammarMatcher(compiled, self._compiler.tokenizer.eos_tokens, self._vocab_size)
+        matcher.advance(output_ids)
+        if matcher.error or matcher.is_complete:
+            raise _refusal(matcher.error or "it leaves no token to generate")
+        return matcher
+
+    @functools.cached_property
+    def _compiler(self) -> "GrammarCompiler":
+        from kvrelay.engine.structured_output.compiler import GrammarCompiler
+
+        return GrammarCompiler(self._tokenizer, self._vocab_size)
+
+
+def _refusal(why: str) -> GrammarError:
+    return GrammarError(f"the schema or grammar cannot be used: {brief_error(why)}")
