@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from kvrelay.common.watchdog import Watchdog
 
 _MAX_COMMANDS = 1 << 16
-# Between two steps, commands may take this long, or as long as the last step if that was longer.
+# Between two steps, commands may take this long, or a quarter of the last step if that is longer.
 # So a burst of jobs does not pause the streams, and slow steps do not starve the commands.
 COMMAND_BUDGET_S = 0.05
 
@@ -65,7 +65,7 @@ class WorkerLoop:
                 self._watchdog.beat()
                 self._woken.clear()
                 stopping = self._stopping
-                self._run_commands(math.inf if stopping else max(COMMAND_BUDGET_S, step_s))
+                self._run_commands(math.inf if stopping else max(COMMAND_BUDGET_S, step_s / 4))
                 if stopping:
                     break
                 started_s = self._clock()

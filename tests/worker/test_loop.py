@@ -8,7 +8,7 @@ from kvrelay.worker.loop import COMMAND_BUDGET_S, WorkerLoop
 
 
 @pytest.mark.parametrize(
-    ("step_cost", "expected"), [(0, [3, 6, 9, 12]), (2.2, [3, 9, 12])], ids=["quick", "slow"]
+    ("step_cost", "expected"), [(0, [3, 6, 9, 12]), (8.8, [3, 9, 12])], ids=["quick", "slow"]
 )
 def test_steps_go_on_during_a_burst_of_commands_which_all_run_in_order(step_cost, expected):
     done, done_by_step = [], []
