@@ -25,7 +25,7 @@ def new_engine() -> Engine:
 
 
 def new_request(engine: Engine, num_tokens: int, max_new_tokens: int) -> Request:
-    tokens = random.choices(range(engine.info.vocab_size), k=num_tokens)  # So nothing is cached.
+    tokens = random.choices(range(engine.info.vocab_size), k=num_tokens)  # Never a cache hit.
     return Request("", tokens, num_tokens, SamplingParams(max_new_tokens))
 
 
@@ -35,7 +35,7 @@ def step(engine: Engine) -> int:
 
 
 def prefill_rate(engine: Engine, num_tokens: int) -> float:
-    """From the request's arrival to its first token."""
+    """Prompt tokens per second, timed from the request's arrival to its first token."""
     request, started_s = new_request(engine, num_tokens, 1), time.perf_counter()
     engine.scheduler.add(request)
     while not request.finish_reason:
@@ -63,7 +63,7 @@ def main() -> None:
     peer, rounds = parse_arguments(__doc__)
     configure_logging("engine")
     prefiller = new_engine()
-    prefill_rate(prefiller, 256)  # The peer warms up too.
+    prefill_rate(prefiller, 256)  # A warm-up, as llama.cpp has one.
     cases: dict[str, tuple[Callable[[], float], Callable[[str], float], float]] = {}
     for length in (512, 2048):
         cases[f"Prefill, {length:,} tokens"] = (
@@ -79,7 +79,7 @@ def main() -> None:
         )
     ours, theirs = {}, {}
     for name, (our_rate, their_rate, _) in cases.items():
-        # Taking turns spreads the machine's noise over both.
+        # Taking turns spreads the machine's noise over both engines.
         results = [[our_rate(), *map(their_rate, FLASH_ATTENTION)] for _ in range(rounds)]
         ours[name], *by_flash = map(median, zip(*results, strict=True))
         theirs[name] = max(by_flash)

@@ -29,7 +29,7 @@ from kvrelay.engine.device.devices import choose_device
 from kvrelay.engine.factory import load_engine
 from kvrelay.engine.sampling.params import SamplingParams
 
-# Each one's description, and the settings in which it differs from the default.
+# For each variant: its description, and the settings in which it differs from the default.
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "default": ("bf16", {}),
     "plain": (
@@ -46,7 +46,7 @@ _SAMPLED = SamplingParams(1, temperature=0.8, top_p=0.95, repetition_penalty=1.1
 
 
 def measure_limits(shape: Shape, device: torch.device, rounds: int) -> tuple[float, float]:
-    """Operations and bytes per second, each the best of its ways and rounds."""
+    """The card's operations and bytes per second, each the best over methods and rounds."""
 
     def best(amount: int, work: Callable[[], object]) -> float:
         rates = []

@@ -25,7 +25,7 @@ from kvrelay.engine.scheduler.request import Request
 CONTEXT, TOP_K, PAGE = 4096, 1024, 16
 STEPS, ROUNDS, OFFERED = 16, 7, 14
 OUTPUT_TOKENS = STEPS * (ROUNDS + 1)
-POOL_TOKENS = 4 * (CONTEXT + PAGE + OUTPUT_TOKENS)  # Four whole requests.
+POOL_TOKENS = 4 * (CONTEXT + PAGE + OUTPUT_TOKENS)  # Room for four dense requests.
 SCORED_TOKENS, TEXTS = 400, 4
 HAYSTACKS, FACTS = 4, 10
 _THINGS = "lantern harbor violin meadow copper falcon garden marble winter saddle".split()  # noqa: SIM905
@@ -64,7 +64,7 @@ class Bench:
         is_sparse = engine.scheduler.kv_cache.residency.uses_host
         prompts = [self.text(number, CONTEXT + 1) for number in range(OFFERED)]
         for prompt in prompts if is_sparse else prompts[:4]:
-            finish(engine, submit(engine, prompt, 1))  # In place of a prefill worker.
+            finish(engine, submit(engine, prompt, 1))  # Caches it, as a prefill worker would.
         for prompt in prompts:
             submit(engine, prompt, OUTPUT_TOKENS + 1)
         for _ in range(STEPS):

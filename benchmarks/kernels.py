@@ -82,8 +82,8 @@ class Case:
     calls: int
     operations: float
     num_bytes: float
-    peak: float  # Of operations per second.
-    cached: bool = False  # In a real step its data has only just been written.
+    peak: float  # The machine's limit, in operations per second.
+    cached: bool = False  # Whether a real step would find the kernel's data in the L2 cache.
 
 
 def linear_cases(kernels: Kernels, config: ModelConfig, limits: Limits, mb: int) -> Iterator[Case]:
@@ -109,7 +109,7 @@ def linear_cases(kernels: Kernels, config: ModelConfig, limits: Limits, mb: int)
 def attention_cases(
     kernels: Kernels, config: ModelConfig, limits: Limits, context: int
 ) -> Iterator[Case]:
-    """Each goes through every layer of 16 sequences' scattered pages, or of two for prefill."""
+    """Attention over every layer of scattered pages: 16 sequences for decode, two for prefill."""
     heads, kv_heads, dim = config.num_heads, config.num_kv_heads, config.head_dim
     group = KVCacheSpec("full", config.num_layers, kv_heads, dim, PAGE, "float16")
     pool = HostPool(group, 16 * pages_for(context, PAGE)).tensor

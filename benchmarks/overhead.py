@@ -24,7 +24,7 @@ _TIMEOUT_S = 900
 async def through_http(
     url: str, prompts: list[list[int]], how: SamplingParams
 ) -> list[list[float]]:
-    """When each token of each stream came."""
+    """For each stream, the times at which its tokens arrived."""
     body = {"model": MODEL, "max_tokens": how.max_new_tokens, "temperature": how.temperature}
     body |= {"top_p": how.top_p, "seed": how.seed, "ignore_eos": True, "return_token_ids": True}
     async with asyncio.timeout(_TIMEOUT_S):
@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--threads", type=count, help="of each rank, in place of all cores")
     args = parser.parse_args()
     pool_tokens = 2 * args.streams * (args.input_tokens + args.output_tokens) + 1024
-    # With its threads given, the bare engine takes no share from the servers while it is idle.
+    # With a fixed number of threads, the idle bare engine takes no cores from the servers.
     threads = args.threads or usable_cores()
     settings = EngineSettings(device="cpu", threads=threads, max_total_tokens=pool_tokens)
     engine = load_engine(open_model(ModelSettings(MODEL)), settings)

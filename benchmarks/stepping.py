@@ -55,7 +55,7 @@ def joint_rate(arrivals_s: list[list[float]], settle: int = 2) -> float:
     stop_s = min(times_s[-1] for times_s in arrivals_s)
     rates = []
     for times_s in arrivals_s:
-        # Each from a token to a token, so that no step is counted in part.
+        # A stream's time runs from one of its tokens to another, so no step is counted in part.
         within_s = [at_s for at_s in times_s if start_s <= at_s <= stop_s]
         if len(set(within_s)) < 2:
             raise SystemExit("the streams never all decoded together. Ask for longer outputs.")

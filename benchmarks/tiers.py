@@ -24,7 +24,7 @@ def tokens(count: int, seed: object) -> list[int]:
 
 
 async def complete(url: str, prompts: list[list[int]], length: int) -> float:
-    """Sends them together. Returns the seconds until the last token."""
+    """Sends the prompts together. Returns the seconds until the last token."""
 
     async def send(prompt: list[int]) -> None:
         body = {"prompt": prompt, "max_tokens": length, "temperature": 0, "ignore_eos": True}
@@ -37,7 +37,7 @@ async def complete(url: str, prompts: list[list[int]], length: int) -> float:
 
 
 def hits(url: str, tier: str) -> int:
-    """Once the writes are over."""
+    """The tokens that were found in `tier`, read once all writes to the tiers have ended."""
     while True:
         workers = httpx.get(f"{url}/cluster", trust_env=False).json()["workers"]
         if not any(worker["pending_writes"] for worker in workers):

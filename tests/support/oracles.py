@@ -42,7 +42,9 @@ class ReferenceModel(Model):
         tokens, rank = [*prompt, *output[:-1]], self.oracle
         pages = list(range(len(tokens) // 16 + 1))
         aux_groups = {group.name: pages for group in rank.info.groups if group.lookback_pages}
-        span = RequestSpan("oracle", 0, len(tokens), pages, scores=True, aux_groups=aux_groups)
+        span = RequestSpan(
+            "oracle", 0, len(tokens), pages, needs_prompt_logprobs=True, aux_groups=aux_groups
+        )
         hidden = rank.stage.run([span], rank.ends.embed(torch.tensor(tokens)))
         return rank.ends.logits(hidden[-len(output) :])
 
