@@ -31,7 +31,10 @@ HiSparsePages = StagingPages | HotBuffer | None
 
 @dataclass(slots=True)
 class RequestSpan:
-    """One request's part of a step: its tokens from position `start` up to `stop`, a row each."""
+    """One request's part of a step: its tokens from position `start` up to `stop`, a row each.
+
+    Nobody changes a span's page tables. While a request's pages stay the same, so do the lists.
+    """
 
     request_id: str
     start: int

@@ -23,17 +23,20 @@ class DevicePageTables:
     def update(self, tables: Iterable[tuple[int, list[int]]]) -> list[int]:
         """Make each slot's row start with the given pages. Return the pages that were uploaded.
 
-        Rows are compared by content, so a slot may pass to another request without notice.
+        Rows are compared by content, so a slot may pass to another request without notice. The
+        caller must not change a list afterwards: the same list again is taken to be unchanged.
         """
         flat_indices: list[int] = []
         changed: list[int] = []
         for slot, pages in tables:
-            if pages != (uploaded := self._uploaded[slot]):
-                pages = self._uploaded[slot] = pages[: self._max_pages]
+            if pages is (uploaded := self._uploaded[slot]):
+                continue
+            self._uploaded[slot] = pages
+            if pages != uploaded:
                 first = len(uploaded) if pages[: len(uploaded)] == uploaded else 0
-                row_start = slot * self._max_pages
-                flat_indices += range(row_start + first, row_start + len(pages))
-                changed += pages[first:]
+                new_pages, start = pages[first : self._max_pages], slot * self._max_pages + first
+                flat_indices += range(start, start + len(new_pages))
+                changed += new_pages
         if changed:
             device = self._tables.device
             at = upload(np.array(flat_indices, np.int64), device)

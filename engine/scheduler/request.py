@@ -126,7 +126,10 @@ class Request:
         """
         if self.num_launched == self.num_computed:
             return not self.awaits_mask
-        return ahead and self.num_tokens_left > 1 and not (self.matcher and self.matcher.is_slow)
+        if not ahead or not (params := self.sampling_params):
+            return False
+        num_outputs = len(self.tokens) - self.num_prompt_tokens + 1  # With the token in flight.
+        return num_outputs < params.max_new_tokens and not (self.matcher and self.matcher.is_slow)
 
     def append_output(self, token: int) -> None:
         """Adds a sampled token, and sets `finish_reason` if the token ends the output."""
