@@ -147,7 +147,9 @@ class PrefillRole:
             if backlog + recent[decode] + overdue[decode, request.group] < lookahead:
                 self._invitation_queue.take_turn(request)
                 record.transfer.invite()
-                record.phase, record.invited_s = PrefillPhase.INVITED, now_s
+                # If the job's room was used before, decode may have named its pages uninvited.
+                if record.phase is PrefillPhase.UNINVITED:
+                    record.phase, record.invited_s = PrefillPhase.INVITED, now_s
                 recent[decode] += request.prefill_length
 
     def _note_starts(self, started: list[Request]) -> None:

@@ -1,5 +1,7 @@
 """The prefill role on a toy engine, with a real decode role and real transfers."""
 
+from unittest import mock
+
 import pytest
 
 from kvrelay.engine.scheduler.batch import ForwardMode
@@ -67,3 +69,19 @@ def test_decode_reserves_nothing_for_rooms_far_back_in_the_queue(world):
     world.run_until(lambda: world.sent("chunk"))
     assert decode.held == 10
     world.run_until_clean()
+
+
+def test_destinations_that_precede_the_invitation_schedule_the_request_once(world):
+    prefill, decode = Side(world, "prefill", chunk=PAGE // 2), Side(world, "decode")
+    client = Client(prefill, decode, range(PAGE), 2)
+    world.run_until(lambda: any(message.HasField("destinations") for message in world.control))
+    # The job is sent again with the same room, and decode never hears that the first one ended.
+    destinations, call = list(world.control), client.calls[prefill]
+    prefill.role.cancel(call)
+    world.control.clear()
+    prefill.role.submit(call)
+    world.control.extend(destinations)
+    with mock.patch.object(prefill.scheduler, "add", wraps=prefill.scheduler.add) as add:
+        world.run_until_clean()
+    assert add.call_count == 1
+    assert client.tokens == toy_output(range(PAGE), 2)
