@@ -142,7 +142,7 @@ class End:
                 JobCall(Job(prompt_ids=prompt, generation=params, handoff=handoff), report)
             )
             if is_prefill and all_at_the_end:
-                sender: Any = self.transfer_manager.rooms[room]
+                sender: Any = self.transfer_manager.open_transfers[room]
                 send = sender.send
                 sender.send = lambda table, n, cached: n == TOKENS and send(table, n, cached)
 

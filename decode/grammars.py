@@ -1,4 +1,8 @@
-"""Starts the compilation of requests' grammars, and tells when each request's wait is over."""
+"""Starts the compilation of requests' grammars, and tells when each request's wait is over.
+
+A request with a JSON schema or grammar needs a *matcher*: the object that follows its output
+through the compiled grammar, and says which tokens may come next.
+"""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -25,7 +29,8 @@ class GrammarPoller:
             grammars.index_vocabulary()
         self._grammars = grammars
         self._clock = clock
-        self._last_progress_s: dict[bytes, float] = {}  # When each grammar last got a matcher.
+        # When a matcher was last finished for each grammar, by the grammar's digest.
+        self._last_progress_s: dict[bytes, float] = {}
 
     def start(self, request: Request, grammar: str) -> PendingMatcher:
         """Starts to build a matcher that has read the request's earlier output tokens."""
@@ -37,7 +42,7 @@ class GrammarPoller:
     def poll(
         self, records: Sequence[DecodeRecord]
     ) -> list[tuple[DecodeRecord, GrammarMatcher | KvrelayError]]:
-        """Of all the `records` that wait for a matcher, those that have one now or never will.
+        """Returns the `records` whose wait is over, each with its matcher or with an error.
 
         Each output needs a matcher of its own, so a large batch may take longer than `TIMEOUT_S`.
         Every matcher that is made restarts the timeout of the requests with the same grammar.

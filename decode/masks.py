@@ -1,7 +1,8 @@
 """Computes the next token masks of streams that follow a grammar, within a time budget per step.
 
-Most masks take microseconds, but some patterns take 0.1 s for each token of each choice. A stream
-whose mask is left for a later step sits out until then, and the other streams go on.
+A *mask* is the set of tokens that the grammar allows next. Most masks take microseconds, but some
+patterns take 0.1 s for each token of each choice. A stream whose mask is left for a later step is
+left out of the batches until then, and the other streams go on.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,8 @@ STEP_BUDGET_S = 0.03
 def update_masks(records: Sequence[DecodeRecord]) -> list[DecodeRecord]:
     """Updates the cheapest masks within the budget, then the oldest one so that none starves.
 
-    `records` are the streams that await a mask, oldest first. Returns the ones that got theirs.
+    `records` are the streams that await a mask, oldest first. Returns the streams whose masks were
+    updated.
     """
     by_cost = sorted(records, key=lambda record: _matcher_of(record).recent_cost_s)
     updated, spent_s = [], 0.0

@@ -1,4 +1,9 @@
-"""What a decode worker knows about each of its requests: one record, which is in one phase."""
+"""What a decode worker knows about each of its requests: one record, which is in one phase.
+
+A request's KV either is computed on this worker, or comes from a prefill worker through a
+*transfer*. Prefill starts a transfer with an *invitation*, a message that asks decode to reserve
+pages for the KV.
+"""
 
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -19,21 +24,23 @@ class DecodePhase(Enum):
     own `Phase` is a separate matter: it says which pages a request holds, and what it computes.
     """
 
-    COMPILING_GRAMMAR = auto()  # Waits for its grammar's matcher. Holds no room and no page.
-    CHECKING_STORAGE = auto()  # Waits to hear whether storage still has its prefix.
+    COMPILING_GRAMMAR = auto()  # Waits for its grammar's matcher. Has no transfer and no page.
+    CHECKING_STORAGE = auto()  # Waits to hear whether the storage tier still has its prefix.
     ACCEPTING = auto()  # The source of its KV is chosen, and the router has yet to be told.
-    AWAITING_INVITATION = auto()  # Its room is open, and prefill has yet to ask for its pages.
+    AWAITING_INVITATION = auto()  # Its transfer is open, and prefill has yet to invite it.
     RECEIVING = auto()  # Waits for the scheduler to reserve its pages, and then for the KV.
     SCHEDULED = auto()  # Left to the scheduler: queued, prefilling locally or decoding.
-    AWAITING_MASK = auto()  # Its grammar must read its newest token. Then it is SCHEDULED again.
+    # Waits for its grammar to consume its newest token, and to compute which tokens may follow.
+    # Then the request is SCHEDULED again.
+    AWAITING_MASK = auto()
 
 
 class PendingMatcher(NamedTuple):
     """A grammar matcher that is being compiled in the background."""
 
     future: Future[GrammarMatcher]
-    grammar_digest: bytes  # Stands for the grammar's text, and is quick to compare in every step.
-    since_s: float
+    grammar_digest: bytes  # SHA-256 of the grammar's text, which is quick to compare in every step.
+    since_s: float  # When the request began to wait.
 
 
 @dataclass(eq=False)
@@ -45,7 +52,7 @@ class DecodeRecord:
     output: OutputStream
     phase: DecodePhase = DecodePhase.ACCEPTING  # Only `DecodeRecords` sets this.
     pending_matcher: PendingMatcher | None = None  # Set while COMPILING_GRAMMAR.
-    transfer: Transfer | None = None  # Set from the opening of its room until its KV has arrived.
+    transfer: Transfer | None = None  # Set while the request awaits or receives KV from prefill.
 
 
 class DecodeRecords:

@@ -1,4 +1,10 @@
-"""The decode worker's step: admit finished transfers, reserve pages, run a batch, send tokens."""
+"""The decode worker's step: admit finished transfers, reserve pages, run a batch, send tokens.
+
+The router gives each KV transfer an id, its *room*. Prefill starts the transfer with an
+*invitation*, which asks decode to reserve pages. The pages of a failed transfer are *quarantined*
+(kept out of use) while a late write could still land in them. To *hand back* a request is to return
+it to the router, which continues it on another worker.
+"""
 
 from itertools import chain, count
 
@@ -66,7 +72,7 @@ class DecodeRole:
         self._poll_storage()
         if self._accept_jobs():
             # Reports are sent between steps. End this step, so that the router knows which jobs
-            # the worker has accepted before one of them can hang it.
+            # the worker has accepted before one of those jobs can hang the worker.
             return True
         self._poll_transfers()
         self._kv_cache.end_quarantine(self._transfer_manager.pop_safe_pages())
@@ -92,7 +98,7 @@ class DecodeRole:
                 self._fail(record, error)
 
     def _look_for_kv(self, record: DecodeRecord) -> DecodePhase:
-        """Chooses the source of the request's KV, or starts a check first. Returns its phase."""
+        """Chooses the KV's source, or first checks storage. Returns the request's next phase."""
         if record.call.job.HasField("handoff") and self._kv_cache.check_storage(record.request):
             # Check that storage still has the prefix. If it is gone, a local prefill would be
             # long and stall the streams.
@@ -196,7 +202,7 @@ class DecodeRole:
         self._records.set_phase(record, DecodePhase.SCHEDULED)
 
     def _close_transfer(self, record: DecodeRecord) -> None:
-        """Must run before the request's pages are freed or decoded."""
+        """Ends any transfer of the request. Call this before its pages are freed or read."""
         if transfer := record.transfer:
             record.transfer = None
             self._transfer_manager.close_receiver(
@@ -222,8 +228,8 @@ class DecodeRole:
     def _may_revoke(self, record: DecodeRecord) -> bool:
         """Whether running streams may take the pages that are reserved for this request's KV.
 
-        They may not if the router has sent the job before, since it could then lose its pages
-        every time. Nor may they while another API request runs more than its share of streams:
+        They may not if the router has sent the job before, since the job could then lose its pages
+        on every retry. Nor may they while another API request runs more than its share of streams:
         one of those streams is retracted instead.
         """
         is_retry = record.call.job.accepted
@@ -279,7 +285,7 @@ class DecodeRole:
         self._remove(record)
 
     def _remove(self, record: DecodeRecord) -> None:
-        """Frees all that the request holds, in any phase."""
+        """Frees everything that the request holds, in any phase."""
         self._records.remove(record)
         if record.pending_matcher:
             record.pending_matcher.future.cancel()

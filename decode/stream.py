@@ -44,7 +44,8 @@ class OutputStream:
     def collect_prompt_logprobs(self) -> None:
         """Moves the prompt logprobs computed so far from the request into the next update.
 
-        Call this after each chunk. Converting a long prompt's at once would stall other streams.
+        Call this after each chunk. Converting all the logprobs of a long prompt at once would stall
+        other streams.
         """
         self._next_update.tokens.prompt_logprobs.extend(_to_messages(self._request.prompt_logprobs))
         self._request.prompt_logprobs.clear()

@@ -1,4 +1,9 @@
-"""The prefill worker's step: invite decode workers, compute a chunk of prompt, send its KV."""
+"""The prefill worker's step: invite decode workers, compute a chunk of prompt, send its KV.
+
+An *invitation* asks a request's decode worker to reserve pages for the KV. A prompt is computed
+only after decode has answered with the ids of those pages. To *hand back* a request is to return it
+to the router, which sends it to another worker.
+"""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -16,8 +21,8 @@ from kvrelay.worker.role import JobCall, WorkerResources
 
 # Decode reserves pages when invited, so invite only as far ahead as keeps this worker busy.
 _LOOKAHEAD_CHUNKS = 2
-# Decode answers an invitation once it has room for the request. After this long without an answer,
-# other requests are invited too, since decode may have room for them.
+# Decode answers an invitation once it has free pages for the request. After this long without an
+# answer, other requests are invited too, since decode may have enough pages for them.
 _ANSWER_WAIT_S = 0.25
 
 
@@ -26,7 +31,7 @@ class PrefillPhase(Enum):
 
     UNINVITED = auto()  # Waits for its turn. Decode has reserved nothing for it.
     INVITED = auto()  # Decode has been asked to reserve pages for its KV, and has yet to answer.
-    SCHEDULED = auto()  # Decode has named its pages. The scheduler computes it, and its KV is sent.
+    SCHEDULED = auto()  # Decode has named its pages. The prompt is computed, and its KV is sent.
 
 
 @dataclass(eq=False)
@@ -40,7 +45,7 @@ class PrefillRecord:
     idle_at_acceptance_s: float  # The worker's total idle time when it accepted the job.
     phase: PrefillPhase = PrefillPhase.UNINVITED
     invited_s: float = 0
-    queued_s: float = 0  # From its acceptance to its start.
+    queued_s: float = 0  # The time from the job's acceptance until the scheduler started it.
     idle_s: float = 0  # The part of `queued_s` in which this worker had nothing to compute.
 
 
@@ -55,7 +60,8 @@ class PrefillRole:
         self._transfer_manager = resources.transfer_manager
         self._clock = resources.clock
         self._records: dict[JobCall, PrefillRecord] = {}  # Oldest first.
-        self._invitation_queue = FairQueue[Request]()  # The UNINVITED, in the order of their turns.
+        # The UNINVITED requests. API requests take turns in this queue.
+        self._invitation_queue = FairQueue[Request]()
         self._total_idle_s = 0.0
         self._idle_since_s: float | None = None  # None while there is something to compute.
 
@@ -121,8 +127,10 @@ class PrefillRole:
     def _invite_next(self) -> None:
         """Sends invitations, one for each API request in turn, until there is enough work ahead.
 
-        An unanswered invitation counts as work ahead only for requests that go to the same decode
-        worker. Once it is overdue, it counts only for those of the same API request too.
+        The work ahead is the prompt tokens that the scheduler has yet to compute, plus those of
+        some unanswered invitations. A recent invitation holds back only the requests that go to the
+        same decode worker. One that is older than `_ANSWER_WAIT_S` holds back only the requests
+        that go to the same decode worker and also belong to the same API request.
         """
         lookahead = _LOOKAHEAD_CHUNKS * self._scheduler.chunk_size
         backlog = self._scheduler.prefill_backlog()
@@ -131,7 +139,8 @@ class PrefillRole:
             return
         now_s = self._update_idle_time()
         records = {record.request: record for record in self._records.values()}
-        # The tokens of unanswered invitations, by decode worker and by decode worker and group.
+        # The tokens of unanswered invitations, keyed by the id of the decode worker's process (its
+        # incarnation). Overdue ones are also keyed by their API request (`request.group`).
         recent: Counter[str] = Counter()
         overdue: Counter[tuple[str, Hashable]] = Counter()
         for request, record in records.items():
@@ -147,7 +156,8 @@ class PrefillRole:
             if backlog + recent[decode] + overdue[decode, request.group] < lookahead:
                 self._invitation_queue.take_turn(request)
                 record.transfer.invite()
-                # If the job's room was used before, decode may have named its pages uninvited.
+                # If the job's transfer id (its room) was used before, decode may have named its
+                # pages without an invitation. The request is then SCHEDULED already.
                 if record.phase is PrefillPhase.UNINVITED:
                     record.phase, record.invited_s = PrefillPhase.INVITED, now_s
                 recent[decode] += request.prefill_length
@@ -157,7 +167,7 @@ class PrefillRole:
             if record.request in started:
                 record.queued_s = self._update_idle_time() - record.accepted_s
                 record.idle_s = self._total_idle_s - record.idle_at_acceptance_s
-        # A prompt that was cached whole is in no batch, so its progress is reported here.
+        # A fully cached prompt is in no batch, so its progress is reported here.
         self._report_progress({request for request in started if request.phase is Phase.PREFILLED})
 
     def _send_computed_kv(self) -> None:

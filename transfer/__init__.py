@@ -1,9 +1,9 @@
 """The handoff of a prompt's KV from a prefill worker to a decode worker.
 
-A role calls `KVTransferManager`, in manager.py. It reaches agreement among the worker's ranks
-(ranks/), each of which runs senders or receivers (base.py) on a backend (backends/). Read base.py
-first for the protocol. control/ carries the protocol's messages, plan.py says which bytes move, and
-safety/ guards the pages of a failed handoff.
+A role calls `KVTransferManager`, in manager.py. The manager reaches agreement among the worker's
+ranks (ranks/), each of which runs senders or receivers (base.py) on a backend (backends/). Read
+base.py first for the protocol. control/ carries the protocol's messages, plan.py says which bytes
+move, and safety/ guards the pages of a failed handoff.
 
 The names exported here are public: they are all that a backend plug-in needs.
 """

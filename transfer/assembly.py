@@ -22,8 +22,8 @@ from kvrelay.transfer.writer_threads import WriterThreads
 class RankTransport:
     """The owner of one rank's backends, control channel and writer threads.
 
-    It wires them into `lane_registry`, which the rest of the worker uses. Tests build a
-    `LaneRegistry` on their own I/O and clock instead.
+    It wires them into `lane_registry`, the table of the rank's open KV senders and receivers, which
+    the rest of the worker uses. Tests build a `LaneRegistry` on their own I/O and clock instead.
     """
 
     def __init__(

@@ -1,4 +1,8 @@
-"""The contract of a transfer backend. The handshake, deadlines and checksums are in base.py."""
+"""The contract of a transfer backend. The handshake, deadlines and checksums are in base.py.
+
+A backend makes a sender or a receiver for each *room*, which is one attempt to move a prompt's KV
+from a prefill worker to a decode worker.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -29,7 +33,10 @@ class Backend(Protocol):
 
     @property
     def offer(self) -> BackendOffer:
-        """What peers need to choose and reach this backend. They pair on equal name and scope."""
+        """What peers need to choose and reach this backend.
+
+        Two workers can use the backend if their offers have the same name and scope.
+        """
 
     def sender(self, room: Room, num_tokens: int) -> CommonKVSender:
         """On prefill: a sender for the KV of a prompt's first `num_tokens` tokens."""

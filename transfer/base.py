@@ -4,6 +4,10 @@ One handoff goes as follows. Prefill sends `Invite`. Decode reserves pages and n
 `Destinations`. Prefill writes each run of pages once it is computed, and announces it with a
 `Chunk`. Decode verifies each chunk's checksums, and sends `Done` after the last. A backend
 subclasses both classes, and adds only the way that the bytes move.
+
+A *room* (room.py) is one attempt at a handoff. Any message may be lost, so both sides retransmit,
+and send `Working` as a keepalive. After a failure, prefill sends `Drained` once none of its writes
+is running. A *fence* is a way for decode to stop late writes without that message.
 """
 
 from abc import ABC, abstractmethod
@@ -59,7 +63,7 @@ class CommonKVSender(ABC):
         self._queued_writes: deque[tuple[PageWrite, Chunk]] = deque()
         self._num_writes_started = 0
         self._writing_since_s = 0.0
-        # The writer thread sets the next two. `_written` has the finished chunks, by first page.
+        # The writer thread sets `_written` (the finished chunks, by first page) and `_write_error`.
         self._written: dict[int, Chunk] = {}
         self._write_error: Exception | None = None
 
@@ -122,7 +126,7 @@ class CommonKVSender(ABC):
             self.room.context.in_background(self.room.peer, task)
 
     def on_message(self, message: RoomMessage) -> None:
-        """Handle a message from decode. One that names an awaited chunk gets it announced again."""
+        """Handle a message from decode. If it names a chunk that decode awaits, resend that one."""
         if not self.room.on_message(message):
             return
         if message.HasField("destinations"):
@@ -134,7 +138,7 @@ class CommonKVSender(ABC):
             self.room.advance(KVPoll.Success)
 
     def status(self) -> KVPoll:
-        """Apply the deadlines, repeat the last message if that is due, and return the status."""
+        """Apply the deadlines, retransmit if that is due, and return the status."""
         room = self.room
         if self._write_error:
             room.fail(f"cannot send KV to {room.peer.id}: {self._write_error}")
@@ -164,15 +168,15 @@ class CommonKVSender(ABC):
     def _is_stalled(self) -> bool:
         """Whether this room has unfinished writes, and no write to its peer has ended in time.
 
-        All rooms of a peer share one writer thread, so a room may wait long behind the others. That
-        is not a stall while their writes keep ending.
+        All rooms of a peer share one writer thread, so a room's write may be queued for a long
+        time. The room is not stalled as long as the other rooms' writes keep finishing.
         """
         context = self.room.context
         if self._num_writes_started == len(self._written):
             return False
-        ended_s = context.writes.last_ended_s.get(self.room.peer.incarnation, 0)
+        ended_s = context.finished_writes.last_write_end_s.get(self.room.peer.incarnation, 0)
         waited_s = context.clock() - max(self._writing_since_s, ended_s)
-        # The extra second lets the library's own timeout, whose error says more, come first.
+        # The extra second lets the backend's own timeout fire first, since its error says more.
         return waited_s > context.settings.transfer_timeout_s + 1
 
     def _accept_destinations(self, requested: Destinations) -> None:
@@ -204,7 +208,7 @@ class CommonKVSender(ABC):
             self._written[write.first_page] = chunk
             self._announce_chunk(write.first_page)
         context = self.room.context
-        context.writes.note_write_ended(self.room.peer.incarnation, context.clock())
+        context.finished_writes.note_write_ended(self.room.peer.incarnation, context.clock())
 
     def _announce_chunk(self, first_page: int) -> None:
         if first_page in self._written and self.room.is_open:
@@ -216,7 +220,7 @@ class CommonKVSender(ABC):
         This is queued on the writer thread, so it runs after all of the room's writes.
         """
         write_failed = self._write_error is not None
-        self.room.context.writes.note_drained(self.room.id, write_failed)
+        self.room.context.finished_writes.note_drained(self.room.id, write_failed)
         self.room.send_message(drained=Drained(write_failed=write_failed))
 
 
@@ -235,7 +239,7 @@ class CommonKVReceiver(ABC):
         self.pages: list[int] = []
         self.first_page = 0
         self.started = False  # Whether prefill has announced any chunk.
-        self.drained = False  # Whether prefill has said that its writes have all completed.
+        self.drained = False  # Whether prefill has sent `Drained`, with no failed write.
         # Whether prefill has reported a failed write, which may yet land.
         self.write_failed = False
         self.cached_tokens = 0  # Prompt tokens that prefill found in its cache.
@@ -336,7 +340,7 @@ class CommonKVReceiver(ABC):
         self._finish_if_complete()
 
     def status(self) -> KVPoll:
-        """Apply the deadlines, repeat the last message if that is due, and return the status."""
+        """Apply the deadlines, retransmit if that is due, and return the status."""
         room, limit_s = self.room, self.room.context.settings.transfer_timeout_s
         if room.status is KVPoll.Bootstrapping:
             # Send nothing here: prefill may not have opened the room yet.

@@ -1,4 +1,10 @@
-"""The entry point of the KV handoff: the one object in this package that a role calls."""
+"""The entry point of the KV handoff: the one object in this package that a role calls.
+
+A *room* is one attempt to move a prompt's KV between two workers. A *lane* is the part of a room
+between one prefill rank and one decode rank, for one cache group. The pages of a failed room are
+*quarantined* (kept out of use) until the sender confirms that its writes are over, or until a
+*fence* on the decode side has blocked those writes.
+"""
 
 import logging
 from collections import Counter
@@ -37,7 +43,7 @@ class KVTransferManager:
         self.me.MergeFrom(self._lane_registry.me)
         self._own_ends = lane_ends_of(self.me)
         self._serials = count()
-        self.rooms: dict[int, Transfer] = {}  # The open transfers, by room id.
+        self.open_transfers: dict[int, Transfer] = {}  # By room id.
         self.quarantine = Quarantine(
             [rank.hazards for rank in self._ranks], self._lane_registry.context.clock
         )
@@ -54,7 +60,7 @@ class KVTransferManager:
     @property
     def needs_polling(self) -> bool:
         """Whether a deadline or a fence is pending, so that the loop must not sleep for long."""
-        return bool(self.rooms or self.quarantine)
+        return bool(self.open_transfers or self.quarantine)
 
     @property
     def num_checksum_mismatches(self) -> int:
@@ -74,7 +80,7 @@ class KVTransferManager:
         self._close(transfer)
 
     def close_receiver(self, transfer: Transfer, take_pages: Callable[[], list[int]]) -> None:
-        """Ends a transfer on every rank. Call this before its pages are freed or decoded.
+        """Ends a transfer on every rank. Call this before its pages are freed or read.
 
         If a write could still land in the destination pages, they are quarantined: `take_pages`
         must then take them away from the request and return them. See `pop_safe_pages`.
@@ -89,7 +95,7 @@ class KVTransferManager:
         return self.quarantine.pop_safe_pages()
 
     def expects_pages_soon(self) -> bool:
-        """Whether some quarantined pages only await their sender's prompt acknowledgement."""
+        """Whether some quarantined pages await only a confirmation that is due from prefill."""
         return self.quarantine.is_draining()
 
     def record_success(self, transfer: Transfer, num_tokens: int) -> None:
@@ -109,12 +115,12 @@ class KVTransferManager:
 
     def _open(self, room: int, peer: Peer, request_id: str, num_tokens: int | None) -> Transfer:
         """Opens a room on each rank that has a lane of it. `num_tokens` is None on decode."""
-        if room in self.rooms or room in self.quarantine:
+        if room in self.open_transfers or room in self.quarantine:
             raise InvalidRequestError(f"room {room} is already in use")
         lanes_by_rank = self._plan_lanes(room, peer, sending=num_tokens is not None)
         for number, lanes in lanes_by_rank.items():
             self._ranks[number].execute(OpenRoom(room, request_id, lanes, num_tokens))
-        self.rooms[room] = Transfer(
+        self.open_transfers[room] = Transfer(
             room,
             request_id,
             peer,
@@ -123,7 +129,7 @@ class KVTransferManager:
             groups=self._lane_registry.groups,
             ranks=[self._ranks[number] for number in sorted(lanes_by_rank)],
         )
-        return self.rooms[room]
+        return self.open_transfers[room]
 
     def _plan_lanes(self, room: int, peer: Peer, *, sending: bool) -> dict[int, list[LanePlan]]:
         """Each rank's lanes to `peer`. Raises if the workers cannot pair on one of the lanes."""
@@ -142,4 +148,4 @@ class KVTransferManager:
 
     def _close(self, transfer: Transfer) -> None:
         transfer.clear()
-        del self.rooms[transfer.id]
+        del self.open_transfers[transfer.id]

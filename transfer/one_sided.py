@@ -1,8 +1,10 @@
 """A backend for any library that writes straight into another process's memory.
 
 Mooncake and NIXL are such *one-sided* libraries: the receiver takes no part in a write, and cannot
-cancel one. So a failed room's pages are safe only once the sender confirms that its writes are
-over, or once safety/address_windows.py has fenced them.
+cancel one. So after a failed *room* (one handoff attempt), decode can reuse the pages only once the
+sender confirms that its writes are over, or after a *fence*. For the fence, senders write through
+an *address window*, a second mapping of decode's pool, which decode can take away
+(safety/address_windows.py).
 """
 
 from collections.abc import Callable
@@ -27,7 +29,7 @@ class Library(Protocol):
     """The adapter that `OneSidedBackend` needs around a library. Each method raises if it fails."""
 
     def register(self, address: int) -> None:
-        """Open to transfers the pool's `num_bytes` bytes, mapped at this address."""
+        """Register for transfers the whole pool (`num_bytes` bytes), mapped at this address."""
 
     def unregister(self, address: int) -> None:
         """Undo `register`. Once this returns, no device may write at this address."""
@@ -38,8 +40,8 @@ class Library(Protocol):
     def write(self, endpoint: bytes, copies: list[CopyRange]) -> None:
         """Copy the ranges to the receiver at `endpoint`, and return once every byte has landed.
 
-        Raises within --transfer-timeout otherwise. Several threads call this at once, each for a
-        different receiver.
+        If the copy fails or stalls, raise within --transfer-timeout. Several threads call this at
+        once, each for a different receiver.
         """
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""Checks that two workers can hand KV over, and picks their backend.
+"""Checks that a prefill and a decode worker can exchange KV, and picks their transfer backend.
 
 The router and both workers call the same functions, and so reach the same answer.
 """
@@ -18,7 +18,7 @@ def describe_kv(
 ) -> KVSpec:
     """The description of a worker's KV that a peer must match exactly.
 
-    `groups` are those of the whole model, since two workers may shard them differently.
+    `groups` are the cache groups of the whole model, since two workers may shard them differently.
     """
     group_specs = [
         GroupSpec(

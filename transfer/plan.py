@@ -1,8 +1,8 @@
 """Which byte ranges move between two workers whose TP and PP sizes may differ.
 
 A *lane* joins one prefill rank to one decode rank that needs part of its KV, for one cache group.
-Each lane has a room of its own. Everything here is a pure function of the two layouts, so both
-workers compute the same plan without talking.
+Each lane has its own *room* id, which identifies the lane in control messages. Everything here is a
+pure function of the two layouts, so both workers compute the same plan without talking.
 """
 
 from collections.abc import Sequence
@@ -107,7 +107,8 @@ def lane_room_id(room: int, lane: int) -> int:
 def plan_page_copy(source: Shard, destination: Shard, block_bytes: int) -> CopyPlan:
     """Plan the copy of the heads and layers that two shards have in common.
 
-    A page is ordered by head and then by layer, in blocks of `block_bytes`.
+    A page is ordered by head and then by layer, in blocks of `block_bytes`. A *block* is the part
+    of a page that belongs to one KV head of one layer.
     """
     layers = _overlap(_layers(source), _layers(destination))
 
@@ -127,7 +128,7 @@ def plan_page_copy(source: Shard, destination: Shard, block_bytes: int) -> CopyP
 
 
 def plan_copies(
-    sources: Sequence[int], destinations: Sequence[int], pools: tuple[int, int], cut: CopyPlan
+    sources: Sequence[int], destinations: Sequence[int], pools: tuple[int, int], copy_plan: CopyPlan
 ) -> list[CopyRange]:
     """The fewest address ranges that move these pages from one pool to another.
 
@@ -135,9 +136,9 @@ def plan_copies(
     """
     copies: list[CopyRange] = []
     for source_page, destination_page in zip(sources, destinations, strict=True):
-        for piece in cut.pieces:
-            source = pools[0] + source_page * cut.source_page_bytes + piece.source
-            destination = pools[1] + destination_page * cut.destination_page_bytes
+        for piece in copy_plan.pieces:
+            source = pools[0] + source_page * copy_plan.source_page_bytes + piece.source
+            destination = pools[1] + destination_page * copy_plan.destination_page_bytes
             _append_merged(
                 copies, CopyRange(source, destination + piece.destination, piece.num_bytes)
             )

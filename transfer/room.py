@@ -1,6 +1,7 @@
 """A room: the status and deadlines of one handoff, as its sender or its receiver sees them.
 
-The router gives each handoff attempt a fresh room id, which both workers put in every message.
+A *handoff* moves one prompt's KV from a prefill worker to a decode worker. The router gives each
+handoff attempt a fresh room id, which both workers put in every message.
 """
 
 from collections.abc import Callable
@@ -12,13 +13,13 @@ from kvrelay.cache.layout import Extent, PageMemory
 from kvrelay.common.config.settings import WorkerSettings
 from kvrelay.common.errors import KVTransferError
 from kvrelay.proto.handoff_pb2 import Abort, Peer, RoomMessage
+from kvrelay.transfer.control.finished_writes import FinishedWrites
 from kvrelay.transfer.control.heartbeats import Heartbeats
 from kvrelay.transfer.control.sender import ControlSender
-from kvrelay.transfer.control.write_log import WriteLog
 from kvrelay.transfer.plan import CopyPlan
 
-# How often each side of an open room repeats its last message.
-REPEAT_INTERVAL_S = 0.5
+# How often each side of an open room retransmits its last message, or sends a keepalive.
+RETRANSMIT_INTERVAL_S = 0.5
 ROOM_IS_GONE = Abort(cause="the room is gone", cancelled=True)
 
 
@@ -53,7 +54,7 @@ class RoomContext:
     # Runs a task on a writer thread, after the tasks queued earlier for the same peer.
     in_background: Callable[[Peer, Callable[[], None]], None]
     settings: WorkerSettings
-    writes: WriteLog = field(default_factory=WriteLog)
+    finished_writes: FinishedWrites = field(default_factory=FinishedWrites)
     mismatches: ChecksumMismatches = field(default_factory=ChecksumMismatches)
 
     def checksums(self, memory: PageMemory, pages: list[int], extents: list[Extent]) -> bytes:
@@ -64,8 +65,9 @@ class RoomContext:
 class Room:
     """The state that a sender or a receiver keeps about its handoff and the peer on the other end.
 
-    `cut` says which byte ranges of each page move. `clear` calls `forget`, with which the owner
-    drops the room from its table.
+    `cut` is the room's `CopyPlan`: the byte ranges of each page that move, which are the layers and
+    heads that both ranks hold. `forget` is a callback that removes the room from its owner's table,
+    and `clear` calls it.
     """
 
     def __init__(
@@ -133,11 +135,12 @@ class Room:
         self._last_received_s = self.context.clock()
 
     def check_deadlines(self, awaited: str | None) -> bool:
-        """Fail the room if its peer is dead or stuck. Return whether a repeat message is due.
+        """Fail the room if its peer is dead or stuck. Return whether a retransmission is due.
 
-        `awaited` names, for the error text, what the peer owes. With None the peer may stay silent,
-        so long as it answers heartbeats. Repeats make up for lost messages, and show the peer that
-        this worker's loop still runs, so that time spent in a queue never fails a room.
+        `awaited` names, for the error text, what this side expects from the peer. With None the
+        peer may stay silent, so long as it answers heartbeats. Retransmissions make up for lost
+        messages. They also show the peer that this worker's loop still runs, so that time spent in
+        a queue never fails a room.
         """
         if not self.is_open:
             return False
@@ -149,7 +152,7 @@ class Room:
                 f"{self.peer.id} is alive but stuck: it has sent no {awaited}, nor anything else, "
                 f"for {now_s - self._last_received_s:.0f} s (--handoff-timeout)"
             )
-        return self.is_open and now_s - self._last_sent_s >= REPEAT_INTERVAL_S
+        return self.is_open and now_s - self._last_sent_s >= RETRANSMIT_INTERVAL_S
 
     def _end(self, cause: str, cancelled: bool) -> None:
         self._status = KVPoll.Failed

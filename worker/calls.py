@@ -6,7 +6,8 @@ import math
 from kvrelay.common.errors import HandedBackError, InvalidRequestError, KvrelayError
 from kvrelay.proto.worker_pb2 import Job, Update
 
-# The reports that one call has yet to send. The job's output length bounds their number.
+# The reports (updates, or a final error) that one call has yet to send. The job's output length
+# bounds their number.
 ReportQueue = asyncio.Queue[Update | KvrelayError]
 
 

@@ -12,7 +12,7 @@ from kvrelay.cache.event_publisher import KVEventPublisher
 from kvrelay.common.errors import HandedBackError, KvrelayError, OverloadedError
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.proto import worker_pb2 as pb
-from kvrelay.transfer.room import REPEAT_INTERVAL_S
+from kvrelay.transfer.room import RETRANSMIT_INTERVAL_S
 from kvrelay.transfer.safety.quarantine import Quarantine
 from kvrelay.worker.loop import WorkerLoop
 from kvrelay.worker.role import JobCall, Role, WorkerResources
@@ -24,8 +24,10 @@ T = TypeVar("T")
 def quarantine_restart_reason(scheduler: Scheduler, quarantine: Quarantine) -> str | None:
     """Why the worker must restart to get quarantined pages back, or None if it need not.
 
-    Stranded pages stay in quarantine until a restart. The worker tolerates them until they are a
-    quarter of a pool, or leave too little of the pool for the next waiting request.
+    Pages are *quarantined* (kept out of use) while a write from a failed KV transfer could still
+    land in them. They are *stranded* if that write can be neither blocked nor ruled out, so that
+    only a restart frees them. The worker tolerates stranded pages until they are a quarter of a
+    pool, or leave too little of the pool for the next waiting request.
     """
     if not (num_stranded := quarantine.num_stranded_pages()):
         return None
@@ -83,7 +85,10 @@ class WorkerCore:
         return self._publisher.log.next_sequence if self._publisher else 0
 
     def check_incarnation(self, incarnation: str) -> None:
-        """Raises if the caller means an earlier process at this address. "" means any process."""
+        """Raises if the caller addresses an earlier process that ran at this address.
+
+        An *incarnation* is the random id that a worker takes at each start. "" matches any process.
+        """
         if incarnation not in ("", self._transfer_manager.me.incarnation):
             raise HandedBackError("the worker has restarted")
 
@@ -112,7 +117,7 @@ class WorkerCore:
         return result
 
     async def wait_for_offloads(self, timeout_s: float) -> None:
-        """Waits until the pages on their way to the lower tiers are there, or for `timeout_s`."""
+        """Waits up to `timeout_s` for the copies of pages to lower cache tiers to finish."""
         deadline_s = time.monotonic() + timeout_s
         while self._tiers.lower and not self._loop.ended.done() and time.monotonic() < deadline_s:
             with contextlib.suppress(TimeoutError, OverloadedError):
@@ -141,7 +146,7 @@ class WorkerCore:
         if busy or self._tiers.has_writes_to_start:
             return 0
         if self._transfer_manager.needs_polling or self._tiers.is_moving:
-            return REPEAT_INTERVAL_S
+            return RETRANSMIT_INTERVAL_S
         return None
 
     def defer(self, action: Callable[[], object]) -> None:
@@ -173,7 +178,8 @@ class WorkerCore:
 
     def _submit(self, call: JobCall) -> None:
         try:
-            # A full queue refuses only new API requests: not a retry, nor one more of its choices.
+            # A full queue refuses only new API requests. It still takes a retried job (`accepted`),
+            # and a further job of an API request that already has one here.
             if not (call.job.accepted or _group_of(call) in self._calls_by_group):
                 self._check_queue_has_room()
             self._role.submit(call)
@@ -190,7 +196,11 @@ class WorkerCore:
                 del self._calls_by_group[group]
 
     def _check_queue_has_room(self) -> None:
-        """An API request waits while none of its jobs runs, and counts once however many it has."""
+        """Raises `OverloadedError` if `--max-queued-requests` API requests are waiting.
+
+        An API request is waiting while none of its jobs runs. It counts once, however many jobs it
+        has.
+        """
         if self._num_waiting_jobs() < self._max_queued_requests:
             return
         running_groups = {request.group for request in self._scheduler.started}

@@ -29,7 +29,8 @@ logger = logging.getLogger(__name__)
 _RANK_0_ONLY = {"events", "hoard", "squeeze", "restart"}
 # A stopped process cannot wake itself, so a `pause` fault runs this script in a child process. The
 # child sends SIGCONT when the time is up, or when the wake-up message arrives on the alarm socket.
-# It repeats the signal until its stdin closes, which means that the worker runs again or has died.
+# The alarm socket is a TCP listener through which a drill can end the pause early. The child
+# resends the signal until its stdin closes, which means that the worker runs again or has died.
 _WAKER_SCRIPT = """
 import contextlib, hmac, os, select, signal, socket, sys, time
 worker, alarm = int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
@@ -128,7 +129,7 @@ class PageHoarder:
         self._until_s = 0.0
 
     def between_steps(self) -> bool:
-        """Starts, continues or ends a fault. True while one lasts, so the loop must keep waking."""
+        """Starts, continues or ends a fault. Returns True while the fault holds pages."""
         fault = self._faults.fire("loop")
         over = time.monotonic() > self._until_s or not self._faults.is_armed("loop")
         if self._give_back and (fault or over):

@@ -1,4 +1,7 @@
-"""Checks a job against this worker's limits, and turns it into the engine's request."""
+"""Checks a job against this worker's limits, and turns it into the engine's request.
+
+A *job* is one choice of an API request, as the router sends it to a worker.
+"""
 
 import math
 from collections.abc import Iterable
@@ -31,7 +34,8 @@ def decode_request(job: Job, engine: Engine) -> Request:
     if params.HasField("max_new_tokens"):
         max_new_tokens = params.max_new_tokens
     else:
-        # As many as fit, but after a failover no more than the first worker would have made.
+        # Generate as many tokens as fit. After a failover, keep to the limit that the earlier
+        # worker chose (`earlier_budget`).
         max_new_tokens = max(min(_length_limits(engine).values()) - num_prompt_tokens, 1)
         max_new_tokens = min(max_new_tokens, params.earlier_budget or max_new_tokens)
     wanted = f"{num_prompt_tokens} prompt tokens and {max_new_tokens} more for the output"

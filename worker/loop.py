@@ -11,7 +11,8 @@ from kvrelay.common.watchdog import Watchdog
 
 _MAX_COMMANDS = 1 << 16
 # Between two steps, commands may take this long, or a quarter of the last step if that is longer.
-# So a burst of jobs does not pause the streams, and slow steps do not starve the commands.
+# That way a burst of new jobs does not pause token generation, and slow steps do not starve the
+# commands.
 COMMAND_BUDGET_S = 0.05
 
 

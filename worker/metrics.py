@@ -15,11 +15,15 @@ MetricReader = Callable[[WorkerState], float | Mapping[str, int]]
 
 
 def kv_usage(state: WorkerState) -> float:
-    """The share of the fullest pool that is held or quarantined. Cached pages count as free."""
+    """The share of the fullest KV pool that cannot be evicted. Cached pages count as free.
+
+    That share is the pages that requests hold, and the *quarantined* pages, which are kept out of
+    use because a failed KV transfer could still write to them.
+    """
     hisparse = state.hisparse or HiSparseUsage()
-    hot_buffers = hisparse.held_device_pages / max(hisparse.device_pages, 1)
+    hisparse_usage = hisparse.held_device_pages / max(hisparse.device_pages, 1)
     pools = [state.pages, *(p for name, p in state.other_pages.items() if "host" not in name)]
-    return max(hot_buffers, *((p.held + p.quarantined) / max(p.total, 1) for p in pools))
+    return max(hisparse_usage, *((p.held + p.quarantined) / max(p.total, 1) for p in pools))
 
 
 def _pages_by_state(state: WorkerState) -> dict[str, int]:
@@ -29,7 +33,7 @@ def _pages_by_state(state: WorkerState) -> dict[str, int]:
 # Each row has a metric's name, its help text, its reader, and its extra label ("" for none).
 _GAUGES: list[tuple[str, str, MetricReader, str]] = [
     ("running", "Requests that hold pages", lambda s: s.running, ""),
-    ("waiting", "Requests that hold none yet", lambda s: s.waiting, ""),
+    ("waiting", "Requests that hold no pages yet", lambda s: s.waiting, ""),
     ("rooms", "Open handoffs", lambda s: s.rooms, ""),
     ("pages", "Pages of the KV pool", _pages_by_state, "state"),
     ("kv_usage_ratio", "Share of the KV pool that cannot be evicted", kv_usage, ""),
@@ -42,12 +46,12 @@ _COUNTERS: list[tuple[str, str, MetricReader, str]] = [
     ("hit_tokens", "Prompt tokens found cached", lambda s: s.totals.hit_tokens, "tier"),
     ("written_tokens", "Tokens copied to a lower tier", lambda s: s.totals.written_tokens, "tier"),
     ("storage_failures", "Failed calls and damaged pages", lambda s: s.totals.storage_failures, ""),
-    ("received_tokens", "Tokens whose KV came", lambda s: s.totals.received_tokens, "backend"),
+    ("received_tokens", "Tokens of KV received", lambda s: s.totals.received_tokens, "backend"),
     ("failed_transfers", "Handoffs that failed", lambda s: s.totals.failed_transfers, ""),
-    ("checksum_mismatches", "Chunks that came wrong", lambda s: s.totals.checksum_mismatches, ""),
+    ("checksum_mismatches", "Corrupt KV chunks", lambda s: s.totals.checksum_mismatches, ""),
     ("retractions", "Streams that lost their memory", lambda s: s.totals.retractions, ""),
     ("handed_back", "Requests that HiSparse sent back", lambda s: s.totals.handed_back, ""),
-    ("hisparse_hit_bytes", "Selected KV that was hot", lambda s: s.totals.hisparse_hit_bytes, ""),
+    ("hisparse_hit_bytes", "Selected KV on device", lambda s: s.totals.hisparse_hit_bytes, ""),
     ("hisparse_swapped_bytes", "KV swapped in", lambda s: s.totals.hisparse_swapped_bytes, ""),
 ]
 

@@ -92,8 +92,8 @@ class ProbeServer:
     async def _ready(self, request: Request) -> Response:
         """Fails while the worker is stuck or shutting down.
 
-        An operator's drain leaves the worker ready. Otherwise routers would lose sight of the
-        worker, and could not undo the drain.
+        A worker that an operator has drained stays ready. Otherwise routers would no longer
+        discover the worker, and could not undo the drain.
         """
         if self._calls.shutting_down:
             return PlainTextResponse("leaving", 503)

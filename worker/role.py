@@ -3,6 +3,8 @@
 The worker owns what is slow to build: the weights, the KV pools, the prefix cache and the transfer
 backends. A role is a light object on top of those, and holds only the state of its own requests.
 A role does no I/O of its own and takes its clock as an argument, so tests drive it step by step.
+
+A *job* is one choice of an API request, as the router sends it to a worker.
 """
 
 import time
@@ -60,7 +62,11 @@ class Role(Protocol):
         """
 
     def cancel(self, call: JobCall) -> None:
-        """Frees all that the job holds. Does nothing if the job has ended already."""
+        """Frees everything that the job holds. Does nothing if the job has ended already."""
 
     def step(self) -> bool:
-        """Does one round of work. False if there is none until a job, message or deadline comes."""
+        """Does one round of work, and returns whether there was anything to do.
+
+        After False, the worker's loop may sleep until a job or a message arrives, or a deadline is
+        due.
+        """

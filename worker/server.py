@@ -1,4 +1,4 @@
-"""Builds, serves and stops a worker. Both the Ray actor and the role binaries run this."""
+"""Builds, serves and stops a worker. The Ray actor and the standalone commands both run this."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from kvrelay.proto.worker_pb2 import KVEventStream, State
 from kvrelay.proto.worker_pb2_grpc import add_WorkerServicer_to_server
 from kvrelay.transfer.backends import fake
 from kvrelay.transfer.manager import KVTransferManager
-from kvrelay.transfer.room import REPEAT_INTERVAL_S
+from kvrelay.transfer.room import RETRANSMIT_INTERVAL_S
 from kvrelay.worker.calls import OpenCalls
 from kvrelay.worker.core import WorkerCore
 from kvrelay.worker.fault_injection import FaultInjectingRunner, PageHoarder
@@ -39,8 +39,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 # How long `stop` waits for each stage of a shutdown, once the drain is over.
-_HAND_BACK_TIMEOUT_S = 2  # For the unfinished jobs to be handed back to their routers.
-_OFFLOAD_TIMEOUT_S = 20  # For the pages on their way to storage.
+_HAND_BACK_TIMEOUT_S = 2  # For the unfinished jobs to be returned to their routers.
+_OFFLOAD_TIMEOUT_S = 20  # For the copies of pages to lower cache tiers to finish.
 _LAST_STEP_TIMEOUT_S = 10  # For the loop's thread to end.
 
 
@@ -53,7 +53,8 @@ class WorkerServer:
     def __init__(self, plan: WorkerPlan, role_class: type[Role], rank_group: RankGroup) -> None:
         self._plan, self._listen = plan, plan.listen
         self._rank_group = rank_group
-        listen(plan.listen.host, plan.listen.port).close()  # A taken port fails before the load.
+        # Bind the port once now, so that a port in use raises before the slow model load.
+        listen(plan.listen.host, plan.listen.port).close()
         self._probes: ProbeServer | None = None
         if plan.probes.metrics_port is not None:
             self._probe_listener = listen(
@@ -149,9 +150,9 @@ class WorkerServer:
 
     def _step(self) -> float | None:
         """The loop's step. Returns how long the loop may sleep; None means until it is woken."""
-        is_hoarding = self._hoarder.between_steps()
+        fault_holds_pages = self._hoarder.between_steps()
         sleep_s = self._core.step()
-        return REPEAT_INTERVAL_S if sleep_s is None and is_hoarding else sleep_s
+        return RETRANSMIT_INTERVAL_S if sleep_s is None and fault_holds_pages else sleep_s
 
     def _build_engine(self, *, record_events: bool) -> Engine:
         rank = self._rank
@@ -200,6 +201,7 @@ class WorkerServer:
             address=live,
             replay_address=replay,
             format=id_format,
+            # "Open" means that the socket does not authenticate its subscribers.
             is_open=self._publisher.open.live,
             replay_is_open=self._publisher.open.replay,
         )

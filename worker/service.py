@@ -45,8 +45,8 @@ class WorkerService(WorkerServicer):
     async def Run(self, request: pb.Job, context: Context) -> AsyncIterator[pb.Update]:
         event_loop = asyncio.get_running_loop()
 
-        # The role calls this on the worker loop's thread. The report waits there until the step's
-        # KV events are published, and then crosses to the event loop.
+        # The role calls this on the worker loop's thread. The report is held on that thread until
+        # the step's KV events are published, and then crosses to the event loop.
         def report_after_step(report: pb.Update | KvrelayError) -> None:
             self._core.defer(lambda: pass_to_event_loop(report))
 
@@ -110,7 +110,8 @@ class WorkerService(WorkerServicer):
         async with _errors_as_grpc_status(context):
             if request.rank > len(self._followers):
                 raise InvalidRequestError(f"the worker's last rank is {len(self._followers)}")
-            # A follower cannot reply with an error, so its fault is first tried on a spare table.
+            # A follower cannot reply with an error, so a follower's fault is first validated here,
+            # by arming it on a throwaway `FaultPoints`.
             arm_fault(FaultPoints(self._faults.enabled) if request.rank else self._faults, request)
         if request.rank:
             message = SetFault(request.SerializeToString())

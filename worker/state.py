@@ -69,7 +69,7 @@ class StateReporter:
             role=role,
             running=len(scheduler.started),
             waiting=num_waiting,
-            rooms=len(transfers.rooms),
+            rooms=len(transfers.open_transfers),
             pages=main_pool,
             other_pages=other_pools,
             pending_writes=self._kv_cache.tiers.num_pending_writes,
@@ -92,18 +92,21 @@ class StateReporter:
 
     def holdings(self, request_prefix: str) -> pb.Holdings:
         """On the loop's thread: what the requests whose ids start with `request_prefix` hold."""
-        scheduler, rooms = self._scheduler, self._transfer_manager.rooms.values()
+        scheduler, transfers = self._scheduler, self._transfer_manager.open_transfers.values()
         requests = [*scheduler.started, *scheduler.waiting]
         requests = [request for request in requests if request.id.startswith(request_prefix)]
         return pb.Holdings(
             requests=len(requests),
             held_pages=sum(map(self._kv_cache.num_pages_of, requests)),
             quarantined_pages=self._transfer_manager.quarantine.num_pages_of(request_prefix),
-            rooms=sum(room.request_id.startswith(request_prefix) for room in rooms),
+            rooms=sum(transfer.request_id.startswith(request_prefix) for transfer in transfers),
         )
 
     def _count_pages(self) -> tuple[pb.PoolPages, dict[str, pb.PoolPages]]:
-        """The first cache group's pool, and the other pools by name. Checks that each adds up."""
+        """The page counts of the first cache group's pool, and those of the other pools by name.
+
+        Raises if a pool's counts do not add up to its size.
+        """
         pools, host_tier = self._kv_cache.cache.counts_by_group(), self._kv_cache.tiers.host
         first_group = next(iter(pools))
         for group, counts in host_tier.counts_by_group().items() if host_tier else ():

@@ -64,7 +64,7 @@ def test_a_failed_transfer_is_counted_and_leaves_nothing_in_the_cache(world):
     prefill, decode = Side(world, "prefill"), Side(world, "decode")
     client = Client(prefill, decode, range(40), 1)
     world.run_until(lambda: len(world.sent("chunk")) == 2)
-    next(iter(prefill.lane_registry.rooms.values())).abort("a broken wire")
+    next(iter(prefill.lane_registry.lanes.values())).abort("a broken wire")
     world.run_until_clean()
     assert (str(client.error), client.tokens) == ("a broken wire", [])
     assert decode.transfer_manager.failed_transfers == 1

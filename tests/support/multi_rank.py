@@ -206,10 +206,10 @@ class ToyWorker:
         pools = self.scheduler.kv_cache.cache.counts_by_group().values()
         holds = any(counts.held or counts.quarantined for counts in pools)
         busy = any(
-            r.inbox or len(r.rank_transfers) or r.lane_registry.rooms or r.heartbeats._watched
+            r.inbox or len(r.rank_transfers) or r.lane_registry.lanes or r.heartbeats._watched
             for r in self.ranks
         )
-        return not (busy or holds or len(self.role) or self.transfer_manager.rooms)
+        return not (busy or holds or len(self.role) or self.transfer_manager.open_transfers)
 
 
 class RetryingClient:
@@ -258,7 +258,7 @@ class RetryingClient:
 def _let_bytes_land(world):
     """On `tcp` a thread lands them, and its pace must not decide what a test sees."""
     deadline_s = time.monotonic() + 20
-    for lane in (lane for side in world.workers for lane in side.lane_registry.rooms.values()):
+    for lane in (lane for side in world.workers for lane in side.lane_registry.lanes.values()):
         while isinstance(lane, TcpKVReceiver) and lane.room.is_open and lane._chunks:
             if max(lane._chunks) < lane._target.next_page:
                 break

@@ -186,7 +186,7 @@ class World(contextlib.ExitStack):
 
     def run_until_clean(self):
         self.run_until(lambda: not any(len(side.role) or side.quarantined for side in self.workers))
-        assert [(side.held, side.lane_registry.rooms) for side in self.workers] == [(0, {})] * len(
+        assert [(side.held, side.lane_registry.lanes) for side in self.workers] == [(0, {})] * len(
             self.workers
         )
 

@@ -175,7 +175,7 @@ class Node:
 
     def check_rooms(self):
         """Invariant 3."""
-        rooms = self.lane_registry.rooms
+        rooms = self.lane_registry.lanes
         for room_id, side in rooms.items():
             self.lanes.setdefault(room_id, [side, side.room.status, False])
         for room_id, known in self.lanes.items():
@@ -394,7 +394,7 @@ class World:
             if lost & {lane_room_id(room, lane) for lane in range(len(self.groups))}
         )
         held = any(counts.held for counts in pools)
-        idle = not (len(node.role) or lane_registry.rooms or node.heartbeats._watched or held)
+        idle = not (len(node.role) or lane_registry.lanes or node.heartbeats._watched or held)
         return idle and sum(counts.quarantined for counts in pools) == stranded
 
 

@@ -19,7 +19,7 @@ from kvrelay.transfer.control.page_ranges import encode_pages
 from kvrelay.transfer.pairing import choose_backend
 from kvrelay.transfer.plan import CopyRange
 from kvrelay.transfer.ranks.rank_transfers import failure_of
-from kvrelay.transfer.room import REPEAT_INTERVAL_S
+from kvrelay.transfer.room import RETRANSMIT_INTERVAL_S
 from tests.support.pair import BACKENDS, TIMEOUT_S, Side, World
 from tests.support.programs import wait_for
 from tests.support.toy import GROUP, PAGE
@@ -129,7 +129,7 @@ def test_late_messages_do_not_revive_a_cleared_room(rig):
     rig.receiver.clear()
     rig.world.control.extend(rig.world.delivered)
     assert rig.poll() == (KVPoll.Success, KVPoll.Success)
-    assert rig.prefill.lane_registry.rooms == rig.decode.lane_registry.rooms == {}
+    assert rig.prefill.lane_registry.lanes == rig.decode.lane_registry.lanes == {}
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -181,7 +181,7 @@ def test_a_lost_message_is_made_up_for(rig, lost):
         side.faults.arm(f"send.{lost}", Fault("drop"), 1)
 
     def step():
-        rig.world.now_s += REPEAT_INTERVAL_S / 2
+        rig.world.now_s += RETRANSMIT_INTERVAL_S / 2
         rig.poll()
         rig.receiver.send_destinations(1, DESTINATIONS)
         rig.sender.send(SOURCES, NUM_TOKENS)

@@ -100,7 +100,7 @@ def test_mooncake_offers_rdma_if_it_finds_a_device_and_tcp_is_not_forced(monkeyp
     assert mooncake._protocol(engine, "mlx5_0") == "tcp"
 
 
-def test_nixl_warns_at_its_start_that_it_checks_no_caller(monkeypatch, caplog):
+def test_nixl_warns_at_its_start_that_it_does_not_authenticate(monkeypatch, caplog):
     monkeypatch.setenv("UCX_TLS", "tcp")
     for name in ("NixlLibrary", "OneSidedBackend"):
         monkeypatch.setattr(nixl, name, mock.Mock())

@@ -1,4 +1,9 @@
-"""The `mooncake` backend, on Mooncake's Transfer Engine."""
+"""The `mooncake` backend, on Mooncake's Transfer Engine.
+
+Decode registers its KV pool through *address windows*: extra mappings of the pool. To stop the late
+writes of a failed transfer, decode unregisters a window and maps blank memory over it. See
+safety/address_windows.py.
+"""
 
 import json
 import logging
@@ -27,7 +32,7 @@ class MooncakeLibrary:
         self._retired: list[int] = []
         for name, value in {
             "MC_LOG_LEVEL": "ERROR",
-            "MC_TCP_ENABLE_CONNECTION_POOL": "true",  # Or each write would use up a port.
+            "MC_TCP_ENABLE_CONNECTION_POOL": "true",  # Otherwise each write uses up a port.
             "MC_TCP_SLICE_SIZE": str(1 << 20),
             "MC_TRANSFER_TIMEOUT": str(math.ceil(context.settings.transfer_timeout_s)),
         }.items():
@@ -52,8 +57,8 @@ class MooncakeLibrary:
 
     def unregister(self, address: int) -> None:
         # Over TCP, blanking the address window is enough to stop a late write. If Mooncake also
-        # refused that write, the sender would back off for seconds, with its healthy rooms queued
-        # behind it. So over TCP a window is unregistered only much later.
+        # refused that write, the sender would back off for seconds, with its healthy transfers
+        # queued behind the refused write. So over TCP a window is unregistered only much later.
         self._retired.append(address)
         if self.protocol == "rdma" or len(self._retired) > _RETIRED_WINDOWS_KEPT:
             _check("unregister memory", self.engine.unregister_memory(self._retired.pop(0)))
@@ -89,11 +94,11 @@ def _check(action: str, code: int) -> None:
 
 
 def start(context: BackendContext) -> Backend:
-    """Build the backend. Only peers that use the same protocol, RDMA or TCP, pair on it."""
+    """Build the backend. Two workers can use it only if both use RDMA, or both use TCP."""
     library = MooncakeLibrary(context)
     logger.warning(
-        "Mooncake (%s) listens on every interface and checks no one: whoever reaches this machine "
-        "can read and write the KV pool. Keep it behind a firewall.",
+        "Mooncake (%s) listens on every interface and does not authenticate: whoever reaches this "
+        "machine can read and write the KV pool. Keep it behind a firewall.",
         library.protocol,
     )
     backend = OneSidedBackend("mooncake", library, context)

@@ -1,4 +1,9 @@
-"""The `nixl` backend, on NIXL over UCX."""
+"""The `nixl` backend, on NIXL over UCX.
+
+After a failed transfer, decode stops late writes with a *fence*: it maps blank memory over the
+*address window*, the second mapping of its pool that senders write to (safety/address_windows.py).
+Some UCX transports bypass such a fence, so they are turned off by default.
+"""
 
 import contextlib
 import importlib
@@ -149,7 +154,7 @@ def start(context: BackendContext) -> Backend:
     """Build the backend. It has a fence only if UCX_TLS allows one."""
     library = NixlLibrary(context)
     logger.warning(
-        "NIXL checks no one and encrypts nothing: whoever reaches its ports, another account on "
+        "NIXL neither authenticates nor encrypts: whoever reaches its ports, another account on "
         "this machine included, can read and write the KV pool. Keep it behind a firewall."
     )
     make_mapper = mapper_of if can_fence(os.environ["UCX_TLS"]) else None

@@ -8,7 +8,8 @@ from kvrelay.common.errors import ConfigError
 def usable_rdma_devices(root: Path = Path("/")) -> list[str]:
     """The names of the RDMA devices that this process can open.
 
-    /sys alone would mislead: a container sees its host's devices there, even without device files.
+    /sys alone would mislead: a container sees its host's devices in /sys, even if it lacks the
+    files in /dev that it needs to open them.
     """
     if not any((root / "dev/infiniband").glob("uverbs*")):
         return []

@@ -1,4 +1,9 @@
-"""The list of backends, and the choice of which ones a worker offers, in which order."""
+"""The list of transfer backends, and the choice of which ones a worker offers, in which order.
+
+There are two kinds. In a *host* backend (shm, tcp, fake), decode itself copies the KV into its
+pool. In a *one-sided* backend (mooncake, nixl), a library lets prefill write straight into decode's
+memory. Decode then needs a *fence*: a way to stop the late writes of a failed transfer.
+"""
 
 import logging
 from collections.abc import Callable
@@ -28,16 +33,17 @@ _BUILT_IN: dict[str, BackendFactory] = {
 }
 # The backends in which the receiver does the final copy, through host memory.
 HOST_BACKENDS = {"shm", "tcp", "fake"}
-# For each one-sided backend, the Python packages of which it needs one.
+# The Python packages that provide each one-sided backend's library. Any one of them is enough.
 _PACKAGES = {"nixl": ("nixl_cu12", "nixl_cu13"), "mooncake": ("mooncake",)}
 
 
 @dataclass(frozen=True)
 class BackendPlan:
-    """The backends that a worker will try to start. It is made before the KV pools are."""
+    """The backends that a worker will try to start, chosen before its KV pools are allocated."""
 
     factories: dict[str, BackendFactory]  # By name, best first.
-    optional: bool  # Whether a backend that cannot start is left out, rather than an error.
+    # If True, a backend that cannot start is skipped. If False, its error is raised.
+    optional: bool
 
     def needs_shared_pool(self, role: str) -> bool:
         """Whether the KV pool must be backed by a file descriptor.
@@ -93,32 +99,35 @@ def plan_backends(
         return BackendPlan({wanted: _find_factory(wanted)}, optional=False)
     libraries = [name for name, packages in _PACKAGES.items() if any(map(find_spec, packages))]
     if on_loopback:
-        # Mooncake would listen on every interface. On one host's CPU, neither beats shm.
+        # A worker on loopback never offers Mooncake, which would listen on every interface. It
+        # offers NIXL only on a GPU, because between CPU workers on one host shm is at least as
+        # fast.
         libraries = [name for name in libraries if name == "nixl" and on_gpu]
     if libraries and not trusted_network:
-        # The libraries check no caller. Even on loopback, any account on the machine could read and
-        # write the pool through them.
+        # Mooncake and NIXL do not authenticate their peers. Even on loopback, any account on the
+        # machine could read and write the pool through them.
         _log_lost_speed(libraries, on_gpu=on_gpu, has_rdma=has_rdma)
         libraries = []
     if on_gpu:
         names = [*libraries, "tcp"]
     else:
-        # Without RDMA both libraries run over TCP too, and need a fence that the tcp backend does
-        # not.
+        # Without RDMA, Mooncake and NIXL run over TCP too. The tcp backend then comes before them,
+        # because a failed tcp transfer leaves no late writes to stop.
         names = ["shm", *libraries, "tcp"] if has_rdma else ["shm", "tcp", *libraries]
     return BackendPlan({name: _BUILT_IN[name] for name in names}, optional=True)
 
 
 def _log_lost_speed(left_out: list[str], *, on_gpu: bool, has_rdma: bool) -> None:
+    """Log the bandwidth that is lost because the `left_out` backends need --trusted-network."""
     if on_gpu:
-        loss = "KV goes through host memory and tcp, at a few GB/s; NVLink or RDMA moves tens"
+        loss = "KV goes through host memory and tcp, at a few GB/s (NVLink or RDMA: tens of GB/s)"
     elif has_rdma:
-        loss = "KV crosses machines over encrypted tcp, at about 1 GB/s; RDMA moves tens"
+        loss = "KV crosses machines over encrypted tcp, at about 1 GB/s (RDMA: tens of GB/s)"
     else:
-        loss = "KV crosses machines over encrypted tcp, at about 1 GB/s; in clear it moves a few"
+        loss = "KV crosses machines over encrypted tcp, at about 1 GB/s (unencrypted: a few GB/s)"
     logger.log(
         logging.WARNING if on_gpu or has_rdma else logging.INFO,
-        "not using %s, which would check no caller. %s. If you trust every account on this "
+        "not using %s, which would not authenticate peers. %s. If you trust every account on this "
         "machine and every host that can reach it, pass --trusted-network.",
         *(" or ".join(left_out), loss),
     )

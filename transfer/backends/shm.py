@@ -1,6 +1,7 @@
 """The `shm` backend: on one machine, decode copies pages straight out of prefill's pool.
 
-Only the receiver writes to decode's pages, and only inside `poll`, so no fence is needed.
+Only the receiver writes to decode's pages, and only inside `poll`. So no write can land after a
+transfer has failed, and the pages can be reused at once.
 """
 
 import os
@@ -50,17 +51,17 @@ class ShmKVReceiver(CommonKVReceiver):
         path = Path(f"/proc/{pid}/fd/{fd}")
         if path.stat().st_ino != inode:
             raise OSError("its process is gone")
-        sources, cut = iter(decode_pages(chunk.pages)), self.room.cut
+        sources, copy_plan = iter(decode_pages(chunk.pages)), self.room.cut
         # Read the pool rather than map it. A mapping would count as this worker's memory, and would
         # keep the pool alive after prefill has exited.
         with path.open("rb", buffering=0) as pool:
             for batch, buffers in self.memory.landing_batches(self.pages_of(chunk)):
                 for buffer, page in zip(buffers, sources, strict=False):
-                    for source, at, size in cut.pieces:
-                        offset = page * cut.source_page_bytes + source
+                    for source, at, size in copy_plan.pieces:
+                        offset = page * copy_plan.source_page_bytes + source
                         if os.preadv(pool.fileno(), [buffer[at : at + size]], offset) != size:
                             raise OSError(f"it has no page {page}")
-                self.memory.commit(batch, buffers, cut.destinations)
+                self.memory.commit(batch, buffers, copy_plan.destinations)
 
 
 class ShmBackend:
@@ -70,7 +71,8 @@ class ShmBackend:
         self._memory: PageMemory = context.memory
         self.offer = BackendOffer(name="shm", scope=_scope())
         if context.settings.kv_checksums == "off":
-            # Prefill reuses an aborted room's pages at once, while decode may yet read them.
+            # Prefill reuses an aborted transfer's pages at once, while decode may yet read them.
+            # Only the checksums reveal that.
             raise ConfigError("the shm backend needs --kv-checksums on")
         if context.role == "prefill":
             if (fd := context.memory.fd) is None:

@@ -1,7 +1,7 @@
 """The `tcp` backend: one connection for each pair of pools, over TLS beyond loopback.
 
 A thread of the receiver does the final copy into the pool, under a lock that `clear` also takes. So
-no write lands after `clear`, and pages need no quarantine.
+no write lands after `clear`, and the pages of a failed transfer can be reused at once.
 """
 
 from typing import NoReturn

@@ -11,13 +11,13 @@ import time
 from kvrelay.common.security.certificates import TLS_SERVER_NAME, certificates
 from kvrelay.common.security.secret import authenticate
 
-# The longest that one read of page bytes blocks. A fence waits for the read in progress, so a
-# stalled sender can hold up a fence for about this long.
+# The longest that one read of page bytes blocks. Decode waits for the read in progress when it
+# aborts a transfer, so a stalled sender can delay the abort for about this long.
 _READ_SLICE_S = 0.01
 
 
 class PlainSocket:
-    """A connection whose ends prove that they have the cluster secret, then send in clear."""
+    """An unencrypted connection, whose ends first prove that they have the cluster secret."""
 
     def __init__(self, connection: socket.socket, secret: str | None, *, is_server: bool) -> None:
         self.socket = connection
@@ -115,7 +115,7 @@ def wrap(
 def interrupt(connection: socket.socket) -> None:
     """Shut the socket down, which wakes any thread that is blocked on it."""
     with contextlib.suppress(OSError):
-        # SSLSocket's own method first turns TLS off, and another thread could then send in clear.
+        # SSLSocket's own method first turns TLS off, and another thread could then send plaintext.
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 

@@ -1,4 +1,9 @@
-"""The connections and reader threads of the `tcp` backend. A frame is a header, then pages."""
+"""The connections and reader threads of the `tcp` backend. A frame is a header, then pages.
+
+A *room* is one attempt to transfer a prompt's KV, and each frame names its room. To *fence* a room
+is to stop all writes to its pages, so that decode can reuse them. An *extent* is a byte range
+within a page.
+"""
 
 import contextlib
 import socket
@@ -74,7 +79,8 @@ class PageConnection:
 class ReceiveTarget:
     """The destination pages of one room, as a reader thread sees them.
 
-    Each page is written once, in order, and never after `fence`.
+    Each page is written once, in order, and never after `fence`. A page is *claimed* once the
+    header of the frame that fills it has arrived.
     """
 
     def __init__(
@@ -156,7 +162,7 @@ class PageListener:
         self._targets[room] = target
 
     def fence(self, room: int) -> None:
-        """Forget the room. Once this returns, no byte lands in its pages, even if under way."""
+        """Forget the room. Once this returns, no byte lands in its pages, even in mid-frame."""
         if target := self._targets.pop(room, None):
             target.fence()
 
@@ -186,7 +192,8 @@ class PageListener:
         header = memoryview(bytearray(HEADER.size))
         with connection.socket, contextlib.suppress(OSError, RuntimeError):
             connection.handshake(_HANDSHAKE_TIMEOUT_S)
-            # Between frames a sender may be silent for any time. Keepalive finds one that is gone.
+            # Between frames a sender may be silent for any time. TCP keepalive detects a dead
+            # sender.
             connection.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             while connection.receive_header(header):
                 magic, room, first_page, count, size = HEADER.unpack(header)

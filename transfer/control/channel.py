@@ -1,4 +1,4 @@
-"""The ZMQ sockets that carry room messages between workers."""
+"""The ZMQ sockets that carry the control messages of KV transfers between workers."""
 
 import contextlib
 import logging
@@ -56,7 +56,7 @@ class ControlChannel:
                 if not self._closed:
                     self._outboxes.get(address).send(message.SerializeToString(), zmq.NOBLOCK)
         except zmq.ZMQError as error:
-            # The room repeats its message, or fails at its deadline.
+            # The transfer retransmits the message, or fails at its deadline.
             logger.warning("dropped a message to %s: %s", address, error)
 
     def close(self) -> None:

@@ -1,4 +1,8 @@
-"""Heartbeats, by which a rank finds out that a peer has died or is cut off."""
+"""Heartbeats, by which a rank finds out that a peer has died or is cut off.
+
+A *peer* is a rank of another worker with which this rank has a *room*, that is, a KV transfer.
+Peers are known by their *incarnation*, a random id that is new each time a process starts.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +12,7 @@ from kvrelay.transfer.control.sender import ControlSender
 
 HEARTBEAT_INTERVAL_S = 0.25
 # A peer is dead after this many unanswered heartbeats. They are counted rather than timed, so that
-# a worker that was itself paused does not take its peers for dead.
+# a worker that was itself paused does not declare its peers dead.
 MAX_UNANSWERED = 8
 
 
@@ -25,11 +29,12 @@ class Heartbeats:
     """The failure detector for the peers of open rooms.
 
     `beat` and `on_message` run on the channel's thread, so a long step does not look like death. A
-    peer is forgotten with its last room, so one that was taken for dead starts afresh.
+    peer is forgotten when its last room ends, so a peer that was declared dead gets a new chance
+    with its next room.
     """
 
     def __init__(self, control: ControlSender, wake: Callable[[], None]) -> None:
-        self._mail = control
+        self._control = control
         self._wake = wake
         self._watched: dict[str, _WatchedPeer] = {}
 
@@ -49,21 +54,21 @@ class Heartbeats:
         """Send each watched peer a heartbeat, and wake the worker's loop if a peer is dead."""
         for watched in list(self._watched.values()):
             watched.unanswered += 1
-            self._mail.send(watched.peer, 0, heartbeat=Heartbeat())
+            self._control.send(watched.peer, 0, heartbeat=Heartbeat())
             if watched.unanswered > MAX_UNANSWERED:
                 self._wake()
 
     def on_message(self, message: RoomMessage) -> bool:
-        """Count any message as a sign of life, and answer it if it is a heartbeat.
+        """Count any message as proof that its sender is alive, and answer a heartbeat.
 
         Returns True if the message is for a room, and is addressed to this incarnation.
         """
-        if message.to_incarnation != self._mail.incarnation:
+        if message.to_incarnation != self._control.incarnation:
             return False
         if watched := self._watched.get(message.from_incarnation):
             watched.unanswered = 0
         if not message.HasField("heartbeat"):
             return True
         if not message.heartbeat.is_answer:
-            self._mail.reply(message, heartbeat=Heartbeat(is_answer=True))
+            self._control.reply(message, heartbeat=Heartbeat(is_answer=True))
         return False

@@ -1,4 +1,4 @@
-"""Addresses the room messages that one rank sends."""
+"""Addresses the control messages that one rank sends about its rooms (KV transfer attempts)."""
 
 import threading
 from collections.abc import Callable
@@ -22,7 +22,8 @@ class ControlSender:
     def send(self, to: Peer, room: int, request_id: str = "", **body: Any) -> None:
         """Send one message, unless an injected fault drops or delays it.
 
-        The keyword names a field of `RoomMessage.body`. `request_id` is only for matching faults.
+        The keyword names a field of `RoomMessage.body`. `request_id` is not sent: it only selects
+        the injected faults that apply.
         """
         message = RoomMessage(
             room=room,

@@ -1,8 +1,9 @@
 """The commands that rank 0 gives each rank about a room, and the votes with which ranks answer.
 
 A *room* is one request's handoff between two workers. A *lane* is the part of a room that joins
-one prefill rank to one decode rank, for one cache group. Commands and votes are msgspec structs,
-because they travel between the ranks' processes.
+one prefill rank to one decode rank, for one cache group. A *vote* is a rank's report of how far a
+room has come. Commands and votes are msgspec structs, because they travel between the ranks'
+processes.
 """
 
 from collections.abc import Sequence
@@ -94,4 +95,4 @@ class TransferRank(Protocol):
         """The rank's vote, which may lag behind the truth. None until it has opened the room."""
 
     def hazards(self) -> dict[int, WriteHazard]:
-        """The cleared rooms in whose pages a write could still land on this rank."""
+        """The rooms whose pages a late write could still reach on this rank after `ClearRoom`."""

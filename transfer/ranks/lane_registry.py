@@ -1,4 +1,10 @@
-"""The table of one rank's open senders and receivers, each of which is one lane of a handoff."""
+"""The table of one rank's open KV senders and receivers.
+
+A handoff moves a prompt's KV from a prefill worker to a decode worker. A *lane* is the part of a
+handoff between one prefill rank and one decode rank, for one cache group. Here a lane is its sender
+or its receiver. Each lane has a `Room`, which holds the lane's status and the id that its messages
+carry.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -12,13 +18,14 @@ from kvrelay.transfer.plan import CopyPlan, plan_page_copy, shard_of
 from kvrelay.transfer.room import ROOM_IS_GONE, Room, RoomContext
 from kvrelay.transfer.safety.pending_fences import PendingFences
 
-Lane = TypeVar("Lane", CommonKVSender, CommonKVReceiver)
+LaneT = TypeVar("LaneT", CommonKVSender, CommonKVReceiver)
 
 
 class LaneRegistry:
     """Opens each lane on its pool's backend, and routes messages to it until it is cleared.
 
-    `me` describes this rank to its peers. `rooms` has the open lanes, by their own room ids.
+    `me` describes this rank to its peers. `lanes` has the open lanes, by room id. `pending_fences`
+    has the receivers that were cleared while a late write could still land in their pages.
     """
 
     def __init__(
@@ -37,6 +44,8 @@ class LaneRegistry:
             for pool_spec, backends in pools.items()
         )
         self.me = Peer(
+            # A placeholder, used only in error texts. A worker does not know its own name: the
+            # router fills in the name before it passes this description on to other workers.
             id="this worker",
             incarnation=context.control.incarnation,
             address=context.control.address,
@@ -47,7 +56,7 @@ class LaneRegistry:
         )
         self.groups = groups
         self.context = context
-        self.rooms: dict[int, CommonKVSender | CommonKVReceiver] = {}
+        self.lanes: dict[int, CommonKVSender | CommonKVReceiver] = {}
         self.pending_fences = PendingFences(context)
         self._specs = {pool_spec.name: pool_spec for pool_spec in pools}
         self._backends = {
@@ -60,16 +69,16 @@ class LaneRegistry:
         self, room_id: int, decode: Peer, backend: str, num_tokens: int, request_id: str = ""
     ) -> CommonKVSender:
         pool_spec = self._specs[decode.shard.group]
-        cut = plan_page_copy(shard_of(pool_spec), decode.shard, pool_spec.block_bytes)
-        room = self._room(room_id, decode, cut, request_id)
+        copy_plan = plan_page_copy(shard_of(pool_spec), decode.shard, pool_spec.block_bytes)
+        room = self._room(room_id, decode, copy_plan, request_id)
         return self._register(self._backends[pool_spec.name, backend].sender(room, num_tokens))
 
     def open_receiver(
         self, room_id: int, prefill: Peer, backend: str, request_id: str = ""
     ) -> CommonKVReceiver:
         pool_spec = self._specs[prefill.shard.group]
-        cut = plan_page_copy(prefill.shard, shard_of(pool_spec), pool_spec.block_bytes)
-        room = self._room(room_id, prefill, cut, request_id)
+        copy_plan = plan_page_copy(prefill.shard, shard_of(pool_spec), pool_spec.block_bytes)
+        room = self._room(room_id, prefill, copy_plan, request_id)
         return self._register(self._backends[pool_spec.name, backend].receiver(room))
 
     def dispatch(self, message: RoomMessage) -> None:
@@ -77,26 +86,30 @@ class LaneRegistry:
 
         A message never creates a room, so a late one cannot revive a room that was cleared.
         """
-        lane = self.rooms.get(message.room) or self.pending_fences.receiver_of(message.room)
+        lane = self.lanes.get(message.room) or self.pending_fences.receiver_of(message.room)
+        # The incarnation is the id of the peer's process, so a restarted peer does not match.
         if lane and lane.room.peer.incarnation == message.from_incarnation:
             lane.on_message(message)
-        repeats = message.WhichOneof("body") in ("invite", "destinations", "working")
-        if repeats and message.room not in self.rooms:
-            # The peer still repeats itself, so it has missed the room's end.
+        peer_is_waiting = message.WhichOneof("body") in ("invite", "destinations", "working")
+        if peer_is_waiting and message.room not in self.lanes:
+            # A peer sends these messages only while its room is open, so it has missed the end.
             self.context.control.reply(message, abort=ROOM_IS_GONE)
-        # Decode repeats `Abort` for as long as it lacks the `Drained` message of a failed room.
-        write_failed = self.context.writes.drained.get(message.room)
+        # After a failure, decode retransmits `Abort` until prefill's `Drained` message confirms
+        # that the room's writes are over. If `Drained` was sent before, send it again.
+        write_failed = self.context.finished_writes.write_failed_by_room.get(message.room)
         if message.HasField("abort") and write_failed is not None:
             self.context.control.reply(message, drained=Drained(write_failed=write_failed))
 
-    def _room(self, room_id: int, peer: Peer, cut: CopyPlan, request_id: str) -> Room:
-        return Room(room_id, peer, cut, self.context, partial(self._forget, room_id), request_id)
+    def _room(self, room_id: int, peer: Peer, copy_plan: CopyPlan, request_id: str) -> Room:
+        return Room(
+            room_id, peer, copy_plan, self.context, partial(self._forget, room_id), request_id
+        )
 
-    def _register(self, lane: Lane) -> Lane:
-        self.rooms[lane.room.id] = lane
+    def _register(self, lane: LaneT) -> LaneT:
+        self.lanes[lane.room.id] = lane
         self.context.heartbeats.watch(lane.room.peer)
         return lane
 
     def _forget(self, room_id: int) -> None:
-        if lane := self.rooms.pop(room_id, None):
+        if lane := self.lanes.pop(room_id, None):
             self.context.heartbeats.unwatch(lane.room.peer)

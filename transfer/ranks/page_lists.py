@@ -24,8 +24,8 @@ def destination_pages(
 ) -> dict[str, DestinationPages]:
     """The pages that decode needs to continue after `num_tokens`, and to cache that prefix.
 
-    Pages that decode found in its own cache are left out. An auxiliary cache group needs only its
-    last few pages.
+    Pages that decode found in its own cache are left out. An auxiliary cache group (a sliding
+    window or a Mamba state) needs only its last few pages.
     """
     destinations = {}
     for group in groups:

@@ -1,4 +1,10 @@
-"""One rank's senders and receivers, driven by the commands of rank 0."""
+"""One rank's senders and receivers, driven by the commands of rank 0.
+
+A *room* is one attempt to transfer a prompt's KV between two workers. A *lane* is the part of a
+room between one prefill rank and one decode rank, for one cache group. A *vote* reports how far a
+room has come. A room that was cleared (closed) has a *hazard* while a late write could still land
+in its pages, until the sender confirms that its writes are over or a *fence* blocks them.
+"""
 
 from kvrelay.common.errors import KVTransferError
 from kvrelay.proto.handoff_pb2 import Peer
@@ -43,7 +49,7 @@ class RankTransfers:
         self._unsafe_lanes: dict[int, list[int]] = {}
 
     def __len__(self) -> int:
-        """The rooms that need polling: open ones, and cleared ones that await a fence."""
+        """The number of rooms to poll: open ones, and cleared ones that await a fence."""
         return len(self._lanes) + len(self._unsafe_lanes)
 
     @property

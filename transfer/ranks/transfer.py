@@ -1,4 +1,7 @@
-"""One request's KV handoff, as rank 0 decides it from the votes of all the worker's ranks."""
+"""One request's KV handoff, as rank 0 decides it from the votes of all the worker's ranks.
+
+A *room* is one attempt at a handoff. A rank's *vote* is its report of how far the room has come.
+"""
 
 from collections.abc import Sequence
 
@@ -44,7 +47,8 @@ class Transfer:
         self.id = room
         self.request_id = request_id
         self.peer = peer  # The worker on the other side.
-        self.backend = backend  # The first lane's backend, which labels the metrics.
+        # For the metrics' label. If ranks or pools use different backends, this is the first one.
+        self.backend = backend
         self.serial = serial  # Higher for a transfer that was opened later.
         self.destinations: dict[str, DestinationPages] = {}  # On decode, by cache group.
         self._groups = groups

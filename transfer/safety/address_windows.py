@@ -1,9 +1,10 @@
 """The fence for libraries that write into decode's memory and cannot cancel a write.
 
-Senders never learn the pool's own address. They get an *address window*: a second mapping of the
-same pages. To fence a window, decode unregisters it, which stops a NIC. Then decode maps blank
-memory over it, which stops a thread or a socket that is half way through a write. The window's
-address is never used again.
+A *fence* makes sure that the writes of a failed *room* (one KV transfer attempt) can no longer
+reach decode's pool. Senders never learn the pool's own address. They get an *address window*: a
+second mapping of the same pages. To fence a window, decode unregisters it, which stops a NIC. Then
+decode maps blank memory over it, which stops a thread or a socket that is half way through a write.
+The window's address is never used again.
 """
 
 import contextlib
@@ -43,8 +44,8 @@ class FileMapper:
         return map_memory(None, self._num_bytes, mmap.MAP_SHARED, self._fd)
 
     def blank(self, address: int) -> None:
-        # Blank the last few windows again too. That frees the scratch memory that late writes to
-        # them have touched.
+        # Blank the last few windows again too, which frees any scratch memory that late writes to
+        # those windows have touched.
         self._blanked = [*self._blanked[-7:], address]
         for window in self._blanked:
             map_memory(
@@ -121,7 +122,8 @@ class AddressWindows:
 def _mark_unfenceable_on_error(window: AddressWindow) -> Iterator[None]:
     """Survive a failed fence, as when locked memory or address space runs out.
 
-    The window's quarantined pages may then be stranded. A worker restarts if too many are.
+    The pages of the window's failed rooms may then stay out of use for good. A worker restarts if
+    it loses too many pages that way.
     """
     try:
         yield

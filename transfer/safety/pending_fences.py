@@ -1,11 +1,17 @@
-"""One rank's failed rooms in which a write could still land, and the steps that make them safe."""
+"""One rank's failed rooms in which a write could still land, and the steps that make them safe.
+
+A *room* is one attempt to transfer a prompt's KV. Decode *clears* a room when it stops using it.
+The room's pages are safe to reuse once the sender's `Drained` message confirms that its writes are
+over, or after a *fence*, by which decode blocks the writes itself. Pages are *stranded* if the
+backend has no fence and `Drained` is no longer expected.
+"""
 
 import logging
 from dataclasses import dataclass
 from enum import IntEnum
 
 from kvrelay.transfer.base import CommonKVReceiver
-from kvrelay.transfer.room import REPEAT_INTERVAL_S, ROOM_IS_GONE, RoomContext
+from kvrelay.transfer.room import RETRANSMIT_INTERVAL_S, ROOM_IS_GONE, RoomContext
 
 logger = logging.getLogger(__name__)
 
@@ -16,7 +22,10 @@ _STRANDED_ASK_INTERVAL_S = 10.0
 
 
 class WriteHazard(IntEnum):
-    """How far a failed room's pages are from being safe. Lanes and ranks combine by maximum."""
+    """The risk that a late write lands in a failed room's pages. Higher is further from safe.
+
+    A transfer that has several receivers, on one rank or on many, takes their maximum.
+    """
 
     DRAINING = 1  # The sender's `Drained` message is expected soon.
     OVERDUE = 2  # `Drained` is late. A fence has started, if the backend has one.
@@ -71,7 +80,9 @@ class PendingFences:
         """Ask the sender for `Drained` again, then try the fence, then mark the pages stranded."""
         context, receiver, peer = self._context, pending.receiver, pending.receiver.room.peer
         now_s, stranded = context.clock(), pending.hazard is WriteHazard.STRANDED
-        if now_s - pending.asked_s >= (_STRANDED_ASK_INTERVAL_S if stranded else REPEAT_INTERVAL_S):
+        if now_s - pending.asked_s >= (
+            _STRANDED_ASK_INTERVAL_S if stranded else RETRANSMIT_INTERVAL_S
+        ):
             pending.asked_s = now_s
             receiver.room.send_message(abort=ROOM_IS_GONE)
         if stranded or now_s - pending.since_s < DRAIN_WAIT_S:

@@ -1,11 +1,15 @@
-"""Keeps the destination pages of aborted transfers out of use while a write could land in them."""
+"""Keeps the destination pages of aborted transfers out of use while a write could land in them.
+
+Such pages are *quarantined*. A *room* is one transfer attempt. A rank reports a *hazard* for a room
+for as long as a write of that room could still land on the rank.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kvrelay.transfer.safety.pending_fences import WriteHazard
 
-# Returns the cleared rooms that are not yet safe from writes on one rank, by room id.
+# Returns one rank's hazards, by room id.
 HazardSource = Callable[[], Mapping[int, WriteHazard]]
 
 
@@ -31,7 +35,7 @@ class Quarantine:
         self._clock = clock
         self._hazard_sources = hazard_sources
         self._held: dict[int, _QuarantinedRoom] = {}  # By room id, oldest first.
-        self.total_pages = 0  # All that were ever quarantined.
+        self.total_pages = 0  # How many pages have been quarantined since the worker started.
 
     def __len__(self) -> int:
         return len(self._held)

@@ -17,13 +17,13 @@ class Capabilities:
     # Whether the worker can generate tokens. If not, it saves the memory of the output head, the
     # sampler's buffers, HiSparse's host pool and the CUDA graphs.
     can_decode: bool
-    transfer_side: str  # Its backends send KV ("prefill") or receive KV ("decode").
+    transfer_side: str  # Whether its backends send KV ("prefill") or receive KV ("decode").
     backends: BackendPlan
     shared_pool: bool  # Whether the backends need KV pools that can be mapped a second time.
 
 
 def choose_capabilities(plan: WorkerPlan, *, on_gpu: bool, on_loopback: bool) -> Capabilities:
-    """The least that the plan's role needs."""
+    """The smallest set of capabilities with which the plan's role can run."""
     backends = plan_backends_for_machine(plan.worker, on_gpu=on_gpu, on_loopback=on_loopback)
     return Capabilities(
         can_decode=plan.role == "decode",

@@ -18,7 +18,7 @@ from kvrelay.engine.step import Step
 from kvrelay.engine.tiers.assembly import build_mover
 from kvrelay.proto.worker_pb2 import FaultRequest
 from kvrelay.transfer.ranks.commands import RoomCommand
-from kvrelay.transfer.room import REPEAT_INTERVAL_S
+from kvrelay.transfer.room import RETRANSMIT_INTERVAL_S
 from kvrelay.worker.fault_injection import arm_fault
 from kvrelay.worker.ranks import link
 from kvrelay.worker.ranks.link import JoinInfo, RankLink, ReplicatedStore
@@ -53,7 +53,7 @@ class FollowerRank:
         self._last_report = link.TransferReport()
         self._commands_done = 0
         self._process = psutil.Process()
-        # Heartbeats start before the model is loaded. Until then they carry no figures.
+        # Heartbeats start before the model is loaded. Until then their counters are all zero.
         self._health: Callable[[], link.RankHealth] = link.RankHealth
         self._link.send(link.JoinRequest(join_info.token, join_info.rank, os.getpid()))
         for target in (self._read_link, self._send_heartbeats):
@@ -86,7 +86,8 @@ class FollowerRank:
         elif isinstance(message, link.RunStep):
             self._rank.loop.call_even_if_full(partial(self._run_step, message.step))
         elif isinstance(message, link.StartMove):
-            # A move starts on the loop, so that it comes after the steps that wrote its pages.
+            # A copy between cache tiers starts on the loop, so that it comes after the steps that
+            # wrote its pages.
             self._rank.loop.call_even_if_full(partial(self._start_move, message))
         elif isinstance(message, RoomCommand):
             self._rank.loop.call_even_if_full(partial(self._execute, message))
@@ -118,7 +119,10 @@ class FollowerRank:
         self._commands_done += 1
 
     def _poll_transfers(self) -> float | None:
-        """The loop's step: reports any change in the rooms. Returns how long the loop may sleep."""
+        """The loop's step: tells rank 0 of any change in this rank's KV transfers.
+
+        Returns how long the loop may sleep; None means until woken.
+        """
         transfers = self._rank.transfers
         self._rank.faults.fire("loop")
         transfers.advance_fences()
@@ -126,7 +130,7 @@ class FollowerRank:
         if report != self._last_report:
             self._last_report = report
             self._link.send(report)
-        return REPEAT_INTERVAL_S if len(transfers) else None
+        return RETRANSMIT_INTERVAL_S if len(transfers) else None
 
     def _send_heartbeats(self) -> None:
         while True:

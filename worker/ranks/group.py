@@ -1,4 +1,9 @@
-"""Rank 0's view of its worker's followers. Without pipeline or tensor parallelism it has none."""
+"""Rank 0's view of its worker's followers. Without pipeline or tensor parallelism it has none.
+
+A *follower* is any rank other than rank 0. For each *room* (one KV transfer attempt), a follower
+reports a *vote*, which says how far the transfer has come. After the room is cleared, the follower
+reports a *hazard* for as long as a late write could still land in the room's pages.
+"""
 
 import contextlib
 import hmac
@@ -121,7 +126,7 @@ class RankGroup:
         self._send_to_all(link.RunStep(step))
 
     def pop_result(self) -> bytes | None:
-        """The oldest step's hidden states from the last pipeline stage, if they have come."""
+        """The oldest step's hidden states from the last pipeline stage, or None if not here yet."""
         return self._step_results.popleft() if self._step_results else None
 
     def order_move(self, number: int, move: TierMove) -> None:

@@ -86,21 +86,22 @@ class MoveFinished(_LinkMessage):
     """From a follower: its part of the `StartMove` with this number is over."""
 
     number: int
-    worked: list[bool]  # For each item of the move.
+    worked: list[bool]  # For each item of the move: whether it succeeded.
 
 
 class TransferReport(_LinkMessage):
-    """From a follower, whenever it changes: the state of all its rooms."""
+    """From a follower, whenever it changes: the state of all its rooms (KV transfers)."""
 
     commands_done: int = 0  # How many `RoomCommand`s the report takes into account.
-    votes: dict[int, RoomVote] = {}  # For the open rooms, by room id.
-    hazards: dict[int, WriteHazard] = {}  # For the cleared rooms that are not safe yet.
+    votes: dict[int, RoomVote] = {}  # How far each open room has come, by room id.
+    # The closed rooms in whose pages a late write could still land, by room id.
+    hazards: dict[int, WriteHazard] = {}
 
 
 class RankHealth(_LinkMessage):
     """From a follower, every `HEALTH_INTERVAL_S`: a heartbeat with the follower's counters."""
 
-    overdue_s: float = 0  # How long its loop has been late with a sign of progress.
+    overdue_s: float = 0  # How far the follower's loop is past its watchdog's deadline.
     rss_bytes: int = 0
     faults_fired: dict[str, int] = {}
     swaps: SwapStats = SwapStats()

@@ -1,7 +1,7 @@
 """Starts the followers of a worker that runs without Ray, as child processes.
 
-Each child runs the worker's own command line again. An environment variable tells the child that
-it is a follower, and how to reach rank 0.
+A *follower* is any rank other than rank 0. Each child runs the worker's own command line again. An
+environment variable tells the child that it is a follower, and how to reach rank 0.
 """
 
 import contextlib
@@ -71,7 +71,10 @@ def start_followers(plan: WorkerPlan) -> Iterator[RankGroup]:
 def _watch_for_early_exit(
     rank_group: RankGroup, rank: int, process: "subprocess.Popen[bytes]"
 ) -> None:
-    """Fails the group if a follower exits before all have joined. Later, its link shows that."""
+    """Fails the group if a follower exits before all followers have joined.
+
+    A later exit is noticed when the follower's connection to rank 0 closes.
+    """
     status = process.wait()
     if not rank_group.ranks:
         rank_group.fail(

@@ -31,7 +31,7 @@ def hosts_of(plan: WorkerPlan) -> tuple[str, str]:
 def host_between_ranks(plan: WorkerPlan) -> str:
     """The host on which the ranks listen for each other.
 
-    gloo and NCCL check no caller and encrypt nothing, so this is loopback whenever it can be.
+    gloo and NCCL neither authenticate nor encrypt, so this is loopback whenever it can be.
     """
     if not plan.spans_nodes:
         return LOOPBACK
