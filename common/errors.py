@@ -34,7 +34,10 @@ class UnavailableError(KvrelayError):
 
 
 class HandedBackError(UnavailableError):
-    """A healthy worker has given the request up, and the router should send it elsewhere."""
+    """A healthy worker cannot finish the request, and the router should send it elsewhere.
+
+    For example, the worker is draining or restarting, or has run out of memory.
+    """
 
 
 class NeedsPrefillError(UnavailableError):
@@ -42,7 +45,7 @@ class NeedsPrefillError(UnavailableError):
 
 
 class KVTransferError(KvrelayError):
-    """A KV handoff ended without delivering its KV.
+    """A handoff (the transfer of a prompt's KV from prefill to decode) did not deliver its KV.
 
     `cancelled` is true if prefill or decode chose to end the handoff, and false if it failed.
     """
@@ -53,7 +56,10 @@ class KVTransferError(KvrelayError):
 
 
 class RestartNeededError(KvrelayError):
-    """A worker must restart as a new process, for example to get its quarantined pages back."""
+    """A worker must restart as a new process.
+
+    For example, only a restart may free pages that a failed KV transfer could still write to.
+    """
 
 
 class RankLostError(RestartNeededError):

@@ -1,4 +1,8 @@
-"""Fault points: named places in a worker where tests and drills can inject a fault."""
+"""Fault points: named places in a worker where tests and drills can inject a fault.
+
+A drill is a test that injects faults into a running cluster. To *arm* a fault is to schedule it at
+a point, and the fault *fires* when the worker reaches that point.
+"""
 
 import threading
 import time
@@ -8,6 +12,7 @@ from dataclasses import dataclass
 
 from kvrelay.common.errors import InvalidRequestError
 
+# The control messages that a prefill and a decode worker exchange to transfer a prompt's KV.
 _HANDOFF_MESSAGES = (
     "invite",
     "destinations",
@@ -38,7 +43,7 @@ class Fault:
     action: str
     delay_s: float = 0  # The duration of a "delay", "pause", "hoard" or "squeeze".
     # "hoard" takes all pages of the KV pool but this many. "squeeze" does the same to the pool of
-    # HiSparse's hot buffers.
+    # HiSparse's hot buffers, which hold the part of each request's KV that is on the device.
     spare_pages: int = 0
 
 
@@ -47,9 +52,9 @@ class _Trigger:
     """A fault that is armed at a point, with the conditions under which it fires."""
 
     fault: Fault
-    times: int  # Firings that are left.
-    skip: int  # Chances to fire that must pass first.
-    request_prefix: str  # Only requests whose id starts with this set the fault off.
+    times: int  # How many more times the fault may fire.
+    skip: int  # How many more times the point is passed before the fault first fires.
+    request_prefix: str  # The fault fires only for requests whose id starts with this.
     expires_s: float
 
 
@@ -79,7 +84,10 @@ class FaultPoints:
         request_prefix: str = "",
         lifetime_s: float = MAX_LIFETIME_S,
     ) -> None:
-        """Make `point` fire `times` times, after `skip` chances. Replaces any fault armed there."""
+        """Make `fault` fire `times` times at `point`, replacing any fault armed there.
+
+        The first `skip` times that the fault would fire, nothing happens.
+        """
         if not self.enabled:
             raise InvalidRequestError("this worker was started without --enable-fault-injection")
         if point not in POINTS:

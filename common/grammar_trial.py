@@ -2,8 +2,8 @@
 
 llguidance's own limits miss some grammars. A long chain of `$ref` overflows its stack, which would
 kill a router or a worker. Some patterns keep it busy for minutes, and a thread cannot be
-interrupted. The child process runs one trial after another, and is replaced when a grammar kills
-it.
+interrupted. A *trial* compiles one list of grammars under a limit on CPU time. The child process
+runs one trial after another, and is replaced when a grammar kills it.
 """
 
 import contextlib
@@ -27,13 +27,14 @@ MAX_CPU_S = 1.0  # The CPU time that all the grammars of one trial may take toge
 TOO_HARD = f"it is nested too deeply, or takes too long to compile (over {MAX_CPU_S:g} s)"
 
 _TIMEOUT_S = 15
-# Far less than a worker's threads have, so that a grammar that passes is safe there.
+# The child's stack is far smaller than that of a worker's threads, so a grammar that passes its
+# trial cannot overflow a worker's stack.
 _STACK_BYTES = 2 << 20
 # The signals that a grammar can cause: the CPU timer, a stack overflow (SIGBUS on macOS), and a
 # failed allocation.
 _SIGNALS_OF_A_HARD_GRAMMAR = (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
-# Keep llguidance's default work limit ("fuel"), which ends a step within about 0.1 s. A lower one
-# would refuse ordinary schemas.
+# Keep llguidance's default work limit ("fuel"), which stops the work on one token within about 0.1
+# s. A lower limit would refuse ordinary schemas.
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 

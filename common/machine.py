@@ -39,7 +39,7 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
 
 
 def cache_folder() -> Path:
-    """The account's folder for files that can be made again, such as compiled kernels."""
+    """The account's folder for files that can be regenerated, such as compiled kernels."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
 

@@ -7,5 +7,5 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]|\
 
 
 def printable(text: str) -> str:
-    """Escape the characters that a terminal would obey. For example, ESC becomes `\\x1b`."""
+    """Escape the characters that control a terminal. For example, ESC becomes `\\x1b`."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)

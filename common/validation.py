@@ -27,7 +27,8 @@ def validate_object(model: type[Model], given: dict[str, Any]) -> Model:
     """Build `model` from `given`, or raise a `ValueError` that names the first bad key.
 
     Give each field a `description` that completes "KEY must be ...". For a list field, also give
-    a `title` that completes "each ... must be a whole number": lists of ids are all that we read.
+    a `title` that completes "each ... must be a whole number". Only lists of integers are
+    supported.
     """
     try:
         return model.model_validate(given, strict=True)

@@ -5,7 +5,7 @@ import time
 
 
 class Watchdog:
-    """A deadline that a working thread keeps moving, and that any other thread may read.
+    """A deadline that the worker's loop extends with each heartbeat. Any thread may read it.
 
     A worker reports `overdue_s` to the router, which treats a large value as a hang.
     """
@@ -14,11 +14,11 @@ class Watchdog:
         self._due_s = math.inf
 
     def beat(self, allowance_s: float = 0) -> None:
-        """Record progress. The work until the next beat is expected to take up to `allowance_s`."""
+        """Record a heartbeat. The work until the next one should take at most `allowance_s`."""
         self._due_s = time.monotonic() + allowance_s
 
     def pause(self) -> None:
-        """Remove the deadline until the next beat, for a wait that is not a hang."""
+        """Remove the deadline until the next heartbeat, for a wait that is not a hang."""
         self._due_s = math.inf
 
     def overdue_s(self) -> float:

@@ -51,12 +51,12 @@ def apply_config_file(path: Path, flags: Iterable[DeclaredFlag], args: argparse.
             if node.tag == _NULL_TAG and key.endswith(("-key", "-secret")):
                 raise ValueError("it is empty. Put quotes round a value that starts with # or &")
             value = None if node.tag == _NULL_TAG else _parse_value(node, flags_by_key[key])
-            # `--tp-size` on the command line also overrules `decode-tp-size` in the file.
+            # `--tp-size` on the command line also overrides `decode-tp-size` in the file.
             role, _, plain_dest = dest.partition("_")
-            is_overruled = dest in on_command_line or (
+            is_overridden = dest in on_command_line or (
                 role in ("prefill", "decode") and plain_dest in on_command_line
             )
-            if value is not None and not is_overruled:
+            if value is not None and not is_overridden:
                 setattr(args, dest, value)
         except (ValueError, argparse.ArgumentTypeError) as error:
             mistakes.append(f"{path}:{line}: {key}: {error}")

@@ -40,20 +40,23 @@ def check_router(host: str, settings: RouterSettings, access: AccessSettings) ->
 
 
 def check_worker(plan: WorkerPlan) -> None:
-    """Beyond loopback, require a cluster secret, and `"open": true` for open KV event sockets."""
+    """Beyond loopback, require a cluster secret, and consent to unauthenticated KV events.
+
+    The operator consents with `"open": true` in --kv-events-config.
+    """
     access, host = plan.access, plan.listen.host
     if not access.secret_is_given and not is_loopback(resolve(host)):
         problem = f"the worker listens on {host}, but other machines lack this machine's secret"
         _refuse_or_warn(access, problem, "every router and worker the same --cluster-secret")
     if not (events := plan.worker.kv_events_config) or events.publisher != "zmq":
         return
-    opened = events.open_sockets(secret_is_given=access.secret_is_given)
-    endpoints = zip((events.endpoint, events.replay_endpoint), opened, strict=True)
-    for open_host in sorted(
-        {address[0] if address else host for address, is_open in endpoints if is_open}
+    unauthenticated = events.open_sockets(secret_is_given=access.secret_is_given)
+    endpoints = zip((events.endpoint, events.replay_endpoint), unauthenticated, strict=True)
+    for exposed_host in sorted(
+        {address[0] if address else host for address, is_exposed in endpoints if is_exposed}
     ):
-        risk = f"anyone who reaches {open_host} can read prompts from the KV events"
-        if events.open or is_loopback(resolve(open_host)):
+        risk = f"anyone who reaches {exposed_host} can read prompts from the KV events"
+        if events.open or is_loopback(resolve(exposed_host)):
             logger.warning("%s, as --kv-events-config asks", risk)
         else:
             _refuse_or_warn(
@@ -64,7 +67,7 @@ def check_worker(plan: WorkerPlan) -> None:
 def check_ray_version(version: str, access: AccessSettings) -> None:
     """Require a Ray that is new enough to authenticate its callers."""
     if tuple(map(int, version.split(".")[:2])) < _FIRST_RAY_WITH_TOKENS:
-        risk = f"Ray {version} checks no caller, so whoever reaches it could read prompts"
+        risk = f"Ray {version} does not authenticate, so whoever reaches it could read prompts"
         _refuse_or_warn(access, risk, "kvrelay a newer one, with `pip install -U 'ray[default]'`")
 
 
@@ -72,8 +75,8 @@ def check_ray_token(nodes_without_token: str, access: AccessSettings) -> None:
     """Refuse a Ray in which the listed nodes run without token authentication."""
     if nodes_without_token:
         risk = (
-            f"Ray checks no caller (nodes {nodes_without_token}), so whoever reaches it could read "
-            "the cluster secret, the API keys and prompts"
+            f"Ray does not authenticate (nodes {nodes_without_token}), so whoever reaches it could "
+            "read the cluster secret, the API keys and prompts"
         )
         _refuse_or_warn(
             access, risk, "every Ray node RAY_AUTH_MODE=token, as docs/deploying.md shows"

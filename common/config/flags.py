@@ -38,7 +38,7 @@ class FlagParser(argparse.ArgumentParser):
     """
 
     def __init__(self, **options: Any) -> None:
-        # The flags that `--config` may set. Those of an argument group are not among them.
+        # The flags that `--config` may set. Flags that are added to an argument group are left out.
         self.declared_flags: list[DeclaredFlag] = []
         super().__init__(**{**options, "allow_abbrev": False})
 
@@ -119,18 +119,19 @@ def flag_type(parse: Callable[[str], T]) -> Callable[[str], T]:
 def add_flags(parser: FlagContainer, *groups: type, role: str | None = None) -> None:
     """Add a flag for each field of the settings classes in `groups`.
 
-    With a `role`, add the `--ROLE-` form of each flag instead, which `--help` does not list.
+    With a `role`, add the `--ROLE-` form of each flag instead, such as `--decode-tp-size`, which
+    applies to that role's workers only. `--help` does not list these forms.
     """
     prefix = f"{role}_" if role else ""
     for group in groups:
         for field in dataclasses.fields(group):
             if not field.metadata:
                 continue
-            text = field.metadata["help"]
+            help_text = field.metadata["help"]
             options: dict[str, Any] = {"action": "store_true", "default": None}
             if parse := field.metadata.get("parse"):
                 options = {"type": flag_type(parse), "metavar": "X"}
-                text += "" if field.default in (None, ()) else f" (default: {field.default})"
+                help_text += "" if field.default in (None, ()) else f" (default: {field.default})"
             if "several" in field.metadata:
                 options |= {"action": ExtendList, "nargs": "+"}
             if "variable" in field.metadata:
@@ -138,7 +139,7 @@ def add_flags(parser: FlagContainer, *groups: type, role: str | None = None) -> 
             parser.add_argument(
                 _flag_name(prefix + field.name),
                 dest=prefix + field.name,
-                help=argparse.SUPPRESS if role else text,
+                help=argparse.SUPPRESS if role else help_text,
                 **options,
             )
 
@@ -149,7 +150,7 @@ def add_model_argument(parser: FlagParser) -> None:
         "model", metavar="MODEL", nargs="?", help="a hub name or a folder (default: $KVRELAY_MODEL)"
     )
     parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="YAML with flags as keys; a flag beats its key"
+        "--config", type=Path, metavar="FILE", help="YAML with flags as keys; flags override it"
     )
     parser.set_defaults(flag_parser=parser, possible_model=None)
 
@@ -172,7 +173,7 @@ def resolve_model_argument(args: argparse.Namespace) -> None:
 def read_flags(args: argparse.Namespace, group: type[T], role: str | None = None) -> T:
     """Build the settings class `group` from the parsed flags.
 
-    The `--ROLE-` form of a flag beats the plain form, which beats the environment variable.
+    The `--ROLE-` form of a flag overrides the plain form, which overrides the environment variable.
     """
     given = {name: value for name, value in vars(args).items() if value is not None}
     values = {}

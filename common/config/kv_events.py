@@ -1,4 +1,9 @@
-"""The settings of a worker's KV event stream, which `--kv-events-config` gives."""
+"""The settings of a worker's KV event stream, which `--kv-events-config` gives.
+
+KV events tell routers about each change to the worker's prefix cache. A worker has two ZMQ sockets
+for them: the *live* socket publishes new events, and the *replay* socket resends missed ones. A
+socket is *open* if it neither authenticates its readers nor encrypts.
+"""
 
 import json
 from dataclasses import dataclass, replace
@@ -46,9 +51,9 @@ class KVEventsConfig:
         """Decide which sockets serve readers that lack the cluster secret.
 
         The key `open` decides if it is set. Otherwise the sockets open if the config names an
-        endpoint or Dynamo's format, since only another project's indexer needs those, unless the
-        operator gave --cluster-secret. If the config names only one socket's endpoint, the other
-        socket stays closed.
+        endpoint or Dynamo's format and the operator gave no --cluster-secret. Such a config is
+        meant for another project's indexer, which cannot authenticate. If the config names only one
+        socket's endpoint, the other socket still requires the secret.
         """
         named = OpenEventSockets(bool(self.endpoint), bool(self.replay_endpoint))
         is_implied = not secret_is_given and (any(named) or self.format == "dynamo")

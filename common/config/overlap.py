@@ -5,7 +5,7 @@ from kvrelay.common.errors import ConfigError
 
 
 def should_overlap(settings: EngineSettings, device: str, *, prefill_only: bool) -> bool:
-    """Whether to run the overlapped loop. Raises if it is forced on but cannot work."""
+    """Whether to run the overlapped loop. Raises if the flag is `on` but cannot work."""
     conflict = None
     if settings.pp_size > 1:
         conflict = "--pp-size, whose stages already overlap"

@@ -66,13 +66,13 @@ def folder_or_url(text: str) -> str:
     return text if "://" in text or text.startswith("~") else str(Path(text).absolute())
 
 
-def setting(default: Any, parse: Callable[[str], Any], text: str) -> Any:
+def setting(default: Any, parse: Callable[[str], Any], help_text: str) -> Any:
     """Declare a field that is also a flag. A trailing `_s` is left off the flag's name."""
-    return field(default=default, metadata={"parse": parse, "help": text})
+    return field(default=default, metadata={"parse": parse, "help": help_text})
 
 
-def secret_setting(variable: str, text: str, min_length: int = 1) -> Any:
-    """Declare a secret, which may come from the environment. No message or repr shows it."""
+def secret_setting(variable: str, help_text: str, min_length: int = 1) -> Any:
+    """Declare a secret, which the environment `variable` may give. No message or repr shows it."""
 
     def parse(given: str) -> str:
         if len(given) < min_length or not given.isprintable() or given != given.strip():
@@ -81,18 +81,18 @@ def secret_setting(variable: str, text: str, min_length: int = 1) -> Any:
             )
         return given
 
-    metadata = {"parse": parse, "help": f"{text} (default: ${variable})", "variable": variable}
+    metadata = {"parse": parse, "help": f"{help_text} (default: ${variable})", "variable": variable}
     return field(default=None, repr=False, metadata=metadata)
 
 
-def list_setting(parse: Callable[[str], Any], text: str) -> Any:
+def list_setting(parse: Callable[[str], Any], help_text: str) -> Any:
     """Declare a flag that takes several values and may be repeated: a list in a config file."""
-    return field(default=(), metadata={"parse": parse, "help": text, "several": True})
+    return field(default=(), metadata={"parse": parse, "help": help_text, "several": True})
 
 
-def switch_setting(text: str) -> Any:
+def switch_setting(help_text: str) -> Any:
     """Declare a flag that takes no value."""
-    return field(default=False, metadata={"help": text})
+    return field(default=False, metadata={"help": help_text})
 
 
 COUNT = number(int, 1)
@@ -199,7 +199,7 @@ class EngineSettings:
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    """How a worker queues requests, hands KV over and publishes KV events."""
+    """How a worker queues requests, transfers KV (a handoff) and publishes KV events."""
 
     transfer_backend: str = setting(
         "auto",
@@ -207,8 +207,8 @@ class WorkerSettings:
         "shm, tcp, mooncake, nixl, fake, a plug-in, or auto for the best of each pair",
     )
     trusted_network: bool = switch_setting(
-        "let KV, ranks' tensors and Ray's messages cross the network in clear, and auto use "
-        "mooncake and nixl, which check no caller"
+        "let KV, ranks' tensors and Ray's messages cross the network unencrypted, and auto use "
+        "mooncake and nixl, which do not authenticate"
     )
     disaggregation_ib_device: str | None = setting(
         None, str, "RDMA devices for mooncake and nixl, as in mlx5_0,mlx5_1 (default: all)"
@@ -237,9 +237,9 @@ class WorkerSettings:
     )
 
     def local_prefill_limit(self, device: str) -> int:
-        """The most missing prompt tokens that a decode worker computes itself.
+        """The most uncached prompt tokens that a decode worker computes without a prefill worker.
 
-        At the default, such a local prefill stalls the worker's streams for about a step or two.
+        At the default, computing them stalls the worker's running requests for about a step or two.
         """
         given = self.max_local_prefill_tokens
         return {"cpu": 32, "cuda": 256}[device] if given is None else given
@@ -252,7 +252,7 @@ class ListenSettings:
     host: str = setting(LOOPBACK, str, "address to listen on")
     port: int = setting(0, PORT, "port to listen on; 0 lets the system pick")
     drain_timeout_s: float = setting(
-        30.0, number(float, 0), "seconds that requests in hand get after SIGTERM or Ctrl-C"
+        30.0, number(float, 0), "seconds that running requests get after SIGTERM or Ctrl-C"
     )
 
 

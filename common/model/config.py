@@ -23,12 +23,12 @@ class LatentConfig:
 
     @property
     def key_width(self) -> int:
-        """The items of one token that attention reads: the latent vector and the RoPE key."""
+        """The elements of one token that attention reads: the latent vector and the RoPE key."""
         return self.kv_lora_rank + self.qk_rope_head_dim
 
     @property
     def token_width(self) -> int:
-        """The items that the cache stores for one token: attention's key, then the indexer's."""
+        """The elements that the cache stores for one token: attention's key, then the indexer's."""
         return self.key_width + self.index_head_dim
 
 
@@ -70,12 +70,12 @@ class MambaConfig:
 
     @property
     def conv_state_items(self) -> int:
-        """The size of the convolution's state, which is its inputs for the last few tokens."""
+        """The number of elements in the convolution's state: its inputs for the last few tokens."""
         return (self.taps - 1) * self.channels
 
     @property
     def state_items(self) -> int:
-        """The size of one layer's state for one sequence.
+        """The number of elements in one layer's state for one sequence.
 
         The convolution's [earlier token][channel] comes first, then the SSM's
         [head][state][head_dim].

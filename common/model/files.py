@@ -84,7 +84,7 @@ def _find_on_hub(model: str, revision: str | None) -> Path:
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     with _hub_errors_as_config_errors(model):
-        # For each file: its path, a mark that the model has no such file, or None for unknown.
+        # For each file: its path, a sentinel if the model has no such file, or None if not cached.
         cached = {n: hub.try_to_load_from_cache(model, n, revision=revision) for n in _SMALL_FILES}
     if not isinstance(config := cached["config.json"], str):
         return _download(model, revision, _SMALL_FILES)

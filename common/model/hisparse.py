@@ -2,7 +2,9 @@
 
 With HiSparse, a request's KV lives in host memory, and each step attends only to the top k tokens
 that a *selector* picks. On the device, a request has a *hot buffer* of recently picked KV, and
-*summaries* of all its tokens, which the selector scores. `engine/hisparse/` implements this.
+*summaries* of all its tokens, which the selector scores. The selector is the model's own indexer if
+it has one (DeepSeek-V3.2), or else Quest, which picks whole pages. `engine/hisparse/` implements
+this.
 """
 
 from dataclasses import dataclass

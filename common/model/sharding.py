@@ -11,7 +11,7 @@ from kvrelay.common.model.config import ModelConfig
 
 
 def split(count: int, parts: int, index: int) -> range:
-    """Cut `range(count)` into nearly equal parts, and return the part at `index`.
+    """Split `range(count)` into nearly equal parts, and return the part at `index`.
 
     The first part is never larger than another, because rank 0 also runs the output head.
     """
@@ -29,15 +29,15 @@ class ShardSpec:
     tp_size: int
 
     def tp_range(self, count: int) -> range:
-        """This rank's part of a dimension that is cut evenly, such as the MLP's width."""
+        """This rank's part of a dimension that is split evenly, such as the MLP's width."""
         return split(count, self.tp_size, self.tp_rank)
 
 
 def shard_for_rank(config: ModelConfig, settings: EngineSettings, rank: int) -> ShardSpec:
-    """Return a rank's shard. If the model cannot take the flags' shape, raise for every rank."""
+    """Return a rank's shard. Raises on every rank if the flags cannot divide the model."""
     stage, tp_rank = divmod(rank, tp_size := settings.tp_size)
     num_kv_heads = config.num_kv_heads
-    per_kv_head = config.num_heads // num_kv_heads  # Query heads.
+    per_kv_head = config.num_heads // num_kv_heads  # The query heads that share one KV head.
     if tp_size <= num_kv_heads:
         kv_heads = split(num_kv_heads, tp_size, tp_rank)
         heads = range(kv_heads.start * per_kv_head, kv_heads.stop * per_kv_head)

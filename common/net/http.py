@@ -77,7 +77,7 @@ class EmbeddedHttpServer(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Install no handlers. uvicorn's would raise the signal again, and skip our clean-up."""
+        """Install no handlers. uvicorn's handlers re-raise the signal, skipping our clean-up."""
         yield
 
 

@@ -25,7 +25,7 @@ _STATUS_BY_ERROR: dict[type[KvrelayError], grpc.StatusCode] = {
     # Not INTERNAL, which gRPC sends for broken connections.
     KvrelayError: grpc.StatusCode.DATA_LOSS,
 }
-_HANDOFF_CANCELLED = grpc.StatusCode.NOT_FOUND
+_HANDOFF_CANCELLED = grpc.StatusCode.NOT_FOUND  # A KV transfer was cancelled, and did not fail.
 # By default gRPC drops calls once about 1,000 wait for the server's event loop, as in any large
 # burst. Raise that limit, so that the worker's own limits, which give a clear error, come first.
 _MAX_PENDING_CALLS = 1 << 17

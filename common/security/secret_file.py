@@ -22,14 +22,14 @@ def machine_secret() -> str:
     try:
         folder = _private_folder()
         if not (path := folder / _FILE_NAME).exists():
-            # Write a draft, then link it into place. If several programs start together, only the
-            # first link succeeds, and all of them read that file.
-            with tempfile.NamedTemporaryFile("w", dir=folder) as draft:
-                draft.write(secrets.token_hex(_SECRET_LENGTH // 2))
-                draft.flush()
-                os.fsync(draft.fileno())
+            # Write a temporary file, then link it into place. If several programs start together,
+            # only the first link succeeds, and all of them read that file.
+            with tempfile.NamedTemporaryFile("w", dir=folder) as temp_file:
+                temp_file.write(secrets.token_hex(_SECRET_LENGTH // 2))
+                temp_file.flush()
+                os.fsync(temp_file.fileno())
                 with contextlib.suppress(FileExistsError):
-                    os.link(draft.name, path)
+                    os.link(temp_file.name, path)
         _check_private(path, stat.S_IFREG)
         with path.open(errors="replace") as file:
             secret = file.read(2 * _SECRET_LENGTH).strip()
@@ -62,11 +62,11 @@ def _is_usable(folder: Path) -> bool:
         return False
 
 
-def _check_private(path: Path, kind: int) -> None:
+def _check_private(path: Path, file_type: int) -> None:
     """Raise if another account could read the secret, or could have chosen it."""
     found = path.lstat()
-    if stat.S_IFMT(found.st_mode) != kind or found.st_uid != os.geteuid():
-        what = "folder" if kind == stat.S_IFDIR else "file"
+    if stat.S_IFMT(found.st_mode) != file_type or found.st_uid != os.geteuid():
+        what = "folder" if file_type == stat.S_IFDIR else "file"
         raise ConfigError(f"{path} must be a {what} that you own, and no link. {_REMEDY}")
-    if found.st_mode & (0o022 if kind == stat.S_IFDIR else 0o077):
+    if found.st_mode & (0o022 if file_type == stat.S_IFDIR else 0o077):
         raise ConfigError(f"other accounts have access to {path}. Delete it. {_REMEDY}")

@@ -1,4 +1,4 @@
-"""Encrypts a ZMQ socket with CURVE, and closes it to callers that lack the cluster secret."""
+"""Encrypts a ZMQ socket with CURVE, and authenticates its clients with the cluster secret."""
 
 from typing import Any
 

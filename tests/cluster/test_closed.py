@@ -188,7 +188,7 @@ def test_every_socket_of_kvrelay_serve_and_its_ray_refuses_a_stranger(tiny, tmp_
 
 
 def test_a_private_ray_that_has_no_tokens_is_refused():
-    with pytest.raises(ConfigError, match=r"Ray 2\.51\.1 checks no caller"):
+    with pytest.raises(ConfigError, match=r"Ray 2\.51\.1 does not authenticate"):
         check_ray_version("2.51.1", AccessSettings())
     check_ray_version("2.52.0", AccessSettings())
     check_ray_version("2.49.0", AccessSettings(allow_insecure=True))

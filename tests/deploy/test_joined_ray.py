@@ -56,6 +56,6 @@ with private_home() as home:
         command = "kvrelay", "serve", tiny().folder, "--port", 0
         # The driver's own setting says nothing about the cluster's.
         refused = run(*command, env={**env, "RAY_AUTH_MODE": "token"})
-        assert "Ray checks no caller" in only_error(refused)
+        assert "Ray does not authenticate" in only_error(refused)
         refused = run(*command, "--multi-node", "--allow-insecure", env=env)
         assert (refused.returncode != 0, "RAY_USE_TLS=1" in refused.stderr) == (True, True)

@@ -1,4 +1,4 @@
-"""The config half of each model family: a `read_config` from `config.json` to a `ModelConfig`.
+"""A reader for each model family: a `read_config` that turns `config.json` into a `ModelConfig`.
 
 Start at `mistral.py`, a short example. Each reader fills in the defaults that transformers has for
 its family, calls `base.read_decoder_config`, and then sets what is special to the family.
