@@ -10,5 +10,8 @@
     workers/        the `Worker` protocol, and which workers exist and are healthy
     routing/        the policies, and the load and KV index that they read
 
+A *choice* is one of a request's outputs (`n` for each prompt), and a *job* is a choice as the
+router sends it to a worker.
+
 To follow one request, start at `CompletionHandler.handle` in api/completions.py.
 """

@@ -25,7 +25,7 @@ def prepare_process(max_requests: int) -> None:
 def allow_files(max_requests: int) -> None:
     """Raise the soft limit on open files, which is usually 1,024, or 256 on macOS.
 
-    Idle and refused clients have sockets too, so first try for four files for each request.
+    Idle and refused clients have sockets too, so first ask for four files for each request.
     """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (4 * max_requests + _SPARE_FILES, max_requests + _SPARE_FILES):

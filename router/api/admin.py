@@ -97,8 +97,9 @@ class AdminRoutes:
         self._body_reader = body_reader
         self._parser = parser
         self._admin_key = admin_key
-        # Without the lock, two drains or removals could each count on the other's worker to stay.
-        self._one_leaves_at_a_time = asyncio.Lock()
+        # Serializes drains and removals. Otherwise two concurrent calls could each see the other's
+        # decode worker as ready, and together leave the cluster with none.
+        self._drain_or_remove_lock = asyncio.Lock()
 
     def routes(self) -> APIRouter:
         routes = APIRouter(dependencies=[Depends(self._check_caller)])
@@ -114,6 +115,7 @@ class AdminRoutes:
         return routes
 
     async def _check_caller(self, request: Request) -> None:
+        """Raise unless the caller has the admin key or, if none is set, is a local program."""
         if self._admin_key:
             authorization = request.headers.get("authorization", "").encode("latin-1")
             if not has_bearer_key(authorization, [self._admin_key]):
@@ -139,7 +141,7 @@ class AdminRoutes:
         if force not in ("true", "false"):
             raise InvalidRequestError("force must be true or false", "force")
         worker = self._registry.find(name)
-        async with self._one_leaves_at_a_time:
+        async with self._drain_or_remove_lock:
             if force == "false":
                 await self._refuse_last_decode(worker)
             self._registry.remove(worker)
@@ -148,7 +150,7 @@ class AdminRoutes:
 
     async def _drain(self, name: str, request: Request) -> Json:
         body, worker = DrainBody.parse(await read_body(request) or b"{}"), self._registry.find(name)
-        async with self._one_leaves_at_a_time:
+        async with self._drain_or_remove_lock:
             if not (body.undo or body.force):
                 await self._refuse_last_decode(worker)
             timeout_s = await worker.connection.drain(body.timeout_s, undo=body.undo)
@@ -158,7 +160,8 @@ class AdminRoutes:
     async def _refuse_last_decode(self, worker: WorkerHandle) -> None:
         """Raise if `worker` is the only ready decode worker.
 
-        A decode worker with no prefill partner counts too, because it can compute prompts itself.
+        A decode worker counts even if no prefill worker can send it KV, because it can compute
+        prompts itself.
         """
         if worker.role != "decode":
             return
@@ -182,6 +185,11 @@ class AdminRoutes:
         return {"cleared": worker.id}
 
     async def _holdings(self, request_prefix: str = "") -> Json:
+        """Report what the requests with this id prefix still hold on each worker, to find leaks.
+
+        The key "claims" counts those requests' jobs that this router still has open on the worker.
+        """
+
         async def describe(worker: WorkerHandle) -> Json:
             held = await worker.connection.get_holdings(request_prefix)
             return {"id": worker.id, **asdict(held), "claims": worker.count_jobs(request_prefix)}

@@ -38,7 +38,10 @@ def monitoring_routes(
     *,
     has_api_key: bool,
 ) -> APIRouter:
-    """/ready needs no key, so if the router `has_api_key`, it does not say why it is not ready."""
+    """Build the routes /health, /ready, /metrics and /cluster.
+
+    /ready needs no key. So if the router has an API key, /ready hides why the router is not ready.
+    """
     routes = APIRouter()
 
     @routes.get("/health")

@@ -72,7 +72,7 @@ class BodyReader:
         self._large = _BodySizeClass("large", 1, MAX_HELD_BYTES)
 
     async def read_and_parse(self, request: Request, parse: Callable[[bytes], Parsed]) -> Parsed:
-        """Read the body and run `parse` on it in a thread. Raises if its size class is full."""
+        """Read the body and run `parse` on it in a thread. Raises if over the memory budget."""
         size_class, held_bytes = self._small, 0
 
         def hold(num_bytes: int) -> None:

@@ -1,4 +1,8 @@
-"""The HTTP response to a completion or chat request, streamed or whole."""
+"""The HTTP response to a completion or chat request, streamed or whole.
+
+A *job* generates one choice of the request on a worker. A *delta* is the next piece of a choice's
+output.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -22,8 +26,9 @@ _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cac
 class CompletionResponse(Response):
     """A response that runs the request's jobs while it is being sent.
 
-    So a client that disconnects cancels the jobs at any stage. The status line waits until workers
-    have accepted the jobs, so a refusal gets its own status even in a streamed request.
+    The response watches the connection, so a client that disconnects cancels the jobs at any stage.
+    The HTTP status is sent only once workers have accepted the jobs, so a refusal gets its own
+    status even in a streamed request.
     """
 
     def __init__(
@@ -80,12 +85,12 @@ class CompletionResponse(Response):
         unfinished: dict[int, DeltaAccumulator] = defaultdict(DeltaAccumulator)
         finished: dict[int, bytes] = {}
 
-        async def keep(index: int, delta: Delta) -> None:
+        async def accumulate(index: int, delta: Delta) -> None:
             unfinished[index].add(delta)
             if delta.finish_reason:
                 finished[index] = self._formatter.whole_choice(index, unfinished.pop(index).whole())
 
-        await self._run_choices(self._add_worker_headers, keep)
+        await self._run_choices(self._add_worker_headers, accumulate)
         return self._formatter.whole([finished[index] for index in sorted(finished)])
 
     async def _stream(self, send: Send) -> list[bytes]:
@@ -130,7 +135,7 @@ class CompletionResponse(Response):
             self._extra_headers["x-kvrelay-warning"] = placement.warning
 
     def _record(self, status: int) -> None:
-        """Report the request. One that failed before its first token counts no tokens."""
+        """Report the request to telemetry. A failure before the first token counts no tokens."""
         usage = self._formatter.usage
         output = usage.completion_tokens
         tokens = {"prompt": usage.prompt_tokens, "cached": usage.cached_tokens, "output": output}

@@ -69,7 +69,8 @@ class CompletionHandler:
             body = body_type.parse(data)
             check_model_name(body.model or self._model_name, self._model_name)
             parsed = self._parser.parse(request_id, body)
-            # The hashes are cached, so routing will not compute them on the event loop.
+            # Hash the prompts' pages now, in this thread. `hashes` caches its result, so routing
+            # will not have to compute the hashes on the event loop.
             for prompt in parsed.prompts:
                 for hashing in hashings:
                     prompt.hashed.hashes(hashing)

@@ -1,4 +1,4 @@
-"""Which key opens which route."""
+"""Authenticates HTTP requests: decides which API keys each route accepts, and checks them."""
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -8,10 +8,11 @@ from kvrelay.router.api.errors import HttpError, error_response
 
 
 class KeyGuard:
-    """ASGI middleware that checks bearer keys. With --api-key, a new route is closed by default."""
+    """ASGI middleware that checks bearer keys. With --api-key, any new route needs a key too."""
 
     def __init__(self, app: ASGIApp, settings: RouterSettings, metrics_key: str | None) -> None:
         self._app = app
+        # Each maps a flag's name to its key, so that an error can name the accepted keys.
         self._api_key = {"--api-key": settings.api_key}
         self._admin_key = {"--admin-key": settings.admin_key}
         self._metrics_key = {"--metrics-key": metrics_key}
@@ -27,7 +28,7 @@ class KeyGuard:
             await self._app(scope, receive, send)
 
     def _keys_for(self, path: str) -> dict[str, str | None]:
-        """The keys that open `path`, by flag. The route is open if none of them is set."""
+        """The keys that `path` accepts, by flag. If none of them is set, the route needs no key."""
         has_api_key = any(self._api_key.values())
         if path == "/metrics" and (has_api_key or any(self._metrics_key.values())):
             return self._metrics_key | self._api_key | self._admin_key

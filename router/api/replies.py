@@ -18,21 +18,21 @@ def server_sent_event(content: Json) -> bytes:
 
 
 class ReplyFormatter:
-    """Encodes one request's reply. `usage` is read each time, so it may go on changing."""
+    """Encodes one request's reply. The caller keeps `usage` up to date as tokens arrive."""
 
     def __init__(self, request_id: str, model: str, options: ReplyOptions, usage: Usage) -> None:
         self.options = options
         self.usage = usage
         self._started_choices: set[int] = set()  # Only a choice's first chunk names the role.
         kind = "chat.completion" if options.is_chat else "text_completion"
-        self._head = {
+        self._common_fields = {
             "id": f"{'chatcmpl' if options.is_chat else 'cmpl'}-{request_id}",
             "object": f"{kind}.chunk" if options.is_chat and options.streams else kind,
             "created": int(time.time()),
             "model": model,
         }
         # The text around the choice is the same in every chunk, so it is encoded once.
-        self._chunk_head = b'data: %b,"choices":[' % encode(self._head)[:-1]
+        self._chunk_head = b'data: %b,"choices":[' % encode(self._common_fields)[:-1]
         self._chunk_tail = b'],"usage":null}\n\n' if options.usage_at_end else b"]}\n\n"
 
     def whole_choice(self, index: int, delta: Delta) -> bytes:
@@ -44,7 +44,7 @@ class ReplyFormatter:
 
         A large body stays in pieces, because joining would double its memory and stall the loop.
         """
-        pieces = [b'%b,"choices":[' % encode(self._head)[:-1]]
+        pieces = [b'%b,"choices":[' % encode(self._common_fields)[:-1]]
         for choice in choices:
             pieces += choice, b","
         pieces[-1] = b'],"usage":%b}' % encode(self._usage_json())
@@ -58,7 +58,9 @@ class ReplyFormatter:
         return self._chunk_head + encode(self._choice(index, delta)) + tail
 
     def usage_chunk(self) -> bytes:
-        return server_sent_event({**self._head, "choices": [], "usage": self._usage_json()})
+        return server_sent_event(
+            {**self._common_fields, "choices": [], "usage": self._usage_json()}
+        )
 
     def _usage_json(self) -> Json:
         usage = self.usage

@@ -1,4 +1,10 @@
-"""One attempt at a job: on a decode worker and, if that worker asks for one, a prefill worker."""
+"""One attempt at a job: on a decode worker and, if that worker asks for one, a prefill worker.
+
+A *job* is one choice of an API request. A *handoff* transfers the prompt's KV from the prefill
+worker to the decode worker, and a *room* is the id under which both workers know that handoff. A
+*claim* is the load that the router counts against a worker for the job. A *placement* names the
+workers that have accepted the job.
+"""
 
 import asyncio
 import secrets
@@ -42,8 +48,8 @@ async def run_attempt(job: Job, route: AttemptRoute, trace: RequestTrace) -> Job
             stack.callback(running.close)
             return running
 
-        # Decode goes first. Only it knows whether it needs a handoff, and its room must exist
-        # before the prefill worker's invitation arrives.
+        # Start on the decode worker first. Only that worker knows whether it needs a handoff, and
+        # it must know the room before the prefill worker's first message about the room arrives.
         offer = JobHandoff(room, prefill.worker.state.handoff_peer) if prefill else None
         decoding = start(decode, job, offer)
         accepted = await decoding.read()
@@ -55,7 +61,7 @@ async def run_attempt(job: Job, route: AttemptRoute, trace: RequestTrace) -> Job
             prefill_job = replace(job, output_ids=[]) if accepted.replays_outputs else job
             prefilling = start(prefill, prefill_job, JobHandoff(room, decode_peer))
             trace.enter("prefill_queue", prefill.worker.id)
-            await _read_prefill(prefilling, first_token)  # The acceptance.
+            await _read_prefill(prefilling, first_token)  # Wait for `JobAccepted`.
             yield JobPlacement(decode.worker.id, prefill.worker.id, warning)
             prefill_idle_s = await _follow_prefill(prefill, prefilling, first_token, trace)
             prefilling.close()
@@ -68,8 +74,8 @@ async def run_attempt(job: Job, route: AttemptRoute, trace: RequestTrace) -> Job
             yield JobPlacement(decode.worker.id, None, warning)
         update = await first_token
         assert isinstance(update, TokenUpdate)
-        # While decode is full, prefill sits idle and delays its invitations to later requests.
-        # That time is a wait for decode's pages too.
+        # While the decode worker has no free pages, the prefill worker sits idle and starts no
+        # handoff for later requests. So that idle time also counts as a wait for decode's pages.
         trace.note_first_token(decode.worker.id, max(update.queued_s, prefill_idle_s))
         while True:
             decode_load_tokens += len(update.token_ids)
@@ -87,7 +93,10 @@ async def _follow_prefill(
     first_token: asyncio.Task[JobUpdate],
     trace: RequestTrace,
 ) -> float:
-    """Keep prefill's load and the trace current until the handoff ends. Return its `idle_s`."""
+    """Keep the prefill worker's load and the trace current until the handoff ends.
+
+    Return how long the prefill worker was idle, waiting for decode, while the job was queued.
+    """
     idle_s = 0.0
     while isinstance(progress := await _read_prefill(prefilling, first_token), PrefillProgress):
         prefill.claim.resize(progress.tokens_to_go)
@@ -112,7 +121,7 @@ async def _read_prefill(
             # If both fail, report prefill's death rather than the failed handoff that it caused.
             if update.done() and (not first_token.done() or _lost_worker(update)):
                 return update.result()
-    first_token.result()
+    first_token.result()  # Raises if the decode worker failed instead of sending a token.
     return None
 
 
@@ -129,6 +138,7 @@ def _read_in_task(job: RunningJob, stack: ExitStack) -> asyncio.Task[JobUpdate]:
 
 
 def _lost_worker(read: asyncio.Task[JobUpdate]) -> bool:
+    """Whether a finished read failed because the worker seemed to die or hang."""
     error = read.exception()
     return isinstance(error, JobFailedError) and error.lost_worker
 

@@ -1,4 +1,8 @@
-"""Runs the jobs of one API request concurrently, and turns their tokens into deltas of text."""
+"""Runs the jobs of one API request concurrently, and turns their tokens into deltas of text.
+
+A request has `n` *choices* for each prompt, and a *job* generates one choice on a worker. A *delta*
+is the next piece of a choice's output.
+"""
 
 import asyncio
 import secrets
@@ -15,7 +19,8 @@ from kvrelay.router.output.delta import Delta, OnDelta, Usage
 from kvrelay.router.request.parsed import Choice, ParsedRequest, PromptChoices
 from kvrelay.router.workers.model_pin import ModelPin
 
-# Routing a job and opening its gRPC call takes about 0.4 ms, in which no stream gets a token.
+# The most jobs that one request starts in one iteration of the event loop. Routing a job and
+# opening its gRPC call blocks the loop for about 0.4 ms, in which no client gets a token.
 MAX_STARTS_PER_TURN = 16
 
 
@@ -41,13 +46,15 @@ class ChoiceRunner:
         self._telemetry = telemetry
         self._trace = trace
         self._preferred_workers = preferred_workers
-        self._pin = ModelPin()
+        self._pin = ModelPin()  # Keeps all the choices on workers that serve the same model.
         self._tasks = asyncio.TaskGroup()
-        self._placements: dict[int, JobPlacement] = {}  # Of each prompt's first choice, by index.
+        # The workers that accepted each prompt's first choice, by the choice's index.
+        self._placements: dict[int, JobPlacement] = {}
         self._all_accepted = asyncio.Event()
         self._starts = asyncio.Semaphore(MAX_STARTS_PER_TURN)
         self._has_token = False
-        # The group is random, because clients choose the request's id and may repeat it.
+        # Workers schedule the jobs with one group id as one request, for fairness. The id is
+        # random, because clients choose the request's id and may reuse it.
         job_group = secrets.randbits(63) + 1
         for prompt in request.prompts:
             for choice in prompt.choices:
@@ -62,17 +69,19 @@ class ChoiceRunner:
             try:
                 async with self._tasks:
                     for prompt in self._request.prompts:
-                        self._tasks.create_task(self._run_first(prompt, on_accepted, on_delta))
+                        self._tasks.create_task(
+                            self._run_first_choice(prompt, on_accepted, on_delta)
+                        )
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
 
     async def _wait_for_turn(self) -> None:
-        """Spread the starts of a large request's jobs over many turns of the event loop."""
+        """Spread the starts of a large request's jobs over many iterations of the event loop."""
         if self._request.num_choices > MAX_STARTS_PER_TURN:
             async with self._starts:
                 await asyncio.sleep(0)
 
-    async def _run_first(
+    async def _run_first_choice(
         self, prompt: PromptChoices, on_accepted: OnAccepted, on_delta: OnDelta
     ) -> None:
         """Run a prompt's first choice, and start the other choices at its first token."""
@@ -99,14 +108,14 @@ class ChoiceRunner:
                 echo = await asyncio.to_thread(prompt.echo.delta, first.prompt_logprobs)
             hints = RoutingHints(prompt.hashed, self._preferred_workers, trace.workers, self._pin)
             for other in others:
-                self._tasks.create_task(self._run_other(other, hints, echo, on_delta))
+                self._tasks.create_task(self._run_later_choice(other, hints, echo, on_delta))
             if echo:
                 await on_delta(choice.index, echo)
             delta = choice.output.add(first)
             del first  # Free the prompt's logprobs, which are large for a long prompt.
             await self._relay(choice, events, delta, on_delta)
 
-    async def _run_other(
+    async def _run_later_choice(
         self, choice: Choice, hints: RoutingHints, echo: Delta | None, on_delta: OnDelta
     ) -> None:
         await self._wait_for_turn()
@@ -123,8 +132,8 @@ class ChoiceRunner:
     ) -> None:
         """Deliver `delta`, then the rest of the choice.
 
-        A token is read only once the one before it is delivered, so nothing piles up here for a
-        slow client.
+        A token is read only once the previous token is delivered, so a slow client causes
+        backpressure instead of a growing buffer here.
         """
         index, to_delta, usage = choice.index, choice.output.add, self.usage
         observe_gap, last_s = self._telemetry.token_gap.observe, time.monotonic()

@@ -1,4 +1,8 @@
-"""Runs a job to its end, with a new attempt on other workers whenever one fails."""
+"""Runs a job to its end, with a new attempt on other workers whenever one fails.
+
+A *job* is one choice of an API request. An *attempt* is one try at a job, on one decode worker and
+at most one prefill worker, which sends the prompt's KV to the decode worker in a *handoff*.
+"""
 
 import asyncio
 import logging
@@ -62,13 +66,13 @@ class Dispatcher:
             counters.in_flight -= num_choices
 
     def page_hashings(self) -> set[PageHashing]:
-        """Every way in which routing may need a prompt's pages hashed."""
+        """The distinct page sizes and id formats with which the workers hash a prompt's pages."""
         return {worker.load.hashing for worker in self._registry.workers}
 
     async def run(
         self, job: Job, trace: RequestTrace, hints: RoutingHints, *, is_accepted: bool = False
     ) -> JobEvents:
-        """Yield the first placement that workers accept, then each token exactly once.
+        """Yield the workers that first accept the job (its placement), then each token once.
 
         Tokens are also appended to `job.output_ids`. Closing the generator cancels the job.
         `is_accepted` says that workers have accepted another job of the same request. This job
@@ -112,7 +116,7 @@ class Dispatcher:
                                 job.prompt_logprobs = None  # A retry must not compute them again.
                                 if uses_handoff:
                                     self._registry.pairing.note_handoff(route.pair, succeeded=True)
-                                await isolation.aclose()
+                                await isolation.aclose()  # Let the next suspected job run.
                             job.output_ids.extend(event.token_ids)
                             failover.note_update(event)
                         yield event
@@ -127,8 +131,9 @@ class Dispatcher:
         if job.prompt_logprobs is not None and isinstance(failure.error, NeedsPrefillError):
             failure.error = InvalidRequestError(f"only decode scores a prompt: {failure}", "echo")
         if type(failure.error) in (UnavailableError, HandedBackError):
-            # Poll the worker first, to learn whether it is really lost. That decides the blame,
-            # and keeps other requests off a dead worker even if this request is given up.
+            # Poll the worker first, to learn whether it is really down. The answer decides whether
+            # the job is suspected of killing the worker, and keeps other requests off a dead
+            # worker even if this request is given up.
             [worker] = [pick.worker for pick in route.picks if pick.worker.id == failure.worker_id]
             if worker.status == "ready":
                 await self._registry.refresh([worker])

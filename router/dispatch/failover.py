@@ -1,4 +1,9 @@
-"""The rules of failover: what a job's failures so far mean for its next attempt. No I/O."""
+"""The rules of failover: what a job's failures so far mean for its next attempt. No I/O.
+
+A *job* is one choice of an API request, and an *attempt* is one try at it. A *handoff* transfers
+the prompt's KV from a prefill worker to a decode worker. A worker is *lost* if it seems to die or
+hang while it has the job.
+"""
 
 from collections.abc import Callable
 
@@ -15,10 +20,10 @@ from kvrelay.router.workers.job import TokenUpdate
 from kvrelay.router.workers.running_job import JobFailedError
 
 MAX_FAILED_HANDOFFS = 2  # After this many, the decode worker computes the prompt itself.
-# A job that has lost this many workers is suspected of killing them. Suspects run one at a time,
-# each until its next token, so that a killer does not get the jobs that ran beside it blamed.
+# A job that has lost this many workers is suspected of killing them. Suspected jobs run one at a
+# time, each until its next token, so that innocent jobs do not share the blame for another death.
 DEATHS_BEFORE_ISOLATION = 2
-MAX_DEATHS = 4
+MAX_DEATHS = 4  # A job that has lost this many workers is given up.
 FORGIVE_DEATHS_AFTER_S = 15.0  # A job that streams for this long did not cause earlier deaths.
 _MAX_FAILURES_IN_A_ROW = 32
 
@@ -35,15 +40,19 @@ class FailoverState:
     """One job's record of failures. The dispatcher writes it, and the worker selector reads it."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.accepted = False  # Workers have accepted the job once, so it now outwaits refusals.
+        # Whether workers have accepted the job's request before. If so, the job waits and retries
+        # when workers refuse it, instead of failing.
+        self.accepted = False
         self.finished = False
-        # Decode cannot compute the prompt itself, so even a failing pair of workers is tried.
+        # The decode worker cannot compute the prompt itself, so a handoff is tried even between
+        # workers whose handoffs keep failing.
         self.needs_prefill = False
-        self.refusals: dict[str, KvrelayError] = {}  # By worker id. These workers are not picked.
+        # Why each worker refused the job, by worker id. These workers are not picked.
+        self.refusals: dict[str, KvrelayError] = {}
         self.failed_on: set[str] = set()  # Ids of workers to pick only if there are no others.
         self.stalled_since_s: float | None = None  # When the current wait for a worker began.
         self._clock = clock
-        # Each worker that was lost while it had the job, with a check of whether it has recovered.
+        # For each lost worker: its id, and a function that says whether it has recovered since.
         self._losses: list[tuple[str, Callable[[], bool]]] = []
         self._failures_in_a_row = 0
         self._failed_handoffs = 0
@@ -60,11 +69,15 @@ class FailoverState:
 
     @property
     def _dead_workers(self) -> list[str]:
-        """The lost workers that have not recovered. The others were only paused or cut off."""
+        """The lost workers that have not recovered. Recovery shows that a worker never died."""
         return [worker_id for worker_id, recovered in self._losses if not recovered()]
 
     def note_update(self, update: TokenUpdate) -> None:
-        """Record progress, and lower `update.cached_tokens` by what failed attempts computed."""
+        """Record that the job has made progress.
+
+        This also lowers `update.cached_tokens`, so that KV which a failed attempt computed is not
+        reported to the client as a cache hit.
+        """
         if self._cached_tokens_at_first_failure is not None:
             update.cached_tokens = min(update.cached_tokens, self._cached_tokens_at_first_failure)
         self.finished = bool(update.finish_reason)
@@ -99,7 +112,7 @@ class FailoverState:
             return
         if self._cached_tokens_at_first_failure is None:
             self._cached_tokens_at_first_failure = cached_tokens
-        self.stalled_since_s = self._clock()  # Time in the failed attempt's queue does not count.
+        self.stalled_since_s = self._clock()  # Restart the clock of --failover-timeout.
         if isinstance(error, KVTransferError):
             # A cancelled handoff, as when decode takes its pages back, is not prefill's fault.
             if not error.cancelled:

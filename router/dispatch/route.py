@@ -1,4 +1,8 @@
-"""What goes into the choice of a job's workers, and what comes out."""
+"""The inputs and the results of picking workers for a job, which is one choice of a request.
+
+An *attempt* is one try at a job. A *claim* is the load that the router counts against a worker for
+the attempt.
+"""
 
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
@@ -13,10 +17,12 @@ from kvrelay.router.workers.model_pin import ModelPin
 class RoutingHints:
     """What is known about a job before it is routed."""
 
-    prompt: HashedPrompt  # Used until the job has output. A retry then hashes the output too.
+    # Used until the job has output. After that, a retry hashes prompt and output together.
+    prompt: HashedPrompt
     preferred: Collection[str] = ()  # Ids of the workers that the client has asked for.
     warm: Collection[str] = ()  # Ids of the workers that have just run the same prompt.
-    pin: ModelPin = field(default_factory=ModelPin)  # Shared by the jobs of one request.
+    # Keeps all the jobs of one request on workers that serve the same model.
+    pin: ModelPin = field(default_factory=ModelPin)
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,10 @@ class ClaimedWorker:
 
 @dataclass(frozen=True)
 class AttemptRoute:
-    """The workers that were picked for one attempt. Decode may yet do without `prefill`."""
+    """The workers that were picked for one attempt.
+
+    `prefill` goes unused if the decode worker decides to compute the prompt itself.
+    """
 
     prompt: HashedPrompt
     decode: ClaimedWorker

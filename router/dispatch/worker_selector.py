@@ -1,4 +1,9 @@
-"""Picks the workers for an attempt, and waits while no decode worker can take the job."""
+"""Picks the workers for an attempt, and waits while no decode worker can take the job.
+
+A *job* is one choice of an API request, and an *attempt* is one try at it. To *claim* a worker is
+to count the job in the worker's load. A request's *pin* records the model of its first decode
+worker, and keeps the request on workers with that model.
+"""
 
 from random import Random
 
@@ -29,7 +34,7 @@ class WorkerSelector:
     async def route(self, job: Job, failover: FailoverState, hints: RoutingHints) -> AttemptRoute:
         """Pick a decode worker, and a prefill worker if one can serve it.
 
-        Each is claimed as it is picked, so the very next request sees the load.
+        Each worker is claimed as it is picked, so the very next request sees the load.
         """
         pairing, pin = self._registry.pairing, hints.pin
         pin.release_if_unstarted(job)
@@ -45,7 +50,7 @@ class WorkerSelector:
 
         def claim_one(workers: list[WorkerHandle]) -> ClaimedWorker:
             workers = [w for w in workers if w.id not in failover.failed_on] or workers
-            # Asking for a worker by name is for drills, so it needs --enable-fault-injection.
+            # Asking for a worker by name is for tests, so it needs --enable-fault-injection.
             named = [w for w in workers if w.id in hints.preferred and w.state.accepts_faults]
             warm = [w for w in workers if w.id in hints.warm and prompt.hashes(w.load.hashing)]
             worker = self.choose(named or warm or workers, prompt)
@@ -100,5 +105,8 @@ class WorkerSelector:
 
 
 def _refusal_to_report(refusals: list[KvrelayError]) -> KvrelayError:
-    """Prefer "overloaded": a request that one worker could run later is not an invalid one."""
+    """Pick the refusal to show the client.
+
+    Prefer an `OverloadedError`: if some worker could run the request later, the request is valid.
+    """
     return next((error for error in refusals if isinstance(error, OverloadedError)), refusals[0])

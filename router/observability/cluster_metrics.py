@@ -16,7 +16,7 @@ _HELP_OF_TOTALS = {
 
 
 class ClusterCollector:
-    """A Prometheus collector. It reads the last polls, so a silent worker delays no scrape."""
+    """A Prometheus collector. It reads the workers' last polled states, so a scrape never waits."""
 
     def __init__(self, model: str, registry: WorkerRegistry, counters: DispatchCounters) -> None:
         self._model = model
@@ -31,7 +31,8 @@ class ClusterCollector:
         yield from self._health_metrics()
         states = {w.address or "": w.state for w in self._registry.workers if w.is_up}
         yield from worker_metrics(list(states.items()))
-        # Only decode workers are counted: every request has one, and waits there during prefill.
+        # Count only decode workers: every request has a decode worker, and waits on that worker
+        # during prefill.
         decodes = [state for state in states.values() if state.role == "decode"]
         running = sum(state.running for state in decodes)
         waiting = max(sum(state.waiting for state in decodes), in_flight - running)

@@ -16,7 +16,7 @@ class StageStart(NamedTuple):
 
 
 class RequestTrace:
-    """One request's stages. Attempts write them, and `Telemetry` reads them at the end."""
+    """One request's stages. The dispatcher records them, and `Telemetry` reads them at the end."""
 
     def __init__(self, request_id: str = "", traceparent: str = "") -> None:
         """`traceparent` is the client's W3C trace context header, if it sent one."""
@@ -33,25 +33,25 @@ class RequestTrace:
     def enter(self, stage: str, worker: str, *, after_s: float | None = None) -> None:
         """Start a stage, unless the request is in it already.
 
-        The stage starts now, or `after_s` into the current stage. Workers report such durations
-        because their clocks are not the router's.
+        The stage starts now, or `after_s` into the current stage. Workers report durations rather
+        than timestamps, because their clocks differ from the router's.
         """
         if not self._starts or self._starts[-1][:2] != (stage, worker):
             now_s = time.monotonic()
             start_s = now_s if after_s is None else min(self._starts[-1].start_s + after_s, now_s)
             self._starts.append(StageStart(stage, worker, start_s))
 
-    def note_first_token(self, decode: str, queued_s: float) -> None:
+    def note_first_token(self, decode_id: str, queued_s: float) -> None:
         """Enter the decode stage. `queued_s` is how long the request waited for decode's pages."""
         if self._starts[-1].stage == "decode_queue":  # Decode computed the prompt itself.
-            self.enter("prefill", decode, after_s=queued_s)
-        self.enter("decode", decode)
+            self.enter("prefill", decode_id, after_s=queued_s)
+        self.enter("decode", decode_id)
         # A prefill worker reports the wait for decode's pages as the end of its own queue.
         # Move that part to the decode worker's queue.
         at = max(i for i, start in enumerate(self._starts) if start.stage.endswith("_queue"))
         if (queue := self._starts[at]).stage == "prefill_queue":
             start_s = max(self._starts[at + 1].start_s - queued_s, queue.start_s)
-            self._starts.insert(at + 1, StageStart("decode_queue", decode, start_s))
+            self._starts.insert(at + 1, StageStart("decode_queue", decode_id, start_s))
 
     def intervals(self, end_s: float) -> Iterator[tuple[StageStart, float]]:
         """Each stage's start, with the time at which the stage ended. The last ends at `end_s`."""

@@ -30,12 +30,14 @@ class Telemetry:
         prometheus.ProcessCollector(registry=metrics)
         metrics.register(cluster_metrics)
 
-        def counter(name: str, text: str, label: str) -> prometheus.Counter:
-            return prometheus.Counter(f"kvrelay_{name}", text, [label], registry=metrics)
+        def counter(name: str, help_text: str, label: str) -> prometheus.Counter:
+            return prometheus.Counter(f"kvrelay_{name}", help_text, [label], registry=metrics)
 
-        def histogram(name: str, text: str, *labels: str) -> prometheus.Histogram:
+        def histogram(name: str, help_text: str, *labels: str) -> prometheus.Histogram:
             name = f"kvrelay_{name}_seconds"
-            return prometheus.Histogram(name, text, labels, registry=metrics, buckets=_BUCKETS_S)
+            return prometheus.Histogram(
+                name, help_text, labels, registry=metrics, buckets=_BUCKETS_S
+            )
 
         self.first_token = histogram("time_to_first_token", "From the request's first byte")
         self.token_gap = histogram("inter_token_latency", "Between two tokens of a stream")

@@ -1,4 +1,4 @@
-"""A worker's entry in `GET /cluster`."""
+"""A worker's entry in `GET /cluster`. common/worker_state.py explains most of its fields."""
 
 from dataclasses import asdict
 from typing import Any

@@ -23,7 +23,7 @@ class ChoiceOutput:
     tool_parser: ToolCallParser | None
     # Special tokens' texts, by id. A stop string may name such a token even if it is not shown.
     special_texts: Mapping[int, str]
-    offset: int = 0  # The number of characters so far, an echoed prompt's included.
+    offset: int = 0  # The length of the text so far in characters, including any echoed prompt.
     # With max_tokens 0 the worker still makes one token, which the client must not see.
     discards_tokens: bool = False
     num_tokens: int = 0

@@ -1,4 +1,7 @@
-"""The pieces that a reply is made of, independent of any API's format."""
+"""The pieces that a reply is made of, independent of any API's format.
+
+A *delta* is the next piece of one choice's output.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field

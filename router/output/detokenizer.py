@@ -28,7 +28,8 @@ class Detokenizer:
         tails = [list(prompt_ids[-count:]) for count in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS)]
         self._window = next((t for t in tails if not decode(t).startswith(_REPLACEMENT)), tails[0])
         self._num_context_tokens = len(self._window)
-        self._num_returned_chars = len(decode(self._window))  # Of the window's text.
+        # How many characters of the window's text have been returned already.
+        self._num_returned_chars = len(decode(self._window))
 
     def add(self, token: int) -> str:
         """Return the token's text. A character is held back until all its bytes have come."""
@@ -57,8 +58,9 @@ class Detokenizer:
             del self._window[: self._num_context_tokens]
             text = self._decode(self._window)
         elif has_new_tokens and not self._decode(self._window[-1:] * 2):
-            # Drop a hidden special token, so that a run of them cannot grow the window. Decoding
-            # it twice tells it from a space, which is dropped only at the start and must stay.
+            # Drop a special token that decodes to nothing, so that a run of them cannot grow the
+            # window. A space token must stay, but alone it may decode to nothing too, because
+            # decoders strip a leading space. Two copies of a space token do give some text.
             self._window.pop()
         self._num_context_tokens, self._num_returned_chars = len(self._window), len(text)
         return new_text

@@ -8,7 +8,7 @@ class StopStrings:
     """A filter on one choice's text. It holds back an ending that may begin a stop string."""
 
     def __init__(self, stops: Sequence[str], *, shows_stop: bool = False) -> None:
-        """If it `shows_stop`, the text ends after the stop string instead of before it."""
+        """With `shows_stop`, the text ends after the stop string instead of before it."""
         self.stopped = False
         self._shows_stop = shows_stop
         self._stops = sorted(stop for stop in stops if stop)
@@ -29,9 +29,12 @@ class StopStrings:
             if found := [(at + size * self._shows_stop, at) for at, size in places if at >= 0]:
                 self.stopped, (end, start) = True, min(found)
                 return self._release(text[:start], start) + text[start:end]
-        # Everything before the first possible start is released, so no position fails twice.
-        safe = next((at for at in range(len(text)) if self._may_begin_stop(text, at)), len(text))
-        return self._release(text, safe)
+        # Release all text before the first position at which a stop string could still begin. So a
+        # position that has been ruled out is never tested again.
+        num_safe = next(
+            (at for at in range(len(text)) if self._may_begin_stop(text, at)), len(text)
+        )
+        return self._release(text, num_safe)
 
     def add_hidden(self, text: str, *, may_stop: bool = True) -> str:
         """Like `add`, for the text of a special token that the output leaves out.

@@ -1,4 +1,8 @@
-"""Separates tool calls from prose in a model's text, as the text arrives."""
+"""Separates tool calls from prose in a model's text, as the text arrives.
+
+The *opener* and the *closer* are the markers around a call, such as `<tool_call>` and
+`</tool_call>`. To *announce* a call is to emit its first delta, which carries its id and name.
+"""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -10,7 +14,7 @@ from kvrelay.router.output.tool_formats.base import ToolFormat
 
 _WHITESPACE = " \t\r\n"
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_MAX_GAP_CHARS = 64  # Between an opener and the "{" of its call.
+_MAX_GAP_CHARS = 64  # The most characters from the start of an opener to the "{" of its call.
 
 
 class ToolCallParser:
@@ -42,7 +46,7 @@ class ToolCallParser:
         self._state: Callable[[str], None] = self._in_prose if tool_format.opener else self._in_gap
         self._held = ""  # All or part of a marker, which becomes prose if no call follows.
         # The JSON object that is being read.
-        self._object: list[str] = []  # Its characters, until it is announced as a call.
+        self._object: list[str] = []  # The object's characters, until it is announced as a call.
         self._depth = 0
         self._in_string = self._escaped = False
         self._tried_early_announce = self._announced = self._in_arguments = False

@@ -10,7 +10,7 @@ from kvrelay.common.errors import InvalidRequestError
 class Vocabulary:
     """A model's tokens as bytes, if llguidance can read its tokenizer.
 
-    If it cannot, only requests with logprobs or a grammar are refused.
+    If llguidance cannot, only requests with logprobs or a grammar are refused.
     """
 
     def __init__(self, tokenizer_json: str, size: int, eos_token_id: int) -> None:
@@ -23,14 +23,14 @@ class Vocabulary:
         self.spell = functools.cache(self._spell)
 
     def require(self, param: str) -> LLTokenizer:
-        """Raise an error that names the request's field `param` if the bytes are unknown."""
+        """Return llguidance's tokenizer. Without one, raise an error that names `param`."""
         if self._tokens is None:
             cause = f"this model's tokens cannot be read as bytes ({self._load_error})"
             raise InvalidRequestError(f"{param}: {cause}", param)
         return self._tokens
 
     def _spell(self, token: int) -> tuple[str, tuple[int, ...]]:
-        """A token's name and bytes. Part of a character gets OpenAI's kind of name, "bytes:..."."""
+        """A token's text and bytes. Invalid UTF-8 is spelled as OpenAI does it: "bytes:\\x.."."""
         data = self.require("logprobs").decode_bytes([token])
         try:
             return data.decode(), tuple(data)

@@ -1,4 +1,8 @@
-"""Turns `response_format` and `tool_choice` into a grammar, in llguidance's dialect of Lark."""
+"""Turns `response_format` and `tool_choice` into a grammar, in llguidance's dialect of Lark.
+
+A tool format's *opener* and *closer* are the markers around its calls, such as `<tool_call>` and
+`</tool_call>`. *Prose* is any output that is not a call.
+"""
 
 import json
 import re
@@ -45,6 +49,7 @@ class GrammarBuilder:
             return "", []
         if body.min_tokens:
             raise field_error("min_tokens", "cannot be kept to when a schema decides where to end")
+        # Raises if llguidance cannot read this model's tokenizer, so that no grammar can work.
         self._tokenizer.vocabulary.require(schemas[0].param.partition(".")[0])
         return LLMatcher.grammar_from_lark("\n".join([f"start: {start}", *rules])), schemas
 
@@ -62,7 +67,7 @@ class GrammarBuilder:
     def _prose_or_calls(self, rules: list[str]) -> str:
         """The start rule for a model that may say anything, but whose calls must be valid.
 
-        The rules that it depends on are appended to `rules`.
+        The rules that the start rule refers to are appended to `rules`.
         """
         opener = self._format.opener
         call_start = _ANY_TEXT + re.escape(opener) if opener else r"\s*\{"
@@ -97,7 +102,7 @@ def _json_literals(text: str) -> str:
 
 
 def _schema_rule(param: str, schema: Schema, *, is_lenient: bool = False) -> SchemaRule:
-    """If the rule `is_lenient`, keywords that cannot be enforced are ignored, not refused."""
+    """Make a grammar rule of a schema. With `is_lenient`, unenforceable keywords are ignored."""
     options = {
         "whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{MAX_BLANKS}}}",
         "lenient": is_lenient,
@@ -116,7 +121,7 @@ def _answer_rule(response_format: ResponseFormat | None) -> SchemaRule | None:
 
 
 def _constrained_functions(body: ChatBody, has_response_format: bool) -> dict[int, Function]:
-    """The functions that the grammar allows, by index in `tools`. Empty if calls are free."""
+    """The functions that the grammar allows, by index in `tools`. Empty for no constraint."""
     functions = dict(enumerate(tool.function for tool in body.offered_tools))
     if isinstance(named := body.tool_choice, NamedTool):
         return {at: each for at, each in functions.items() if each.name == named.function.name}

@@ -14,8 +14,9 @@ MAX_JSON_NODES = 1 << 17  # Objects, arrays and keys, which cost the most.
 # Tokenizing takes about 90 bytes of memory for each byte of text. So a prompt may have this
 # many bytes for each token of the context length. Prose has 4 to 8.
 MAX_PROMPT_BYTES_PER_TOKEN = 12
-MAX_PROMPT_BYTES_AT_LEAST = 1 << 20
-MAX_COPIED_TOKENS = 1 << 23  # Prompt tokens times `n`: each job is sent with its own copy.
+MAX_PROMPT_BYTES_AT_LEAST = 1 << 20  # The limit on a prompt's bytes is never lower than this.
+# Prompt tokens times `n`: each choice is sent to a worker with its own copy.
+MAX_COPIED_TOKENS = 1 << 23
 MAX_ECHO_CHARS = 1 << 22
 MAX_ECHO_SCORED_TOKENS = 1 << 18  # Echoed tokens with logprobs, times `n`.
 MAX_N = 128
@@ -24,9 +25,11 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 256
 MAX_LOGIT_BIASES = 1024
-MAX_COPIED_BIASES = MAX_N * MAX_LOGIT_BIASES
+MAX_COPIED_BIASES = MAX_N * MAX_LOGIT_BIASES  # Entries of `logit_bias` times the number of choices.
 MAX_TOP_LOGPROBS = 20
-MAX_HELD_LOGPROBS = 3 << 20  # Room for 131,072 tokens, each with its top 20.
+# The logprobs that the router may buffer for one reply: enough for 131,072 tokens, each with its
+# top 20.
+MAX_HELD_LOGPROBS = 3 << 20
 MAX_SCHEMA_BYTES = 64 << 10
 MAX_GRAMMAR_BYTES = 16 << 20
 MAX_TOOLS = 128
@@ -69,7 +72,7 @@ class JsonSize:
             escape = b"\\" * piece.endswith(b"\\")
             marks = np.frombuffer(piece.translate(None, _NOT_PUNCTUATION), np.uint8)
             is_quote = marks == ord('"')
-            marks = marks[(quotes + np.cumsum(is_quote)) % 2 == 0]  # Those outside strings.
+            marks = marks[(quotes + np.cumsum(is_quote)) % 2 == 0]  # Keep marks outside strings.
             steps = _DEPTH_STEP[marks]
             if depth + np.cumsum(steps).max(initial=0) > MAX_JSON_DEPTH:
                 raise TooDeepError(f"the body is nested more than {MAX_JSON_DEPTH} deep")

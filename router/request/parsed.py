@@ -1,4 +1,7 @@
-"""A request that is ready to run: its jobs, and how to present their output."""
+"""A request that is ready to run: its jobs, and how to present their output.
+
+A *job* is one choice of the request, as the router sends it to a worker.
+"""
 
 from dataclasses import dataclass
 
@@ -12,7 +15,7 @@ from kvrelay.router.workers.job import Job
 
 @dataclass(frozen=True)
 class Choice:
-    """One entry of the reply's `choices`: the job that makes its tokens, and their way to text."""
+    """One entry of the reply's `choices`: its job, and what turns the job's tokens into text."""
 
     index: int  # Its position in the reply, counted over all prompts.
     job: Job

@@ -1,4 +1,7 @@
-"""Turns a validated request body into a `ParsedRequest`, with one job for each choice."""
+"""Turns a validated request body into a `ParsedRequest`, with one job for each choice.
+
+A request has `n` *choices* for each prompt, and a *job* is one choice as it is sent to a worker.
+"""
 
 import secrets
 from dataclasses import replace
@@ -46,7 +49,10 @@ class RequestParser:
         self._decode_with_tool_markers = tokenizer.decoder_showing(tool_markers)
 
     def parse(self, request_id: str, body: AnyBody) -> ParsedRequest:
-        """Raises `InvalidRequestError`. A long prompt takes long, so call this in a thread."""
+        """Build the request's jobs, or raise `InvalidRequestError`.
+
+        Tokenizing a long prompt is slow, so call this in a thread.
+        """
         max_new_tokens, token_budget = self._output_limits(body)
         params, options = self._job_params(body, max_new_tokens), self._reply_options(body)
         prompts = list(self._encoder.encode(body, max_new_tokens or params.min_tokens or 1))
@@ -73,14 +79,18 @@ class RequestParser:
                 )
                 output = self._choice_output(body, job, options.logprobs_format, echo)
                 choices.append(Choice(index, job, output))
-            if echo and echo.logprobs_format:  # The first choice computes them for all choices.
+            if echo and echo.logprobs_format:  # Only the first job computes prompt logprobs.
                 choices[0].job.prompt_logprobs = params.top_logprobs
             hashed = HashedPrompt.of(prompt.token_ids, cache_salt)
             parsed.append(PromptChoices(hashed, choices, echo))
         return ParsedRequest(parsed, options, schemas)
 
     def _output_limits(self, body: AnyBody) -> tuple[int | None, int]:
-        """The jobs' `max_new_tokens`, which must fit, and `token_budget`, which may shrink."""
+        """Return the jobs' `max_new_tokens` and `token_budget`.
+
+        A request is refused if its `max_new_tokens` does not fit. `token_budget` is a softer cap,
+        which a worker may lower to what fits. None and 0, respectively, mean no limit.
+        """
         min_tokens = body.min_tokens or 0
         if body.token_limit is not None:
             return max(body.token_limit, 1), 0
@@ -118,7 +128,7 @@ class RequestParser:
         is_chat, vocabulary = isinstance(body, ChatBody), self._tokenizer.vocabulary
         logprobs: LogprobsFormat | None = None
         if body.num_top_logprobs is not None:
-            vocabulary.require("logprobs")
+            vocabulary.require("logprobs")  # Raises if the tokens' bytes are unknown.
             logprobs = ChatLogprobs(vocabulary) if is_chat else CompletionLogprobs(vocabulary)
         stream_options = body.stream_options or StreamOptions()
         return ReplyOptions(
@@ -166,7 +176,7 @@ class RequestParser:
         )
 
     def _check_held_logprobs(self, body: AnyBody, max_tokens: int, lengths: list[int]) -> None:
-        """Limit the logprobs that the router must hold at once. `max_tokens` 0 is no limit."""
+        """Limit the logprobs that the router must hold at once. `max_tokens` is 0 if unset."""
         if body.num_top_logprobs is None:
             return
         num_tokens = sum(lengths) if body.echoes else 0
@@ -197,7 +207,7 @@ def _check_job_sizes(params: JobParams, prompt_lengths: list[int], n: int) -> No
 
 
 def _check_echo_sizes(echoes: list[PromptEcho], n: int) -> None:
-    """Limit the echoes: the router repeats each `n` times at once, with no worker to pace it."""
+    """Limit the echoed prompts, since the router produces all `n` copies of each at once."""
     num_chars = n * sum(len(echo.text) for echo in echoes)
     num_logprobs = n * sum(len(echo.token_ids) for echo in echoes if echo.logprobs_format)
     for count, limit, unit in (

@@ -24,7 +24,7 @@ class EncodedPrompt(NamedTuple):
 
 
 class PromptEncoder:
-    """Renders and tokenizes prompts, and refuses an oversized one before paying for that."""
+    """Renders and tokenizes prompts. It refuses an oversized prompt before doing that work."""
 
     def __init__(
         self, tokenizer: Tokenizer, chat: ChatPromptRenderer, vocab_size: int, context_length: int
@@ -72,7 +72,11 @@ class PromptEncoder:
                 )
 
     def _render_chat(self, body: ChatBody) -> str:
-        """Check the size first: a template copies its text many times while it holds the GIL."""
+        """Apply the chat template, unless the input is too large.
+
+        The size is checked first, because a template copies its text many times while it holds the
+        GIL.
+        """
         inputs = body.messages, body.offered_tools, body.documents, body.chat_template_kwargs
         # Allow twice a prompt's limit, since templates drop some input, such as earlier reasoning.
         if (num_bytes := len(pydantic_core.to_json(inputs))) > 2 * self._max_prompt_bytes:
@@ -80,7 +84,10 @@ class PromptEncoder:
         return self._chat.render(body)
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Check the size first: tokenizing takes many times the text's size in memory."""
+        """Tokenize `text`, unless it is too large.
+
+        The size is checked first, because tokenizing takes many times the text's size in memory.
+        """
         if len(text) > self._context_length * self._tokenizer.max_token_chars:
             raise self._too_long(f"{len(text)} characters")
         max_bytes = self._max_prompt_bytes

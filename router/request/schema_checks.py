@@ -1,7 +1,7 @@
 """Checks that a request's JSON schemas compile, before any worker gets the request.
 
-A hostile schema can take very long to compile, so each trial runs in a child process with a limit
-on its CPU time (common/grammar_trial.py).
+A hostile schema can take very long to compile, so each request's schemas are compiled in a child
+process with a limit on its CPU time. That is called a *trial* (common/grammar_trial.py).
 """
 
 import asyncio
@@ -37,8 +37,8 @@ class SchemaRule:
 class SchemaChecker:
     """Compiles the schemas of a router's requests, in two queues.
 
-    New schemas get a short trial. Those that need longer move to the second queue, so that usual
-    schemas never wait behind them.
+    New schemas get a trial with a short time limit. Schemas that need longer move to the second
+    queue, so that ordinary schemas never wait behind slow ones.
     """
 
     def __init__(self) -> None:
@@ -85,10 +85,12 @@ class _TrialQueue:
         # An LRU cache. Its key covers all of a request's schemas, since they share a time limit.
         self._outcomes: OrderedDict[bytes, list[str]] = OrderedDict()
         self._waiting: list[_SchemaTrial] = []  # Oldest first.
-        self._owed_to_smallest_s = 0.0  # Time spent on oldest trials, minus that on smallest.
+        # The time spent on trials that were picked for being oldest, minus the time spent on trials
+        # that were picked for being smallest. While it is positive, the smallest goes next.
+        self._owed_to_smallest_s = 0.0
 
     async def find_errors(self, rules: list[SchemaRule]) -> list[str]:
-        """A text for each rule: the error of the first rule that fails, and "" for the rest."""
+        """Return an error message for the first rule that fails, and "" for every other rule."""
         key = hashlib.sha256(b"".join(rule.digest for rule in rules)).digest()
         if errors := self._cached_outcome(key):
             return errors

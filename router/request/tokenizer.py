@@ -21,7 +21,7 @@ class Tokenizer:
     """Converts between text and one model's token ids, and renders its chat template."""
 
     def __init__(self, folder: Path, vocab_size: int = 0, tokenizer_json: str = "") -> None:
-        """`vocab_size` is the model's, which may have more rows than there are tokens.
+        """`vocab_size` is the number of the model's logits, which may exceed the number of tokens.
 
         `tokenizer_json` is the text of the folder's tokenizer.json, if that has been read already.
         """
@@ -52,8 +52,8 @@ class Tokenizer:
                 f"the special tokens or the chat template in {folder} are malformed: {error!r}"
             ) from error
         size = max(vocab_size, max(vocab.values(), default=0) + 1)
-        # Drop end tokens beyond the model's vocabulary. It never samples them, and workers would
-        # refuse them as stop tokens.
+        # Drop end tokens beyond the model's vocabulary. The model never samples them, and workers
+        # would refuse them as stop tokens.
         named = self._find_eos_token_ids(folder)
         self.eos_token_ids = [token for token in named if token < (vocab_size or size)]
         self.vocabulary = Vocabulary(tokenizer_json, size, min(self.eos_token_ids, default=0))
@@ -106,7 +106,7 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> str:
-        """Apply the chat template. The text has its special tokens, so encode it without more."""
+        """Apply the chat template. Encode the result with `add_special_tokens=False`."""
         if not self._template:
             raise InvalidRequestError("this model has no chat template. Use /v1/completions.")
         given = {

@@ -1,4 +1,9 @@
-"""Applies a worker's KV events to its index in order, though batches may be lost or reordered."""
+"""Applies a worker's KV events to its index in order, though batches may be lost or reordered.
+
+A KV event announces a change to the worker's prefix cache, and the index is the router's copy of
+what that cache holds. Events come in numbered batches. A *replay* resends missed batches, and a
+*snapshot* describes the whole cache.
+"""
 
 import logging
 from collections.abc import Callable
@@ -27,27 +32,30 @@ class KVEventSource(Protocol):
 class KVEventSequencer:
     """Applies each numbered batch of KV events to an index once, and in order.
 
-    It does no I/O itself, and serves one incarnation of one worker.
+    It does no I/O itself. It serves one worker, and is replaced when that worker restarts.
     """
 
     def __init__(self, index: KVIndex) -> None:
-        self.next_sequence: int | None = None  # The next to apply. None before a snapshot.
-        self.replays = 0
-        self.snapshots = 0
+        # The number of the next batch to apply. None until the first snapshot.
+        self.next_sequence: int | None = None
+        self.replays = 0  # How many replays were requested.
+        self.snapshots = 0  # How many snapshots were applied.
         self._index = index
-        self._published = 0  # The worker is known to have published all batches before this one.
-        self._early_batches: dict[
-            int, bytes
-        ] = {}  # Batches that wait for an earlier one, by number.
+        self._num_published = 0  # How many batches the worker is known to have published.
+        # Batches that arrived out of order and wait for an earlier batch, by number.
+        self._early_batches: dict[int, bytes] = {}
         self._waiting_actions: list[tuple[int, Callable[[], object]]] = []  # From `when_reached`.
 
     @property
     def is_behind(self) -> bool:
-        return self.next_sequence is None or self.next_sequence < self._published
+        return self.next_sequence is None or self.next_sequence < self._num_published
 
     def note_published(self, next_sequence: int) -> None:
-        """Record how far the worker has got. Losing the newest batches leaves no gap to notice."""
-        self._published = max(self._published, next_sequence)
+        """Record that the worker has published every batch before `next_sequence`.
+
+        Without this, the loss of the newest batches would go unnoticed, since it leaves no gap.
+        """
+        self._num_published = max(self._num_published, next_sequence)
 
     def receive(self, sequence: int, payload: bytes) -> None:
         self.note_published(sequence + 1)
@@ -88,7 +96,7 @@ class KVEventSequencer:
             try:
                 self._index.apply(decode_batch(self._early_batches.pop(self.next_sequence)))
             except ValueError as error:
-                logger.warning("took batch %d for lost: %s", self.next_sequence, error)
+                logger.warning("treating batch %d as lost: %s", self.next_sequence, error)
                 break
             self.next_sequence += 1
         waiting, self._waiting_actions = self._waiting_actions, []

@@ -1,4 +1,8 @@
-"""The router's index of the pages that one worker has cached, tier by tier."""
+"""The router's index of the pages that one worker has cached, tier by tier.
+
+A *tier* is a level of the worker's prefix cache, such as the device or host memory. The worker's KV
+events announce each change to a tier. The events use vLLM's word for a page: block.
+"""
 
 from bisect import bisect_left
 from collections import Counter
@@ -47,9 +51,13 @@ class KVIndex:
         return len(self._expected)
 
     def overlap(self, hashes: Sequence[int]) -> dict[Medium, int]:
-        """A prompt's cached prefix, as the number of pages that each tier adds to faster ones."""
+        """Find the cached prefix of a prompt.
+
+        Return, for each tier, the number of pages by which it extends the prefix that faster tiers
+        hold.
+        """
         device, expected = self.tiers[Medium.GPU], self._expected
-        # A cache never keeps a page without those before it, so the first miss can be bisected.
+        # A cache that has a page has all earlier pages too, so binary search finds the first miss.
         found = bisect_left(hashes, True, key=lambda h: h not in device and h not in expected)
         overlap, searched = {Medium.GPU: found}, [device]
         for medium, pages in self.tiers.items():

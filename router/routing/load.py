@@ -1,4 +1,8 @@
-"""What a routing policy knows of a worker, and the load that each request puts on it."""
+"""What a routing policy knows of a worker, and the load that each request puts on it.
+
+A worker's *turnover* is the tokens of the cache misses that this router has sent to it, divided by
+its cache's size. A cache with a higher turnover than the others evicts its pages sooner.
+"""
 
 from dataclasses import dataclass, field
 from itertools import count
@@ -8,9 +12,10 @@ from kvrelay.router.routing.prompt import HashedPrompt, PageHashing
 
 # A stream's fixed cost in a decode step equals that of about this many tokens of context.
 STREAM_TOKENS = 512
+# The baseline of turnovers is at most this far below the highest turnover.
 _MAX_TURNOVER_LEAD = 4.0
 
-_turns = count()
+_turns = count()  # Numbers the picks of workers in order, for `WorkerLoad.last_turn`.
 
 
 @dataclass(eq=False)
@@ -58,7 +63,8 @@ class LoadClaim:
     """One request's load on one worker, counted from the moment that the worker is picked.
 
     Only claims change a worker's `requests` and `own_tokens`. A claim also makes the worker's
-    index count the prompt's pages as cached, so that requests with the same prefix follow.
+    index count the prompt's pages as cached, so that requests with the same prefix go to the same
+    worker.
     """
 
     def __init__(
@@ -68,8 +74,9 @@ class LoadClaim:
         self.worker = worker
         self.missing_tokens = worker.missing_tokens(prompt)
         self.tokens = 0
-        self._is_open = True
-        # Keep this very index: if the worker restarts, its new index never expected these pages.
+        self._is_active = True
+        # Remember the index itself, because a restart gives the worker a new index, in which these
+        # pages were never counted.
         self._index, self._hashes = worker.index, prompt.hashes(worker.hashing)
         self._index.expect(self._hashes)
         worker.requests += 1
@@ -83,16 +90,16 @@ class LoadClaim:
 
     def resize(self, tokens: int) -> None:
         """Set the claim's load, as a prefill advances or a stream grows."""
-        if self._is_open:
+        if self._is_active:
             self.worker.own_tokens += tokens - self.tokens
             self.tokens = tokens
 
     def release(self) -> None:
         """Take the load off the worker. A second call does nothing."""
-        if self._is_open:
+        if self._is_active:
             self.resize(0)
             self.worker.requests -= 1
-            self._is_open = False
+            self._is_active = False
 
     def forget_pages(self) -> None:
         """Stop assuming that the worker has the prompt's pages. Only its KV events count now."""
@@ -101,7 +108,7 @@ class LoadClaim:
 
     def withdraw(self) -> None:
         """Undo the whole claim, for a worker that was picked but never got the job."""
-        if self._is_open:
+        if self._is_active:
             self._add_turnover(-self.missing_tokens)
         self.release()
         self.forget_pages()

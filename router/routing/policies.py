@@ -8,20 +8,22 @@ from kvrelay.router.routing.prompt import HashedPrompt
 
 Policy = Callable[[list[WorkerLoad], HashedPrompt, Random], WorkerLoad]
 
-# The cost of an uncached token, where a token of load costs 1. Load delays only this request. A
-# cache miss also delays later requests and evicts a page. It costs less on decode, which only
-# receives the token's KV.
+# The cost of an uncached token, where a token of load costs 1. Load delays only this request, but a
+# cache miss also delays later requests and evicts a page. A miss costs less on a decode worker,
+# which only receives the token's KV.
 _MISS_WEIGHTS = {"prefill": 8, "decode": 4}
-_EVICTION_WEIGHT = 4
-_EVICTION_SLACK = 0.25
+_EVICTION_WEIGHT = 4  # Each unit of extra turnover adds this multiple of a worker's misses.
+_EVICTION_SLACK = 0.25  # Sets the cap on that penalty: see `costs`.
 
 
 def costs(workers: list[WorkerLoad], prompt: HashedPrompt) -> list[float]:
     """Each worker's cost for the prompt, in tokens: its load plus its weighted cache misses.
 
-    A cache with a higher turnover than the others evicts younger pages, so its misses count for
-    more. Otherwise one shared system prompt would draw all light traffic to one cache. The penalty
-    stops a little above the misses of the worker that has the least of the prompt.
+    A worker's *turnover* is how many times over this router's misses have filled its cache. A cache
+    with a higher turnover than the others evicts younger pages, so its misses count for more.
+    Otherwise one shared system prompt would draw all light traffic to one cache. With this penalty,
+    a worker's misses are capped at the most that any worker has, plus `_EVICTION_SLACK` times its
+    own.
     """
     missing = [worker.missing_tokens(prompt) for worker in workers]
     floor, most_missing, result = turnover_floor(workers), max(missing), []

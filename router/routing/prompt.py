@@ -17,7 +17,7 @@ class PageHashing(NamedTuple):
 
 @dataclass(frozen=True)
 class HashedPrompt:
-    """A prompt without its tokens. The simulator builds these straight from a trace's hashes."""
+    """A prompt's length and page hashes. `kvrelay simulate` builds these without any tokens."""
 
     num_tokens: int  # The tokens that prefill covers: all but the last.
     hashes: Callable[[PageHashing], Sequence[int]]  # One for each whole page of those tokens.

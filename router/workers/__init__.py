@@ -1,4 +1,4 @@
-"""The router's workers: how to call them, which are healthy, and which can pair.
+"""The router's workers: how to call them, which are healthy, and which can exchange KV.
 
 Start at `base.py`, the `Worker` protocol, and `job.py`, the plain types that go through it.
 `grpc_worker.py` implements the protocol, and is the only file in the router that knows protobuf.

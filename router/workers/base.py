@@ -2,6 +2,10 @@
 
 An implementation only translates calls to and from its wire format. Health, load, failover and
 the KV index are built on top of it, in `WorkerHandle` and the dispatcher.
+
+A *job* is one choice of an API request. A *handoff* transfers a job's KV from a prefill worker to a
+decode worker. An *incarnation* is a random id that changes each time a worker starts. *KV events*
+announce the changes to a worker's prefix cache, in numbered batches.
 """
 
 from dataclasses import dataclass
@@ -24,12 +28,13 @@ class NoAnswerError(Exception):
 
 @dataclass(frozen=True)
 class RequestHoldings:
-    """What some requests still hold on a worker. Drills read it to find leaks."""
+    """What some requests still hold on a worker. Fault tests read it to find leaks."""
 
-    calls: int
-    requests: int
-    rooms: int
+    calls: int  # Open gRPC calls that run jobs.
+    requests: int  # Requests in the scheduler, running or waiting.
+    rooms: int  # Handoffs in progress.
     held_pages: int
+    # Pages that are not reusable yet, because a failed handoff could still write to them.
     quarantined_pages: int
 
 
@@ -51,7 +56,7 @@ class FaultSpec:
 class JobStream(Protocol):
     """The updates of one job on one worker."""
 
-    # The worker's batches of KV events before this number cover the job's pages so far.
+    # Every KV event about the job's pages so far is in a batch with a number lower than this.
     next_event: int
 
     async def read(self) -> JobUpdate:
@@ -77,15 +82,15 @@ class Worker(Protocol):
     ) -> JobStream:
         """Send the job as it is now. Errors come from the stream.
 
-        The worker refuses the job if it has restarted since `incarnation`. It tells other routers
-        of `load_tokens`, so that they can count this router's load.
+        The worker refuses the job if `incarnation` is not its current one. The worker reports
+        `load_tokens` to other routers, so that they can count this router's load.
         """
 
     async def get_state(self, timeout_s: float) -> WorkerState:
-        """Raises `NoAnswerError`."""
+        """Poll the worker's state. Raises `NoAnswerError`."""
 
     async def get_cache_snapshot(self, incarnation: str) -> NumberedBatch:
-        """The cache's contents, as a batch of KV events that replaces all before its number."""
+        """The cache's contents, as one batch of KV events that replaces all earlier batches."""
 
     async def get_holdings(self, request_prefix: str) -> RequestHoldings:
         """Count what the requests whose ids start with the prefix hold."""
@@ -97,7 +102,7 @@ class Worker(Protocol):
         """Make the worker refuse new jobs, or take them again. Return the timeout that applies."""
 
     async def arm_fault(self, fault: FaultSpec) -> None:
-        """Refused unless the worker runs with --enable-fault-injection."""
+        """Schedule a fault. The worker refuses unless it runs with --enable-fault-injection."""
 
     async def clear_faults(self) -> None:
         """Disarm every fault, and wake the worker if a fault has paused it."""

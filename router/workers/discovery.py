@@ -63,7 +63,7 @@ class WorkerDiscovery:
         return added
 
     async def watch(self) -> NoReturn:
-        """Look the DNS names up again and again. IP addresses need no following."""
+        """Resolve the DNS names periodically, for ever. IP addresses need no lookup."""
         while True:
             await asyncio.sleep(_LOOKUP_INTERVAL_S)
             self._targets = [each for each in self._targets if not _is_ip_address(each.host)]

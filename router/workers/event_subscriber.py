@@ -1,4 +1,8 @@
-"""Reads a worker's KV events from its ZMQ sockets, and fetches the batches that were missed."""
+"""Reads a worker's KV events from its ZMQ sockets, and fetches the batches that were missed.
+
+A KV event announces a change to the worker's prefix cache. Events come in numbered batches. A gap
+is repaired by a *replay*, which resends the missed batches, or by a *snapshot* of the whole cache.
+"""
 
 import asyncio
 import contextlib
@@ -36,6 +40,7 @@ class KVEventSubscriber:
     ) -> None:
         self._sequencer = sequencer
         self._endpoints = endpoints
+        # An "open" socket is unauthenticated, so the subscriber connects to it without the secret.
         self._live_secret = None if endpoints.is_open else secret
         self._replay_secret = None if endpoints.replay_is_open else secret
         self._get_snapshot = get_snapshot

@@ -38,7 +38,8 @@ from kvrelay.worker.state_message import state_from_message
 _STEP_TIMEOUT_S = 120  # For calls that the worker answers only after its current step.
 _QUICK_TIMEOUT_S = 10
 _WAKE_UP_TIMEOUT_S = 1
-# gRPC's words for a host that was never reached. Any other failure may be the TLS handshake's.
+# Matches gRPC's messages for a host that was never reached. Any other failure may be a failed TLS
+# handshake, which suggests a different cluster secret.
 _NOT_REACHED = re.compile("refused|unreachable|no route|timed? ?out", re.IGNORECASE)
 
 Reply = TypeVar("Reply")
@@ -54,7 +55,8 @@ class GrpcWorker:
         self._secret = secret
         self._channel = open_channel(address, secret)
         self._stub = WorkerStub(self._channel)
-        self._wake_up_port = 0  # From the last state. 0 unless the worker accepts faults.
+        # The port for `_wake_up`, from the last poll. 0 unless the worker allows fault injection.
+        self._wake_up_port = 0
 
     @property
     def is_connected(self) -> bool:
@@ -79,14 +81,17 @@ class GrpcWorker:
             cause = failure.details() or ""
             if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise NoAnswerError(cause, timed_out=True) from None
-            hint = "" if _NOT_REACHED.search(cause) else "has it the router's --cluster-secret?"
+            hint = (
+                "" if _NOT_REACHED.search(cause) else "does it have the router's --cluster-secret?"
+            )
             raise NoAnswerError(cause, setup_hint=hint) from None
         if (version := message.peer.spec.protocol_version) != PROTOCOL_VERSION:
             raise NoAnswerError(
                 f"it speaks protocol version {version}, but the router speaks {PROTOCOL_VERSION}. "
                 "Run the same release of kvrelay on both."
             )
-        message.peer.id = self._worker_id  # Ids are the router's. Workers quote them in errors.
+        # The router names the workers, and they quote these ids in their errors.
+        message.peer.id = self._worker_id
         self._wake_up_port = message.alarm_port
         return state_from_message(message)
 
@@ -188,9 +193,9 @@ class GrpcJobStream:
 
 
 def choose_transfer_backend(prefill: WorkerState, decode: WorkerState) -> str:
-    """The backend that the two workers would hand KV over with.
+    """The backend with which the two workers would transfer KV.
 
-    Raises `UnavailableError`, naming the difference, if they cannot pair.
+    Raises `UnavailableError`, naming the difference, if the workers are incompatible.
     """
     return choose_backend(
         Peer.FromString(prefill.handoff_peer), Peer.FromString(decode.handoff_peer)

@@ -1,4 +1,9 @@
-"""The router's record of one worker: its connection, health, running jobs, load and KV index."""
+"""The router's record of one worker: its connection, health, running jobs, load and KV index.
+
+A *job* is one choice of an API request, and its *claim* is the load that the router counts against
+the worker for it. The KV index says which pages the worker has cached, and the worker's KV events
+keep it current. An *incarnation* is a random id that changes each time the worker starts.
+"""
 
 import asyncio
 import logging
@@ -55,14 +60,15 @@ class WorkerHandle:
         self.sequencer = KVEventSequencer(self.load.index)
         self.restarts = 0
         self.last_error: str | None = None
-        self.mismatch: str | None = None  # How its settings conflict with another worker's.
-        self.rejection: str | None = None  # Why this router will not use it.
-        self.leaving = False  # It is being removed from this router.
+        # How the worker's settings conflict with another worker's.
+        self.mismatch: str | None = None
+        self.rejection: str | None = None  # Why this router will not use the worker.
+        self.leaving = False  # The worker is being removed from this router.
         self.removed = asyncio.Event()
         self._context = context
         self._connection: Worker | None = None
         self._subscriber: KVEventSubscriber | None = None
-        self._request_ids: dict[RunningJob, str] = {}  # Of the jobs that are open.
+        self._open_jobs: dict[RunningJob, str] = {}  # Each open job, with its request id.
         self._polls: set[asyncio.Task[None]] = set()
         self._last_answer_s = 0.0
         self._liveness = Liveness()
@@ -90,10 +96,14 @@ class WorkerHandle:
         self.set_status("starting", self.last_error)
 
     async def disconnect(self, why: str) -> None:
-        """Fail the running jobs and close the connection. `why` follows the id in their errors."""
+        """Fail the running jobs and close the connection.
+
+        The jobs' error message is the worker's id followed by `why`, such as "was removed".
+        """
         connection, self._connection = self._connection, None
-        if self.leaving and self.is_up:  # The router chose to leave, so no request is to blame.
-            for job in self._request_ids:
+        # The router is dropping a healthy worker, so no job may be suspected of killing it.
+        if self.leaving and self.is_up:
+            for job in self._open_jobs:
                 job.abort(HandedBackError(f"{self.id} {why}"))
         self._abort_jobs(why)
         self._reset_kv_index()
@@ -112,7 +122,7 @@ class WorkerHandle:
     def set_status(self, status: str, error: str | None, *, hung: bool = False) -> None:
         """Change the status, and fail the running jobs if the worker is no longer up.
 
-        For those jobs the worker counts as dead, unless it has only `hung` (is silent or stuck).
+        The failed jobs treat the worker as dead, unless `hung` says that it is silent or stuck.
         """
         previous, self.status, self.last_error = self.status, status, error
         if not self.is_up:
@@ -134,12 +144,12 @@ class WorkerHandle:
         )
         on_close = partial(self._close_job, claim, self.sequencer if self._subscriber else None)
         running = RunningJob(self.id, stream, was_connected, on_close, self._liveness)
-        self._request_ids[running] = job.request_id
+        self._open_jobs[running] = job.request_id
         return running
 
     def count_jobs(self, request_prefix: str) -> int:
         """The number of this router's open jobs whose request ids start with the prefix."""
-        return sum(each.startswith(request_prefix) for each in self._request_ids.values())
+        return sum(each.startswith(request_prefix) for each in self._open_jobs.values())
 
     async def _poll(self) -> None:
         if self._connection is None:
@@ -158,7 +168,7 @@ class WorkerHandle:
             self._apply_state(state, asked_s)
 
     def _note_no_answer(self, error: NoAnswerError, asked_s: float) -> None:
-        """Mark the worker as down, unless the failed poll has an innocent explanation."""
+        """Mark the worker as down, unless something else explains the failed poll."""
         timeout_s = self._context.hang_timeout_s
         answered_another_poll = self._last_answer_s >= asked_s
         router_was_stalled = time.monotonic() - asked_s > timeout_s + 1
@@ -217,13 +227,13 @@ class WorkerHandle:
         self.sequencer = KVEventSequencer(self.load.index)
 
     def _abort_jobs(self, why: str, *, hung: bool = False) -> None:
-        for job in self._request_ids:
+        for job in self._open_jobs:
             job.abort(UnavailableError(f"{self.id} {why}"), worker_died=not hung)
 
     def _close_job(
         self, claim: LoadClaim, sequencer_at_start: KVEventSequencer | None, job: RunningJob
     ) -> None:
-        del self._request_ids[job]
+        del self._open_jobs[job]
         claim.release()
         if sequencer_at_start is self.sequencer and self._subscriber:
             # A job's updates can overtake the KV events about its pages. Keep counting the pages

@@ -25,7 +25,8 @@ class JobParams:
     presence_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    top_logprobs: int | None = None  # If set, report each token's logprob and this many others.
+    # If set, report each token's logprob, and those of this many likeliest tokens.
+    top_logprobs: int | None = None
     grammar: str = ""  # In llguidance's format. Empty if the output is unconstrained.
 
 
@@ -38,12 +39,13 @@ class Job:
     params: JobParams = field(default_factory=JobParams)
     choice_index: int = 0  # Among the choices of its prompt. It selects the sampling noise.
     cache_salt: str = ""
-    # Equal for the jobs of one API request, which get one fair share of a worker between them.
+    # An id that the jobs of one API request share. A worker schedules them as one request, for
+    # fairness.
     group: int = 0
     # Caps the output if `max_new_tokens` is None, and a worker may lower it to what fits there.
     # 0 is no cap. Each attempt records its worker's budget, so a failover never extends the output.
     token_budget: int = 0
-    # If set, report each prompt token's logprob and this many others. Cleared at the first token.
+    # Like `JobParams.top_logprobs`, for the prompt's tokens. Cleared at the first output token.
     prompt_logprobs: int | None = None
     output_ids: list[int] = field(default_factory=list)  # The tokens delivered so far.
     # Workers have accepted the job's request before, so a full queue must not refuse the job.
@@ -52,9 +54,9 @@ class Job:
 
 @dataclass(frozen=True)
 class JobHandoff:
-    """Tells a job's prefill worker and decode worker how to find each other."""
+    """Tells a job's prefill and decode worker how to find each other, to transfer its KV."""
 
-    room: int  # Identifies this one KV transfer.
+    room: int  # The id of this one KV transfer, like SGLang's `bootstrap_room`.
     peer: bytes  # The other worker's `WorkerState.handoff_peer`.
 
 
@@ -70,10 +72,13 @@ class TokenLogprob(NamedTuple):
 class JobAccepted:
     """The first update of every job. Only a decode worker fills in the fields."""
 
-    awaits_handoff: bool = False  # False: the decode worker computes the prompt itself.
+    # Whether the decode worker waits for a prefill worker's KV. If not, it computes the prompt
+    # itself.
+    awaits_handoff: bool = False
     token_budget: int = 0  # The most tokens that the whole output can have on this worker.
-    # The decode worker recomputes the earlier outputs' KV itself, as lossy HiSparse must.
-    # So the prefill worker is to compute only the prompt.
+    # After a failover: the decode worker recomputes the KV of `Job.output_ids` itself, so the
+    # prefill worker must compute only the prompt. HiSparse needs this if its selector changes the
+    # output, because a prefill worker's full attention would give different KV.
     replays_outputs: bool = False
 
 

@@ -1,9 +1,15 @@
-"""Keeps a request on one model, whichever decode workers serve it."""
+"""Keeps a request on one model, whichever decode workers serve it.
+
+Decode workers may differ in weights, dtype or HiSparse settings, as during an upgrade. A *pin*
+records these for one request, so that its *jobs* (one for each choice) never mix two models'
+tokens.
+"""
 
 from kvrelay.common.worker_state import WorkerState
 from kvrelay.router.workers.job import Job
 
-# The settings that decide which tokens a decode worker makes, keyed by their names in messages.
+# The settings that decide which tokens a decode worker makes. The keys are the names that error
+# messages use for the settings.
 ServedModel = dict[str, str]
 
 
@@ -42,7 +48,7 @@ class ModelPin:
 
     def __init__(self) -> None:
         self._model: ServedModel = {}
-        self._bound_jobs: set[str] = set()
+        self._bound_jobs: set[str] = set()  # The `request_id` of each job that holds the pin.
 
     @property
     def model(self) -> ServedModel | None:
@@ -54,6 +60,6 @@ class ModelPin:
         self._bound_jobs.add(job.request_id)
 
     def release_if_unstarted(self, job: Job) -> None:
-        """Unbind a job that is between workers, unless it has already made a token."""
+        """Unbind a job that is about to be routed, unless it has already made a token."""
         if not job.output_ids:
             self._bound_jobs.discard(job.request_id)

@@ -1,4 +1,8 @@
-"""Which prefill workers can send KV to which decode workers."""
+"""Which prefill workers can send KV to which decode workers.
+
+Two workers *pair* if they have the same model, weights and KV layout, and a transfer backend in
+common. A *handoff* is one transfer of a prompt's KV between them.
+"""
 
 import logging
 import time
@@ -12,8 +16,8 @@ from kvrelay.router.workers.model_pin import ServedModel, describe_difference, s
 
 logger = logging.getLogger(__name__)
 
-# One failed transfer says little. But a pair that fails every transfer has no load, and would
-# attract every request. So it gets a cooldown, which one more failure renews.
+# A pair that fails every handoff has no load, and would attract every request. So after this many
+# failures in a row, routing avoids the pair for a cooldown, which each further failure renews.
 _FAILURES_BEFORE_COOLDOWN = 4
 _COOLDOWN_S = 5.0
 
@@ -33,9 +37,10 @@ class WorkerPairing:
         self._cooldown_until_s: dict[WorkerPair, float] = {}
 
     def decodes_for(self, model: ServedModel | None) -> list[WorkerHandle]:
-        """The decode workers for a request that is pinned to `model`, or is not pinned yet.
+        """The decode workers that serve `model`, or that take new requests if `model` is None.
 
-        A pinned request falls back on workers that have no prefill partner.
+        If no worker that takes new requests has `model`, fall back on ready workers that pair with
+        no prefill worker.
         """
         if model is None:
             return self.decodes
@@ -45,7 +50,8 @@ class WorkerPairing:
     def prefills_for(self, decode: WorkerHandle, *, must_pair: bool = False) -> list[WorkerHandle]:
         """The prefill workers that can send KV to `decode`, except pairs in their cooldown.
 
-        If all are in their cooldown and the request `must_pair`, all are returned.
+        `must_pair` says that the request cannot do without a prefill worker. If every pair is in
+        its cooldown, the cooldowns are then ignored.
         """
         now_s, prefills = time.monotonic(), self._prefills[decode]
         usable = [p for p in prefills if self._cooldown_until_s.get((p.id, decode.id), 0) < now_s]
@@ -63,8 +69,9 @@ class WorkerPairing:
     def update(self, workers: list[WorkerHandle], *, has_started: bool) -> None:
         """Recompute the pairs, and set each worker's `mismatch`.
 
-        If no pair matches, decode workers compute prompts themselves, but only once the cluster
-        `has_started`. At the first start, that fallback would hide a mistake in the flags.
+        If no pair matches, decode workers compute prompts themselves, but only if `has_started`
+        says that the cluster has been ready before, or if no prefill worker is ready. At the first
+        start, that fallback would hide a mistake in the flags.
         """
         ready = [worker for worker in workers if worker.status == "ready"]
         prefills = [worker for worker in ready if worker.role == "prefill"]

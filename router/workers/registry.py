@@ -1,4 +1,7 @@
-"""The workers that a router knows: adding and removing them, polling them, and readiness."""
+"""The workers that a router knows: adding and removing them, polling them, and readiness.
+
+A worker has *joined* once it has answered a poll without being rejected.
+"""
 
 import asyncio
 import contextlib
@@ -21,13 +24,13 @@ logger = logging.getLogger(__name__)
 _POLL_INTERVAL_S = 1.0
 _BUSY_POLL_INTERVAL_S = 0.25
 _JOIN_POLL_INTERVAL_S = 0.1
-_JOIN_POLLS_FOR_S = 30  # A worker that is new or has just gone is polled often for this long.
+_JOIN_POLLS_FOR_S = 30  # A worker that is new or has just gone down is polled often for this long.
 _REFRESH_WAIT_S = 3.5
 _REFRESH_WAIT_IF_UNREACHABLE_S = 0.2
 
 
 class WorkerRegistry:
-    """A router's list of workers. DNS discovery, admin routes and the controller all change it."""
+    """A router's list of workers. DNS discovery, admin routes and `kvrelay serve` change it."""
 
     def __init__(
         self,
@@ -40,12 +43,12 @@ class WorkerRegistry:
     ) -> None:
         """Workers must match `model_fingerprint`, and decode workers `vocabulary_digest` too.
 
-        The ids that `add` makes up count from `first_number`, as in "decode-0".
+        The ids that `add` generates count from `first_number`, as in "decode-0".
         """
         self.workers: list[WorkerHandle] = []
         self.pairing = WorkerPairing()
         self.all_joined = asyncio.Event()  # Every worker given at the start has answered once.
-        self.has_served = False  # Some decode worker has been ready.
+        self.has_served = False  # Whether some decode worker has ever been able to take requests.
         self.roles_in_dns: set[str] = set()  # The roles for which discovery follows a DNS name.
         self._unresolved_names: list[str] = []
         self._model_fingerprint = model_fingerprint
@@ -74,7 +77,7 @@ class WorkerRegistry:
         self._context = replace(self._context, follows_kv_events=False)
 
     def add(self, role: str, worker_id: str | None = None) -> WorkerHandle:
-        """Add a worker, which the caller then connects. An id is never made up twice."""
+        """Add a worker, which the caller then connects. A generated id is never reused."""
         worker_id = worker_id or f"{role}-{self._first_number + self._num_added[role]}"
         self.workers.append(WorkerHandle(worker_id, role, self._context))
         self._num_added[role] += 1
@@ -89,7 +92,7 @@ class WorkerRegistry:
         raise NotFoundError(f"there is no worker {name!r}. The workers are: {known}.")
 
     def remove(self, worker: WorkerHandle) -> None:
-        """Stop routing to the worker. It goes when our jobs on it end, or at the drain timeout."""
+        """Stop routing to the worker. Drop it when our requests end, or at the drain timeout."""
         if not worker.leaving:
             worker.leaving = True
             if worker.status == "ready":
@@ -127,7 +130,10 @@ class WorkerRegistry:
             await asyncio.wait_for(self._changed.wait(), timeout_s)
 
     async def refresh(self, workers: list[WorkerHandle] | None = None) -> None:
-        """Poll these workers, or all, now. Wait a few seconds at most, less if unreachable."""
+        """Poll these workers, or all, now.
+
+        Wait a few seconds at most for the answers, and only briefly for unreachable workers.
+        """
         polls = {w.refresh(): w.status for w in (self.workers if workers is None else workers)}
         if polls:
             await asyncio.wait(polls, timeout=_REFRESH_WAIT_IF_UNREACHABLE_S)
@@ -135,7 +141,7 @@ class WorkerRegistry:
             await asyncio.wait(awaited, timeout=_REFRESH_WAIT_S)
 
     async def watch(self) -> NoReturn:
-        """Poll for ever. Each poll is its own task, so a silent worker delays no other's."""
+        """Poll for ever. Each poll is its own task, so a silent worker delays no other poll."""
         polls: dict[WorkerHandle, tuple[asyncio.Task[None], float]] = {}
         while True:
             now_s, sleep_s = time.monotonic(), _POLL_INTERVAL_S

@@ -1,4 +1,8 @@
-"""A job that has been sent to one worker, and whether its failure counts as losing that worker."""
+"""A job that has been sent to one worker, and whether its failure counts as losing that worker.
+
+A *job* is one choice of an API request. A worker is *lost* if it seems to die or hang while it has
+the job. A job that loses several workers is suspected of killing them (dispatch/failover.py).
+"""
 
 import asyncio
 import time
@@ -12,10 +16,13 @@ from kvrelay.router.workers.job import JobUpdate
 
 @dataclass
 class Liveness:
-    """When one incarnation of a worker last showed signs of life. Its handle and jobs share it."""
+    """When a worker process was last known to be working. A restart gets a new `Liveness`.
+
+    The worker's handle and its running jobs share this object.
+    """
 
     accepted_job_s: float = 0.0  # When the worker last accepted a job.
-    healthy_s: float = 0.0  # When the last poll was sent whose answer showed no stuck step.
+    healthy_s: float = 0.0  # When the router sent the latest poll that found the worker healthy.
 
 
 class JobFailedError(Exception):
@@ -41,7 +48,7 @@ class JobFailedError(Exception):
 
 
 class RunningJob:
-    """A job on one worker. An attempt reads it, and the worker's handle may abort it."""
+    """A job on one worker. The dispatcher reads its updates, and `WorkerHandle` may abort it."""
 
     def __init__(
         self,
