@@ -1,7 +1,9 @@
 """The cached pages of an auxiliary cache group: sliding-window KV, or Mamba states.
 
-Such a group keeps only some of a prefix's pages. A page boundary is a *resume point* only if each
-auxiliary group has the `lookback_pages` pages before it.
+Such a group keeps only some of a prefix's pages. A *resume point* is a page boundary from which a
+request can continue without recomputing, because each auxiliary group has the `lookback_pages`
+pages before that boundary. A *quarantined* page is kept out of use while a write from a failed KV
+transfer could still land in it.
 """
 
 from collections import OrderedDict
@@ -39,9 +41,10 @@ class _CachedPage:
 class AuxGroupCache:
     """One auxiliary group's pool, as part of a `RadixCache`, which calls most of its methods.
 
-    Pages are filed under the digest of the radix tree's page at the same position. A table locks
-    the pages needed to resume at the end of its shared prefix, and owns those after it. An *index*
-    is a page's position within a request.
+    Each cached page is keyed by the digest (the prefix hash) of the radix tree's page at the same
+    position. A request's page table locks the cached pages needed to resume at the end of its
+    shared prefix, and owns the pages after that prefix. An *index* is a page's position within a
+    request.
     """
 
     def __init__(self, group: KVCacheSpec, num_pages: int, peak_pages: int) -> None:
@@ -72,7 +75,7 @@ class AuxGroupCache:
         return PageCounts(total, free, len(self._unlocked), self._num_held, self._num_quarantined)
 
     def needed_at(self, num_tokens: int) -> range:
-        """The indices needed to continue after `num_tokens`, or from the page boundary before."""
+        """The indices needed to continue after `num_tokens`, or from the last boundary before."""
         size = self._page_size
         return range(max(num_tokens // size - self.lookback_pages, 0), pages_for(num_tokens, size))
 
@@ -89,7 +92,7 @@ class AuxGroupCache:
     def shortfall(self, table: PageTable, num_pages: int, *, is_stream: bool) -> int:
         """How many more pages the request may hold at once as it grows to `num_pages`.
 
-        `is_stream` says that it decodes a token at a time, which needs fewer pages than prefill.
+        `is_stream` says that the request is decoding, which needs fewer pages than prefill does.
         """
         pages = table.aux_groups[self.name]
         max_held = self.lookback_pages + 2 if is_stream else self.peak_pages
@@ -116,7 +119,7 @@ class AuxGroupCache:
         self._num_held += len(indices)
 
     def insert(self, table: PageTable, first: int, digests: Sequence[bytes]) -> None:
-        """Cache the table's pages from index `first` on, and unlock those it no longer needs."""
+        """Cache the table's pages from index `first` on, and unlock those now out of lookback."""
         pages = table.aux_groups[self.name]
         for index, digest in enumerate(digests, first):
             if pages[index] == NO_PAGE:
@@ -164,7 +167,10 @@ class AuxGroupCache:
         return entry.page
 
     def _unlock(self, table: PageTable, indices: range, *, near_resume_point: bool = False) -> None:
-        """Remove shared pages from the table. Pages near no resume point are evicted first."""
+        """Remove shared pages from the table, and make those that no table holds evictable.
+
+        A page that no likely resume point needs goes to the front of the eviction order.
+        """
         pages = table.aux_groups[self.name]
         # In reverse, so that the start of a prefix, which is likelier to be reused, is evicted
         # last.

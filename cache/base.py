@@ -20,10 +20,12 @@ class PageTable:
     # Page ids in the full-attention cache group. Placeholder ids if the model has no such group.
     pages: list[int] = field(default_factory=list)
     num_shared: int = 0
-    # Page ids in each auxiliary cache group, by name, with `NO_PAGE` where the request holds none.
+    # Page ids in each auxiliary (sliding-window or Mamba) cache group, by the group's name, with
+    # `NO_PAGE` where the request holds no page.
     aux_groups: dict[str, list[int]] = field(default_factory=dict)
-    # Lengths, in pages, at which later requests are likely to resume: the end of this request's
-    # cache hit, the point where it forks from the tree, and the end of its prompt.
+    # Prefix lengths, in pages, from which later requests are likely to continue: the end of this
+    # request's cache hit, the point where it forks from the tree, and the end of its prompt.
+    # Sliding-window and Mamba pages just before these points are evicted late.
     resume_points: tuple[int, ...] = ()
 
     @property
@@ -40,7 +42,7 @@ class PageCounts:
     free: int
     cached: int  # In the cache and in nobody's table.
     held: int  # In some request's table.
-    quarantined: int = 0  # Kept out of use while a write from a failed handoff could still land.
+    quarantined: int = 0  # Kept out of use while a failed KV transfer could still write to them.
 
     def check(self) -> None:
         if self.free + self.cached + self.held + self.quarantined != self.total:
@@ -100,7 +102,10 @@ class BasePrefixCache(ABC):
 
     @abstractmethod
     def quarantine(self, table: PageTable) -> list[int]:
-        """Take the table's own pages out of it, and keep them unused until `end_quarantine`."""
+        """Take the table's own pages out of it, and keep them unused until `end_quarantine`.
+
+        This is for pages to which a failed KV transfer could still write. Returns their ids.
+        """
 
     @abstractmethod
     def end_quarantine(self, pages: list[int]) -> None:

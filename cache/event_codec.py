@@ -25,9 +25,9 @@ def encode_batch(time_s: float, events: Sequence[KVCacheEvent], rank: int = 0) -
 
 
 def decode_batch(payload: bytes) -> list[KVCacheEvent]:
-    """Decode a batch, leaving out events of an unknown type, medium or owner.
+    """Decode a batch of KV events. Raises `ValueError` if the payload is not one.
 
-    Raises `ValueError` if the payload is not a batch of KV events.
+    Leaves out events of an unknown type or medium, and stores and removals that set `ownership`.
     """
     try:
         events = map(_from_map, msgspec.msgpack.decode(payload)[1])
@@ -37,7 +37,7 @@ def decode_batch(payload: bytes) -> list[KVCacheEvent]:
 
 
 def in_format(events: Sequence[KVCacheEvent], name: str) -> list[KVCacheEvent]:
-    """The events with their block hashes as the format `default` or `dynamo` publishes them."""
+    """The events with the block hashes of the id format `name`: "default" or "dynamo"."""
     return [_with_dynamo_ids(event) if name == "dynamo" else event for event in events]
 
 

@@ -51,9 +51,11 @@ class KVEventLog:
             self._kept_bytes = 0
 
     def snapshot(self, contents: Sequence[BlockStored]) -> NumberedBatch:
-        """One batch that replaces all the batches before the number returned with it.
+        """Encode the cache's whole `contents` as one batch, for a router that cannot replay.
 
-        The caller must first append the cache's pending events, so that `contents` matches the log.
+        Returns the next sequence number and the batch, which replaces all batches before that
+        number. The caller must first append the cache's pending events, so that `contents` matches
+        the log.
         """
         return self.next_sequence, self._encode([AllBlocksCleared(), *contents])
 

@@ -21,14 +21,15 @@ _MAX_REQUEST_BYTES = 4096
 class KVEventPublisher:
     """A worker's two event sockets: one for live batches, and one that answers replay requests.
 
-    The thread that owns the cache calls the methods. A separate thread answers replays, so they
-    work during a long step too.
+    The thread that owns the cache calls the methods. A separate thread answers replay requests, so
+    that a replay does not wait for a long model step.
     """
 
     def __init__(
         self, config: KVEventsConfig, host: str, faults: FaultPoints, access: AccessSettings
     ) -> None:
-        """Bind both sockets. One for which `config` has no endpoint takes a free port on `host`."""
+        """Bind both sockets. A socket with no endpoint in `config` takes a free port on `host`."""
+        # For each of the two sockets: whether it serves readers that lack the cluster secret.
         self.open = config.open_sockets(secret_is_given=access.secret_is_given)
         self.log = KVEventLog(config.buffer_steps, config.format)
         self._topic = config.topic.encode()
@@ -61,6 +62,7 @@ class KVEventPublisher:
         if not (events := cache.take_events()):
             return
         sequence, payload = self.log.append(events)
+        # An injected fault drops the batch, and the action "forget" empties the replay log too.
         if not (fault := self._faults.fire("events")):
             self._live.send_multipart([self._topic, sequence.to_bytes(8), payload])
         elif fault.action == "forget":
@@ -76,13 +78,13 @@ class KVEventPublisher:
         self._context.term()
 
     def _bind(
-        self, kind: int, address: tuple[str, int], max_queued: int, is_open: bool
+        self, kind: int, address: tuple[str, int], max_queued: int, unauthenticated: bool
     ) -> tuple[zmq.Socket[bytes], tuple[str, int]]:
         address = resolve(address[0]), address[1]  # ZMQ cannot bind to a DNS name.
         socket: zmq.Socket[bytes] = self._context.socket(kind)
         socket.setsockopt(zmq.IPV6, ":" in address[0])
         socket.setsockopt(zmq.SNDHWM, max_queued)
-        if not is_open:
+        if not unauthenticated:
             secure_zmq_socket(socket, self._secret, is_server=True)
         try:
             socket.bind(f"tcp://{join_address(*address)}")

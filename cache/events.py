@@ -12,7 +12,7 @@ from kvrelay.cache.hashing import KeyItem, block_hash
 
 
 class Medium(StrEnum):
-    """The tier that holds a page, in SGLang's words. `GPU` means the device pool, on a CPU too."""
+    """The tier that holds a page, in SGLang's words. `GPU` is the device pool, even on a CPU."""
 
     GPU = "GPU"
     CPU_PINNED = "CPU_PINNED"
@@ -102,7 +102,10 @@ class KVCacheEventRecorder:
         self.enqueue(AllBlocksCleared())
 
     def enqueue(self, event: KVCacheEvent) -> None:
-        """Queue `event`, merged into the last one if possible. The caller must not reuse it."""
+        """Queue `event`, merged into the last queued event if possible.
+
+        A later merge may change `event`, so the caller must not reuse it.
+        """
         if not self.enabled:
             return
         match self._events[-1] if self._events else None, event:

@@ -35,7 +35,7 @@ def block_hash(digest: bytes) -> int:
 
 
 def published_ids(hashes: list[int], cache_salt: str | None, id_format: str) -> list[int]:
-    """The block hashes as published. The format `dynamo` hashes salted pages' once more."""
+    """The block hashes as KV events carry them. The format `dynamo` rehashes salted pages."""
     if id_format != "dynamo" or not cache_salt:
         return hashes
     salt = cache_salt.encode()

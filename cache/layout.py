@@ -1,4 +1,8 @@
-"""The layout of KV in memory, on which kernels, transfer backends and checksums all rely."""
+"""The layout of KV in memory, on which kernels, transfer backends and checksums all rely.
+
+A *page* holds the KV of `page_size` tokens, and is what vLLM calls a block. Here a *block* is a
+part of a page: the KV of one head in one layer.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -63,14 +67,18 @@ class KVCacheSpec:
     def lookback_pages(self) -> int | None:
         """How many pages before a page boundary a request needs to resume at that boundary.
 
-        None for a group that keeps every page. So this also tells whether a group is auxiliary.
+        None for a group that keeps every page, and so for any group that is not auxiliary.
         """
         if self.name == "window":
             return max(pages_for(self.window - 1, self.page_size), 1)
         return 1 if self.name == "recurrent" else None
 
     def peak_pages(self, chunk_size: int, num_stages: int) -> int:
-        """The most pages of this auxiliary group that one request holds at once, at any length."""
+        """The most pages of this auxiliary group that one request holds at once, at any length.
+
+        `chunk_size` is the tokens of a prefill chunk, and `num_stages` is the pipeline-parallel
+        size.
+        """
         assert self.lookback_pages is not None
         per_chunk = 1 if self.name == "recurrent" else pages_for(chunk_size, self.page_size)
         return 2 * self.lookback_pages + (num_stages + 1) * per_chunk + 1
@@ -114,7 +122,7 @@ class PageMemory(Protocol):
 
     @property
     def fd(self) -> int | None:
-        """A file descriptor that holds the pool, page after page. None if there is none."""
+        """The file descriptor of the pool's memory, or None if no file backs the pool."""
 
     @property
     def address(self) -> int:
@@ -138,13 +146,14 @@ class PageMemory(Protocol):
         """
 
     def checksums(self, pages: list[int], extents: list[Extent]) -> bytes:
-        """Eight bytes for each block in these extents of each page.
+        """An eight-byte checksum for each block in these extents of each page.
 
-        A block is the same under any TP or PP size, so differently sharded workers can compare.
+        A block is the same under any TP or PP size, so differently sharded workers can compare
+        their checksums.
         """
 
     def export(self, pages: list[int]) -> list[memoryview]:
-        """The bytes of each page. They may be views of the pool, so keep the pages until sent."""
+        """The bytes of each page. These may be views of the pool, so hold the pages until sent."""
 
     def read_batches(self, pages: list[int], extents: list[Extent]) -> Iterator[list[memoryview]]:
         """Like `export`, but a batch of pages at a time, in bounded memory.

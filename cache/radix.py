@@ -1,4 +1,10 @@
-"""The radix cache: the prefix cache of one tier."""
+"""The radix cache: the prefix cache of one tier.
+
+Sliding-window and Mamba layers form *auxiliary* cache groups, which keep only a prefix's last few
+pages. A cache hit must then end at a *resume point*: a page boundary before which each such group
+still has the pages that it needs. A *quarantined* page is kept out of use while a failed KV
+transfer could still write to it.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -14,9 +20,9 @@ from kvrelay.cache.radix_tree import RadixNode, RadixTree
 class RadixCache(BasePrefixCache):
     """A radix tree of cached prefixes, with the pool whose pages it holds. Eviction is LRU.
 
-    The device, the host tier and storage each have one. The tree holds the pages of the cache group
-    that keeps every page. Each auxiliary group has an `AuxGroupCache` beside the tree, and then
-    every leaf ends at a point where a request can resume.
+    The device, the host tier and storage each have one. The tree holds the pages of the
+    full-attention or MLA cache group. Each auxiliary group has an `AuxGroupCache` beside the tree,
+    and eviction then trims leaves back to a resume point.
     """
 
     def __init__(
@@ -30,14 +36,14 @@ class RadixCache(BasePrefixCache):
     ) -> None:
         """`group` names the cache group of the allocator's pages.
 
-        It is None if the model has only auxiliary groups. The allocator's ids are then
+        `group` is None if the model has only auxiliary groups. The allocator's page ids are then
         placeholders.
         """
         super().__init__(page_size, recorder)
         self.aux_groups = aux_groups
         self.group = group
         self.medium = medium
-        self._tree = RadixTree(page_size, finds_digests=bool(aux_groups))
+        self._tree = RadixTree(page_size, index_by_digest=bool(aux_groups))
         self.root = self._tree.root
         self._allocator = allocator
         # For each table, the deepest node that it has locked.
@@ -70,7 +76,7 @@ class RadixCache(BasePrefixCache):
         return self._match(tuple(tokens), cache_salt or None)[1] * self.page_size
 
     def num_held_pages(self, tokens: Sequence[int], cache_salt: str | None) -> int:
-        """How many leading pages of `tokens` other requests hold, so that sharing them is free."""
+        """How many leading pages of `tokens` running requests hold. Sharing those costs no page."""
         matches = self._tree.matches(self.root, tuple(tokens), cache_salt or None)
         return sum(num_pages for node, num_pages in matches if node.locks)
 
@@ -102,7 +108,9 @@ class RadixCache(BasePrefixCache):
         """The furthest token, up to `stop`, at which a step that begins at `start` may end.
 
         A Mamba layer saves only the state at the end of a step, and a later request can use that
-        state only if it lies at a page boundary. So steps stop at the boundaries that matter.
+        state only if it lies at a page boundary. So a step stops at the table's `resume_points` and
+        at the last boundary before `stop`. A step that starts within a page stops at that page's
+        end.
         """
         if not any(aux.is_recurrent for aux in self.aux_groups):
             return stop
@@ -112,11 +120,17 @@ class RadixCache(BasePrefixCache):
         return min([stop, *(end for end in ends if end > start)])
 
     def allocate_aux_for_step(self, table: PageTable, start: int, stop: int) -> bool:
-        """Give `table` the auxiliary pages that a step writes: all of them, or none and False."""
+        """Give `table` the auxiliary pages that a step writes for tokens `start` to `stop`.
+
+        Allocates nothing and returns False if any auxiliary pool is short of pages.
+        """
         return self._allocate_aux(table, lambda aux: aux.written_by(start, stop))
 
     def allocate_aux_for_receive(self, table: PageTable, num_tokens: int) -> bool:
-        """Give `table` the auxiliary pages to receive `num_tokens` of KV, or none and False."""
+        """Give `table` the auxiliary pages into which the KV of `num_tokens` will be copied.
+
+        Allocates nothing and returns False if any auxiliary pool is short of pages.
+        """
         return self._allocate_aux(table, lambda aux: aux.needed_at(num_tokens))
 
     def insert(self, table: PageTable, tokens: Sequence[int]) -> None:
@@ -151,10 +165,10 @@ class RadixCache(BasePrefixCache):
         table.pages, table.num_shared = [], 0
 
     def quarantine(self, table: PageTable) -> list[int]:
-        """Quarantine the table's own pages in every group, and return them as one list.
+        """Quarantine the table's own pages in every group, and return their ids as one list.
 
-        To keep the ids distinct, each auxiliary group's are offset by the sizes of the pools before
-        it.
+        To keep the ids distinct, an auxiliary group's page ids are offset by the sizes of the pools
+        before that group's.
         """
         table.pages, own = table.pages[: table.num_shared], table.pages[table.num_shared :]
         if self.group:
@@ -175,7 +189,10 @@ class RadixCache(BasePrefixCache):
             aux.end_quarantine([ids.index(page) for page in pages if page in ids])
 
     def forget(self, tokens: Sequence[int], cache_salt: str | None, num_pages: int) -> None:
-        """Drop the page at index `num_pages` of `tokens`, and all below it, unless it is locked."""
+        """Evict the cached page at index `num_pages` of `tokens`, and every page below it.
+
+        Does nothing if a request has locked the first page to drop.
+        """
         for node, count in self._tree.matches(self.root, tuple(tokens), cache_salt or None):
             if num_pages < count:
                 if not node.locks:

@@ -40,13 +40,13 @@ class RadixNode:
 
 
 class RadixTree:
-    """A tree of token prefixes. With `finds_digests`, it also indexes its nodes by page digest."""
+    """A tree of token prefixes. With `index_by_digest`, a page's digest also finds its node."""
 
-    def __init__(self, page_size: int, *, finds_digests: bool) -> None:
+    def __init__(self, page_size: int, *, index_by_digest: bool) -> None:
         self.root = RadixNode()
         self._page_size = page_size
-        self._finds_digests = finds_digests
-        self._nodes: dict[bytes, RadixNode] = {}
+        self._index_by_digest = index_by_digest
+        self._node_by_digest: dict[bytes, RadixNode] = {}
 
     def matches(
         self, node: RadixNode, key: tuple[int, ...], cache_salt: str | None
@@ -65,8 +65,11 @@ class RadixTree:
         return found
 
     def leaves_within(self, digest: bytes, num_pages: int) -> list[RadixNode]:
-        """The leaves whose path has this page among its last `num_pages`. Needs `finds_digests`."""
-        if not (node := self._nodes.get(digest)):
+        """The leaves whose path from the root has the page `digest` among its last `num_pages`.
+
+        Finds nothing unless the tree was made with `index_by_digest`.
+        """
+        if not (node := self._node_by_digest.get(digest)):
             return []
         candidates = [(node, num_pages - len(node.digests) + node.digests.index(digest))]
         for node, num_left in candidates:
@@ -100,14 +103,14 @@ class RadixTree:
     def remove_leaf(self, leaf: RadixNode) -> None:
         assert leaf.parent is not None
         del leaf.parent.children[self._edge(leaf)]
-        for digest in leaf.digests if self._finds_digests else ():
-            del self._nodes[digest]
+        for digest in leaf.digests if self._index_by_digest else ():
+            del self._node_by_digest[digest]
 
     def _attach(self, node: RadixNode) -> None:
         assert node.parent is not None
         node.parent.children[self._edge(node)] = node
-        if self._finds_digests:
-            self._nodes.update(dict.fromkeys(node.digests, node))
+        if self._index_by_digest:
+            self._node_by_digest.update(dict.fromkeys(node.digests, node))
 
     def _edge(self, node: RadixNode) -> Edge:
         return node.cache_salt, node.key[: self._page_size]

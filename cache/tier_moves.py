@@ -36,11 +36,11 @@ class MoveItem(NamedTuple):
 
 @dataclass(frozen=True)
 class TierMove:
-    """One operation on a list of pages. Each rank carries it out on its own shard of them."""
+    """One operation on a list of pages. Each rank carries it out on its own shard of each page."""
 
     kind: MoveKind
     items: list[MoveItem]
-    stash_id: int = 0  # Equal in a WRITE and in the STASH before it.
+    stash_id: int = 0  # Names the buffer that a STASH or STASH_HOST fills and that a WRITE reads.
 
 
 MoveOutcome = tuple[int, list[bool]]  # A move's number, and which of its items succeeded.
@@ -56,11 +56,11 @@ class MoveExecutor(Protocol):
         """Start a move in the background. `pop_finished` reports it under `number`."""
 
     def pop_finished(self) -> list[MoveOutcome]:
-        """The moves that every rank has ended: each number, and which items succeeded on all."""
+        """The outcomes of moves that every rank has ended. An item must succeed on every rank."""
 
 
 class FollowerMovers(Protocol):
-    """The connection from rank 0 to the movers of the other ranks."""
+    """Rank 0's connection to the worker's other ranks, each of which moves its own shard."""
 
     def order_move(self, number: int, move: TierMove) -> None:
         """Have every other rank start the move."""

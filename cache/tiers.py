@@ -4,6 +4,11 @@ Each tier has a `RadixCache` of its own. An operation that takes several moves i
 *flow*: a generator that yields a `TierMove`, and is resumed with which of the move's items
 succeeded. Flows run between model steps, on the scheduler's thread. A flow keeps a move's pages
 locked until the move has ended on every rank.
+
+To *stash* pages is to copy them to a buffer, from which they are written to storage, so that no
+page stays locked while storage is slow. *Auxiliary* cache groups (sliding-window KV and Mamba
+states) keep only the pages just before a *resume point*, a page boundary at which a cache hit may
+end.
 """
 
 import time
@@ -77,24 +82,24 @@ class TieredCache:
         stash_bytes: int = 256 << 20,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`stored` is only an index of what storage had when this worker last looked.
+        """`stored` holds no KV: it is an index of what storage had when this worker last looked.
 
-        `page_bytes` has the page size of each cache group. About `stash_bytes` of pages may wait in
-        buffers to be written to storage.
+        `page_bytes` has the bytes of one page for each cache group. About `stash_bytes` of pages
+        may wait in buffers to be written to storage.
         """
         self.device, self.host, self.stored = device, host, stored
         self.written_tokens: Counter[str] = Counter()  # By tier.
         self._movers = movers
         self._page_bytes, self._free_stash_bytes = page_bytes, stash_bytes
         self._clock = clock
-        self._numbers = count()
+        self._ids = count()
         self._moving: dict[int, tuple[Flow, MoveKind]] = {}  # Running moves, by number.
         self._host_writes, self._storage_writes = _WriteQueue(), _WriteQueue()
         # Running lookups by owner, oldest first, each with its deadline.
         self._lookups: dict[Hashable, tuple[Flow, float]] = {}
         self._fetching: Flow | None = None  # Only one fetch runs at a time.
         self._fetch_owner: Hashable = None
-        self._fetched_tokens: Counter[str] = Counter()
+        self._fetched_tokens: Counter[str] = Counter()  # By tier, for the current fetch.
 
     @property
     def lower(self) -> list[RadixCache]:
@@ -115,11 +120,11 @@ class TieredCache:
 
     @property
     def is_moving(self) -> bool:
-        """Whether any move is running. If so, the loop must wake up to check lookup deadlines."""
+        """Whether a move is running. The worker's loop must then wake to check lookup deadlines."""
         return bool(self._moving)
 
     def holds_pages(self) -> bool:
-        """Whether a running move has device pages locked, which it will soon release."""
+        """Whether a running move has locked device pages, which will be released when it ends."""
         return any(kind in _LOCKS_DEVICE_PAGES for _, kind in self._moving.values())
 
     def cached_length(self, prefix: TokenPrefix) -> int:
@@ -139,7 +144,7 @@ class TieredCache:
             self.device.flush()
 
     def offload(self, prefix: TokenPrefix) -> None:
-        """Queue the prefix to be copied to the lower tiers, as far as it is still cached then."""
+        """Queue the prefix for the lower tiers. Each write copies what is cached when it starts."""
         for tier, writes in ((self.host, self._host_writes), (self.stored, self._storage_writes)):
             if tier and prefix.tokens:
                 writes.queued.append(prefix)
@@ -161,7 +166,10 @@ class TieredCache:
         return owner in self._lookups and self._clock() < self._lookups[owner][1]
 
     def fetch(self, owner: Hashable, prefix: TokenPrefix) -> bool:
-        """Copy to the device what the lower tiers have of the prefix. Repeat until True."""
+        """Start copying to the device what the lower tiers have of the prefix.
+
+        Returns True once the owner's fetch has ended. Until then, call this again after `advance`.
+        """
         if self.is_looking_up(owner) or self._fetching:
             return False
         if owner != self._fetch_owner:
@@ -196,7 +204,7 @@ class TieredCache:
         return self.device.page_size
 
     def _resume(self, flow: Flow, succeeded: list[bool] | None = None) -> None:
-        """Run a flow until it yields its next move, and start that move; or until it ends."""
+        """Run a flow until it ends or yields its next move, and start that move."""
         try:
             move = next(flow) if succeeded is None else flow.send(succeeded)
         except StopIteration:
@@ -208,7 +216,7 @@ class TieredCache:
             self._fetching = None if flow is self._fetching else self._fetching
             return
         assert self._movers
-        number = next(self._numbers)
+        number = next(self._ids)
         self._moving[number] = flow, move.kind
         self._movers.start(number, move)
 
@@ -220,11 +228,11 @@ class TieredCache:
         # up to the last resume point before the failed page.
         for _ in range(2 if self.stored else 0):
             assert self.stored
-            copied, failed = yield from _copy(MoveKind.READ, self.stored, self.device, prefix)
+            copied, failed_page = yield from _copy(MoveKind.READ, self.stored, self.device, prefix)
             self._fetched_tokens["storage"] += copied
-            if failed is None:
+            if failed_page is None:
                 break
-            self.stored.forget(prefix.tokens, prefix.cache_salt, failed)
+            self.stored.forget(prefix.tokens, prefix.cache_salt, failed_page)
 
     def _write_to_host(self, host: RadixCache, prefix: TokenPrefix) -> Flow:
         copied, _ = yield from _copy(
@@ -266,7 +274,7 @@ class TieredCache:
             source = self._best_source(prefix)
             if prefix.length_in(source) < len(prefix.tokens):
                 return
-            table, stash_id = source.acquire(prefix.tokens, prefix.cache_salt), next(self._numbers)
+            table, stash_id = source.acquire(prefix.tokens, prefix.cache_salt), next(self._ids)
             sizes = list(accumulate(self._page_bytes[group] for group, _ in needed[done:]))
             part = needed[done : done + max(bisect_right(sizes, self._free_stash_bytes), 1)]
             items = [MoveItem(g, digests[i], _page_id(table, g, i)) for g, i in part]
@@ -280,11 +288,12 @@ class TieredCache:
             if not all(succeeded):
                 return
             done += len(items)
-        # The lookup updates the index. It also tells the store that the whole prefix is in use, and
-        # in which order its pages come.
+        # The lookup updates the index `stored`. Its probe also gives the store an eviction hint:
+        # that the whole prefix is in use, and in which order the pages come.
         yield from self._look_up(stored, prefix, just_written=True)
         if prefix.length_in(stored) < known:
-            # Storage has lost pages that the index listed, and that were therefore skipped.
+            # Storage has lost pages that this write skipped because the index listed them. Write
+            # again.
             self._storage_writes.queued.append(prefix)
 
     def _best_source(self, prefix: TokenPrefix) -> RadixCache:
@@ -303,7 +312,7 @@ def _copy(
     size, source_table = source.page_size, source.acquire(prefix.tokens, prefix.cache_salt)
     stop, prefix = source_table.num_shared, prefix.first(source_table.num_shared * size)
     table = target.acquire(prefix.tokens, prefix.cache_salt)
-    first, failed = table.num_shared, None
+    first, failed_page = table.num_shared, None
     if (
         first < stop
         and target.grow(table, stop)
@@ -316,19 +325,21 @@ def _copy(
             for g, i in needed
         ]
         succeeded = yield TierMove(kind, items)
-        failed = min(
+        failed_page = min(
             (i for (_, i), ok in zip(needed, succeeded, strict=True) if not ok), default=None
         )
-        if failed is None or not target.aux_groups:
-            target.insert(table, prefix.tokens[: stop * size if failed is None else failed * size])
+        if failed_page is None or not target.aux_groups:
+            target.insert(
+                table, prefix.tokens[: stop * size if failed_page is None else failed_page * size]
+            )
     gained = (table.num_shared - first) * size
     source.release(source_table)
     target.release(table)
-    return gained, failed
+    return gained, failed_page
 
 
 def _pages_to_copy(tier: RadixCache, first: int, stop: int) -> list[tuple[str, int]]:
-    """The (group, index) pairs needed to resume at page `stop`, given a cache hit of `first`."""
+    """The (group, page index) pairs that extend a cache hit of `first` pages to `stop` pages."""
     spans: list[tuple[str, Iterable[int]]] = (
         [(tier.group, range(first, stop))] if tier.group else []
     )
