@@ -18,9 +18,10 @@ _BACKOFF_AFTER_TIMEOUT_S = 15.0  # Longer, because each timeout holds up a reque
 
 
 class StoreCallGuard:
-    """Runs one thread's calls to a store on a helper thread, so that it can give up on them.
+    """Runs calls to a store on a helper thread, so that the caller can give up on a slow one.
 
-    A call that was given up on may still finish later, so a call must never touch a KV pool.
+    Each calling thread needs its own guard. A call that was given up on may still finish later, so
+    a call must never touch a KV pool.
     """
 
     def __init__(self, action: str) -> None:

@@ -15,14 +15,16 @@ from kvrelay.storage.base import Buffer, Store
 FORMAT = 1
 
 _MAGIC = b"KVRELAYP"
-_FIELDS = struct.Struct("<8sQ32sQ")  # Magic, format, identity, the page's length.
+_FIELDS = struct.Struct("<8sQ32sQ")  # Magic, format, the page's `_identity`, the page's length.
 _HEADER_BYTES = _FIELDS.size + 8  # The checksum follows the fields.
 
 
 class PageStore:
-    """One model's pages in a `Store`: it makes their keys, and verifies what it reads back.
+    """One model's pages in a `Store`. It makes their keys, and verifies what it reads back.
 
-    A page is named by its cache group and the digest of its prefix. Errors of the store propagate.
+    A page is named by its cache group and the digest (the hash) of its prefix. `variant` is
+    whatever else affects the KV's bits, such as the device and the TP size. Errors of the store
+    propagate.
     """
 
     def __init__(
@@ -32,8 +34,8 @@ class PageStore:
 
         self._new_checksum = xxhash.xxh3_64
         self._store = store
-        self._origin = [model, weights_revision, dtype, variant]
-        self._scopes: dict[KVCacheSpec, bytes] = {}
+        self._model_fields = [model, weights_revision, dtype, variant]
+        self._group_hashes: dict[KVCacheSpec, bytes] = {}
         self.num_damaged = 0
 
     def has(self, group: KVCacheSpec, digests: list[bytes]) -> list[bool]:
@@ -66,10 +68,10 @@ class PageStore:
 
     def _identity(self, group: KVCacheSpec, digest: bytes) -> bytes:
         """A hash of the format, the model, the group's layout and the page's digest."""
-        if group not in self._scopes:
-            text = json.dumps([FORMAT, *self._origin, *_layout(group)], separators=(",", ":"))
-            self._scopes[group] = hashlib.sha256(text.encode()).digest()
-        return hashlib.sha256(self._scopes[group] + digest).digest()
+        if group not in self._group_hashes:
+            text = json.dumps([FORMAT, *self._model_fields, *_layout(group)], separators=(",", ":"))
+            self._group_hashes[group] = hashlib.sha256(text.encode()).digest()
+        return hashlib.sha256(self._group_hashes[group] + digest).digest()
 
     def _header(self, identity: bytes, page: memoryview) -> bytes:
         fields = _FIELDS.pack(_MAGIC, FORMAT, identity, len(page))

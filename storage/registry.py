@@ -18,9 +18,9 @@ def check_location(text: str) -> str:
     """Return `text` if it names a store, or raise `ValueError`. Opens and imports nothing."""
     scheme = _scheme(text)
     if scheme == "file":
-        _folder(text)
+        _folder(text)  # Raises if the path is malformed.
     elif scheme in SERVER_KINDS:
-        parse_server(text)
+        parse_server(text)  # Raises if the URL is malformed.
     elif scheme not in (plug_ins := entry_points(group=STORE_ENTRY_POINTS).names):
         known = ", ".join(f"{name}://" for name in ("file", *SERVER_KINDS, *sorted(plug_ins)))
         raise ValueError(f"there is no store for {scheme}://. Give a folder, or one of {known}")

@@ -12,5 +12,8 @@ def file_hash() -> xxhash.xxh3_128:
 
 
 def files_revision(file_digests: Iterable[str]) -> str:
-    """`file_digests` has the hex digest of each weights file's `file_hash`, in any order."""
+    """The revision of a set of weights files, from the hex digest of each file's `file_hash`.
+
+    The order of the digests does not matter.
+    """
     return hashlib.sha256("".join(sorted(file_digests)).encode()).hexdigest()[:32]

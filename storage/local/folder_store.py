@@ -1,4 +1,7 @@
-"""A store with one file for each entry, which any number of processes may share."""
+"""A store with one file for each entry, which any number of processes may share.
+
+The processes keep the folder's total size in a locked file, the *ledger*.
+"""
 
 import contextlib
 import errno
@@ -25,9 +28,10 @@ from kvrelay.storage.local.quota import (
 
 SUBFOLDER = "kvrelay-pages"
 
+# A *stamp* is a time of last use, in nanoseconds, that `_UseTimes` has chosen for a file.
 _MAX_STAMPS = 1 << 15
 _STAMP_LIFE_NS = 60 * 10**9
-_STAMP_STEP_NS = 100  # The finest that some network file systems keep.
+_STAMP_STEP_NS = 100  # The time resolution of some network file systems.
 
 
 class FolderStore:
@@ -108,7 +112,7 @@ class FolderStore:
                     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
                     fd = os.open(draft, flags, 0o600, dir_fd=folder_fd)
                     stack.callback(os.close, fd)
-                    try_lock(fd)
+                    try_lock(fd)  # Tells a scan of the folder that the draft's writer is alive.
                     os.ftruncate(fd, size)  # So that a scan counts the draft at its full size.
                 _write_all(fd, parts)
                 os.utime(fd, ns=(stamp, stamp))
@@ -117,7 +121,7 @@ class FolderStore:
                     os.rename(draft, name, src_dir_fd=folder_fd, dst_dir_fd=folder_fd)
                     ledger.add(-footprint(replaced.st_size if replaced else 0), footprint(size))
             except BaseException:
-                # If this fails, the next scan deletes the draft.
+                # If this cleanup fails too, the quota's next scan of the folder deletes the draft.
                 with contextlib.suppress(OSError):
                     if stat_file(folder_fd, draft):
                         with locked_ledger(folder_fd) as ledger:
@@ -126,7 +130,7 @@ class FolderStore:
 
     @contextlib.contextmanager
     def _folder(self, *, create: bool = False) -> Iterator[int]:
-        """Open the subfolder. Each call does so anew, since a user may delete it at any time."""
+        """Yield a descriptor of the subfolder, opened anew since a user may delete the folder."""
         flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
         try:
             fd = os.open(self._root, flags)

@@ -26,11 +26,16 @@ class FolderLedger:
         # A ledger that is empty or damaged counts as new, and its total cannot be trusted.
         self.is_new = not 0 <= total <= turnover < 1 << 62
         self.total_bytes: int = 0 if self.is_new else total
-        # The sum of all changes ever made, up or down. It tells how much happened during a scan.
+        # The sum of the absolute sizes of all changes ever made. Its growth during a scan of the
+        # folder bounds that scan's error.
         self.turnover_bytes: int = 0 if self.is_new else turnover
 
     def add(self, num_bytes: int, moved_bytes: int = 0) -> None:
-        """Change the total. `moved_bytes` is for a renamed file, which a scan may miscount."""
+        """Change the total by `num_bytes`.
+
+        `moved_bytes` is the size of a renamed file. It adds only to the turnover, because a
+        concurrent scan may count that file twice or not at all.
+        """
         self.total_bytes = max(self.total_bytes + num_bytes, 0)
         self.turnover_bytes += abs(num_bytes) + moved_bytes
         os.pwrite(self._fd, _RECORD.pack(self.total_bytes, self.turnover_bytes), 0)

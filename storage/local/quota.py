@@ -1,4 +1,7 @@
-"""Keeps a folder within its size limit, by evicting the least recently used entries."""
+"""Keeps a folder within its size limit, by evicting the least recently used entries.
+
+The processes that share the folder keep its total size in a locked file, the *ledger*.
+"""
 
 import contextlib
 import errno
@@ -12,7 +15,7 @@ from kvrelay.storage.local.ledger import FolderLedger, locked_ledger, try_lock
 
 # The folder may hold a user's own files, so only names that match ENTRY or DRAFT are counted or
 # deleted. A KV page's file is named after its key: "kvrelay", a format number, and a hash. A store
-# also accepts other keys. Their files start with this prefix, which marks them as kvrelay's.
+# also accepts other keys, whose files start with OTHER_KEY_PREFIX to mark them as kvrelay's.
 OTHER_KEY_PREFIX = "kvrelay-key-"
 ENTRY = re.compile(rf"(kvrelay[0-9]+-[0-9a-f]{{64}}|{OTHER_KEY_PREFIX}[a-z0-9-]{{1,128}})\.page")
 # An entry that is being written. Its writer keeps the file locked.
@@ -24,7 +27,7 @@ _MAX_SCANS = 8
 
 
 def footprint(num_bytes: int) -> int:
-    """The disk space that a file of this size is counted as: whole blocks."""
+    """The disk space that a file of this size is counted as: whole disk blocks."""
     return -(-num_bytes // _BLOCK_BYTES) * _BLOCK_BYTES
 
 
@@ -61,8 +64,8 @@ class FolderQuota:
             raise OSError(errno.EFBIG, f"an entry of {num_bytes} bytes exceeds --storage-cache-gb")
         for _ in range(_MAX_SCANS):
             with locked_ledger(folder_fd) as ledger:
-                trusted = self._has_scanned and not ledger.is_new
-                if trusted and self._evict(folder_fd, ledger, self._max_bytes - needed):
+                total_is_trusted = self._has_scanned and not ledger.is_new
+                if total_is_trusted and self._evict(folder_fd, ledger, self._max_bytes - needed):
                     ledger.add(needed)
                     try:
                         yield
@@ -74,7 +77,10 @@ class FolderQuota:
         raise OSError(errno.EBUSY, "all of --storage-cache-gb is taken by writes under way")
 
     def free_space(self, folder_fd: int, num_bytes: int) -> bool:
-        """Evict `num_bytes`, for a disk that filled up before the quota did. False if it cannot."""
+        """Evict `num_bytes`, for a disk that filled up before the quota did.
+
+        Returns False if the folder has too little to evict.
+        """
         for _ in range(2):
             with locked_ledger(folder_fd) as ledger:
                 target = ledger.total_bytes - footprint(num_bytes)
@@ -84,7 +90,10 @@ class FolderQuota:
         return False
 
     def _evict(self, folder_fd: int, ledger: FolderLedger, target_bytes: int) -> bool:
-        """Evict down to `target_bytes`, sparing files used since the scan. False if too few."""
+        """Evict until the folder holds at most `target_bytes`, sparing files used since the scan.
+
+        Returns False if the last scan's candidates ran out first.
+        """
         while ledger.total_bytes > target_bytes:
             if not self._victims:
                 return False

@@ -23,7 +23,11 @@ class StoreMessageCode(enum.IntEnum):
 
 
 class StoreChannel:
-    """One end of the socket. A message is a code, a text (keys or an error) and a body."""
+    """One end of the socket between a rank and its child process.
+
+    A message has a code, a text and a body. The text is a request's keys, joined by spaces, or an
+    answer's error. The body is an entry's bytes, or a byte for each key in an answer to CONTAINS.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection

@@ -10,8 +10,8 @@ from kvrelay.storage.base import Buffer, Store
 from kvrelay.storage.remote.channel import StoreChannel, StoreMessageCode
 from kvrelay.storage.remote.servers import StoreServerUrl, parse_server
 
-# A call that takes this long makes SIGALRM end the process. That works even if the call is stuck
-# inside a library, and the rank is gone.
+# SIGALRM ends this process if a call takes this long. The signal works even if the call is stuck
+# inside a library and the parent process (the worker's rank) is no longer there to kill it.
 _STUCK_S = 30
 
 
@@ -36,13 +36,13 @@ def serve(load: Callable[[], object], connect: Callable[[StoreServerUrl], Store]
             signal.alarm(_STUCK_S)
             try:
                 store = store or connect(server)
-                found = _carry_out(store, *request)
+                answer = _carry_out(store, *request)
             except (OSError, RuntimeError) as error:
                 channel.send(StoreMessageCode.FAILED, str(error))
             else:
                 channel.send(
-                    StoreMessageCode.MISSING if found is None else StoreMessageCode.DONE,
-                    parts=[found or b""],
+                    StoreMessageCode.MISSING if answer is None else StoreMessageCode.DONE,
+                    parts=[answer or b""],
                 )
             signal.alarm(0)
     if store:
@@ -50,13 +50,17 @@ def serve(load: Callable[[], object], connect: Callable[[StoreServerUrl], Store]
         store.close()
 
 
-def _carry_out(store: Store, code: StoreMessageCode, text: str, body: bytearray) -> Buffer | None:
+def _carry_out(store: Store, code: StoreMessageCode, keys: str, body: bytearray) -> Buffer | None:
+    """Run one request, and return the answer's body, or None if a read found no entry.
+
+    `keys` is one key, or for CONTAINS several keys joined by spaces.
+    """
     if code == StoreMessageCode.CONTAINS:
-        return bytes(store.contains(text.split()))
+        return bytes(store.contains(keys.split()))
     if code == StoreMessageCode.READ:
-        return store.read(text)
+        return store.read(keys)
     if code == StoreMessageCode.WRITE:
-        store.write(text, [body])
+        store.write(keys, [body])
     else:
-        store.delete(text)
+        store.delete(keys)
     return b""

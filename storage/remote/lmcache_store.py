@@ -36,7 +36,9 @@ class LMCacheStore:
         num_bytes = int.from_bytes(length or b"", "little")
         entry = self._get(key, num_bytes) if 0 < num_bytes < 1 << 32 else None
         if entry is None:
-            self.delete(key)  # The two values disagree, and `contains` would go on saying yes.
+            # The entry's length and bytes disagree. Delete both, or `contains` would still report
+            # the key.
+            self.delete(key)
         return entry
 
     def write(self, key: str, parts: Sequence[Buffer]) -> None:
@@ -85,7 +87,7 @@ def _length_key(key: str) -> str:
 def _load() -> ModuleType:
     os.environ.setdefault("LMCACHE_LOG_LEVEL", "ERROR")
     os.environ["LMCACHE_TRACK_USAGE"] = "false"
-    # Importing LMCache looks for a GPU, and must not take the rank's.
+    # LMCache looks for a GPU when it is imported, and must not use the worker's GPU.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return importlib.import_module("lmcache.lmcache_redis")
 

@@ -73,7 +73,7 @@ def _check(action: str, code: int) -> None:
 def _load() -> None:
     for name, value in {
         "MC_LOG_LEVEL": "ERROR",
-        "MC_TCP_ENABLE_CONNECTION_POOL": "true",  # Or each transfer would use up a port.
+        "MC_TCP_ENABLE_CONNECTION_POOL": "true",  # Otherwise each transfer uses up a port.
         "MC_TCP_SLICE_SIZE": str(1 << 20),
     }.items():
         os.environ.setdefault(name, value)

@@ -27,7 +27,7 @@ _CLOSE_TIMEOUT_S = 3
 
 
 class RemoteStore:
-    """A `Store` that forwards each call to the child process, and restarts that when it fails."""
+    """A `Store` that forwards each call to a child process, and restarts the child if it fails."""
 
     def __init__(self, location: str) -> None:
         self._location = location
@@ -72,7 +72,7 @@ class RemoteStore:
             self._close_liveness_socket()
 
     def _call(
-        self, code: StoreMessageCode, text: str, parts: Sequence[Buffer] = ()
+        self, code: StoreMessageCode, keys: str, parts: Sequence[Buffer] = ()
     ) -> bytearray | None:
         with self._lock:
             if self._closed:
@@ -83,10 +83,11 @@ class RemoteStore:
                     self._client.end()
                     self._client = _ClientProcess(self._server.kind.client, self._location)
                     self._client.wait_until_loaded()
-                self._client.channel.send(code, text, parts)
+                self._client.channel.send(code, keys, parts)
                 answer, problem, body = self._client.channel.receive()
             except OSError:
-                # If the server's host has vanished, the socket looks open. So reconnect next time.
+                # If the server's host has vanished, the liveness socket still looks open. Close it,
+                # so that the next call connects again.
                 self._close_liveness_socket()
                 if not self._closed:
                     self._client.end()

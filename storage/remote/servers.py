@@ -48,8 +48,8 @@ SERVER_KINDS = {
         },
         "In a clone, run: pip install '.[mooncake]' && "
         "apt-get install libibverbs1 libnuma1 libcurl4",
-        "Mooncake Store listens on every interface and checks no one: whoever reaches this machine "
-        "or the master can read and forge stored pages. Keep both behind a firewall.",
+        "Mooncake Store listens on every interface and does not authenticate: whoever reaches this "
+        "machine or the master can read and forge stored pages. Keep both behind a firewall.",
     ),
     "lmcache": StoreServerKind(
         "kvrelay.storage.remote.lmcache_store",
