@@ -28,20 +28,20 @@ class ClusterController:
         plans: list[WorkerPlan],
         registry: WorkerRegistry,
         placer: NodePlacer,
-        patience_s: float,
-        before_end: Callable[[str], Awaitable[None]] | None = None,
+        unhealthy_timeout_s: float,
+        before_kill: Callable[[str], Awaitable[None]] | None = None,
     ) -> None:
-        """`plans` has one plan for each role.
+        """`plans` has the settings of each role's workers.
 
-        A worker that stays unhealthy for `patience_s` is restarted. When a worker has left
-        `registry`, the controller awaits `before_end(worker_id)` before it kills the worker's
+        A worker that stays unhealthy for `unhealthy_timeout_s` is restarted. When a worker has left
+        `registry`, the controller awaits `before_kill(worker_id)` and then kills the worker's
         actors.
         """
-        self._before_end = before_end
+        self._before_kill = before_kill
         self._plans = {plan.role: plan for plan in plans}
         self._registry = registry
         self._placer = placer
-        self._patience_s = patience_s
+        self._unhealthy_timeout_s = unhealthy_timeout_s
         self._supervisors: list[WorkerSupervisor] = []
         self._num_workers_added = 0
         self._tasks: asyncio.TaskGroup | None = None
@@ -99,7 +99,7 @@ class ClusterController:
 
     async def _log_small_pools(self) -> NoReturn:
         """Warn, once for each start of a worker, if its KV pool is smaller than its peers'."""
-        checked: set[str] = set()
+        checked: set[str] = set()  # Incarnations: the random ids that workers take at each start.
         while True:
             ready = {c.state.incarnation: c for c in self._registry.workers if c.is_up}
             if started := ready.keys() - checked:
@@ -116,11 +116,14 @@ class ClusterController:
         """Register and place a new worker, without starting it."""
         plan = self._plans[role]
         if events := plan.worker.kv_events_config:
+            # Give each worker its own ports for KV events.
             events = events.shifted(self._num_workers_added)
             plan = replace(plan, worker=replace(plan.worker, kv_events_config=events))
         self._num_workers_added += 1
         self._supervisors.append(
-            WorkerSupervisor(self._registry.add(role), plan, self._placer, self._patience_s)
+            WorkerSupervisor(
+                self._registry.add(role), plan, self._placer, self._unhealthy_timeout_s
+            )
         )
         return self._supervisors[-1]
 
@@ -129,8 +132,8 @@ class ClusterController:
         async with asyncio.TaskGroup() as group:
             keep_alive = group.create_task(supervisor.keep_alive(started=started))
             await supervisor.handle.removed.wait()
-            if self._before_end:
-                await self._before_end(supervisor.handle.id)
+            if self._before_kill:
+                await self._before_kill(supervisor.handle.id)
             keep_alive.cancel()
         supervisor.kill()
         # A restart may have connected the worker again while it was leaving.

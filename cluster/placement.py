@@ -1,4 +1,7 @@
-"""Chooses the Ray node of each worker and router, and adapts its plan to that node."""
+"""Chooses the Ray node of each worker and router, and adapts its plan to that node.
+
+A *plan* is the settings with which a worker or a router starts.
+"""
 
 import math
 from collections import Counter
@@ -82,20 +85,22 @@ class NodePlacer:
             nodes = [node for node in nodes if node.num_gpus] or nodes
         # Skip nodes without CPUs, as Ray's head node often is.
         nodes = [node for node in nodes if node.num_cpus] or nodes
-        _, old = self._placed.pop(worker_id, (None, None))
+        _, previous = self._placed.pop(worker_id, (None, None))
         self._granted.pop(worker_id, None)
-        of_role = Counter(node for other, node in self._placed.values() if other.role == plan.role)
-        of_all = Counter(node for _, node in self._placed.values())
+        role_workers_on = Counter(
+            node for other, node in self._placed.values() if other.role == plan.role
+        )
+        workers_on = Counter(node for _, node in self._placed.values())
 
         def order(node: RayNode) -> tuple[int, ...]:
             preferences = (
                 node == avoid,
-                node != old,
-                of_role[node],
-                of_all[node],
+                node != previous,
+                role_workers_on[node],
+                workers_on[node],
                 node != self._own_node,
             )
-            is_full = self._is_full(node, plan.role, of_role[node])
+            is_full = self._is_full(node, plan.role, role_workers_on[node])
             return is_full, not self._has_room(node, plan), *preferences
 
         self._placed[worker_id] = plan, min(nodes, key=order)
@@ -109,7 +114,8 @@ class NodePlacer:
         """Return a placed worker's plan, adapted to its node, and the resources to ask of Ray.
 
         Place all workers that start together first, because a worker's share of its host and GPU
-        depends on the others. Raises if Ray could never start the worker beside them.
+        depends on the other workers. Raises if Ray could never start the worker beside those that
+        have already passed `fit`.
         """
         plan, node = self._placed[worker_id]
         running = (self._placed[other] for other in self._granted)
@@ -117,14 +123,18 @@ class NodePlacer:
             node, plan.role, sum(n == node and p.role == plan.role for p, n in running)
         )
         placed, num_ranks = self._placed.values(), plan.engine.num_ranks
-        on_host = sum(p.engine.num_ranks for p, other in placed if other.ip == node.ip)
-        on_node = [p.engine.num_ranks for p, n in placed if n == node and p.engine.device != "cpu"]
+        ranks_on_host = sum(p.engine.num_ranks for p, other in placed if other.ip == node.ip)
+        gpu_worker_sizes = [
+            p.engine.num_ranks for p, n in placed if n == node and p.engine.device != "cpu"
+        ]
         on_gpu = plan.engine.device == "cuda" or (plan.engine.device == "auto" and node.num_gpus)
         ranks_per_gpu = 1
         # Only workers of one rank share a GPU: NCCL needs a whole GPU for each rank.
         if node.num_gpus and on_gpu and num_ranks == 1:
-            shared = max(node.num_gpus - sum(ranks for ranks in on_node if ranks > 1), 1)
-            ranks_per_gpu = math.ceil(on_node.count(1) / shared)
+            num_shared_gpus = max(
+                node.num_gpus - sum(ranks for ranks in gpu_worker_sizes if ranks > 1), 1
+            )
+            ranks_per_gpu = math.ceil(gpu_worker_sizes.count(1) / num_shared_gpus)
         spans_nodes = self._settings.multi_node and on_gpu and num_ranks > node.num_gpus
         if spans_nodes and num_ranks > 1 and not plan.worker.trusted_network:
             raise ConfigError(
@@ -139,8 +149,8 @@ class NodePlacer:
         self._grant(worker_id, needed)
         # With no host, each rank takes its node's address.
         listen = replace(plan.listen, host="" if self._settings.multi_node else LOOPBACK, port=port)
-        plan = replace(plan, model=self._pinned_model(plan.model), listen=listen)
-        colocated_ranks = ColocatedRanks(on_host, ranks_per_gpu)
+        plan = replace(plan, model=self._model_for_actors(plan.model), listen=listen)
+        colocated_ranks = ColocatedRanks(ranks_on_host, ranks_per_gpu)
         return replace(plan, colocated_ranks=colocated_ranks, spans_nodes=bool(spans_nodes)), needed
 
     def place_router(self, name: str, plan: RouterPlan) -> tuple[RayNode, RouterPlan]:
@@ -148,7 +158,7 @@ class NodePlacer:
 
         Ray's head node is the last choice. Routers on one host take consecutive ports.
         """
-        old, _ = self._routers.pop(name, (None, 0))
+        previous, _ = self._routers.pop(name, (None, 0))
         others = self._routers.values()
         routers_on = Counter(node for node, _ in others)
         node = min(
@@ -156,7 +166,7 @@ class NodePlacer:
             key=lambda n: (
                 self._is_full(n, "router", routers_on[n]),
                 n.is_head,
-                n != old,
+                n != previous,
                 routers_on[n],
             ),
         )
@@ -166,7 +176,7 @@ class NodePlacer:
         self._routers[name] = node, number
         return node, replace(
             plan,
-            model=self._pinned_model(plan.model),
+            model=self._model_for_actors(plan.model),
             http=replace(plan.http, port=plan.http.port and plan.http.port + number),
             router=replace(
                 plan.router, served_model_name=plan.router.served_model_name or self._source.name
@@ -185,7 +195,7 @@ class NodePlacer:
         return role in self._marked_roles and num_there >= node.roles.get(role, 0)
 
     def _check_not_full(self, node: RayNode, role: str, num_there: int) -> None:
-        """Raise if the role has marked nodes and `node` has no place left for it.
+        """Raise if the role has marked nodes and `node` takes no more of that role.
 
         Waiting for a lost pod's replacement is better than using another node, because a Kubernetes
         Service sends the role's traffic only to the role's own pods.
@@ -224,11 +234,12 @@ class NodePlacer:
                 )
         self._granted[worker_id] = needed
 
-    def _pinned_model(self, settings: ModelSettings) -> ModelSettings:
+    def _model_for_actors(self, settings: ModelSettings) -> ModelSettings:
         """The model settings with which an actor opens the same files as this process."""
         folder = self._source.folder
         if self._settings.multi_node and not Path(self._source.name).expanduser().is_dir():
-            # Each node downloads for itself. The folder's name is the commit that we have.
+            # Each node downloads the model for itself. The name of this process's folder is the
+            # Hugging Face commit, so every node gets the same files.
             return replace(settings, revision=folder.name)
         # Name the folder: Ray's processes may have another HOME, and so another hub cache.
         return replace(settings, model=str(folder))

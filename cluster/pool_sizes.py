@@ -1,7 +1,7 @@
 """Notices a worker whose KV pool is much smaller than the pools of its role's other workers.
 
 A default pool is a share of the memory that is free when the worker starts. A worker that is added
-later, or moved off a lost node, finds less.
+later, or moved off a lost node, finds less free memory.
 """
 
 from typing import Any

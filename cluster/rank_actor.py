@@ -24,14 +24,15 @@ if TYPE_CHECKING:
 class RankActor:
     """One rank's process. `WorkerActors` calls its methods to start the worker.
 
-    Rank 0 gets `invite` and then `start`. The other ranks get `prepare` and then `follow`. These
-    methods return a `KvrelayError` instead of raising it, because Ray would log the traceback.
+    On rank 0 the calls are `open_rank_group` and then `start`. On the other ranks they are
+    `prepare` and then `follow`. The methods return a `KvrelayError` instead of raising it, because
+    Ray would log the traceback.
     """
 
     def __init__(self, name: str) -> None:
         configure_logging(name)
 
-    async def invite(self, plan: WorkerPlan) -> list[dict[str, Any]] | KvrelayError:
+    async def open_rank_group(self, plan: WorkerPlan) -> list[dict[str, Any]] | KvrelayError:
         """On rank 0: listen for the other ranks, and return what each needs in order to join."""
         from kvrelay.worker.ranks.group import RankGroup
 
@@ -39,7 +40,7 @@ class RankActor:
             self._rank_group = RankGroup(_on_this_node(plan))
         except KvrelayError as error:
             return type(error)(str(error))
-        return [asdict(invitation) for invitation in self._rank_group.join_infos]
+        return [asdict(join_info) for join_info in self._rank_group.join_infos]
 
     async def start(self, plan: WorkerPlan) -> str | KvrelayError:
         """On rank 0: load the model and start serving. Return the worker's gRPC address."""
@@ -55,13 +56,13 @@ class RankActor:
         """On the other ranks: import torch now, at the same time as rank 0."""
         importlib.import_module("kvrelay.worker.ranks.follower")
 
-    async def follow(self, plan: WorkerPlan, invitation: dict[str, Any]) -> KvrelayError | None:
+    async def follow(self, plan: WorkerPlan, join_info: dict[str, Any]) -> KvrelayError | None:
         """On the other ranks: join rank 0, and load this rank's part of the model."""
         from kvrelay.worker.ranks.follower import FollowerRank
         from kvrelay.worker.ranks.link import JoinInfo
 
         # Do nothing when rank 0 is lost: the worker's supervisor then kills this actor too.
-        arguments = _on_this_node(plan), JoinInfo(**invitation), lambda: None
+        arguments = _on_this_node(plan), JoinInfo(**join_info), lambda: None
         try:
             self._follower = await asyncio.to_thread(FollowerRank, *arguments)
         except KvrelayError as error:
@@ -80,11 +81,12 @@ class RankActor:
 def _on_this_node(plan: WorkerPlan) -> WorkerPlan:
     """Fill in this node's address, and fall back to a free port if the plan's is taken.
 
-    A restarted worker's plan has its old port, so that routers that know the address find it again.
+    A restarted worker's plan has its old port, so that routers find the worker at the same address.
     """
     host = plan.listen.host or ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     port = plan.listen.port
     try:
+        # Raises if the port is taken.
         listen(host, port).close()
     except ConfigError:
         port = 0

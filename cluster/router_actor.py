@@ -33,7 +33,7 @@ class ClusterMember:
 class RouterSyncReply:
     """What a router tells the controller in reply to `RouterActor.sync`."""
 
-    in_use: set[str]  # Workers that may still have requests of this router.
+    in_use: set[str]  # The ids of workers that may still run requests from this router.
     removed: set[str]  # Workers that an operator has removed through this router.
     # The role and count of each `POST /scale` since the last sync.
     scale_requests: list[tuple[str, int]] = field(default_factory=list)
@@ -45,13 +45,14 @@ class RouterActor:
     def __init__(self, name: str) -> None:
         configure_logging(name)
         self._workers: dict[str, WorkerHandle] = {}
-        # Scale requests that the next `sync` will pass on, each with a future of its refusal.
-        self._unsent: list[tuple[tuple[str, int], asyncio.Future[str | None]]] = []
+        # The (role, count) of each `POST /scale` that the next `sync` will pass to the controller,
+        # with a future of the controller's answer: an error text, or None on success.
+        self._unsent_scales: list[tuple[tuple[str, int], asyncio.Future[str | None]]] = []
         # The futures of the scale requests that the last `sync` passed on.
-        self._unanswered: list[asyncio.Future[str | None]] = []
+        self._unanswered_scales: list[asyncio.Future[str | None]] = []
 
     async def start(self, plan: RouterPlan, members: list[ClusterMember]) -> KvrelayError | None:
-        """Start serving. Returns an error instead of raising it, as `RankActor` does."""
+        """Start serving. Returns an error instead of raising it, which Ray would log at length."""
         try:
             # Check again here, because this node needs the certificate's files too.
             check_router(plan.http.host, plan.router, plan.access)
@@ -65,19 +66,19 @@ class RouterActor:
         return None
 
     async def sync(
-        self, members: list[ClusterMember], refusals: list[str | None]
+        self, members: list[ClusterMember], scale_errors: list[str | None]
     ) -> RouterSyncReply:
         """Take the current list of workers, and report what has happened on this router.
 
-        `refusals` has an entry for each scale request in the previous reply: its error, or None.
+        `scale_errors` answers each scale request of the previous reply, with an error text or None.
         """
         if self._serving.done() and not self._serving.cancelled():
             self._serving.result()  # Raises if the router has crashed.
         await self._update_registry(members)
-        for answer, refusal in zip(self._unanswered, refusals, strict=True):
-            answer.set_result(refusal)
-        unsent, self._unsent = self._unsent, []
-        self._unanswered = [answer for _, answer in unsent]
+        for answer, error_text in zip(self._unanswered_scales, scale_errors, strict=True):
+            answer.set_result(error_text)
+        unsent, self._unsent_scales = self._unsent_scales, []
+        self._unanswered_scales = [answer for _, answer in unsent]
         workers = self._workers.values()
         in_use = {worker.id for worker in workers if not worker.removed.is_set()}
         return RouterSyncReply(
@@ -110,8 +111,8 @@ class RouterActor:
     async def _scale(self, role: str, count: int) -> None:
         """Serve `POST /scale`: pass the request to the controller, and wait for the answer."""
         answer = asyncio.get_running_loop().create_future()
-        self._unsent.append(((role, count), answer))
+        self._unsent_scales.append(((role, count), answer))
         if not (await asyncio.wait([answer], timeout=_SCALE_TIMEOUT_S))[0]:
             raise UnavailableError("the cluster's controller does not answer")
-        if refusal := answer.result():
-            raise UnavailableError(refusal)
+        if error_text := answer.result():
+            raise UnavailableError(error_text)

@@ -44,7 +44,8 @@ class RouterSupervisor:
         self._registry = registry
         self._placer = placer
         self._actors: dict[str, Any] = {}
-        self._in_use: dict[str, set[str]] = {}  # By router: the workers that it may still use.
+        # By router name: the ids of the workers that the router may still use.
+        self._in_use: dict[str, set[str]] = {}
 
     async def run(self, scale: Callable[[str, int], Awaitable[None]]) -> None:
         """Start the routers and keep them alive until cancelled. Raises if a first start fails."""
@@ -108,13 +109,13 @@ class RouterSupervisor:
 
     async def _sync(self, name: str, scale: Callable[[str, int], Awaitable[None]]) -> NoReturn:
         """Sync with one router again and again. Raises when the router fails."""
-        refusals: list[str | None] = []
+        scale_errors: list[str | None] = []
         while True:
             members = self._members()
             self._in_use.setdefault(name, set()).update(member.id for member in members)
-            call = self._actors[name].sync.remote(members, refusals)
+            call = self._actors[name].sync.remote(members, scale_errors)
             reply: RouterSyncReply = await asyncio.wait_for(call, _SYNC_TIMEOUT_S)
-            self._in_use[name], refusals = reply.in_use, []
+            self._in_use[name], scale_errors = reply.in_use, []
             for worker in [
                 worker for worker in self._registry.workers if worker.id in reply.removed
             ]:
@@ -122,10 +123,10 @@ class RouterSupervisor:
             for scale_request in reply.scale_requests:
                 try:
                     await scale(*scale_request)
-                    refusals.append(None)
+                    scale_errors.append(None)
                 except KvrelayError as error:
-                    refusals.append(str(error))
-            await asyncio.sleep(0 if refusals else _SYNC_INTERVAL_S)
+                    scale_errors.append(str(error))
+            await asyncio.sleep(0 if scale_errors else _SYNC_INTERVAL_S)
 
     def _kill(self, name: str) -> None:
         if name in self._actors:

@@ -52,11 +52,13 @@ def serve(
     # The actors get the secret as part of their plans.
     access = router_plan.access.with_secret(secrets.token_hex)
     if cluster.multi_node:
-        # Ray gives the secret to every node, so treat it as if --cluster-secret had named it:
-        # workers may listen beyond loopback, and their KV events open only with "open": true.
+        # Ray gives the secret to every node, so treat it as if --cluster-secret had named it.
+        # Workers may then listen on addresses other than loopback, and their KV event sockets
+        # require the secret unless --kv-events-config has "open": true.
         access = replace(access, secret_is_generated=False)
         # Workers will listen on their nodes' addresses, which the placer fills in later. Until
-        # then the wildcard address makes `check_worker` apply its rules for beyond loopback.
+        # then, the wildcard address makes `check_worker` apply its rules for non-loopback
+        # addresses.
         plans = [replace(plan, listen=replace(plan.listen, host=WILDCARDS[0])) for plan in plans]
     router_plan, plans = (
         replace(router_plan, access=access),
@@ -74,7 +76,8 @@ def serve(
             fetch_weights(source.name, source.folder)
         num_ranks = sum(counts[plan.role] * plan.engine.num_ranks for plan in plans)
         check_ray_version(version("ray"), access)
-        if stack.enter_context(ray_runtime(num_ranks + (cluster.routers or 0))):
+        ray_is_private = stack.enter_context(ray_runtime(num_ranks + (cluster.routers or 0)))
+        if ray_is_private:
             cluster = replace(cluster, cpus_per_rank=0)  # Nothing else runs on a private Ray.
         else:
             from kvrelay.cluster.ray_setup.node_checks import (
@@ -104,6 +107,8 @@ def serve(
 def _check_plan(plan: WorkerPlan, source: ModelSource) -> None:
     """Raise now for settings that the worker would refuse only after Ray has started."""
     check_worker(plan)
+    # The results of the next calls are unused. Each raises if the settings conflict with each other
+    # or with the model.
     shard_for_rank(source.config, plan.engine, 0)
     should_overlap(plan.engine, plan.engine.device, prefill_only=plan.role == "prefill")
     if plan.role == "decode":
@@ -135,7 +140,7 @@ async def _run_with_local_router(
         with on_stop_signals(router.stop):
             await router.serve(listener)
         if not controlling.cancel():
-            controlling.result()
+            controlling.result()  # The controller ended first, so raise its error.
     finally:
         controller.stop()
 
@@ -154,11 +159,13 @@ async def _run_with_router_actors(
 
     registry.disable_kv_events()
     routers = RouterSupervisor(num_routers, router_plan, registry, placer)
-    patience_s = router_plan.router.failover_timeout_s
-    controller = ClusterController(plans, registry, placer, patience_s, routers.wait_until_unused)
+    unhealthy_timeout_s = router_plan.router.failover_timeout_s
+    controller = ClusterController(
+        plans, registry, placer, unhealthy_timeout_s, routers.wait_until_unused
+    )
     # Start the controller first, so that the routers know at once which workers to wait for.
-    jobs = controller.run(counts), registry.watch(), routers.run(controller.scale)
-    tasks = [asyncio.create_task(job) for job in jobs]
+    coroutines = controller.run(counts), registry.watch(), routers.run(controller.scale)
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     drains: list[asyncio.Task[None]] = []
     ended = asyncio.Event()
 
@@ -172,7 +179,7 @@ async def _run_with_router_actors(
         with on_stop_signals(drain):
             await ended.wait()
         for task in [task for task in tasks if not task.cancel()]:
-            task.result()
+            task.result()  # Raises the error of a task that ended by itself.
     finally:
         routers.stop()
         controller.stop()

@@ -49,16 +49,19 @@ class WorkerActors:
     async def start(self, plan: WorkerPlan) -> str:
         """Create the actors and start the worker in them. Return the worker's gRPC address."""
         await call_ray(self._create)
-        first, *others = self._actors
+        rank_0, *others = self._actors
         timeout_cause = "other jobs hold the CPUs or GPUs that it needs"
         try:
             async with asyncio.timeout(_SCHEDULING_TIMEOUT_S):
                 await self._wait_for_actors()
             timeout_cause = f"it took over {_START_TIMEOUT_S} s"
             async with asyncio.timeout(_START_TIMEOUT_S):
-                calls = [first.invite.remote(plan), *(actor.prepare.remote() for actor in others)]
-                invited = zip(others, (await _gather_results(calls))[0], strict=True)
-                calls = [first.start.remote(plan), *(a.follow.remote(plan, i) for a, i in invited)]
+                calls = [
+                    rank_0.open_rank_group.remote(plan),
+                    *(actor.prepare.remote() for actor in others),
+                ]
+                joining = zip(others, (await _gather_results(calls))[0], strict=True)
+                calls = [rank_0.start.remote(plan), *(a.follow.remote(plan, i) for a, i in joining)]
                 return str((await _gather_results(calls))[0])
         except RayError as error:
             raise ConfigError(last_line(error)) from None

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_BACKOFF_S = 30
 STABLE_AFTER_S = 30  # A process that ran this long before it failed is restarted at once.
-_MIN_PATIENCE_S = 30
+_MIN_UNHEALTHY_TIMEOUT_S = 30
 
 
 def backoff_s(failures: int) -> float:
@@ -30,16 +30,16 @@ class WorkerSupervisor:
     """Starts and restarts one worker. The worker keeps its id, and its port if that is free."""
 
     def __init__(
-        self, handle: WorkerHandle, plan: WorkerPlan, placer: NodePlacer, patience_s: float
+        self, handle: WorkerHandle, plan: WorkerPlan, placer: NodePlacer, unhealthy_timeout_s: float
     ) -> None:
         """`handle` is the router's record of the worker.
 
-        The worker is restarted if the router finds it unhealthy for `patience_s`.
+        The worker is restarted if the router finds it unhealthy for `unhealthy_timeout_s`.
         """
         self.handle = handle
         self._plan = plan
         self._placer = placer
-        self._patience_s = max(patience_s, _MIN_PATIENCE_S)
+        self._unhealthy_timeout_s = max(unhealthy_timeout_s, _MIN_UNHEALTHY_TIMEOUT_S)
         self._node = placer.place(handle.id, plan)
         handle.node = self._node.id
         self._actors: WorkerActors | None = None
@@ -71,7 +71,8 @@ class WorkerSupervisor:
                 cause, avoid = str(error), self._node
             stable = avoid is None and time.monotonic() - began_s > STABLE_AFTER_S
             failures, started = 0 if stable else failures + 1, False
-            # If only the worker's loop crashed, its open gRPC calls would otherwise never end.
+            # Kill the actors even if only the worker's loop crashed, or the worker's open gRPC
+            # calls would never end.
             self.kill()
             self.handle.set_status("dead", cause)
             await self.handle.disconnect("is dead")
@@ -93,9 +94,12 @@ class WorkerSupervisor:
         connected_s = time.monotonic()
         try:
             while not (await asyncio.wait([ended], timeout=1))[0]:
-                silent_s = time.monotonic() - max(handle.status_since_s, connected_s)
-                if not (handle.is_up or handle.leaving) and silent_s > self._patience_s:
-                    return f"it has not recovered in {self._patience_s:g} s: {handle.last_error}"
+                in_status_s = time.monotonic() - max(handle.status_since_s, connected_s)
+                if not (handle.is_up or handle.leaving) and in_status_s > self._unhealthy_timeout_s:
+                    return (
+                        f"it has not recovered in {self._unhealthy_timeout_s:g} s: "
+                        f"{handle.last_error}"
+                    )
             return str(ended.result())
         except RayTaskError as error:
             logger.error("%s crashed: %s", handle.id, error)

@@ -1,6 +1,6 @@
 """Checks a Ray cluster that kvrelay has joined, before any secret is sent through it.
 
-The plans that Ray carries to the actors hold the cluster secret and the API keys.
+The settings that Ray carries to the actors hold the cluster secret and the API keys.
 """
 
 import logging
@@ -25,7 +25,10 @@ NodeSettings = Mapping[str, Mapping[str, str]]  # Ray's environment variables, b
 
 
 def read_node_settings(*, multi_node: bool) -> NodeSettings:
-    """Read Ray's variables on each node that kvrelay may use. They may differ from ours."""
+    """Read Ray's environment variables on each node that kvrelay may use.
+
+    A node's variables may differ from this process's.
+    """
     names = "RAY_AUTH_MODE", "RAY_USE_TLS", _MEMORY_MONITOR
     read = ray.remote(lambda: {name: os.environ[name] for name in names if name in os.environ})
     nodes, own_id = live_nodes(), ray.get_runtime_context().get_node_id()
@@ -44,7 +47,10 @@ def read_node_settings(*, multi_node: bool) -> NodeSettings:
 
 
 def check_node_settings(nodes: NodeSettings, access: AccessSettings, *, needs_tls: bool) -> None:
-    """Refuse nodes without a token, or without TLS if `needs_tls`. Warn of the memory monitor."""
+    """Raise for nodes without token authentication, or without TLS if `needs_tls`.
+
+    Also logs a warning if Ray's memory monitor is on.
+    """
 
     def nodes_without(name: str, *values: str) -> str:
         return ", ".join(n for n, env in nodes.items() if env.get(name, "").lower() not in values)

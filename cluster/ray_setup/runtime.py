@@ -31,9 +31,10 @@ _NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}
 
 @contextlib.contextmanager
 def ray_runtime(num_actors: int) -> Iterator[bool]:
-    """Start or join Ray for the length of the block. Yields True if the Ray is private.
+    """Start or join Ray for the length of the `with` block.
 
-    Enter this on the main thread: Ray's processes die with the thread that started them.
+    Yields True if this started a private Ray, and False if it joined an existing one. Enter this on
+    the main thread: Ray's processes die with the thread that started them.
     """
     is_private = os.environ.get("RAY_ADDRESS", "local") == "local"
     with _private_ray(num_actors) if is_private else _joined_ray():
@@ -97,8 +98,8 @@ def _private_ray(num_actors: int) -> Iterator[None]:
 def stop_signals_blocked() -> Iterator[None]:
     """Block SIGTERM and SIGHUP while Ray starts its processes, which inherit the mask.
 
-    A signal to our whole process group then reaches only this process, which can drain before it
-    stops Ray.
+    A signal to the whole process group then reaches only this process, which can let requests
+    finish before it stops Ray.
     """
     handler = signal.getsignal(signal.SIGTERM)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGHUP])

@@ -1,4 +1,4 @@
-"""The temporary folder of a private Ray, and the removal of folders that killed servers left."""
+"""The temporary folder of a private Ray, and the removal of those that killed servers left."""
 
 import contextlib
 import fcntl
@@ -23,8 +23,8 @@ def temporary_home(parent: Path) -> Iterator[Path]:
     home = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
     with (home / f"{_LOCK_NAME}.new").open("w") as lock:
         try:
-            # Give the file its name only once it is locked, or a server that is starting could take
-            # `home` for abandoned.
+            # Rename the file only once it is locked. Otherwise another server that is starting
+            # could take `home` for abandoned, and remove it.
             fcntl.flock(lock, fcntl.LOCK_EX)
             Path(lock.name).rename(home / _LOCK_NAME)
             yield home

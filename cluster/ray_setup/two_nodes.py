@@ -40,7 +40,7 @@ class SpareNode:
 def two_nodes() -> Iterator[tuple[str, SpareNode]]:
     """Run the two nodes for the length of the block. Yields Ray's address and the spare node.
 
-    Enter this on the main thread. It changes this process's environment for good.
+    Enter this on the main thread. It changes this process's environment permanently.
     """
     # Under `ray job submit`, these variables would tie the new Ray to the job's own.
     job_variables = re.compile("RAY_(ADDRESS|JOB|AUTH|RAYLET|USE_TLS|TLS)")
