@@ -33,7 +33,7 @@ def print_list(*, as_json: bool) -> None:
 
 
 def print_plans(plans: list[tuple[DrillPlan, dict[str, Json]]], *, as_json: bool) -> None:
-    """Print which workers each drill would strike, or why it would be refused."""
+    """Print the workers that each drill would inject faults into, or why it would be refused."""
     steps: list[Json] = []
     for plan, workers, drill in ((p, w, drill) for p, w in plans for drill in p.drills(w)):
         steps.append(
@@ -80,6 +80,7 @@ def print_report(report: Json, folder: Path, *, as_json: bool) -> None:
 def _verdict(drill: Json) -> str:
     if not drill["passed"]:
         return "FAILED"
+    # `counts_only`: this cluster's tokens are not reproducible, so only their number was compared.
     return "passed (counts only)" if drill["counts_only"] else "passed"
 
 

@@ -1,4 +1,4 @@
-"""The flags that several commands share, and their call to a running cluster's router."""
+"""The flags that several commands share, and the helper that calls a running cluster's router."""
 
 import argparse
 import asyncio

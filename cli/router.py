@@ -52,7 +52,7 @@ def _print_workers(args: argparse.Namespace, workers: list[dict[str, Any]]) -> N
 
 
 def _explain(args: argparse.Namespace) -> None:
-    """Print each worker's overlap, load and cost for a prompt, as the router sees them."""
+    """Print each worker's cached tokens (its *overlap*), load and routing cost for a prompt."""
     reply = call_router(args, "POST", "/explain", _request_to_explain(args))
     if args.json:
         print(json.dumps(reply, indent=2))

@@ -1,4 +1,4 @@
-"""Stop sending requests to a worker, and wait until it has finished or moved those in hand."""
+"""Stop sending requests to a worker, and wait until it has finished or moved its requests."""
 
 import argparse
 import sys
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         if not requests and not writes:
             break
         if time.monotonic() > deadline_s:
-            left = f"{requests} requests" if requests else f"{writes} prefixes to write down"
+            left = f"{requests} requests" if requests else f"{writes} prefixes to offload"
             raise UnavailableError(f"{name} still has {left}, well after its timeout")
         time.sleep(0.2)
     print(f"{name} is drained. Stop it, or bring it back with `kvrelay drain {name} --undo`.")

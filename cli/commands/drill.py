@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
     if args.dry_run:
         return print_plans(plans, as_json=args.json)
     for each, workers in plans:
-        each.check(workers)
+        each.check(workers)  # Raises if a drill would be refused.
     _make_report_folder(folder)
     if args.url:
         report = asyncio.run(_run_plan_at(plan, args.url, None, args.admin_key, args.api_key))
@@ -95,7 +95,7 @@ def _run_on_own_clusters(
 ) -> Json:
     """Start each cluster in turn on a private Ray, run its drills, and merge the reports."""
     fetch_weights(source.name, source.folder)
-    model, reports = [str(source.folder), f"--context-length={source.context_length}"], []
+    model_arguments, reports = [str(source.folder), f"--context-length={source.context_length}"], []
     _handle_stop_signals(signal.default_int_handler)
     with two_nodes() as ray:
         for cluster, name in zip(clusters, ("cluster.log", "second-cluster.log"), strict=False):
@@ -107,11 +107,10 @@ def _run_on_own_clusters(
                 *flags,
                 *cluster.flags,
             ]
-            with own_cluster(ray, model, all_flags, folder / name) as own:
+            with own_cluster(ray, model_arguments, all_flags, folder / name) as own:
                 reports.append(asyncio.run(_run_plan_at(cluster.plan, own.url, own)))
-                _handle_stop_signals(
-                    signal.SIG_IGN
-                )  # Let no signal interrupt the cluster's shutdown.
+                # Let no signal interrupt the cluster's shutdown.
+                _handle_stop_signals(signal.SIG_IGN)
             if reports[-1]["interrupted"]:
                 break
     return reports[-1] | {
@@ -129,6 +128,10 @@ def _handle_stop_signals(handler: Any) -> None:
 async def _run_plan_at(
     plan: DrillPlan, url: str, own: OwnCluster | None, *keys: str | None
 ) -> Json:
+    """Run a plan against the router at `url`. `keys` are the admin key and the API key.
+
+    `own` is the cluster that this command started, or None for a cluster that was running already.
+    """
     async with aclosing(EndpointClient(url, plan.timeout_s + 60, *keys)) as endpoint:
         return await run_plan(plan, endpoint, own)
 

@@ -29,6 +29,7 @@ def run(args: argparse.Namespace) -> None:
     if not counts:
         raise ConfigError("give --prefill N, --decode N or both")
     workers = call_router(args, "POST", "/scale", counts)["workers"]
+    # A worker takes a random id, its `incarnation`, when it starts. So a new worker has none yet.
     new_ids = {worker["id"] for worker in workers if not worker["incarnation"]}
     deadline_s = time.monotonic() + args.timeout
     while True:

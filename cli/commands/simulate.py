@@ -130,7 +130,8 @@ def _run_all(
 ) -> list[SimulationResult]:
     """Simulate each cluster in turn, and show the progress on stderr."""
     console, results = Console(stderr=True), []
-    pooled: dict[int, float] = {}
+    # By number of prefill workers: the hit rate of one cache as large as all of theirs together.
+    pooled_hit_rates: dict[int, float] = {}
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("simulating", total=len(clusters) * len(trace))
         for cluster in clusters:
@@ -144,9 +145,11 @@ def _run_all(
                 chunk_size=args.chunked_prefill_size,
                 on_routed=on_routed,
             )
-            if cluster.workers not in pooled:
-                pooled[cluster.workers] = pooled_hit_rate(trace, cluster.workers * cluster.blocks)
-            result.figures["pooled_hit_rate"] = pooled[cluster.workers]
+            if cluster.workers not in pooled_hit_rates:
+                pooled_hit_rates[cluster.workers] = pooled_hit_rate(
+                    trace, cluster.workers * cluster.blocks
+                )
+            result.figures["pooled_hit_rate"] = pooled_hit_rates[cluster.workers]
             results.append(result)
             if not console.is_terminal:
                 print(f"simulated {len(results)} of {len(clusters)}", file=sys.stderr)

@@ -16,8 +16,7 @@ from kvrelay.common.errors import UnavailableError
 Json = dict[str, Any]
 _WINDOW_S = 30
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
-# A wait is worth advice if it is over this share of the time to the first token, and over
-# `_NOTABLE_S`.
+# `advice` names a stage only if its wait exceeds both this share of the TTFT and `_NOTABLE_S`.
 _NOTABLE_SHARE = 0.25
 _NOTABLE_S = 0.05
 
@@ -44,8 +43,11 @@ def run(args: argparse.Namespace) -> None:
     return print(json.dumps(cluster, indent=2)) if args.json else _show(cluster, None, 0)
 
 
-def advice(mean_s: dict[str, float], retractions: int) -> str:
-    """Say which role is short of workers, given a request's mean time in each stage."""
+def advice(mean_s: dict[str, float], num_preempted: int) -> str:
+    """Say which role is short of workers, given a request's mean time in each stage.
+
+    `num_preempted` counts the requests that workers retracted or returned to the router.
+    """
     waits_s = {stage: mean_s[stage] for stage in ("prefill_queue", "decode_queue", "transfer")}
     worst = max(waits_s, key=waits_s.__getitem__)
     notable_s = max(_NOTABLE_SHARE * (sum(waits_s.values()) + mean_s["prefill"]), _NOTABLE_S)
@@ -55,7 +57,7 @@ def advice(mean_s: dict[str, float], retractions: int) -> str:
             "decode_queue": "Requests wait for room on decode: add decode workers.",
             "transfer": "KV is slow to land: check the transfer backend, and decode's step time.",
         }[worst]
-    if retractions:
+    if num_preempted:
         return "Streams run out of KV memory: add decode workers."
     return "No role is short. If tokens come too slowly, more decode workers make batches smaller."
 
@@ -83,6 +85,8 @@ def _watch(args: argparse.Namespace) -> None:
 
 def _show(cluster: Json, earlier: Json | None, elapsed_s: float) -> None:
     """Print a `GET /cluster` reply. Times cover the span since `earlier`, or since the start."""
+    # Key the earlier totals by `incarnation`, the random id of one start of a worker, because a
+    # restart resets the totals.
     before = {w["incarnation"]: w["totals"] for w in (earlier or {}).get("workers", [])}
 
     def growth(worker: Json, total: str) -> Any:
