@@ -1,4 +1,8 @@
-"""The list of all drills, and the choice of each drill's victims: the workers that it strikes."""
+"""The list of all drills, and the choice of each drill's *victims*.
+
+A drill injects one kind of fault into a running cluster. Its victims are the workers that get the
+fault.
+"""
 
 import difflib
 from collections.abc import Awaitable, Callable, Collection
@@ -32,8 +36,8 @@ class Drill:
     role: str | None  # The role of the drill's one victim. With None, all workers are victims.
     description: str
     takes_victim_down: bool = False  # The victim is out of service for a while.
-    needs_own_cluster: bool = False
-    needs_handoff: bool = False
+    needs_own_cluster: bool = False  # It runs only on a cluster that `kvrelay drill` has started.
+    needs_handoff: bool = False  # It needs a KV transfer, and so a ready prefill worker.
     feature: WorkerFeature | None = None
 
     @property

@@ -25,7 +25,8 @@ class DrillCluster:
     """One cluster to start, and the drills to run on it."""
 
     plan: DrillPlan
-    # The entries that `GET /cluster` will have, with only the keys that choosing victims needs.
+    # The entries that `GET /cluster` will have, with only the keys by which a drill chooses the
+    # workers to inject faults into.
     workers: dict[str, Json]
     flags: list[str]
 
@@ -33,7 +34,8 @@ class DrillCluster:
 def plan_clusters(plan: DrillPlan, config: ModelConfig, roles: Roles) -> list[DrillCluster]:
     """Return the one or two clusters that the plan's drills need.
 
-    A drill whose feature this model cannot have is left out, or raises if the user named it.
+    A drill that needs a feature which this model cannot have is left out. If the user named that
+    drill, this raises instead.
     """
     first = _describe_cluster(plan, roles, {})
     workers = first.workers.values()
@@ -67,14 +69,16 @@ def _settings_for(
 ) -> dict[str, object]:
     """The changes to decode's settings that turn `feature` on. Raises if the model cannot."""
     if feature is PIPELINE_STAGES:
+        # Raises if the model cannot be split.
         shard_for_rank(config, replace(decode, pp_size=2), 0)
         return {"pp_size": 2}
     assert feature is HISPARSE
-    # With these sizes, a drill's requests are longer than Quest's selection, and their hot buffers
-    # keep growing while they decode.
+    # With these sizes, a drill's requests are longer than the `top_k` tokens that HiSparse selects,
+    # and their hot buffers (the KV that stays on the device) keep growing while they decode.
     top_k = config.latent.index_topk if config.latent else max(128, 4 * decode.page_size)
     sizes = {"hisparse_top_k": top_k, "hisparse_device_buffer_size": max(top_k, 512)}
     changes: dict[str, object] = {"enable_hisparse": True, **sizes}
+    # Raises if the model cannot use HiSparse with these sizes.
     resolve_hisparse_config(config, replace(decode, **changes))  # type: ignore[arg-type]
     return changes
 

@@ -1,4 +1,9 @@
-"""`DrillContext`, through which a drill's script arms faults, sends load and records checks."""
+"""`DrillContext`, through which a drill's script arms faults, sends load and records checks.
+
+To *arm* a fault is to tell a worker to perform an action, such as "kill", when it next reaches a
+named point in its code, such as "step". The fault then *fires*. common/faults.py lists the points
+and their actions.
+"""
 
 import asyncio
 import contextlib
@@ -55,7 +60,9 @@ class DrillContext:
 
     def __init__(self, endpoint: EndpointClient, own: OwnCluster | None, timeout_s: float) -> None:
         self.endpoint = endpoint
-        self.own = own  # None on a live cluster, which has other clients too.
+        # The cluster that the drill started. None if it was already running, and so has other
+        # clients.
+        self.own = own
         self.timeout_s = timeout_s
         self.traffic = DrillTraffic(endpoint, f"drill-{secrets.token_hex(4)}-")
         self.start_s = time.monotonic()
@@ -112,7 +119,10 @@ class DrillContext:
         self.check(name, await self.eventually(condition), f"not within {self.timeout_s:g} s")
 
     async def arm(self, worker: str, point: str, action: str, **options: Any) -> ArmedFault:
-        """Arm a fault. At a point that serves requests, only the drill's own set it off."""
+        """Arm a fault. At a point that handles requests, only the drill's requests fire it.
+
+        `options` are further keys of the body of `POST /workers/ID/faults`.
+        """
         before = (await self.refresh())[worker]
         body = {"request_prefix": self.traffic.prefix, "lifetime_s": self.lifetime_s, **options}
         self._armed_workers.add(worker)
@@ -134,7 +144,9 @@ class DrillContext:
 
         def has_fired() -> bool:
             now, before, name = self.workers[armed.worker], armed.before, armed.name
-            if name.endswith((":kill", ":restart")):  # The worker's counters die with its process.
+            # The worker's counters die with its process, so look for an outage or for a new
+            # `incarnation`, the random id that a worker takes at each start.
+            if name.endswith((":kill", ":restart")):
                 gone = now["state"] not in ("ready", "draining")
                 return gone or now["incarnation"] != before["incarnation"]
             return bool(now["faults_fired"].get(name, 0) > before["faults_fired"].get(name, 0))

@@ -38,7 +38,8 @@ class ServerProcess:
                 stdout=output,
                 stderr=output,
                 env=environment,
-                # Keep Ctrl-C from the child. The drill gets it, and stops the child in order.
+                # Keep Ctrl-C from the child. The drill gets the signal, and shuts the child down
+                # cleanly.
                 start_new_session=True,
             )
 
@@ -70,7 +71,10 @@ class ServerProcess:
 
 @dataclass(frozen=True)
 class OwnCluster:
-    """A running cluster that the drill has started, and may therefore harm more than a live one."""
+    """A running cluster that `kvrelay drill` has started.
+
+    It has no other clients, so drills may kill its routers and its Ray nodes too.
+    """
 
     url: str
     spare_node: SpareNode
@@ -80,7 +84,7 @@ class OwnCluster:
 
     @contextlib.asynccontextmanager
     async def router(self, workers: list[dict[str, Any]]) -> AsyncIterator[ServerProcess]:
-        """Run a second router for `workers`, which keep their ids since their order is kept."""
+        """Run a second router for `workers`. Given in order, they get the same ids there."""
         addresses = [f"--{worker['role']}={worker['address']}" for worker in workers]
         log = self.logs / "second-router.log"
         arguments = [*self.model_arguments, *addresses]

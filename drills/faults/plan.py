@@ -19,13 +19,14 @@ from kvrelay.drills.faults.soak import memory_growth, soak
 class DrillPlan:
     """What the user asked of `kvrelay drill`: which drills, on which workers, for how long."""
 
-    named: list[Drill]  # If empty, all drills that suit the cluster and the targets.
+    # The drills that the user named. If empty, all drills that suit the cluster and the targets.
+    named: list[Drill]
     live: bool  # The cluster was running already, at --url.
-    targets: list[str] = field(default_factory=list)
-    force: bool = False
+    targets: list[str] = field(default_factory=list)  # If any, only these workers get faults.
+    force: bool = False  # Allow a drill to take down the last worker of a role.
     timeout_s: float = 120
-    soak_s: float | None = None
-    interval_s: float = 20
+    soak_s: float | None = None  # If set, run random drills for this long.
+    interval_s: float = 20  # The time between the starts of two drills of a soak.
     seed: int | None = None
 
     def drills(self, workers: dict[str, Json]) -> list[Drill]:
@@ -42,7 +43,7 @@ class DrillPlan:
         ]
 
     def victims(self, drill: Drill, workers: dict[str, Json]) -> list[str]:
-        """The workers that `drill` would strike. Raises if it cannot run, or must not."""
+        """The workers that `drill` would inject faults into. Raises if the drill is refused."""
         if drill.needs_own_cluster and (self.live or self.soak_s):
             raise ConfigError("it needs a cluster of its own, and no --soak")
         return drill.victims(workers, self.targets, self.force or not self.live)
@@ -51,7 +52,7 @@ class DrillPlan:
         """Return the drills to run. Raise before any starts if one of them would be refused."""
         for drill in (drills := self.drills(workers)):
             try:
-                self.victims(drill, workers)
+                self.victims(drill, workers)  # Raises if the drill is refused.
             except ConfigError as error:
                 raise ConfigError(f"cannot run {drill.name}: {error}") from None
         return drills

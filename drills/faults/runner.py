@@ -1,4 +1,8 @@
-"""Runs one drill, and judges whether the cluster came through it."""
+"""Runs one drill, and judges whether the cluster came through it.
+
+A drill injects one kind of fault into the workers that are its *victims*. Each request's output is
+then compared with a *reference*: the output of the same request before any fault.
+"""
 
 import asyncio
 import contextlib
@@ -46,19 +50,19 @@ class DrillRunner:
     async def record_references(self) -> None:
         """Send each kind of request once with no fault, and keep the outputs as references.
 
-        Also decides whether tokens can be compared. They can in float32, or if all workers have the
-        same tuned CPU kernels and TP size; but not if decode workers differ in a lossy HiSparse
-        selection.
+        Also decides whether tokens can be compared. They are reproducible if the dtype is float32,
+        or if all workers have the same C++ CPU kernels and TP size. They never are if decode
+        workers differ in how many tokens HiSparse's lossy selector keeps.
         """
         context = self._new_context()
         up = [worker for worker in (await context.refresh()).values() if worker["state"] == "ready"]
-        tuned = all(
+        has_cpp_kernels = all(
             worker["kernels"] in ("avx512bf16", "avx512", "avx2", "portable") for worker in up
         )
-        alike = len({(worker["kernels"], worker["tp_size"]) for worker in up}) == 1
-        precise = {worker["dtype"] for worker in up} == {"float32"}
-        selections = {_lossy_top_k(worker) for worker in up if worker["role"] == "decode"}
-        if len(selections) > 1 or not (precise or (alike and tuned)):
+        same_kernels_and_tp = len({(worker["kernels"], worker["tp_size"]) for worker in up}) == 1
+        is_float32 = {worker["dtype"] for worker in up} == {"float32"}
+        lossy_top_ks = {_lossy_top_k(worker) for worker in up if worker["role"] == "decode"}
+        if len(lossy_top_ks) > 1 or not (is_float32 or (same_kernels_and_tp and has_cpp_kernels)):
             self.compared = _INEXACT
         self._references = [context.traffic.new(kind) for kind in range(NUM_KINDS)]
         await asyncio.gather(*map(context.traffic.send, self._references))
@@ -118,8 +122,10 @@ class DrillRunner:
         return victims
 
     def _judge_requests(self, requests: list[DrillRequest]) -> list[DrillCheck]:
-        wanted = [each for each in requests if not each.is_cut_short]
-        lost = [f"{e.id}: {e.error or 'it never ended'}" for e in wanted if e.error or not e.usage]
+        must_finish = [each for each in requests if not each.is_cut_short]
+        lost = [
+            f"{e.id}: {e.error or 'it never ended'}" for e in must_finish if e.error or not e.usage
+        ]
         wrong = [
             f"{each.id}: {difference}"
             for each in requests
@@ -128,7 +134,7 @@ class DrillRunner:
         exact = self.compared == _EXACT
         claim = "the output equals the reference" if exact else "the token counts are right"
         return [
-            DrillCheck("every request finished", bool(wanted) and not lost, _first_of(lost)),
+            DrillCheck("every request finished", bool(must_finish) and not lost, _first_of(lost)),
             DrillCheck(claim, not wrong, _first_of(wrong)),
         ]
 
@@ -149,6 +155,7 @@ class DrillRunner:
 
 
 def _lossy_top_k(worker: Json) -> int | None:
+    """How many tokens the worker's lossy HiSparse selector keeps, or None if it has none."""
     sparse = worker["hisparse"]
     return sparse["top_k"] if sparse and sparse["selector"] == "quest" else None
 
@@ -162,9 +169,10 @@ async def _watch(context: DrillContext) -> None:
 
 
 async def _judge_leaks(context: DrillContext) -> DrillCheck:
-    """Check that the drill has left no request, room or page behind.
+    """Check that the drill has left no request, KV transfer or page behind.
 
-    On a live cluster, other clients hold pages too, so only the drill's own requests are counted.
+    On a cluster that was running already, other clients hold pages too, so only the drill's own
+    requests are counted.
     """
     left: dict[str, object] = {}
 
@@ -192,8 +200,11 @@ def _in_use(context: DrillContext) -> dict[str, int]:
     counts = {"the router's requests": context.router["requests"]}
     for name, worker in context.workers.items():
         figures = {f"load {key}": n for key, n in worker["load"].items()}
+        # Pages that the router counts as cached before the worker's KV events have confirmed them.
         figures["expected pages"] = worker["index"]["expected_pages"]
         if worker["state"] == "ready":
+            # A room is one attempt at a KV transfer. Quarantined pages are kept out of use while a
+            # failed transfer could still write to them.
             figures |= {key: worker[key] for key in ("running", "waiting", "rooms")}
             figures |= {f"{key} pages": worker["pages"][key] for key in ("held", "quarantined")}
             figures["held device pages"] = (worker["hisparse"] or {}).get("held_device_pages", 0)

@@ -14,7 +14,11 @@ _STATES = ("starting", "ready", "draining", "unreachable", "dead")
 def render(report: Json) -> str:
     template = files("kvrelay.drills.faults").joinpath("timeline.html").read_text(encoding="utf-8")
     drills = [
-        {**drill, "worker_rows": _worker_rows(drill), "lanes": _lanes(drill["requests"])}
+        {
+            **drill,
+            "worker_rows": _worker_rows(drill),
+            "request_rows": _request_rows(drill["requests"]),
+        }
         for drill in report["drills"]
     ]
     page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined)
@@ -33,12 +37,12 @@ def _worker_rows(drill: Json) -> dict[str, list[Json]]:
     return rows
 
 
-def _lanes(requests: list[Json]) -> list[list[Any]]:
+def _request_rows(requests: list[Json]) -> list[list[Any]]:
     """Pack the requests into rows of the chart, so that no two in one row overlap in time."""
-    lanes: list[list[Json]] = []
+    rows: list[list[Json]] = []
     for request in requests:
-        lane = next((lane for lane in lanes if lane[-1]["end_s"] <= request["start_s"]), None)
-        if lane is None:
-            lanes.append(lane := [])
-        lane.append(request)
-    return lanes
+        row = next((row for row in rows if row[-1]["end_s"] <= request["start_s"]), None)
+        if row is None:
+            rows.append(row := [])
+        row.append(request)
+    return rows

@@ -42,9 +42,11 @@ class DrillRequest:
     arrivals_s: list[float] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     text: str = ""
-    usage: tuple[int, int] | None = None  # Prompt and completion tokens. Set once it has finished.
+    # The prompt and completion token counts, once the request has finished.
+    usage: tuple[int, int] | None = None
     error: str | None = None
-    is_cut_short: bool = False  # The drill ends it early on purpose, so it does not count as lost.
+    # The drill ends the request early on purpose, so it does not count as lost.
+    is_cut_short: bool = False
 
     @property
     def longest_gap_s(self) -> float:
@@ -78,9 +80,9 @@ class DrillTraffic:
         request: DrillRequest,
         *,
         via: EndpointClient | None = None,
-        leave: Callable[[], object] = lambda: False,
+        should_disconnect: Callable[[], object] = lambda: False,
     ) -> DrillRequest:
-        """Stream a request, through `via` if given. Disconnect once `leave()` is true."""
+        """Stream a request, through `via` if given, until it ends or `should_disconnect()`."""
         body: dict[str, Any] = {
             "prompt": prompt_of(request.kind),
             "max_tokens": OUTPUT_TOKENS,
@@ -102,7 +104,7 @@ class DrillTraffic:
                         request.text += choice["text"]
                     if usage := chunk.get("usage"):
                         request.usage = usage["prompt_tokens"], usage["completion_tokens"]
-                    if leave():
+                    if should_disconnect():
                         break
         except KvrelayError as error:
             request.error = str(error)

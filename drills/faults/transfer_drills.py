@@ -1,4 +1,9 @@
-"""The scripts of the drills that disturb KV transfers. `catalog.py` describes each."""
+"""The scripts of the drills that disturb KV transfers. `catalog.py` describes each.
+
+A script's `victims` are the ids of the workers to inject faults into. The fault point "write" is on
+prefill, before a chunk of KV is sent. The point "land" is on decode, before a received chunk is
+checked.
+"""
 
 import asyncio
 import time
@@ -55,7 +60,9 @@ async def pause_sender(context: DrillContext, victims: list[str]) -> None:
         return bool((await context.refresh())[worker]["state"] != "ready")
 
     await context.expect(f"{worker} was bypassed", is_paused)
-    # With a backend that has no fence, the pages come back only once the sender has woken.
+    # Wait for decode to free the target pages. It first needs a *fence*: a way to stop the paused
+    # sender's write from landing. With a backend that has none, the pages are freed only once the
+    # sender has woken, so a timeout here is no failure.
     await context.eventually(context.holds_nothing, _FENCE_WAIT_S)
     await send_others()
     await context.clear(worker)
@@ -68,10 +75,10 @@ async def pause_sender(context: DrillContext, victims: list[str]) -> None:
 
 
 async def _send_bait(context: DrillContext) -> None:
-    """Send the request that sets the pause off, and disconnect once a worker falls silent.
+    """Send the *bait*, the request that fires the pause, and disconnect once a worker is silent.
 
-    If the request stayed, its retry would put the same KV in the same pages, and hide the late
-    write.
+    If the bait's client stayed connected, the retry would put the same KV in the same pages, and
+    hide the late write.
     """
     bait = context.traffic.new(0, tag="bait-")
     bait.is_cut_short = True
@@ -80,7 +87,8 @@ async def _send_bait(context: DrillContext) -> None:
         async with asyncio.timeout(None) as silence:
             while not sending.done():
                 silence.reschedule(asyncio.get_running_loop().time() + _SILENCE_S)
-                # This blocks on a paused worker, whose answer the router awaits.
+                # `GET /cluster` blocks while a worker is paused, because the router awaits that
+                # worker's answer.
                 await context.refresh()
                 await asyncio.sleep(0.05)
     except TimeoutError:

@@ -1,4 +1,8 @@
-"""The scripts of the drills that strike workers, routers and nodes. `catalog.py` lists them."""
+"""The scripts of the drills that disturb workers, routers and nodes. `catalog.py` lists them.
+
+A script's `victims` are the ids of the workers to inject faults into. common/faults.py lists the
+fault points, such as "step" and "loop", and their actions.
+"""
 
 import asyncio
 import random
@@ -29,6 +33,7 @@ async def expect_return(context: DrillContext, armed: ArmedFault) -> None:
 
     def is_back() -> bool:
         now = context.workers[armed.worker]
+        # A worker takes a new random id, its `incarnation`, at each start.
         return bool(now["state"] == "ready" and now["incarnation"] != armed.before["incarnation"])
 
     if armed.before["node"] or armed.name.endswith(":restart"):
@@ -42,9 +47,8 @@ async def expect_return(context: DrillContext, armed: ArmedFault) -> None:
 async def _kill(context: DrillContext, worker: str, point: str, skip: int, rank: int = 0) -> None:
     """Kill a rank of a worker at a fault point, and expect a failover and then a restart."""
     armed = await inject_under_load(context, worker, point, "kill", skip=skip, rank=rank)
-    await context.traffic.finish(
-        context.timeout_s
-    )  # Stop the load, to leave the cores to the restart.
+    # Stop the load, to leave the cores to the restart.
+    await context.traffic.finish(context.timeout_s)
     await expect_return(context, armed)
 
 
@@ -85,6 +89,7 @@ async def restart_same_address(context: DrillContext, victims: list[str]) -> Non
     """Check that the router forgets a restarted worker's cache, although its address is kept."""
     [worker], traffic = victims, context.traffic
     warm = await traffic.send(traffic.new(0))
+    # *Credit* is the tokens of a prompt that the router believes the worker has cached.
     await context.expect(f"{worker} had credit", lambda: context.overlap(worker, warm))
     # Outside Ray, nothing may be there to restart a killed worker.
     armed = await context.arm(
@@ -120,20 +125,24 @@ async def lose_events(context: DrillContext, victims: list[str]) -> None:
     """Check that the router's KV index recovers by replay, and by a snapshot if replay fails."""
     [worker], traffic = victims, context.traffic
     page_size = context.workers[worker]["page_size"]
-    whole_pages = (PROMPT_TOKENS - 1) // page_size * page_size
+    cacheable_tokens = (PROMPT_TOKENS - 1) // page_size * page_size
 
-    async def lose_and_repair(action: str, repairs: str) -> None:
+    async def lose_and_repair(action: str, counter: str) -> None:
         armed = await context.arm(worker, "events", action, times=_EVERY_STEP)
         probe = await traffic.send(traffic.new(0))
         await context.expect_firing(armed)
 
         async def is_repaired() -> bool:
             index = context.workers[worker]["index"]
-            repaired = index[repairs] > armed.before["index"][repairs] and index["in_sync"]
-            known = not index["expected_pages"] or not context.own
-            return bool(repaired and known and await context.overlap(worker, probe) == whole_pages)
+            repaired = index[counter] > armed.before["index"][counter] and index["in_sync"]
+            all_confirmed = not index["expected_pages"] or not context.own
+            return bool(
+                repaired
+                and all_confirmed
+                and await context.overlap(worker, probe) == cacheable_tokens
+            )
 
-        await context.expect(f"{repairs} repaired the index", is_repaired)
+        await context.expect(f"{counter} repaired the index", is_repaired)
 
     await lose_and_repair("drop", "replays")
     await lose_and_repair("forget", "snapshots")
@@ -147,7 +156,9 @@ async def cancel_storm(context: DrillContext, victims: list[str]) -> None:
     async def leave(number: int) -> int:
         request = traffic.new(number % NUM_KINDS)
         request.is_cut_short = True
-        sending = asyncio.create_task(traffic.send(request, leave=lambda: request.tokens[2:]))
+        sending = asyncio.create_task(
+            traffic.send(request, should_disconnect=lambda: request.tokens[2:])
+        )
         # One client in eight stays for its first tokens. The rest leave while queued or in prefill.
         try:
             await asyncio.wait(
@@ -169,7 +180,8 @@ async def memory_pressure(context: DrillContext, victims: list[str]) -> None:
     """Take most of a decode worker's pages away, and expect it to preempt streams."""
     [worker] = victims
     await context.arm(worker, "step", "delay", times=_EVERY_STEP, delay_s=0.01)
-    # Leave enough pages for two requests to start, but not for both to finish.
+    # The action "hoard" takes all pages but `spare`. Leave enough for two requests to start, but
+    # not for both to finish.
     spare = (2 * PROMPT_TOKENS + OUTPUT_TOKENS) // context.workers[worker]["page_size"]
     armed = await context.arm(
         worker, "loop", "hoard", spare_pages=spare, delay_s=context.lifetime_s
@@ -183,7 +195,11 @@ async def memory_pressure(context: DrillContext, victims: list[str]) -> None:
 
 
 async def hisparse_pressure(context: DrillContext, victims: list[str]) -> None:
-    """Exhaust HiSparse's host pool, and then the device pool of its hot buffers."""
+    """Exhaust HiSparse's host pool, and then its device pool.
+
+    The device pool holds each request's *hot buffer*: the KV of its most recently selected tokens.
+    The action "squeeze" takes that pool's pages away.
+    """
     [worker], traffic = victims, context.traffic
     await memory_pressure(context, victims)
     await context.clear(worker)
@@ -210,7 +226,7 @@ async def _expect_growth(context: DrillContext, armed: ArmedFault, total: str, c
 
 
 async def restart_router(context: DrillContext, victims: list[str]) -> None:
-    """Kill a second router, and watch through the first what becomes of its requests."""
+    """Kill a second router, and use the first router to watch what becomes of its requests."""
     assert context.own
     [worker], traffic, workers = victims, context.traffic, list(context.workers.values())
     # Slow the steps down, so that the streams cannot end by themselves before the timeout.

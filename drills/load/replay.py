@@ -29,10 +29,10 @@ class ReplaySettings:
 
 
 def scale_down(request: TraceRequest, block_tokens: int, seed: int) -> tuple[list[int], int]:
-    """Return a prompt and `max_tokens` for a request, with `block_tokens` tokens to a block.
+    """Return a prompt and `max_tokens` for a request, scaled down from the trace's lengths.
 
-    A block's tokens depend only on its id and the seed, so two prompts share a prefix exactly where
-    the trace says that they do.
+    Each 512-token block of the trace becomes `block_tokens` tokens. A block's tokens depend only on
+    its id and the seed, so two prompts share a prefix exactly where the trace says that they do.
     """
     scale, tokens = block_tokens / BLOCK_TOKENS, []
     length = math.ceil(request.input_tokens * scale)
@@ -50,20 +50,20 @@ async def replay(
 ) -> list[RequestTiming]:
     """Send each request at its time in the trace, and return the timings of all.
 
-    A request that exceeds the model's context length is cut to fit.
+    A request that exceeds the model's context length is truncated to fit.
     """
     seed = random.getrandbits(64) if load.seed is None else load.seed
     context_length = (await endpoint.get("/v1/models"))["data"][0].get(
         "max_model_len"
     ) or sys.maxsize
     slots = asyncio.Semaphore(load.concurrency or _MAX_IN_FLIGHT)
-    timings, num_cut = [], 0
+    timings, num_truncated = [], 0
     start_s = reported_s = time.perf_counter()
     async with asyncio.TaskGroup() as sending:
         for request in requests:
             prompt, max_tokens = scale_down(request, settings.block_tokens, seed)
             if len(prompt) + max_tokens > context_length:
-                max_tokens, num_cut = min(max_tokens, context_length // 2), num_cut + 1
+                max_tokens, num_truncated = min(max_tokens, context_length // 2), num_truncated + 1
                 prompt = prompt[: context_length - max_tokens]
             # Time the request from when it was due, so that a late send counts as waiting.
             timings.append(timing := RequestTiming(start_s + request.arrival_s / settings.speed))
@@ -74,9 +74,9 @@ async def replay(
             if time.perf_counter() - reported_s > _REPORT_EVERY_S:
                 reported_s = time.perf_counter()
                 print(f"sent {len(timings)} of {len(requests)} requests", file=sys.stderr)
-    if num_cut:
+    if num_truncated:
         print(
-            f"{num_cut} requests were cut to the context length of {context_length}",
+            f"{num_truncated} requests were cut to the context length of {context_length}",
             file=sys.stderr,
         )
     return timings

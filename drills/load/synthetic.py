@@ -18,7 +18,7 @@ TOKEN_IDS = range(10, 250)  # Ids that every vocabulary has, and that are rarely
 
 @dataclass(frozen=True)
 class LoadSettings:
-    """The load that `kvrelay bench` sends, and the limits within which a request is good."""
+    """The load that `kvrelay bench` sends, and the latency limits that define its goodput."""
 
     num_requests: int = setting(16, COUNT, "requests to send")
     input_tokens: int = setting(256, COUNT, "random token ids in each prompt")

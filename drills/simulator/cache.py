@@ -1,7 +1,7 @@
 """A simulated worker's prefix cache, built from the real radix cache, recorder and KV index.
 
-To keep a simulation fast, a block of the trace is stored as one page of one token, and that token
-is the block's id.
+To keep a simulation fast, a 512-token block of the trace is stored as one page of one token, and
+that token is the block's id.
 """
 
 from kvrelay.cache.allocator import PageAllocator
@@ -14,7 +14,7 @@ from kvrelay.router.routing.prompt import PageHashing
 
 
 class SimulatedCache:
-    """One worker's cache, and the router's `view` of that worker, which gets the cache's events."""
+    """One worker's cache, and `view`: the router's record of that worker's load and pages."""
 
     def __init__(self, worker_id: str, role: str, num_blocks: int) -> None:
         self.view = WorkerLoad(worker_id, role, PageHashing(BLOCK_TOKENS))
@@ -26,7 +26,7 @@ class SimulatedCache:
         """Store and lock a prompt's blocks, and reserve `spare_blocks` more for its output.
 
         Returns the page table and the number of leading blocks that were cached already, or None
-        if other requests hold too much of the pool. A prompt longer than the pool is cut to fit.
+        if other requests hold too much of the pool. A prompt longer than the pool is truncated.
         """
         blocks = blocks[: self.num_blocks]
         table = self._cache.acquire(blocks, None)

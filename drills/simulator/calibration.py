@@ -18,7 +18,7 @@ _BATCH_SIZES = (1, 4, 8)
 _OUTPUT_TOKENS = 48
 _MIN_PROMPT_TOKENS = 256
 
-# One measurement: the factor of each cost in it, and the seconds that it took.
+# One measurement: how many times it incurs each of three costs, and the seconds that it took.
 Sample = tuple[list[float], float]
 
 

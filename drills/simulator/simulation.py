@@ -34,7 +34,7 @@ class SimulatedCluster:
 
     policy: str  # The routing policy.
     workers: int  # Prefill workers.
-    blocks: int  # The size of each prefill worker's cache.
+    blocks: int  # The size of each prefill worker's cache, in the trace's 512-token blocks.
     decode_workers: int = 0  # With 0, a request ends when its prefill does.
     decode_blocks: int = 0
 
@@ -48,7 +48,7 @@ class SimulationResult:
 
 
 def token_s_at_load(trace: list[TraceRequest], workers: int, load: float) -> float:
-    """The time per token at which `workers` with no cache would be busy `load` of the time."""
+    """The prefill time per token that would keep uncached `workers` busy `load` of the time."""
     if not trace[-1].arrival_s:
         raise ConfigError("the requests all arrive at once, so give --prefill-rate or --costs")
     return load * workers * trace[-1].arrival_s / sum(request.input_tokens for request in trace)
@@ -135,7 +135,7 @@ def _num_blocks(trace: list[TraceRequest]) -> int:
 
 
 def _capped_pool_size(trace: list[TraceRequest], num_blocks: int) -> int:
-    """Cap a pool at what the whole trace could fill. A larger one would only cost memory."""
+    """Cap `num_blocks` at what the whole trace could fill. A larger pool would only cost memory."""
     return min(
         num_blocks, _num_blocks(trace) + sum(r.output_tokens // BLOCK_TOKENS + 2 for r in trace)
     )

@@ -26,8 +26,9 @@ class SimulatedRequest:
 
     recorded: TraceRequest
     arrival_s: float
-    claims: dict[str, LoadClaim] = field(default_factory=dict)  # The router's, by role.
-    found_blocks: int = 0  # Leading blocks that its prefill worker had cached.
+    # By role: the load that the router counts for this request on the worker that it chose.
+    claims: dict[str, LoadClaim] = field(default_factory=dict)
+    found_blocks: int = 0  # Leading 512-token blocks of the prompt that prefill had cached.
     first_token_s: float = 0
     last_token_s: float = 0
 
@@ -44,7 +45,8 @@ class SimulatedJob:
 
     request: SimulatedRequest
     num_tokens_to_start: int
-    group: Hashable = field(default_factory=object)  # A trace has one choice for each request.
+    # The policy shares fairly between groups, which are API requests. Each job here is its own.
+    group: Hashable = field(default_factory=object)
     can_resume: bool = False  # The simulator does not retract.
     table: PageTable = field(default_factory=PageTable)  # On decode, once the job has started.
     num_computed: int = 0  # On prefill: the leading tokens that are cached or computed.
@@ -57,7 +59,7 @@ class SimulatedJob:
 class SimulatedPrefillWorker:
     """Runs steps, each of which fills the policy's token budget from one or more prompts.
 
-    A prompt's blocks enter the cache when the prompt starts, and it never waits for pages.
+    A prompt's blocks enter the cache when the prompt starts, and no prompt waits for pages.
     """
 
     def __init__(
@@ -141,7 +143,8 @@ class SimulatedDecodeWorker:
         # A real worker refuses requests beyond --max-queued-requests. Here they wait in order of
         # arrival until the policy's queue has room.
         self._overflow: deque[SimulatedJob] = deque()
-        # A heap of the running jobs, by the number of their last step and then by their start.
+        # A heap of the running jobs, ordered by the number of their last step, and then by when
+        # they started.
         self._streams: list[tuple[float, int, SimulatedJob]] = []
         self._context_tokens = 0.0  # The tokens of KV that one step reads.
         self._step_s = 0.0  # The time of one step with the current batch.
@@ -200,7 +203,8 @@ class SimulatedDecodeWorker:
 
     def _finish_stream(self, version: int) -> None:
         if version != self._batch_version:
-            return  # The batch has changed since this call was scheduled, and so has its time.
+            # The batch has changed since this call was scheduled, so a newer call replaces it.
+            return
         self._num_steps, _, job = heapq.heappop(self._streams)
         self._context_tokens -= _mean_context_tokens(job.request.recorded)
         job.request.last_token_s = self._clock.now_s
