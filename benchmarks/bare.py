@@ -1,4 +1,7 @@
-"""What each backend's library moves by itself, in 1 MiB blocks, with none of kvrelay's handoff."""
+"""The baseline of benchmarks/transfer.py: each transfer backend's library, used directly.
+
+It moves 1 MiB blocks, with none of kvrelay's transfer protocol.
+"""
 
 import socket
 import time
@@ -16,8 +19,8 @@ BLOCK = 1 << 20
 TLS = "tcp+tls"  # The tcp backend as it runs between machines.
 
 
-class Bare:
-    """One end. The libraries are set up as the backends set them up."""
+class BareEndpoint:
+    """One end of a direct transfer, with its library set up as kvrelay's backend sets it up."""
 
     def __init__(self, backend: str, context: BackendContext) -> None:
         self._backend, self._memory = backend, context.memory
@@ -62,7 +65,7 @@ class Bare:
             self._socket.sendall(b".")
 
     def send(self, sources: list[int], destinations: list[int]) -> float:
-        """Seconds until the sender knows that all has landed."""
+        """Send the blocks, and return the seconds until the sender knows that all have arrived."""
         started_s = time.monotonic()
         if self._backend == "shm":
             for source, at in zip(sources, destinations, strict=True):
@@ -77,7 +80,7 @@ class Bare:
         return time.monotonic() - started_s
 
     def _start_tls(self, *, is_server: bool) -> None:
-        """The handshake happens in the first round, which is not timed."""
+        """Wrap the socket for TLS. The handshake happens in the first round, which is not timed."""
         if self._backend == TLS:
             self._socket = TlsSocket(self._socket, self._secret, is_server=is_server).socket
 

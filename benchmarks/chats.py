@@ -1,4 +1,7 @@
-"""Multi-turn chats that overflow one worker's cache but fit in two: kv_aware and round robin."""
+"""Compares the routing policies kv_aware and round_robin on multi-turn chats.
+
+The chats overflow one worker's cache, but fit in the caches of two.
+"""
 
 import asyncio
 import random
@@ -11,17 +14,17 @@ from benchmarks.harness import KVRELAY, MODEL, print_table, running
 from kvrelay.drills.endpoint import EndpointClient
 from kvrelay.drills.load.synthetic import TOKEN_IDS
 
-SHAPES = ((8, 6), (6, 12))  # Chats, and the turns of each.
+SHAPES = ((8, 6), (6, 12))  # (number of chats, turns in each)
 USERS = 2
 SYSTEM_TOKENS, FIRST_TOKENS, TURN_TOKENS, OUTPUT_TOKENS = 64, 384, 48, 16
-POOL_SHARE = 0.58  # A worker's pool, as a share of what the chats come to in the end.
+POOL_SHARE = 0.58  # A worker's KV pool, as a share of all the chats' final length.
 POLICIES = ("round_robin", "kv_aware")
 
 
 async def converse(url: str, num_chats: int, turns: int, seed: int) -> tuple[float, float]:
     """The mean TTFT of every turn, first turns included, and the share of tokens found cached."""
-    dice = random.Random(seed)
-    system = dice.choices(TOKEN_IDS, k=SYSTEM_TOKENS)
+    rng = random.Random(seed)
+    system = rng.choices(TOKEN_IDS, k=SYSTEM_TOKENS)
     chats = [list(system) for _ in range(num_chats)]
     ttfts_s: list[float] = []
     usages: list[dict[str, Any]] = []
@@ -42,11 +45,11 @@ async def converse(url: str, num_chats: int, turns: int, seed: int) -> tuple[flo
     async with aclosing(EndpointClient(url)) as endpoint:
         for turn in range(turns):
             for chat in chats:
-                chat += dice.choices(
+                chat += rng.choices(
                     TOKEN_IDS, k=TURN_TOKENS if turn else FIRST_TOKENS + TURN_TOKENS
                 )
             # In a fixed order, round robin would keep each chat on one worker by accident.
-            await asyncio.gather(*map(speak, dice.sample(chats, num_chats)))
+            await asyncio.gather(*map(speak, rng.sample(chats, num_chats)))
     cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
     return mean(ttfts_s), cached / sum(usage["prompt_tokens"] for usage in usages)
 

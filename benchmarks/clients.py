@@ -1,4 +1,4 @@
-"""guidellm and lm-eval, as PyPI has them, against a split cluster. Fails unless all succeeds."""
+"""Checks that unmodified guidellm and lm-eval work against a disaggregated cluster."""
 
 import argparse
 import json
@@ -18,7 +18,7 @@ CLIENTS = ["guidellm==0.8.1", "lm-eval[api]==0.4.13", "transformers"]
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 OUTPUT_TOKENS = 16
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Egypt": "Cairo"}
-# Long enough that a prefill worker computes it.
+# The start of each lm-eval prompt. It is long enough that a prefill worker computes the prompt.
 EXAMPLES = "".join(
     f"The capital of {country} is {city}.\n"
     for country, city in [("Spain", "Madrid"), ("Peru", "Lima"), ("Norway", "Oslo")] * 4
@@ -42,7 +42,7 @@ def call(*command: object, cwd: Path | None = None, **environment: str) -> None:
 
 
 def install() -> Path:
-    """The clients' own environment, since their needs are not kvrelay's. Returns its bin."""
+    """Install the clients in a venv of their own, and return its bin folder."""
     venv, wanted = cache_folder() / "kvrelay" / "clients", " ".join([TORCH, *CLIENTS])
     stamp = venv / "installed"
     if not stamp.exists() or stamp.read_text() != wanted:
@@ -78,7 +78,7 @@ def run_guidellm(programs: Path, url: str, folder: Path, route: str, count: int)
 
 
 def write_tasks(folder: Path) -> dict[str, str]:
-    """Returns each task's metric. JSON is YAML too."""
+    """Write lm-eval's task files, as JSON, which is valid YAML. Return each task's metric."""
     cities = list(CAPITALS.values())
     rows = [
         {"text": f"{EXAMPLES}The capital of {country} is", "city": city, "label": label}
@@ -123,13 +123,13 @@ def run_lm_eval(programs: Path, url: str, folder: Path) -> list[list[str]]:
     [report] = (folder / "lm-eval").rglob("results*.json")
     results = json.loads(report.read_text())["results"]
     scores = {task: results[task][metric] for task, metric in metrics.items()}
-    if min(scores.values()) < 0.75:  # Misplaced logprobs would still give a score, of chance.
+    if min(scores.values()) < 0.75:  # Misaligned logprobs would score at chance level.
         sys.exit(f"lm-eval scored {scores}, but this model knows these capitals")
     return [["lm-eval", task, f"score {score:.2f}"] for task, score in scores.items()]
 
 
 def check_router(url: str) -> list[str]:
-    """A client may have retried in silence, so the router's own count decides."""
+    """Exit unless the router answered only 200 and KV was moved. Clients may retry silently."""
     with httpx.Client(base_url=url, trust_env=False) as client:
         lines = client.get("/metrics").text.splitlines()
         workers = client.get("/cluster").json()["workers"]

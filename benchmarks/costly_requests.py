@@ -1,4 +1,4 @@
-"""Requests at and past each limit of docs/requests.md, for benchmarks/isolation.py."""
+"""The costly requests of benchmarks/isolation.py: at and past each limit of docs/requests.md."""
 
 import json
 from collections.abc import Iterator
@@ -9,15 +9,17 @@ from kvrelay.router.api.body_reader import LARGE_BODY_BYTES
 from kvrelay.router.request import limits
 
 CONTEXT = 131_072
-TOKEN = 1000  # Any ordinary one.
+TOKEN = 1000  # The id of an ordinary token. Any would do.
 Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Case:
+class CostlyRequest:
+    """One or more costly request bodies, and the status that the router should answer with."""
+
     name: str
-    status: int  # That the router should answer with.
-    bodies: list[bytes]  # Sent at once.
+    status: int
+    bodies: list[bytes]  # All are sent at the same time.
     path: str
 
 
@@ -26,28 +28,28 @@ def with_schema(schema: Json) -> Json:
     return {"response_format": {"type": "json_schema", "json_schema": described}}
 
 
-def cases() -> Iterator[Case]:
+def cases() -> Iterator[CostlyRequest]:
     yield from _prompts()
     yield from _json()
     yield from _choices()
     yield from _schemas()
 
 
-def _case(name: str, status: int, *bodies: Json, copies: int = 1) -> Case:
+def _case(name: str, status: int, *bodies: Json, copies: int = 1) -> CostlyRequest:
     is_chat = "messages" in bodies[0]
     usual = {"max_tokens": 4} | ({} if is_chat else {"prompt": "Hello"})
     encoded = [
         json.dumps(usual | body, ensure_ascii=False, separators=(",", ":")).encode()
         for body in bodies
     ]
-    return Case(name, status, encoded * copies, f"/v1/{'chat/' * is_chat}completions")
+    return CostlyRequest(name, status, encoded * copies, f"/v1/{'chat/' * is_chat}completions")
 
 
 def _chat(content: str, count: int = 1, **fields: Any) -> Json:
     return {"messages": [{"role": "user", "content": content}] * count, **fields}
 
 
-def _prompts() -> Iterator[Case]:
+def _prompts() -> Iterator[CostlyRequest]:
     most, longest = limits.MAX_BODY_BYTES - 1000, CONTEXT * limits.MAX_PROMPT_BYTES_PER_TOKEN
     yield _case("body: past 16 MiB", 413, {"prompt": "x" * limits.MAX_BODY_BYTES})
     yield _case("body: 16 MiB of chat with an emoji", 400, _chat("😀" + "x" * most))
@@ -61,7 +63,7 @@ def _prompts() -> Iterator[Case]:
     yield _case("prompt: 40 of 128 KiB at once", 400, digits, copies=40)
 
 
-def _json() -> Iterator[Case]:
+def _json() -> Iterator[CostlyRequest]:
     def calls(count: int, arguments: Json) -> Json:
         call = {
             "function": {"name": "f", "arguments": json.dumps(arguments, separators=(",", ":"))}
@@ -76,7 +78,7 @@ def _json() -> Iterator[Case]:
     yield _case("json: 42 calls of 130,000 objects", 400, calls(42, {"a": [{}] * 130_000}))
 
 
-def _choices() -> Iterator[Case]:
+def _choices() -> Iterator[CostlyRequest]:
     n = limits.MAX_N
     scored = {"n": n, "echo": True, "prompt": [TOKEN] * (limits.MAX_ECHO_SCORED_TOKENS // n)}
     most_top = limits.MAX_HELD_LOGPROBS // (limits.MAX_ECHO_SCORED_TOKENS + 4 * n) - 1
@@ -98,7 +100,7 @@ def _choices() -> Iterator[Case]:
     yield _case("choices: 1,024, with most stops and biases", 200, every_list)
 
 
-def _schemas() -> Iterator[Case]:
+def _schemas() -> Iterator[CostlyRequest]:
     def pattern(regex: str, **fields: Any) -> Json:
         return with_schema({"type": "string", "pattern": regex}) | fields
 

@@ -1,4 +1,7 @@
-"""The engine's real step, scheduler and sampler included, beside llama.cpp on one thread."""
+"""Compares the engine's prefill and decode rates with llama.cpp's, on one thread.
+
+The engine runs its real step, scheduler and sampler included.
+"""
 
 import random
 import time
@@ -44,7 +47,10 @@ def prefill_rate(engine: Engine, num_tokens: int) -> float:
 
 
 def start_streams(batch: int) -> Engine:
-    """Streams with distinct contexts. The first ones grow a little while the rest are prefilled."""
+    """Return an engine in which `batch` requests with distinct prompts are decoding.
+
+    The first requests generate a few tokens while the rest are prefilled.
+    """
     engine = new_engine()
     requests = [new_request(engine, CONTEXT, CONTEXT) for _ in range(batch)]
     for request in requests:

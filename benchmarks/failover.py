@@ -1,4 +1,4 @@
-"""The pause that a client sees when its decode worker is killed, stopped or stuck."""
+"""Measures the pause that a client sees when its decode worker is killed, stopped or stuck."""
 
 import asyncio
 import os
@@ -14,7 +14,7 @@ from benchmarks.harness import KVRELAY, MODEL, print_table, running
 from kvrelay.drills.endpoint import EndpointClient
 from kvrelay.drills.load.synthetic import TOKEN_IDS, RequestTiming, send_and_time
 
-PROMPT_TOKENS, CUT_AT, ROUNDS = 1024, 64, 3
+PROMPT_TOKENS, FAULT_AT_TOKEN, ROUNDS = 1024, 64, 3
 
 
 async def workers_when_ready(endpoint: EndpointClient) -> dict[str, Any]:
@@ -27,24 +27,29 @@ async def workers_when_ready(endpoint: EndpointClient) -> dict[str, Any]:
 
 
 async def recompute_s(endpoint: EndpointClient) -> float:
-    """The TTFT of a prompt that is cached but for as many tokens as the cut stream had made."""
-    prompt = random.choices(TOKEN_IDS, k=PROMPT_TOKENS + CUT_AT)
+    """The time that a failover must spend on recomputing the interrupted stream's output.
+
+    That is the TTFT of a prompt which is cached except for its last `FAULT_AT_TOKEN` tokens.
+    """
+    prompt = random.choices(TOKEN_IDS, k=PROMPT_TOKENS + FAULT_AT_TOKEN)
     for tokens in (prompt[:PROMPT_TOKENS], prompt):
-        await send_and_time(endpoint, MODEL, tokens, 1, trace := RequestTiming(time.perf_counter()))
-    return trace.ttft_s
+        await send_and_time(
+            endpoint, MODEL, tokens, 1, timing := RequestTiming(time.perf_counter())
+        )
+    return timing.ttft_s
 
 
 async def pause_s(endpoint: EndpointClient, fault: str) -> float:
     [pid] = (await workers_when_ready(endpoint))["decode-0"]["pids"]
     if fault == "stuck":
-        body = {"point": "step", "action": "delay", "skip": CUT_AT, "delay_s": 60}
+        body = {"point": "step", "action": "delay", "skip": FAULT_AT_TOKEN, "delay_s": 60}
         await endpoint.call("POST", "/workers/decode-0/faults", body)
     prompt, arrivals_s = random.choices(TOKEN_IDS, k=PROMPT_TOKENS), []
-    body = {"prompt": prompt, "max_tokens": 2 * CUT_AT, "ignore_eos": True}
+    body = {"prompt": prompt, "max_tokens": 2 * FAULT_AT_TOKEN, "ignore_eos": True}
     try:
         async for _ in endpoint.stream("/v1/completions", body, {"x-kvrelay-prefer": "decode-0"}):
             arrivals_s.append(time.perf_counter())
-            if len(arrivals_s) == CUT_AT and fault != "stuck":
+            if len(arrivals_s) == FAULT_AT_TOKEN and fault != "stuck":
                 os.kill(pid, signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
     finally:
         if fault == "stopped":

@@ -1,4 +1,4 @@
-"""Start-up time, memory under load and idle CPU of `kvrelay serve`. Linux only."""
+"""Measures the start-up time, memory under load and idle CPU of `kvrelay serve`. Linux only."""
 
 import asyncio
 import re

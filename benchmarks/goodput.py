@@ -1,4 +1,9 @@
-"""Goodput under Poisson arrivals: kvrelay split, `--prefill 0` and `llama-server`, on all cores."""
+"""Compares the goodput of disaggregated kvrelay, `--prefill 0` and `llama-server`.
+
+Goodput is the highest rate of Poisson arrivals at which 90% of requests meet the limits on TTFT and
+on the p99 gap between tokens. Two probes run first: a *lone* request on the idle server, and the
+*overlap*, in which a long prompt arrives while streams are decoding. Each server gets all cores.
+"""
 
 import argparse
 import asyncio
@@ -11,8 +16,8 @@ from pathlib import Path
 
 import openai
 
-from benchmarks.goodput_client import Client
-from benchmarks.goodput_report import Result, Results, Trial, load, plot, report, save
+from benchmarks.goodput_client import GoodputClient
+from benchmarks.goodput_report import GoodputResults, SettingResult, Trial, load, plot, report, save
 from benchmarks.goodput_rules import Workload, grid, highest_rate, is_good, p99, pauses_s
 from benchmarks.harness import KVRELAY, MODEL, describe_machine, new_parser, running, word_ids
 from benchmarks.llama_cpp import add_peer_flags, read_peer
@@ -24,17 +29,19 @@ _SILENCE_TIMEOUT_S = 300
 
 
 @dataclass(frozen=True)
-class Setting:
-    family: str
-    chunk: int | None = None
+class ServerSetting:
+    """One server configuration to measure."""
+
+    family: str  # "split" (disaggregated kvrelay), "colocated" (--prefill 0) or "llama".
+    chunk: int | None = None  # Prompt tokens per step. None keeps the server's default.
 
     @property
     def key(self) -> str:
         return f"{self.family}-{self.chunk}" if self.chunk else self.family
 
 
-def server_of(setting: Setting, args: argparse.Namespace) -> tuple[list[object], str]:
-    """Its command, and the path that says when it is ready."""
+def server_of(setting: ServerSetting, args: argparse.Namespace) -> tuple[list[object], str]:
+    """Return the setting's server command, and the HTTP path that says when it is ready."""
     if setting.family == "llama":
         context = max(args.input_tokens, args.stream_input_tokens) + args.output_tokens + 16
         slots = max(args.slots, args.streams + 1)
@@ -47,7 +54,9 @@ def server_of(setting: Setting, args: argparse.Namespace) -> tuple[list[object],
     return command, "/ready"
 
 
-async def measure(url: str, setting: Setting, work: Workload, args: argparse.Namespace) -> Result:
+async def measure(
+    url: str, setting: ServerSetting, work: Workload, args: argparse.Namespace
+) -> SettingResult:
     async with openai.AsyncOpenAI(
         base_url=f"{url}/v1",
         api_key="none",
@@ -55,15 +64,18 @@ async def measure(url: str, setting: Setting, work: Workload, args: argparse.Nam
         timeout=_SILENCE_TIMEOUT_S,
         http_client=openai.DefaultAsyncHttpxClient(trust_env=False),
     ) as api:
-        client = Client(api, MODEL, work, word_ids(), args.seed)
+        client = GoodputClient(api, MODEL, work, word_ids(), args.seed)
         await client.warm_up()
-        gc.freeze()  # A full collection here would look like a gap of the server's.
+        # A full collection in this client would look like a gap in the server's output.
+        gc.freeze()
         for _ in range(args.lone_tries):
             lone = await client.lone()
             _say(setting, f"lone: {lone.ttft_s:.2f} s, {p99(lone.gaps_s) * 1e3:.0f} ms")
             if is_good(lone, work):
                 break
-        result = Result(setting.family, setting.chunk, lone, *await client.overlap(), trials=[])
+        result = SettingResult(
+            setting.family, setting.chunk, lone, *await client.overlap(), trials=[]
+        )
         _say(setting, f"overlap: {result.prompt.ttft_s:.2f} s, {result.gap_s * 1e3:.0f} ms")
 
         async def holds(rate: float) -> bool:
@@ -79,11 +91,11 @@ async def measure(url: str, setting: Setting, work: Workload, args: argparse.Nam
         return result
 
 
-def _say(setting: Setting, text: str) -> None:
+def _say(setting: ServerSetting, text: str) -> None:
     print(time.strftime("%X"), setting.key, text, flush=True)
 
 
-def parse_arguments() -> tuple[argparse.Namespace, list[Setting]]:
+def parse_arguments() -> tuple[argparse.Namespace, list[ServerSetting]]:
     parser, count = new_parser(__doc__), flag_type(COUNT)
     positive, several = flag_type(number(float, 1e-6)), flag_type(number(int, 2))
     add, sizes = parser.add_argument, [32 << power for power in range(7)]
@@ -108,8 +120,10 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Setting]]:
     args = parser.parse_args()
     if args.low_rate > args.high_rate:
         parser.error("--low-rate is above --high-rate")
-    settings = [Setting("split")]
-    settings += [Setting(family, size) for size in args.chunks for family in ("llama", "colocated")]
+    settings = [ServerSetting("split")]
+    settings += [
+        ServerSetting(family, size) for size in args.chunks for family in ("llama", "colocated")
+    ]
     if args.only is not None:
         for pattern in (p for p in args.only if not any(fnmatch(s.key, p) for s in settings)):
             parser.error(f"{pattern} is none of {', '.join(s.key for s in settings)}")
@@ -122,7 +136,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Setting]]:
 def main() -> None:
     args, settings = parse_arguments()
     work = Workload(**{field.name: getattr(args, field.name) for field in fields(Workload)})
-    results, failures = Results(describe_machine(), work, {}), []
+    results, failures = GoodputResults(describe_machine(), work, {}), []
     if args.out.exists():
         if args.only is None:
             sys.exit(f"{args.out} exists. Delete it, or add to it with --only '*'.")

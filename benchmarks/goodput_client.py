@@ -1,4 +1,8 @@
-"""The loads of the goodput comparison, sent by the `openai` client."""
+"""The client that sends the loads of benchmarks/goodput.py, through the `openai` package.
+
+A *lone* request has the server to itself. In the *overlap*, a long prompt arrives while streams are
+decoding. A request is *good* if it meets the workload's latency limits.
+"""
 
 import asyncio
 import random
@@ -7,24 +11,28 @@ from dataclasses import replace
 
 import openai
 
-from benchmarks.goodput_rules import Timing, Workload, allowed_failures, has_failed, is_good
+from benchmarks.goodput_rules import ReplyTiming, Workload, allowed_failures, has_failed, is_good
 
 _HEAD_START = 4  # Tokens that each stream has when the overlap's prompt is sent.
-_LONE_MARGIN = 1.25  # A request is assumed to be alone if it has this many times what it needs.
-_LOOK_S = 0.25
-_NOTICE_S = 1.5  # llama-server looks for closed connections once a second.
+# A request is assumed to be alone if the next one arrives later than this many times a lone
+# request's duration.
+_LONE_MARGIN = 1.25
+_POLL_S = 0.25
+_DISCONNECT_WAIT_S = 1.5  # llama-server looks for closed connections once a second.
 
 
-class Client:
+class GoodputClient:
+    """A client of one server, with a method for each load. Every prompt is new and random."""
+
     def __init__(
         self, api: openai.AsyncOpenAI, model: str, work: Workload, words: list[int], seed: int
     ) -> None:
         self._api, self._model, self._work = api, model, work
-        self._words, self._dice = words, random.Random(seed)
+        self._words, self._rng = words, random.Random(seed)
 
-    async def send(self, timing: Timing, input_tokens: int, output_tokens: int) -> None:
-        """A new prompt. It fills `timing` in as the reply comes."""
-        prompt = self._dice.choices(self._words, k=input_tokens)
+    async def send(self, timing: ReplyTiming, input_tokens: int, output_tokens: int) -> None:
+        """Send a new prompt, and fill in `timing` as the reply arrives."""
+        prompt = self._rng.choices(self._words, k=input_tokens)
         sent_s, usage = time.perf_counter(), None
         try:
             stream = await self._api.completions.create(
@@ -53,12 +61,12 @@ class Client:
             timing.tokens = output_tokens
 
     async def warm_up(self) -> None:
-        """It ends only once the server has dropped all earlier work."""
-        await self.send(timing := Timing(), min(self._work.input_tokens, 48), 4)
+        """Send a short request, which ends only once the server has dropped all earlier work."""
+        await self.send(timing := ReplyTiming(), min(self._work.input_tokens, 48), 4)
         _check(timing)
 
-    async def lone(self) -> Timing:
-        await self.send(timing := Timing(), self._work.input_tokens, self._work.output_tokens)
+    async def lone(self) -> ReplyTiming:
+        await self.send(timing := ReplyTiming(), self._work.input_tokens, self._work.output_tokens)
         _check(timing)
         if len(timing.arrivals_s) < 0.9 * timing.tokens:
             raise RuntimeError(
@@ -67,9 +75,9 @@ class Client:
             )
         return timing
 
-    async def overlap(self) -> tuple[Timing, list[Timing]]:
-        """A prompt that arrives while streams run, and those streams from that moment on."""
-        work, streams = self._work, [Timing() for _ in range(self._work.streams)]
+    async def overlap(self) -> tuple[ReplyTiming, list[ReplyTiming]]:
+        """Send a prompt while streams run. Return its timing, and theirs from that moment on."""
+        work, streams = self._work, [ReplyTiming() for _ in range(self._work.streams)]
         lengths = work.stream_input_tokens, work.output_tokens + _HEAD_START
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(self.send(stream, *lengths)) for stream in streams]
@@ -77,9 +85,9 @@ class Client:
                 if any(task.done() for task in tasks):
                     break
                 await asyncio.sleep(0.01)
-            firsts = [len(stream.arrivals_s) - 1 for stream in streams]
-            await self.send(prompt := Timing(), work.input_tokens, 2)
-        for timing, first in zip(streams, firsts, strict=True):
+            first_indices = [len(stream.arrivals_s) - 1 for stream in streams]
+            await self.send(prompt := ReplyTiming(), work.input_tokens, 2)
+        for timing, first in zip(streams, first_indices, strict=True):
             del timing.arrivals_s[:first]
             _check(timing)
             if len(timing.arrivals_s) < 2:
@@ -88,19 +96,20 @@ class Client:
         return prompt, streams
 
     async def poisson(
-        self, pauses_s: list[float], lone: Timing | None
-    ) -> tuple[bool, list[Timing]]:
-        """Whether enough requests were good. It stops as soon as too many have failed.
+        self, pauses_s: list[float], lone: ReplyTiming | None
+    ) -> tuple[bool, list[ReplyTiming]]:
+        """Send requests `pauses_s` apart. Return whether enough were good, and their timings.
 
-        Once the server is idle the next request goes at once, since waiting would change nothing.
-        Given a `lone` probe, that stands for each request that would have the server to itself.
+        Stops as soon as too many have failed. When the server is idle, the next request is sent at
+        once, since waiting would change nothing. If `lone` is given, a request that would have the
+        server to itself is not sent, and gets that timing.
         """
         work, allowed = self._work, allowed_failures(len(pauses_s))
-        timings: list[Timing] = []
-        running: dict[asyncio.Task[None], tuple[Timing, float]] = {}
+        timings: list[ReplyTiming] = []
+        running: dict[asyncio.Task[None], tuple[ReplyTiming, float]] = {}
         failures, due_s = 0, 0.0
 
-        def is_lost() -> bool:
+        def too_many_failed() -> bool:
             now_s = time.perf_counter()
             doomed = sum(
                 has_failed(timing, now_s - at_s, work) for timing, at_s in running.values()
@@ -114,16 +123,16 @@ class Client:
                         timings.append(replace(lone, assumed=True))
                         continue
                     due_s = time.perf_counter()
-                timings.append(timing := Timing())
+                timings.append(timing := ReplyTiming())
                 sending = self.send(timing, work.input_tokens, work.output_tokens)
                 running[asyncio.create_task(sending)] = timing, time.perf_counter()
                 due_s += pause_s
                 while running and (left_s := due_s - time.perf_counter()) > 0:
-                    done, _ = await asyncio.wait(running, timeout=min(left_s, _LOOK_S))
+                    done, _ = await asyncio.wait(running, timeout=min(left_s, _POLL_S))
                     for task in done:
                         task.result()
                         failures += not is_good(running.pop(task)[0], work)
-                    if is_lost():
+                    if too_many_failed():
                         return False, timings
             return True, timings
         finally:
@@ -131,10 +140,10 @@ class Client:
                 for task in running:
                     task.cancel()
                 await asyncio.wait(running)
-                await asyncio.sleep(_NOTICE_S)
+                await asyncio.sleep(_DISCONNECT_WAIT_S)
                 await self.warm_up()
 
 
-def _check(timing: Timing) -> None:
+def _check(timing: ReplyTiming) -> None:
     if timing.error:
         raise RuntimeError(timing.error)

@@ -1,4 +1,8 @@
-"""The goodput comparison's results: their file, the table, the two ratios and the plot."""
+"""The results of benchmarks/goodput.py: their JSON file, their table and their plot.
+
+A *lone* request has the server to itself. In the *overlap*, a long prompt arrives while streams are
+decoding. The classes' field names are the keys of the file.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +12,7 @@ import msgspec
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from benchmarks.goodput_rules import Timing, Workload, is_good, p99
+from benchmarks.goodput_rules import ReplyTiming, Workload, is_good, p99
 from benchmarks.tables import print_markdown
 
 FAMILIES = {
@@ -20,18 +24,22 @@ FAMILIES = {
 
 @dataclass
 class Trial:
-    rate: float
-    held: bool
-    requests: list[Timing]
+    """One run of Poisson arrivals at one rate, within the search for a setting's goodput."""
+
+    rate: float  # Requests per second.
+    held: bool  # Enough requests met the latency limits.
+    requests: list[ReplyTiming]
 
 
 @dataclass
-class Result:
+class SettingResult:
+    """Everything that was measured for one server configuration."""
+
     family: str
-    chunk: int | None
-    lone: Timing  # The last of its tries.
-    prompt: Timing  # These two are the overlap.
-    streams: list[Timing]
+    chunk: int | None  # Prompt tokens per step. None for the server's default.
+    lone: ReplyTiming  # The last try of the lone request.
+    prompt: ReplyTiming  # The overlap's prompt.
+    streams: list[ReplyTiming]  # The overlap's streams, from the prompt's arrival on.
     trials: list[Trial]
 
     @property
@@ -44,34 +52,36 @@ class Result:
 
     @property
     def gap_s(self) -> float:
-        """In the overlap, of the worst stream."""
+        """The p99 gap between tokens of the overlap's worst stream."""
         return max(p99(stream.gaps_s) for stream in self.streams)
 
 
 @dataclass
-class Results:
+class GoodputResults:
+    """The contents of the results file: every setting's result, for one machine and workload."""
+
     machine: str
     work: Workload
-    settings: dict[str, Result]
+    settings: dict[str, SettingResult]
 
-    def of(self, family: str) -> list[Result]:
+    def of(self, family: str) -> list[SettingResult]:
         members = [result for result in self.settings.values() if result.family == family]
         return sorted(members, key=lambda result: result.chunk or 0)
 
 
-def load(path: Path) -> Results:
+def load(path: Path) -> GoodputResults:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=Results)
+        return msgspec.json.decode(path.read_bytes(), type=GoodputResults)
     except (OSError, msgspec.DecodeError) as error:
         raise SystemExit(f"cannot read results from {path}: {error}") from error
 
 
-def save(results: Results, path: Path) -> None:
+def save(results: GoodputResults, path: Path) -> None:
     (partial := path.with_suffix(".partial")).write_bytes(msgspec.json.encode(results))
     partial.replace(path)
 
 
-def describe_goodput(result: Result, work: Workload) -> str:
+def describe_goodput(result: SettingResult, work: Workload) -> str:
     if not is_good(result.lone, work):
         return "0: a lone request misses"
     if not result.trials:
@@ -82,30 +92,30 @@ def describe_goodput(result: Result, work: Workload) -> str:
     return f"{result.goodput:.3g}" + (" or more" if all_held else "")
 
 
-def goodput_ratio(ours: Result, rivals: list[Result], work: Workload) -> str:
-    eligible = [rival for rival in rivals if is_good(rival.lone, work)]
+def goodput_ratio(ours: SettingResult, baselines: list[SettingResult], work: Workload) -> str:
+    eligible = [baseline for baseline in baselines if is_good(baseline.lone, work)]
     if not eligible:
         return "undefined: at no setting does even a lone request meet both limits"
     if any(is_good(result.lone, work) and not result.trials for result in (ours, *eligible)):
         return "not searched"
-    best = max(eligible, key=lambda rival: rival.goodput)
+    best = max(eligible, key=lambda baseline: baseline.goodput)
     if not best.goodput:
         return "undefined: no setting holds even the lowest rate that was tried"
     figures = f"{describe_goodput(ours, work)} against {describe_goodput(best, work)}"
     return f"{ours.goodput / best.goodput:.2f}x ({figures}, for {best.name})"
 
 
-def gap_ratio(ours: Result, rivals: list[Result], work: Workload) -> str:
-    eligible = [rival for rival in rivals if rival.prompt.ttft_s <= work.ttft_limit_s]
+def gap_ratio(ours: SettingResult, baselines: list[SettingResult], work: Workload) -> str:
+    eligible = [baseline for baseline in baselines if baseline.prompt.ttft_s <= work.ttft_limit_s]
     if not eligible:
         return "undefined: no setting meets the TTFT limit in the overlap"
-    best = min(eligible, key=lambda rival: rival.gap_s)
+    best = min(eligible, key=lambda baseline: baseline.gap_s)
     figures = f"{ours.gap_s * 1e3:.0f} ms against {best.gap_s * 1e3:.0f} ms"
     late = ", but split misses the TTFT limit" if ours.prompt.ttft_s > work.ttft_limit_s else ""
     return f"{best.gap_s / ours.gap_s:.2f}x ({figures}, for {best.name}){late}"
 
 
-def report(results: Results) -> None:
+def report(results: GoodputResults) -> None:
     work, ordered = results.work, [r for family in FAMILIES for r in results.of(family)]
     rows = [
         [
@@ -138,13 +148,13 @@ def report(results: Results) -> None:
             ("llama", (" (target 2x)", " (target 5x)")),
             ("colocated", ("", "")),
         ):
-            if rivals := results.of(family):
+            if baselines := results.of(family):
                 print(f"\nSplit against {FAMILIES[family]}:")
-                print(f"- Higher goodput{targets[0]}: {goodput_ratio(ours, rivals, work)}")
-                print(f"- Lower p99 gap{targets[1]}: {gap_ratio(ours, rivals, work)}")
+                print(f"- Higher goodput{targets[0]}: {goodput_ratio(ours, baselines, work)}")
+                print(f"- Lower p99 gap{targets[1]}: {gap_ratio(ours, baselines, work)}")
 
 
-def plot(results: Results, path: Path) -> None:
+def plot(results: GoodputResults, path: Path) -> None:
     work, figure = results.work, Figure(figsize=(11, 4.5), layout="constrained")
     frontier, goodput = figure.subplots(1, 2)
     for number, (family, label) in enumerate(FAMILIES.items()):

@@ -1,4 +1,8 @@
-"""Goodput without I/O: the arrivals, what makes a request good, and the search for the rate."""
+"""The rules of benchmarks/goodput.py: the arrivals, the good requests and the rate search.
+
+A request is *good* if it meets the limits on TTFT and on the p99 gap between tokens. Goodput is the
+highest arrival rate at which `GOOD_PERCENT` percent of requests are good. Nothing here does I/O.
+"""
 
 import math
 import random
@@ -13,24 +17,27 @@ GOOD_PERCENT = 90
 
 @dataclass(frozen=True)
 class Workload:
-    """What must be equal for two settings' results to be compared."""
+    """The lengths and latency limits of a run. Only results with equal workloads compare."""
 
     input_tokens: int
     output_tokens: int
     ttft_limit_s: float
     gap_limit_s: float
-    streams: int  # These two describe the overlap.
+    # The number and the prompt length of the streams that are decoding when a long prompt arrives.
+    streams: int
     stream_input_tokens: int
 
 
 @dataclass
-class Timing:
-    """One request. Times are seconds since it was sent."""
+class ReplyTiming:
+    """What the client measured of one request's reply, in seconds since the request was sent."""
 
-    arrivals_s: list[float] = field(default_factory=list)  # Of the chunks that carry tokens.
-    tokens: int = 0  # As the server counts them, once it has finished.
+    arrivals_s: list[float] = field(default_factory=list)  # When each chunk with tokens came.
+    tokens: int = 0  # Output tokens by the server's count. 0 until the request has finished.
     error: str = ""
-    assumed: bool = False  # It would have been alone, so the lone probe stands for it.
+    # The request was not sent. It would have had the server to itself, so it has the timing of an
+    # earlier request that did.
+    assumed: bool = False
 
     @property
     def ttft_s(self) -> float:
@@ -45,8 +52,8 @@ def p99(gaps_s: list[float]) -> float:
     return float(np.percentile(gaps_s, 99)) if gaps_s else 0
 
 
-def has_failed(timing: Timing, age_s: float, work: Workload) -> bool:
-    """Of a request that is still running: whether nothing that follows can make it good."""
+def has_failed(timing: ReplyTiming, age_s: float, work: Workload) -> bool:
+    """Whether a request that has run for `age_s` can no longer be good, whatever follows."""
     if timing.error:
         return True
     if not timing.arrivals_s:
@@ -56,7 +63,7 @@ def has_failed(timing: Timing, age_s: float, work: Workload) -> bool:
     return timing.ttft_s > work.ttft_limit_s or best_p99_s > work.gap_limit_s
 
 
-def is_good(timing: Timing, work: Workload) -> bool:
+def is_good(timing: ReplyTiming, work: Workload) -> bool:
     return timing.tokens == work.output_tokens and not has_failed(timing, math.inf, work)
 
 
@@ -65,9 +72,12 @@ def allowed_failures(num_requests: int) -> int:
 
 
 def pauses_s(num_requests: int, rate: float, seed: int) -> list[float]:
-    """From each arrival to the next. One sequence, of mean 1 exactly, is scaled for every rate."""
-    dice = random.Random(seed)
-    draws = [dice.expovariate(1) for _ in range(num_requests - 1)]
+    """The seconds from each Poisson arrival to the next, and infinity after the last.
+
+    Every rate scales the same random sequence, whose mean is exactly 1.
+    """
+    rng = random.Random(seed)
+    draws = [rng.expovariate(1) for _ in range(num_requests - 1)]
     return [draw * len(draws) / sum(draws) / rate for draw in draws] + [math.inf]
 
 
@@ -79,7 +89,7 @@ def grid(low: float, high: float, steps: int) -> list[float]:
 
 
 async def highest_rate(rates: list[float], holds: Callable[[float], Awaitable[bool]]) -> float:
-    """Of the rising `rates`, or 0."""
+    """Bisect the rising `rates` for the highest at which `holds` is true. 0 if there is none."""
     good, bad = -1, len(rates)
     while bad - good > 1:
         middle = (good + bad) // 2

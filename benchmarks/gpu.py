@@ -1,6 +1,8 @@
-"""An 8B-shaped Llama with random weights, against the card's own matmul rate and bandwidth.
+"""Compares the engine's speed with the GPU's own matmul rate and memory bandwidth.
 
-It needs only what the engine needs, so it runs on a machine that has no Ray and no network.
+The model is an 8B-shaped Llama with random weights.
+
+The benchmark needs only the engine's packages, so it runs with no Ray and no network.
 """
 
 import argparse
@@ -39,7 +41,7 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "fp8": ("fp8 weights and KV", {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}),
     "q4_0": ("q4_0 weights", {"quantization": "q4_0"}),
 }
-_SETTLE = 8  # Steps at the full batch that are not counted.
+_SETTLE_STEPS = 8  # Steps at the full batch that are not counted.
 _CALLS = 10
 _GREEDY = SamplingParams(1)
 _SAMPLED = SamplingParams(1, temperature=0.8, top_p=0.95, repetition_penalty=1.1)
@@ -68,9 +70,12 @@ def measure_limits(shape: Shape, device: torch.device, rounds: int) -> tuple[flo
 
 
 def output_tokens(batch: int, args: argparse.Namespace) -> int:
-    """The first streams already decode while the last are prefilled."""
+    """The output length at which all `batch` streams decode together for `args.steps`.
+
+    It allows for the tokens that the first streams generate while the last are prefilled.
+    """
     chunks = -(-batch * args.context // EngineSettings().chunk_size(args.device))
-    return int(chunks + 4 + _SETTLE + args.steps)
+    return int(chunks + 4 + _SETTLE_STEPS + args.steps)
 
 
 def measure(variant: str, folder: Path, args: argparse.Namespace) -> list[float]:
@@ -83,10 +88,10 @@ def measure(variant: str, folder: Path, args: argparse.Namespace) -> list[float]
         max_running_requests=max(most, args.prompts),
         **VARIANTS[variant][1],
     )
-    engine, dice = load_engine(open_model(ModelSettings(str(folder))), settings), random.Random(0)
+    engine, rng = load_engine(open_model(ModelSettings(str(folder))), settings), random.Random(0)
 
     def prompts(count: int, length: int) -> list[list[int]]:
-        return [dice.choices(range(engine.info.vocab_size), k=length) for _ in range(count)]
+        return [rng.choices(range(engine.info.vocab_size), k=length) for _ in range(count)]
 
     def prefill_rate() -> float:
         seconds = prefill_seconds(engine, prompts(args.prompts, args.prompt_tokens + 1))
@@ -94,7 +99,7 @@ def measure(variant: str, folder: Path, args: argparse.Namespace) -> list[float]
 
     def decode_rate(batch: int, params: SamplingParams) -> float:
         params = replace(params, max_new_tokens=output_tokens(batch, args))
-        return joint_rate(run_together(engine, prompts(batch, args.context), params), _SETTLE)
+        return joint_rate(run_together(engine, prompts(batch, args.context), params), _SETTLE_STEPS)
 
     cases = [*((batch, _GREEDY) for batch in args.batches), (most, _SAMPLED)]
     rates = [median(prefill_rate() for _ in range(args.rounds))]
@@ -126,7 +131,7 @@ def _count(text: str) -> int:
 def describe(
     variant: str, rates: list[float], operations: float, bandwidth: float, args: argparse.Namespace
 ) -> list[str]:
-    """A table's row. The shares of the card's limits count bf16 weights and KV."""
+    """One row of the table. Its shares of the GPU's limits assume bf16 weights and KV."""
     shape, (title, settings), (prefill, *decode) = SHAPES[args.shape], VARIANTS[variant], rates
     if "quantization" in settings:
         return [title, *(f"{rate:,.0f}" for rate in rates)]
@@ -154,7 +159,7 @@ def main() -> None:
         write_model(shape, positions, Path(folder), device)
         torch.cuda.empty_cache()
         for variant in args.variants:
-            # A process of its own is the one sure way to get the card's memory back.
+            # Run each variant in its own process, the only sure way to get the GPU's memory back.
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 outcome = process.submit(measure, variant, Path(folder), args)
                 if error_of_variant := outcome.exception():

@@ -1,6 +1,7 @@
-"""Our paged attention against torch's SDPA on contiguous K and V, with an 8B Llama's heads.
+"""Compares kvrelay's paged attention with torch's SDPA on contiguous K and V.
 
-Ours also applies RoPE to the queries and follows page tables. SDPA does neither.
+The heads are those of an 8B Llama. kvrelay's kernel also applies RoPE to the queries and follows
+page tables. SDPA does neither.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from kvrelay.cache.layout import KVCacheSpec, pages_for
 from kvrelay.engine.kernels.base import AttentionInputs
 from kvrelay.engine.kernels.triton.attention import TritonAttention
 
-# Sequences, rows of each, and tokens of each.
+# Each case is (sequences, query tokens of each, KV tokens of each).
 CASES = {
     "8b": [
         *[(2, 2048, 2048), (1, 8192, 8192)],

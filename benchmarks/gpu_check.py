@@ -26,7 +26,7 @@ _PART_LIMIT_S = 8 * 60
 _WHOLE_LIMIT_S = 20 * 60
 _STUCK_TEST_S = 240
 _REPORTING_S = 5  # For pytest to write its results, once it is interrupted.
-_OUTPUT_CHARS = 6000  # Of a part's output, the last that the report keeps.
+_OUTPUT_CHARS = 6000  # The report keeps this much of the end of a part's output.
 _TEST_PROCESSES = 8  # Most of a test's time goes to compiling, on one core.
 
 _ENGINE = ("triton", "safetensors", "psutil", "xxhash")
@@ -38,14 +38,14 @@ _CLUSTER = (*_TRANSFER, *_HTTP, "llguidance")
 
 @dataclass(frozen=True)
 class Part:
-    """Either test files, of which the tests marked `gpu` run, or a benchmark."""
+    """One part of the check: a benchmark, or test files whose tests marked `gpu` run."""
 
     name: str
     title: str
     needs: tuple[str, ...]  # Packages, as pyproject.toml names them.
     tests: tuple[str, ...] = ()
     benchmark: str = ""
-    rehearsal_flags: str = ""  # Of the benchmark.
+    rehearsal_flags: str = ""  # The benchmark's flags under --rehearse: a tiny run on the CPU.
 
 
 PARTS = (
@@ -72,6 +72,8 @@ PARTS = (
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one part, as the report shows it."""
+
     verdict: str  # "passed", "FAILED" or "not run"
     summary: str = ""
     details: str = ""  # Markdown.
@@ -144,7 +146,11 @@ def _run(command: list[str], limit_s: float, *, rehearse: bool) -> tuple[int | N
 
 
 def _end_with_descendants(process: "subprocess.Popen[bytes]") -> None:
-    """A test's workers are in sessions of their own, and would keep their share of the GPU."""
+    """Interrupt the process, and then kill it and all its descendants.
+
+    A test's workers are in process sessions of their own, and would otherwise keep their GPU
+    memory.
+    """
     import psutil  # Every part needs it, so a part that has started can count on it.
 
     descendants = psutil.Process(process.pid).children(recursive=True)

@@ -29,7 +29,9 @@ _Product = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Timing:
+class MatmulTiming:
+    """The time and the error of one matrix's product, in one format, for one number of rows."""
+
     format: str
     matrix: str
     rows: int
@@ -51,7 +53,7 @@ def llama_matrices(hidden: int) -> dict[str, tuple[int, int]]:
 
 def measure_products(
     device: torch.device, hidden: int = 4096, rows: Sequence[int] = ROWS, rounds: int = 5
-) -> list[Timing]:
+) -> list[MatmulTiming]:
     """Times bfloat16 and each format, for each matrix and number of rows."""
     timings = []
     for matrix, (outputs, inputs) in llama_matrices(hidden).items():
@@ -66,12 +68,17 @@ def measure_products(
                     time_products(copies, x, rounds),
                     2 * num_rows * weight.numel(),
                 )
-                timings.append(Timing(name, matrix, num_rows, seconds, nbytes, operations, error))
+                timings.append(
+                    MatmulTiming(name, matrix, num_rows, seconds, nbytes, operations, error)
+                )
     return timings
 
 
 def _copies(name: str, weight: Tensor) -> tuple[Sequence[_Product], Tensor, int]:
-    """Equal products with their own memory, the float32 weights of one, and the bytes of one."""
+    """Make copies of one product in the format `name`, each with its own weights in memory.
+
+    Returns the copies, the dequantized float32 weights, and the bytes of one copy's weights.
+    """
     bits = 16 if name == _BASELINE else FORMATS[name].bits
     wanted = -(-_CYCLED_BYTES * 8 // (bits * weight.numel()))
     count = min(wanted, _MOST_COPIES) if weight.is_cuda else 1
@@ -93,7 +100,7 @@ def time_products(products: Sequence[_Product], x: Tensor, rounds: int) -> float
 
     if not x.is_cuda:
         return min(_host_seconds(run_all) for _ in range(rounds)) / len(products)
-    products[0](x)  # Compiling cannot be captured.
+    products[0](x)  # Compile the kernel first, because a CUDA graph cannot capture that.
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         run_all()
     graph.replay()  # Keeps the GPU busy while the timed rounds are queued.
@@ -114,9 +121,9 @@ def _host_seconds(work: Callable[[], None]) -> float:
     return time.perf_counter() - started_s
 
 
-def table_of(timings: Sequence[Timing]) -> tuple[list[str], list[list[str]]]:
+def table_of(timings: Sequence[MatmulTiming]) -> tuple[list[str], list[list[str]]]:
     """Headings, and a line for each format and number of rows. Rates are over a whole layer."""
-    layers: dict[tuple[int, str], list[Timing]] = {}
+    layers: dict[tuple[int, str], list[MatmulTiming]] = {}
     for timing in sorted(timings, key=lambda timing: timing.rows):
         layers.setdefault((timing.rows, timing.format), []).append(timing)
     lines = []

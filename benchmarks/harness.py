@@ -1,4 +1,4 @@
-"""What the benchmarks share: the model, servers to measure, and the report."""
+"""The helpers that the benchmarks share: the model, starting a server, and printing results."""
 
 import argparse
 import contextlib
@@ -28,6 +28,8 @@ _STOP_TIMEOUT_S = 60
 
 @dataclass(frozen=True)
 class Server:
+    """A server process that `running` has started, and the time that it took to become ready."""
+
     url: str
     pid: int
     start_up_s: float
@@ -68,7 +70,10 @@ def _answers(client: httpx.Client, url: str) -> bool:
 
 
 def word_ids() -> list[int]:
-    """Tokens that are whole words. A server holds back a token that ends within a character."""
+    """The ids of the model's tokens that are whole words.
+
+    Other tokens may end within a character, and a server holds those back from a stream.
+    """
     vocabulary = read_json(find_model(MODEL, None) / "tokenizer.json")["model"]["vocab"]
     return sorted(id_ for text, id_ in vocabulary.items() if re.fullmatch("Ġ[a-z]{3,}", text))
 

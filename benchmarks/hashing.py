@@ -1,7 +1,7 @@
-"""What hashing the weights adds to the time from the start of `kvrelay serve` to `/ready`.
+"""Measures what hashing the weights adds to the start-up time of `kvrelay serve`.
 
-The workers of both roles hash every byte, and the share counts their times one after the other.
-That is an upper bound, since they hash side by side.
+The workers of both roles hash every byte, and the reported share adds up their times. That is an
+upper bound, since the workers hash in parallel.
 """
 
 import time
@@ -19,14 +19,14 @@ NUM_WORKERS = 2
 
 
 def time_scan_s(folder: Path) -> float:
-    """The pass that reads and hashes the files when a rank opens them."""
+    """Time the pass that reads and hashes the weights files when a rank opens them."""
     started_s = time.perf_counter()
     Checkpoint(folder, torch.float32, torch.device("cpu")).close()
     return time.perf_counter() - started_s
 
 
 def time_copy_and_check_s(folder: Path) -> tuple[float, float]:
-    """Copying each tensor out of its file, and hashing that copy."""
+    """Return the times to copy every tensor out of its file, and to hash those copies."""
     copy_s = check_s = 0.0
     for path in weight_files(folder):
         with safe_open(path, framework="pt", backend="pread") as file:

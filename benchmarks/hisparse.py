@@ -1,4 +1,4 @@
-"""HiSparse beside dense attention, on device pools of one size: streams, speed and quality."""
+"""Compares HiSparse with dense attention on equal device pools: streams, speed and quality."""
 
 import argparse
 import math
@@ -31,7 +31,9 @@ HAYSTACKS, FACTS = 4, 10
 _THINGS = "lantern harbor violin meadow copper falcon garden marble winter saddle".split()  # noqa: SIM905
 
 
-class Bench:
+class HiSparseBench:
+    """A dense engine and a HiSparse engine, in that order, and the text to measure them on."""
+
     def __init__(self, threads: int) -> None:
         source = open_model(ModelSettings(MODEL))
         self.tokenizer = Tokenizer.from_file(str(source.folder / "tokenizer.json"))
@@ -60,11 +62,11 @@ class Bench:
         return self.corpus[start : start + length]
 
     def start_streams(self, engine: Engine) -> int:
-        """Offers more requests than fit. Returns how many run."""
+        """Submit more requests than fit, and return how many of them run."""
         is_sparse = engine.scheduler.kv_cache.residency.uses_host
         prompts = [self.text(number, CONTEXT + 1) for number in range(OFFERED)]
         for prompt in prompts if is_sparse else prompts[:4]:
-            finish(engine, submit(engine, prompt, 1))  # Caches it, as a prefill worker would.
+            finish(engine, submit(engine, prompt, 1))  # Cache the prompt's KV first.
         for prompt in prompts:
             submit(engine, prompt, OUTPUT_TOKENS + 1)
         for _ in range(STEPS):
@@ -86,11 +88,12 @@ class Bench:
         return math.exp(mean(losses))
 
     def recall(self, engine: Engine) -> float:
+        """The share of facts, planted in a long text, that the model can repeat."""
         found = []
         for number in range(HAYSTACKS):
-            dice, filler = random.Random(number), self.text(3 * number + 1, CONTEXT - 220)
+            rng, filler = random.Random(number), self.text(3 * number + 1, CONTEXT - 220)
             facts = {
-                thing: str(dice.randint(10_000, 99_999)) for thing in dice.sample(_THINGS, FACTS)
+                thing: str(rng.randint(10_000, 99_999)) for thing in rng.sample(_THINGS, FACTS)
             }
             haystack, part = [], len(filler) // FACTS
             for index, (thing, code) in enumerate(facts.items()):
@@ -121,8 +124,8 @@ def decode_rate(engine: Engine) -> float:
     return sum(step(engine) for _ in range(STEPS)) / (time.perf_counter() - started_s)
 
 
-def speed_rows(bench: Bench) -> list[list[str]]:
-    few, many = map(bench.start_streams, bench.engines)
+def speed_rows(bench: HiSparseBench) -> list[list[str]]:
+    num_dense, num_sparse = map(bench.start_streams, bench.engines)
     before = bench.engines[1].swaps()
     rounds = [list(map(decode_rate, bench.engines)) for _ in range(ROUNDS)]
     dense, sparse = map(median, zip(*rounds, strict=True))
@@ -131,7 +134,13 @@ def speed_rows(bench: Bench) -> list[list[str]]:
         for request in [*scheduler.started, *scheduler.waiting]:
             scheduler.remove(request)
     return [
-        ["Concurrent requests", str(few), str(many), f"{many / few:.2f}x", "3x"],
+        [
+            "Concurrent requests",
+            str(num_dense),
+            str(num_sparse),
+            f"{num_sparse / num_dense:.2f}x",
+            "3x",
+        ],
         [
             "Decode, tokens per second",
             f"{dense:.1f}",
@@ -143,7 +152,7 @@ def speed_rows(bench: Bench) -> list[list[str]]:
     ]
 
 
-def quality_rows(bench: Bench) -> list[list[str]]:
+def quality_rows(bench: HiSparseBench) -> list[list[str]]:
     dense, sparse = map(bench.perplexity, bench.engines)
     all_seen, some_seen = map(bench.recall, bench.engines)
     points = f"{100 * (some_seen - all_seen):+.1f} points"
@@ -158,7 +167,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["speed", "quality"])
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
-    bench = Bench(args.threads)
+    bench = HiSparseBench(args.threads)
     rows = speed_rows(bench) if args.only != "quality" else []
     rows += quality_rows(bench) if args.only != "speed" else []
     print_table(["", "Dense", "HiSparse", "Difference", "Target"], rows)

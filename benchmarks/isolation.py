@@ -1,7 +1,7 @@
-"""What one client's costly requests do to another client, on a real split cluster.
+"""Measures how one client's costly requests delay another client, on a disaggregated cluster.
 
-The model is a tiny random Llama with SmolLM2's tokenizer and 131,072 positions, so the time that
-is measured is the server's own. A delay in each decode step stands in for a real model's work.
+The model is a tiny random Llama with SmolLM2's tokenizer and 131,072 positions, so the time that is
+measured is the server's own. A delay in each decode step stands in for a real model's work.
 """
 
 import argparse
@@ -24,7 +24,7 @@ import httpx
 import psutil
 import torch
 
-from benchmarks.costly_requests import CONTEXT, TOKEN, Case, cases, with_schema
+from benchmarks.costly_requests import CONTEXT, TOKEN, CostlyRequest, cases, with_schema
 from benchmarks.harness import KVRELAY, MODEL, Server, new_parser, print_table, running
 from benchmarks.random_llama import SHAPES, write_model
 from kvrelay.common.config.flags import flag_type
@@ -57,6 +57,7 @@ class Cluster:
         return self._router.memory_info().rss
 
     async def pace(self, step_s: float) -> None:
+        """Add `step_s` to each step of the decode worker. With 0, remove the delay."""
         path = "/workers/decode-0/faults"
         (await self.http.delete(path)).raise_for_status()
         if step_s:
@@ -127,34 +128,37 @@ async def _until_more(times_s: list[float], count: int) -> None:
 
 
 @dataclasses.dataclass
-class Harm:
-    pause_s: float = 0  # The longest between two tokens of the other client's stream.
-    peak_bytes: int = 0  # The router's.
+class Interference:
+    """What a costly request did to another client's stream and to the router's memory."""
+
+    pause_s: float = 0  # The longest gap between two tokens of the other client's stream.
+    peak_bytes: int = 0  # The router's peak resident memory.
 
     def cells(self, idle_bytes: int) -> list[str]:
         return [f"{self.pause_s:.2f} s", f"{(self.peak_bytes - idle_bytes) / 1e6:.0f} MB"]
 
 
 @contextlib.asynccontextmanager
-async def watched(cluster: Cluster) -> AsyncIterator[Harm]:
-    harm = Harm()
+async def watched(cluster: Cluster) -> AsyncIterator[Interference]:
+    """Run another client's stream during the block, and fill in the yielded `Interference`."""
+    interference = Interference()
 
     async def sample() -> None:
         while True:
-            harm.peak_bytes = max(harm.peak_bytes, cluster.router_bytes())
+            interference.peak_bytes = max(interference.peak_bytes, cluster.router_bytes())
             await asyncio.sleep(0.005)
 
     await cluster.pace(_STEP_S)
     async with cluster.stream() as times_s:
         sampling = asyncio.create_task(sample())
-        yield harm
+        yield interference
         await _until_more(times_s, len(times_s) + 10)  # Cleaning up may pause the stream too.
         sampling.cancel()
-    harm.pause_s = max(later - earlier for earlier, later in pairwise(times_s))
+    interference.pause_s = max(later - earlier for earlier, later in pairwise(times_s))
     await cluster.wait_until_idle()
 
 
-async def send_case(cluster: Cluster, case: Case, patience_s: float) -> str:
+async def send_case(cluster: Cluster, case: CostlyRequest, patience_s: float) -> str:
     """Returns the statuses. A request that takes longer than `patience_s` is abandoned."""
 
     async def send(body: bytes) -> int | str:
@@ -193,17 +197,20 @@ async def measure_limits(cluster: Cluster, args: argparse.Namespace) -> list[lis
     work.append(("headers: never finished", functools.partial(hold_headers, cluster, 500)))
     for name, send in work:
         if name.startswith(tuple(args.inputs)):
-            async with watched(cluster) as harm:
+            async with watched(cluster) as interference:
                 started_s = time.perf_counter()
                 answer = await send()
                 took_s = time.perf_counter() - started_s
-            rows.append([name, answer, f"{took_s:.1f} s", *harm.cells(idle_bytes)])
+            rows.append([name, answer, f"{took_s:.1f} s", *interference.cells(idle_bytes)])
             print(*rows[-1], sep=", ", file=sys.stderr)
     return rows
 
 
 async def count_steps_beside(cluster: Cluster, n: int) -> int:
-    """A stream that was there first gets one token in each step, so its tokens count the steps."""
+    """Count the steps until a small request's first token, beside a request with `n` choices.
+
+    A stream that started earlier gets one token in each step, so its tokens count the steps.
+    """
     await cluster.pace(_SLOW_STEP_S)
     async with cluster.stream() as steps_s, cluster.stream(n=n, max_tokens=1000):
         await _until_more(steps_s, len(steps_s) + 10)  # All the choices have reached the worker.

@@ -1,4 +1,4 @@
-"""Each CPU kernel's distance from this machine's limit on one thread, and its share of a step."""
+"""Measures each CPU kernel against the machine's one-thread limits, and its share of a step."""
 
 import argparse
 import random
@@ -46,7 +46,7 @@ KERNELS = {
 
 
 class Stopwatch:
-    """Adds up the time inside each kernel."""
+    """A timer that wraps the C++ kernels and the sampler, and adds up the time inside each."""
 
     def __init__(self) -> None:
         self._spent_s: defaultdict[str, float] = defaultdict(float)
@@ -74,8 +74,12 @@ class Stopwatch:
 
 
 @dataclass(frozen=True)
-class Case:
-    """`work` makes `calls` calls, which together need `operations` and move `num_bytes`."""
+class KernelCase:
+    """One kernel at one input size, to be timed.
+
+    `work` calls the kernel `calls` times. Together those calls do `operations` floating-point
+    operations and move `num_bytes`.
+    """
 
     name: str
     work: Callable[[], object]
@@ -86,7 +90,9 @@ class Case:
     cached: bool = False  # Whether a real step would find the kernel's data in the L2 cache.
 
 
-def linear_cases(kernels: Kernels, config: ModelConfig, limits: Limits, mb: int) -> Iterator[Case]:
+def linear_cases(
+    kernels: Kernels, config: ModelConfig, limits: Limits, mb: int
+) -> Iterator[KernelCase]:
     """A layer's four products, over so many layers that no weight is found in a cache."""
     hidden, mlp, heads = config.hidden_size, config.intermediate_size, config.num_heads
     qkv = (heads + 2 * config.num_kv_heads) * config.head_dim
@@ -103,12 +109,12 @@ def linear_cases(kernels: Kernels, config: ModelConfig, limits: Limits, mb: int)
     for rows in (1, 16, CHUNK):
         run = partial(work, [torch.randn(rows, width) for _, width in shapes])
         name, amounts = f"Linear, {rows} row(s)", (2 * rows * size * layers, 2 * size * layers)
-        yield Case(name, run, len(products), *amounts, limits.weight_operations)
+        yield KernelCase(name, run, len(products), *amounts, limits.weight_operations)
 
 
 def attention_cases(
     kernels: Kernels, config: ModelConfig, limits: Limits, context: int
-) -> Iterator[Case]:
+) -> Iterator[KernelCase]:
     """Attention over every layer of scattered pages: 16 sequences for decode, two for prefill."""
     heads, kv_heads, dim = config.num_heads, config.num_kv_heads, config.head_dim
     group = KVCacheSpec("full", config.num_layers, kv_heads, dim, PAGE, "float16")
@@ -144,18 +150,20 @@ def attention_cases(
         products = 0 if stores else rows * (context - (rows - 1) / 2) * heads * dim
         kv_bytes = 4 * kv_heads * dim * (rows if stores else context)
         amounts = calls * batch * 4 * products, calls * batch * kv_bytes
-        yield Case(name, run, calls, *amounts, limits.float_operations)
+        yield KernelCase(name, run, calls, *amounts, limits.float_operations)
 
 
 def small_cases(
     kernels: Kernels, config: ModelConfig, limits: Limits, watch: Stopwatch
-) -> Iterator[Case]:
-    def case(name: str, calls: int, num_floats: int, *call: Any) -> Case:
+) -> Iterator[KernelCase]:
+    def case(name: str, calls: int, num_floats: int, *call: Any) -> KernelCase:
         def work() -> None:
             for _ in range(calls):
                 call[0](*call[1:])
 
-        return Case(name, work, calls, 0, 4 * num_floats * calls, limits.float_operations, True)
+        return KernelCase(
+            name, work, calls, 0, 4 * num_floats * calls, limits.float_operations, True
+        )
 
     for rows in (16, CHUNK):
         x, wide = torch.randn(rows, config.hidden_size), config.intermediate_size
@@ -165,12 +173,13 @@ def small_cases(
         yield case(f"SiLU, {rows} rows", 100, 3 * rows * wide, kernels.silu_mul, gate_up)
     logits = 4 * torch.randn(16, config.vocab_size)
     for name, temperature, top_p in (("greedy", 0, 1), ("at random", 1, 1), ("top-p", 0.7, 0.9)):
-        generations = [SamplingParams(1, temperature, top_p=top_p)] * 16
+        params = [SamplingParams(1, temperature, top_p=top_p)] * 16
         name = f"Sampler, 16 rows, {name}"
-        yield case(name, 5, logits.numel(), watch.sample, logits, generations, [0] * 16)
+        yield case(name, 5, logits.numel(), watch.sample, logits, params, [0] * 16)
 
 
-def distance(case: Case, limits: Limits, watch: Stopwatch, rounds: int) -> list[str]:
+def distance(case: KernelCase, limits: Limits, watch: Stopwatch, rounds: int) -> list[str]:
+    """Time a case, and return its row: its rate, and its share of the limit that bounds it."""
     spent_s = median(sum(watch.during(case.work).values()) for _ in range(rounds))
     bandwidth = limits.cache_bytes if case.cached else limits.memory_bytes
     computing_s, moving_s = case.operations / case.peak, case.num_bytes / bandwidth
@@ -184,6 +193,7 @@ def distance(case: Case, limits: Limits, watch: Stopwatch, rounds: int) -> list[
 
 
 def shares(name: str, engine: Engine, watch: Stopwatch, steps: int) -> list[str]:
+    """Run `steps` engine steps, and return a row with each kernel's share of their time."""
     started_s = time.perf_counter()
     spent_s = watch.during(lambda: [step(engine) for _ in range(steps)])
     whole_s = time.perf_counter() - started_s

@@ -1,4 +1,7 @@
-"""A client that only notes when bytes come. It parses them afterwards, off the server's time."""
+"""A streaming HTTP client that takes little CPU from the server under test.
+
+It only records when bytes arrive, and parses them after the stream has ended.
+"""
 
 import asyncio
 import json
@@ -10,9 +13,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 
-class Stream(asyncio.Protocol):
+class RecordedStream(asyncio.Protocol):
+    """One streamed reply: its raw bytes, and the time at which each part arrived."""
+
     def __init__(self) -> None:
-        self.stirred = asyncio.Event()  # Set by each event of the stream, and by its end.
+        self.progressed = asyncio.Event()  # Set by each server-sent event, and by the stream's end.
         self.closed = asyncio.Event()
         self._parts: list[bytes] = []
         self._times_s: list[float] = []
@@ -21,14 +26,14 @@ class Stream(asyncio.Protocol):
         self._times_s.append(time.perf_counter())
         self._parts.append(data)
         if b"data: " in data:
-            self.stirred.set()
+            self.progressed.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.stirred.set()
+        self.progressed.set()
         self.closed.set()
 
     def chunks(self) -> list[tuple[float, Any]]:
-        """Each with the time at which it was complete. The stream must have ended well."""
+        """Each JSON chunk, with the time at which it was complete. Exits if the stream failed."""
         reply, ends = b"".join(self._parts), list(accumulate(map(len, self._parts)))
         if b"data: [DONE]" not in reply or b'data: {"error"' in reply:
             raise SystemExit(f"a stream failed: {reply[-500:].decode(errors='replace')}")
@@ -38,13 +43,13 @@ class Stream(asyncio.Protocol):
         ]
 
 
-async def open_stream(url: str, body: dict[str, Any]) -> Stream:
-    """Of a completion."""
+async def open_stream(url: str, body: dict[str, Any]) -> RecordedStream:
+    """Send `body` as a streamed completion request, and return without awaiting the reply."""
     address, data = urlsplit(url), json.dumps({**body, "stream": True}).encode()
     assert address.hostname
     assert address.port
     transport, stream = await asyncio.get_running_loop().create_connection(
-        Stream, address.hostname, address.port
+        RecordedStream, address.hostname, address.port
     )
     head = (
         f"POST /v1/completions HTTP/1.1\r\nHost: {address.netloc}\r\nConnection: close\r\n"

@@ -1,4 +1,5 @@
-// The most that one thread can do, in the kernels' own instructions.
+// The loops with which limits.py measures one thread's peak arithmetic rate and read bandwidth.
+// They use the same instructions as the CPU kernels.
 #include "simd.h"
 
 namespace {
@@ -7,7 +8,7 @@ constexpr int kChains = 12;  // Enough to hide an instruction's latency.
 constexpr int kStreams = 4;  // A core fetches more lines at once from several places than from one.
 volatile float sink, unknown = 0;
 
-// Returns the floating-point operations.
+// Runs `step` in independent chains, and returns the number of floating-point operations done.
 template <class Step>
 double repeat(int64_t times, int products, Step step) {
   Vec sums[kChains], x = splat(unknown);
@@ -32,7 +33,7 @@ KV_EXPORT double multiply_weights(int64_t times) {
 #endif
 }
 
-// Returns the bytes. It prefetches `ahead` floats, unless that is 0.
+// Returns the number of bytes read. Prefetches `ahead` floats ahead, unless `ahead` is 0.
 KV_EXPORT double read_floats(const float* from, int64_t count, int64_t times, int64_t ahead) {
   Bits seen[kStreams] = {};
   int64_t each = count / kStreams / 16 * 16;

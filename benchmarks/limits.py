@@ -1,4 +1,7 @@
-"""This machine's limits on one thread, from code built as the kernels are."""
+"""Measures one thread's peak arithmetic rate and bandwidth, for benchmarks/kernels.py.
+
+The loops are in limits.cpp, which is compiled with the same flags as the CPU kernels.
+"""
 
 import ctypes
 import os
@@ -22,16 +25,17 @@ _REPEATS = 1 << 23
 
 @dataclass(frozen=True)
 class Limits:
-    """Each per second."""
+    """One thread's peak rates, in floating-point operations or bytes per second."""
 
     float_operations: float
-    weight_operations: float  # More than the above where the CPU multiplies bf16 itself.
-    memory_bytes: float
-    cache_bytes: float
+    # On bf16 weights. Above `float_operations` if the CPU multiplies bf16 natively.
+    weight_operations: float
+    memory_bytes: float  # Read from main memory.
+    cache_bytes: float  # Read from the L2 cache.
 
 
 def measure_limits(instruction_set: str, num_bytes: int, rounds: int) -> Limits:
-    """A limit is the best of its rounds. `num_bytes` must be far more than the caches hold."""
+    """Measure each limit as the best of `rounds`. `num_bytes` must far exceed the CPU's caches."""
     library = _build(INSTRUCTION_SETS[instruction_set][1])
     floats, weights, read = library.multiply_floats, library.multiply_weights, library.read_floats
     floats.restype = weights.restype = read.restype = c_double

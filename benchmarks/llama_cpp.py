@@ -1,4 +1,7 @@
-"""The peer: a native build of llama.cpp, with the same weights as a bf16 GGUF."""
+"""Runs llama.cpp, the *peer* that the CPU benchmarks compare kvrelay with.
+
+It needs a native build of llama.cpp, and the same weights as a bf16 GGUF.
+"""
 
 import argparse
 import json
@@ -7,12 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-# Which is faster depends on the CPU and the workload, so the peer gets the better of the two.
+# Whether flash attention is faster depends on the CPU and the workload, so llama.cpp is measured
+# both ways and credited with the better result.
 FLASH_ATTENTION = ("on", "off")
 
 
 @dataclass(frozen=True)
 class LlamaCpp:
+    """A llama.cpp build's folder of programs, and the GGUF model to run them on."""
+
     programs: Path
     gguf: Path
 
@@ -54,7 +60,7 @@ def read_peer(args: argparse.Namespace) -> LlamaCpp:
 
 
 def parse_arguments(description: str | None) -> tuple[LlamaCpp, int]:
-    """The peer, and the number of rounds."""
+    """Parse the command line, and return the llama.cpp build and the number of rounds."""
     parser = argparse.ArgumentParser(description=description)
     add_peer_flags(parser, required=True)
     parser.add_argument("--rounds", type=int, default=3, help="the median round is reported")

@@ -1,4 +1,7 @@
-"""Tokens per second through HTTP beside the bare engine's, while all of the streams decode."""
+"""Compares decode throughput through HTTP with that of an engine that is driven directly.
+
+Tokens are counted only while all of the streams are decoding.
+"""
 
 import asyncio
 import random
@@ -22,11 +25,16 @@ _TIMEOUT_S = 900
 
 
 async def through_http(
-    url: str, prompts: list[list[int]], how: SamplingParams
+    url: str, prompts: list[list[int]], params: SamplingParams
 ) -> list[list[float]]:
     """For each stream, the times at which its tokens arrived."""
-    body = {"model": MODEL, "max_tokens": how.max_new_tokens, "temperature": how.temperature}
-    body |= {"top_p": how.top_p, "seed": how.seed, "ignore_eos": True, "return_token_ids": True}
+    body = {"model": MODEL, "max_tokens": params.max_new_tokens, "temperature": params.temperature}
+    body |= {
+        "top_p": params.top_p,
+        "seed": params.seed,
+        "ignore_eos": True,
+        "return_token_ids": True,
+    }
     async with asyncio.timeout(_TIMEOUT_S):
         streams = [await open_stream(url, {**body, "prompt": prompt}) for prompt in prompts]
         for stream in streams:
@@ -35,8 +43,8 @@ async def through_http(
         [at_s for at_s, chunk in s.chunks() for c in chunk["choices"] for _ in c["token_ids"]]
         for s in streams
     ]
-    if counts := set(map(len, arrivals_s)) - {how.max_new_tokens}:
-        raise SystemExit(f"a stream had {counts.pop()} tokens, not {how.max_new_tokens}")
+    if counts := set(map(len, arrivals_s)) - {params.max_new_tokens}:
+        raise SystemExit(f"a stream had {counts.pop()} tokens, not {params.max_new_tokens}")
     return arrivals_s
 
 
@@ -56,14 +64,14 @@ def main() -> None:
     engine = load_engine(open_model(ModelSettings(MODEL)), settings)
     serve = [KVRELAY, "serve", MODEL, "--device", "cpu", "--max-total-tokens", pool_tokens]
     serve += ["--threads", args.threads] if args.threads else []
-    dice, words = random.Random(0), word_ids()
-    how, rounds = SamplingParams(args.output_tokens, args.temperature), []
+    rng, words = random.Random(0), word_ids()
+    params, rounds = SamplingParams(args.output_tokens, args.temperature), []
     with ExitStack() as stack:
         servers = [stack.enter_context(running(serve + f, "/ready")) for f in SERVERS.values()]
         for _ in range(args.rounds):  # Taking turns spreads the machine's noise over all.
-            prompts = [dice.choices(words, k=args.input_tokens) for _ in range(args.streams)]
-            runs = [run_together(engine, prompts, how)]
-            runs += [uvloop.run(through_http(server.url, prompts, how)) for server in servers]
+            prompts = [rng.choices(words, k=args.input_tokens) for _ in range(args.streams)]
+            runs = [run_together(engine, prompts, params)]
+            runs += [uvloop.run(through_http(server.url, prompts, params)) for server in servers]
             rounds.append([joint_rate(arrivals_s) for arrivals_s in runs])
             print([round(rate, 1) for rate in rounds[-1]], flush=True)
     bare, *served = map(median, zip(*rounds, strict=True))

@@ -1,4 +1,4 @@
-"""A long prompt on two pipeline stages with a core each, and on one stage with one core."""
+"""Compares a long prompt's TTFT on two pipeline stages and on one, with a core for each stage."""
 
 import random
 import time

@@ -1,4 +1,4 @@
-"""A Llama of a given shape with random bf16 weights, and the work that a step of it needs."""
+"""Writes a Llama checkpoint with random bf16 weights, and counts the work of its steps."""
 
 import json
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from kvrelay.common.model.files import WEIGHTS_INDEX
 
 @dataclass(frozen=True)
 class Shape:
+    """The dimensions of a Llama model."""
+
     layers: int
     hidden: int
     heads: int
@@ -25,7 +27,7 @@ class Shape:
 
     @property
     def matrices(self) -> dict[str, tuple[int, int]]:
-        """Of one layer."""
+        """The (outputs, inputs) of each weight matrix of one layer."""
         return {
             "self_attn.q_proj": (self.hidden, self.hidden),
             "self_attn.k_proj": (self.kv_width, self.hidden),
@@ -41,15 +43,16 @@ class Shape:
         return sum(rows * columns for rows, columns in self.matrices.values())
 
     def prefill_operations(self, length: int) -> float:
-        """For each token of a prompt. Causal attention sees half of the prompt on average.
+        """The floating-point operations for each token of a prompt of `length` tokens.
 
-        Of the last layer, a prefill needs only the keys and values.
+        Causal attention sees half of the prompt on average. Of the last layer, a prefill needs only
+        the keys and values.
         """
         whole_layer = 2 * self.layer_weights + 2 * self.hidden * length
         return (self.layers - 1) * whole_layer + 4 * self.kv_width * self.hidden
 
     def decode_bytes(self, batch: int, context: float) -> float:
-        """What a step must read: the layers, the output head and every stream's KV."""
+        """The bytes that a decode step reads: the layers, the output head and every stream's KV."""
         kv = batch * context * 2 * self.kv_width
         return 2 * (self.layers * (self.layer_weights + kv) + self.vocabulary * self.hidden)
 
@@ -58,7 +61,7 @@ SHAPES = {"8b": Shape(32, 4096, 32, 8, 14336, 128256), "tiny": Shape(2, 128, 2, 
 
 
 def write_model(shape: Shape, positions: int, folder: Path, device: torch.device) -> None:
-    """A file for each layer, so that no more than that is ever in memory."""
+    """Write a checkpoint with a file for each layer, so that only one layer is ever in memory."""
     generator = torch.Generator(device).manual_seed(0)
     files: dict[str, str] = {}
 

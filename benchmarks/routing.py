@@ -1,4 +1,7 @@
-"""The router's decision beside the hashing that it cannot avoid, and the index's memory."""
+"""Measures the time of a routing decision, and the memory of the router's KV index.
+
+The baseline is the time to hash the prompt's pages, which no decision can avoid.
+"""
 
 import random
 import time
@@ -16,11 +19,14 @@ from kvrelay.router.routing.prompt import HashedPrompt, PageHashing
 
 WORKERS, PROMPT_TOKENS, PAGE, PROMPTS = 64, 8000, 16, 200
 SIZES = (1_000_000, 10_000_000)
-DICE = random.Random(0)
+RNG = random.Random(0)
 
 
 def cluster(num_pages: int, prompts: list[list[int]]) -> list[WorkerLoad]:
-    """Every worker has the prompts' shared start, and a few have more of each."""
+    """Build workers whose indexes hold `num_pages` in all.
+
+    Every worker has the start of the prompts' shared prefix, and a few have more of each prompt.
+    """
     roles = ["prefill", "decode"] * (WORKERS // 2)
     workers = [WorkerLoad(str(n), role, capacity_tokens=10**9) for n, role in enumerate(roles)]
 
@@ -29,11 +35,11 @@ def cluster(num_pages: int, prompts: list[list[int]]) -> list[WorkerLoad]:
 
     for number, tokens in enumerate(prompts):
         hashes = list(HashedPrompt.of(tokens, None).hashes(PageHashing(PAGE)))
-        for worker in DICE.sample(workers, 4 if number else WORKERS):
-            store(worker, hashes[: DICE.randrange(64, len(hashes))])
+        for worker in RNG.sample(workers, 4 if number else WORKERS):
+            store(worker, hashes[: RNG.randrange(64, len(hashes))])
     for worker in workers:
         while (missing := num_pages // WORKERS - sum(map(len, worker.index.tiers.values()))) > 0:
-            store(worker, [DICE.getrandbits(64) - 2**63 for _ in range(min(missing, 256))])
+            store(worker, [RNG.getrandbits(64) - 2**63 for _ in range(min(missing, 256))])
     return workers
 
 
@@ -41,10 +47,11 @@ def decider(workers: list[WorkerLoad]) -> Callable[[list[int]], object]:
     by_role = [[w for w in workers if w.role == role] for role in ("decode", "prefill")]
 
     def decide(tokens: list[int]) -> None:
-        """Hashes, picks a worker of each role, claims them, and gives the claims back."""
+        """Hash the prompt, pick a worker of each role, add the load to both, and remove it."""
         prompt = HashedPrompt.of(tokens, None)
         for claim in [
-            LoadClaim(kv_aware(rivals, prompt, DICE), prompt, rivals) for rivals in by_role
+            LoadClaim(kv_aware(candidates, prompt, RNG), prompt, candidates)
+            for candidates in by_role
         ]:
             claim.release()
             claim.forget_pages()
@@ -53,9 +60,9 @@ def decider(workers: list[WorkerLoad]) -> Callable[[list[int]], object]:
 
 
 def main() -> None:
-    shared = DICE.choices(range(50_000), k=1024)
+    shared = RNG.choices(range(50_000), k=1024)
     own = PROMPT_TOKENS - len(shared)
-    prompts = [shared + DICE.choices(range(50_000), k=own) for _ in range(PROMPTS)]
+    prompts = [shared + RNG.choices(range(50_000), k=own) for _ in range(PROMPTS)]
     tasks: list[Callable[[list[int]], object]] = [lambda tokens: page_digests(tokens, PAGE, b"")]
     page_bytes = []
     for num_pages in SIZES:
@@ -65,7 +72,7 @@ def main() -> None:
         tracemalloc.stop()
     times_s: list[list[float]] = [[] for _ in tasks]
     for tokens in prompts * 5:  # Taking turns spreads the machine's noise over all.
-        for task, taken_s in DICE.sample(list(zip(tasks, times_s, strict=True)), len(tasks)):
+        for task, taken_s in RNG.sample(list(zip(tasks, times_s, strict=True)), len(tasks)):
             started_s = time.perf_counter()
             task(tokens)
             taken_s.append(time.perf_counter() - started_s)

@@ -1,4 +1,4 @@
-"""`kvrelay serve --prefill 0` beside `llama-server`, through HTTP, on all cores."""
+"""Compares the throughput of `kvrelay serve --prefill 0` and `llama-server`, on all cores."""
 
 import asyncio
 from contextlib import ExitStack, aclosing
@@ -28,12 +28,12 @@ async def measure(url: str, load: LoadSettings, key: str) -> float:
     async with aclosing(EndpointClient(url)) as endpoint:
         model = await endpoint.model_name()
         await apply_load(endpoint, model, WARM_UP)
-        traces = await apply_load(endpoint, model, load)
-    if short := [trace for trace in traces if trace.output_tokens != load.output_tokens]:
+        timings = await apply_load(endpoint, model, load)
+    if short := [timing for timing in timings if timing.output_tokens != load.output_tokens]:
         raise SystemExit(
             f"{url} did not do all the work: {short[0].error or short[0].output_tokens}"
         )
-    return float(summarize(traces, load)[key])
+    return float(summarize(timings, load)[key])
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The host's own time for a decode step of many streams, with the model stubbed out.
+"""Measures the host's own time for a decode step of many streams, with the model stubbed out.
 
 The scheduler, the runner, the page tables and the GPU's sampler run as they do on CUDA, on CPU
 tensors. The layers, the output head and the sampling kernel do nothing.
@@ -45,7 +45,7 @@ def _launch_nothing(kernel: JITFunction, *arguments: Tensor, **options: object) 
 
 
 def step_seconds(folder: Path, params: SamplingParams, args: argparse.Namespace) -> float:
-    """The mean over the steps, since a request needs a new page only at some of them."""
+    """The mean time of a decode step. A median would miss the few steps that allocate pages."""
     settings = EngineSettings(
         max_total_tokens=args.streams * (args.context + params.max_new_tokens + 32),
         max_running_requests=args.streams,

@@ -1,4 +1,4 @@
-"""Drives a bare engine, and finds the rate of streams while all of them decode."""
+"""Helpers that drive an engine directly, with no server, and compute its decode rate."""
 
 import time
 
@@ -10,10 +10,10 @@ _STALL_S = 600
 
 
 def run_together(
-    engine: Engine, prompts: list[list[int]], generation: SamplingParams
+    engine: Engine, prompts: list[list[int]], params: SamplingParams
 ) -> list[list[float]]:
     """For each prompt, the seconds from the common start to each of its tokens."""
-    requests = [Request(str(i), list(p), len(p), generation) for i, p in enumerate(prompts)]
+    requests = [Request(str(i), list(p), len(p), params) for i, p in enumerate(prompts)]
     arrivals_s: list[list[float]] = [[] for _ in requests]
     started_s = stepped_s = time.perf_counter()
     for request in requests:

@@ -1,4 +1,7 @@
-"""The router alone, before a worker without a model: open streams, and its cost per token."""
+"""Measures the router alone: how many streams it holds open, and its CPU time per token.
+
+The router's only worker is a fake that has no model.
+"""
 
 import argparse
 import asyncio
@@ -15,7 +18,7 @@ import grpc
 import psutil
 
 from benchmarks.harness import KVRELAY, MODEL, Server, new_parser, print_table, running, word_ids
-from benchmarks.light_client import Stream, open_stream
+from benchmarks.light_client import RecordedStream, open_stream
 from kvrelay.common.config.flags import flag_type
 from kvrelay.common.config.settings import COUNT, LOOPBACK, ModelSettings, number
 from kvrelay.common.model.source import open_model
@@ -31,8 +34,8 @@ _STEP_TIMEOUT_S = 120
 _SPARE_FILES = 256
 
 
-class StandIn(WorkerServicer):
-    """A decode worker that makes a word for each of its jobs whenever it is told to."""
+class FakeDecodeWorker(WorkerServicer):
+    """A decode worker with no model. Each call of `step` gives every request a random word."""
 
     def __init__(self) -> None:
         spec = KVSpec(
@@ -41,7 +44,7 @@ class StandIn(WorkerServicer):
             protocol_version=PROTOCOL_VERSION,
         )
         self._peer = Peer(incarnation="stand-in", spec=spec)
-        self._dice, self.words = random.Random(0), word_ids()
+        self._rng, self.words = random.Random(0), word_ids()
         self.jobs: list[asyncio.Queue[pb.Update]] = []
 
     async def GetState(self, request: pb.StateRequest, context: Any) -> pb.State:
@@ -62,24 +65,30 @@ class StandIn(WorkerServicer):
 
     def step(self, finish_reason: str) -> None:
         for updates in self.jobs:
-            token = self._dice.choice(self.words)
+            token = self._rng.choice(self.words)
             tokens = pb.Tokens(token_ids=[token], finish_reason=finish_reason)
             updates.put_nowait(pb.Update(tokens=tokens))
 
 
 @dataclass(frozen=True)
-class Cost:
+class RouterCost:
+    """The router's CPU time for each token, and its resident memory with all streams open."""
+
     cpu_s_per_token: float
     rss_bytes: int
 
 
-async def measure(router: Server, worker: StandIn, num_streams: int, num_tokens: int) -> Cost:
-    """Every stream has had a token before any gets its next, so all are open, and none merges two.
+async def measure(
+    router: Server, worker: FakeDecodeWorker, num_streams: int, num_tokens: int
+) -> RouterCost:
+    """Stream `num_tokens` on each of `num_streams`, and return what that cost the router.
 
-    A stream's first and last token are not counted. Their cost would make long outputs look cheap.
+    Every stream gets a token before any gets its next, so all are open at once and no chunk holds
+    two tokens. A stream's first and last tokens are not counted, because their fixed cost would
+    make long outputs look cheap.
     """
     body = {"model": MODEL, "prompt": worker.words[:16], "max_tokens": num_tokens + 2}
-    process, streams = psutil.Process(router.pid), list[Stream]()
+    process, streams = psutil.Process(router.pid), list[RecordedStream]()
 
     def check_open() -> None:
         for stream in (stream for stream in streams if stream.closed.is_set()):
@@ -88,11 +97,11 @@ async def measure(router: Server, worker: StandIn, num_streams: int, num_tokens:
     async def step(finish_reason: str = "") -> None:
         check_open()
         for stream in streams:
-            stream.stirred.clear()
+            stream.progressed.clear()
         worker.step(finish_reason)
         async with asyncio.timeout(_STEP_TIMEOUT_S):
             for stream in streams:
-                await (stream.closed if finish_reason else stream.stirred).wait()
+                await (stream.closed if finish_reason else stream.progressed).wait()
 
     async with asyncio.timeout(_STEP_TIMEOUT_S):
         streams += [await open_stream(router.url, body) for _ in range(num_streams)]
@@ -109,12 +118,14 @@ async def measure(router: Server, worker: StandIn, num_streams: int, num_tokens:
         text = "".join(c["text"] for _, chunk in stream.chunks() for c in chunk["choices"])
         if (words := len(text.split())) != num_tokens + 2:
             raise SystemExit(f"a stream had {words} words, not {num_tokens + 2}")
-    return Cost(used_s / (num_streams * num_tokens), rss_bytes)
+    return RouterCost(used_s / (num_streams * num_tokens), rss_bytes)
 
 
-async def compare(router: Server, worker: StandIn, args: argparse.Namespace) -> list[list[str]]:
+async def compare(
+    router: Server, worker: FakeDecodeWorker, args: argparse.Namespace
+) -> list[list[str]]:
     lengths = args.output_tokens, 10 * args.output_tokens
-    await measure(router, worker, args.streams, args.output_tokens)  # Warms it up.
+    await measure(router, worker, args.streams, args.output_tokens)  # Warm-up.
     rounds = [
         [(await measure(router, worker, args.streams, n)).cpu_s_per_token for n in lengths]
         for _ in range(args.rounds)
@@ -135,7 +146,7 @@ async def compare(router: Server, worker: StandIn, args: argparse.Namespace) -> 
 
 
 async def run(args: argparse.Namespace) -> list[list[str]]:
-    worker = StandIn()  # type: ignore[abstract]  # Its other calls answer UNIMPLEMENTED.
+    worker = FakeDecodeWorker()  # type: ignore[abstract]  # Its other calls answer UNIMPLEMENTED.
     server = grpc.aio.server(options=SERVER_OPTIONS)
     add_WorkerServicer_to_server(worker, server)
     secret = os.environ.get("KVRELAY_CLUSTER_SECRET") or machine_secret()  # As the router does.
@@ -146,7 +157,8 @@ async def run(args: argparse.Namespace) -> list[list[str]]:
         try:
             # On a thread, since the worker must answer for the router to get ready.
             router = await asyncio.to_thread(stack.enter_context, running(command, "/ready"))
-            # Only now, so that the router has the limit that a user's would have.
+            # Raise the limit on open files only now, so that the router inherits a user's usual
+            # limit.
             soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
             wanted = max(soft, args.open_streams + _SPARE_FILES)
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

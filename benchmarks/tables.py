@@ -1,4 +1,4 @@
-"""Tables as docs/performance.md has them."""
+"""Prints Markdown tables in the form that docs/performance.md uses."""
 
 
 def print_markdown(title: str, headings: list[str], rows: list[list[str]]) -> None:

@@ -1,4 +1,4 @@
-"""What the host tier and a storage folder save, and what they cost where nothing is reused."""
+"""Measures what the host and storage cache tiers save, and what they cost without reuse."""
 
 import asyncio
 import random
@@ -54,7 +54,7 @@ def ttft_s(url: str, prefix: int, tier: str) -> float:
 
 
 def latencies(rounds: int) -> None:
-    """Two prefixes take turns in a device pool that holds one."""
+    """Print the TTFT of a hit in each tier. Two prefixes alternate in a pool that holds one."""
     times_s: dict[str, list[float]] = {"device": [], "host": [], "folder": []}
     with tempfile.TemporaryDirectory() as folder:
         command = [*SERVE, "--max-total-tokens", PREFIX_TOKENS + 16, "--storage-cache", folder]
@@ -92,7 +92,7 @@ def overflowing_chats() -> None:
 
 
 def cost(rounds: int) -> None:
-    """Eight new prompts at a time, on two clusters in turn."""
+    """Print the throughput with and without tiers, on prompts that never hit the cache."""
     with tempfile.TemporaryDirectory() as folder:
         plain = [*SERVE, "--max-total-tokens", 8192]
         tiered = [*plain, "--host-cache-tokens", 32768, "--storage-cache", folder]
@@ -103,7 +103,7 @@ def cost(rounds: int) -> None:
                 for url in sorted(times_s, reverse=turn % 2 == 1):
                     started_s = time.perf_counter()
                     asyncio.run(complete(url, prompts, 32))
-                    hits(url, "device")
+                    hits(url, "device")  # Called only to wait for the writes to the tiers.
                     times_s[url].append(time.perf_counter() - started_s)
     off, on = (8 * (256 + 32) / median(each) for each in times_s.values())
     row = [f"{off:.0f}", f"{on:.0f}", f"{1 - on / off:.1%}"]

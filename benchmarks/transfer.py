@@ -1,4 +1,9 @@
-"""A 2,048-token handoff between two processes, on each backend, beside its bare library."""
+"""Measures a 2,048-token KV transfer between two processes, on each transfer backend.
+
+One table compares the bandwidth with that of the backend's library used directly. The other
+compares the wait after prefill when KV is sent chunk by chunk, and when it is all sent at the end.
+A *room* is the id of one transfer.
+"""
 
 import argparse
 import multiprocessing
@@ -12,7 +17,7 @@ from statistics import median
 from typing import Any
 from unittest import mock
 
-from benchmarks.bare import BLOCK, TLS, Bare
+from benchmarks.bare import BLOCK, TLS, BareEndpoint
 from benchmarks.harness import MODEL, print_table
 from kvrelay.common.config.settings import LOOPBACK, EngineSettings, ModelSettings, WorkerSettings
 from kvrelay.common.model.source import open_model
@@ -32,8 +37,11 @@ from kvrelay.worker.role import JobCall, WorkerResources, is_last_update
 TOKENS, PAGES, POOL_PAGES = 2048, 128, 768
 
 
-class End:
-    """A real worker but for gRPC. Times are `time.monotonic`, which processes share."""
+class HandoffWorker:
+    """A real prefill or decode worker without its gRPC server: one end of the transfer.
+
+    Times are from `time.monotonic`, which all processes share.
+    """
 
     def __init__(self, role: str, name: str, secret: str) -> None:
         backend = "tcp" if name == TLS else name
@@ -47,11 +55,12 @@ class End:
         self.engine, self.backend = engine, backend
         memory, settings = engine.memory, WorkerSettings()
         memory.prepare(POOL_PAGES - 1)
-        memory.tensor.fill_(1)  # As after a while of serving: touched, and its free pages shuffled.
+        # Make the pool as it is after a while of serving: all touched, and its free pages shuffled.
+        memory.tensor.fill_(1)
         allocator = self.engine.scheduler.kv_cache.cache._allocator
         allocator.free(random.sample(allocator.allocate(POOL_PAGES), POOL_PAGES))
-        self.checksums, self.checking = memory.checksums, False
-        memory.checksums = lambda *pages: self.checksums(*pages) if self.checking else b""
+        self.checksums, self.checksums_enabled = memory.checksums, False
+        memory.checksums = lambda *pages: self.checksums(*pages) if self.checksums_enabled else b""
         self.loop = WorkerLoop(engine.watchdog)
         context = BackendContext(role, memory, LOOPBACK, LOOPBACK, settings, self.loop.wake, secret)
         # The tcp backend encrypts only beyond loopback, where a benchmark should not listen.
@@ -63,7 +72,7 @@ class End:
         self.role = (PrefillRole if role == "prefill" else DecodeRole)(
             WorkerResources(self.engine, self.transfer_manager, settings)
         )
-        self.bare = Bare(name, context)
+        self.bare = BareEndpoint(name, context)
         self.step: Callable[[], bool] = lambda: False
         self.loop.start(lambda: 0 if self.step() else 0.5)
 
@@ -83,8 +92,8 @@ class End:
         return time.monotonic() - started_s
 
     def open_receiver(self, room: int, peer: bytes) -> None:
-        """`result` is when it succeeded."""
-        self.checking, self.outcome = False, Future[float]()
+        """Start to receive a transfer. `result` then gives the time at which it succeeded."""
+        self.checksums_enabled, self.outcome = False, Future[float]()
         receiver, pages = (
             self.lane_registry.open_receiver(room, Peer.FromString(peer), self.backend),
             scattered(PAGES, POOL_PAGES),
@@ -97,8 +106,8 @@ class End:
         self.step = step
 
     def open_sender(self, room: int, peer: bytes) -> None:
-        """`result` is when it sent."""
-        self.checking, self.outcome = False, Future[float]()
+        """Start to send a transfer. `result` then gives the time at which the pages were sent."""
+        self.checksums_enabled, self.outcome = False, Future[float]()
         sender, pages = (
             self.lane_registry.open_sender(room, Peer.FromString(peer), self.backend, TOKENS),
             scattered(PAGES, POOL_PAGES),
@@ -116,8 +125,12 @@ class End:
         sender.invite()
 
     def submit(self, room: int, peer: bytes, prompt: list[int], all_at_the_end: bool) -> None:
-        """`result` is when prefill's last chunk was computed, or when decode admitted."""
-        self.checking, self.outcome, self.step = True, Future[float](), self.role.step
+        """Run a whole request through the worker's role.
+
+        `result` then gives the time at which prefill computed its last chunk, or at which decode
+        admitted the request.
+        """
+        self.checksums_enabled, self.outcome, self.step = True, Future[float](), self.role.step
         is_prefill = isinstance(self.role, PrefillRole)
         owner, name = (
             (self.engine.runner, "launch") if is_prefill else (self.engine.scheduler, "admit")
@@ -164,22 +177,24 @@ class End:
 
 
 def scattered(count: int, among: int) -> list[int]:
-    """No two are adjacent."""
+    """Choose `count` random numbers below `among`, of which no two are adjacent."""
     return random.sample(range(0, among, 2), count)
 
 
-_ends: list[End] = []  # The one of this process.
+_workers: list[HandoffWorker] = []  # In a child process: its one worker.
 
 
 def _start(role: str, backend: str, secret: str) -> None:
-    _ends.append(End(role, backend, secret))
+    _workers.append(HandoffWorker(role, backend, secret))
 
 
 def _call(method: str, *arguments: Any) -> Any:
-    return getattr(_ends[0], method)(*arguments)
+    return getattr(_workers[0], method)(*arguments)
 
 
-class Remote(ProcessPoolExecutor):
+class HandoffProcess(ProcessPoolExecutor):
+    """A child process with one `HandoffWorker`. Calling this object calls a method there."""
+
     def __init__(self, role: str, backend: str, secret: str) -> None:
         super().__init__(1, multiprocessing.get_context("spawn"), _start, (role, backend, secret))
 
@@ -188,7 +203,7 @@ class Remote(ProcessPoolExecutor):
 
 
 def measure(
-    backend: str, prefill: Remote, decode: Remote, rounds: int
+    backend: str, prefill: HandoffProcess, decode: HandoffProcess, rounds: int
 ) -> tuple[list[str], list[str]]:
     (sender, _, page_bytes), (receiver, endpoint, _) = prefill("identify"), decode("identify")
     prefill("call_bare", "connect", endpoint)
@@ -233,8 +248,8 @@ def main() -> None:
     rows, secret = [], secrets.token_hex(16)
     for backend in args.backends:
         with (
-            Remote("prefill", backend, secret) as prefill,
-            Remote("decode", backend, secret) as decode,
+            HandoffProcess("prefill", backend, secret) as prefill,
+            HandoffProcess("decode", backend, secret) as decode,
         ):
             rows.append(measure(backend, prefill, decode, args.rounds))
     speeds, waits = map(list, zip(*rows, strict=True))

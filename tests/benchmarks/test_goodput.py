@@ -7,10 +7,10 @@ from itertools import accumulate
 import pytest
 
 from benchmarks import goodput_report
-from benchmarks.goodput_client import Client
-from benchmarks.goodput_report import Result, Results, Trial, gap_ratio, goodput_ratio
+from benchmarks.goodput_client import GoodputClient
+from benchmarks.goodput_report import GoodputResults, SettingResult, Trial, gap_ratio, goodput_ratio
 from benchmarks.goodput_rules import (
-    Timing,
+    ReplyTiming,
     Workload,
     grid,
     has_failed,
@@ -24,12 +24,14 @@ WORK = Workload(2048, 128, 8.0, 0.1, streams=2, stream_input_tokens=32)
 
 def timing(ttft_s=1.0, stalls=0, gap_s=0.02):
     gaps_s = [1.0] * stalls + [gap_s] * (127 - stalls)
-    return Timing(list(accumulate([ttft_s, *gaps_s])), 128)
+    return ReplyTiming(list(accumulate([ttft_s, *gaps_s])), 128)
 
 
 def result(family, chunk, ttft_s, gap_s, trials):
     trials = [Trial(rate, held, [timing()]) for rate, held in trials.items()]
-    return Result(family, chunk, timing(ttft_s), timing(ttft_s), [timing(gap_s=gap_s)], trials)
+    return SettingResult(
+        family, chunk, timing(ttft_s), timing(ttft_s), [timing(gap_s=gap_s)], trials
+    )
 
 
 def test_one_sequence_of_arrivals_is_scaled_for_every_rate():
@@ -45,14 +47,14 @@ def test_a_good_request_is_whole_and_meets_both_limits():
     assert is_good(timing(stalls=1), WORK)  # The 99th percentile of 127 gaps omits the longest.
     assert not is_good(timing(stalls=2), WORK)
     assert not is_good(timing(ttft_s=8.01), WORK)
-    assert not is_good(Timing(timing().arrivals_s[:50]), WORK)
+    assert not is_good(ReplyTiming(timing().arrivals_s[:50]), WORK)
 
 
 def test_a_running_request_has_failed_only_when_nothing_can_save_it():
-    assert not has_failed(Timing(), 7.9, WORK)
-    assert has_failed(Timing(), 8.1, WORK)
-    assert not has_failed(Timing([1.0, 2.0]), 60, WORK)
-    assert has_failed(Timing([1.0, 2.0, 3.0]), 3, WORK)
+    assert not has_failed(ReplyTiming(), 7.9, WORK)
+    assert has_failed(ReplyTiming(), 8.1, WORK)
+    assert not has_failed(ReplyTiming([1.0, 2.0]), 60, WORK)
+    assert has_failed(ReplyTiming([1.0, 2.0, 3.0]), 3, WORK)
 
 
 @pytest.mark.parametrize(("most", "found"), [(0.5, 0), (1.5, 1), (5, 4), (33, 32), (99, 64)])
@@ -67,7 +69,7 @@ def test_bisection_finds_the_highest_rate_in_its_steps(most, found):
     assert len(asked) == 3
 
 
-class Scripted(Client):
+class Scripted(GoodputClient):
     """Its replies come at once. Those with the `late` numbers have missed the TTFT limit."""
 
     def __init__(self, late):
@@ -111,7 +113,7 @@ def test_results_come_back_from_their_file_as_a_table_and_a_plot(tmp_path, capsy
         "split": result("split", None, 4, 0.03, {0.1: True}),
         "llama-32": result("llama", 32, 9, 0.2, {}),
     }
-    goodput_report.save(saved := Results("a machine", WORK, settings), tmp_path / "all.json")
+    goodput_report.save(saved := GoodputResults("a machine", WORK, settings), tmp_path / "all.json")
     loaded = goodput_report.load(tmp_path / "all.json")
     assert loaded == saved
     goodput_report.report(loaded)
