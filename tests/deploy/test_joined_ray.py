@@ -54,8 +54,11 @@ with private_home() as home:
         address, home = head.wait_for_log(r"head (\S+) (\S+)\n").groups()
         env = environment(RAY_ADDRESS=address, HOME=home, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
         command = "kvrelay", "serve", tiny().folder, "--port", 0
-        # The driver's own setting says nothing about the cluster's.
-        refused = run(*command, env={**env, "RAY_AUTH_MODE": "token"})
+        env["RAY_AUTH_MODE"] = "disabled"
+        refused = run(*command, env=env)
         assert "Ray does not authenticate" in only_error(refused)
+        # The driver's own setting says nothing about the cluster's. A recent Ray refuses first.
+        refused = run(*command, env={**env, "RAY_AUTH_MODE": "token"})
+        assert "authenticat" in only_error(refused)
         refused = run(*command, "--multi-node", "--allow-insecure", env=env)
-        assert (refused.returncode != 0, "RAY_USE_TLS=1" in refused.stderr) == (True, True)
+        assert "RAY_USE_TLS=1" in only_error(refused)

@@ -80,7 +80,7 @@ def test_attention_with_large_heads_fits_an_h100(compiled, dtype, head_dim, wind
 
 @SLOW
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_the_other_kernels_compile_at_the_sizes_of_real_models(compiled, dtype):
+def test_the_other_kernels_compile_at_the_sizes_of_real_models(compiled, dtype, monkeypatch):
     from kvrelay.engine.sampling.cuda import CudaSampler
 
     def zeros(*shape, dtype=dtype):
@@ -96,6 +96,8 @@ def test_the_other_kernels_compile_at_the_sizes_of_real_models(compiled, dtype):
     kernels.sparse.score_tokens(queries, weights, zeros(999), offsets, offsets[0], offsets[0])
     kernels.sparse.copy_units(zeros(4096), zeros(4096), offsets, offsets, 4096)
     kernels.sparse.attend_tokens(zeros(1, 128, 576, dtype="float32"), zeros(999), offsets, 512)
+    # The kernel is compiled but not run, and the warm-up uses its output as an index.
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     CudaSampler(128_256, 1, torch.device("cpu"))
     assert len(compiled) == 8
 
