@@ -58,19 +58,26 @@ class Engine:
             return completed
         if len(self.scheduler.in_flight) == self.scheduler.num_stages:
             return None
-        if not (scheduled := self.scheduler.schedule(reclaim)):
+        if not self._launch(reclaim, ahead=False):
             return None
-        self.runner.launch(scheduled)
         return self._complete() or []
 
     def _run_overlapped(self, reclaim: Callable[[], bool]) -> Batch | None:
         """Returns while the next step is running, so the caller's own work overlaps that step."""
         has_earlier_step = bool(self.scheduler.in_flight)
-        if scheduled := self.scheduler.schedule(reclaim, ahead=True):
-            self.runner.launch(scheduled)
+        has_launched = self._launch(reclaim, ahead=True)
         if has_earlier_step:
             return self._complete()
-        return [] if scheduled else None
+        return [] if has_launched else None
+
+    def _launch(self, reclaim: Callable[[], bool], *, ahead: bool) -> bool:
+        """Launches the next step. Returns False if there is nothing to compute."""
+        if scheduled := self.scheduler.schedule(reclaim, ahead=ahead):
+            self.runner.launch(scheduled)
+            return True
+        if slots := self.scheduler.pop_finished_slots():
+            self.runner.release(slots)
+        return False
 
     def _complete(self) -> Batch | None:
         """Completes the oldest step in flight. None if there is none, or a later stage has it."""

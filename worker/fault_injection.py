@@ -112,6 +112,9 @@ class FaultInjectingRunner:
     def collect(self) -> ModelRunnerOutput | None:
         return self._runner.collect()
 
+    def release(self, slots: list[int]) -> None:
+        self._runner.release(slots)
+
 
 class PageHoarder:
     """Fires rank 0's `loop` fault point, and holds the pages that its faults take away.

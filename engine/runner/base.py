@@ -21,3 +21,6 @@ class ModelRunner(Protocol):
 
     def collect(self) -> ModelRunnerOutput | None:
         """Waits for the oldest step, or returns None while a later pipeline stage still has it."""
+
+    def release(self, slots: list[int]) -> None:
+        """Forgets the finished requests in `slots`, when there is no next step to name them."""

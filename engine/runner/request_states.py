@@ -12,9 +12,7 @@ from kvrelay.engine.step import HotBuffer, RequestSpan, Step
 class RequestState:
     """What a runner knows of the request in one slot."""
 
-    tokens: list[
-        int
-    ]  # The prompt, then the outputs. The runner appends each token that it samples.
+    tokens: list[int]  # The prompt, then the outputs, which the runner appends as it samples them.
     # Shares `tokens`. None on a prefill worker, and once the request has finished: the steps that
     # are still in flight then sample nothing for it.
     sampling: SamplingState | None
@@ -34,13 +32,23 @@ class RequestStates:
         Keep the result until the step is collected: by then a slot may have another request.
         """
         by_slot = self._by_slot
-        for slot in scheduled.finished_slots:
-            by_slot.pop(slot).sampling = None
+        if scheduled.finished_slots:
+            self.release(scheduled.finished_slots)
         for new in scheduled.new_requests:
             by_slot[new.slot] = RequestState(new.tokens, _sampling_state(new))
         for slot, table in scheduled.page_tables.items():
             by_slot[slot].pages, by_slot[slot].aux_groups = table
         return [by_slot[slot] for slot in scheduled.slots]
+
+    def release(self, slots: list[int]) -> None:
+        """Forgets the requests in `slots`, which have finished."""
+        for slot in slots:
+            state = self._by_slot.pop(slot)
+            if state.sampling:
+                # A sampler may hold on to its last batch, so empty the fields that can be large.
+                state.sampling.tokens.clear()
+                state.sampling.grammar_mask = None
+                state.sampling = None
 
 
 def describe_step(scheduled: SchedulerOutput, requests: list[RequestState]) -> Step:

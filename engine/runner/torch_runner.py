@@ -114,6 +114,9 @@ class TorchRunner:
         by_index = {indices[row]: [logprob] for row, logprob in logprobs.items()}
         return ModelRunnerOutput(token_ids, by_index, oldest.prompt_logprobs)
 
+    def release(self, slots: list[int]) -> None:
+        self._requests.release(slots)
+
     def synchronize(self) -> None:
         """Waits until no launched step can still read or write a page."""
         if self._launched:

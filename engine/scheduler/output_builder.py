@@ -21,6 +21,11 @@ class SchedulerOutputBuilder:
             self._free_slots.append(slot)
             self._finished_slots.append(slot)
 
+    def pop_finished_slots(self) -> list[int]:
+        """The slots that have been freed since the runner was last told."""
+        slots, self._finished_slots = self._finished_slots, []
+        return slots
+
     def build(self, batch: Batch) -> SchedulerOutput:
         """The runner must be given every output that this returns, in order."""
         slots, requests = self._slots, [scheduled.request for scheduled in batch]
@@ -28,9 +33,8 @@ class SchedulerOutputBuilder:
         for request in new:
             slots[request] = self._free_slots.pop()
         changed = self._kv_cache.take_changed_tables(requests).union(new)
-        finished_slots, self._finished_slots = self._finished_slots, []
         return SchedulerOutput(
-            finished_slots,
+            self.pop_finished_slots(),
             [_new_request_data(request, slots[request]) for request in new],
             {slots[request]: _copy_page_table(request) for request in changed},
             slots=[slots[request] for request in requests],

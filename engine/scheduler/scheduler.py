@@ -132,6 +132,10 @@ class Scheduler:
         self.in_flight.append(batch)
         return self._output_builder.build(batch)
 
+    def pop_finished_slots(self) -> list[int]:
+        """The finished requests' slots that no step has named. The runner must `release` them."""
+        return self._output_builder.pop_finished_slots()
+
     def update_from_output(self, output: ModelRunnerOutput) -> Batch:
         """Applies the results of the oldest step in flight. Returns its parts, less stale ones."""
         batch, completed = self.in_flight.popleft(), []

@@ -56,6 +56,9 @@ class HybridRunner:
         while self._unrun:
             self._run_oldest()
 
+    def release(self, slots):
+        self._states.release(slots)
+
     def collect(self):
         if not self._results:
             self._run_oldest()

@@ -186,6 +186,9 @@ class ToyWorker:
             rank.inbox.append(step)
         self._sampled.append((self.ranks[0].steps_done, output_of(rows, sampled)))
 
+    def release(self, slots):
+        self._states.release(slots)
+
     def collect(self):
         done = all(rank.steps_done >= self._sampled[0][0] for rank in self.ranks)
         return self._sampled.popleft()[1] if done else None

@@ -52,6 +52,9 @@ class CheckedStates:
             assert state.tokens[: len(request.tokens)] == request.tokens
         return rows
 
+    def release(self, slots):
+        self._states.release(slots)
+
 
 def output_of(rows, sampled):
     """Records the tokens of a step. `sampled` has one for each of its `rows` that samples."""
@@ -70,6 +73,9 @@ class ToyRunner:
     def launch(self, scheduled):
         rows = self._states.update(scheduled)
         self.launched.append(output_of(rows, self.forward(rows)))
+
+    def release(self, slots):
+        self._states.release(slots)
 
     def collect(self):
         return self.launched.pop(0)

@@ -143,6 +143,9 @@ class Node:
             sampled += [kv[-1] % VOCAB_SIZE] * entry.samples
         self.output = output_of(rows, sampled)
 
+    def release(self, slots):
+        self.states.release(slots)
+
     def collect(self):
         return self.output
 
