@@ -1,4 +1,8 @@
-"""The engine: a scheduler and a model runner, and the loop that steps them together."""
+"""The engine: a scheduler and a model runner, and the loop that steps them together.
+
+A *step* is one run of the model on one batch. In the *overlapped* loop (--overlap-schedule), the
+next step is launched before the previous one has completed.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -23,34 +27,43 @@ class EngineInfo:
     device: str
     dtype: str
     kernels: str
-    groups: tuple[KVCacheSpec, ...]  # Of the whole model, with the auxiliary groups last.
-    files_revision: str = ""  # Identifies the weight files in the keys of stored pages.
+    # The whole model's cache groups, which are sets of layers that share a KV pool. The
+    # sliding-window and Mamba groups come last.
+    groups: tuple[KVCacheSpec, ...]
+    files_revision: str = ""  # A digest of the weight files, for the storage tier's keys.
 
     @property
     def identity(self) -> tuple[str, str, str, tuple[KVCacheSpec, ...]]:
-        """What two workers must share for one to hand KV to the other."""
+        """The values that must be equal on two workers for one to transfer KV to the other."""
         return self.model, self.weights_revision, self.dtype, self.groups
 
 
 @dataclass(frozen=True)
 class Engine:
-    """What a worker's role drives, on the worker's first rank. `factory.py` builds one."""
+    """One worker's scheduler and model runner, on its first rank. `factory.py` builds one.
+
+    The prefill or decode loop of the worker adds requests to `scheduler`, and calls `run_batch`.
+    """
 
     scheduler: Scheduler
     runner: ModelRunner
     memory: PageMemory  # This rank's pool of the first cache group.
     info: EngineInfo
-    watchdog: Watchdog = field(default_factory=Watchdog)  # The runner reports its progress here.
-    swaps: Callable[[], SwapStats] = SwapStats  # HiSparse's totals on this rank.
+    # Detects a hang, from the heartbeats that the runner sends.
+    watchdog: Watchdog = field(default_factory=Watchdog)
+    # Returns the bytes of KV that HiSparse found on this rank's device, and swapped in to it.
+    swaps: Callable[[], SwapStats] = SwapStats
     grammars: GrammarManager | None = None
-    storage_failures: Callable[[], int] = int  # This rank's failed calls and damaged pages.
+    # Returns this rank's count of failed storage calls and damaged stored pages. `int()` is 0.
+    storage_failures: Callable[[], int] = int
     overlapped: bool = False  # Whether a step is launched before the step ahead of it completes.
 
     def run_batch(self, reclaim: Callable[[], bool] = lambda: False) -> Batch | None:
-        """Launches a step, or completes one, or both. Returns the parts of the completed step.
+        """Launches a step, or completes one, or both. Returns the completed step's requests.
 
-        None means that nothing can happen until a later pipeline stage finishes or a request
-        starts. `Scheduler.schedule` explains `reclaim`.
+        An empty batch means that there was progress, but no request has a result. None means that
+        nothing can happen until a later pipeline stage finishes or a request starts. `reclaim` is
+        called to free pages when they run out: see `Scheduler.schedule`.
         """
         if self.overlapped:
             return self._run_overlapped(reclaim)
@@ -80,7 +93,10 @@ class Engine:
         return False
 
     def _complete(self) -> Batch | None:
-        """Completes the oldest step in flight. None if there is none, or a later stage has it."""
+        """Completes the oldest step in flight.
+
+        Returns None if no step is in flight, or if a later pipeline stage is still running it.
+        """
         if not self.scheduler.in_flight or (output := self.runner.collect()) is None:
             return None
         return self.scheduler.update_from_output(output)

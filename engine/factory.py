@@ -21,7 +21,7 @@ from kvrelay.engine.tiers.assembly import build_mover, build_radix_cache, build_
 
 
 class OtherRanks(FollowerRanks, FollowerMovers, Protocol):
-    """The ranks of a worker after the first. They run its steps, and its copies between tiers."""
+    """The first rank's link to the other ranks, which run the same steps and cache tier copies."""
 
 
 def load_engine(
@@ -58,21 +58,22 @@ def build_engine(
     prefill_only: bool = False,
     wake: Callable[[], None] = lambda: None,
 ) -> Engine:
-    """Builds the engine on a worker's first rank.
+    """Builds the engine on a worker's first rank. `followers` are the other ranks, if any.
 
-    Other threads call `wake` when a copy between tiers ends, or a grammar has been compiled.
+    `wake` wakes the worker's loop. Other threads call it when a copy between cache tiers ends, or a
+    grammar has been compiled.
     """
     assert rank.embedding_and_head is not None
     stage, info, max_running = rank.stage, rank.info, settings.max_running_requests
     medium, residency = Medium.GPU, None
-    if rank.sparsity:
+    if rank.sparsity:  # With HiSparse, the prefix cache's pages are in host memory.
         medium = Medium.CPU_PINNED
         residency = HiSparseCoordinator(rank.sparsity, rank.num_device_pages, max_running)
     recorder = KVCacheEventRecorder(enabled=record_events, page_size=settings.page_size)
     cache = build_radix_cache(rank, settings, recorder, medium, rank.num_pages)
 
     overlapped = should_overlap(settings, info.device, prefill_only=prefill_only)
-    # A prefill worker never samples, so its sampler gets the least room.
+    # A prefill worker never samples, so its sampler is sized for a single request.
     sampler = rank.backend.sampler(info.vocab_size, 1 if prefill_only else max_running)
     runner = TorchRunner(source.config, rank.embedding_and_head, sampler, stage, followers)
 

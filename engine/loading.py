@@ -1,4 +1,9 @@
-"""Loads one rank of a worker: reads its shard of the weights, makes its KV pools, and warms up."""
+"""Loads one rank of a worker: reads its shard of the weights, makes its KV pools, and warms up.
+
+A *rank* is one process of a worker. It has a *pool* of pages for each *cache group*, which is a set
+of layers that share a page table: full attention, sliding window or Mamba-2. With *HiSparse*, the
+KV lives in a second pool in host memory, and the device pool holds only what steps attend to.
+"""
 
 import logging
 from collections.abc import Callable
@@ -58,13 +63,13 @@ class LoadedRank:
     stage: PipelineStage
     embedding_and_head: EmbeddingAndHead | None  # Only the first rank has them.
     # The pools that the prefix cache and the transfers use, by cache group. A rank has a pool only
-    # for the groups in which it has layers. With HiSparse, this has the host pool.
+    # for the groups in which it has layers. With HiSparse, the pool here is the host's.
     pools: dict[str, KVPool]
     num_pages: dict[str, int]  # The size of every group's pool, which is the same on all ranks.
     num_device_pages: int  # The size of the first group's pool on the device.
-    sparsity: HiSparseConfig | None
+    sparsity: HiSparseConfig | None  # None without HiSparse.
     info: EngineInfo
-    colocated_ranks: ColocatedRanks
+    colocated_ranks: ColocatedRanks  # How many ranks share this machine and this GPU.
     backend: DeviceBackend
 
 
@@ -106,7 +111,8 @@ def load_rank(
         *(source.name, dtype, device.type, info.kernels, num_threads),
     )
 
-    # Make the pools. A page has the same number on every rank, so all take the smallest size.
+    # Make the pools. A page has the same id on every rank, so every rank uses the smallest pool
+    # size that any rank can afford.
     own_groups = layout.rank_groups(shard)
     proportions = PoolProportions(layout.model_groups, settings, device)
     affordable = count_device_pages(proportions, own_groups, colocated_ranks)

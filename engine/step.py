@@ -2,6 +2,10 @@
 
 The runner on the first rank makes a `Step` from the scheduler's output, and sends it to the other
 ranks. The layers, the page tables and HiSparse read it.
+
+A *step* is one run of the model on one batch, and a *row* is one token that it computes. Several
+fields serve only *HiSparse*, which keeps all KV in host memory. At each layer its *selector* picks
+the tokens to attend to, and their KV is swapped in to the request's hot buffer on the device.
 """
 
 from dataclasses import dataclass, field
@@ -21,7 +25,7 @@ class HotBuffer:
     """The device pages of a request that a HiSparse worker is decoding."""
 
     row: int  # The buffer's row in the `HotSlotTable`. No other live buffer has the same row.
-    serial: int  # New at each admission. It tells a rank to forget what the row held before.
+    serial: int  # New each time a request gets a buffer, so that a rank knows to clear the row.
     slots: list[int]  # Pages that cache recently selected KV.
     summaries: list[int]  # Pages that hold what the selector needs to score every earlier token.
 
@@ -33,7 +37,8 @@ HiSparsePages = StagingPages | HotBuffer | None
 class RequestSpan:
     """One request's part of a step: its tokens from position `start` up to `stop`, a row each.
 
-    Nobody changes a span's page tables. While a request's pages stay the same, so do the lists.
+    Nobody changes a span's page tables. While a request's pages stay the same, its spans share
+    the same list objects.
     """
 
     request_id: str
@@ -42,14 +47,14 @@ class RequestSpan:
     # Page table of the full-attention cache group. Placeholder ids if the model has no such group.
     pages: list[int]
     samples: bool = False  # Whether the last row needs logits.
-    # Page tables of the auxiliary cache groups, by name, with `NO_PAGE` where a page is not kept. A
-    # recurrent group reads its state from the page of token `start - 1`, and leaves the new state
-    # in the page of token `stop - 1`.
+    # Page tables of the auxiliary (sliding-window and Mamba) cache groups, by name, with `NO_PAGE`
+    # where a page is not kept. The Mamba layers read their state from the page of token `start -
+    # 1`, and leave the new state in the page of token `stop - 1`.
     aux_groups: dict[str, list[int]] = field(default_factory=dict)
     slot: int = 0  # The request's row in the device's page tables. Unique within a step.
     needs_prompt_logprobs: bool = False  # Whether every row needs logits.
     staging: StagingPages | None = None  # Under HiSparse, for a prefill.
-    hot: HotBuffer | None = None  # Under HiSparse, for every other mode.
+    hot: HotBuffer | None = None  # Under HiSparse, for a span that is not a prefill.
 
     @property
     def num_rows(self) -> int:

@@ -10,7 +10,8 @@ from torch import Tensor
 from kvrelay.engine.device.copies import upload, upload_source
 from kvrelay.engine.step import Step
 
-# In int32s. Every array starts on 16 bytes, as Triton recompiles a kernel for another alignment.
+# In int32s. Every array is aligned to 16 bytes, because Triton recompiles a kernel when a pointer's
+# alignment changes.
 _ALIGNMENT = 4
 
 
@@ -30,7 +31,7 @@ class StepInputs:
     logit_rows: Tensor  # The rows whose logits are needed.
     max_length: int  # The largest of `lengths`.
     max_query_rows: int  # The most rows that one sequence has.
-    num_single_rows: int  # Leading sequences that have one row each.
+    num_single_rows: int  # How many leading sequences have one row each.
 
     @staticmethod
     def of(step: Step, device: torch.device) -> "StepInputs":

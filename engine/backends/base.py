@@ -21,7 +21,7 @@ class DeviceBackend(Protocol):
 
     @property
     def capture(self) -> GraphCapture | None:
-        """How decode steps become graphs, or None if the device has no graphs."""
+        """The function that captures decode steps as CUDA graphs, or None if there are none."""
 
     def kernels(self, settings: EngineSettings, dtype: str, num_threads: int) -> Kernels:
         """The kernels for a model in `dtype`. Only a CPU uses `num_threads`."""
@@ -30,13 +30,16 @@ class DeviceBackend(Protocol):
         """The dtype of the KV cache, for a model in `dtype`. Raises for an unsupported setting."""
 
     def pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> KVPool:
-        """A KV pool on the device. If it is `shared` and in host memory, others can map it."""
+        """A KV pool on the device. With `shared`, other processes can map a CPU's pool."""
 
     def host_pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> KVPool:
-        """A pool in host memory that the device's kernels can reach, for HiSparse."""
+        """A pool in host memory that the device's kernels can reach.
+
+        HiSparse keeps all KV in this pool, and only the KV that steps attend to on the device.
+        """
 
     def sampler(self, vocab_size: int, num_slots: int) -> Sampler:
         """A sampler for up to `num_slots` running requests."""
 
     def warm_up_rows(self, max_rows: int) -> list[int]:
-        """The sizes of prefill to run at start-up, so that nothing is compiled while serving."""
+        """The prefill lengths, in tokens, to run at start-up so that nothing compiles later."""

@@ -8,7 +8,7 @@ from kvrelay.engine.backends.cpu import CpuBackend
 
 
 def backend_for(device: torch.device) -> DeviceBackend:
-    """The CUDA backend is imported only when it is needed, because Triton is optional."""
+    """Return the backend for `device`. CUDA's is imported only here, as Triton is optional."""
     if device.type == "cpu":
         return CpuBackend()
     try:

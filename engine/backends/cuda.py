@@ -13,12 +13,15 @@ from kvrelay.engine.memory.pool import DevicePool, KVPool, PinnedPool
 from kvrelay.engine.runner.cuda_graphs import GraphCapture, capture_on_cuda
 from kvrelay.engine.sampling.cuda import CudaSampler
 
-_FIRST_WITH_FP8 = (8, 9)  # The compute capability of Ada, the first GPUs with FP8.
+_MIN_FP8_CAPABILITY = (8, 9)  # The compute capability of Ada, the first GPUs with FP8.
 
 
 @dataclass(frozen=True)
 class CudaBackend:
-    """Runs the model with cuBLAS and Triton. Tests pass a CPU as `device`, to interpret Triton."""
+    """Runs the model with cuBLAS and Triton.
+
+    Tests pass a CPU as `device`, to run the kernels in Triton's interpreter.
+    """
 
     device: torch.device
     capture: GraphCapture | None = capture_on_cuda
@@ -33,7 +36,7 @@ class CudaBackend:
         if config.latent or settings.enable_hisparse:
             raise ConfigError(f"{flag} does not work with latent attention or --enable-hisparse")
         is_gpu = self.device.type == "cuda"
-        if is_gpu and torch.cuda.get_device_capability(self.device) < _FIRST_WITH_FP8:
+        if is_gpu and torch.cuda.get_device_capability(self.device) < _MIN_FP8_CAPABILITY:
             raise ConfigError(f"{flag} needs a GPU of compute capability 8.9 or later")
         return "float8_e4m3fn"
 

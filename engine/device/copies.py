@@ -35,7 +35,10 @@ def upload_padded(lists: Sequence[Sequence[int]], device: torch.device) -> Tenso
 
 
 def mark_queue(device: torch.device) -> Callable[[], None]:
-    """Return a function that waits for the work queued on `device` so far, but no later work."""
+    """Return a function that waits for the work queued on `device` so far, but no later work.
+
+    On a GPU this records a CUDA event. On a CPU nothing is queued, so the function does nothing.
+    """
     if device.type != "cuda":
         return lambda: None
     wait: Callable[[], None] = torch.cuda.current_stream(device).record_event().synchronize

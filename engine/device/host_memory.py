@@ -32,24 +32,24 @@ def map_private(num_bytes: int) -> mmap.mmap:
 
 
 def pin(memory: Tensor, owner: object) -> None:
-    """Pin a tensor's host memory in place, for as long as `owner` lives."""
+    """Pin (page-lock) a tensor's host memory in place for CUDA, for as long as `owner` lives."""
     runtime = torch.cuda.cudart()  # type: ignore[no-untyped-call]
     address, num_bytes = memory.data_ptr(), memory.nbytes
     if code := int(runtime.cudaHostRegister(address, num_bytes, _CUDA_PORTABLE_AND_MAPPED)):
         raise ConfigError(f"CUDA cannot pin {num_bytes >> 20} MiB of host memory (error {code})")
-    # The finalizer holds `memory`, so the address is not unmapped while CUDA still knows it.
+    # The finalizer holds `memory`, so the memory is not unmapped while it is registered with CUDA.
     weakref.finalize(owner, lambda: runtime.cudaHostUnregister(memory.data_ptr())).atexit = False
 
 
 def map_to_gpu(memory: Tensor, device: torch.device) -> Tensor:
-    """Pin host memory, and return its bytes as a CUDA tensor that kernels reach across the bus."""
+    """Pin host memory, and return its bytes as a CUDA tensor that kernels reach over PCIe."""
     return torch.as_tensor(_PinnedBytes(memory), device=device)
 
 
 class _PinnedBytes:
     """Presents pinned host memory to torch as a CUDA array.
 
-    The tensor that torch makes from this object keeps the object alive, and so the memory pinned.
+    The tensor that torch makes from this object keeps it alive, so the memory stays pinned.
     """
 
     def __init__(self, memory: Tensor) -> None:
@@ -76,6 +76,7 @@ class SharedMemory:
         # Huge pages need an address that is a multiple of their size.
         self._mapping = map_private(file_bytes + _HUGE_PAGE)
         address = torch.frombuffer(self._mapping, dtype=torch.uint8).data_ptr()
+        # Offsets in `_mapping`: where the memfd starts, and how far huge pages have been requested.
         self._start = self._huge_until = -address % _HUGE_PAGE
         map_memory(address + self._start, file_bytes, mmap.MAP_SHARED, self.fd)
         self.bytes = memoryview(self._mapping)[self._start : self._start + num_bytes]

@@ -1,4 +1,10 @@
-"""The scheduler's half of HiSparse: which request holds which pages of the device pool."""
+"""The scheduler's half of HiSparse: which request holds which pages of the device pool.
+
+HiSparse keeps all KV in host memory. A decoding request has a *hot buffer* on the device: *slots*
+for the KV that it recently attended to, and *summaries* of all its tokens, from which the next ones
+are selected. *Admission* is the point at which a request's prefill is done and it may decode.
+*Headroom* is room for the next few tokens that a request will generate.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -33,8 +39,8 @@ class HiSparseCoordinator(Residency):
         self._pages: dict[Request, list[int]] = {}  # All the device pages of each request.
         self._buffers: dict[Request, HotBuffer] = {}
         self._staged: set[Request] = set()  # Requests whose staging pages hold their prefix.
-        self._free_rows = list(reversed(range(max_running)))  # Of the `HotSlotTable`.
-        self._serials = count(1)
+        self._free_rows = list(reversed(range(max_running)))  # Unused rows of the `HotSlotTable`.
+        self._serials = count(1)  # Gives each new hot buffer a number of its own.
 
     def can_prefill(self, request: Request) -> bool:
         return self._staging_pages(request) <= self.allocator.num_pages
@@ -55,7 +61,7 @@ class HiSparseCoordinator(Residency):
         return True
 
     def admit_request_direct(self, request: Request) -> None:
-        """The buffer starts empty on every rank, and fills from the host as tokens are selected."""
+        """Gives the request an empty hot buffer. Selected tokens fill it from the host."""
         if request in self._buffers:
             raise RuntimeError(f"request {request.id} was admitted to HiSparse twice")
         pages, num_tokens = self._pages[request], len(request.tokens)
@@ -73,13 +79,17 @@ class HiSparseCoordinator(Residency):
             return False
         if new := self.allocator.allocate(missing):
             self._pages[request] += new
-            cut = self.sparsity.slot_pages(num_tokens) - len(buffer.slots)
-            slots, summaries = buffer.slots + new[:cut], buffer.summaries + new[cut:]
+            num_slot_pages = self.sparsity.slot_pages(num_tokens) - len(buffer.slots)
+            slots = buffer.slots + new[:num_slot_pages]
+            summaries = buffer.summaries + new[num_slot_pages:]
             self._buffers[request] = replace(buffer, slots=slots, summaries=summaries)
         return True
 
     def replay_stop(self, start: int) -> int:
-        """Past this position, a token could select pages that the same step has yet to fill."""
+        """The position at which a step that recomputes earlier outputs from `start` must stop.
+
+        Past this position, a token could select pages that the same step has yet to fill.
+        """
         size = self.sparsity.page_size
         return (start // size + self.sparsity.newest_pages) * size
 

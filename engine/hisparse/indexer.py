@@ -1,4 +1,9 @@
-"""The HiSparse selector for a model with sparse attention of its own, such as DeepSeek V3.2."""
+"""The HiSparse selector for a model with sparse attention of its own, such as DeepSeek V3.2.
+
+HiSparse keeps all KV in host memory. At each layer a *selector* picks the tokens to attend to, by
+scoring a small *summary* of each. The picked tokens are copied into the request's *hot buffer* on
+the device. A *span* is one request's tokens in a step, and a *row* is one of those tokens.
+"""
 
 import torch
 from torch import Tensor
@@ -55,7 +60,11 @@ class IndexerSelector:
 
 
 class _IndexerAttention:
-    """One step's attention. Each span has one row, since only lossy requests replay outputs."""
+    """One step's attention.
+
+    Each span has one row. Only a lossy selector recomputes several earlier outputs in one step, and
+    this selector is exact.
+    """
 
     def __init__(self, indexer: IndexerSelector, step: Step, on_host: AttentionInputs) -> None:
         latent, sparsity, group = indexer.latent, indexer.sparsity, indexer.pool.group
@@ -93,5 +102,5 @@ class _IndexerAttention:
         return self._on_host.attend_to(self._device_layer(layer), keys)
 
     def _device_layer(self, layer: int) -> Tensor:
-        """The flat device pool, from the layer's first item on."""
+        """The flattened device pool, starting at the layer's first element."""
         return self._hot.device[layer * self._hot.layer_items :]

@@ -1,4 +1,9 @@
-"""HiSparse on one rank: prefills are staged on the device, and streams read their hot buffers."""
+"""HiSparse on one rank: prefills are staged on the device, and streams read their hot buffers.
+
+HiSparse keeps all KV in a pool in host memory. A *stream* is a request that is decoding. Its *hot
+buffer* on the device caches the KV that it recently attended to. A prefill works in *staging*
+pages, which are device pages for its whole prompt. A *span* is one request's tokens in a step.
+"""
 
 from dataclasses import replace
 from typing import Protocol
@@ -7,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.cache.layout import pages_for
-from kvrelay.common.model.hisparse import HiSparseConfig
+from kvrelay.common.loader.hisparse import HiSparseConfig
 from kvrelay.common.watchdog import Watchdog
 from kvrelay.engine.hisparse.indexer import IndexerSelector
 from kvrelay.engine.hisparse.quest import QuestSelector
@@ -18,7 +23,7 @@ from kvrelay.engine.step import RequestSpan, Step, SwapStats
 from kvrelay.engine.step_inputs import StepInputs
 from kvrelay.engine.weights.loader import WeightLoader
 
-_SUMMARY_TOKENS_AT_ONCE = 256  # Between two beats of the watchdog.
+_SUMMARY_TOKENS_AT_ONCE = 256  # Tokens to summarize between two heartbeats to the watchdog.
 
 
 class Selector(Protocol):
@@ -27,7 +32,10 @@ class Selector(Protocol):
     slot_table: HotSlotTable
 
     def summarize(self, span: RequestSpan, start: int, stop: int) -> None:
-        """Copies to the device what selection needs of the tokens from `start` up to `stop`."""
+        """Stores on the device the *summaries* of the tokens from `start` up to `stop`.
+
+        A summary is the little that the selector needs in order to score a token or a page.
+        """
 
     def begin(self, step: Step) -> Attention:
         """The attention for a step's streams. It stores new KV in the host pool."""
@@ -43,7 +51,7 @@ class HiSparseKV:
 
     def __init__(
         self,
-        model: WeightLoader,
+        loader: WeightLoader,
         sparsity: HiSparseConfig,
         device: PagedKV,
         host: PagedKV,
@@ -55,18 +63,19 @@ class HiSparseKV:
         self._page_size = sparsity.page_size
         self._watchdog = watchdog
         self._selector: Selector
-        if latent := model.config.latent:
+        if latent := loader.config.latent:
             self._selector = IndexerSelector(
-                latent, model.kernels, sparsity, device, host, num_rows
+                latent, loader.kernels, sparsity, device, host, num_rows
             )
         else:
-            self._selector = QuestSelector(model.kernels, sparsity, device, host, num_rows)
-        # By hot buffer's row: the buffer's serial, and how many tokens have been summarized.
+            self._selector = QuestSelector(loader.kernels, sparsity, device, host, num_rows)
+        # Maps `HotBuffer.row` to the serial number of the buffer that last used the row, and how
+        # many of that buffer's tokens have been summarized.
         self._summarized: dict[int, tuple[int, int]] = {}
         self._swaps = SwapStats()
 
     def update(self, step: Step) -> None:
-        """Does nothing. `begin` sends the page tables, as streams and prefills differ in pool."""
+        """Does nothing. `begin` uploads the page tables, as streams and prefills use two pools."""
 
     def begin(self, step: Step, inputs: StepInputs) -> dict[str, Attention]:
         streams = [span for span in step if not span.staging]
@@ -79,8 +88,10 @@ class HiSparseKV:
             parts.append(self._selector.begin(streams))
         if staged := [self._stage(span) for span in step[len(streams) :]]:
             parts.append(self._device.attention(self._device.inputs(staged)))
-        cut = sum(span.num_rows for span in streams)
-        attention = parts[0] if len(parts) == 1 else _SplitAttention(parts[0], parts[1], cut)
+        stream_rows = sum(span.num_rows for span in streams)
+        attention = (
+            parts[0] if len(parts) == 1 else _SplitAttention(parts[0], parts[1], stream_rows)
+        )
         return {self._device.pool.group.name: attention}
 
     def end(self, step: Step) -> None:
@@ -95,11 +106,14 @@ class HiSparseKV:
         self._swaps = self._selector.slot_table.swaps()
 
     def swaps(self) -> SwapStats:
-        """The totals as of the last step. Any thread may call this."""
+        """The bytes of hits and of swap-ins, up to the last step. Any thread may call this."""
         return self._swaps
 
     def _stage(self, span: RequestSpan) -> RequestSpan:
-        """The span on its staging pages. New staging pages are first given the cached prefix."""
+        """Returns a copy of the span whose page table is its staging pages.
+
+        If the staging pages are new, the request's cached prefix is first copied in from the host.
+        """
         assert span.staging is not None
         host, device = self._host.pool.tensor, self._device.pool.tensor
         for index in range(pages_for(span.start, self._page_size) if span.staging.is_new else 0):
@@ -108,7 +122,7 @@ class HiSparseKV:
         return replace(span, pages=span.staging.pages)
 
     def _update_summaries(self, span: RequestSpan) -> None:
-        """Has the selector summarize the stream's earlier tokens that it has not seen."""
+        """Has the selector summarize those of the stream's earlier tokens that lack a summary."""
         if not (hot := span.hot):
             raise RuntimeError(f"request {span.request_id} has no hot buffer")
         serial, done = self._summarized.get(hot.row, (None, 0))
@@ -122,10 +136,10 @@ class HiSparseKV:
 
 
 class _SplitAttention:
-    """The attention of a mixed step: `first` for the rows before `cut`, `second` for the rest."""
+    """A mixed step's attention: `first` for the rows before `boundary`, `second` for the rest."""
 
-    def __init__(self, first: Attention, second: Attention, cut: int) -> None:
-        self._parts = (first, slice(cut)), (second, slice(cut, None))
+    def __init__(self, first: Attention, second: Attention, boundary: int) -> None:
+        self._parts = (first, slice(boundary)), (second, slice(boundary, None))
 
     def store(self, layer: int, qkv: Tensor) -> None:
         for attention, rows in self._parts:

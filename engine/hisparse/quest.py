@@ -3,6 +3,10 @@
 Quest selects pages separately for each KV head. To attend to them, the device pool is viewed as if
 it had one head and that many times more pages. Each KV head of each row then becomes a sequence of
 its own, made of its selected pages, and the ordinary attention kernel does the rest.
+
+HiSparse keeps all KV in host memory, and copies the pages that a *selector* picks into the
+request's *hot buffer* on the device. Lossy means that outputs may differ from those of full
+attention. A *span* is one request's tokens in a step, and a *row* is one of those tokens.
 """
 
 from dataclasses import replace
@@ -56,8 +60,8 @@ class QuestSelector:
             bounds = self.device.pool.tensor[hot_buffer_of(span).summaries[summary]].view(
                 -1, 2, dim, size
             )
-            for side, bound in enumerate((keys.amin(-1), keys.amax(-1))):
-                bounds[:, side, :, at : at + len(pages)] = bound.permute(1, 2, 0)
+            for min_or_max, bound in enumerate((keys.amin(-1), keys.amax(-1))):
+                bounds[:, min_or_max, :, at : at + len(pages)] = bound.permute(1, 2, 0)
             first += len(pages)
 
     def begin(self, step: Step) -> Attention:
@@ -70,7 +74,8 @@ class _QuestAttention:
     def __init__(self, quest: QuestSelector, step: Step, on_host: AttentionInputs) -> None:
         self.store = quest.kernels.attention(on_host).store
         self._num_heads, self._group = on_host.num_heads, on_host.group
-        # A span that replays outputs has several rows but one hot buffer, so its rows take turns.
+        # A request that recomputes its earlier outputs has several rows in the step, but only one
+        # hot buffer. So its rows attend one after another, in rounds.
         self._rounds = [
             _QuestRound(quest, step, on_host, turn) for turn in range(on_host.max_query_rows)
         ]
@@ -87,7 +92,7 @@ class _QuestAttention:
 
 
 class _QuestRound:
-    """Selection and attention for row number `turn` of each span that has so many rows."""
+    """Selection and attention for row number `turn` of each span that has such a row."""
 
     def __init__(
         self, quest: QuestSelector, step: Step, on_host: AttentionInputs, turn: int
@@ -99,7 +104,7 @@ class _QuestRound:
         self.rows = [at + turn for at, s in zip(starts, step, strict=False) if turn < s.num_rows]
         spans = [span for span in step if turn < span.num_rows]
         counts = [(span.start + turn) // size + 1 for span in spans]  # Pages that each row can see.
-        self._top = top = min(sparsity.top_k // size, max(counts))
+        self._num_selected = top = min(sparsity.top_k // size, max(counts))
 
         def by_head(values: list[int]) -> Tensor:
             return upload_int32(values, device).repeat_interleave(heads)
@@ -141,16 +146,16 @@ class _QuestRound:
             (len(self._scores), width + 2 * group.head_dim),
             quest.kernels.activation_dtype,
         )
-        self._lines = torch.zeros(shape, dtype=dtype, device=device)
-        self._queries = self._lines.view(len(spans), heads, -1)[..., :width]
+        self._qkv = torch.zeros(shape, dtype=dtype, device=device)
+        self._queries = self._qkv.view(len(spans), heads, -1)[..., :width]
 
     def attend(self, layer: int, queries: Tensor) -> Tensor:
         self._queries.copy_(queries)
-        self._kernels.score_pages(self._bounds, layer, self._lines, self._scores)
-        wanted = self._kernels.top(self._scores, self._counts, self._top)
+        self._kernels.score_pages(self._bounds, layer, self._qkv, self._scores)
+        wanted = self._kernels.top(self._scores, self._counts, self._num_selected)
         self._selected.copy_(self._kernels.swap_in(self._hot, layer, wanted))
         # A page whose KV overflowed scores NaN, and so may not have been selected. The output must
         # still be NaN, so that the request fails as it would with dense attention.
         overflowed = self._scores.sum(1, keepdim=True).isnan()
-        attended = self._attention.attend(layer, self._lines, 0)
+        attended = self._attention.attend(layer, self._qkv, 0)
         return attended.masked_fill_(overflowed, torch.nan).view(len(queries), -1)

@@ -1,4 +1,9 @@
-"""The record of what each hot buffer holds, for each layer and KV head."""
+"""The record of what each hot buffer holds, for each layer and KV head.
+
+HiSparse keeps all KV in host memory. A request's *hot buffer* on the device caches the KV that it
+recently attended to. KV is swapped in by the *unit*, which is a page or a token, and a *slot* has
+room for one unit. A *line* is one KV head of one request.
+"""
 
 from itertools import count
 
@@ -19,7 +24,7 @@ class HotSlotTable:
     """For each slot of each hot buffer: the unit of KV that it holds, and when it was last used.
 
     The table has a row for each running request. The `swap_in` kernel reads and updates it, through
-    the `HotSlots` that describes one step. `HotSlots` also defines units, slots and strides.
+    the `HotSlots` that describes one step. `HotSlots` also explains `stride`.
     """
 
     def __init__(
@@ -38,14 +43,14 @@ class HotSlotTable:
         # The tensors start uninitialized, so that only the rows in use take up host memory.
         shape = group.num_layers, num_rows * group.num_kv_heads, num_slots
         self._resident = device.tensor.new_empty(shape, dtype=torch.int64)
-        self._used = torch.empty_like(self._resident)
-        self._counts = self._resident.new_zeros(2)  # Units that were hits, and misses.
+        self._last_used = torch.empty_like(self._resident)
+        self._counts = self._resident.new_zeros(2)  # The numbers of hits and of misses, in units.
         self._clock = count(1)
 
     def clear_row(self, row: int) -> None:
         """Marks all slots of a hot buffer as empty. Call it before a request first uses the row."""
         lines = slice(row * self._group.num_kv_heads, (row + 1) * self._group.num_kv_heads)
-        self._resident[:, lines], self._used[:, lines] = -1, 0
+        self._resident[:, lines], self._last_used[:, lines] = -1, 0
 
     def swaps(self) -> SwapStats:
         return SwapStats(*(self._counts * self._unit_items * self._pools[0].itemsize).tolist())
@@ -60,7 +65,8 @@ class HotSlotTable:
     ) -> HotSlots:
         """The argument of `swap_in` for one step.
 
-        The two tensors have a row for each span and KV head. The lists have an item for each span.
+        `spans` has the step's requests. The two tensors have a row for each line, and the lists
+        have an item for each span. `HotSlots` explains their contents.
         """
         heads, width = self._group.num_kv_heads, self._resident.shape[2]
         lines = [
@@ -80,7 +86,7 @@ class HotSlotTable:
             unfinished=columns[1],
             table_rows=columns[2],
             resident=self._resident,
-            used=self._used,
+            used=self._last_used,
             clock=next(self._clock),
             counts=self._counts,
         )

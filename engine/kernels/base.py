@@ -1,6 +1,7 @@
 """The `Kernels` protocol: what layers need from a device. `reference/` defines the right results.
 
-A *row* is one token that a step computes. An *item* is one element of a tensor.
+A *row* is one token that a step computes. An *item* is one element of a tensor. A *pool* is the
+paged KV cache of a group of layers, and a *page* is what vLLM calls a block.
 """
 
 from collections.abc import Callable
@@ -27,7 +28,7 @@ class AttentionInputs:
     cos: Tensor  # float32 [rows][head_dim / 2]
     sin: Tensor
     max_query_rows: int  # The most rows that any one sequence has.
-    num_single_rows: int = 0  # The first so many sequences have one row each, as in decode.
+    num_single_rows: int = 0  # How many leading sequences have one row each, as in decode.
 
 
 class Attention(Protocol):
@@ -36,8 +37,8 @@ class Attention(Protocol):
     def store(self, layer: int, qkv: Tensor) -> None:
         """Write the rows' K and V into their pages.
 
-        If a head's K or V does not fit the pool's dtype, K is stored as NaN and V as zeros. So
-        exactly the rows that see that token become NaN, now and when the page is used again.
+        If a head's K or V overflows the pool's dtype, K is stored as NaN and V as zeros. So exactly
+        the rows that attend to that token become NaN, in this step and in any later one.
         """
 
     def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
@@ -97,6 +98,9 @@ class Linear(Protocol):
 class HotSlots:
     """Describes HiSparse's hot buffers to the `swap_in` kernel, for one step.
 
+    HiSparse keeps all KV in host memory. A request's *hot buffer* on the device caches the KV
+    that it recently attended to.
+
     A *unit* is what gets selected and swapped in: a page for Quest, or a token for an indexer. A
     *slot* is a place for one unit in the device pool. A *line* is one KV head of one request, and
     has its own slots.
@@ -106,7 +110,7 @@ class HotSlots:
 
     host: Tensor  # The host pool, flat.
     device: Tensor  # The device pool, flat.
-    layer_items: int  # The distance from one layer to the next.
+    layer_items: int  # The items from one layer's start to the next one's, in a pool.
     unit_items: int
     stride: int
     sources: Tensor  # [lines][units]: each unit's offset in the host pool.

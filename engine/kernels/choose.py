@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 def cpu_kernels(wanted: str, num_threads: int) -> Kernels:
     """Build the kernels that `--cpu-kernels` names, or raise `ConfigError`.
 
-    Only "auto" falls back: to each slower instruction set in turn, and at last to plain torch.
+    Only "auto" falls back: to each slower instruction set in turn, and finally to plain torch.
     """
     runnable = runnable_instruction_sets()
     if wanted in INSTRUCTION_SETS and wanted not in runnable:

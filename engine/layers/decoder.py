@@ -1,4 +1,7 @@
-"""One decoder layer of any family: a mixer and then an MLP, each added to the residual."""
+"""One decoder layer of any family: a mixer and then an MLP, each added to the residual.
+
+The *mixer* is the module that looks at earlier tokens: attention, or Mamba-2.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,7 +33,7 @@ class DecoderLayer:
     """Runs a layer's modules, and sums their partial outputs over the tensor-parallel ranks.
 
     `PipelineStage` calls `store` and then `finish`. It skips `finish` in the model's last layer
-    when no row needs logits.
+    when no token needs logits.
     """
 
     def __init__(self, modules: LayerModules, communicator: Communicator, tp_rank: int) -> None:
@@ -39,13 +42,22 @@ class DecoderLayer:
         self._adds_residual = tp_rank == 0  # The sum over the ranks must hold the residual once.
 
     def store(self, x: Tensor, caches: StepCaches) -> Tensor:
-        """Compute and store the layer's KV or state. Return the `stored` argument of `finish`."""
+        """Run the first half of the mixer, which writes the layer's KV or Mamba state to the cache.
+
+        Return the activations that `finish` continues from: Q, K and V for attention, or the output
+        of the scan for Mamba-2.
+        """
         return self._modules.mixer.store(self._modules.mixer_norm(x), caches)
 
-    def finish(self, x: Tensor, stored: Tensor, caches: StepCaches) -> Tensor:
-        """Return the layer's output for the input `x`, which may be overwritten."""
+    def finish(self, x: Tensor, intermediate: Tensor, caches: StepCaches) -> Tensor:
+        """Run the rest of the mixer and then the MLP, and return the layer's output.
+
+        `x` is the layer's input, and may be overwritten. `intermediate` is what `store` returned.
+        """
         modules = self._modules
-        x = self._add_branch(x, partial(modules.mixer.finish, stored, caches), modules.after_mixer)
+        x = self._add_branch(
+            x, partial(modules.mixer.finish, intermediate, caches), modules.after_mixer
+        )
         return self._add_branch(x, partial(modules.mlp, modules.mlp_norm(x)), modules.after_mlp)
 
     def _add_branch(

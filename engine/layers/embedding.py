@@ -10,7 +10,7 @@ from kvrelay.engine.weights.loader import WeightLoader
 class EmbeddingAndHead:
     """The embedding, the final norm and the output head, which all stay on a worker's first rank.
 
-    They are kept together so that a model with tied embeddings holds that matrix only once.
+    They are kept together so that a model with tied embeddings holds the shared matrix only once.
     """
 
     def __init__(self, loader: WeightLoader, *, with_head: bool) -> None:

@@ -3,7 +3,7 @@
 The cache holds one *latent* vector for each token, which all heads read. A small attention module,
 the *indexer*, scores the earlier tokens, and each row attends only to the best `index_topk`. The
 heads' key and value projections are folded into the query and the output, so the latent vectors are
-never expanded.
+never expanded. A *row* is one token that a step computes.
 """
 
 import math
@@ -110,8 +110,9 @@ class LatentRows(NamedTuple):
 class LatentAttention:
     """The `Attention` of one step, for a model with latent attention.
 
-    `attend` reads the pool in place. HiSparse calls `select` and `attend_to` separately, and swaps
-    the selected tokens in between the two calls. An *offset* is an index into the flattened pool.
+    `attend` reads the KV pool in place. HiSparse, which keeps the KV in host memory, calls
+    `select`, copies the selected tokens to the device, and then calls `attend_to`. An *offset* is
+    an index into the flattened pool.
     """
 
     def __init__(
@@ -148,8 +149,8 @@ class LatentAttention:
         for first in range(0, len(qkv), rows_at_once):
             rows = slice(first, first + rows_at_once)
             chosen = self.select(memory, self._index_key_offsets, rows)
-            keys = self.offsets[self.owners[rows, None], chosen].masked_fill(chosen < 0, -1)
-            attended.append(self.attend_to(memory, keys, rows))
+            key_offsets = self.offsets[self.owners[rows, None], chosen].masked_fill(chosen < 0, -1)
+            attended.append(self.attend_to(memory, key_offsets, rows))
         return torch.cat(attended)
 
     def select(self, memory: Tensor, index_keys: Tensor, rows: slice = slice(None)) -> Tensor:
@@ -166,10 +167,10 @@ class LatentAttention:
         scores.nan_to_num_(nan=torch.inf)
         return self._kernels.top(scores, lengths, min(self._latent.index_topk, scores.shape[1]))
 
-    def attend_to(self, memory: Tensor, keys: Tensor, rows: slice = slice(None)) -> Tensor:
-        """Attend to the tokens at the offsets `keys` in `memory`. An offset of -1 is skipped."""
+    def attend_to(self, memory: Tensor, key_offsets: Tensor, rows: slice = slice(None)) -> Tensor:
+        """Attend to the tokens at `key_offsets` in `memory`. An offset of -1 is skipped."""
         queries, width = self.rows.queries[rows], self._latent.kv_lora_rank
-        return self._kernels.attend_tokens(queries, memory, keys, width).flatten(1)
+        return self._kernels.attend_tokens(queries, memory, key_offsets, width).flatten(1)
 
     def _layer_memory(self, layer: int) -> Tensor:
         return self._memory[layer * self._inputs.group.block_items :]

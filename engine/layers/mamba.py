@@ -10,7 +10,7 @@ from kvrelay.engine.weights.loader import Projection, WeightLoader
 
 
 class MambaMixer:
-    """The `Mixer` of a Mamba-2 layer.
+    """The `Mixer` of a Mamba-2 layer: the module that takes the place of attention.
 
     Every tensor-parallel rank computes the whole state. Only the output projection is divided.
     """
@@ -34,7 +34,8 @@ class MambaMixer:
         )
         own = loader.shard.tp_range(shape.width)
         self._own_columns = slice(own.start, own.stop)
-        # Each group of heads is normed alone with a weight of ones. The real weight comes after.
+        # Each group of heads is normalized separately, with a weight of ones. `finish` then
+        # multiplies by the checkpoint's weight.
         self._norm_weight = read_float32("norm.weight", shape.width)[self._own_columns]
         self._ones = taps.new_ones(shape.width // shape.groups)
         self._rms_norm, self._eps = loader.kernels.rms_norm, loader.config.norm_eps
@@ -44,7 +45,7 @@ class MambaMixer:
         assert caches.recurrence is not None
         return caches.recurrence(self._pool_layer, self._weights, self._in_proj(x))
 
-    def finish(self, stored: Tensor, caches: StepCaches, residual: Tensor | None) -> Tensor:
-        normed = self._rms_norm(stored.reshape(-1, len(self._ones)), self._ones, self._eps)
-        own = normed.view(len(stored), -1)[:, self._own_columns]
+    def finish(self, intermediate: Tensor, caches: StepCaches, residual: Tensor | None) -> Tensor:
+        normed = self._rms_norm(intermediate.reshape(-1, len(self._ones)), self._ones, self._eps)
+        own = normed.view(len(intermediate), -1)[:, self._own_columns]
         return self._out_proj(own * self._norm_weight, residual)

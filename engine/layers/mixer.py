@@ -12,7 +12,7 @@ class LayerIndex(NamedTuple):
     """The two numbers that identify a layer."""
 
     in_model: int
-    in_pool: int  # Counts only this rank's layers of the same cache group, which share a pool.
+    in_pool: int  # The index among this rank's layers that share one KV pool.
 
 
 class StepCaches(NamedTuple):
@@ -25,14 +25,22 @@ class StepCaches(NamedTuple):
 class Mixer(Protocol):
     """Attention, or a recurrent module in its place. `DecoderLayer` calls `store`, then `finish`.
 
-    There are two calls because a prefill needs only the `store` of the model's last layer.
+    There are two calls so that a prefill can skip `finish` in the model's last layer, where it
+    needs the KV but no logits.
     """
 
     def store(self, x: Tensor, caches: StepCaches) -> Tensor:
-        """Write the rows' KV or state to the pool. Return the `stored` argument of `finish`."""
+        """Write the tokens' KV or Mamba state to the cache.
 
-    def finish(self, stored: Tensor, caches: StepCaches, residual: Tensor | None) -> Tensor:
-        """Return this rank's partial output, plus `residual` if one is given."""
+        Return the activations that `finish` continues from: Q, K and V for attention, or the output
+        of the scan for Mamba-2.
+        """
+
+    def finish(self, intermediate: Tensor, caches: StepCaches, residual: Tensor | None) -> Tensor:
+        """Continue from the `intermediate` activations that `store` returned.
+
+        Return this tensor-parallel rank's partial output, plus `residual` if one is given.
+        """
 
 
 class AttentionProjections(Protocol):
@@ -61,6 +69,6 @@ class AttentionMixer:
         caches.attention[self._kind].store(self._pool_layer, qkv)
         return qkv
 
-    def finish(self, stored: Tensor, caches: StepCaches, residual: Tensor | None) -> Tensor:
-        attended = caches.attention[self._kind].attend(self._pool_layer, stored, self._window)
+    def finish(self, intermediate: Tensor, caches: StepCaches, residual: Tensor | None) -> Tensor:
+        attended = caches.attention[self._kind].attend(self._pool_layer, intermediate, self._window)
         return self._projections.project_output(attended, residual)

@@ -9,7 +9,7 @@ from kvrelay.engine.weights.loader import WeightLoader
 
 
 class MixtureOfExperts:
-    """An `Mlp` that sends each row through the shared experts and a few of the routed ones.
+    """An `Mlp` that sends each token through the shared experts and a few of the routed ones.
 
     Each tensor-parallel rank holds a slice of every expert.
     """
@@ -39,7 +39,8 @@ class MixtureOfExperts:
     def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the chosen experts and their weights, each [rows][experts per token].
 
-        A row chooses only within its best groups. A group's score is the sum of its top two.
+        The experts are divided into groups, and a token chooses only within its best groups. A
+        group's score is the sum of its two best experts' scores.
         """
         config = self._config
         # In float32, torch's sigmoid may differ in its last bit with a row's place in the batch.

@@ -1,4 +1,9 @@
-"""Connects a step's requests to the KV pools: builds the inputs of attention and Mamba kernels."""
+"""Connects a step's requests to the KV pools: builds the inputs of attention and Mamba kernels.
+
+A *pool* holds the pages of one group of layers: full attention, sliding-window attention or
+Mamba-2. A *span* is one request's tokens in the step. `span.aux_groups` has its page tables for the
+sliding-window and Mamba pools.
+"""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -14,10 +19,11 @@ from kvrelay.engine.step_inputs import StepInputs
 
 
 class KVAccess(Protocol):
-    """How a `PipelineStage` reaches its KV: `ResidentKV`, or `HiSparseKV` with HiSparse.
+    """How a `PipelineStage` reaches its KV.
 
-    For each step, the stage calls `update`, `begin` and `end`. A step that replays a CUDA graph
-    skips `begin`, whose work is in the graph.
+    `ResidentKV` keeps all KV on the device, and `HiSparseKV` keeps it in host memory. For each
+    step, the stage calls `update`, `begin` and `end`. A step that replays a CUDA graph skips
+    `begin`, whose work is in the graph.
     """
 
     def update(self, step: Step) -> None:
@@ -30,7 +36,7 @@ class KVAccess(Protocol):
         """Finish the step, after its last layer."""
 
     def swaps(self) -> SwapStats:
-        """HiSparse's totals of hits and swapped-in bytes so far."""
+        """The bytes of KV that HiSparse has so far found on the device, and swapped in to it."""
 
 
 class PagedKV:

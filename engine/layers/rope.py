@@ -18,7 +18,7 @@ class RotaryEmbedding:
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Return cos and sin, each float32 [rows][head_dim / 2]."""
-        # Float32 cosines may differ in their last bit with a row's place in the batch.
+        # Float32 cosines may differ in their last bit with a token's place in the batch.
         angles = (positions[:, None] * self._frequencies).double()
         return (angles.cos() * self._magnitude).float(), (angles.sin() * self._magnitude).float()
 

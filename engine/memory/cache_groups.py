@@ -28,13 +28,14 @@ class CacheGroupLayout:
             ]
         if config.mamba:
             specs.append(spec("recurrent", 1, config.mamba.state_items, "float32"))
-        # The auxiliary cache groups, "window" and "recurrent", come last.
+        # "window" and "recurrent", the *auxiliary* groups that keep only some pages, come last.
         self.model_groups = tuple(each for each in specs if each.num_layers)
 
     def group_name(self, layer_kind: str) -> str:
         """The cache group of a kind of layer, as `ModelConfig.layer_kinds` names the kinds.
 
-        No token ever leaves a window as long as the model's context, so such a layer is "full".
+        If the sliding window is as long as the model's context, no token ever leaves it. Such a
+        layer is in the group "full".
         """
         return "full" if layer_kind == "window" and not self._window_slides else layer_kind
 
@@ -43,7 +44,7 @@ class CacheGroupLayout:
         return self._layer_groups[shard.layers.start : layer].count(self._layer_groups[layer])
 
     def rank_groups(self, shard: ShardSpec) -> list[KVCacheSpec]:
-        """Each group in which the rank has layers, cut to the rank's layers and KV heads."""
+        """Each group in which the rank has layers, with only the rank's layers and KV heads."""
         earlier_layers = self._layer_groups[: shard.layers.start]
         own_layers = self._layer_groups[shard.layers.start : shard.layers.stop]
         specs = []

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from kvrelay.cache.layout import Extent, KVCacheSpec
 
-# XXH3 has other algorithms for inputs of up to 240 bytes. Padding short blocks with zeros spares
-# the GPU kernel those algorithms.
+# XXH3 uses other algorithms for inputs of up to 240 bytes. Short blocks are padded with zeros to
+# this size, so that the GPU kernel does not have to implement those algorithms.
 MIN_HASHED_BYTES = 256
 
 
@@ -45,7 +45,7 @@ class GpuChecksums:
         self._hash_blocks = xxh3.hash_blocks
         with torch.cuda.stream(stream):
             self._constants = xxh3.constants(raw.device)
-        self([0], [(0, group.block_bytes)])
+        self([0], [(0, group.block_bytes)])  # Hash one block, so that Triton compiles now.
 
     def __call__(self, pages: list[int], extents: list[Extent]) -> bytes:
         group, device = self._group, self._words.device

@@ -10,9 +10,10 @@ from kvrelay.engine.device.copies import upload, upload_int32
 
 
 class DevicePageTables:
-    """A matrix of page numbers on the device, with one row for each running request's slot.
+    """A matrix of page numbers on the device, with one row for each running request.
 
-    A host copy of each row lets a decode step upload only the pages that requests have gained.
+    A request's *slot* is the index of its row. A host copy of each row lets a decode step upload
+    only the pages that requests have gained.
     """
 
     def __init__(self, num_slots: int, max_pages: int, device: torch.device) -> None:
@@ -24,7 +25,8 @@ class DevicePageTables:
         """Make each slot's row start with the given pages. Return the pages that were uploaded.
 
         Rows are compared by content, so a slot may pass to another request without notice. The
-        caller must not change a list afterwards: the same list again is taken to be unchanged.
+        caller must not change a list afterwards: if the same list object is passed again for a
+        slot, the row is taken to be unchanged.
         """
         flat_indices: list[int] = []
         changed: list[int] = []

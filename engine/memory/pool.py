@@ -2,6 +2,10 @@
 
 The kernels use a pool's `tensor`. Transfer backends and tiers use the same pages as bytes, through
 the `PageMemory` protocol, which documents most of the methods here.
+
+A *cache group* is a set of layers that share a page table. An *extent* is an (offset, size) range
+of bytes within a page. To receive pages, a caller fills the host buffers that `landing_batches`
+yields, and then calls `commit`.
 """
 
 import sys
@@ -79,7 +83,10 @@ class HostPool:
 
 
 class PinnedPool(HostPool):
-    """HiSparse's host pool: host memory to transfer backends, a CUDA tensor to the kernels."""
+    """A pool in pinned host memory, in which HiSparse keeps all KV.
+
+    Transfer backends use the pool as host memory, and the kernels use it as a CUDA tensor.
+    """
 
     def __init__(
         self, group: KVCacheSpec, num_pages: int, device: torch.device, *, shared: bool
@@ -87,7 +94,7 @@ class PinnedPool(HostPool):
         super().__init__(group, num_pages, shared=shared)
         mapped = map_to_gpu(self.raw, device)
         self.tensor = _as_pages(mapped, group)
-        # A GPU hashes across the bus several times faster than one core does.
+        # A GPU hashes over PCIe several times faster than one CPU core does.
         self._checksums = GpuChecksums(mapped, group, side_stream(device))
 
     def prepare(self, last_page: int) -> None:
@@ -100,8 +107,8 @@ class PinnedPool(HostPool):
 class DevicePool:
     """A KV pool on a GPU. Mooncake and NIXL write its pages in place; `tcp` goes via the host.
 
-    Copies and checksums run on a stream of the pool's own, and are complete on return. They do not
-    wait for the default stream: the caller names only pages that no queued step writes.
+    Copies and checksums run on the pool's own CUDA stream, and are complete on return. They do not
+    wait for the default stream, so the caller must pass only pages that no queued step writes.
     """
 
     fd = None

@@ -1,4 +1,9 @@
-"""Decides how many pages a rank's KV pools get, from the flags and the free memory."""
+"""Decides how many pages a rank's KV pools get, from the flags and the free memory.
+
+There is a pool for each *cache group*, a set of layers that share a page table. The first group's
+pool is sized directly. The later, *auxiliary* groups (sliding window and Mamba state) are sized in
+proportion to it. *HiSparse* adds a pool in host memory for all KV, beside the device pool.
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -15,14 +20,15 @@ _HOST_MEMORY_FOR_POOLS = 0.25  # The fraction of free memory that a machine's ra
 # With small pages, the bookkeeping for a larger pool would take more memory than the model.
 _MAX_DEFAULT_PAGES = 1 << 18
 # On a CPU, HiSparse's two pools come out of one budget. The device pool gets this fraction.
-_HOT_SHARE_ON_CPU = 1 / 8
+_DEVICE_SHARE_ON_CPU = 1 / 8
 # Bounds on the size of HiSparse's host pool relative to its device pool, if no flag gives a size.
 _MIN_DEFAULT_HOST_RATIO, _MAX_DEFAULT_HOST_RATIO = 2, 16
-# By default an auxiliary cache group's pool holds at least this many requests at their peak.
+# By default an auxiliary group's pool has room for this many requests at their peak use.
 _MIN_REQUESTS = 4
-# By default the recurrent pool takes at most this many bytes for each byte of the first pool, and
-# has at most one state for so many of that pool's tokens. The first limit is generous because a
-# real model's state is as large as the KV of thousands of tokens, and every request needs some.
+# By default the recurrent pool takes at most `_STATE_BYTES_PER_KV_BYTE` bytes for each byte of the
+# first pool, and has at most one state for every `_TOKENS_PER_STATE` tokens of the first pool. The
+# byte limit is generous because a real model's state is as large as the KV of thousands of tokens,
+# and every request needs several states.
 _STATE_BYTES_PER_KV_BYTE = 3
 _TOKENS_PER_STATE = 64
 
@@ -76,7 +82,7 @@ def count_device_pages(
 
     if device.type == "cpu":
         free, budget = _host_memory(colocated_ranks)
-        budget *= _HOT_SHARE_ON_CPU if settings.enable_hisparse else 1
+        budget *= _DEVICE_SHARE_ON_CPU if settings.enable_hisparse else 1
     else:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
@@ -113,7 +119,7 @@ def count_host_pages(
 
 def _hisparse_host_memory(colocated_ranks: ColocatedRanks) -> tuple[int, float]:
     free, budget = _host_memory(colocated_ranks)
-    return free, budget * (1 - _HOT_SHARE_ON_CPU)
+    return free, budget * (1 - _DEVICE_SHARE_ON_CPU)
 
 
 def _host_memory(colocated_ranks: ColocatedRanks) -> tuple[int, float]:
@@ -130,9 +136,10 @@ def _count_pages(
     free: int,
     budget: float,
 ) -> int:
-    """Return the pages for `tokens`, which `flag` gave, or else the most that fit in `budget`.
+    """Return the pages for `tokens`, or the most that fit in `budget` if `tokens` is None.
 
-    `total_bytes` maps a number of pages to the bytes that the pools then take.
+    `total_bytes` maps a number of pages to the bytes that the pools then take. `flag` starts the
+    error message, and names the flag that `tokens` came from. `free` and `budget` are in bytes.
     """
     if tokens is None:
         if budget < total_bytes(1):

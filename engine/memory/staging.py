@@ -1,4 +1,4 @@
-"""A CUDA stream and pinned host buffers, with which a GPU pool copies pages during steps."""
+"""A CUDA stream and pinned host buffers, for copying GPU pages while the model runs."""
 
 import contextlib
 from collections import deque
@@ -20,7 +20,7 @@ def side_stream(device: torch.device) -> torch.cuda.Stream | None:
 
 @contextlib.contextmanager
 def completed_on(stream: torch.cuda.Stream | None) -> Iterator[None]:
-    """Queue the block's GPU work on `stream`, and wait for that work even if the block raises."""
+    """Queue the `with` body's GPU work on `stream`, and wait for it even if the body raises."""
     if stream is None:
         yield
         return

@@ -19,12 +19,12 @@ class FamilyLayers:
     load_layer: Callable[[WeightLoader, LayerIndex], LayerModules]
     # Whether the checkpoint stores each RMSNorm's weight minus 1.
     zero_centered_norms: bool = False
-    # The error to give for float16 activations, if the family's would overflow.
+    # The message with which to refuse float16, if the family's activations would overflow it.
     float16_error: str | None = None
 
 
 def family_layers(config: ModelConfig) -> FamilyLayers:
-    """Import the layers half that the registry names for the model's family."""
+    """Import the module of this folder that the registry names for the model's family."""
     name = FAMILIES[config.family].layers_module
     layers: FamilyLayers = importlib.import_module(f"kvrelay.engine.models.{name}").LAYERS
     return layers

@@ -2,6 +2,8 @@
 
 A rank that computes holds a lock on its own byte of one empty file, and counts the other ranks by
 asking the system for their locks. The system frees the locks of a process that dies.
+
+A *rank* is one process of a worker. The ranks use the count to divide the CPU cores.
 """
 
 import ctypes
@@ -18,8 +20,10 @@ from pathlib import Path
 
 from kvrelay.common.machine import cache_folder
 
-_NUM_BYTES = 1 << 62  # Each rank picks its byte at random, and with so many no two pick the same.
-# A slower query means that a file server keeps the locks, and every layer would wait for it.
+# Each rank picks its byte at random. With so many bytes, a collision is negligible.
+_NUM_LOCK_BYTES = 1 << 62
+# A lock query that takes longer than this means that the file is on a network file system. Every
+# layer would then wait for the file server.
 _MAX_QUERY_S = 100e-6
 
 _KIND = [("kind", c_short), ("whence", c_short)]
@@ -33,7 +37,7 @@ class _FileLock(ctypes.Structure):
 
 
 def busy_ranks_path() -> Path:
-    """The lock file. Its name has the host's, because machines may share one home folder."""
+    """The lock file. Its name includes the host name, because machines may share a home folder."""
     return cache_folder() / "kvrelay" / f"computing-{socket.gethostname()}"
 
 
@@ -45,11 +49,11 @@ class BusyRanks:
 
     def __init__(self, path: Path) -> None:
         self._file = _open(path)
-        self._own_byte = secrets.randbelow(_NUM_BYTES)
+        self._own_byte = secrets.randbelow(_NUM_LOCK_BYTES)
         self._is_busy = False
-        self.enter()
+        self.enter()  # Take the lock once, to raise now if the file system has no locks.
         self.leave()
-        if min(timeit.repeat(lambda: self._find_lock(0, _NUM_BYTES), number=1)) > _MAX_QUERY_S:
+        if min(timeit.repeat(lambda: self._find_lock(0, _NUM_LOCK_BYTES), number=1)) > _MAX_QUERY_S:
             raise OSError(f"locks on {path} are slow, as on a network file system")
         weakref.finalize(
             self, fcntl.lockf, self._file, fcntl.LOCK_UN, 1, self._own_byte
@@ -68,7 +72,7 @@ class BusyRanks:
 
     def others(self) -> tuple[int, int]:
         """Count the busy ranks before this one and after it, in an order on which all agree."""
-        return self._count(0, self._own_byte), self._count(self._own_byte + 1, _NUM_BYTES)
+        return self._count(0, self._own_byte), self._count(self._own_byte + 1, _NUM_LOCK_BYTES)
 
     def _count(self, start: int, stop: int) -> int:
         count, unseen = 0, [(start, stop)]

@@ -108,7 +108,7 @@ class DistributedCommunicator(Communicator):
             if not self._on_cpu:
                 self._tp_group.allreduce([x]).wait()
                 return x
-            # gloo's all-reduce would add in an order that depends on a row's place in the batch,
+            # gloo's all-reduce would add in an order that depends on a token's place in the batch,
             # and so change the bits of the logits. Gathering lets every sum run in rank order.
             parts = [torch.empty_like(x) for _ in range(self._settings.tp_size)]
             self._tp_group.allgather([parts], [x]).wait()

@@ -1,6 +1,9 @@
 """Divides a machine's CPU cores among the ranks that are computing right now.
 
 A rank that computes alone uses every core, and gives cores back when other ranks start a step.
+
+A *rank* is one process of a worker. To *pin* a thread is to set its CPU affinity. The *helper*
+threads are those of the C++ thread pool, as opposed to the thread that calls a kernel.
 """
 
 import contextlib
@@ -56,8 +59,8 @@ class DynamicCoreShare(CoreShare):
         self._num_cores, self._num_in_step, self._layout = num_cores, num_in_step, layout
         self._core_of = {cpu: core for core, cpus in enumerate(layout) for cpu in cpus}
         self._fixed_share = max(num_cores // num_ranks, 1)
-        self._lock = threading.Lock()  # An overlapped loop computes on another thread.
-        self._place = 0  # This rank's index among the busy ranks, which selects its cores.
+        self._lock = threading.Lock()  # Guards against `claim` and `release` on two threads.
+        self._busy_index = 0  # This rank's index among the busy ranks, which selects its cores.
         self._pinned: list[int] = []
         self.num_threads = 0
         self._resize(num_cores)  # Start every thread now, so that no later step has to.
@@ -75,7 +78,7 @@ class DynamicCoreShare(CoreShare):
                 return
             # Leave room for this rank's tensor-parallel peers even if they have not claimed yet.
             if (computing := before + 1 + after) >= self._num_in_step:
-                self._place = before
+                self._busy_index = before
             self._resize(max(self._num_cores // max(computing, self._num_in_step), 1))
             if self._layout and self.num_threads > 1:
                 self._pin()
@@ -84,7 +87,8 @@ class DynamicCoreShare(CoreShare):
         with self._lock:
             if not self._busy_ranks:
                 return
-            # A pipeline's output head runs without a claim, so it may use only the fixed share.
+            # Under pipeline parallelism the output head runs without a call to `claim`, so shrink
+            # to at most the fixed share.
             self._resize(min(self.num_threads, self._fixed_share))
             try:
                 self._busy_ranks.leave()
@@ -101,7 +105,7 @@ class DynamicCoreShare(CoreShare):
 
         The caller itself stays unpinned, because any thread that it starts would inherit the pin.
         """
-        first = min(self._place * self.num_threads, self._num_cores - self.num_threads)
+        first = min(self._busy_index * self.num_threads, self._num_cores - self.num_threads)
         cores = list(range(first, first + self.num_threads))
         own = self._core_of.get(self._thread_pool.current_cpu(), first)
         cores.remove(own if own in cores else first)

@@ -23,7 +23,7 @@ class LinearMethod(Protocol):
     ) -> Linear:
         """Return a `Linear` for a tensor-parallel rank's `own` columns, of `inputs` in all.
 
-        The method reads the matrix itself, since a format may need whole rows to find its scales.
+        It takes `read` and not a tensor, since a format may need whole rows to find its scales.
         """
 
 
@@ -44,7 +44,11 @@ class UnquantizedMethod:
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """A quantized format: each weight is stored as a *code*, and is its value times a scale."""
+    """A quantized format: each weight is stored as a small *code*.
+
+    The weight is the code's value times a scale. A *block* is a run of adjacent inputs of one
+    output that share a scale.
+    """
 
     name: str
     bits: int  # The size of one code.

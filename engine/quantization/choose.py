@@ -24,8 +24,8 @@ def linear_method(quantization: str | None, kernels: Kernels, device: torch.devi
 
 
 def quantized_revision(revision: str, quantization: str | None) -> str:
-    """Add the format to a weights revision, since quantized weights compute different KV.
+    """Add the format to `revision`, a hash of the weights, since quantization changes the KV.
 
-    Workers compare the revision before they pair, and it is in the keys of stored pages.
+    Workers compare the revision before they exchange KV, and it is in the keys of stored pages.
     """
     return f"{revision}+{quantization}" if quantization else revision

@@ -1,4 +1,7 @@
-"""FP8: a weight is an e4m3 float times its output row's float32 scale. Activations stay 16-bit."""
+"""FP8: a weight is an e4m3 float times its output row's float32 scale. Activations stay 16-bit.
+
+A *code* is a weight's stored byte. `matmul.py` has the contract of `_decode_pair`.
+"""
 
 # mypy: disable-error-code="untyped-decorator"
 

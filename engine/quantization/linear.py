@@ -1,4 +1,8 @@
-"""Quantizes matrices as they are loaded, and launches the kernel that multiplies by them."""
+"""Quantizes matrices as they are loaded, and launches the kernel that multiplies by them.
+
+A weight is stored as a *code*, and a *block* of adjacent inputs may share a scale. Each tile size
+is a compiled *variant* of the kernel.
+"""
 
 import logging
 
@@ -28,6 +32,7 @@ class MatmulLauncher:
         self.format, self.tiles, self.dtype = format, tiles, dtype
         most_programs = max(tile.max_programs for tile in tiles.values())
         most_sums = max(tile.max_programs * tile.rows * tile.outputs for tile in tiles.values())
+        # For split-K: each program's partial sums, and how many programs of a tile have finished.
         self.partials = torch.empty(max(most_sums, 1), dtype=torch.float32, device=device)
         self.arrivals = torch.zeros(max(most_programs, 1), dtype=torch.int32, device=device)
         self.options = {
@@ -83,7 +88,7 @@ class QuantizedLinear:
         tile = tile_for(launcher.tiles, num_rows)
         row_tiles, output_tiles = -(-num_rows // tile.rows), -(-self._outputs // tile.outputs)
         num_splits = count_splits(tile, row_tiles * output_tiles, self._inputs)
-        # `out` stands in for a missing bias or residual, which then needs no variant of its own.
+        # `out` is a dummy pointer for a missing bias or residual, to avoid compiling more variants.
         quantized_matmul[row_tiles, output_tiles, num_splits](
             x,
             self._codes,
@@ -137,7 +142,7 @@ class QuantizedMethod:
     def input_shard(
         self, read: ColumnReader, inputs: int, own: range, bias: Tensor | None
     ) -> Linear:
-        """Quantize whole rows and then cut them, so that every TP size has the same weights."""
+        """Quantize whole rows and then shard them, so that every TP size has the same weights."""
         format, columns = self._format, slice(own.start, own.stop)
         if not format.fits(inputs):
             return self._left_unquantized(read(own), bias)

@@ -5,6 +5,9 @@ They are then decoded in registers, and a few rows of `x` do not have to be padd
 
 A format supplies `DECODE(words, scales, PAIR, BF16, PACKED)`. It returns pair number `PAIR` of each
 int32 word as two floats along a new last axis, multiplied by `scales` if the format has blocks.
+
+Weights are out_mask as *codes*, packed into words. A *block* is 32 inputs that share a scale, and a
+*chunk* is two blocks. `packing.py` has the layout, and `pairs.py` explains `BF16` and `PACKED`.
 """
 
 # mypy: disable-error-code="untyped-decorator"
@@ -71,7 +74,7 @@ def quantized_matmul(
     STAGES: tl.constexpr,
     MAY_SPLIT: tl.constexpr,
 ) -> None:
-    """One program for a tile of ROWS by OUTPUTS, and for one split of the inputs.
+    """One program for a tile of ROWS by OUTPUTS, and for one split of the inputs (split-K).
 
     With several splits, each program leaves its sums in `partials` and counts itself in `arrivals`.
     The last to arrive adds the sums up in the order of the splits, so the result is deterministic.
@@ -106,20 +109,20 @@ def quantized_matmul(
         activations = tl.load(x + step * INPUTS + x_at, real, 0.0).to(weights.dtype)
         sums = tl.dot(weights, activations.T, sums, input_precision="ieee")
 
-    finishes = True
+    writes_output = True
     if MAY_SPLIT:  # noqa: SIM102 (Triton evaluates this condition while compiling.)
         if num_splits > 1:
             tile = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
             partials += tile * num_splits * (ROWS * OUTPUTS)
             partials_at = rows[None, :] * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
             tl.store(partials + split * (ROWS * OUTPUTS) + partials_at, sums, real_rows[None, :])
-            tl.debug_barrier()  # All threads have stored before one of them announces the program.
-            finishes = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == num_splits - 1
-            if finishes:
+            tl.debug_barrier()  # All threads have out_mask before one of them counts the arrival.
+            writes_output = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == num_splits - 1
+            if writes_output:
                 tl.store(arrivals + tile, 0)  # Reset the count for the next launch.
                 sums = _sum_splits(partials + partials_at, real_rows[None, :], num_splits)
 
-    if finishes:
+    if writes_output:
         real_outputs = outputs < num_outputs
         if not BLOCK_SCALES:
             sums *= tl.load(scales + outputs, real_outputs, 0.0)[:, None]
@@ -127,10 +130,10 @@ def quantized_matmul(
             sums += tl.load(bias + outputs, real_outputs, 0.0).to(tl.float32)[:, None]
         earlier = first_row.to(tl.int64) * num_outputs
         out_at = rows[None, :] * num_outputs + outputs[:, None]
-        stored = real_rows[None, :] & real_outputs[:, None]
+        out_mask = real_rows[None, :] & real_outputs[:, None]
         if has_residual:
-            sums += tl.load(residual + earlier + out_at, stored, 0.0).to(tl.float32)
-        tl.store(out + earlier + out_at, sums, stored)
+            sums += tl.load(residual + earlier + out_at, out_mask, 0.0).to(tl.float32)
+        tl.store(out + earlier + out_at, sums, out_mask)
 
 
 @triton.jit

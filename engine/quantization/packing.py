@@ -4,8 +4,9 @@ The weights are the left operand of the tensor cores, which take that operand fr
 threads hold a row: of every eight inputs, thread `t` holds the pair `2t, 2t + 1`. The layout puts a
 thread's codes side by side, so that the thread reads them with one load and decodes them in place.
 
-Codes are int32 [chunk][output][thread][block][word]. A chunk is 64 inputs, or two blocks. The low
-half of a word has the first code of each of the word's pairs, and the high half has the second.
+A *code* is one weight's stored bits. The layout is int32 [chunk][output][thread][block][word].
+A *block* is 32 inputs, and a *chunk* is two blocks. The low half of a word has the first code of
+each of the word's pairs, and the high half has the second.
 """
 
 import torch

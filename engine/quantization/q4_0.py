@@ -1,4 +1,8 @@
-"""llama.cpp's Q4_0: a weight is (code - 8) times its block's float16 scale. 4.5 bits a weight."""
+"""llama.cpp's Q4_0: a weight is (code - 8) times its block's float16 scale. 4.5 bits a weight.
+
+A *code* is a weight's 4 stored bits, and a *block* is 32 adjacent inputs of one output. `matmul.py`
+has the contract of `_decode_pair`.
+"""
 
 # mypy: disable-error-code="untyped-decorator"
 

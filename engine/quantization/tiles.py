@@ -8,9 +8,9 @@ class MatmulTile(NamedTuple):
 
     rows: int
     outputs: int  # At most `packing.OUTPUT_MULTIPLE`.
-    inputs: int  # For each turn of the loop: from `packing.CHUNK` to `packing.INPUT_MULTIPLE`.
+    inputs: int  # For each loop iteration: from `packing.CHUNK` to `packing.INPUT_MULTIPLE`.
     warps: int
-    stages: int  # How many turns of the loop have their loads in flight.
+    stages: int  # How many loop iterations have their loads in flight.
     # Split-K divides a tile's inputs among several programs, until the launch has this many
     # programs. 0 disables split-K.
     max_programs: int
@@ -41,7 +41,7 @@ TILES: dict[str, TileTable] = {
 FLOAT32_TILES: TileTable = {16: MatmulTile(16, 64, 64, 4, 2, 264)}
 
 _MOST_SPLITS = 8
-_FEWEST_STEPS = 2  # Each split gets at least this many turns of the kernel's loop.
+_FEWEST_STEPS = 2  # Each split gets at least this many iterations of the kernel's loop.
 
 
 def tile_for(table: TileTable, num_rows: int) -> MatmulTile:

@@ -12,10 +12,10 @@ class SampledTokens(Protocol):
 
     @property
     def tokens(self) -> Tensor:
-        """int32 [rows], on the device. `NO_TOKEN` for a NaN or an infinite best logit."""
+        """int32 [rows], on the device. `NO_TOKEN` if a row's best logit is NaN or infinite."""
 
     def read(self) -> tuple[list[int], dict[int, Logprob]]:
-        """Each row's token, and by row the logprobs of the requests that asked for them.
+        """Returns each row's token, and the logprobs, keyed by row, of requests that want them.
 
         The caller must first wait for the device's work that was queued when `sample` returned.
         """
@@ -27,5 +27,5 @@ class Sampler(Protocol):
     def sample(self, logits: Tensor, requests: list[SamplingState]) -> SampledTokens:
         """`logits` has a row for each request, and may be overwritten.
 
-        Each request must hold every token before the one to choose.
+        Each request's `tokens` must be complete up to the position that is being sampled.
         """

@@ -1,6 +1,9 @@
 """The `Sampler` for a GPU.
 
 A step launches as many kernels for 128 requests as for one, and copies to the host once.
+
+A *row* is a request's index in one batch. Its *slot* is an index that stays the same while the
+request runs. *Noise* is the uniform random number that picks a token.
 """
 
 import math
@@ -29,7 +32,8 @@ class CudaTokens:
     """`SampledTokens` whose copy to the host has been queued."""
 
     tokens: Tensor
-    num_top_logprobs: dict[int, int]  # By row, for the requests that want logprobs.
+    # Maps the row of each request that wants logprobs to its `top_logprobs`.
+    num_top_logprobs: dict[int, int]
     # int32 in host memory: the tokens, then for each request that wants logprobs its token's
     # log-probability, the likeliest tokens' log-probabilities, and their ids.
     host_copy: Tensor
@@ -57,7 +61,8 @@ class _BatchLayout:
         self.slots = np.array([request.slot for request in requests], np.int64)
         rows = [(row, request.params) for row, request in enumerate(requests)]
         self.random_rows = np.flatnonzero([params.temperature for _, params in rows])
-        # For each random row: the seed, the choice index, and the tokens, whose number grows.
+        # For each row with a temperature, the inputs of its noise: the seed, the choice index, and
+        # the request's live list of tokens, whose length is the position.
         self.noise_sources = [
             (params.seed, params.choice_index, requests[row].tokens)
             for row, params in rows
@@ -73,14 +78,14 @@ class _BatchLayout:
 class CudaSampler:
     """Samples a batch with one Triton kernel.
 
-    By the request's slot, it keeps each request's parameters on the host, and the token counts for
+    For each slot, the sampler keeps the request's parameters on the host, and the token counts for
     its penalties on the device.
     """
 
     def __init__(self, vocab_size: int, num_slots: int, device: torch.device) -> None:
         self._vocab_size, self._device = vocab_size, device
         self._layout = _BatchLayout([])
-        self._owners: WeakValueDictionary[int, SamplingState] = WeakValueDictionary()  # By slot.
+        self._request_in_slot: WeakValueDictionary[int, SamplingState] = WeakValueDictionary()
         self._parameters = np.zeros((num_slots, kernels.NUM_PARAMETERS.value))
         # By slot, for requests with a `logit_bias`: the tokens, and what their logits gain.
         self._biases: dict[int, tuple[NDArray[np.int64], NDArray[np.float32]]] = {}
@@ -99,7 +104,7 @@ class CudaSampler:
     def sample(self, logits: Tensor, requests: list[SamplingState]) -> CudaTokens:
         if requests != self._layout.requests:
             self._layout = _BatchLayout(requests)
-            self._fill_slots([r for r in requests if r is not self._owners.get(r.slot)])
+            self._fill_slots([r for r in requests if r is not self._request_in_slot.get(r.slot)])
         layout = self._layout
         if self._num_counted:
             self._count_new_outputs(requests)
@@ -133,11 +138,11 @@ class CudaSampler:
         return CudaTokens(tokens, layout.num_top_logprobs, results.to("cpu", non_blocking=True))
 
     def _fill_slots(self, newcomers: list[SamplingState]) -> None:
-        """Sets up the slots of requests that are new to them."""
+        """Records the parameters, bias and prompt tokens of requests that are new to a slot."""
         penalized_slots, prompt_indices = [], []
         for request in newcomers:
             slot, params = request.slot, request.params
-            self._owners[slot] = request
+            self._request_in_slot[slot] = request
             self._biases.pop(slot, None)
             self._num_counted.pop(slot, None)
             if params.logit_bias:
@@ -165,7 +170,7 @@ class CudaSampler:
             if (slot := request.slot) in num_counted:
                 tokens, counted = request.tokens, num_counted[slot]
                 num_counted[slot] = length = len(tokens)
-                while counted < length:  # Usually once, for which a slice would cost more.
+                while counted < length:  # Usually one iteration, which is cheaper than a slice.
                     indices.append(slot * vocab_size + tokens[counted])
                     counted += 1
         if indices:
@@ -190,7 +195,7 @@ class CudaSampler:
             scores.view(-1).index_add_(0, at, added)
 
     def _warm_up(self) -> None:
-        """Has Triton compile the kernel, and CUDA load torch's, before the first request."""
+        """Samples once, so that Triton's and torch's kernels load before the first request."""
         params = SamplingParams(9, logit_bias=((0, 1.0),), presence_penalty=1, top_logprobs=1)
         logits = torch.zeros(1, self._vocab_size, device=self._device)
         self.sample(logits, [SamplingState(0, [0, 0], 1, params)])

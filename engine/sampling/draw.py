@@ -1,6 +1,6 @@
-"""Draws tokens on a CPU, and defines the noise that every sampler uses.
+"""Draws tokens on a CPU, and defines the *noise*: the random numbers that every sampler uses.
 
-No random state is kept, so any worker can continue a stream and get the same tokens.
+No random state is kept, so any worker can continue a request and get the same tokens.
 """
 
 import struct
@@ -19,7 +19,8 @@ _NOISE_KEY = struct.Struct("<3Q")
 _GREEDY_BELOW = 1e-5  # A lower temperature is treated as 0.
 # An infinite temperature would turn a forbidden token's logit, minus infinity, into NaN.
 _MAX_TEMPERATURE = 1e30
-_LIKELY_TOKENS = 256  # Sorting only the likeliest tokens nearly always finds the top-p cut.
+# Top-p first sorts only this many of the likeliest tokens, which is nearly always enough.
+_LIKELY_TOKENS = 256
 
 
 def noise(keys: Iterable[tuple[int, int, int]]) -> NDArray[np.float64]:
@@ -61,12 +62,12 @@ def _draw(logits: Tensor, params: SamplingParams, position: int) -> int:
     """
     probs = (logits.float() / temperature_of(params)).softmax(-1)
     values, kept = probs.numpy(), None
-    least = np.float32(params.min_p) * values.max() if params.min_p else 0.0
+    threshold = np.float32(params.min_p) * values.max() if params.min_p else 0.0
     top_k = params.top_k if params.top_k < len(values) else 0
     if top_k or params.top_p < 1:
-        least = max(least, _least_kept(values, top_k, params.top_p))
-    if least:
-        kept = np.flatnonzero(values >= least)
+        threshold = max(threshold, _least_kept(values, top_k, params.top_p))
+    if threshold:
+        kept = np.flatnonzero(values >= threshold)
         probs = torch.from_numpy(values[kept])
     cumulative = probs.cumsum(-1, dtype=torch.float64).numpy()
     point = noise([(params.seed, params.choice_index, position)])[0] * cumulative[-1]

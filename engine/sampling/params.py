@@ -18,7 +18,8 @@ class SamplingParams:
     top_k: int = 0  # 0 keeps every token.
     top_p: float = 1.0
     seed: int = 0
-    choice_index: int = 0  # Which of an API request's `n` choices this is. Each has its own noise.
+    # Which of an API request's `n` outputs this is. Each draws different random numbers.
+    choice_index: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
@@ -50,7 +51,9 @@ class SamplingState:
     The runner passes the same object at each step, so a sampler may key its own state by it.
     """
 
-    slot: int  # Below the sampler's number of slots, and unique within a step.
+    # The request's index among the running requests. It is less than the sampler's `num_slots`, and
+    # unique within a step.
+    slot: int
     tokens: list[int]  # The prompt, then the outputs so far.
     num_prompt_tokens: int
     params: SamplingParams

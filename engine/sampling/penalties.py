@@ -1,6 +1,6 @@
 """Penalties and logit bias on a CPU.
 
-Penalties follow from a request's tokens alone, so another worker continues a stream identically.
+Penalties follow from a request's tokens alone, so any worker continues a request identically.
 """
 
 from weakref import WeakKeyDictionary

@@ -12,7 +12,7 @@ from kvrelay.common.grammar_trial import (
     compile_grammar,
 )
 
-_REMEMBERED_TRIALS = 32
+_MAX_CACHED_TRIALS = 32
 
 
 class GrammarCompiler:
@@ -22,14 +22,14 @@ class GrammarCompiler:
     cannot harm the worker.
     """
 
-    def __init__(self, tokenizer: str, vocab_size: int) -> None:
-        """`tokenizer` is the text of tokenizer.json. Indexing it may hold the GIL for seconds."""
-        if not tokenizer:
+    def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
+        """Indexes the text of tokenizer.json, which may hold the GIL for seconds."""
+        if not tokenizer_json:
             raise ValueError("the decode worker's model folder has no tokenizer.json")
-        tokens = TokenizerDefinition(tokenizer, vocab_size)
-        self.tokenizer = build_llguidance_tokenizer(tokens)
-        trials = GrammarTrials(tokens)
-        self._is_too_hard = functools.lru_cache(_REMEMBERED_TRIALS)(
+        definition = TokenizerDefinition(tokenizer_json, vocab_size)
+        self.tokenizer = build_llguidance_tokenizer(definition)
+        trials = GrammarTrials(definition)
+        self._is_too_hard = functools.lru_cache(_MAX_CACHED_TRIALS)(
             lambda grammar: trials.find_errors([grammar]) == [TOO_HARD]
         )
 

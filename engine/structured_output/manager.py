@@ -15,38 +15,39 @@ if TYPE_CHECKING:
 
 
 class GrammarManager:
-    """Makes a `GrammarMatcher` for each output, off the worker's loop.
+    """Makes a `GrammarMatcher` for each output, without blocking the worker's loop.
 
     Its thread runs only while there are matchers to make.
     """
 
-    def __init__(self, tokenizer: str, vocab_size: int, wake: Callable[[], None]) -> None:
-        """`tokenizer` is the text of tokenizer.json. `wake` is called as each future ends."""
+    def __init__(self, tokenizer_json: str, vocab_size: int, wake: Callable[[], None]) -> None:
+        """`wake` wakes the worker's loop. It is called each time a matcher is ready or fails."""
         self._wake = wake
-        self._tokenizer = tokenizer
+        self._tokenizer_json = tokenizer_json
         self._vocab_size = vocab_size
         self._lock = threading.Lock()
-        # By grammar and then by API request: each future with its output so far. Grammars take
-        # turns, and so do a grammar's requests, so a large request does not hold up another one.
+        # Maps a grammar, then an API request's `group`, then a future, to the output tokens that
+        # the future's matcher must read first. Grammars are served round-robin, and so are each
+        # grammar's groups, so an API request with many outputs does not hold up another one.
         self._pending: dict[str, dict[Hashable, dict[Future[GrammarMatcher], list[int]]]] = {}
         self._is_working = False
 
     def index_vocabulary(self) -> None:
         """Indexes the tokenizer for llguidance, which holds the GIL for up to seconds.
 
-        Call this before serving. Otherwise the first grammar would pause every stream.
+        Call this before serving. Otherwise the first grammar would pause every running request.
         """
         # A model whose tokens llguidance cannot read still serves requests that have no grammar.
         with contextlib.suppress(KvrelayError, LookupError, ValueError):
-            _ = self._compiler
+            _ = self._compiler  # The first access builds the compiler, which does the indexing.
 
     def start(
         self, grammar: str, output_ids: list[int], group: Hashable = None
     ) -> Future[GrammarMatcher]:
-        """Queues a matcher that is to read `output_ids` first. The future may be cancelled.
+        """Starts making a matcher that has already consumed `output_ids`, the output so far.
 
-        An unusable grammar fails the future with a `KvrelayError`.
-        `group` is equal for the choices and prompts of one API request.
+        The future may be cancelled. An unusable grammar fails it with a `KvrelayError`. `group` is
+        equal for all the outputs of one API request.
         """
         future: Future[GrammarMatcher] = Future()
         future.add_done_callback(functools.partial(self._forget, grammar, group))
@@ -105,7 +106,7 @@ class GrammarManager:
     def _compiler(self) -> "GrammarCompiler":
         from kvrelay.engine.structured_output.compiler import GrammarCompiler
 
-        return GrammarCompiler(self._tokenizer, self._vocab_size)
+        return GrammarCompiler(self._tokenizer_json, self._vocab_size)
 
 
 def _refusal(why: str) -> GrammarError:

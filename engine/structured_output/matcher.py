@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-_SLOW_MASK_S = 0.002  # A stream whose masks take longer does not run ahead in the overlapped loop.
-_COST_FADE = 0.8  # What is left of `recent_cost_s` after each token.
+# If a request's masks take longer than this, the scheduler does not launch its next step before the
+# previous one has completed (see --overlap-schedule).
+_SLOW_MASK_S = 0.002
+_COST_DECAY = 0.8  # The factor by which `recent_cost_s` decays with each token.
 _MAX_ERROR_CHARS = 500  # An error may quote the grammar, and must fit in gRPC's trailers.
 
 
@@ -21,12 +23,13 @@ class GrammarMatcher:
         self._matcher = matcher
         self._end_tokens = [token for token in end_tokens if token < vocab_size]
         self._vocab_size = vocab_size
-        self.allowed: NDArray[np.bool_] = np.zeros(0, np.bool_)  # By token: may it come next?
+        # True for each token id that may come next.
+        self.allowed: NDArray[np.bool_] = np.zeros(0, np.bool_)
         self.accepts = False  # Whether the output may end here.
         self.is_complete = False  # Whether the output must end here.
         self.error = ""  # Why the grammar cannot go on, if it cannot.
         self.last_cost_s = 0.0  # CPU time of the last `advance`.
-        self.recent_cost_s = 0.0  # The highest recent `last_cost_s`, fading with each token.
+        self.recent_cost_s = 0.0  # The highest recent `last_cost_s`, decaying with each token.
 
     @property
     def is_slow(self) -> bool:
@@ -49,7 +52,7 @@ class GrammarMatcher:
             self.is_complete = self.accepts
             self.error = "" if self.accepts else "no token of this model can come next"
         self.last_cost_s = time.thread_time() - started_s
-        self.recent_cost_s = max(self.last_cost_s, _COST_FADE * self.recent_cost_s)
+        self.recent_cost_s = max(self.last_cost_s, _COST_DECAY * self.recent_cost_s)
 
 
 def brief_error(error: str) -> str:

@@ -1,4 +1,9 @@
-"""Runs each move between tiers on all of a worker's ranks, from rank 0."""
+"""Runs each move between tiers on all of a worker's ranks, from rank 0.
+
+The *tiers* of the prefix cache are the device, host memory and storage. A *move* is one operation
+on a list of pages, its *items*, such as a copy from one tier to another. Each rank moves its own
+shard of the pages. The *followers* are the ranks other than rank 0.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -16,20 +21,24 @@ class AllRanksMover:
         own: RankMover,
         others: FollowerMovers | None,
         num_ranks: int,
-        settle: Callable[[], None],
+        synchronize: Callable[[], None],
         wake: Callable[[], None],
     ) -> None:
-        """`settle` waits for the model steps in flight. `wake` wakes the loop, from any thread."""
+        """`synchronize` waits for the model steps in flight. Any thread may call `wake`.
+
+        `wake` wakes the worker's loop, so that it calls `pop_finished`.
+        """
         self._own_mover, self._followers, self._num_ranks = own, others, num_ranks
-        self._settle, self._wake = settle, wake
+        self._synchronize, self._wake = synchronize, wake
         self._own_outcomes: deque[MoveOutcome] = deque()
+        # By move number: for each rank that has finished the move, which items succeeded.
         self._outcomes: defaultdict[int, list[list[bool]]] = defaultdict(list)
 
     def start(self, number: int, move: TierMove) -> None:
         if move.kind.fills_device:
-            # With overlap, a step in flight may still write to the pages of a request that has
-            # ended, and this move may have been given those pages.
-            self._settle()
+            # With --overlap-schedule, a step in flight may still write to the pages of a request
+            # that has ended, and this move may have been given those pages.
+            self._synchronize()
         if self._followers:
             self._followers.order_move(number, move)
         self._own_mover.start(move, partial(self._on_own_move_done, number))

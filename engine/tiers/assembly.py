@@ -1,4 +1,9 @@
-"""Builds each tier's radix cache, pools and mover from the settings."""
+"""Builds each tier's radix cache, pools and mover from the settings.
+
+The *tiers* of the prefix cache are the device, host memory and storage. A *mover* copies pages
+between them. A *cache group* is a set of layers that share a pool of pages. The *auxiliary* groups,
+sliding window and Mamba, keep only some of a request's pages.
+"""
 
 import logging
 import sys
@@ -27,7 +32,7 @@ logger = logging.getLogger(__name__)
 # How many of storage's pages, for each cache group, a worker keeps in its index.
 _MAX_INDEXED_STORED_PAGES = 1 << 16
 # If a model has only auxiliary cache groups, its radix tree holds placeholder ids rather than
-# pages. The tree gets this many for each page of the pool.
+# pages. The tree gets this many ids for each page of the pool.
 _PLACEHOLDERS_PER_PAGE = 4
 
 
@@ -40,14 +45,14 @@ def build_radix_cache(
 ) -> RadixCache:
     """The cache of the tier `medium`, with `num_pages` pages for each cache group."""
     info, first = rank.info, rank.info.groups[0]
-    shape = settings.chunk_size(info.device), settings.pp_size
+    chunk_size = settings.chunk_size(info.device)
     aux_groups = [
-        AuxGroupCache(g, num_pages[g.name], g.peak_pages(*shape))
+        AuxGroupCache(g, num_pages[g.name], g.peak_pages(chunk_size, settings.pp_size))
         for g in info.groups
         if g.lookback_pages
     ]
     name, count = first.name if first.lookback_pages is None else None, num_pages[first.name]
-    if name is None:
+    if name is None:  # Even the first group is auxiliary.
         count = _PLACEHOLDERS_PER_PAGE * max(count, pages_for(info.context_length, first.page_size))
     return RadixCache(PageAllocator(count), first.page_size, recorder, medium, aux_groups, name)
 
@@ -98,7 +103,7 @@ def build_mover(rank: LoadedRank, settings: EngineSettings) -> RankMover | None:
 
 
 def storage_key_origin(info: EngineInfo, settings: EngineSettings) -> tuple[str, str, str, str]:
-    """Everything but the layout that determines a page's bits, for the keys of stored pages.
+    """What goes into a stored page's key because it affects the KV's bits, besides the layout.
 
     These exact strings are part of storage format 1. Changing one orphans every stored page.
     """
@@ -108,7 +113,8 @@ def storage_key_origin(info: EngineInfo, settings: EngineSettings) -> tuple[str,
 def _host_pages(rank: LoadedRank, settings: EngineSettings) -> dict[str, int]:
     """The host tier's size in pages for each cache group, or {} if there is no host tier.
 
-    --host-cache-tokens sizes the first group. The others keep their proportions on the device.
+    --host-cache-tokens sizes the first group. The other groups keep the same ratio to it as on the
+    device.
     """
     if not settings.host_cache_tokens or rank.sparsity:
         return {}
@@ -121,8 +127,8 @@ def _host_pages(rank: LoadedRank, settings: EngineSettings) -> dict[str, int]:
 def _check_host_tier(rank: LoadedRank, counts: dict[str, int]) -> None:
     """Raise if the host tier cannot fit in memory, and warn if it is risky or useless.
 
-    A pool in host memory takes none until it is used, so memory that this rank's device pools and
-    other ranks have reserved still looks free.
+    A pool in host memory uses no RAM until its pages are touched. So the memory that other ranks,
+    and this rank's own pools on a CPU, have reserved still looks free.
     """
     groups, on_device, pools = rank.info.groups, rank.num_pages, rank.pools.values()
     needed = sum(counts[pool.group.name] * pool.group.page_bytes for pool in pools)

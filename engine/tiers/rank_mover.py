@@ -1,4 +1,9 @@
-"""Carries out moves between tiers on one rank, on background threads."""
+"""Carries out moves between tiers on one rank, on background threads.
+
+The *tiers* of the prefix cache are the device, host memory and storage. A *move* is one operation
+on a list of pages, its *items*, and `MoveKind` lists the operations. A *stash* is a temporary copy
+of pages that are to be written to storage, so that the pages need not stay locked meanwhile.
+"""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -16,13 +21,17 @@ logger = logging.getLogger(__name__)
 
 
 class RankMover:
-    """Copies this rank's shard of each page. `device` and `host` have a pool per cache group."""
+    """Copies this rank's shard of each page.
+
+    `device` and `host` have the tiers' pools, by the name of their cache group: the set of layers
+    that share the pool.
+    """
 
     def __init__(
         self, device: Mapping[str, KVPool], host: Mapping[str, KVPool], storage_io: StorageIO | None
     ) -> None:
         self._device, self._host, self._storage_io = device, host, storage_io
-        self._stashes: dict[int, list[bytes]] = {}
+        self._stashes: dict[int, list[bytes]] = {}  # Each stash's pages, by `TierMove.stash_id`.
         # Three threads, so that a slow store never delays the host tier, and writes to storage
         # never delay reads from it.
         copies, reads, writes = (BackgroundThread(f"kv-{job}") for job in ("copy", "read", "write"))

@@ -1,4 +1,7 @@
-"""Reads and writes one rank's pages in storage, under deadlines."""
+"""Reads and writes one rank's pages in storage, under deadlines.
+
+Storage is the lowest tier of the prefix cache. An *item* is one page to look up, read or write.
+"""
 
 import time
 from collections.abc import Iterator
@@ -12,7 +15,8 @@ from kvrelay.storage.page_format import PageStore
 
 _BYTES_PER_CALL = 8 << 20  # Each call to the store has the same deadline, so its size is bounded.
 _KEYS_PER_CALL = 4096
-# A slower read is cut short, because it holds device pages that running requests may need.
+# A read that is slower than this is abandoned, because it holds device pages that running requests
+# may need.
 _MIN_READ_BYTES_PER_S = 50e6
 
 
@@ -38,6 +42,7 @@ class StorageIO:
         return calls + self._num_slow_reads + self._page_store.num_damaged
 
     def probe(self, items: list[MoveItem]) -> list[bool]:
+        """Ask which of the pages storage has."""
         return self._contains(self._read_guard, items)
 
     def read(self, items: list[MoveItem]) -> list[bool]:

@@ -1,4 +1,7 @@
-"""Reads tensors from a model's safetensors files, and hashes the weights to identify them."""
+"""Reads tensors from a model's safetensors files, and hashes the weights to identify them.
+
+A *revision* here is a hash of the weights. It is unrelated to a Hugging Face revision.
+"""
 
 import contextlib
 import hashlib
@@ -18,7 +21,9 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.files import weight_files
 from kvrelay.storage.weights_revision import file_hash, files_revision
 
-_BLOCK_BYTES = 1 << 18  # Small enough to stay in the CPU's cache for both of its hashes.
+# The size of one read. It stays in the CPU's cache while the file's hash and the tensor's hash
+# consume it.
+_BLOCK_BYTES = 1 << 18
 _FILES_AT_ONCE = 4
 
 
@@ -43,9 +48,9 @@ class Checkpoint:
             for name in file.tensors
         }
         described = [(name, astuple(file.tensors[name])) for file, name in self._tensors.values()]
-        # Workers compare `revision` before they pair. It hashes the tensors, so it is the same
-        # however they are split into files. `files_revision` hashes the files, and goes into the
-        # keys of stored pages.
+        # Workers compare `revision` before they exchange KV. It hashes the tensors, so it is the
+        # same however they are split into files. `files_revision` hashes the files, and goes into
+        # the keys of pages in the storage tier.
         self.revision = hashlib.sha256(json.dumps(sorted(described)).encode()).hexdigest()[:16]
         self.files_revision = files_revision(file_digests)
 
@@ -150,9 +155,9 @@ class _WeightFile:
         file_digest, block = file_hash(), memoryview(bytearray(_BLOCK_BYTES))
         file_digest.update(length := file.read(8))
         file_digest.update(
-            text := file.read(min(int.from_bytes(length, "little"), self._opened.st_size))
+            header_json := file.read(min(int.from_bytes(length, "little"), self._opened.st_size))
         )
-        header = json.loads(text)
+        header = json.loads(header_json)
         header.pop("__metadata__", None)
         # safetensors has checked that the tensors fill the rest of the file, without gaps.
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):

@@ -1,4 +1,4 @@
-"""`WeightLoader`, through which a layer reads its weights, cut to one rank's shard."""
+"""`WeightLoader`, through which a layer reads one rank's shard of its weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ class Projection(NamedTuple):
     """One matrix of a checkpoint, as an argument of `WeightLoader.column_parallel`."""
 
     name: str
-    num_outputs: int  # Of the whole matrix.
+    num_outputs: int  # The outputs of the whole matrix, over all ranks.
     own_outputs: range | None = None  # The outputs that this rank computes, or None for all.
 
 

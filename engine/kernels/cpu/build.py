@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).with_name("csrc")
 # Without -ffp-contract=off, the compiler could fuse a multiply and an add in one tile shape but not
-# in another. A row's bits would then depend on the size of its batch.
+# in another. A token's results would then depend on the size of its batch.
 FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fvisibility=hidden", "-fPIC", "-pthread"]
 _TIMEOUT_S = 300
 
@@ -59,7 +59,7 @@ def build(flags: list[str], folder: Path | None = None) -> Path:
         if library.exists():
             return library
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        tempfile.TemporaryFile(dir=folder).close()  # Raises if the folder is not writable.
     except OSError as error:
         raise UnwritableFolderError(f"{folder} cannot be written ({error.strerror})") from error
     try:

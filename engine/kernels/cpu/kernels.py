@@ -103,7 +103,10 @@ class CpuKernels:
 
 
 class PackedLinear:
-    """A `Linear` whose weight is copied once into the panels that linear.cpp describes."""
+    """A `Linear` whose weight is repacked once into *panels*, each for a run of its outputs.
+
+    linear.cpp describes the layout.
+    """
 
     def __init__(
         self, kernels: CpuKernels, arena: HostArena, weight: Tensor, bias: Tensor | None

@@ -67,7 +67,7 @@ def int64_pointer(x: Tensor) -> int:
 
 
 def paged_batch(inputs: AttentionInputs) -> PagedBatchArgs:
-    """The result points into the tensors of `inputs`, so the caller must keep `inputs` alive."""
+    """Build the C struct for `inputs`. It points into their tensors, so keep `inputs` alive."""
     group = inputs.group
     return PagedBatchArgs(
         inputs.pool.data_ptr(),

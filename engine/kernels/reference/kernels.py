@@ -93,7 +93,10 @@ class TorchAttention:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    """Attend so that a NaN key spoils only the queries that see it. Torch would spoil them all."""
+    """Attend so that a NaN key gives NaN only for the queries that may see that key.
+
+    Torch's attention alone would give NaN even where `visible` masks the key out.
+    """
     is_nan = k[..., 0].isnan()  # [1][kv head][key]
     if not is_nan.any():
         return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from kvrelay.engine.kernels.base import MambaWeights, RecurrenceInputs
 
-_BLOCK_TOKENS = 128  # A block's work grows with its square, but fewer blocks save Python time.
+# Tokens per chunk of the scan. A chunk's work is quadratic in its length, but fewer chunks save
+# Python time.
+_CHUNK_TOKENS = 128
 
 
 class TorchRecurrence:
@@ -56,16 +58,16 @@ def _advance(weights: MambaWeights, states: Tensor, inputs: Tensor) -> tuple[Ten
     ssm = ssm.view(*x.shape[:3], shape.state_size, shape.head_dim)
     parts = x * by_head(steps, 1), b, c, by_head(steps * weights.rates, 1)
     outputs = []
-    for first in range(0, tokens, _BLOCK_TOKENS):
-        y, ssm = _scan_block(ssm, *(part[..., first : first + _BLOCK_TOKENS, :] for part in parts))
+    for first in range(0, tokens, _CHUNK_TOKENS):
+        y, ssm = _scan_chunk(ssm, *(part[..., first : first + _CHUNK_TOKENS, :] for part in parts))
         outputs.append(y)
     y = torch.cat(outputs, -2) + x * weights.skips.view(shape.groups, -1, 1, 1)
     new_states = torch.cat([history[:, tokens:].flatten(1), ssm.flatten(1)], 1)
     return y.permute(0, 3, 1, 2, 4).flatten(2), new_states
 
 
-def _scan_block(ssm: Tensor, *parts: Tensor) -> tuple[Tensor, Tensor]:
-    """Scan a block of tokens with matrix products. Return y and the state after the block.
+def _scan_chunk(ssm: Tensor, *parts: Tensor) -> tuple[Tensor, Tensor]:
+    """Scan a chunk of tokens with matrix products. Return y and the state after the chunk.
 
     The result equals a loop over the tokens of ssm = ssm * exp(log_decay) + outer(b, x), followed
     by y = c @ ssm.

@@ -1,4 +1,8 @@
-"""The kernels of sparse attention in plain torch. `SparseKernels` documents each method."""
+"""The kernels of sparse attention in plain torch. `SparseKernels` documents each method.
+
+`swap_in` is an LRU cache of host KV on the device. `HotSlots` defines its terms: a *unit* is a page
+or a token, a *slot* holds one unit, and a *line* is one KV head of one request.
+"""
 
 import math
 
@@ -53,8 +57,8 @@ class TorchSparseKernels:
 
     def top(self, scores: Tensor, lengths: Tensor, count: int) -> Tensor:
         width = scores.shape[1]
-        hidden = torch.arange(width, device=scores.device) >= lengths[:, None]
-        scores = scores.masked_fill(hidden | scores.isnan(), -torch.inf)
+        past_end = torch.arange(width, device=scores.device) >= lengths[:, None]
+        scores = scores.masked_fill(past_end | scores.isnan(), -torch.inf)
         best = scores.sort(dim=1, descending=True, stable=True).indices[:, :count].sort().values
         return best.masked_fill(best >= lengths[:, None], -1)
 

@@ -1,4 +1,8 @@
-"""Attention on CUDA: chooses tiles and splits for a step, and launches `attention_kernels.py`."""
+"""Attention on CUDA: chooses tiles and splits for a step, and launches `attention_kernels.py`.
+
+A *row* is one token that the step computes. A *split* is a part of one sequence's keys, which
+decode attends to in a program of its own, as in Flash-Decoding.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -14,7 +18,7 @@ from kvrelay.engine.kernels.triton import attention_kernels
 
 _IS_INTERPRETED = triton.knobs.runtime.interpret
 _STORE_ROWS = 16  # The rows that one program of `store_kv` takes.
-_LOCATE_ROWS = 1024  # The rows that `locate_rows` takes in one turn of its loop.
+_LOCATE_ROWS = 1024  # The rows that `locate_rows` takes in one loop iteration.
 _MERGED_AT_ONCE = 64  # The partial outputs, each of one head, that `merge_splits` loads together.
 # Decode cuts each sequence's keys into *splits*, one for each program, until it has about this many
 # programs for each of the GPU's multiprocessors.
@@ -37,7 +41,7 @@ _H100_SHARED_BYTES = 227 << 10
 
 @functools.cache
 def describe_gpu(device: torch.device) -> Gpu:
-    """A CPU, where Triton's interpreter runs, counts as an H100 with only 4 multiprocessors."""
+    """Describe `device`. For Triton's interpreter, a CPU counts as an H100 with only 4 SMs."""
     if device.type != "cuda":
         return Gpu(4, _H100_SHARED_BYTES)
     properties: Any = torch.cuda.get_device_properties(device)

@@ -1,8 +1,9 @@
 """Triton kernels for the KV store and for paged attention. `attention.py` launches them.
 
 A *block* of the pool is one page, KV head and layer: K as [dim][token], then V as [token][dim].
-A *query* is one row of the step and one query head. The queries that share a KV head are numbered
-row by row, so that one program serves all of them from a single load of K and V.
+A *row* is one token that the step computes, and a *query* is one row and one query head. The
+queries that share a KV head are numbered row by row, so that one program serves all of them from a
+single load of K and V.
 """
 
 # mypy: disable-error-code="untyped-decorator"
@@ -272,7 +273,7 @@ def attend_decode(
 
     A short sequence uses only the first few splits. Each split leaves its output and the log2 of
     its softmax's total in the partial tensors, [row][head][split], and counts itself in `arrivals`,
-    [row][KV head]. The last to arrive merges them, and sets the count back to zero.
+    [row][KV head]. The last split to finish merges all of them, and resets the count to zero.
     """
     group: tl.constexpr = HEADS // KV_HEADS
     kv_head, row, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)

@@ -1,7 +1,10 @@
 """The Triton kernel that chooses a step's tokens. `sampling/cuda.py` launches it.
 
 One program takes one row of logits, so a token never depends on the rest of the batch. The kernel
-follows `sampling/draw.py`, the CPU's sampler, but finds the top-k and top-p cuts without a sort.
+follows `sampling/draw.py`, the CPU's sampler, but applies top-k and top-p without a sort.
+
+A token's *weight* is its probability divided by the largest probability. A *threshold* is the
+smallest weight that the filters keep. A row's *noise* is the uniform random number for its draw.
 """
 
 # mypy: disable-error-code="untyped-decorator"
@@ -69,43 +72,49 @@ def penalize_and_mask(
 
 
 @triton.jit
-def find_cut(
+def find_threshold(
     weights: tl.tensor,
     wanted: tl.tensor,
     BY_WEIGHT: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Returns the largest threshold that keeps `wanted` weights: the cut for top-k or top-p.
+    """Returns the largest threshold that keeps `wanted` weights, for top-k or top-p.
 
     With BY_WEIGHT, `wanted` is the sum of the kept weights. Otherwise it is their number.
 
     Weights lie between 0 and 1, where float32s order as their bits do. Each pass over the row
     tries four values and so settles two more of the result's 30 bits.
     """
-    cut = tl.zeros([], tl.int32)
+    threshold = tl.zeros([], tl.int32)
     for shift in range(28, -1, -2):
-        tried = cut + (tl.arange(0, 4) << shift)
+        tried = threshold + (tl.arange(0, 4) << shift)
         limits = tried.to(tl.float32, bitcast=True)[:, None]
         reached = tl.zeros([4, BLOCK], tl.float32)
         for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
             tokens = start + tl.arange(0, BLOCK)[None, :]
             x = tl.load(weights + tokens, tokens < VOCAB, 0.0)
             reached += tl.where(x >= limits, x if BY_WEIGHT else 1.0, 0.0)
-        cut = tl.max(tl.where((tl.sum(reached, 1) >= wanted) & (tried <= _ONE_BITS), tried, cut))
-    return cut.to(tl.float32, bitcast=True)
+        threshold = tl.max(
+            tl.where((tl.sum(reached, 1) >= wanted) & (tried <= _ONE_BITS), tried, threshold)
+        )
+    return threshold.to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def sum_of_largest(
-    weights: tl.tensor, count: tl.tensor, cut: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    weights: tl.tensor,
+    count: tl.tensor,
+    threshold: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The sum of the `count` largest weights, of which the smallest is `cut`."""
+    """The sum of the `count` largest weights, of which the smallest is `threshold`."""
     excess = tl.zeros([BLOCK], tl.float32)
     for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
         tokens = start + tl.arange(0, BLOCK)
-        excess += tl.maximum(tl.load(weights + tokens, tokens < VOCAB, 0.0) - cut, 0.0)
-    return tl.sum(excess) + count * cut
+        excess += tl.maximum(tl.load(weights + tokens, tokens < VOCAB, 0.0) - threshold, 0.0)
+    return tl.sum(excess) + count * threshold
 
 
 @triton.jit
@@ -119,25 +128,27 @@ def first_past(amounts: tl.tensor, point: tl.tensor, SIZE: tl.constexpr) -> tl.t
 @triton.jit
 def draw(
     weights: tl.tensor,
-    cut: tl.tensor,
+    threshold: tl.tensor,
     noise: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     NUM_BLOCKS: tl.constexpr,
 ) -> tl.tensor:
-    """The token at the fraction `noise` of the cumulative weights that are `cut` or more."""
+    """The token at the fraction `noise` of the cumulative weights that are `threshold` or more."""
     blocks, block_sums = tl.arange(0, NUM_BLOCKS), tl.zeros([NUM_BLOCKS], tl.float64)
     for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
         tokens = start + tl.arange(0, BLOCK)
         x = tl.load(weights + tokens, tokens < VOCAB, 0.0)
-        kept = tl.where(x >= cut, x, 0.0).to(tl.float64)
+        kept = tl.where(x >= threshold, x, 0.0).to(tl.float64)
         block_sums = tl.where(blocks == start // BLOCK, tl.sum(kept), block_sums)
     point = noise * tl.sum(block_sums)
     block = first_past(block_sums, point, NUM_BLOCKS)
     point -= tl.sum(tl.where(blocks < block, block_sums, 0.0))
     in_block = block * BLOCK + tl.arange(0, BLOCK)
     last = tl.load(weights + in_block, in_block < VOCAB, 0.0)
-    return block * BLOCK + first_past(tl.where(last >= cut, last, 0.0).to(tl.float64), point, BLOCK)
+    return block * BLOCK + first_past(
+        tl.where(last >= threshold, last, 0.0).to(tl.float64), point, BLOCK
+    )
 
 
 @triton.jit
@@ -176,12 +187,14 @@ def sample(
         total = tl.sum(totals)
         top_k = tl.load(parameters + TOP_K).to(tl.float32)
         top_p = tl.load(parameters + TOP_P).to(tl.float32)
-        cut = tl.load(parameters + MIN_P).to(tl.float32)
+        threshold = tl.load(parameters + MIN_P).to(tl.float32)
         if top_k > 0:
-            top_k_cut = find_cut(scores, top_k, False, VOCAB, BLOCK)
-            total = sum_of_largest(scores, top_k, top_k_cut, VOCAB, BLOCK)
-            cut = tl.maximum(cut, top_k_cut)
+            top_k_threshold = find_threshold(scores, top_k, False, VOCAB, BLOCK)
+            total = sum_of_largest(scores, top_k, top_k_threshold, VOCAB, BLOCK)
+            threshold = tl.maximum(threshold, top_k_threshold)
         if top_p < 1:
-            cut = tl.maximum(cut, find_cut(scores, top_p * total, True, VOCAB, BLOCK))
-        token = draw(scores, cut, tl.load(parameters + NOISE), VOCAB, BLOCK, NUM_BLOCKS)
+            threshold = tl.maximum(
+                threshold, find_threshold(scores, top_p * total, True, VOCAB, BLOCK)
+            )
+        token = draw(scores, threshold, tl.load(parameters + NOISE), VOCAB, BLOCK, NUM_BLOCKS)
     tl.store(out + row, token)

@@ -47,7 +47,11 @@ def bound_pages(
     BLOCK_KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Quest's bounds, into `out` as [row][head][page]. One program for a run of one row's pages."""
+    """Writes the most that any key of each page could score, into `out` as [row][head][page].
+
+    Quest, HiSparse's page selector, ranks pages by these bounds. One program for a run of one row's
+    pages.
+    """
     row = tl.program_id(1).to(tl.int64)
     pages = tl.program_id(0) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
     scored = pages < tl.load(lengths + row)
@@ -85,7 +89,7 @@ def score_tokens(
     BLOCK_KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """The indexer's scores. One program for one row and a block of its tokens."""
+    """Scores tokens for DeepSeek's indexer. One program for one row and a block of its tokens."""
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_KEYS
     length = tl.load(lengths + row)
     if first >= length:
@@ -112,7 +116,10 @@ def copy_units(
     WIDTH: tl.constexpr,
     BLOCK_ITEMS: tl.constexpr,
 ) -> None:
-    """Swaps units in, reading pinned host memory across the bus. One program for part of a unit."""
+    """Copies *units* of KV, each a page or a token, from pinned host memory to the device.
+
+    One program for a part of one unit. A negative source is skipped.
+    """
     source = tl.load(sources + tl.program_id(0))
     if source >= 0:
         items = tl.program_id(1) * BLOCK_ITEMS + tl.arange(0, BLOCK_ITEMS)

@@ -1,7 +1,11 @@
 """XXH3-64 with its default secret, for inputs of more than 240 bytes, as a Triton kernel.
 
-The names follow the specification, xxHash's doc/xxhash_spec.md. A stripe is 8 lanes of 8 bytes.
-Sixteen stripes make a round, after which the 8 accumulators are scrambled.
+`memory/checksums.py` uses it to checksum KV on a GPU. Each input is a *block*: one layer and one KV
+head of a page.
+
+The other names follow the specification, xxHash's doc/xxhash_spec.md. A *lane* is 8 bytes of input,
+and a *stripe* is 8 lanes. After each *round* of 16 stripes, which the specification calls a block,
+the 8 accumulators are scrambled. The *secret* is a public constant of the algorithm.
 """
 
 # mypy: disable-error-code="untyped-decorator"
