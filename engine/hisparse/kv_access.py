@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.cache.layout import pages_for
-from kvrelay.common.loader.hisparse import HiSparseConfig
+from kvrelay.common.model.hisparse import HiSparseConfig
 from kvrelay.common.watchdog import Watchdog
 from kvrelay.engine.hisparse.indexer import IndexerSelector
 from kvrelay.engine.hisparse.quest import QuestSelector

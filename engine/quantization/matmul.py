@@ -6,7 +6,7 @@ They are then decoded in registers, and a few rows of `x` do not have to be padd
 A format supplies `DECODE(words, scales, PAIR, BF16, PACKED)`. It returns pair number `PAIR` of each
 int32 word as two floats along a new last axis, multiplied by `scales` if the format has blocks.
 
-Weights are out_mask as *codes*, packed into words. A *block* is 32 inputs that share a scale, and a
+Weights are stored as *codes*, packed into words. A *block* is 32 inputs that share a scale, and a
 *chunk* is two blocks. `packing.py` has the layout, and `pairs.py` explains `BF16` and `PACKED`.
 """
 
@@ -116,7 +116,7 @@ def quantized_matmul(
             partials += tile * num_splits * (ROWS * OUTPUTS)
             partials_at = rows[None, :] * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
             tl.store(partials + split * (ROWS * OUTPUTS) + partials_at, sums, real_rows[None, :])
-            tl.debug_barrier()  # All threads have out_mask before one of them counts the arrival.
+            tl.debug_barrier()  # All threads have stored before one of them counts the arrival.
             writes_output = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == num_splits - 1
             if writes_output:
                 tl.store(arrivals + tile, 0)  # Reset the count for the next launch.

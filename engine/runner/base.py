@@ -8,7 +8,8 @@ from kvrelay.engine.scheduler.outputs import ModelRunnerOutput, SchedulerOutput
 class ModelRunner(Protocol):
     """Computes steps in the order in which they are launched.
 
-    Several steps may be in flight: two in the overlapped loop, or one for each pipeline stage.
+    Several steps may be in flight: one for each pipeline stage, or two in the *overlapped loop*
+    (--overlap-schedule), which launches a step before the previous one has completed.
     `RequestStates` does the bookkeeping that every runner needs.
     """
 
@@ -16,11 +17,11 @@ class ModelRunner(Protocol):
         """Starts a step, which writes its tokens' KV into their pages.
 
         In the overlapped loop, a request's input may be the token that the step before is still
-        sampling. The runner must then pass that token on itself.
+        sampling. The runner must then feed that token in without the scheduler's help.
         """
 
     def collect(self) -> ModelRunnerOutput | None:
-        """Waits for the oldest step, or returns None while a later pipeline stage still has it."""
+        """Waits for the oldest step's output. None while a later pipeline stage is running it."""
 
     def release(self, slots: list[int]) -> None:
         """Forgets the finished requests in `slots`, when there is no next step to name them."""

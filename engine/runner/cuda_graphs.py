@@ -1,4 +1,7 @@
-"""Decode steps as CUDA graphs: one launch in place of hundreds."""
+"""Decode steps as CUDA graphs: one launch in place of hundreds.
+
+A *span* is one request's tokens in a step, and a *row* is one of those tokens.
+"""
 
 import gc
 from bisect import bisect_left
@@ -61,7 +64,8 @@ def capture_on_cuda(runs: list[ForwardPass]) -> list[ForwardPass]:
 class DecodeGraphs:
     """A graph of a stage's layers for each of a few batch sizes.
 
-    A batch is padded to the next size with copies of its last row, which store the same KV.
+    A batch is padded to the next size with copies of its last row, which only write that row's KV
+    again.
     """
 
     def __init__(

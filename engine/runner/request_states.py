@@ -1,4 +1,7 @@
-"""A model runner's own copy of the running requests. This module does not import torch."""
+"""A model runner's own copy of the running requests. This module does not import torch.
+
+The scheduler gives each running request a *slot*, a small integer by which later steps name it.
+"""
 
 from dataclasses import dataclass, field
 
@@ -13,10 +16,12 @@ class RequestState:
     """What a runner knows of the request in one slot."""
 
     tokens: list[int]  # The prompt, then the outputs, which the runner appends as it samples them.
-    # Shares `tokens`. None on a prefill worker, and once the request has finished: the steps that
-    # are still in flight then sample nothing for it.
+    # The sampler's view of the request, which holds the same `tokens` list. None on a prefill
+    # worker, and once the request has finished: the steps that are still in flight then sample
+    # nothing for it.
     sampling: SamplingState | None
-    pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)  # The page table for full attention.
+    # The page tables for sliding-window and Mamba layers, by cache group.
     aux_groups: dict[str, list[int]] = field(default_factory=dict)
 
 

@@ -1,4 +1,8 @@
-"""Runs a step through the layers that one rank holds."""
+"""Runs a step through the layers that one rank holds.
+
+A *step* is one run of the model on one batch. It has a *span* for each request, and a *row* for
+each token that it computes. The *watchdog* reports a hang if heartbeats (`beat`) stop coming.
+"""
 
 import weakref
 from functools import partial
@@ -19,22 +23,22 @@ from kvrelay.engine.step import RequestSpan, Step
 from kvrelay.engine.step_inputs import StepInputs
 from kvrelay.engine.weights.loader import WeightLoader
 
-# Operations per second that even a slow or crowded device reaches. The watchdog takes a step that
-# is slower than this for a hang.
+# Operations per second that even a slow or heavily shared device reaches. The watchdog treats a
+# step that is slower than this as a hang.
 _SLOWEST_FLOPS = {"cpu": 5e9, "cuda": 5e12}
 
 
 class PipelineStage:
     """One rank's part of the model: a range of layers, or its tensor-parallel shard of them.
 
-    Every rank runs every step, in the same order. The first rank's stage is driven by the
-    `TorchRunner`, and the others by the steps that it announces. An *allowance* is the time that
-    the watchdog grants a piece of work before it reports a hang.
+    Every rank runs every step, in the same order. The `TorchRunner` calls the first rank's stage,
+    and sends each step to the other ranks. An *allowance* is the time that the watchdog grants a
+    piece of work before it reports a hang.
     """
 
     def __init__(
         self,
-        model: WeightLoader,
+        loader: WeightLoader,
         layers: list[DecoderLayer],
         kv: KVAccess,
         states: KVPool | None,
@@ -48,13 +52,13 @@ class PipelineStage:
         self.device = device
         self.watchdog = watchdog
         self.cores = cores
-        self.is_last = model.shard.layers.stop == model.config.num_layers
+        self.is_last = loader.shard.layers.stop == loader.config.num_layers
         # Whether this rank is the one whose final hidden states are sampled from.
-        self.has_results = self.is_last and model.shard.tp_rank == 0
-        self._is_first = model.shard.layers.start == 0
-        self._config = model.config
-        self._dtype = model.kernels.activation_dtype
-        self._recurrence = model.kernels.recurrence
+        self.has_results = self.is_last and loader.shard.tp_rank == 0
+        self._is_first = loader.shard.layers.start == 0
+        self._config = loader.config
+        self._dtype = loader.kernels.activation_dtype
+        self._recurrence = loader.kernels.recurrence
         self._states = states
         self._layers = layers
         self._communicator = communicator
@@ -81,10 +85,11 @@ class PipelineStage:
 
     @torch.inference_mode()
     def launch(self, step: Step, embedded: Tensor | None = None) -> Tensor:
-        """Runs the layers, which store every row's KV. The last stage returns the logit rows.
+        """Runs the layers, which store every row's KV, and returns hidden states.
 
-        Only the first rank is given the rows' embeddings, which the layers may overwrite. On a
-        GPU, the kernels may only be queued when this returns.
+        The last stage returns only the rows that need logits. Only the first rank is given the
+        rows' embeddings, which the layers may overwrite. On a GPU, the kernels may only be queued
+        when this returns.
         """
         num_rows = sum([span.stop - span.start for span in step])
         self._last_allowances_s = self._last_allowances_s[1], self._layer_allowance_s(step)
@@ -117,10 +122,10 @@ class PipelineStage:
         for layer in self._layers:
             self._beat()
             self.cores.claim()
-            stored = layer.store(x, caches)
-            # Once the model's last layer has stored its KV, only logits need the rest of it.
+            intermediate = layer.store(x, caches)
+            # The rest of the model's last layer, after its KV store, is needed only for logits.
             if not self.is_last or layer is not self._layers[-1] or len(inputs.logit_rows):
-                x = layer.finish(x, stored, caches)
+                x = layer.finish(x, intermediate, caches)
         return x.index_select(0, inputs.logit_rows) if self.is_last else x
 
     def pack(self, hidden: Tensor) -> bytes:

@@ -1,12 +1,15 @@
 """The `ModelRunner` for torch, which runs on a worker's first rank.
 
 On a GPU, `launch` only queues kernels, and the host waits for the tokens in `collect`. The
-overlapped loop gives the GPU this order of work:
+*overlapped loop* (--overlap-schedule) launches a step before it collects the previous one, which
+gives the GPU this order of work:
 
     layers of step 1 | sampling of step 1 | layers of step 2 | sampling of step 2 | ...
 
 Step 2 takes its input tokens from step 1's sampler on the device. While step 2's layers run, the
 host receives step 1's tokens and advances the grammars, in time to queue step 2's sampling.
+
+A step has a *span* for each request, and a *row* for each token that it computes.
 """
 
 from collections import deque
@@ -34,10 +37,10 @@ class FollowerRanks(Protocol):
     """The worker's other ranks, as the runner on the first rank sees them."""
 
     def announce(self, step: Step) -> None:
-        """Has every other rank run the step."""
+        """Sends the step to every other rank, each of which then runs it."""
 
     def pop_result(self) -> bytes | None:
-        """The oldest step's hidden states from the last pipeline stage, once they have come."""
+        """The oldest step's hidden states from the last pipeline stage, or None until they come."""
 
 
 @dataclass
@@ -46,12 +49,14 @@ class _LaunchedStep:
 
     spans: Step
     requests: list[RequestState]  # One for each span.
-    num_prompt_logprobs: dict[int, int]  # As in `SchedulerOutput`.
+    # By slot, for requests that want prompt logprobs: how many the scheduler has already.
+    num_prompt_logprobs: dict[int, int]
     hidden: Tensor | None  # The rows that need logits. None until another rank has sent them.
     # The rest is set when the step's sampling is queued.
     wait: Callable[[], None] | None = None
     sampled: SampledTokens | None = None
-    sampled_indices: list[int] = field(default_factory=list)  # The span of each row of `sampled`.
+    # For each row of `sampled`, the index of its span in `spans`.
+    sampled_indices: list[int] = field(default_factory=list)
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
 
 
@@ -124,16 +129,18 @@ class TorchRunner:
             mark_queue(self._stage.device)()
 
     def _input_ids(self, spans: Step, requests: list[RequestState]) -> Tensor:
-        """int32 [rows]. Tokens that the last step is still sampling are filled in on the device.
+        """Returns the step's input tokens, as int32 [rows].
 
-        A request that is given `NO_TOKEN` ends, so any valid token will do for its row.
+        Tokens that the previous step is still sampling are filled in on the device. If that step
+        samples `NO_TOKEN`, the request ends, so its row may take any valid token and gets token 0.
         """
         last = self._launched[-1] if self._launched else None
         all_sampled = last and len(last.sampled_indices) == len(requests)
         if last and last.sampled and all_sampled and requests == last.requests:
             return last.sampled.tokens.clamp(min=0)  # The usual step of the overlapped loop.
         token_ids: list[int] = []
-        pending: dict[int, RequestState] = {}  # By row.
+        # By row: requests whose input token is still being sampled.
+        pending: dict[int, RequestState] = {}
         for span, request in zip(spans, requests, strict=True):
             if span.stop <= len(request.tokens):
                 token_ids += request.tokens[span.start : span.stop]
@@ -152,7 +159,7 @@ class TorchRunner:
         return input_ids
 
     def _queue_sampling(self, step: _LaunchedStep) -> Callable[[], None]:
-        """Queues the step's sampling, unless it is queued. Returns a function that waits for it."""
+        """Queues the step's sampling, if not yet queued. Returns a function that waits for it."""
         stage, hidden = self._stage, step.hidden
         assert hidden is not None
         head_s = stage.allowance_s(len(hidden) * self._head_flops)

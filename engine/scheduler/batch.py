@@ -11,8 +11,9 @@ class ForwardMode(Enum):
     """What a step does for one request. One step may mix all the modes."""
 
     PREFILL = auto()  # Computes the KV of a chunk of known tokens. It never samples.
-    # Recomputes earlier outputs through a lossy HiSparse selector, so that their KV is what it
-    # was when they were first decoded. It never samples.
+    # Recomputes the KV of earlier outputs, when a request resumes under HiSparse's lossy sparse
+    # attention. A prefill attends to every token, and so would give different KV than decoding did.
+    # It never samples.
     REPLAY = auto()
     CONTINUATION = auto()  # Computes the last known token, which prefill leaves out, and samples.
     DECODE = auto()  # Computes the token that the step before sampled, and samples.
@@ -44,8 +45,8 @@ def classify(request: Request) -> ForwardMode:
 class ScheduledRequest:
     """One request's part of a step: its tokens from `start` up to `stop`.
 
-    The scheduler keeps it while the step runs, and hands it to the worker's role when the step has
-    completed. The model runner never sees it.
+    The scheduler keeps it while the step runs, and returns it to the worker's prefill or decode
+    loop when the step has completed. The model runner never sees it.
     """
 
     request: Request
@@ -53,13 +54,13 @@ class ScheduledRequest:
     start: int
     stop: int
     samples: bool  # Whether the step samples a token for the request.
-    epoch: int  # The request's epoch when the step was scheduled.
+    epoch: int  # `Request.epoch` when the step was scheduled. See `is_stale`.
     hisparse_pages: HiSparsePages = None
     needs_prompt_logprobs: bool = False  # For a chunk of prefill whose logprobs are wanted.
 
     @property
     def is_stale(self) -> bool:
-        """Whether the request has since ended or been retracted, so the step's result is moot."""
+        """Whether the request has since ended or been retracted, so its result must be dropped."""
         return self.epoch != self.request.epoch
 
 

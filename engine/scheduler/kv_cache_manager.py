@@ -1,4 +1,10 @@
-"""The owner of each request's KV pages, in every pool of a worker."""
+"""The owner of each request's KV pages, in every pool of a worker.
+
+A *stream* is a request that is decoding. *Headroom* is room that is kept for the next few tokens of
+each running request. The *auxiliary* cache groups are the sliding-window and Mamba layers, which
+have pools of their own. *HiSparse* keeps the prefix cache in host memory, and gives each stream a
+*hot buffer* on the device for the KV that it attends to.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -38,7 +44,7 @@ class KVCacheManager:
     - `residency`, the device pages that HiSparse adds when the cache is in host memory.
 
     A request's calls come in this order: `look_up_storage`, `fetch_prefix`, `allocate`, then `grow`
-    and `cache_computed` as it runs, and at last `free`.
+    and `cache_computed` as it runs, and finally `free`.
     """
 
     def __init__(
@@ -82,7 +88,7 @@ class KVCacheManager:
         return self.residency.can_prefill(request)
 
     def can_start_at_once(self, requests: Iterable[Request]) -> bool:
-        """Whether HiSparse's device pool has room now for all of `requests`. True without it."""
+        """Whether HiSparse's device pool has room now for `requests`. True without HiSparse."""
         return self.residency.can_start_at_once(requests)
 
     def will_cache_prefix_of(self, prefilling: Request, request: Request) -> bool:
@@ -97,7 +103,7 @@ class KVCacheManager:
     # The lower tiers.
 
     def advance_tiers(self) -> None:
-        """Takes in the copies between tiers that have ended, and starts those that are due."""
+        """Applies the results of finished copies between tiers, and starts those that are due."""
         self.tiers.advance()
 
     def look_up_storage(self, request: Request) -> None:
@@ -107,7 +113,7 @@ class KVCacheManager:
     def check_storage(self, request: Request) -> bool:
         """Like `look_up_storage`, but only if `num_missing_tokens` relies on stored pages.
 
-        Returns whether the caller must wait, which it does while `is_checking_storage`.
+        Returns whether a lookup is in progress. If so, wait until `is_checking_storage` is False.
         """
         prefix, tiers = _reusable_prefix(request), self.tiers
         if prefix.length_in(tiers.stored) > max(map(prefix.length_in, (self.cache, tiers.host))):
@@ -118,13 +124,14 @@ class KVCacheManager:
         return self.tiers.is_looking_up(request)
 
     def reset_fetch_turn(self) -> None:
-        """Gives the turn to fetch to the next request that calls `fetch_prefix`."""
+        """Lets the next request that calls `fetch_prefix` be the one that the tiers fetch for."""
         self._fetching_for = None
 
     def fetch_prefix(self, request: Request, running: Sequence[Request]) -> WaitReason | None:
         """Brings the request's prefix up from the lower tiers, once the whole request would fit.
 
-        Call it at each step. It returns None when nothing is left to fetch.
+        Call it at each step. It returns why the request must wait, or None when nothing is left to
+        fetch.
         """
         if request.remote_prefill or not self.tiers.lower:
             return None
@@ -186,7 +193,7 @@ class KVCacheManager:
 
     def streams_to_grow(self, streams: list[Request]) -> list[Request]:
         """The streams that need `grow` before their next token. The rest have room for it."""
-        if self.residency.uses_host:  # A hot buffer does not grow at page boundaries only.
+        if self.residency.uses_host:  # Under HiSparse, a hot buffer may need to grow at any token.
             return streams
         page_size = self.page_size
         return [request for request in streams if not request.num_launched % page_size]
@@ -194,7 +201,7 @@ class KVCacheManager:
     def grow(self, request: Request, stop: int) -> Shortage | None:
         """Makes room for a step that computes the request up to token `stop`, evicting if need be.
 
-        Returns None if it did, and otherwise what is lacking.
+        Returns None on success, and otherwise the kind of memory that is lacking.
         """
         cache, table, start = self.cache, request.table, request.num_launched
         num_pages = pages_for(stop, self.page_size)
@@ -211,19 +218,21 @@ class KVCacheManager:
     def cache_computed(self, request: Request) -> None:
         """Inserts the request's newly completed pages into the prefix cache.
 
-        KV that was decoded under a lossy HiSparse selector stays out, as `prefill_length` ends
-        before it.
+        KV that was decoded under HiSparse's lossy sparse attention is inexact. It stays out of the
+        cache, as `prefill_length` ends before it.
         """
         table, num_exact = request.table, min(request.num_computed, request.prefill_length)
         if num_exact // self.page_size > (before := table.num_shared):
             # A page that the cache already has replaces the request's own copy in its table.
             self.cache.insert(table, request.tokens[:num_exact])
             self._changed_tables.add(request)
+            # A *resume point* is a prefix length, in pages, from which later requests are likely to
+            # continue. Offload each one that has just been cached.
             for point in {at for at in table.resume_points if before < at <= table.num_shared}:
                 self._offload(request, point)
 
     def take_changed_tables(self, requests: Iterable[Request]) -> set[Request]:
-        """Which of `requests` have a page table that changed since this method last named them."""
+        """Returns those of `requests` whose page table has changed, and marks them unchanged."""
         changed = self._changed_tables.intersection(requests)
         self._changed_tables -= changed
         return changed
@@ -233,7 +242,10 @@ class KVCacheManager:
         return request.table.num_held + self.residency.num_pages_of(request)
 
     def quarantine(self, request: Request) -> list[int]:
-        """Takes the request's own pages out of use, because a transfer may still write to them."""
+        """Takes the request's own pages out of use, because a failed transfer may write to them.
+
+        Returns the pages, which nothing reuses until they are passed to `end_quarantine`.
+        """
         return self.cache.quarantine(request.table)
 
     def end_quarantine(self, pages: list[int]) -> None:

@@ -1,4 +1,8 @@
-"""Turns the scheduler's batches into the `SchedulerOutput`s that a model runner takes."""
+"""Turns the scheduler's batches into the `SchedulerOutput`s that a model runner takes.
+
+The runner keeps its copy of each running request in a *slot*, a small integer that is assigned
+here.
+"""
 
 from kvrelay.engine.scheduler.batch import Batch
 from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager
@@ -27,7 +31,7 @@ class SchedulerOutputBuilder:
         return slots
 
     def build(self, batch: Batch) -> SchedulerOutput:
-        """The runner must be given every output that this returns, in order."""
+        """Describes `batch` to the runner, which must be given every such output, in order."""
         slots, requests = self._slots, [scheduled.request for scheduled in batch]
         new = [request for request in requests if request not in slots]
         for request in new:

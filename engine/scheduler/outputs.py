@@ -2,7 +2,7 @@
 
 The runner keeps its own copy of each running request, in a *slot*: a number below
 --max-running-requests that the scheduler assigns. So a step says little about a request that has
-not changed. A retracted request counts as finished, and is new again when it resumes.
+not changed. A retracted (preempted) request counts as finished, and is new again when it resumes.
 """
 
 from dataclasses import dataclass, field
@@ -21,8 +21,8 @@ class NewRequestData(NamedTuple):
     tokens: list[int]  # A copy of the prompt and earlier outputs. The runner adds what it samples.
     num_prompt_tokens: int
     sampling_params: SamplingParams | None  # None on a prefill worker.
-    # The one value that is not a copy. In the overlapped loop, the mask for a step is computed
-    # after the step was launched, so the sampler reads it when it samples.
+    # The scheduler's live object, not a copy. With --overlap-schedule, the mask for a step is
+    # computed after the step was launched, so the sampler reads it when it samples.
     grammar_mask: GrammarMask | None
 
 
@@ -30,7 +30,7 @@ class PageTableData(NamedTuple):
     """A copy of a request's page table. Nobody changes it: a later copy replaces it."""
 
     pages: list[int]
-    aux_groups: dict[str, list[int]]
+    aux_groups: dict[str, list[int]]  # For sliding-window and Mamba layers, by cache group.
 
 
 @dataclass(slots=True)
@@ -43,9 +43,10 @@ class SchedulerOutput:
 
     finished_slots: list[int]
     new_requests: list[NewRequestData]
-    page_tables: dict[int, PageTableData]  # By slot: of new requests, and those that changed.
+    # By slot: the tables of new requests, and the tables that have changed.
+    page_tables: dict[int, PageTableData]
 
-    # These lists have an item for each request in the step, with the streams before the prefills.
+    # These lists have an item for each request in the step, decoding requests before prefills.
     # The step computes the request's tokens from position `start` up to `stop`.
     slots: list[int]
     request_ids: list[str]  # For logs and injected faults. Ids need not be unique.
@@ -66,4 +67,5 @@ class ModelRunnerOutput:
     sampled_token_ids: list[list[int]]
     # These hold only the requests that asked for logprobs, by their index in the step.
     logprobs: dict[int, list[Logprob]] = field(default_factory=dict)  # One for each new token.
-    prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)  # The next ones.
+    # The logprobs of the prompt tokens that follow those which the scheduler already has.
+    prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)

@@ -5,6 +5,11 @@ request, so a request with `n=128` has the same claim on a busy worker as one wi
 
 This module knows a request only as a `Schedulable`, so that the simulator can run the same policy
 as a worker's scheduler.
+
+To *retract* a running request is to take its pages and queue it again, as in SGLang. That happens
+when pages run out, or when a waiting request *preempts* it to even out the groups. A *pass* is one
+run of `candidates`. A request that fails to start in a pass is *blocked*, and each request that
+starts after it in that pass *overtakes* it.
 """
 
 import heapq
@@ -21,8 +26,8 @@ from kvrelay.cache.layout import pages_for
 MAX_OVERTAKES = 16
 # At most this many waiting requests may fail to start in one step. Each try walks the prefix tree.
 _MAX_FAILED_TRIES = 16
-# For this many more requests in one step, the policy walks the tree to see whether a shared prefix
-# may let them fit. The rest are judged by their whole length.
+# In one step, the policy looks up at most this many requests in the prefix tree, to see whether a
+# shared prefix may let them fit. The rest are judged by their whole length.
 _MAX_PREFIX_LOOKUPS = 64
 
 
@@ -123,10 +128,11 @@ class FairSharePolicy(Generic[RequestT]):
         self._num_pages = num_pages
         self._page_size = page_size
         self._ticks = count()
-        self._started_at: dict[RequestT, int] = {}  # The running requests, oldest first.
+        self._started_at: dict[RequestT, int] = {}  # Each running request's start, oldest first.
         self._num_running: Counter[Hashable] = Counter()  # Only groups that run a request.
         self._waits: dict[RequestT, _WaitHistory] = {}
-        self._blocked: dict[RequestT, WaitReason] = {}  # In the current pass over `candidates`.
+        # The requests that have failed to start in this pass.
+        self._blocked: dict[RequestT, WaitReason] = {}
 
     def token_budget(self) -> int:
         """The prompt tokens that the next step may compute."""
@@ -137,7 +143,7 @@ class FairSharePolicy(Generic[RequestT]):
         self.waiting.append(request)
 
     def add_retracted(self, request: RequestT) -> None:
-        """Queues a retracted request, ahead of each group that runs as many requests as its own."""
+        """Queues a retracted request. Its group goes first among those with as many running."""
         self.waiting.prepend(request)
         self._waits[request] = _WaitHistory(next(self._ticks), was_retracted=True)
 
@@ -165,12 +171,12 @@ class FairSharePolicy(Generic[RequestT]):
         lookups = count()
         for request in self._in_order():
             num_pages = self._pages_to_start(request)
-            # Skip a request that needs as many pages as a blocked one, both in all and new: it
-            # cannot fit either. A request whose group is running is always tried.
-            refused = [num_new for num_all, num_new in too_large if num_all <= num_pages]
-            if refused and request.group not in self._num_running:
+            # Skip a request that needs at least as many pages as a blocked one, both in total and
+            # in new pages: it cannot fit either. A request whose group is running is always tried.
+            refused_new_pages = [num_new for num_all, num_new in too_large if num_all <= num_pages]
+            if refused_new_pages and request.group not in self._num_running:
                 num_held = num_held_pages(request) if next(lookups) < _MAX_PREFIX_LOOKUPS else 0
-                if num_pages - num_held >= min(refused):
+                if num_pages - num_held >= min(refused_new_pages):
                     continue
             yield request
             if reason := self._blocked.get(request):
@@ -213,14 +219,14 @@ class FairSharePolicy(Generic[RequestT]):
         return self.choose_retracted(victims) if victims else None
 
     def choose_retracted(self, running: Sequence[RequestT]) -> RequestT:
-        """Who gives way when pages run out: the youngest request of the group that runs most.
+        """Picks the request to retract: the youngest of the group with the most running requests.
 
         `running` is oldest first.
         """
         return max(reversed(running), key=lambda request: self._num_running[request.group])
 
     def _in_order(self) -> Iterator[RequestT]:
-        """Each group's first waiting request, starting with the groups that run fewest.
+        """Yields each group's first waiting request, from the groups with fewest running requests.
 
         A group that was already running comes up again for as long as its requests start.
         """

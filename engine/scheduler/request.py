@@ -1,4 +1,11 @@
-"""A request, as a worker's scheduler sees it."""
+"""A request, as a worker's scheduler sees it.
+
+A *stream* is a request that has been *admitted* to decoding, because its prefill is done. To
+*retract* a request is to take its memory until it can resume, which vLLM calls preemption.
+*HiSparse* keeps KV in host memory, and gives each stream a *hot buffer* on the device. If its
+sparse attention is *lossy*, decoding gives different KV than a prefill would. A resumed request
+then *replays* its outputs: it recomputes them with the same sparse attention.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -8,8 +15,8 @@ from kvrelay.cache.base import PageTable
 from kvrelay.engine.sampling.params import NO_TOKEN, Logprob, SamplingParams
 from kvrelay.engine.structured_output.matcher import GrammarMatcher
 
-# A new request must leave each stream room for this many more tokens. Otherwise it would be
-# retracted as soon as it had started.
+# A new request must leave each stream room for this many more tokens. Otherwise the new request
+# would be retracted as soon as it had started.
 HEADROOM_TOKENS = 32
 
 
@@ -35,9 +42,9 @@ class Phase(Enum):
 class Request:
     """One sequence that a worker computes: one choice of one prompt of an API request.
 
-    The worker's role builds the request and reads its results. Only the scheduler changes its
-    tokens and its progress. The model runner has a copy of what it needs, and never sees this
-    object.
+    The worker's *role*, its prefill or decode loop, builds the request and reads its results. Only
+    the scheduler changes its tokens and its progress. The model runner has a copy of what it needs,
+    and never sees this object.
     """
 
     id: str
@@ -46,8 +53,9 @@ class Request:
     sampling_params: SamplingParams | None  # None on a prefill worker, which never samples.
     cache_salt: str | None = None  # Requests share cached pages only if their salts are equal.
     remote_prefill: bool = False  # Whether the prompt's KV is to come from a prefill worker.
-    is_lossy: bool = False  # Whether decoding gives other KV than a prefill of the same tokens.
-    # The output's place in its grammar. It has read every output token, unless `awaits_mask`.
+    is_lossy: bool = False  # Whether decoding gives different KV from a prefill of the same tokens.
+    # Tracks the output in its grammar. It has consumed every output token, except the newest while
+    # `awaits_mask` is set.
     matcher: GrammarMatcher | None = None
     # Equal for all choices and prompts of one API request. The policy shares the worker by group.
     group: Hashable = field(default_factory=object)
@@ -59,15 +67,18 @@ class Request:
     num_launched: int = 0  # The computed tokens, and those in steps that have not completed.
     last_turn: int = 0  # Under pipeline parallelism, orders the streams by their last step.
     epoch: int = 0  # Goes up at each retraction and at the end. Steps of earlier epochs are stale.
-    # Whether `update_mask` is due. Until then the newest token is not sent, and no step is run.
+    # Whether `update_mask` has yet to be called for the newest token. Until then that token is not
+    # sent to the client, and the request joins no step.
     awaits_mask: bool = False
 
     # Results.
     num_cached_tokens: int | None = None  # Prompt tokens that no worker had to compute.
     finish_reason: str = ""  # Once the output has ended: "stop", "length" or "error".
     last_logprob: Logprob | None = None  # Of the newest token, if `top_logprobs` is set.
-    prompt_logprobs: list[Logprob] = field(default_factory=list)  # Until the role takes them.
-    num_prompt_logprobs: int = 0  # All that were computed. A retraction does not reset this.
+    # Those that the role has not yet sent on.
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    # How many have been computed in all. A retraction does not reset this.
+    num_prompt_logprobs: int = 0
 
     def __repr__(self) -> str:
         """Shows no token, logprob or cache salt, because tracebacks with a repr end up in logs."""
@@ -116,13 +127,17 @@ class Request:
 
     @property
     def can_resume(self) -> bool:
-        """Whether the request can give up its pages and go on later. In a handoff it cannot."""
+        """Whether the request can give up its pages and go on later.
+
+        It cannot on a prefill worker, or while it is receiving KV from one.
+        """
         return self.sampling_params is not None and self.phase is not Phase.RECEIVING
 
     def can_launch(self, *, ahead: bool) -> bool:
         """Whether this stream may join a step. With `ahead`, even before its last step has ended.
 
-        A stream does not run ahead if its token in flight is its last, or if its grammar is slow.
+        A stream does not run ahead if the token being sampled is its final one, or if its grammar's
+        masks are slow to compute.
         """
         if self.num_launched == self.num_computed:
             return not self.awaits_mask
@@ -147,7 +162,7 @@ class Request:
         if self.matcher is not None:
             self.awaits_mask = True
             if self.num_launched > self.num_computed:
-                self.update_mask()  # The overlapped loop has already launched the next step.
+                self.update_mask()  # The next step is already launched, and needs the mask.
 
     def update_mask(self) -> None:
         """Gives the newest token to the grammar, which may end the request."""

@@ -1,4 +1,9 @@
-"""The hooks through which HiSparse takes part in scheduling."""
+"""The hooks through which HiSparse takes part in scheduling.
+
+HiSparse keeps the prefix cache's pages in host memory, so a request needs separate pages on the
+device: room for its whole prompt while it prefills, and then a smaller buffer while it decodes.
+*Admission* is the point at which a request's prefill is done and it may decode.
+"""
 
 import sys
 from collections.abc import Iterable
@@ -16,7 +21,7 @@ class Residency:
     """
 
     uses_host = False  # Whether the prefix cache's pages are in host memory, not on the device.
-    is_lossy = False  # Whether decoding gives other KV than a prefill of the same tokens would.
+    is_lossy = False  # Whether decoding gives different KV from a prefill of the same tokens.
     max_tokens = sys.maxsize  # The longest request for which the device has room.
 
     def can_prefill(self, request: Request) -> bool:
@@ -35,11 +40,14 @@ class Residency:
         """Prepares a request for decoding, once its KV is in the prefix cache's pages."""
 
     def grow(self, request: Request) -> bool:
-        """Makes room for the newest token of an admitted request. False if there is none."""
+        """Makes room for the newest token of an admitted request. False if memory is short."""
         return True
 
     def replay_stop(self, start: int) -> int:
-        """The position up to which one step may replay earlier outputs, if it begins at `start`."""
+        """The position up to which one step may recompute earlier outputs, starting at `start`.
+
+        A request replays its outputs like this when it resumes on a worker that `is_lossy`.
+        """
         return sys.maxsize
 
     def pages_for_step(self, request: Request, mode: ForwardMode) -> HiSparsePages:

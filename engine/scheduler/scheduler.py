@@ -1,4 +1,10 @@
-"""The scheduler: which requests run, and which of their tokens each step computes."""
+"""The scheduler: which requests run, and which of their tokens each step computes.
+
+A *stream* is a request that has been *admitted* to decoding, because its prefill is done. The
+worker's *role* is its prefill or decode loop. *HiSparse* keeps KV in host memory, and gives each
+stream a *hot buffer* on the device. If its sparse attention is lossy, a resumed stream *replays*
+its earlier outputs: it recomputes their KV with the same sparse attention.
+"""
 
 from collections import Counter, deque
 from collections.abc import Callable
@@ -47,7 +53,7 @@ class Scheduler:
     A request starts only when all of its prompt's pages fit, so no request holds pages while it
     waits for more. When a running request cannot grow, some request is *retracted*: it gives up its
     pages, waits again, and later recomputes whatever the cache has lost. A request that could not
-    resume on this worker is *handed back* to the router instead.
+    resume on this worker is *handed back* instead: it ends here, and the router sends it again.
     """
 
     def __init__(
@@ -104,10 +110,10 @@ class Scheduler:
         return started
 
     def admit(self, request: Request) -> None:
-        """Lets a request decode whose prefill is in its pages.
+        """Lets a request decode, once the KV of its prefill is in its pages.
 
         This is the only way into decoding, whether the KV was received from a prefill worker,
-        computed here, or kept through a retraction. So HiSparse hears of every admission.
+        computed here, or kept through a retraction. So no path can forget to notify HiSparse.
         """
         if request.phase not in (Phase.RECEIVING, Phase.PREFILLING, Phase.RETRACTED):
             raise RuntimeError(f"request {request.id} cannot be admitted: {request.phase.name}")
@@ -137,7 +143,10 @@ class Scheduler:
         return self._output_builder.pop_finished_slots()
 
     def update_from_output(self, output: ModelRunnerOutput) -> Batch:
-        """Applies the results of the oldest step in flight. Returns its parts, less stale ones."""
+        """Applies the results of the oldest step in flight.
+
+        Returns the step's batch, without the requests that ended or were retracted while it ran.
+        """
         batch, completed = self.in_flight.popleft(), []
         for index, logprobs in output.logprobs.items():
             if not batch[index].is_stale:
@@ -183,7 +192,7 @@ class Scheduler:
         return sum(r.prefill_length - r.num_launched for r in self._in_phase(Phase.PREFILLING))
 
     def pages_for_next(self) -> int:
-        """The pages that the first waiting request needs, even with the worker to itself."""
+        """The pages that the first waiting request needs to start, or 0 if no request waits."""
         return self.kv_cache.num_pages_to_start(next(iter(self.waiting))) if self.waiting else 0
 
     # Starting a waiting request.
@@ -197,7 +206,10 @@ class Scheduler:
         return reason
 
     def _start(self, request: Request) -> WaitReason | None:
-        """Starts a waiting request or hands it back, and returns None. Or says why it must wait."""
+        """Tries to start a waiting request, and returns why it must wait, if it must.
+
+        None means that the request has started, or has been handed back.
+        """
         kv_cache = self.kv_cache
         if reason := kv_cache.fetch_prefix(request, self.started):
             return reason
@@ -230,7 +242,10 @@ class Scheduler:
         return None
 
     def _must_wait_for_earlier_prefills(self, request: Request) -> bool:
-        """A prompt that started too early would miss the pages that earlier ones will cache."""
+        """Whether earlier prefills fill the next step, or are about to cache this one's prefix.
+
+        A request that started too early would miss the pages that earlier ones will cache.
+        """
         return self.prefill_backlog() >= self.policy.token_budget() or any(
             self.kv_cache.will_cache_prefix_of(earlier, request)
             for earlier in self._in_phase(Phase.PREFILLING)
@@ -345,7 +360,7 @@ class Scheduler:
         """Retracts the request, or hands it back if it could not resume on this worker."""
         if self.kv_cache.residency.uses_host:
             self._hand_back(request, "the host pool is full")
-        elif not request.sampling_params:  # On a prefill worker: its pages may be on their way out.
+        elif not request.sampling_params:  # A prefill worker may already be sending the pages.
             self._hand_back(request, "the pool of its window or states is full")
         else:
             self._retract(request)
