@@ -33,7 +33,7 @@ def new_request(engine: Engine, num_tokens: int, max_new_tokens: int) -> Request
 
 
 def step(engine: Engine) -> int:
-    engine.scheduler.start_waiting()
+    engine.scheduler.start_queued_requests()
     return len(engine.run_batch() or [])
 
 

@@ -63,7 +63,7 @@ class HiSparseBench:
 
     def start_streams(self, engine: Engine) -> int:
         """Submit more requests than fit, and return how many of them run."""
-        is_sparse = engine.scheduler.kv_cache.residency.uses_host
+        is_sparse = engine.scheduler.kv_cache.residency.cache_is_on_host
         prompts = [self.text(number, CONTEXT + 1) for number in range(OFFERED)]
         for prompt in prompts if is_sparse else prompts[:4]:
             finish(engine, submit(engine, prompt, 1))  # Cache the prompt's KV first.
@@ -108,7 +108,7 @@ class HiSparseBench:
 
 def submit(engine: Engine, prompt: list[int], max_new_tokens: int) -> Request:
     request = Request("", list(prompt), len(prompt), SamplingParams(max_new_tokens, temperature=0))
-    request.is_lossy = engine.scheduler.kv_cache.residency.is_lossy
+    request.replays_outputs = engine.scheduler.kv_cache.residency.is_lossy
     engine.scheduler.add(request)
     return request
 
@@ -126,10 +126,12 @@ def decode_rate(engine: Engine) -> float:
 
 def speed_rows(bench: HiSparseBench) -> list[list[str]]:
     num_dense, num_sparse = map(bench.start_streams, bench.engines)
-    before = bench.engines[1].swaps()
+    before = bench.engines[1].swap_stats()
     rounds = [list(map(decode_rate, bench.engines)) for _ in range(ROUNDS)]
     dense, sparse = map(median, zip(*rounds, strict=True))
-    hit, swapped = (now - then for now, then in zip(bench.engines[1].swaps(), before, strict=True))
+    hit, swapped = (
+        now - then for now, then in zip(bench.engines[1].swap_stats(), before, strict=True)
+    )
     for scheduler in (engine.scheduler for engine in bench.engines):
         for request in [*scheduler.started, *scheduler.waiting]:
             scheduler.remove(request)

@@ -54,7 +54,7 @@ def decider(workers: list[WorkerLoad]) -> Callable[[list[int]], object]:
             for candidates in by_role
         ]:
             claim.release()
-            claim.forget_pages()
+            claim.stop_expecting_pages()
 
     return decide
 

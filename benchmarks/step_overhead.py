@@ -61,7 +61,7 @@ def step_seconds(folder: Path, params: SamplingParams, args: argparse.Namespace)
     times_s = []
     while engine.scheduler.waiting or engine.scheduler.started:
         started_s = time.perf_counter()
-        engine.scheduler.start_waiting()
+        engine.scheduler.start_queued_requests()
         completed = engine.run_batch() or []
         if sum(entry.samples for entry in completed) == args.streams:
             times_s.append(time.perf_counter() - started_s)

@@ -19,7 +19,7 @@ def run_together(
     for request in requests:
         engine.scheduler.add(request)
     while not all(request.finish_reason for request in requests):
-        engine.scheduler.start_waiting()
+        engine.scheduler.start_queued_requests()
         if engine.run_batch() is None:
             if time.perf_counter() - stepped_s > _STALL_S:
                 raise SystemExit("the engine is stuck")
@@ -40,7 +40,7 @@ def prefill_seconds(engine: Engine, prompts: list[list[int]]) -> float:
     for request in requests:
         engine.scheduler.add(request)
     while any(request.phase is not Phase.PREFILLED for request in requests):
-        engine.scheduler.start_waiting()
+        engine.scheduler.start_queued_requests()
         if engine.run_batch() is None:
             raise SystemExit("the engine is stuck")
     seconds = time.perf_counter() - started_s

@@ -52,7 +52,7 @@ class FakeDecodeWorker(WorkerServicer):
         return pb.State(role="decode", peer=self._peer, pages=pages, running=len(self.jobs))
 
     async def Run(self, request: pb.Job, context: Any) -> AsyncIterator[pb.Update]:
-        yield pb.Update(accepted=pb.Accepted(token_budget=request.generation.max_new_tokens))
+        yield pb.Update(accepted=pb.Accepted(output_limit=request.sampling_params.max_new_tokens))
         updates: asyncio.Queue[pb.Update] = asyncio.Queue(1)
         self.jobs.append(updates)
         try:

@@ -66,7 +66,7 @@ class HandoffWorker:
         # The tcp backend encrypts only beyond loopback, where a benchmark should not listen.
         with mock.patch("kvrelay.transfer.backends.tcp.is_loopback", return_value=name != TLS):
             self.lane_registry = RankTransport(
-                plan, [context], engine.info.identity, self.loop.call
+                plan, [context], engine.info.identity, self.loop.enqueue
             ).lane_registry
         self.transfer_manager = KVTransferManager(RankTransfers(self.lane_registry))
         self.role = (PrefillRole if role == "prefill" else DecodeRole)(
@@ -152,7 +152,7 @@ class HandoffWorker:
             handoff = Handoff(room=room, peer=Peer.FromString(peer))
             params = JobSamplingParams(max_new_tokens=1, top_p=1)
             self.role.submit(
-                JobCall(Job(prompt_ids=prompt, generation=params, handoff=handoff), report)
+                JobCall(Job(prompt_ids=prompt, sampling_params=params, handoff=handoff), report)
             )
             if is_prefill and all_at_the_end:
                 sender: Any = self.transfer_manager.open_transfers[room]
@@ -160,7 +160,7 @@ class HandoffWorker:
                 sender.send = lambda table, n, cached: n == TOKENS and send(table, n, cached)
 
         setattr(owner, name, timed)
-        self.loop.call(submit)
+        self.loop.enqueue(submit)
 
     def result(self) -> float:
         return self.outcome.result(timeout=300)

@@ -30,7 +30,9 @@ class KVEventPublisher:
     ) -> None:
         """Bind both sockets. A socket with no endpoint in `config` takes a free port on `host`."""
         # For each of the two sockets: whether it serves readers that lack the cluster secret.
-        self.open = config.open_sockets(secret_is_given=access.secret_is_given)
+        self.unauthenticated = config.unauthenticated_sockets(
+            secret_is_given=access.secret_is_given
+        )
         self.log = KVEventLog(config.buffer_steps, config.format)
         self._topic = config.topic.encode()
         self._faults = faults
@@ -40,15 +42,15 @@ class KVEventPublisher:
         self._context.setsockopt(zmq.MAXMSGSIZE, _MAX_REQUEST_BYTES)
         try:
             self._live, self.live_address = self._bind(
-                zmq.PUB, config.endpoint or (host, 0), config.hwm, self.open.live
+                zmq.PUB, config.endpoint or (host, 0), config.hwm, self.unauthenticated.live
             )
-            # The queue limit is about one full replay. A reader that stalls beyond that misses the
-            # remaining batches and the end marker.
+            # The queue holds two full replays, each of `buffer_steps` batches and an end marker.
+            # A reader that falls further behind misses the remaining batches and the end marker.
             replays, self.replay_address = self._bind(
                 zmq.ROUTER,
                 config.replay_endpoint or (host, 0),
                 2 * config.buffer_steps + 2,
-                self.open.replay,
+                self.unauthenticated.replay,
             )
         except ConfigError:
             self._context.destroy()

@@ -62,7 +62,7 @@ class MoveExecutor(Protocol):
 class FollowerMovers(Protocol):
     """Rank 0's connection to the worker's other ranks, each of which moves its own shard."""
 
-    def order_move(self, number: int, move: TierMove) -> None:
+    def announce_move(self, number: int, move: TierMove) -> None:
         """Have every other rank start the move."""
 
     def pop_move_outcome(self) -> MoveOutcome | None:

@@ -34,7 +34,8 @@ class RouterSyncReply:
     """What a router tells the controller in reply to `RouterActor.sync`."""
 
     in_use: set[str]  # The ids of workers that may still run requests from this router.
-    removed: set[str]  # Workers that an operator has removed through this router.
+    # The ids of workers that this router is removing or has removed, as at an operator's request.
+    leaving: set[str]
     # The role and count of each `POST /scale` since the last sync.
     scale_requests: list[tuple[str, int]] = field(default_factory=list)
 
@@ -59,6 +60,8 @@ class RouterActor:
             listener = listen(plan.http.host, plan.http.port)
             self._router = Router(open_model(plan.model), plan, _FIRST_MANUAL_WORKER_NUMBER)
         except KvrelayError as error:
+            # A copy with only the message, so that Ray need not serialize the original's traceback
+            # or cause.
             return type(error)(str(error))
         self._router.admin.scale_role = self._scale
         await self._update_registry(members)

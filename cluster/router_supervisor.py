@@ -117,7 +117,7 @@ class RouterSupervisor:
             reply: RouterSyncReply = await asyncio.wait_for(call, _SYNC_TIMEOUT_S)
             self._in_use[name], scale_errors = reply.in_use, []
             for worker in [
-                worker for worker in self._registry.workers if worker.id in reply.removed
+                worker for worker in self._registry.workers if worker.id in reply.leaving
             ]:
                 self._registry.remove(worker)
             for scale_request in reply.scale_requests:

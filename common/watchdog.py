@@ -13,9 +13,9 @@ class Watchdog:
     def __init__(self) -> None:
         self._due_s = math.inf
 
-    def beat(self, allowance_s: float = 0) -> None:
-        """Record a heartbeat. The work until the next one should take at most `allowance_s`."""
-        self._due_s = time.monotonic() + allowance_s
+    def heartbeat(self, next_within_s: float = 0) -> None:
+        """Record that the loop is alive. The next heartbeat is due in `next_within_s`."""
+        self._due_s = time.monotonic() + next_within_s
 
     def pause(self) -> None:
         """Remove the deadline until the next heartbeat, for a wait that is not a hang."""

@@ -75,8 +75,8 @@ class KVEventEndpoints:
     replay_address: str = ""
     format: str = ""  # How page ids are computed: see `published_ids` in cache/hashing.py.
     # Whether each socket is unauthenticated, and so serves readers that lack the cluster secret.
-    is_open: bool = False
-    replay_is_open: bool = False
+    is_unauthenticated: bool = False
+    replay_is_unauthenticated: bool = False
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class DecodePhase(Enum):
     CHECKING_STORAGE = auto()  # Waits to hear whether the storage tier still has its prefix.
     ACCEPTING = auto()  # The source of its KV is chosen, and the router has yet to be told.
     AWAITING_INVITATION = auto()  # Its transfer is open, and prefill has yet to invite it.
-    RECEIVING = auto()  # Waits for the scheduler to reserve its pages, and then for the KV.
+    AWAITING_KV = auto()  # Waits for the scheduler to reserve its pages, and then for the KV.
     SCHEDULED = auto()  # Left to the scheduler: queued, prefilling locally or decoding.
     # Waits for its grammar to consume its newest token, and to compute which tokens may follow.
     # Then the request is SCHEDULED again.

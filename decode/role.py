@@ -27,14 +27,19 @@ from kvrelay.worker.jobs import decode_request
 from kvrelay.worker.role import JobCall, WorkerResources
 
 # The phases in which a record may have an open transfer.
-_TRANSFER_PHASES = (DecodePhase.ACCEPTING, DecodePhase.AWAITING_INVITATION, DecodePhase.RECEIVING)
+_TRANSFER_PHASES = (DecodePhase.ACCEPTING, DecodePhase.AWAITING_INVITATION, DecodePhase.AWAITING_KV)
 
 
 class DecodeRole:
     """The `Role` that generates tokens. It moves each request through the `DecodePhase`s.
 
     A request's KV either comes from a prefill worker, or is computed here if little of it is
-    missing from the prefix cache.
+    missing from the prefix cache. The calls for a request come in this order:
+
+    - KV from prefill: `send_acceptance`, the invitation arrives, `Scheduler.add` queues the
+      request, `start_queued_requests` reserves its pages, the KV arrives, `Scheduler.admit`.
+    - KV computed here: `Scheduler.add`, `send_acceptance`, `start_queued_requests`. The scheduler
+      admits the request to decoding by itself, once it has computed the prompt.
     """
 
     name = "decode"
@@ -56,7 +61,7 @@ class DecodeRole:
     def submit(self, call: JobCall) -> None:
         request = decode_request(call.job, self._engine)
         record = DecodeRecord(call, request, OutputStream(request, call.report))
-        if grammar := call.job.generation.grammar:
+        if grammar := call.job.sampling_params.grammar:
             record.pending_matcher = self._grammars.start(request, grammar)
             self._records.add(record, DecodePhase.COMPILING_GRAMMAR)
         else:
@@ -76,7 +81,7 @@ class DecodeRole:
             return True
         self._poll_transfers()
         self._kv_cache.end_quarantine(self._transfer_manager.pop_safe_pages())
-        started = self._start_waiting()
+        started = self._start_queued_requests()
         completed = self._engine.run_batch(self._reclaim_pages)
         self._deliver(completed or [])
         # Hand back before updating masks: a mask may end its stream, which must end only once.
@@ -99,18 +104,20 @@ class DecodeRole:
 
     def _look_for_kv(self, record: DecodeRecord) -> DecodePhase:
         """Chooses the KV's source, or first checks storage. Returns the request's next phase."""
-        if record.call.job.HasField("handoff") and self._kv_cache.check_storage(record.request):
+        if record.call.job.HasField("handoff"):
             # Check that storage still has the prefix. If it is gone, a local prefill would be
             # long and stall the streams.
-            return DecodePhase.CHECKING_STORAGE
+            self._kv_cache.start_storage_recheck(record.request)
+            if self._kv_cache.is_storage_lookup_pending(record.request):
+                return DecodePhase.CHECKING_STORAGE
         self._choose_kv_source(record)
         return DecodePhase.ACCEPTING
 
     def _poll_storage(self) -> None:
-        self._kv_cache.advance_tiers()
+        self._kv_cache.poll_tier_copies()
         for record in self._records.in_phase(DecodePhase.CHECKING_STORAGE):
             try:
-                if not self._kv_cache.is_checking_storage(record.request):
+                if not self._kv_cache.is_storage_lookup_pending(record.request):
                     self._choose_kv_source(record)
                     self._records.set_phase(record, DecodePhase.ACCEPTING)
             except KvrelayError as error:
@@ -127,14 +134,16 @@ class DecodeRole:
             and num_missing
             and (
                 num_missing > self._max_local_prefill_tokens
-                or not kv_cache.can_start_at_once(queue)
+                or not kv_cache.device_has_room_for(queue)
             )
         ):
             record.transfer = self._transfer_manager.open_receiver(
                 handoff.room, handoff.peer, request.id
             )
             request.remote_prefill = True
-        elif num_missing and not kv_cache.can_prefill(request):
+        elif num_missing and not kv_cache.prefill_fits_device(request):
+            # Only HiSparse gets here: it accepts prompts that fit in host memory, but prefills on
+            # the device. The + 1 is the prompt's last token, which `prefill_length` leaves out.
             why = (
                 f"{request.prefill_length + 1} prompt tokens are more than its HiSparse device "
                 "pool (--max-total-tokens) can prefill"
@@ -184,7 +193,7 @@ class DecodeRole:
                 case KVPoll.WaitingForInput if record.phase is DecodePhase.AWAITING_INVITATION:
                     record.output.note_queued(self._clock())
                     self._scheduler.add(record.request)
-                    self._records.set_phase(record, DecodePhase.RECEIVING)
+                    self._records.set_phase(record, DecodePhase.AWAITING_KV)
                 case KVPoll.Success:
                     self._admit_received(record, transfer)
                 case KVPoll.Failed:
@@ -228,18 +237,19 @@ class DecodeRole:
     def _may_revoke(self, record: DecodeRecord) -> bool:
         """Whether running streams may take the pages that are reserved for this request's KV.
 
-        They may not if the router has sent the job before, since the job could then lose its pages
-        on every retry. Nor may they while another API request runs more than its share of streams:
-        one of those streams is retracted instead.
+        They may not if workers have accepted the job's API request before, as in a retry, since the
+        job could then lose its pages on every attempt. Nor may they if this request is entitled to
+        preempt a stream, because some API request runs at least two more requests here than its own
+        does. A stream is then retracted instead.
         """
-        is_retry = record.call.job.accepted
-        return not (is_retry or self._scheduler.policy.outranks_any(record.request))
+        accepted_before = record.call.job.accepted_before
+        return not (accepted_before or self._scheduler.policy.may_preempt_any(record.request))
 
     # Running, and the end of a request.
 
-    def _start_waiting(self) -> bool:
+    def _start_queued_requests(self) -> bool:
         """Starts the queued requests whose pages fit. True if there were any."""
-        started = self._scheduler.start_waiting()
+        started = self._scheduler.start_queued_requests()
         for request in started:
             record = self._records[request]
             record.output.note_started(self._clock())
@@ -274,7 +284,7 @@ class DecodeRole:
 
     def _hand_back(self) -> bool:
         """Returns to the router the requests that the scheduler has given up. True if any."""
-        handed_back, self._scheduler.handed_back = self._scheduler.handed_back, []
+        handed_back, self._scheduler.handed_back_requests = self._scheduler.handed_back_requests, []
         for request, why in handed_back:
             self._fail(self._records[request], HandedBackError(why))
         return bool(handed_back)

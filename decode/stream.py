@@ -27,8 +27,8 @@ class OutputStream:
         request = self._request
         accepted = pb.Accepted(
             awaits_handoff=request.remote_prefill,
-            token_budget=len(request.output_ids) + request.num_tokens_left,
-            replays_outputs=request.is_lossy,
+            output_limit=len(request.output_ids) + request.num_tokens_left,
+            replays_outputs=request.replays_outputs,
         )
         self._report(pb.Update(accepted=accepted))
 

@@ -52,7 +52,7 @@ class Engine:
     # Detects a hang, from the heartbeats that the runner sends.
     watchdog: Watchdog = field(default_factory=Watchdog)
     # Returns the bytes of KV that HiSparse found on this rank's device, and swapped in to it.
-    swaps: Callable[[], SwapStats] = SwapStats
+    swap_stats: Callable[[], SwapStats] = SwapStats
     grammars: GrammarManager | None = None
     # Returns this rank's count of failed storage calls and damaged stored pages. `int()` is 0.
     storage_failures: Callable[[], int] = int

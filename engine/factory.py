@@ -89,7 +89,7 @@ def build_engine(
         next(iter(rank.pools.values())),
         info,
         stage.watchdog,
-        stage.kv.swaps,
+        stage.kv.swap_stats,
         GrammarManager(source.tokenizer, info.vocab_size, wake),
         lambda: mover.num_storage_failures if mover else 0,
         overlapped,

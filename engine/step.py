@@ -54,7 +54,7 @@ class RequestSpan:
     slot: int = 0  # The request's row in the device's page tables. Unique within a step.
     needs_prompt_logprobs: bool = False  # Whether every row needs logits.
     staging: StagingPages | None = None  # Under HiSparse, for a prefill.
-    hot: HotBuffer | None = None  # Under HiSparse, for a span that is not a prefill.
+    hot_buffer: HotBuffer | None = None  # Under HiSparse, for a span that is not a prefill.
 
     @property
     def num_rows(self) -> int:

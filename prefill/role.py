@@ -92,7 +92,7 @@ class PrefillRole:
         self._idle_since_s = None
         self._poll_transfers()
         self._invite_next()
-        if started := self._scheduler.start_waiting():
+        if started := self._scheduler.start_queued_requests():
             self._note_starts(started)
             self._send_computed_kv()  # A cached prefix need not wait for the first chunk.
         completed = self._engine.run_batch()
@@ -189,9 +189,9 @@ class PrefillRole:
 
     def _hand_back(self) -> bool:
         """Returns to the router the requests that the scheduler has given up. True if any."""
-        if not (reasons := dict(self._scheduler.handed_back)):
+        if not (reasons := dict(self._scheduler.handed_back_requests)):
             return False
-        self._scheduler.handed_back.clear()
+        self._scheduler.handed_back_requests.clear()
         for record in list(self._records.values()):
             if record.request in reasons:
                 record.transfer.revoke(reasons[record.request])

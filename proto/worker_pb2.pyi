@@ -33,12 +33,12 @@ class Job(_message.Message):
     PROMPT_IDS_FIELD_NUMBER: _builtins.int
     OUTPUT_IDS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
-    GENERATION_FIELD_NUMBER: _builtins.int
+    SAMPLING_PARAMS_FIELD_NUMBER: _builtins.int
     HANDOFF_FIELD_NUMBER: _builtins.int
     ROUTER_FIELD_NUMBER: _builtins.int
     LOAD_TOKENS_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
-    ACCEPTED_FIELD_NUMBER: _builtins.int
+    ACCEPTED_BEFORE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     incarnation: _builtins.str
     """The worker process that the router means. A worker that has restarted since refuses the job."""
@@ -53,7 +53,7 @@ class Job(_message.Message):
     """Equal for the choices and prompts of one API request, which get one fair share of a worker
     and count once towards --max-queued-requests. 0: the job is a request of its own.
     """
-    accepted: _builtins.bool
+    accepted_before: _builtins.bool
     """Workers have accepted the job's request before. A full queue does not refuse the job, and
     decode does not revoke its reservation.
     """
@@ -64,7 +64,7 @@ class Job(_message.Message):
         """After a failover: the tokens that the client already has."""
 
     @_builtins.property
-    def generation(self) -> Global___JobSamplingParams:
+    def sampling_params(self) -> Global___JobSamplingParams:
         """Prefill ignores this."""
 
     @_builtins.property
@@ -79,16 +79,16 @@ class Job(_message.Message):
         prompt_ids: _abc.Iterable[_builtins.int] | None = ...,
         output_ids: _abc.Iterable[_builtins.int] | None = ...,
         cache_salt: _builtins.str = ...,
-        generation: Global___JobSamplingParams | None = ...,
+        sampling_params: Global___JobSamplingParams | None = ...,
         handoff: Global___Handoff | None = ...,
         router: _builtins.str = ...,
         load_tokens: _builtins.int = ...,
         group: _builtins.int = ...,
-        accepted: _builtins.bool = ...,
+        accepted_before: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "handoff", b"handoff"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff", "sampling_params", b"sampling_params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cache_salt", b"cache_salt", "generation", b"generation", "group", b"group", "handoff", b"handoff", "incarnation", b"incarnation", "load_tokens", b"load_tokens", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "router", b"router"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_before", b"accepted_before", "cache_salt", b"cache_salt", "group", b"group", "handoff", b"handoff", "incarnation", b"incarnation", "load_tokens", b"load_tokens", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "router", b"router", "sampling_params", b"sampling_params"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -130,7 +130,7 @@ class JobSamplingParams(_message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
     PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
     REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
-    EARLIER_BUDGET_FIELD_NUMBER: _builtins.int
+    EARLIER_OUTPUT_LIMIT_FIELD_NUMBER: _builtins.int
     MIN_P_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
@@ -150,8 +150,8 @@ class JobSamplingParams(_message.Message):
     presence_penalty: _builtins.float
     repetition_penalty: _builtins.float
     """Both 0 and 1 mean no penalty."""
-    earlier_budget: _builtins.int
-    """After a failover without `max_new_tokens`: the earlier worker's `Accepted.token_budget`."""
+    earlier_output_limit: _builtins.int
+    """After a failover without `max_new_tokens`: the earlier worker's `Accepted.output_limit`."""
     min_p: _builtins.float
     min_tokens: _builtins.int
     """No stop token is chosen before the whole output has this many tokens."""
@@ -178,7 +178,7 @@ class JobSamplingParams(_message.Message):
         frequency_penalty: _builtins.float = ...,
         presence_penalty: _builtins.float = ...,
         repetition_penalty: _builtins.float = ...,
-        earlier_budget: _builtins.int = ...,
+        earlier_output_limit: _builtins.int = ...,
         min_p: _builtins.float = ...,
         min_tokens: _builtins.int = ...,
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
@@ -188,7 +188,7 @@ class JobSamplingParams(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "max_new_tokens", b"max_new_tokens", "prompt_logprobs", b"prompt_logprobs", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "choice_index", b"choice_index", "earlier_budget", b"earlier_budget", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "max_new_tokens", b"max_new_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_top_logprobs", b"_top_logprobs", "choice_index", b"choice_index", "earlier_output_limit", b"earlier_output_limit", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "max_new_tokens", b"max_new_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_new_tokens: _TypeAlias = _typing.Literal["max_new_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_new_tokens: _TypeAlias = _typing.Literal["_max_new_tokens", b"_max_new_tokens"]  # noqa: Y015
@@ -282,11 +282,11 @@ class Accepted(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     AWAITS_HANDOFF_FIELD_NUMBER: _builtins.int
-    TOKEN_BUDGET_FIELD_NUMBER: _builtins.int
+    OUTPUT_LIMIT_FIELD_NUMBER: _builtins.int
     REPLAYS_OUTPUTS_FIELD_NUMBER: _builtins.int
     awaits_handoff: _builtins.bool
     """Decode needs the prompt's KV, so the router must now call prefill."""
-    token_budget: _builtins.int
+    output_limit: _builtins.int
     """The most tokens that the whole output will have."""
     replays_outputs: _builtins.bool
     """Decode recomputes the KV of `Job.output_ids` itself, so prefill must get only the prompt."""
@@ -294,12 +294,12 @@ class Accepted(_message.Message):
         self,
         *,
         awaits_handoff: _builtins.bool = ...,
-        token_budget: _builtins.int = ...,
+        output_limit: _builtins.int = ...,
         replays_outputs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_handoff", b"awaits_handoff", "replays_outputs", b"replays_outputs", "token_budget", b"token_budget"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_handoff", b"awaits_handoff", "output_limit", b"output_limit", "replays_outputs", b"replays_outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -517,7 +517,7 @@ class State(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     OVERDUE_S_FIELD_NUMBER: _builtins.int
     RSS_BYTES_FIELD_NUMBER: _builtins.int
-    ALARM_PORT_FIELD_NUMBER: _builtins.int
+    WAKE_UP_PORT_FIELD_NUMBER: _builtins.int
     PP_SIZE_FIELD_NUMBER: _builtins.int
     TP_SIZE_FIELD_NUMBER: _builtins.int
     HISPARSE_FIELD_NUMBER: _builtins.int
@@ -549,7 +549,7 @@ class State(_message.Message):
     overdue_s: _builtins.float
     """How long the worker's loop has been late with a sign of progress."""
     rss_bytes: _builtins.int
-    alarm_port: _builtins.int
+    wake_up_port: _builtins.int
     """With --enable-fault-injection: sending `wake_up_message` to this port ends an injected pause."""
     pp_size: _builtins.int
     tp_size: _builtins.int
@@ -616,7 +616,7 @@ class State(_message.Message):
         draining: _builtins.bool = ...,
         overdue_s: _builtins.float = ...,
         rss_bytes: _builtins.int = ...,
-        alarm_port: _builtins.int = ...,
+        wake_up_port: _builtins.int = ...,
         pp_size: _builtins.int = ...,
         tp_size: _builtins.int = ...,
         hisparse: Global___HiSparseState | None = ...,
@@ -628,7 +628,7 @@ class State(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "hisparse", b"hisparse", "pages", b"pages", "peer", b"peer", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alarm_port", b"alarm_port", "device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "local_prefill_tokens", b"local_prefill_tokens", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "other_pages", b"other_pages", "overdue_s", b"overdue_s", "pages", b"pages", "peer", b"peer", "pending_writes", b"pending_writes", "pids", b"pids", "pp_size", b"pp_size", "quarantine_s", b"quarantine_s", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "vocabulary", b"vocabulary", "waiting", b"waiting", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "local_prefill_tokens", b"local_prefill_tokens", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "other_pages", b"other_pages", "overdue_s", b"overdue_s", "pages", b"pages", "peer", b"peer", "pending_writes", b"pending_writes", "pids", b"pids", "pp_size", b"pp_size", "quarantine_s", b"quarantine_s", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "vocabulary", b"vocabulary", "waiting", b"waiting", "wake_up_port", b"wake_up_port", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -873,27 +873,27 @@ class KVEventStream(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     REPLAY_ADDRESS_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
-    IS_OPEN_FIELD_NUMBER: _builtins.int
-    REPLAY_IS_OPEN_FIELD_NUMBER: _builtins.int
+    IS_UNAUTHENTICATED_FIELD_NUMBER: _builtins.int
+    REPLAY_IS_UNAUTHENTICATED_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     replay_address: _builtins.str
     format: _builtins.str
     """How the page ids in the events are computed."""
-    is_open: _builtins.bool
+    is_unauthenticated: _builtins.bool
     """Whether --kv-events-config has opened the socket to readers without the cluster secret."""
-    replay_is_open: _builtins.bool
+    replay_is_unauthenticated: _builtins.bool
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
         replay_address: _builtins.str = ...,
         format: _builtins.str = ...,
-        is_open: _builtins.bool = ...,
-        replay_is_open: _builtins.bool = ...,
+        is_unauthenticated: _builtins.bool = ...,
+        replay_is_unauthenticated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "format", b"format", "is_open", b"is_open", "replay_address", b"replay_address", "replay_is_open", b"replay_is_open"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "format", b"format", "is_unauthenticated", b"is_unauthenticated", "replay_address", b"replay_address", "replay_is_unauthenticated", b"replay_is_unauthenticated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,7 +34,7 @@ def quarantine_restart_reason(scheduler: Scheduler, quarantine: Quarantine) -> s
     peak_pages = {group.name: group.peak_pages for group in scheduler.kv_cache.cache.aux_groups}
     for group, counts in scheduler.kv_cache.cache.counts_by_group().items():
         lost, total = min(num_stranded, counts.quarantined), counts.total
-        needed = min(scheduler.pages_for_next(), peak_pages.get(group, total))
+        needed = min(scheduler.num_pages_for_first_waiting(), peak_pages.get(group, total))
         if lost and (4 * lost >= total or needed > total - lost):
             return f"{lost} of its {total} pages are quarantined, and no fence can free them"
     return None
@@ -99,7 +99,7 @@ class WorkerCore:
 
     def cancel(self, call: JobCall) -> None:
         """Must be called once for each submitted job, also for one that has finished."""
-        self._loop.call_even_if_full(partial(self._cancel, call))
+        self._loop.enqueue_even_if_full(partial(self._cancel, call))
 
     def wake(self) -> None:
         """Makes an idle worker run a step."""
@@ -128,7 +128,7 @@ class WorkerCore:
             await asyncio.sleep(0.01)
 
     def _queue_command(self, command: Callable[[], None]) -> None:
-        if not self._loop.call(command):
+        if not self._loop.enqueue(command):
             raise OverloadedError("the worker's command queue is full")
 
     # The methods from here on are only for the loop's thread.
@@ -180,7 +180,7 @@ class WorkerCore:
         try:
             # A full queue refuses only new API requests. It still takes a retried job (`accepted`),
             # and a further job of an API request that already has one here.
-            if not (call.job.accepted or _group_of(call) in self._calls_by_group):
+            if not (call.job.accepted_before or _group_of(call) in self._calls_by_group):
                 self._check_queue_has_room()
             self._role.submit(call)
         except KvrelayError as error:

@@ -28,15 +28,15 @@ logger = logging.getLogger(__name__)
 
 _RANK_0_ONLY = {"events", "hoard", "squeeze", "restart"}
 # A stopped process cannot wake itself, so a `pause` fault runs this script in a child process. The
-# child sends SIGCONT when the time is up, or when the wake-up message arrives on the alarm socket.
-# The alarm socket is a TCP listener through which a drill can end the pause early. The child
-# resends the signal until its stdin closes, which means that the worker runs again or has died.
+# child sends SIGCONT when the time is up, or when the wake-up message arrives on `listener`, a
+# TCP socket through which a drill can end the pause early. The child resends the signal until its
+# stdin closes, which means that the worker runs again or has died.
 _WAKER_SCRIPT = """
 import contextlib, hmac, os, select, signal, socket, sys, time
-worker, alarm = int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
+worker, listener = int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2]))
 until_s, word = time.monotonic() + float(sys.argv[3]), bytes.fromhex(os.environ["WORD"])
-while select.select([0, alarm], [], [], max(until_s - time.monotonic(), 0))[0] == [alarm]:
-    with contextlib.suppress(OSError), alarm.accept()[0] as caller:
+while select.select([0, listener], [], [], max(until_s - time.monotonic(), 0))[0] == [listener]:
+    with contextlib.suppress(OSError), listener.accept()[0] as caller:
         caller.settimeout(1)
         if hmac.compare_digest(caller.recv(len(word)), word) or time.monotonic() > until_s:
             break
@@ -65,9 +65,9 @@ class FaultInjector:
     def __init__(self, faults: FaultPoints, host: str, secret: str | None) -> None:
         self._wake_up_message = wake_up_message(secret)
         self._faults = faults
-        self._alarm = listen(host)
-        self._alarm.setblocking(False)
-        self.alarm_port: int = self._alarm.getsockname()[1]
+        self._wake_up_listener = listen(host)
+        self._wake_up_listener.setblocking(False)
+        self.wake_up_port: int = self._wake_up_listener.getsockname()[1]
         faults.handlers |= {"kill": self._kill, "pause": self._pause}
 
     def before_step(self, request_ids: Iterable[str]) -> None:
@@ -82,14 +82,14 @@ class FaultInjector:
         logger.warning("an injected fault pauses this worker for %g s", fault.delay_s)
         with contextlib.suppress(BlockingIOError):
             while True:  # Discard wake-up connections that were made before this pause.
-                self._alarm.accept()[0].close()
-        alarm = self._alarm.fileno()
-        arguments = map(str, (os.getpid(), alarm, fault.delay_s))
+                self._wake_up_listener.accept()[0].close()
+        listener = self._wake_up_listener.fileno()
+        arguments = map(str, (os.getpid(), listener, fault.delay_s))
         command = [sys.executable, "-I", "-S", "-c", _WAKER_SCRIPT, *arguments]
         with subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
-            pass_fds=[alarm],
+            pass_fds=[listener],
             env=os.environ | {"WORD": self._wake_up_message.hex()},
             start_new_session=True,
         ):

@@ -28,21 +28,21 @@ def prefill_request(job: Job, engine: Engine) -> Request:
 
 def decode_request(job: Job, engine: Engine) -> Request:
     """A request that generates tokens. Raises `InvalidRequestError` if it can never run here."""
-    request, params = _base_request(job, engine), job.generation
+    request, params = _base_request(job, engine), job.sampling_params
     _check_sampling_params(job, engine.info.vocab_size)
     num_prompt_tokens = len(job.prompt_ids)
     if params.HasField("max_new_tokens"):
         max_new_tokens = params.max_new_tokens
     else:
         # Generate as many tokens as fit. After a failover, keep to the limit that the earlier
-        # worker chose (`earlier_budget`).
+        # worker chose (`earlier_output_limit`).
         max_new_tokens = max(min(_length_limits(engine).values()) - num_prompt_tokens, 1)
-        max_new_tokens = min(max_new_tokens, params.earlier_budget or max_new_tokens)
+        max_new_tokens = min(max_new_tokens, params.earlier_output_limit or max_new_tokens)
     wanted = f"{num_prompt_tokens} prompt tokens and {max_new_tokens} more for the output"
     _check_fits(engine, "decode", num_prompt_tokens + max_new_tokens, wanted)
     if max_new_tokens <= len(job.output_ids):
         raise InvalidRequestError("max_tokens leaves no token to generate")
-    request.is_lossy = engine.scheduler.kv_cache.residency.is_lossy
+    request.replays_outputs = engine.scheduler.kv_cache.residency.is_lossy
     request.sampling_params = SamplingParams(
         max_new_tokens=max_new_tokens,
         temperature=params.temperature,
@@ -64,7 +64,7 @@ def decode_request(job: Job, engine: Engine) -> Request:
 
 
 def _check_sampling_params(job: Job, vocab_size: int) -> None:
-    params, max_top_logprobs = job.generation, min(MAX_TOP_LOGPROBS, vocab_size)
+    params, max_top_logprobs = job.sampling_params, min(MAX_TOP_LOGPROBS, vocab_size)
     if not (0 <= params.temperature < math.inf and 0 < params.top_p <= 1):
         raise InvalidRequestError("temperature must be at least 0, and top_p above 0 and up to 1")
     ranges: list[tuple[str, Iterable[float], float, float]] = [
@@ -94,6 +94,7 @@ def _check_prompt_logprobs_fit(num_tokens: int, num_top_logprobs: int, vocab_siz
     """The prompt's logprobs go out in one update, which must fit in a gRPC message."""
     id_bytes = -(-vocab_size.bit_length() // 7)  # The size of a token id as a protobuf varint.
     # The 14 bytes are the token's own logprob, and three protobuf tags with their lengths.
+    # Each alternative adds its id and a 4-byte logprob.
     bytes_per_token = 14 + num_top_logprobs * (id_bytes + 4)
     # 64 KiB are set aside for the first output token, which is in the same update.
     most = (_MAX_UPDATE_BYTES - (1 << 16)) // bytes_per_token
@@ -121,7 +122,7 @@ def _base_request(job: Job, engine: Engine) -> Request:
 def _length_limits(engine: Engine) -> dict[str, int]:
     """Each limit on a request's length in tokens, under the name that an error gives it."""
     cache, residency = engine.scheduler.kv_cache.cache, engine.scheduler.kv_cache.residency
-    pool = "--hisparse-host-tokens" if residency.uses_host else "--max-total-tokens"
+    pool = "--hisparse-host-tokens" if residency.cache_is_on_host else "--max-total-tokens"
     return {
         "--context-length": engine.info.context_length,
         pool: cache.max_tokens,

@@ -34,14 +34,14 @@ class WorkerLoop:
         self._woken = threading.Event()
         self._stopping = False
 
-    def call(self, command: Callable[[], None]) -> bool:
+    def enqueue(self, command: Callable[[], None]) -> bool:
         """Runs `command` between steps, after all earlier commands. False if the queue is full."""
         if has_room := self._commands.qsize() < _MAX_COMMANDS:
-            self.call_even_if_full(command)
+            self.enqueue_even_if_full(command)
         return has_room
 
-    def call_even_if_full(self, command: Callable[[], None]) -> None:
-        """Like `call`, for a command that must not be lost, such as the cancellation of a job."""
+    def enqueue_even_if_full(self, command: Callable[[], None]) -> None:
+        """Like `enqueue`, for a command that must not be lost, such as a job's cancellation."""
         self._commands.put(command)
         self.wake()
 
@@ -63,7 +63,7 @@ class WorkerLoop:
         step_s = 0.0
         try:
             while True:
-                self._watchdog.beat()
+                self._watchdog.heartbeat()
                 self._woken.clear()
                 stopping = self._stopping
                 self._run_commands(math.inf if stopping else max(COMMAND_BUDGET_S, step_s / 4))

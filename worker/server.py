@@ -185,7 +185,7 @@ class WorkerServer:
             device=info.device,
             warning=fake.WARNING if resources.transfer_manager.is_fake else "",
             events=self._describe_events(events.format),
-            alarm_port=rank.fault_injector.alarm_port if rank.fault_injector else 0,
+            wake_up_port=rank.fault_injector.wake_up_port if rank.fault_injector else 0,
         )
 
     def _describe_events(self, id_format: str) -> KVEventStream | None:
@@ -202,6 +202,6 @@ class WorkerServer:
             replay_address=replay,
             format=id_format,
             # "Open" means that the socket does not authenticate its subscribers.
-            is_open=self._publisher.open.live,
-            replay_is_open=self._publisher.open.replay,
+            is_unauthenticated=self._publisher.unauthenticated.live,
+            replay_is_unauthenticated=self._publisher.unauthenticated.replay,
         )

@@ -115,6 +115,7 @@ class WorkerService(WorkerServicer):
             arm_fault(FaultPoints(self._faults.enabled) if request.rank else self._faults, request)
         if request.rank:
             message = SetFault(request.SerializeToString())
+            # The list of followers starts at rank 1.
             await asyncio.to_thread(self._followers[request.rank - 1].link.send, message)
         # Wake the loop a little later, so that this reply leaves before the fault kills or pauses
         # an idle worker.

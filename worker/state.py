@@ -40,7 +40,7 @@ class StateReporter:
     def state(self) -> pb.State:
         """The worker's state, summed over its ranks. For any thread: it never waits for a step."""
         engine, healths = self._engine, [rank.health for rank in self._followers]
-        swaps = [engine.swaps(), *(health.swaps for health in healths)]
+        swaps = [engine.swap_stats(), *(health.swap_stats for health in healths)]
         faults_fired = Counter(self._faults.fired())
         for health in healths:
             faults_fired.update(health.faults_fired)
@@ -119,7 +119,7 @@ class StateReporter:
     def _hit_tokens_by_tier(self) -> dict[str, int]:
         totals = self._scheduler.totals
         # Under HiSparse the prefix cache itself is in host memory.
-        top_tier = "host" if self._kv_cache.residency.uses_host else "device"
+        top_tier = "host" if self._kv_cache.residency.cache_is_on_host else "device"
         num_not_fetched = totals.hit_tokens - totals.fetched_tokens.total()
         return {**totals.fetched_tokens, top_tier: num_not_fetched}
 

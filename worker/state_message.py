@@ -33,7 +33,7 @@ def state_from_message(message: State) -> WorkerState:
         page_size=spec.page_size,
         vocabulary_digest=message.vocabulary,
         local_prefill_tokens=message.local_prefill_tokens,
-        accepts_faults=bool(message.alarm_port),
+        accepts_faults=bool(message.wake_up_port),
         handoff_peer=message.peer.SerializeToString(),
         draining=message.draining,
         overdue_s=message.overdue_s,

@@ -50,7 +50,7 @@ def check_worker(plan: WorkerPlan) -> None:
         _refuse_or_warn(access, problem, "every router and worker the same --cluster-secret")
     if not (events := plan.worker.kv_events_config) or events.publisher != "zmq":
         return
-    unauthenticated = events.open_sockets(secret_is_given=access.secret_is_given)
+    unauthenticated = events.unauthenticated_sockets(secret_is_given=access.secret_is_given)
     endpoints = zip((events.endpoint, events.replay_endpoint), unauthenticated, strict=True)
     for exposed_host in sorted(
         {address[0] if address else host for address, is_exposed in endpoints if is_exposed}

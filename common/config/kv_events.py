@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 from kvrelay.common.net.addresses import join_address
 
 
-class OpenEventSockets(NamedTuple):
+class UnauthenticatedSockets(NamedTuple):
     """Which of a worker's two event sockets serve readers that lack the cluster secret."""
 
     live: bool
@@ -30,7 +30,8 @@ class KVEventsConfig:
     buffer_steps: int = 10_000  # Batches of events that are kept for replay.
     hwm: int = 10_000  # ZMQ's high-water mark: batches that may queue for one reader.
     format: str = "default"
-    open: bool | None = None  # Serve readers without the cluster secret. See `open_sockets`.
+    # Serve readers without the cluster secret. See `unauthenticated_sockets`.
+    open: bool | None = None
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -47,7 +48,7 @@ class KVEventsConfig:
         }
         return json.dumps(given)
 
-    def open_sockets(self, *, secret_is_given: bool) -> OpenEventSockets:
+    def unauthenticated_sockets(self, *, secret_is_given: bool) -> UnauthenticatedSockets:
         """Decide which sockets serve readers that lack the cluster secret.
 
         The key `open` decides if it is set. Otherwise the sockets open if the config names an
@@ -55,11 +56,11 @@ class KVEventsConfig:
         meant for another project's indexer, which cannot authenticate. If the config names only one
         socket's endpoint, the other socket still requires the secret.
         """
-        named = OpenEventSockets(bool(self.endpoint), bool(self.replay_endpoint))
+        named = UnauthenticatedSockets(bool(self.endpoint), bool(self.replay_endpoint))
         is_implied = not secret_is_given and (any(named) or self.format == "dynamo")
         if not (is_implied if self.open is None else self.open):
-            return OpenEventSockets(False, False)
-        return named if any(named) else OpenEventSockets(True, True)
+            return UnauthenticatedSockets(False, False)
+        return named if any(named) else UnauthenticatedSockets(True, True)
 
     def shifted(self, offset: int) -> Self:
         """Add `offset` to both ports, so that several workers on one host do not collide."""

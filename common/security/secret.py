@@ -22,6 +22,7 @@ def derive_key(secret: str, purpose: str) -> bytes:
 
 def wake_up_message(secret: str | None) -> bytes:
     """The message with which a router wakes a worker that an injected fault has paused."""
+    # "alarm" only labels this key's purpose. Routers and workers must use the same label.
     return derive_key(secret, "alarm") if secret else b"wake"
 
 

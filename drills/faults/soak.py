@@ -29,16 +29,16 @@ def memory_growth(results: list[Json]) -> Json:
 
     Only peaks can be compared: RSS grows while a pool fills, and falls again at each restart.
     """
-    last_third, roles = len(results) * 2 // 3, {}
+    last_third_start, roles = len(results) * 2 // 3, {}
     for role in ("router", "prefill", "decode"):
         peaks = [
             max((n for name, n in each["rss_bytes"].items() if name.startswith(role)), default=0)
             for each in results
         ]
-        if last_third and max(peaks[:last_third]):
+        if last_third_start and max(peaks[:last_third_start]):
             roles[role] = {
-                "earlier_bytes": max(peaks[:last_third]),
-                "last_third_bytes": max(peaks[last_third:]),
+                "earlier_bytes": max(peaks[:last_third_start]),
+                "last_third_bytes": max(peaks[last_third_start:]),
             }
     flat = all(
         r["last_third_bytes"] <= (1 + _MAX_GROWTH) * r["earlier_bytes"] for r in roles.values()

@@ -8,6 +8,7 @@ import heapq
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from itertools import count
 
 from kvrelay.cache.base import PageTable
 from kvrelay.cache.layout import pages_for
@@ -36,7 +37,8 @@ class SimulatedRequest:
         """Tell the router that the request's work on its worker of this role is over."""
         claim = self.claims.pop(role)
         claim.release()
-        claim.forget_pages()
+        # From now on, the router learns of the prompt's cached pages only from KV events.
+        claim.stop_expecting_pages()
 
 
 @dataclass(eq=False)
@@ -44,7 +46,8 @@ class SimulatedJob:
     """A request on one worker, with what the scheduling policy reads of it (`Schedulable`)."""
 
     request: SimulatedRequest
-    num_tokens_to_start: int
+    # The tokens that need pages when the job starts: the prompt, and on decode the output too.
+    num_tokens_at_start: int
     # The policy shares fairly between groups, which are API requests. Each job here is its own.
     group: Hashable = field(default_factory=object)
     can_resume: bool = False  # The simulator does not retract.
@@ -94,7 +97,7 @@ class SimulatedPrefillWorker:
             if job in self._policy.waiting:
                 self._start(job)
             start = job.num_computed
-            job.num_computed = min(start + budget, job.num_tokens_to_start)
+            job.num_computed = min(start + budget, job.num_tokens_at_start)
             budget -= job.num_computed - start
             self.computed_tokens += job.num_computed - start
             step_s += self._costs.prefill_s(start, job.num_computed)
@@ -106,12 +109,12 @@ class SimulatedPrefillWorker:
     def _start(self, job: SimulatedJob) -> None:
         self._policy.note_started(job)
         job.request.found_blocks = self.cache.touch(job.request.recorded.blocks)
-        job.num_computed = min(job.request.found_blocks * BLOCK_TOKENS, job.num_tokens_to_start)
+        job.num_computed = min(job.request.found_blocks * BLOCK_TOKENS, job.num_tokens_at_start)
 
     def _finish_step(self) -> None:
         finished_step, self._batch = self._batch, []
         for job in finished_step:
-            if tokens_to_go := job.num_tokens_to_start - job.num_computed:
+            if tokens_to_go := job.num_tokens_at_start - job.num_computed:
                 # A real worker also reports its progress to the router after each chunk.
                 job.request.claims["prefill"].resize(tokens_to_go)
                 self._batch.append(job)
@@ -150,6 +153,7 @@ class SimulatedDecodeWorker:
         self._step_s = 0.0  # The time of one step with the current batch.
         self._num_steps = 0.0  # Steps that had run by `_counted_at_s`.
         self._counted_at_s = 0.0
+        self._start_order = count()  # Breaks ties in `_streams`.
         self._batch_version = 0  # Grows whenever the batch may have changed.
 
     def submit(self, request: SimulatedRequest) -> None:
@@ -162,7 +166,7 @@ class SimulatedDecodeWorker:
 
     def _update_batch(self) -> None:
         """Start the waiting jobs that fit, and schedule the end of the stream that ends first."""
-        started = self._start_waiting()
+        started = self._start_queued_requests()
         self._step_s = self._costs.decode_step_s(len(self._streams), self._context_tokens)
         self._counted_at_s = self._clock.now_s
         for job in started:
@@ -172,7 +176,7 @@ class SimulatedDecodeWorker:
             delay_s = max(self._streams[0][0] - self._num_steps, 0) * self._step_s
             self._clock.after(delay_s, lambda: self._finish_stream(version))
 
-    def _start_waiting(self) -> list[SimulatedJob]:
+    def _start_queued_requests(self) -> list[SimulatedJob]:
         policy, started = self._policy, []
         while self._overflow and len(policy.waiting) < WorkerSettings.max_queued_requests:
             policy.add(self._overflow.popleft())
@@ -192,9 +196,8 @@ class SimulatedDecodeWorker:
         if not (held := self.cache.hold(recorded.blocks, num_blocks - len(recorded.blocks))):
             return WaitReason.NO_PAGES
         job.table = held[0]
-        self._batch_version += 1
         last_step = self._num_steps + max(recorded.output_tokens, 1)
-        heapq.heappush(self._streams, (last_step, self._batch_version, job))
+        heapq.heappush(self._streams, (last_step, next(self._start_order), job))
         self._context_tokens += _mean_context_tokens(recorded)
         return None
 

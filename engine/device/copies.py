@@ -34,7 +34,7 @@ def upload_padded(lists: Sequence[Sequence[int]], device: torch.device) -> Tenso
     return upload(table, device)
 
 
-def mark_queue(device: torch.device) -> Callable[[], None]:
+def make_queue_waiter(device: torch.device) -> Callable[[], None]:
     """Return a function that waits for the work queued on `device` so far, but no later work.
 
     On a GPU this records a CUDA event. On a CPU nothing is queued, so the function does nothing.
@@ -43,3 +43,8 @@ def mark_queue(device: torch.device) -> Callable[[], None]:
         return lambda: None
     wait: Callable[[], None] = torch.cuda.current_stream(device).record_event().synchronize
     return wait
+
+
+def wait_for_queued_work(device: torch.device) -> None:
+    """Block until the work queued on `device` so far has finished."""
+    make_queue_waiter(device)()

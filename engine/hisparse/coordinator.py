@@ -28,12 +28,14 @@ class HiSparseCoordinator(Residency):
     `Residency` documents the methods.
     """
 
-    uses_host = True
+    cache_is_on_host = True
 
     def __init__(self, sparsity: HiSparseConfig, num_pages: int, max_running: int) -> None:
         self.sparsity = sparsity
         self.allocator = PageAllocator(num_pages)
         self.is_lossy = sparsity.is_lossy
+        # Find the longest request whose device pages fit. The search ends at the length whose
+        # summaries alone would fill the pool.
         lengths = range(num_pages * sparsity.summaries_per_page + 1)
         self.max_tokens = bisect_right(lengths, num_pages, key=sparsity.device_pages) - 1
         self._pages: dict[Request, list[int]] = {}  # All the device pages of each request.
@@ -42,10 +44,10 @@ class HiSparseCoordinator(Residency):
         self._free_rows = list(reversed(range(max_running)))  # Unused rows of the `HotSlotTable`.
         self._serials = count(1)  # Gives each new hot buffer a number of its own.
 
-    def can_prefill(self, request: Request) -> bool:
+    def prefill_fits_device(self, request: Request) -> bool:
         return self._staging_pages(request) <= self.allocator.num_pages
 
-    def can_start_at_once(self, requests: Iterable[Request]) -> bool:
+    def device_has_room_for(self, requests: Iterable[Request]) -> bool:
         needs = (
             max(0 if r.remote_prefill else self._staging_pages(r), self._pages_with_headroom(r))
             for r in requests

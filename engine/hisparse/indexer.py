@@ -82,7 +82,9 @@ class _IndexerAttention:
             [hot_buffer_of(s).summaries for s in step],
         )
         self._index_keys = offsets(summaries, sparsity.summaries_per_page, latent.index_head_dim)
-        self._new_index_keys = self._index_keys[self._on_host.owners, self._on_host.lengths - 1]
+        self._new_index_keys = self._index_keys[
+            self._on_host.row_sequences, self._on_host.lengths - 1
+        ]
         self._hot = indexer.slot_table.for_step(
             step,
             sources=self._on_host.offsets,

@@ -72,7 +72,7 @@ class HiSparseKV:
         # Maps `HotBuffer.row` to the serial number of the buffer that last used the row, and how
         # many of that buffer's tokens have been summarized.
         self._summarized: dict[int, tuple[int, int]] = {}
-        self._swaps = SwapStats()
+        self._swap_stats = SwapStats()
 
     def update(self, step: Step) -> None:
         """Does nothing. `begin` uploads the page tables, as streams and prefills use two pools."""
@@ -103,11 +103,11 @@ class HiSparseKV:
                     span.start // self._page_size, pages_for(span.stop, self._page_size)
                 ):
                     host[span.pages[index]] = device[span.staging.pages[index]]
-        self._swaps = self._selector.slot_table.swaps()
+        self._swap_stats = self._selector.slot_table.swap_stats()
 
-    def swaps(self) -> SwapStats:
+    def swap_stats(self) -> SwapStats:
         """The bytes of hits and of swap-ins, up to the last step. Any thread may call this."""
-        return self._swaps
+        return self._swap_stats
 
     def _stage(self, span: RequestSpan) -> RequestSpan:
         """Returns a copy of the span whose page table is its staging pages.
@@ -117,20 +117,20 @@ class HiSparseKV:
         assert span.staging is not None
         host, device = self._host.pool.tensor, self._device.pool.tensor
         for index in range(pages_for(span.start, self._page_size) if span.staging.is_new else 0):
-            self._watchdog.beat()
+            self._watchdog.heartbeat()
             device[span.staging.pages[index]] = host[span.pages[index]]
         return replace(span, pages=span.staging.pages)
 
     def _update_summaries(self, span: RequestSpan) -> None:
         """Has the selector summarize those of the stream's earlier tokens that lack a summary."""
-        if not (hot := span.hot):
+        if not (hot := span.hot_buffer):
             raise RuntimeError(f"request {span.request_id} has no hot buffer")
         serial, done = self._summarized.get(hot.row, (None, 0))
         if serial != hot.serial:
             self._selector.slot_table.clear_row(hot.row)
             done = 0
         for start in range(done, span.start, _SUMMARY_TOKENS_AT_ONCE):
-            self._watchdog.beat()
+            self._watchdog.heartbeat()
             self._selector.summarize(span, start, min(start + _SUMMARY_TOKENS_AT_ONCE, span.start))
         self._summarized[hot.row] = hot.serial, span.start
 

@@ -54,6 +54,7 @@ class QuestSelector:
         size, dim = self.sparsity.page_size, self.device.pool.group.head_dim
         first, stop = start // size, stop // size
         while first < stop:
+            # A summary page holds the summaries of `size` pages, one in each token's place.
             summary, at = divmod(first, size)
             pages = span.pages[first : min(stop, (summary + 1) * size)]
             keys = self._host.pool.tensor[pages, :, :, 0].view(len(pages), -1, dim, size)
@@ -135,6 +136,8 @@ class _QuestRound:
             num_slots=[len(hot_buffer_of(span).slots) for span in spans],
             unfinished=[count - 1 for count in counts],
         )
+        # Attention sees a row's tokens up to its own, less those of the pages that are not
+        # selected.
         left_out = [max(count - top, 0) * size for count in counts]
         lengths = [s.start + turn + 1 - n for s, n in zip(spans, left_out, strict=True)]
         self._selected = self._bounds.page_tables.new_zeros(len(self._scores), top)
@@ -152,7 +155,7 @@ class _QuestRound:
     def attend(self, layer: int, queries: Tensor) -> Tensor:
         self._queries.copy_(queries)
         self._kernels.score_pages(self._bounds, layer, self._qkv, self._scores)
-        wanted = self._kernels.top(self._scores, self._counts, self._num_selected)
+        wanted = self._kernels.top_k_indices(self._scores, self._counts, self._num_selected)
         self._selected.copy_(self._kernels.swap_in(self._hot, layer, wanted))
         # A page whose KV overflowed scores NaN, and so may not have been selected. The output must
         # still be NaN, so that the request fails as it would with dense attention.

@@ -16,8 +16,8 @@ from kvrelay.engine.step import HotBuffer, RequestSpan, SwapStats
 
 
 def hot_buffer_of(span: RequestSpan) -> HotBuffer:
-    assert span.hot is not None
-    return span.hot
+    assert span.hot_buffer is not None
+    return span.hot_buffer
 
 
 class HotSlotTable:
@@ -52,7 +52,7 @@ class HotSlotTable:
         lines = slice(row * self._group.num_kv_heads, (row + 1) * self._group.num_kv_heads)
         self._resident[:, lines], self._last_used[:, lines] = -1, 0
 
-    def swaps(self) -> SwapStats:
+    def swap_stats(self) -> SwapStats:
         return SwapStats(*(self._counts * self._unit_items * self._pools[0].itemsize).tolist())
 
     def for_step(

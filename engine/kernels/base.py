@@ -129,11 +129,11 @@ class HotSlots:
 class SparseKernels(Protocol):
     """The kernels of HiSparse and of DeepSeek's sparse attention. All queries are float32."""
 
-    def score_pages(self, bounds: AttentionInputs, layer: int, qkv: Tensor, out: Tensor) -> None:
+    def score_pages(self, summaries: AttentionInputs, layer: int, qkv: Tensor, out: Tensor) -> None:
         """Score a request's pages for Quest, and set `out[row, 1:length]`.
 
-        `bounds` presents the pages' summaries as if they were tokens: each sequence is one row and
-        one KV head, with the keys' minima as K and their maxima as V, both as [dim][page]. A page's
+        `summaries` presents the pages' summaries as if they were tokens: each sequence is one row
+        and one KV head, with the keys' minima as K and maxima as V, both as [dim][page]. A page's
         bound is the most that any of its keys could score. Its score is the softmax of the bounds,
         summed over the query heads.
         """
@@ -142,18 +142,19 @@ class SparseKernels(Protocol):
         self,
         queries: Tensor,
         weights: Tensor,
-        memory: Tensor,
-        keys: Tensor,
-        owners: Tensor,
+        flat_pool: Tensor,
+        key_offsets: Tensor,
+        row_sequences: Tensor,
         lengths: Tensor,
     ) -> Tensor:
         """Return the indexer's scores as [rows][tokens]. Only a row's first `length` are valid.
 
         A token's score is the sum over the heads of weight * relu(query . key). `queries` is
-        [rows][heads][dim]. A row's keys are in `memory` at the offsets `keys[owners[row]]`.
+        [rows][heads][dim]. `flat_pool` is the KV pool as one dimension, and `row_sequences` has
+        each row's sequence. A row's keys start at `key_offsets[row_sequences[row]]` in `flat_pool`.
         """
 
-    def top(self, scores: Tensor, lengths: Tensor, count: int) -> Tensor:
+    def top_k_indices(self, scores: Tensor, lengths: Tensor, count: int) -> Tensor:
         """Return [rows][count]: the indices of the best among each row's first `length` scores.
 
         The indices ascend, and -1 pads a row that has too few. A tie goes to the lower index.
@@ -166,8 +167,10 @@ class SparseKernels(Protocol):
         least recently used slot, and the lowest such slot in a tie.
         """
 
-    def attend_tokens(self, queries: Tensor, memory: Tensor, keys: Tensor, width: int) -> Tensor:
-        """Attend to the keys at the offsets `keys[row]`, skipping -1. Return [rows][heads][width].
+    def attend_tokens(
+        self, queries: Tensor, flat_pool: Tensor, key_offsets: Tensor, width: int
+    ) -> Tensor:
+        """Attend to the keys at `key_offsets[row]`, skipping -1. Return [rows][heads][width].
 
         `queries` is [rows][heads][dim], already scaled. A value is a key's first `width` items.
         """

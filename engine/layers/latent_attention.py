@@ -125,8 +125,10 @@ class LatentAttention:
         group, device, starts = inputs.group, inputs.pool.device, inputs.query_starts.long()
         rows = torch.arange(len(inputs.cos), device=device)
         # For each row: the sequence that it belongs to, and how many tokens it can see.
-        self.owners = torch.searchsorted(starts[1:], rows, right=True)
-        self.lengths = inputs.lengths[self.owners] - (starts[self.owners + 1] - rows) + 1
+        self.row_sequences = torch.searchsorted(starts[1:], rows, right=True)
+        self.lengths = (
+            inputs.lengths[self.row_sequences] - (starts[self.row_sequences + 1] - rows) + 1
+        )
         # [sequences][tokens]: each token's offset in the pool's first layer.
         self.offsets = item_offsets(
             inputs.page_tables,
@@ -134,7 +136,7 @@ class LatentAttention:
             group.page_size,
             group.head_dim,
         )
-        self._row_offsets = self.offsets[self.owners, self.lengths - 1]
+        self._row_offsets = self.offsets[self.row_sequences, self.lengths - 1]
         self._index_key_offsets = self.offsets + latent.key_width
         self.rows: LatentRows  # Set by `store`, for the layer that is being computed.
 
@@ -149,7 +151,9 @@ class LatentAttention:
         for first in range(0, len(qkv), rows_at_once):
             rows = slice(first, first + rows_at_once)
             chosen = self.select(memory, self._index_key_offsets, rows)
-            key_offsets = self.offsets[self.owners[rows, None], chosen].masked_fill(chosen < 0, -1)
+            key_offsets = self.offsets[self.row_sequences[rows, None], chosen].masked_fill(
+                chosen < 0, -1
+            )
             attended.append(self.attend_to(memory, key_offsets, rows))
         return torch.cat(attended)
 
@@ -161,11 +165,13 @@ class LatentAttention:
         queries, weights = self.rows.index_queries[rows], self.rows.index_weights[rows]
         lengths = self.lengths[rows]
         scores = self._kernels.score_tokens(
-            queries, weights, memory, index_keys, self.owners[rows], lengths
+            queries, weights, memory, index_keys, self.row_sequences[rows], lengths
         )
         # A token whose KV overflowed scores NaN. Selecting it lets the request end with an error.
         scores.nan_to_num_(nan=torch.inf)
-        return self._kernels.top(scores, lengths, min(self._latent.index_topk, scores.shape[1]))
+        return self._kernels.top_k_indices(
+            scores, lengths, min(self._latent.index_topk, scores.shape[1])
+        )
 
     def attend_to(self, memory: Tensor, key_offsets: Tensor, rows: slice = slice(None)) -> Tensor:
         """Attend to the tokens at `key_offsets` in `memory`. An offset of -1 is skipped."""

@@ -35,7 +35,7 @@ class KVAccess(Protocol):
     def end(self, step: Step) -> None:
         """Finish the step, after its last layer."""
 
-    def swaps(self) -> SwapStats:
+    def swap_stats(self) -> SwapStats:
         """The bytes of KV that HiSparse has so far found on the device, and swapped in to it."""
 
 
@@ -139,5 +139,5 @@ class ResidentKV:
     def end(self, step: Step) -> None:
         """Do nothing: the layers wrote the KV straight into the pool."""
 
-    def swaps(self) -> SwapStats:
+    def swap_stats(self) -> SwapStats:
         return SwapStats()

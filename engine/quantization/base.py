@@ -18,7 +18,7 @@ class LinearMethod(Protocol):
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Return a `Linear` for all of `weight`, which is [outputs][inputs]."""
 
-    def input_shard(
+    def row_parallel_linear(
         self, read: ColumnReader, inputs: int, own: range, bias: Tensor | None
     ) -> Linear:
         """Return a `Linear` for a tensor-parallel rank's `own` columns, of `inputs` in all.
@@ -36,7 +36,7 @@ class UnquantizedMethod:
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return self.kernels.linear(weight, bias)
 
-    def input_shard(
+    def row_parallel_linear(
         self, read: ColumnReader, inputs: int, own: range, bias: Tensor | None
     ) -> Linear:
         return self.kernels.linear(read(own), bias)

@@ -139,7 +139,7 @@ class QuantizedMethod:
             return self._left_unquantized(weight, bias)
         return self._quantized(*self._format.quantize(weight.float()), bias)
 
-    def input_shard(
+    def row_parallel_linear(
         self, read: ColumnReader, inputs: int, own: range, bias: Tensor | None
     ) -> Linear:
         """Quantize whole rows and then shard them, so that every TP size has the same weights."""

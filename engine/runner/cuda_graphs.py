@@ -78,6 +78,7 @@ class DecodeGraphs:
         capture: GraphCapture,
     ) -> None:
         """Captures `forward` on copies of `span`. `new_hidden(n)` makes n rows of hidden states."""
+        # The sizes up to and including the first that holds `max_batch` rows.
         self._sizes = _BATCH_SIZES[: bisect_left(_BATCH_SIZES, max_batch) + 1]
         self._hidden = [new_hidden(size) for size in self._sizes]
         self._inputs = [
@@ -92,7 +93,7 @@ class DecodeGraphs:
         """Frees the graphs."""
         self._replays.clear()
 
-    def covers(self, step: Step, num_rows: int) -> bool:
+    def can_run(self, step: Step, num_rows: int) -> bool:
         """Whether a graph can run the step: one sampled row for each request, and not too many."""
         return len(step) == num_rows <= self._sizes[-1] and all(span.samples for span in step)
 

@@ -19,7 +19,7 @@ class RequestState:
     # The sampler's view of the request, which holds the same `tokens` list. None on a prefill
     # worker, and once the request has finished: the steps that are still in flight then sample
     # nothing for it.
-    sampling: SamplingState | None
+    sampling_state: SamplingState | None
     pages: list[int] = field(default_factory=list)  # The page table for full attention.
     # The page tables for sliding-window and Mamba layers, by cache group.
     aux_groups: dict[str, list[int]] = field(default_factory=dict)
@@ -49,11 +49,11 @@ class RequestStates:
         """Forgets the requests in `slots`, which have finished."""
         for slot in slots:
             state = self._by_slot.pop(slot)
-            if state.sampling:
+            if state.sampling_state:
                 # A sampler may hold on to its last batch, so empty the fields that can be large.
-                state.sampling.tokens.clear()
-                state.sampling.grammar_mask = None
-                state.sampling = None
+                state.sampling_state.tokens.clear()
+                state.sampling_state.grammar_mask = None
+                state.sampling_state = None
 
 
 def describe_step(scheduled: SchedulerOutput, requests: list[RequestState]) -> Step:
@@ -69,7 +69,7 @@ def describe_step(scheduled: SchedulerOutput, requests: list[RequestState]) -> S
         for span in step:
             span.needs_prompt_logprobs = span.slot in scheduled.num_prompt_logprobs
             if isinstance(pages := scheduled.hisparse_pages.get(span.slot), HotBuffer):
-                span.hot = pages
+                span.hot_buffer = pages
             else:
                 span.staging = pages
     return step

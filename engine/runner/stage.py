@@ -1,7 +1,7 @@
 """Runs a step through the layers that one rank holds.
 
 A *step* is one run of the model on one batch. It has a *span* for each request, and a *row* for
-each token that it computes. The *watchdog* reports a hang if heartbeats (`beat`) stop coming.
+each token that it computes. The *watchdog* reports a hang if heartbeats stop coming.
 """
 
 import weakref
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.watchdog import Watchdog
-from kvrelay.engine.device.copies import mark_queue
+from kvrelay.engine.device.copies import wait_for_queued_work
 from kvrelay.engine.layers.decoder import DecoderLayer
 from kvrelay.engine.layers.mixer import StepCaches
 from kvrelay.engine.layers.paged_kv import KVAccess, recurrence_inputs
@@ -32,8 +32,8 @@ class PipelineStage:
     """One rank's part of the model: a range of layers, or its tensor-parallel shard of them.
 
     Every rank runs every step, in the same order. The `TorchRunner` calls the first rank's stage,
-    and sends each step to the other ranks. An *allowance* is the time that the watchdog grants a
-    piece of work before it reports a hang.
+    and sends each step to the other ranks. The *worst case* of a piece of work is its time on the
+    slowest device. The watchdog waits that long before it reports a hang.
     """
 
     def __init__(
@@ -53,8 +53,8 @@ class PipelineStage:
         self.watchdog = watchdog
         self.cores = cores
         self.is_last = loader.shard.layers.stop == loader.config.num_layers
-        # Whether this rank is the one whose final hidden states are sampled from.
-        self.has_results = self.is_last and loader.shard.tp_rank == 0
+        # True on one rank, the last stage's first, whose hidden states are sampled from.
+        self.has_final_hidden_states = self.is_last and loader.shard.tp_rank == 0
         self._is_first = loader.shard.layers.start == 0
         self._config = loader.config
         self._dtype = loader.kernels.activation_dtype
@@ -63,8 +63,8 @@ class PipelineStage:
         self._layers = layers
         self._communicator = communicator
         self._graphs: DecodeGraphs | None = None
-        # The allowance for one layer of each of the last two steps. A GPU may have both queued.
-        self._last_allowances_s = (0.0, 0.0)
+        # The worst case for one layer of each of the last two steps. A GPU may have both queued.
+        self._recent_layer_worst_cases_s = (0.0, 0.0)
 
     @torch.inference_mode()
     def capture_graphs(
@@ -80,7 +80,7 @@ class PipelineStage:
     def run(self, step: Step, embedded: Tensor | None = None) -> Tensor:
         """Like `launch`, but waits until the KV is written, so that a transfer may read it next."""
         x = self.launch(step, embedded)
-        mark_queue(self.device)()
+        wait_for_queued_work(self.device)
         return x
 
     @torch.inference_mode()
@@ -92,12 +92,15 @@ class PipelineStage:
         when this returns.
         """
         num_rows = sum([span.stop - span.start for span in step])
-        self._last_allowances_s = self._last_allowances_s[1], self._layer_allowance_s(step)
-        self._beat()
+        self._recent_layer_worst_cases_s = (
+            self._recent_layer_worst_cases_s[1],
+            self._layer_worst_case_s(step),
+        )
+        self._heartbeat()
         self.kv.update(step)
         x = self._take_input(num_rows, embedded)
-        self._beat()
-        if self._graphs and self._graphs.covers(step, num_rows):
+        self._heartbeat()
+        if self._graphs and self._graphs.can_run(step, num_rows):
             x = self._graphs.replay(step, x)
         else:
             x = self._forward(step, StepInputs.of(step, self.device), x)
@@ -106,13 +109,15 @@ class PipelineStage:
         self.kv.end(step)
         return x
 
-    def queued_allowance_s(self) -> float:
-        """The allowance for the work that may still be queued on the device."""
+    def queued_work_worst_case_s(self) -> float:
+        """The worst case for the work that may still be queued on the device."""
         is_queued = self.device.type == "cuda"
-        return sum(self._last_allowances_s) * self._config.num_layers if is_queued else 0
+        return sum(self._recent_layer_worst_cases_s) * self._config.num_layers if is_queued else 0
 
-    def _beat(self) -> None:
-        self.watchdog.beat(self._last_allowances_s[1] + self.queued_allowance_s())
+    def _heartbeat(self) -> None:
+        self.watchdog.heartbeat(
+            next_within_s=self._recent_layer_worst_cases_s[1] + self.queued_work_worst_case_s()
+        )
 
     def _forward(self, step: Step, inputs: StepInputs, x: Tensor) -> Tensor:
         states = recurrence_inputs(self._states, step, inputs) if self._states else None
@@ -120,7 +125,7 @@ class PipelineStage:
             self.kv.begin(step, inputs), self._recurrence(states) if states else None
         )
         for layer in self._layers:
-            self._beat()
+            self._heartbeat()
             self.cores.claim()
             intermediate = layer.store(x, caches)
             # The rest of the model's last layer, after its KV store, is needed only for logits.
@@ -138,8 +143,8 @@ class PipelineStage:
         hidden = torch.frombuffer(bytearray(data), dtype=self._dtype)
         return hidden.view(-1, self._config.hidden_size).to(self.device)
 
-    def allowance_s(self, flops: float) -> float:
-        """The allowance for `flops` floating-point operations."""
+    def worst_case_s(self, flops: float) -> float:
+        """The worst case for `flops` floating-point operations."""
         return flops / _SLOWEST_FLOPS[self.device.type]
 
     def _take_input(self, num_rows: int, embedded: Tensor | None) -> Tensor:
@@ -155,11 +160,13 @@ class PipelineStage:
         shape = num_rows, self._config.hidden_size
         return torch.zeros(shape, dtype=self._dtype, device=self.device)
 
-    def _layer_allowance_s(self, step: Step) -> float:
-        """The allowance for one layer of the step, from an estimate of its operations."""
+    def _layer_worst_case_s(self, step: Step) -> float:
+        """The worst case for one layer of the step, from an estimate of its operations."""
         config = self._config
         width = config.num_heads * (config.latent.key_width if config.latent else config.head_dim)
+        # A layer has 4 attention matrices (Q, K, V, output) and 3 MLP matrices (gate, up, down). A
+        # weight costs a multiply and an add. So does each item of a key and of its value.
         weights = config.hidden_size * (4 * width + 3 * config.intermediate_size)
         per_row, per_key = 2 * weights, 4 * width
         flops = sum([(span.stop - span.start) * (per_row + per_key * span.stop) for span in step])
-        return self.allowance_s(flops)
+        return self.worst_case_s(flops)

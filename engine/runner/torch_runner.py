@@ -22,7 +22,12 @@ import torch
 from torch import Tensor
 
 from kvrelay.common.model.config import ModelConfig
-from kvrelay.engine.device.copies import mark_queue, upload, upload_int32
+from kvrelay.engine.device.copies import (
+    make_queue_waiter,
+    upload,
+    upload_int32,
+    wait_for_queued_work,
+)
 from kvrelay.engine.layers.embedding import EmbeddingAndHead
 from kvrelay.engine.runner.request_states import RequestState, RequestStates, describe_step
 from kvrelay.engine.runner.stage import PipelineStage
@@ -47,15 +52,15 @@ class FollowerRanks(Protocol):
 class _LaunchedStep:
     """A step that has not been collected."""
 
-    spans: Step
+    step: Step
     requests: list[RequestState]  # One for each span.
     # By slot, for requests that want prompt logprobs: how many the scheduler has already.
     num_prompt_logprobs: dict[int, int]
     hidden: Tensor | None  # The rows that need logits. None until another rank has sent them.
     # The rest is set when the step's sampling is queued.
-    wait: Callable[[], None] | None = None
+    wait_for_sampling: Callable[[], None] | None = None
     sampled: SampledTokens | None = None
-    # For each row of `sampled`, the index of its span in `spans`.
+    # For each row of `sampled`, the index of its span in `step`.
     sampled_indices: list[int] = field(default_factory=list)
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
 
@@ -71,7 +76,8 @@ class TorchRunner:
         stage: PipelineStage,
         followers: FollowerRanks | None,
     ) -> None:
-        self._head_flops = 2 * config.hidden_size * config.vocab_size
+        # A multiply and an add for each weight of the LM head.
+        self._lm_head_flops_per_row = 2 * config.hidden_size * config.vocab_size
         self._embedding_and_head = embedding_and_head
         self._sampler = sampler
         self._stage = stage
@@ -82,19 +88,21 @@ class TorchRunner:
     @torch.inference_mode()
     def launch(self, scheduled: SchedulerOutput) -> None:
         stage, requests = self._stage, self._requests.update(scheduled)
-        if self._launched and stage.has_results:
+        # Under pipeline parallelism the hidden states come from another rank, so `collect` queues
+        # the sampling instead.
+        if self._launched and stage.has_final_hidden_states:
             self._queue_sampling(self._launched[-1])
-        spans = describe_step(scheduled, requests)
+        step = describe_step(scheduled, requests)
         if self._followers:
-            self._followers.announce(spans)
-        embedded = self._embedding_and_head.embed(self._input_ids(spans, requests))
-        hidden = stage.launch(spans, embedded)
+            self._followers.announce(step)
+        embedded = self._embedding_and_head.embed(self._input_ids(step, requests))
+        hidden = stage.launch(step, embedded)
         self._launched.append(
             _LaunchedStep(
-                spans,
+                step,
                 requests,
                 scheduled.num_prompt_logprobs,
-                hidden if stage.has_results else None,
+                hidden if stage.has_final_hidden_states else None,
             )
         )
 
@@ -106,8 +114,8 @@ class TorchRunner:
             if (data := self._followers.pop_result()) is None:
                 return None
             oldest.hidden = self._stage.unpack(data)
-        wait = self._queue_sampling(oldest)
-        wait()
+        wait_for_sampling = self._queue_sampling(oldest)
+        wait_for_sampling()
         self._launched.popleft()
         tokens, logprobs = oldest.sampled.read() if oldest.sampled else ([], {})
         requests, indices = oldest.requests, oldest.sampled_indices
@@ -125,10 +133,10 @@ class TorchRunner:
     def synchronize(self) -> None:
         """Waits until no launched step can still read or write a page."""
         if self._launched:
-            self._stage.watchdog.beat(self._stage.queued_allowance_s())
-            mark_queue(self._stage.device)()
+            self._stage.watchdog.heartbeat(next_within_s=self._stage.queued_work_worst_case_s())
+            wait_for_queued_work(self._stage.device)
 
-    def _input_ids(self, spans: Step, requests: list[RequestState]) -> Tensor:
+    def _input_ids(self, step: Step, requests: list[RequestState]) -> Tensor:
         """Returns the step's input tokens, as int32 [rows].
 
         Tokens that the previous step is still sampling are filled in on the device. If that step
@@ -141,7 +149,7 @@ class TorchRunner:
         token_ids: list[int] = []
         # By row: requests whose input token is still being sampled.
         pending: dict[int, RequestState] = {}
-        for span, request in zip(spans, requests, strict=True):
+        for span, request in zip(step, requests, strict=True):
             if span.stop <= len(request.tokens):
                 token_ids += request.tokens[span.start : span.stop]
             else:
@@ -158,43 +166,53 @@ class TorchRunner:
             input_ids.index_copy_(0, targets, sampled.clamp_(min=0))
         return input_ids
 
-    def _queue_sampling(self, step: _LaunchedStep) -> Callable[[], None]:
+    def _queue_sampling(self, launched: _LaunchedStep) -> Callable[[], None]:
         """Queues the step's sampling, if not yet queued. Returns a function that waits for it."""
-        stage, hidden = self._stage, step.hidden
+        stage, hidden = self._stage, launched.hidden
         assert hidden is not None
-        head_s = stage.allowance_s(len(hidden) * self._head_flops)
-        stage.watchdog.beat(head_s + stage.queued_allowance_s())
-        if step.wait:
-            return step.wait
-        if step.num_prompt_logprobs:
-            hidden = self._take_prompt_logprobs(step, hidden)
+        lm_head_worst_case_s = stage.worst_case_s(len(hidden) * self._lm_head_flops_per_row)
+        stage.watchdog.heartbeat(
+            next_within_s=lm_head_worst_case_s + stage.queued_work_worst_case_s()
+        )
+        if launched.wait_for_sampling:
+            return launched.wait_for_sampling
+        if launched.num_prompt_logprobs:
+            hidden = self._take_prompt_logprobs(launched, hidden)
         # `hidden` now has one row for each span that samples.
-        indices = [index for index, span in enumerate(step.spans) if span.samples]
-        states = [r.sampling for r in map(step.requests.__getitem__, indices) if r.sampling]
-        if len(states) < len(indices):  # Some requests have finished since the step was launched.
-            rows = [row for row, index in enumerate(indices) if step.requests[index].sampling]
+        indices = [index for index, span in enumerate(launched.step) if span.samples]
+        # A request that has finished since the step was launched has lost its `sampling_state`.
+        states = [
+            r.sampling_state
+            for r in map(launched.requests.__getitem__, indices)
+            if r.sampling_state
+        ]
+        if len(states) < len(indices):  # Drop the finished requests' rows.
+            rows = [
+                row for row, index in enumerate(indices) if launched.requests[index].sampling_state
+            ]
             indices = [indices[row] for row in rows]
             hidden = hidden.index_select(0, upload_int32(rows, stage.device)) if rows else hidden
         if states:
-            step.sampled_indices = indices
-            step.sampled = self._sampler.sample(self._embedding_and_head.logits(hidden), states)
-        step.wait = mark_queue(stage.device)
-        return step.wait
+            launched.sampled_indices = indices
+            launched.sampled = self._sampler.sample(self._embedding_and_head.logits(hidden), states)
+        launched.wait_for_sampling = make_queue_waiter(stage.device)
+        return launched.wait_for_sampling
 
-    def _take_prompt_logprobs(self, step: _LaunchedStep, hidden: Tensor) -> Tensor:
+    def _take_prompt_logprobs(self, launched: _LaunchedStep, hidden: Tensor) -> Tensor:
         """Computes the step's prompt logprobs. Returns the other rows of `hidden`, which sample.
 
         `hidden` has one row for each span that samples, and then every row of the prefills whose
         prompts need logprobs.
         """
-        row = num_sampling = sum(span.samples for span in step.spans)
-        for index, span in enumerate(step.spans):
+        row = num_sampling = sum(span.samples for span in launched.step)
+        for index, span in enumerate(launched.step):
             if not span.needs_prompt_logprobs:
                 continue
-            if state := step.requests[index].sampling:
-                first = max(span.start, step.num_prompt_logprobs[span.slot])
+            # A request with no `sampling_state` has finished, and needs no more logprobs.
+            if state := launched.requests[index].sampling_state:
+                first = max(span.start, launched.num_prompt_logprobs[span.slot])
                 rows = hidden[row + first - span.start : row + span.num_rows]
                 logits_of = self._embedding_and_head.logits
-                step.prompt_logprobs[index] = prompt_logprobs(logits_of, rows, state, first)
+                launched.prompt_logprobs[index] = prompt_logprobs(logits_of, rows, state, first)
             row += span.num_rows
         return hidden[:num_sampling]

@@ -25,5 +25,5 @@ def warm_up(
         prefill.staging = StagingPages(prefill.pages, is_new=False) if hisparse else None
         stage.run([prefill])
     decode = dummy_span(groups, 1)
-    decode.hot = HotBuffer(0, 0, decode.pages, decode.pages) if hisparse else None
+    decode.hot_buffer = HotBuffer(0, 0, decode.pages, decode.pages) if hisparse else None
     stage.run([decode])

@@ -43,8 +43,8 @@ class KVCacheManager:
     - `tiers`, the host memory and storage below the cache;
     - `residency`, the device pages that HiSparse adds when the cache is in host memory.
 
-    A request's calls come in this order: `look_up_storage`, `fetch_prefix`, `allocate`, then `grow`
-    and `cache_computed` as it runs, and finally `free`.
+    A request's calls come in this order: `start_storage_lookup`, `fetch_prefix`, `allocate`, then
+    `grow` and `cache_computed` as it runs, and finally `free`.
     """
 
     def __init__(
@@ -70,9 +70,9 @@ class KVCacheManager:
         """The tokens of the request's prefill that no tier is known to have."""
         return request.prefill_length - self.tiers.cached_length(_reusable_prefix(request))
 
-    def num_pages_to_start(self, request: Request) -> int:
+    def num_pages_at_start(self, request: Request) -> int:
         """The pages that the request needs to start, counting those of a cached prefix."""
-        return pages_for(request.num_tokens_to_start, self.page_size)
+        return pages_for(request.num_tokens_at_start, self.page_size)
 
     def num_held_prefix_pages(self, request: Request) -> int:
         """The pages of the request's prefix that running requests hold, and so take no new room."""
@@ -83,13 +83,13 @@ class KVCacheManager:
         """Whether the prefix cache has all of the request's prefill."""
         return _reusable_prefix(request).length_in(self.cache) == request.prefill_length
 
-    def can_prefill(self, request: Request) -> bool:
-        """Whether this worker could prefill the request if it ran nothing else."""
-        return self.residency.can_prefill(request)
+    def prefill_fits_device(self, request: Request) -> bool:
+        """Whether the prefill fits in HiSparse's empty device pool. True without HiSparse."""
+        return self.residency.prefill_fits_device(request)
 
-    def can_start_at_once(self, requests: Iterable[Request]) -> bool:
+    def device_has_room_for(self, requests: Iterable[Request]) -> bool:
         """Whether HiSparse's device pool has room now for `requests`. True without HiSparse."""
-        return self.residency.can_start_at_once(requests)
+        return self.residency.device_has_room_for(requests)
 
     def will_cache_prefix_of(self, prefilling: Request, request: Request) -> bool:
         """Whether the next page that `prefilling` completes is also a page of `request`."""
@@ -102,25 +102,24 @@ class KVCacheManager:
 
     # The lower tiers.
 
-    def advance_tiers(self) -> None:
+    def poll_tier_copies(self) -> None:
         """Applies the results of finished copies between tiers, and starts those that are due."""
         self.tiers.advance()
 
-    def look_up_storage(self, request: Request) -> None:
+    def start_storage_lookup(self, request: Request) -> None:
         """Asks storage, in the background, how much of the request's prefix it has."""
         self.tiers.look_up(request, _reusable_prefix(request))
 
-    def check_storage(self, request: Request) -> bool:
-        """Like `look_up_storage`, but only if `num_missing_tokens` relies on stored pages.
+    def start_storage_recheck(self, request: Request) -> None:
+        """Like `start_storage_lookup`, but only if `num_missing_tokens` relies on stored pages.
 
-        Returns whether a lookup is in progress. If so, wait until `is_checking_storage` is False.
+        `num_missing_tokens` is up to date once `is_storage_lookup_pending` is False.
         """
         prefix, tiers = _reusable_prefix(request), self.tiers
         if prefix.length_in(tiers.stored) > max(map(prefix.length_in, (self.cache, tiers.host))):
             tiers.look_up(request, prefix)
-        return self.is_checking_storage(request)
 
-    def is_checking_storage(self, request: Request) -> bool:
+    def is_storage_lookup_pending(self, request: Request) -> bool:
         return self.tiers.is_looking_up(request)
 
     def reset_fetch_turn(self) -> None:
@@ -168,7 +167,7 @@ class KVCacheManager:
         if not (
             self._fits(request, table, running)
             and self.residency.reserve(request, prefills_here=prefills_here)
-            and cache.grow(table, self.num_pages_to_start(request))
+            and cache.grow(table, self.num_pages_at_start(request))
             and (
                 not request.remote_prefill
                 or cache.allocate_aux_for_receive(table, request.prefill_length)
@@ -193,7 +192,9 @@ class KVCacheManager:
 
     def streams_to_grow(self, streams: list[Request]) -> list[Request]:
         """The streams that need `grow` before their next token. The rest have room for it."""
-        if self.residency.uses_host:  # Under HiSparse, a hot buffer may need to grow at any token.
+        if (
+            self.residency.cache_is_on_host
+        ):  # Under HiSparse, a hot buffer may need to grow at any token.
             return streams
         page_size = self.page_size
         return [request for request in streams if not request.num_launched % page_size]
@@ -231,7 +232,7 @@ class KVCacheManager:
             for point in {at for at in table.resume_points if before < at <= table.num_shared}:
                 self._offload(request, point)
 
-    def take_changed_tables(self, requests: Iterable[Request]) -> set[Request]:
+    def pop_changed_tables(self, requests: Iterable[Request]) -> set[Request]:
         """Returns those of `requests` whose page table has changed, and marks them unchanged."""
         changed = self._changed_tables.intersection(requests)
         self._changed_tables -= changed
@@ -269,7 +270,8 @@ class KVCacheManager:
 
         `table` holds the request's cached prefix.
         """
-        num_pages = self.num_pages_to_start(request)
+        num_pages = self.num_pages_at_start(request)
+        # The - 1 is a request's newest token, which has no KV yet.
         needed_soon = [
             (other, pages_for(other.num_tokens_with_headroom - 1, self.page_size))
             for other in running

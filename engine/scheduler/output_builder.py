@@ -19,7 +19,7 @@ class SchedulerOutputBuilder:
         self._free_slots = list(reversed(range(num_slots)))
         self._finished_slots: list[int] = []  # Freed since the last output.
 
-    def finish(self, request: Request) -> None:
+    def free_slot(self, request: Request) -> None:
         """Frees the slot of a request that has ended or been retracted, if it has one."""
         if (slot := self._slots.pop(request, None)) is not None:
             self._free_slots.append(slot)
@@ -36,7 +36,7 @@ class SchedulerOutputBuilder:
         new = [request for request in requests if request not in slots]
         for request in new:
             slots[request] = self._free_slots.pop()
-        changed = self._kv_cache.take_changed_tables(requests).union(new)
+        changed = self._kv_cache.pop_changed_tables(requests).union(new)
         return SchedulerOutput(
             self.pop_finished_slots(),
             [_new_request_data(request, slots[request]) for request in new],

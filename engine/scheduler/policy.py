@@ -39,7 +39,7 @@ class Schedulable(Protocol):
         """Equal for all choices and prompts of one API request."""
 
     @property
-    def num_tokens_to_start(self) -> int:
+    def num_tokens_at_start(self) -> int:
         """The tokens that must have pages before the request can start."""
 
     @property
@@ -170,7 +170,7 @@ class FairSharePolicy(Generic[RequestT]):
         too_large: list[tuple[int, int]] = []
         lookups = count()
         for request in self._in_order():
-            num_pages = self._pages_to_start(request)
+            num_pages = self._num_pages_at_start(request)
             # Skip a request that needs at least as many pages as a blocked one, both in total and
             # in new pages: it cannot fit either. A request whose group is running is always tried.
             refused_new_pages = [num_new for num_all, num_new in too_large if num_all <= num_pages]
@@ -199,22 +199,23 @@ class FairSharePolicy(Generic[RequestT]):
         wait, self._blocked[request] = self._wait_of(request), reason
         wait.preempted_in_vain |= wait.has_preempted and reason is not WaitReason.NOT_YET
 
-    def outranks(self, request: RequestT, running: RequestT) -> bool:
+    def may_preempt(self, request: RequestT, running: RequestT) -> bool:
         """Whether giving the place of `running` to `request` makes their groups more even."""
+        # With a lead of only 1, the two groups would merely swap their counts.
         return self._num_running[running.group] > self._num_running[request.group] + 1
 
-    def outranks_any(self, request: RequestT) -> bool:
-        """Whether some group has more than its share, compared with the group of `request`."""
+    def may_preempt_any(self, request: RequestT) -> bool:
+        """Whether `may_preempt` holds for `request` and at least one running request."""
         return max(self._num_running.values(), default=0) > self._num_running[request.group] + 1
 
     def choose_preempted(self, request: RequestT) -> RequestT | None:
         """The running request that must make room for the waiting `request`, if any must."""
         wait = self._wait_of(request)
-        if not self.outranks_any(request) or (
+        if not self.may_preempt_any(request) or (
             wait.preempted_in_vain and not self._is_starving(request)
         ):
             return None
-        victims = [r for r in self._started_at if self.outranks(request, r) and r.can_resume]
+        victims = [r for r in self._started_at if self.may_preempt(request, r) and r.can_resume]
         wait.has_preempted |= bool(victims)
         return self.choose_retracted(victims) if victims else None
 
@@ -245,7 +246,7 @@ class FairSharePolicy(Generic[RequestT]):
     def _ends_pass(self, blocked: RequestT, reason: WaitReason) -> bool:
         """Whether the requests behind a blocked one must wait too."""
         wait = self._waits[blocked]
-        if reason is WaitReason.NO_SLOT and not self.outranks_any(blocked):
+        if reason is WaitReason.NO_SLOT and not self.may_preempt_any(blocked):
             return True  # No later request can get a slot either.
         keeps_room_it_made = wait.has_preempted and not wait.preempted_in_vain
         is_due_to_resume = wait.was_retracted and self._fits_beside_older(blocked)
@@ -262,10 +263,10 @@ class FairSharePolicy(Generic[RequestT]):
         """
         wait = self._waits[request]
         held = sum(r.num_pages for r, at in self._started_at.items() if at < wait.since)
-        return held + self._pages_to_start(request) <= self._num_pages
+        return held + self._num_pages_at_start(request) <= self._num_pages
 
-    def _pages_to_start(self, request: RequestT) -> int:
-        return pages_for(request.num_tokens_to_start, self._page_size)
+    def _num_pages_at_start(self, request: RequestT) -> int:
+        return pages_for(request.num_tokens_at_start, self._page_size)
 
     def _wait_of(self, request: RequestT) -> _WaitHistory:
         if request not in self._waits:

@@ -53,7 +53,8 @@ class Request:
     sampling_params: SamplingParams | None  # None on a prefill worker, which never samples.
     cache_salt: str | None = None  # Requests share cached pages only if their salts are equal.
     remote_prefill: bool = False  # Whether the prompt's KV is to come from a prefill worker.
-    is_lossy: bool = False  # Whether decoding gives different KV from a prefill of the same tokens.
+    # Whether the outputs' KV must be replayed and not prefilled, because HiSparse is lossy here.
+    replays_outputs: bool = False
     # Tracks the output in its grammar. It has consumed every output token, except the newest while
     # `awaits_mask` is set.
     matcher: GrammarMatcher | None = None
@@ -88,15 +89,16 @@ class Request:
     def prefill_length(self) -> int:
         """The tokens that a prefill computes. It leaves the last one to the step that samples.
 
-        A lossy request prefills only its prompt, and replays its outputs.
+        A request that `replays_outputs` prefills only its prompt.
         """
-        return (self.num_prompt_tokens if self.is_lossy else len(self.tokens)) - 1
+        return (self.num_prompt_tokens if self.replays_outputs else len(self.tokens)) - 1
 
     @property
     def needs_prompt_logprobs(self) -> bool:
         """Whether some logprobs of the prompt are wanted and have not been computed."""
         params = self.sampling_params
         wanted = params is not None and params.prompt_logprobs is not None
+        # The prompt's first token has no logprob.
         return wanted and self.num_prompt_logprobs < self.num_prompt_tokens - 1
 
     @property
@@ -111,7 +113,7 @@ class Request:
         return self.num_prompt_tokens + self.sampling_params.max_new_tokens - len(self.tokens)
 
     @property
-    def num_tokens_to_start(self) -> int:
+    def num_tokens_at_start(self) -> int:
         """The tokens that must have pages before the request can start."""
         return len(self.tokens) if self.sampling_params else self.prefill_length
 

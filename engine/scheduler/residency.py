@@ -20,15 +20,17 @@ class Residency:
     more. `HiSparseCoordinator` overrides every method.
     """
 
-    uses_host = False  # Whether the prefix cache's pages are in host memory, not on the device.
+    cache_is_on_host = (
+        False  # Whether the prefix cache's pages are in host memory, not on the device.
+    )
     is_lossy = False  # Whether decoding gives different KV from a prefill of the same tokens.
     max_tokens = sys.maxsize  # The longest request for which the device has room.
 
-    def can_prefill(self, request: Request) -> bool:
+    def prefill_fits_device(self, request: Request) -> bool:
         """Whether the request's prefill fits on the device when no other request is there."""
         return True
 
-    def can_start_at_once(self, requests: Iterable[Request]) -> bool:
+    def device_has_room_for(self, requests: Iterable[Request]) -> bool:
         """Whether the device has room now for all of `requests`, and for their prefills."""
         return True
 

@@ -47,7 +47,7 @@ class SchedulerTotals:
 class Scheduler:
     """Moves requests through their phases, and forms the batch of each step.
 
-    The worker's role calls `add`, `start_waiting`, `admit` and `remove`. The `Engine` calls
+    The worker's role calls `add`, `start_queued_requests`, `admit` and `remove`. The `Engine` calls
     `schedule` and `update_from_output`.
 
     A request starts only when all of its prompt's pages fit, so no request holds pages while it
@@ -63,7 +63,7 @@ class Scheduler:
         self.kv_cache = kv_cache
         self.chunk_size = chunk_size
         self.num_stages = num_stages
-        self._uses_hisparse = kv_cache.residency.uses_host
+        self._uses_hisparse = kv_cache.residency.cache_is_on_host
         self._max_running = max_running
         self._turns = count(1)
         max_pages = kv_cache.cache.max_tokens // kv_cache.page_size
@@ -73,22 +73,22 @@ class Scheduler:
         self.in_flight: deque[Batch] = deque()  # Steps that have not completed, oldest first.
         self._output_builder = SchedulerOutputBuilder(kv_cache, max_running)
         # Requests that were handed back, each with the reason. The role reports and clears them.
-        self.handed_back: list[tuple[Request, str]] = []
+        self.handed_back_requests: list[tuple[Request, str]] = []
         self.totals = SchedulerTotals()
 
     def add(self, request: Request) -> None:
         """Queues a new request."""
         self.policy.add(request)
         if not request.remote_prefill:
-            self.kv_cache.look_up_storage(request)
+            self.kv_cache.start_storage_lookup(request)
 
-    def start_waiting(self) -> list[Request]:
+    def start_queued_requests(self) -> list[Request]:
         """Resumes requests that lost their hot buffer, then starts waiting ones while they fit.
 
         Returns all that were resumed or started.
         """
         kv_cache = self.kv_cache
-        kv_cache.advance_tiers()
+        kv_cache.poll_tier_copies()
         started: list[Request] = []
         blocked: Request | None = None  # A retracted request for which there is no hot buffer yet.
         for request in self._in_phase(Phase.RETRACTED):
@@ -101,7 +101,7 @@ class Scheduler:
             return started
         kv_cache.reset_fetch_turn()
         for request in self.policy.candidates(kv_cache.num_held_prefix_pages):
-            if blocked and not self.policy.outranks(request, blocked):
+            if blocked and not self.policy.may_preempt(request, blocked):
                 break
             if reason := self._start_by_preempting(request):
                 self.policy.note_blocked(request, reason)
@@ -191,9 +191,9 @@ class Scheduler:
         """The tokens of started requests that this worker has yet to schedule for prefill."""
         return sum(r.prefill_length - r.num_launched for r in self._in_phase(Phase.PREFILLING))
 
-    def pages_for_next(self) -> int:
+    def num_pages_for_first_waiting(self) -> int:
         """The pages that the first waiting request needs to start, or 0 if no request waits."""
-        return self.kv_cache.num_pages_to_start(next(iter(self.waiting))) if self.waiting else 0
+        return self.kv_cache.num_pages_at_start(next(iter(self.waiting))) if self.waiting else 0
 
     # Starting a waiting request.
 
@@ -219,7 +219,7 @@ class Scheduler:
             return WaitReason.NO_SLOT
         if not (
             request.remote_prefill
-            or kv_cache.can_prefill(request)
+            or kv_cache.prefill_fits_device(request)
             or kv_cache.is_fully_cached(request)
         ):
             self._hand_back(request, "the prompt is too long to prefill on the device")
@@ -262,6 +262,7 @@ class Scheduler:
                 batch.append(self._schedule_tokens(request, start + 1))
             elif budget:
                 replay_stop = self.kv_cache.residency.replay_stop(start)
+                # A replay leaves the last token to the step that samples.
                 stop = min(len(request.tokens) - 1, replay_stop, start + budget)
                 batch.append(self._schedule_tokens(request, stop))
                 budget -= stop - start
@@ -358,7 +359,7 @@ class Scheduler:
 
     def _take_pages(self, request: Request) -> None:
         """Retracts the request, or hands it back if it could not resume on this worker."""
-        if self.kv_cache.residency.uses_host:
+        if self.kv_cache.residency.cache_is_on_host:
             self._hand_back(request, "the host pool is full")
         elif not request.sampling_params:  # A prefill worker may already be sending the pages.
             self._hand_back(request, "the pool of its window or states is full")
@@ -373,7 +374,7 @@ class Scheduler:
 
     def _hand_back(self, request: Request, reason: str) -> None:
         self.remove(request)
-        self.handed_back.append((request, reason))
+        self.handed_back_requests.append((request, reason))
         self.totals.handed_back += 1
 
     def _free(self, request: Request) -> None:
@@ -387,7 +388,7 @@ class Scheduler:
     def _end_epoch(self, request: Request) -> None:
         """Makes the request's part of every step in flight stale, and has the runner forget it."""
         request.epoch += 1
-        self._output_builder.finish(request)
+        self._output_builder.free_slot(request)
 
     def _in_phase(self, *phases: Phase) -> list[Request]:
         return [request for request in self.started if request.phase in phases]

@@ -40,7 +40,7 @@ class AllRanksMover:
             # that has ended, and this move may have been given those pages.
             self._synchronize()
         if self._followers:
-            self._followers.order_move(number, move)
+            self._followers.announce_move(number, move)
         self._own_mover.start(move, partial(self._on_own_move_done, number))
 
     def pop_finished(self) -> list[MoveOutcome]:

@@ -79,9 +79,10 @@ class WeightLoader:
         return self.linear_method.linear(torch.cat(weights), bias)
 
     def row_parallel(self, name: str, num_inputs: int, own_inputs: range) -> Linear:
-        """Load a projection back to the hidden size, which takes only this rank's inputs.
+        """Load this rank's shard of a projection whose output has the hidden size, such as o_proj.
 
-        The ranks' outputs must then be summed, so only the first rank adds the bias.
+        The shard multiplies only the input columns `own_inputs`. The ranks' outputs must then be
+        summed, so only the first rank adds the bias.
         """
         hidden_size, weight_name = self.config.hidden_size, f"{self.prefix}.{name}.weight"
 
@@ -91,7 +92,7 @@ class WeightLoader:
 
         adds_bias = self.has_bias(name) and self.shard.tp_rank == 0
         bias = self.read(f"{name}.bias", hidden_size) if adds_bias else None
-        return self.linear_method.input_shard(read_columns, num_inputs, own_inputs, bias)
+        return self.linear_method.row_parallel_linear(read_columns, num_inputs, own_inputs, bias)
 
 
 def head_columns(heads: range, head_width: int) -> range:

@@ -54,7 +54,7 @@ async def run_attempt(job: Job, route: AttemptRoute, trace: RequestTrace) -> Job
         decoding = start(decode, job, offer)
         accepted = await decoding.read()
         assert isinstance(accepted, JobAccepted)
-        job.token_budget = accepted.token_budget
+        job.output_limit = accepted.output_limit
         first_token, decode_load_tokens = _read_in_task(decoding, stack), decode.claim.tokens
         warning, prefill_idle_s = decode.worker.state.warning, 0.0
         if prefill and accepted.awaits_handoff:

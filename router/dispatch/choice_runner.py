@@ -121,7 +121,7 @@ class ChoiceRunner:
         await self._wait_for_turn()
         if echo:
             await on_delta(choice.index, echo)
-        events = self._dispatcher.run(choice.job, RequestTrace(), hints, is_accepted=True)
+        events = self._dispatcher.run(choice.job, RequestTrace(), hints, accepted_before=True)
         async with aclosing(events):
             first = await anext(events)
             assert not isinstance(first, JobPlacement)

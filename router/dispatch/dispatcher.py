@@ -70,16 +70,16 @@ class Dispatcher:
         return {worker.load.hashing for worker in self._registry.workers}
 
     async def run(
-        self, job: Job, trace: RequestTrace, hints: RoutingHints, *, is_accepted: bool = False
+        self, job: Job, trace: RequestTrace, hints: RoutingHints, *, accepted_before: bool = False
     ) -> JobEvents:
         """Yield the workers that first accept the job (its placement), then each token once.
 
         Tokens are also appended to `job.output_ids`. Closing the generator cancels the job.
-        `is_accepted` says that workers have accepted another job of the same request. This job
+        `accepted_before` says that workers have accepted another job of the same request. This job
         then yields no placement, and waits for a full worker instead of being refused.
         """
         failover = FailoverState(time.monotonic)
-        failover.accepted = is_accepted
+        failover.accepted_before = accepted_before
         try:
             while not failover.finished:
                 async with aclosing(self._attempt_once(job, failover, trace, hints)) as events:
@@ -100,16 +100,16 @@ class Dispatcher:
             route = await self._selector.route(job, failover, hints)
             if not route.prefill and job.prompt_logprobs is None:
                 self.counters.prefill_fallbacks += self._registry.expects_prefill
-            job.accepted = failover.accepted
+            job.accepted_before = failover.accepted_before
             has_token = uses_handoff = False
             try:
                 async with aclosing(run_attempt(job, route, trace)) as events:
                     async for event in events:
                         if isinstance(event, JobPlacement):
                             uses_handoff = bool(event.prefill)
-                            if failover.accepted:
+                            if failover.accepted_before:
                                 continue
-                            failover.accepted = True
+                            failover.accepted_before = True
                         else:
                             if not has_token:
                                 has_token = True

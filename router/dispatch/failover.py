@@ -42,7 +42,7 @@ class FailoverState:
     def __init__(self, clock: Callable[[], float]) -> None:
         # Whether workers have accepted the job's request before. If so, the job waits and retries
         # when workers refuse it, instead of failing.
-        self.accepted = False
+        self.accepted_before = False
         self.finished = False
         # The decode worker cannot compute the prompt itself, so a handoff is tried even between
         # workers whose handoffs keep failing.

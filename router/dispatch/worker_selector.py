@@ -63,7 +63,8 @@ class WorkerSelector:
         prefills = pairing.prefills_for(decode.worker, must_pair=failover.needs_prefill)
         if willing := [worker for worker in prefills if worker.id not in failover.refusals]:
             return AttemptRoute(prompt, decode, claim_one(willing))
-        if prefills and not failover.accepted:  # Every prefill worker has refused a new request.
+        # Every prefill worker has refused a new request.
+        if prefills and not failover.accepted_before:
             decode.claim.withdraw()
             raise _refusal_to_report([failover.refusals[worker.id] for worker in prefills])
         return AttemptRoute(prompt, decode, None)
@@ -78,11 +79,12 @@ class WorkerSelector:
         registry = self._registry
         if decodes := registry.pairing.decodes_for(model):  # All of them have refused the job.
             cause = _refusal_to_report([failover.refusals[worker.id] for worker in decodes])
-            should_wait = failover.accepted  # A queue may shrink, or a larger worker may return.
+            # A queue may shrink, or a larger worker may return.
+            should_wait = failover.accepted_before
         else:
             cause = self._why_no_decode(model)
             is_outage = registry.has_served and not registry.pairing.mismatch
-            should_wait = failover.accepted or is_outage
+            should_wait = failover.accepted_before or is_outage
         if not should_wait:
             raise cause
         if isinstance(cause, OverloadedError):

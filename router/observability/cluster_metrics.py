@@ -47,7 +47,7 @@ class ClusterCollector:
         for worker in workers:
             label_values = [worker.role, worker.address or "", worker.id]
             up.add_metric(label_values, worker.is_up)
-            restarts.add_metric(label_values, worker.restarts)
+            restarts.add_metric(label_values, worker.num_restarts)
         # A worker that drops out of DNS loses its own series, so alerts need a count by role.
         ready = GaugeMetricFamily("kvrelay_workers_ready", "Of each role in use", labels=["role"])
         for role in ["decode", "prefill"] if self._registry.expects_prefill else ["decode"]:

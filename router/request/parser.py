@@ -53,11 +53,11 @@ class RequestParser:
 
         Tokenizing a long prompt is slow, so call this in a thread.
         """
-        max_new_tokens, token_budget = self._output_limits(body)
+        max_new_tokens, output_limit = self._output_limits(body)
         params, options = self._job_params(body, max_new_tokens), self._reply_options(body)
         prompts = list(self._encoder.encode(body, max_new_tokens or params.min_tokens or 1))
         lengths, n = [len(prompt.token_ids) for prompt in prompts], body.n or 1
-        self._check_held_logprobs(body, max_new_tokens or token_budget, lengths)
+        self._check_held_logprobs(body, max_new_tokens or output_limit, lengths)
         grammar, schemas = self._grammars.build(body)
         params = replace(params, grammar=grammar)
         _check_job_sizes(params, lengths, n)
@@ -75,7 +75,7 @@ class RequestParser:
                     params=params,
                     choice_index=choice_index,
                     cache_salt=cache_salt,
-                    token_budget=token_budget,
+                    output_limit=output_limit,
                 )
                 output = self._choice_output(body, job, options.logprobs_format, echo)
                 choices.append(Choice(index, job, output))
@@ -86,9 +86,9 @@ class RequestParser:
         return ParsedRequest(parsed, options, schemas)
 
     def _output_limits(self, body: AnyBody) -> tuple[int | None, int]:
-        """Return the jobs' `max_new_tokens` and `token_budget`.
+        """Return the jobs' `max_new_tokens` and `output_limit`.
 
-        A request is refused if its `max_new_tokens` does not fit. `token_budget` is a softer cap,
+        A request is refused if its `max_new_tokens` does not fit. `output_limit` is a softer cap,
         which a worker may lower to what fits. None and 0, respectively, mean no limit.
         """
         min_tokens = body.min_tokens or 0

@@ -38,8 +38,8 @@ class KVEventSequencer:
     def __init__(self, index: KVIndex) -> None:
         # The number of the next batch to apply. None until the first snapshot.
         self.next_sequence: int | None = None
-        self.replays = 0  # How many replays were requested.
-        self.snapshots = 0  # How many snapshots were applied.
+        self.num_replays = 0  # How many replays were requested.
+        self.num_snapshots = 0  # How many snapshots were applied.
         self._index = index
         self._num_published = 0  # How many batches the worker is known to have published.
         # Batches that arrived out of order and wait for an earlier batch, by number.
@@ -76,14 +76,14 @@ class KVEventSequencer:
     async def repair(self, source: KVEventSource) -> None:
         """Get past the first missing batch: by a replay, or failing that by a snapshot."""
         if (gap := self.next_sequence) is not None:
-            self.replays += 1
+            self.num_replays += 1
             for batch in await source.replay(gap):
                 self.receive(*batch)
         if self.next_sequence == gap:
             sequence, payload = await source.snapshot()
             if self.next_sequence is None or sequence > self.next_sequence:
                 self._index.apply(decode_batch(payload))
-                self.snapshots += 1
+                self.num_snapshots += 1
                 self.next_sequence = sequence
                 self._early_batches = {
                     n: batch for n, batch in self._early_batches.items() if n >= sequence

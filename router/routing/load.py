@@ -31,7 +31,7 @@ class WorkerLoad:
     hashing: PageHashing = field(default_factory=PageHashing)
     capacity_tokens: int = 1  # The size of its cache.
     index: KVIndex = field(default_factory=KVIndex)
-    requests: int = 0
+    num_requests: int = 0
     own_tokens: int = 0  # The load from this router.
     other_tokens: int = 0  # The load from other routers, as the worker last reported it.
     last_turn: int = -1  # Highest for the worker that was picked most recently.
@@ -62,7 +62,7 @@ def turnover_floor(workers: list[WorkerLoad]) -> float:
 class LoadClaim:
     """One request's load on one worker, counted from the moment that the worker is picked.
 
-    Only claims change a worker's `requests` and `own_tokens`. A claim also makes the worker's
+    Only claims change a worker's `num_requests` and `own_tokens`. A claim also makes the worker's
     index count the prompt's pages as cached, so that requests with the same prefix go to the same
     worker.
     """
@@ -79,7 +79,7 @@ class LoadClaim:
         # pages were never counted.
         self._index, self._hashes = worker.index, prompt.hashes(worker.hashing)
         self._index.expect(self._hashes)
-        worker.requests += 1
+        worker.num_requests += 1
         worker.last_turn = next(_turns)
         floor = turnover_floor(candidates)
         for candidate in candidates:
@@ -98,10 +98,10 @@ class LoadClaim:
         """Take the load off the worker. A second call does nothing."""
         if self._is_active:
             self.resize(0)
-            self.worker.requests -= 1
+            self.worker.num_requests -= 1
             self._is_active = False
 
-    def forget_pages(self) -> None:
+    def stop_expecting_pages(self) -> None:
         """Stop assuming that the worker has the prompt's pages. Only its KV events count now."""
         self._index.stop_expecting(self._hashes)
         self._hashes = []
@@ -111,7 +111,7 @@ class LoadClaim:
         if self._is_active:
             self._add_turnover(-self.missing_tokens)
         self.release()
-        self.forget_pages()
+        self.stop_expecting_pages()
 
     def _add_turnover(self, tokens: int) -> None:
         self.worker.turnover = (self.worker.turnover or 0) + tokens / self.worker.capacity_tokens

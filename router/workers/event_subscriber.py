@@ -40,9 +40,9 @@ class KVEventSubscriber:
     ) -> None:
         self._sequencer = sequencer
         self._endpoints = endpoints
-        # An "open" socket is unauthenticated, so the subscriber connects to it without the secret.
-        self._live_secret = None if endpoints.is_open else secret
-        self._replay_secret = None if endpoints.replay_is_open else secret
+        # The subscriber must connect to an unauthenticated socket without the secret.
+        self._live_secret = None if endpoints.is_unauthenticated else secret
+        self._replay_secret = None if endpoints.replay_is_unauthenticated else secret
         self._get_snapshot = get_snapshot
         self._needs_repair = asyncio.Event()
         self._tasks = [asyncio.create_task(loop) for loop in (self._listen(), self._repair_gaps())]
@@ -89,7 +89,7 @@ class KVEventSubscriber:
         sequencer = self._sequencer
         while True:
             await self._needs_repair.wait()
-            gap, num_snapshots = sequencer.next_sequence, sequencer.snapshots
+            gap, num_snapshots = sequencer.next_sequence, sequencer.num_snapshots
             if gap is not None:
                 await asyncio.sleep(_GAP_GRACE_S)
             if sequencer.is_behind and sequencer.next_sequence == gap:
@@ -99,7 +99,7 @@ class KVEventSubscriber:
                     logger.warning("cannot repair the index: %s", error)
                     self._needs_repair.clear()  # Try again when the worker is next heard from.
                     continue
-                if gap is not None and sequencer.snapshots > num_snapshots:
+                if gap is not None and sequencer.num_snapshots > num_snapshots:
                     await asyncio.sleep(_PAUSE_AFTER_SNAPSHOT_S)
             if not sequencer.is_behind:
                 self._needs_repair.clear()

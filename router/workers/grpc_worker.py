@@ -92,7 +92,7 @@ class GrpcWorker:
             )
         # The router names the workers, and they quote these ids in their errors.
         message.peer.id = self._worker_id
-        self._wake_up_port = message.alarm_port
+        self._wake_up_port = message.wake_up_port
         return state_from_message(message)
 
     async def get_cache_snapshot(self, incarnation: str) -> NumberedBatch:
@@ -182,7 +182,7 @@ class GrpcJobStream:
             case "accepted":
                 accepted = message.accepted
                 return JobAccepted(
-                    accepted.awaits_handoff, accepted.token_budget, accepted.replays_outputs
+                    accepted.awaits_handoff, accepted.output_limit, accepted.replays_outputs
                 )
             case "progress":
                 progress = message.progress
@@ -210,10 +210,10 @@ def _job_message(job: Job) -> pb.Job:
         output_ids=job.output_ids,
         cache_salt=job.cache_salt,
         group=job.group,
-        accepted=job.accepted,
-        generation=pb.JobSamplingParams(
+        accepted_before=job.accepted_before,
+        sampling_params=pb.JobSamplingParams(
             max_new_tokens=params.max_new_tokens,
-            earlier_budget=job.token_budget,
+            earlier_output_limit=job.output_limit,
             min_tokens=params.min_tokens,
             stop_token_ids=params.stop_token_ids,
             temperature=params.temperature,

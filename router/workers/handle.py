@@ -58,7 +58,7 @@ class WorkerHandle:
         self.state = WorkerState()  # From the last poll that was accepted.
         self.load = WorkerLoad(worker_id, role)
         self.sequencer = KVEventSequencer(self.load.index)
-        self.restarts = 0
+        self.num_restarts = 0
         self.last_error: str | None = None
         # How the worker's settings conflict with another worker's.
         self.mismatch: str | None = None
@@ -171,6 +171,7 @@ class WorkerHandle:
         """Mark the worker as down, unless something else explains the failed poll."""
         timeout_s = self._context.hang_timeout_s
         answered_another_poll = self._last_answer_s >= asked_s
+        # A poll that ends over a second after its timeout means that this process was not running.
         router_was_stalled = time.monotonic() - asked_s > timeout_s + 1
         # A poll waits behind every job of a burst. A worker that keeps accepting jobs is just busy.
         is_busy = error.timed_out and self._liveness.accepted_job_s > asked_s + timeout_s / 2
@@ -186,7 +187,7 @@ class WorkerHandle:
         has_restarted = self.state.incarnation not in ("", state.incarnation)
         self.state = state
         if has_restarted:
-            self.restarts += 1
+            self.num_restarts += 1
             self._liveness = Liveness()
             self._abort_jobs("has restarted")
             self._reset_kv_index()
@@ -238,7 +239,7 @@ class WorkerHandle:
         if sequencer_at_start is self.sequencer and self._subscriber:
             # A job's updates can overtake the KV events about its pages. Keep counting the pages
             # as cached until those events are in the index.
-            self.sequencer.when_reached(job.stream.next_event, claim.forget_pages)
+            self.sequencer.when_reached(job.stream.next_event, claim.stop_expecting_pages)
             self._subscriber.repair_if_behind()
         else:
-            claim.forget_pages()
+            claim.stop_expecting_pages()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 class JobParams:
     """How tokens are sampled and when they end. All jobs of an API request share one."""
 
-    max_new_tokens: int | None = None  # None: as many as fit, up to `Job.token_budget`.
+    max_new_tokens: int | None = None  # None: as many as fit, up to `Job.output_limit`.
     min_tokens: int = 0  # No stop token is sampled before the output has this many tokens.
     stop_token_ids: Collection[int] = frozenset()
     temperature: float = 0.0
@@ -44,12 +44,13 @@ class Job:
     group: int = 0
     # Caps the output if `max_new_tokens` is None, and a worker may lower it to what fits there.
     # 0 is no cap. Each attempt records its worker's budget, so a failover never extends the output.
-    token_budget: int = 0
+    output_limit: int = 0
     # Like `JobParams.top_logprobs`, for the prompt's tokens. Cleared at the first output token.
     prompt_logprobs: int | None = None
     output_ids: list[int] = field(default_factory=list)  # The tokens delivered so far.
-    # Workers have accepted the job's request before, so a full queue must not refuse the job.
-    accepted: bool = False
+    # Workers have accepted an earlier attempt of this job, or another job of its API request. So a
+    # full queue must not refuse the job.
+    accepted_before: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,10 +76,10 @@ class JobAccepted:
     # Whether the decode worker waits for a prefill worker's KV. If not, it computes the prompt
     # itself.
     awaits_handoff: bool = False
-    token_budget: int = 0  # The most tokens that the whole output can have on this worker.
+    output_limit: int = 0  # The most tokens that the whole output can have on this worker.
     # After a failover: the decode worker recomputes the KV of `Job.output_ids` itself, so the
-    # prefill worker must compute only the prompt. HiSparse needs this if its selector changes the
-    # output, because a prefill worker's full attention would give different KV.
+    # prefill worker must compute only the prompt. This is set under lossy HiSparse, where decode
+    # attends to only some pages, so a prefill worker's full attention would give different KV.
     replays_outputs: bool = False
 
 
@@ -106,7 +107,8 @@ class TokenUpdate:
     queued_s: float = 0.0  # How long the job waited for pages on the decode worker.
     logprobs: Sequence[TokenLogprob] = ()  # One for each token, if the job asks for them.
     # With the first token: one for each prompt token but the first, if the job asks for them.
-    # They can be iterated once, and may be decoded only then, so do that off the event loop.
+    # Iterate them only once, and off the event loop: iterating converts them from protobuf, which
+    # is slow for a long prompt.
     prompt_logprobs: Iterable[TokenLogprob] = ()
 
 

@@ -168,7 +168,7 @@ class WorkerRegistry:
 
     async def _remove_when_idle(self, worker: WorkerHandle) -> None:
         deadline_s = time.monotonic() + self._drain_timeout_s
-        while worker.load.requests and time.monotonic() < deadline_s:
+        while worker.load.num_requests and time.monotonic() < deadline_s:
             await asyncio.sleep(0.05)
         self.workers.remove(worker)
         await worker.disconnect("was removed")

@@ -52,7 +52,9 @@ def test_a_socket_is_open_only_where_the_config_asks(keys, access, live, replay)
 def test_on_several_nodes_only_the_key_open_opens_events(tiny, monkeypatch, keys, is_open):
     def stop_before_ray(plan):
         events, given = plan.worker.kv_events_config, plan.access.secret_is_given
-        raise ConfigError(f"{plan.listen.host} {any(events.open_sockets(secret_is_given=given))}")
+        raise ConfigError(
+            f"{plan.listen.host} {any(events.unauthenticated_sockets(secret_is_given=given))}"
+        )
 
     monkeypatch.setattr("kvrelay.cluster.serve.check_worker", stop_before_ray)
     monkeypatch.setattr("kvrelay.cluster.serve.stop_signals", list)

@@ -178,7 +178,7 @@ def test_the_tcp_transport_and_the_metrics_port_are_the_only_others(site):
     state = state_of(site.decode.address, SECRET)
     probes = site.decode.wait_for_log(r"metrics are at (http://(\S+))\n")
     known = [site.decode.address, state.peer.address, probes[2]]
-    known += [state.events.address, state.events.replay_address, f"x:{state.alarm_port}"]
+    known += [state.events.address, state.events.replay_address, f"x:{state.wake_up_port}"]
     listening = psutil.Process(site.decode.process.pid).net_connections()
     ports = {each.laddr.port for each in listening if each.status == psutil.CONN_LISTEN}
     [port] = ports - {split_address(address)[1] for address in known}
@@ -213,7 +213,7 @@ def test_only_the_secret_ends_an_injected_pause(site):
     def is_paused():
         return psutil.Process(site.prefill.process.pid).status() == psutil.STATUS_STOPPED
 
-    port = state_of(site.prefill.address, SECRET).alarm_port
+    port = state_of(site.prefill.address, SECRET).wake_up_port
     site.admin.arm("prefill-0", "loop", "pause", delay_s=120)
     wait_for(is_paused, "the pause")
     for _ in range(2):  # Only a waker that has gone on listening hears the second.

@@ -78,7 +78,7 @@ class Worker:
 
     def submit(self, length, prompt=PROMPT, earlier=(), handoff=None, group=0, **how):
         how = JobSamplingParams(max_new_tokens=length, **{"top_p": 1, **how})
-        job = Job(prompt_ids=prompt, output_ids=earlier, generation=how, handoff=handoff)
+        job = Job(prompt_ids=prompt, output_ids=earlier, sampling_params=how, handoff=handoff)
         job.group = group
         reply = Reply()
         reply.call = JobCall(job, reply.append)

@@ -73,14 +73,14 @@ def test_a_handed_off_request_takes_a_slot_from_a_request_with_many_choices(worl
     assert [choice.tokens for choice in choices] == [toy_output([1], 100)] * 8
 
 
-@pytest.mark.parametrize(("num_choices", "accepted"), [(1, True), (3, False)])
+@pytest.mark.parametrize(("num_choices", "accepted_before"), [(1, True), (3, False)])
 def test_a_reservation_is_not_revoked_twice_nor_for_a_request_with_many_choices(
-    world, num_choices, accepted
+    world, num_choices, accepted_before
 ):
     prefill, decode = Side(world, "prefill"), Side(world, "decode", num_pages=45)
     for _ in range(num_choices):
         Job(None, decode, [1], 150, group=1)
-    reserved = Job(prefill, decode, [2] * 60, 1, accepted=accepted)
+    reserved = Job(prefill, decode, [2] * 60, 1, accepted_before=accepted_before)
     world.step(prefill, decode)
     world.run_until(lambda: decode.scheduler.totals.retractions or reserved.ended, decode)
     world.run_until_clean()
@@ -93,7 +93,7 @@ def test_a_job_that_is_accepted_late_does_not_run_in_the_step_that_accepts_it(wo
     grammars = mock.Mock(**{"start.return_value": compiled})
     decode.role._grammars = GrammarPoller(grammars, lambda: 0)
     job = toy_job([1], 1, 0, None)
-    job.generation.grammar = "any"
+    job.sampling_params.grammar = "any"
     decode.role.submit(JobCall(job, reports.append))
     compiled.set_result(None)
     assert decode.role.step()
@@ -107,7 +107,7 @@ def test_a_stream_that_is_handed_back_as_its_grammar_ends_is_ended_once(world):
     compiled.set_result(matcher)
     decode.role._grammars = GrammarPoller(mock.Mock(**{"start.return_value": compiled}), lambda: 0)
     job = toy_job([1], 9, 0, None)
-    job.generation.grammar = "any"
+    job.sampling_params.grammar = "any"
     decode.role.submit(JobCall(job, reports.append))
     with mock.patch("kvrelay.decode.role.update_masks", return_value=[]):  # As if out of time.
         world.run_until(lambda: any(request.awaits_mask for request in decode.scheduler.started))

@@ -17,7 +17,7 @@ def test_hisparse_equals_the_masked_oracle(gpu, tiny):
     engine = gpu.engine(tiny(), enable_hisparse=True, hisparse_top_k=top_k)
     [output] = generate(engine, [prompt := random_tokens(prompt_length, 0)], length)
     tiny().assert_greedy(prompt, output, length, quest_logits(tiny(), prompt, output, top_k))
-    assert engine.swaps().swapped_bytes
+    assert engine.swap_stats().swapped_bytes
 
 
 @pytest.mark.slow
@@ -27,7 +27,7 @@ def test_deepseek_under_hisparse_equals_transformers(gpu, model_of):
     engine = gpu.engine(model, enable_hisparse=True)
     [output] = generate(engine, [prompt := random_tokens(prompt_length, 0)], length)
     model.assert_greedy(prompt, output, length)
-    assert engine.swaps().swapped_bytes
+    assert engine.swap_stats().swapped_bytes
 
 
 @pytest.mark.slow

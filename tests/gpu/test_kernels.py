@@ -105,9 +105,11 @@ def test_norms_and_activations_equal_torch(gpu, dtype):
 def test_the_indexer_gives_an_overflowed_key_no_score(gpu):
     memory, weights = torch.ones(2 * 16, device=gpu.device), torch.ones(1, 4, device=gpu.device)
     memory[16:] = torch.nan
-    keys, owners, lengths = (torch.tensor(x, device=gpu.device) for x in ([[0, 16]], [0], [2]))
+    keys, row_sequences, lengths = (
+        torch.tensor(x, device=gpu.device) for x in ([[0, 16]], [0], [2])
+    )
     score_tokens = triton_kernels("float32").sparse.score_tokens
-    scores = score_tokens(memory.new_ones(1, 4, 16), weights, memory, keys, owners, lengths)
+    scores = score_tokens(memory.new_ones(1, 4, 16), weights, memory, keys, row_sequences, lengths)
     assert scores.isnan().tolist() == [[False, True]]
 
 

@@ -31,10 +31,10 @@ def generate(engine, prompts, length, earlier=(), **how):
         for seed, p in enumerate(prompts)
     ]
     for request in requests:
-        request.is_lossy = engine.scheduler.kv_cache.residency.is_lossy
+        request.replays_outputs = engine.scheduler.kv_cache.residency.is_lossy
         engine.scheduler.add(request)
     while not all(request.finish_reason for request in requests):
-        engine.scheduler.start_waiting()
+        engine.scheduler.start_queued_requests()
         assert engine.run_batch() is not None, "the engine is stuck"
     assert engine.scheduler.kv_cache.cache.counts().held == 0
     return [request.output_ids for request in requests]

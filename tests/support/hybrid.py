@@ -158,7 +158,7 @@ class Hybrid:
 
     def step(self):
         """False if nothing is left to do."""
-        busy = self.scheduler.start_waiting(), self.engine.run_batch() is not None
+        busy = self.scheduler.start_queued_requests(), self.engine.run_batch() is not None
         return any(busy) or bool(self.movers.pending or self.tiers.num_pending_writes)
 
     def finish(self, moves=True):

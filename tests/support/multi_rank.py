@@ -174,8 +174,8 @@ class ToyWorker:
         for entry, _, _ in rows:
             request, hashes = entry.request, prefix_hashes(entry.request.tokens[: entry.stop])
             sampled += [hashes[-1] % VOCAB_SIZE] * entry.samples
-            exact = request.prefill_length if request.is_lossy else entry.stop
-            assert not request.is_lossy or (entry.mode is ForwardMode.PREFILL) == (
+            exact = request.prefill_length if request.replays_outputs else entry.stop
+            assert not request.replays_outputs or (entry.mode is ForwardMode.PREFILL) == (
                 entry.stop <= exact
             )
             kv = hashes[:exact] + [~value for value in hashes[exact:]]
@@ -253,7 +253,9 @@ class RetryingClient:
     def _call(self, worker, peer, output):
         handoff = Handoff(room=self._room, peer=peer.transfer_manager.me) if peer else None
         params = JobSamplingParams(max_new_tokens=self.length, top_p=1)
-        job = Job(prompt_ids=self.prompt, output_ids=output, generation=params, handoff=handoff)
+        job = Job(
+            prompt_ids=self.prompt, output_ids=output, sampling_params=params, handoff=handoff
+        )
         self.calls[worker] = JobCall(job, self._reports.append)
         worker.role.submit(self.calls[worker])
 

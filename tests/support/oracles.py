@@ -45,8 +45,8 @@ class ReferenceModel(Model):
         span = RequestSpan(
             "oracle", 0, len(tokens), pages, needs_prompt_logprobs=True, aux_groups=aux_groups
         )
-        hidden = rank.stage.run([span], rank.ends.embed(torch.tensor(tokens)))
-        return rank.ends.logits(hidden[-len(output) :])
+        hidden = rank.stage.run([span], rank.embedding_and_head.embed(torch.tensor(tokens)))
+        return rank.embedding_and_head.logits(hidden[-len(output) :])
 
 
 def load_on_reference_kernels(folder):

@@ -85,7 +85,7 @@ def make_role(role, engine, transfer_manager, max_local, clock):
 def toy_job(prompt, length, room, peer, output=()):
     handoff = Handoff(room=room, peer=peer.lane_registry.me) if peer else None
     params = JobSamplingParams(max_new_tokens=length, top_p=1)
-    return Job(prompt_ids=prompt, output_ids=output, generation=params, handoff=handoff)
+    return Job(prompt_ids=prompt, output_ids=output, sampling_params=params, handoff=handoff)
 
 
 class Side:

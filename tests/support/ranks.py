@@ -32,7 +32,7 @@ class ThreadedRanks:
             stage = load(rank).stage
             for step in iter(inbox.get, None):
                 hidden = stage.run(step)
-                if stage.has_results:
+                if stage.has_final_hidden_states:
                     results.put(stage.pack(hidden))
 
         for arguments in enumerate(inboxes, 1):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.engine.device.copies import mark_queue
+from kvrelay.engine.device.copies import wait_for_queued_work
 from kvrelay.engine.sampling.params import SamplingParams, SamplingState
 
 
@@ -28,7 +28,7 @@ def sample_now(sampler, logits, requests):
     """The tokens, and the logprobs by row."""
     with torch.inference_mode():
         sampled = sampler.sample(logits.clone(), requests)
-    mark_queue(logits.device)()
+    wait_for_queued_work(logits.device)
     return sampled.read()
 
 

@@ -34,11 +34,11 @@ def token_scores_and_attention_equal_torch(kernels, dtype, device, tolerance):
     for heads, dim, width in [(3, 20, 13), (70, 48, 32)]:
         queries, weights = noise(3, heads, dim, device=device), noise(3, heads, device=device)
         keys = (torch.randperm(220).view(2, -1) * (dim + 7)).to(device)
-        owners, lengths = torch.tensor([[0, 1, 1], [1, 110, 40]], device=device)
+        row_sequences, lengths = torch.tensor([[0, 1, 1], [1, 110, 40]], device=device)
         known = torch.arange(110, device=device) < lengths[:, None]
-        chosen, results = keys[owners].where(known, -1), []
+        chosen, results = keys[row_sequences].where(known, -1), []
         for each in (kernels, TorchSparseKernels()):
-            scores = each.score_tokens(queries, weights, memory, keys, owners, lengths)
+            scores = each.score_tokens(queries, weights, memory, keys, row_sequences, lengths)
             results.append(
                 [scores[known] / dim, each.attend_tokens(queries / 4, memory, chosen, width)]
             )
@@ -51,7 +51,7 @@ def the_top_is_in_order_and_ties_go_to_the_earlier(kernels, dtype, device, toler
     rows = [dice.choices(values, k=40) for _ in range(41)]
     for count in (1, 7, 40):
         lengths = torch.arange(41, device=device)
-        found = kernels.top(torch.tensor(rows, device=device), lengths, count).tolist()
+        found = kernels.top_k_indices(torch.tensor(rows, device=device), lengths, count).tolist()
         for length, row in enumerate(rows):
             best = sorted(sorted(range(length), key=lambda i, row=row: -row[i])[:count])
             assert found[length] == best + [-1] * (count - len(best))

@@ -20,7 +20,7 @@ def serve(engine, prompt=PROMPT):
     with tapped_logits(lambda seed, position, row: rows.append(row)):
         while not request.finish_reason or engine.scheduler.kv_cache.tiers.num_pending_writes:
             assert time.monotonic() < deadline_s, "gave up waiting for the request and its writes"
-            engine.scheduler.start_waiting()
+            engine.scheduler.start_queued_requests()
             engine.run_batch()
             time.sleep(0.001)
     return request.num_cached_tokens, torch.stack(rows)

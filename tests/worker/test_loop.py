@@ -23,7 +23,7 @@ def test_steps_go_on_during_a_burst_of_commands_which_all_run_in_order(step_cost
 
     loop = WorkerLoop(mock.Mock(), clock=clock)
     for number in range(12):
-        loop.call(lambda number=number: done.append(number))
+        loop.enqueue(lambda number=number: done.append(number))
     loop.start(step)
     loop.ended.result(10)
     assert (done, done_by_step) == (list(range(12)), expected)

@@ -21,7 +21,9 @@ class Worker:
         settings = WorkerSettings(max_queued_requests=2)
         resources = WorkerResources(side.engine, side.transfer_manager, settings)
         reporter = StateReporter(State(), resources, side.faults, [])
-        loop = SimpleNamespace(call=lambda run: run() or True, call_even_if_full=lambda run: run())
+        loop = SimpleNamespace(
+            enqueue=lambda run: run() or True, enqueue_even_if_full=lambda run: run()
+        )
         self.core = WorkerCore(resources, side.role, reporter, None, loop)
         self.calls = []
 
@@ -47,7 +49,7 @@ def test_the_choices_of_one_request_neither_overflow_the_queue_nor_fill_it_for_o
 
 def test_a_full_queue_takes_accepted_work_and_has_room_again_once_requests_leave(worker):
     assert [worker.takes() for _ in range(4)] == [True, True, True, False]
-    assert worker.takes(accepted=True)
+    assert worker.takes(accepted_before=True)
     for call in worker.calls[2:]:
         worker.core.cancel(call)
     assert [worker.takes() for _ in range(2)] == [True, False]

@@ -84,13 +84,13 @@ class FollowerRank:
         if isinstance(message, link.StoreEntry):
             self._store.add_locally(message)
         elif isinstance(message, link.RunStep):
-            self._rank.loop.call_even_if_full(partial(self._run_step, message.step))
+            self._rank.loop.enqueue_even_if_full(partial(self._run_step, message.step))
         elif isinstance(message, link.StartMove):
             # A copy between cache tiers starts on the loop, so that it comes after the steps that
             # wrote its pages.
-            self._rank.loop.call_even_if_full(partial(self._start_move, message))
+            self._rank.loop.enqueue_even_if_full(partial(self._start_move, message))
         elif isinstance(message, RoomCommand):
-            self._rank.loop.call_even_if_full(partial(self._execute, message))
+            self._rank.loop.enqueue_even_if_full(partial(self._execute, message))
         elif isinstance(message, link.SetFault):
             if message.request is None:
                 self._rank.faults.clear()
@@ -102,16 +102,17 @@ class FollowerRank:
         if injector := self._rank.fault_injector:
             injector.before_step(span.request_id for span in step)
         hidden = self._stage.run(step)
-        if any(span.hot for span in step):
+        if any(span.hot_buffer for span in step):
             # Report HiSparse's counters now, so that rank 0 has them before the step's tokens.
             self._link.send(self._health())
-        if self._stage.has_results:
+        if self._stage.has_final_hidden_states:
             self._link.send(link.StepResult(self._stage.pack(hidden)))
 
     def _start_move(self, message: link.StartMove) -> None:
         assert self._mover
         self._mover.start(
-            message.move, lambda worked: self._link.send(link.MoveFinished(message.number, worked))
+            message.move,
+            lambda succeeded: self._link.send(link.MoveFinished(message.number, succeeded)),
         )
 
     def _execute(self, command: RoomCommand) -> None:
@@ -142,7 +143,7 @@ class FollowerRank:
             overdue_s=self._stage.watchdog.overdue_s(),
             rss_bytes=self._process.memory_info().rss,
             faults_fired=self._rank.faults.fired(),
-            swaps=self._stage.kv.swaps(),
+            swap_stats=self._stage.kv.swap_stats(),
             checksum_mismatches=self._rank.transfers.num_checksum_mismatches,
             storage_failures=self._mover.num_storage_failures if self._mover else 0,
         )

@@ -129,7 +129,7 @@ class RankGroup:
         """The oldest step's hidden states from the last pipeline stage, or None if not here yet."""
         return self._step_results.popleft() if self._step_results else None
 
-    def order_move(self, number: int, move: TierMove) -> None:
+    def announce_move(self, number: int, move: TierMove) -> None:
         """Makes every follower start its part of a move between cache tiers."""
         self._send_to_all(link.StartMove(number, move))
 
@@ -188,7 +188,7 @@ class RankGroup:
                 rank.report = message
                 self.wake()
             case link.MoveFinished():
-                self._move_outcomes.append((message.number, message.worked))
+                self._move_outcomes.append((message.number, message.succeeded))
                 self.wake()
             case link.StepResult():
                 self._step_results.append(message.hidden)

@@ -86,7 +86,7 @@ class MoveFinished(_LinkMessage):
     """From a follower: its part of the `StartMove` with this number is over."""
 
     number: int
-    worked: list[bool]  # For each item of the move: whether it succeeded.
+    succeeded: list[bool]  # For each item of the move: whether it succeeded.
 
 
 class TransferReport(_LinkMessage):
@@ -104,7 +104,7 @@ class RankHealth(_LinkMessage):
     overdue_s: float = 0  # How far the follower's loop is past its watchdog's deadline.
     rss_bytes: int = 0
     faults_fired: dict[str, int] = {}
-    swaps: SwapStats = SwapStats()
+    swap_stats: SwapStats = SwapStats()
     checksum_mismatches: int = 0
     storage_failures: int = 0
 

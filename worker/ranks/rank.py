@@ -69,7 +69,7 @@ class WorkerRank:
             for pool in loaded.pools.values()
         ]
         self.transport = RankTransport(
-            capabilities.backends, contexts, loaded.info.identity, loop.call
+            capabilities.backends, contexts, loaded.info.identity, loop.enqueue
         )
         self.transfers = RankTransfers(self.transport.lane_registry)
         self.faults = faults = self.transport.lane_registry.context.control.faults

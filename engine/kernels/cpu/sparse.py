@@ -23,8 +23,8 @@ class CpuSparseKernels:
         self._library, self._threads = library, thread_pool.handle
         self._thread_pool = thread_pool  # Keeps the handle valid.
 
-    def score_pages(self, bounds: AttentionInputs, layer: int, qkv: Tensor, out: Tensor) -> None:
-        batch = ctypes.byref(paged_batch(bounds))
+    def score_pages(self, summaries: AttentionInputs, layer: int, qkv: Tensor, out: Tensor) -> None:
+        batch = ctypes.byref(paged_batch(summaries))
         self._library.kv_score_pages(
             self._threads, batch, float32_pointer(qkv), float32_pointer(out), layer, out.shape[1]
         )
@@ -33,20 +33,25 @@ class CpuSparseKernels:
         self,
         queries: Tensor,
         weights: Tensor,
-        memory: Tensor,
-        keys: Tensor,
-        owners: Tensor,
+        flat_pool: Tensor,
+        key_offsets: Tensor,
+        row_sequences: Tensor,
         lengths: Tensor,
     ) -> Tensor:
-        out, weights = torch.empty(len(queries), keys.shape[1]), weights.contiguous()
+        out, weights = torch.empty(len(queries), key_offsets.shape[1]), weights.contiguous()
         self._library.kv_score_tokens(
-            *(self._threads, float32_pointer(queries), float32_pointer(weights), memory.data_ptr()),
-            *(*map(int64_pointer, (keys, owners, lengths)), out.data_ptr()),
-            *(DTYPES.index(memory.dtype), *queries.shape, keys.shape[1]),
+            *(
+                self._threads,
+                float32_pointer(queries),
+                float32_pointer(weights),
+                flat_pool.data_ptr(),
+            ),
+            *(*map(int64_pointer, (key_offsets, row_sequences, lengths)), out.data_ptr()),
+            *(DTYPES.index(flat_pool.dtype), *queries.shape, key_offsets.shape[1]),
         )
         return out
 
-    def top(self, scores: Tensor, lengths: Tensor, count: int) -> Tensor:
+    def top_k_indices(self, scores: Tensor, lengths: Tensor, count: int) -> Tensor:
         out = torch.empty(len(scores), count, dtype=torch.int64)
         pointers = float32_pointer(scores), int64_pointer(lengths), out.data_ptr()
         self._library.kv_top(self._threads, *pointers, *scores.shape, count)
@@ -71,16 +76,18 @@ class CpuSparseKernels:
         self._library.kv_swap_in(self._threads, *pointers, wanted.shape[1])
         return out
 
-    def attend_tokens(self, queries: Tensor, memory: Tensor, keys: Tensor, width: int) -> Tensor:
+    def attend_tokens(
+        self, queries: Tensor, flat_pool: Tensor, key_offsets: Tensor, width: int
+    ) -> Tensor:
         out = torch.empty(*queries.shape[:2], width)
         self._library.kv_attend_tokens(
             *(
                 self._threads,
                 float32_pointer(queries),
-                memory.data_ptr(),
-                int64_pointer(keys),
+                flat_pool.data_ptr(),
+                int64_pointer(key_offsets),
                 out.data_ptr(),
             ),
-            *(DTYPES.index(memory.dtype), *queries.shape, keys.shape[1], width),
+            *(DTYPES.index(flat_pool.dtype), *queries.shape, key_offsets.shape[1], width),
         )
         return out

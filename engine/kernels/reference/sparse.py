@@ -15,27 +15,29 @@ from kvrelay.engine.kernels.reference.rope import rotate
 _NEVER_EVICT = torch.iinfo(torch.int64).max  # A time of last use that sorts after every real one.
 
 
-def _gather(memory: Tensor, offsets: Tensor, width: int) -> Tensor:
+def _gather(flat_pool: Tensor, offsets: Tensor, width: int) -> Tensor:
     """Read the vector of `width` items that starts at each offset."""
-    return memory.unfold(0, width, 1)[offsets]
+    return flat_pool.unfold(0, width, 1)[offsets]
 
 
 class TorchSparseKernels:
     """The `SparseKernels` in torch. `TritonSparseKernels` overrides only the costly methods."""
 
-    def score_pages(self, bounds: AttentionInputs, layer: int, qkv: Tensor, out: Tensor) -> None:
+    def score_pages(self, summaries: AttentionInputs, layer: int, qkv: Tensor, out: Tensor) -> None:
         pages = torch.arange(out.shape[1], device=out.device)
-        scored = pages < bounds.lengths[:, None]
-        best = self.bound_pages(bounds, layer, qkv)[..., : len(pages)]
+        scored = pages < summaries.lengths[:, None]
+        best = self.page_score_bounds(summaries, layer, qkv)[..., : len(pages)]
         scores = best.masked_fill(~scored[:, None], -torch.inf).softmax(-1).sum(1)
         out.copy_(torch.where(scored & (pages > 0), scores, out))
 
-    def bound_pages(self, bounds: AttentionInputs, layer: int, qkv: Tensor) -> Tensor:
+    def page_score_bounds(self, summaries: AttentionInputs, layer: int, qkv: Tensor) -> Tensor:
         """Return [rows][heads][pages]: the most that any key of each page could score."""
-        dim = bounds.group.head_dim
-        queries = qkv.float().view(len(qkv), -1, dim)[:, : bounds.num_heads]
-        queries = rotate(queries, bounds.cos, bounds.sin) / math.sqrt(dim)
-        blocks = torch.unflatten(bounds.pool[bounds.page_tables, 0, layer].float(), -1, (dim, -1))
+        dim = summaries.group.head_dim
+        queries = qkv.float().view(len(qkv), -1, dim)[:, : summaries.num_heads]
+        queries = rotate(queries, summaries.cos, summaries.sin) / math.sqrt(dim)
+        blocks = torch.unflatten(
+            summaries.pool[summaries.page_tables, 0, layer].float(), -1, (dim, -1)
+        )
         low, high = blocks.permute(2, 0, 3, 1, 4).flatten(3)  # Each [rows][dim][pages].
         return queries.clamp(min=0).bmm(high) + queries.clamp(max=0).bmm(low)
 
@@ -43,19 +45,19 @@ class TorchSparseKernels:
         self,
         queries: Tensor,
         weights: Tensor,
-        memory: Tensor,
-        keys: Tensor,
-        owners: Tensor,
+        flat_pool: Tensor,
+        key_offsets: Tensor,
+        row_sequences: Tensor,
         lengths: Tensor,
     ) -> Tensor:
-        scores = queries.new_empty(len(queries), keys.shape[1])
-        for owner, offsets in enumerate(keys):
-            rows = owners == owner
-            products = queries[rows] @ _gather(memory, offsets, queries.shape[2]).float().T
+        scores = queries.new_empty(len(queries), key_offsets.shape[1])
+        for sequence, offsets in enumerate(key_offsets):
+            rows = row_sequences == sequence
+            products = queries[rows] @ _gather(flat_pool, offsets, queries.shape[2]).float().T
             scores[rows] = (weights[rows, :, None] * products.relu()).sum(1)
         return scores
 
-    def top(self, scores: Tensor, lengths: Tensor, count: int) -> Tensor:
+    def top_k_indices(self, scores: Tensor, lengths: Tensor, count: int) -> Tensor:
         width = scores.shape[1]
         past_end = torch.arange(width, device=scores.device) >= lengths[:, None]
         scores = scores.masked_fill(past_end | scores.isnan(), -torch.inf)
@@ -99,9 +101,11 @@ class TorchSparseKernels:
         at = destinations[sources >= 0][:, None] + torch.arange(width, device=device.device)
         device[at] = _gather(host, sources[sources >= 0], width)
 
-    def attend_tokens(self, queries: Tensor, memory: Tensor, keys: Tensor, width: int) -> Tensor:
+    def attend_tokens(
+        self, queries: Tensor, flat_pool: Tensor, key_offsets: Tensor, width: int
+    ) -> Tensor:
         out = queries.new_empty(*queries.shape[:2], width)
-        for row, offsets in enumerate(keys):
-            tokens = _gather(memory, offsets[offsets >= 0], queries.shape[2]).float()
+        for row, offsets in enumerate(key_offsets):
+            tokens = _gather(flat_pool, offsets[offsets >= 0], queries.shape[2]).float()
             out[row] = (queries[row] @ tokens.T).softmax(-1) @ tokens[:, :width]
         return out

@@ -212,6 +212,7 @@ def attend_prefill(
     heads = (kv_head * group + queries % group)[:, None]
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     mask = (queries < num_rows * group)[:, None] & (dims < DIM)
+    # A row of `qkv` has its query heads, then a key and a value for each KV head.
     query_heads = qkv + (rows * (HEADS + 2 * KV_HEADS) + heads) * DIM
     q = load_rotated(query_heads, cos, sin, rows, dims, mask, DIM).to(DOT)
 
@@ -290,6 +291,7 @@ def attend_decode(
     queries, dims = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
     heads = kv_head * group + queries
     mask = (queries < group)[:, None] & (dims < DIM)
+    # A row of `qkv` has its query heads, then a key and a value for each KV head.
     query_heads = qkv + (row * (HEADS + 2 * KV_HEADS) + heads[:, None]) * DIM
     q = load_rotated(query_heads, cos, sin, row, dims, mask, DIM).to(DOT)
     start = first_key + split * split_keys

@@ -53,6 +53,7 @@ class TritonKernels:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x, (num_rows, width) = x.contiguous(), x.shape
         out, block = torch.empty_like(x), triton.next_power_of_2(width)
+        # One warp for each 512 items, which is 16 items for each of its 32 threads.
         warps = min(max(block // 512, 1), 16)
         row_kernels.rms_norm[(num_rows,)](x, weight, out, eps, width, block, num_warps=warps)
         return out

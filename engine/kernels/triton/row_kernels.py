@@ -58,5 +58,6 @@ def gated_activation(
     gate = tl.load(gates, mask, 0.0).to(tl.float32)
     up = tl.load(gates + WIDTH, mask, 0.0).to(tl.float32)
     # GELU's approximation by tanh, written with (1 + tanh(y)) / 2 = sigmoid(2y).
+    # The first constant is 2 * sqrt(2 / pi).
     sigmoid_input = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
     tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(sigmoid_input) * up, mask)

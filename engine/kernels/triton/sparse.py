@@ -21,13 +21,13 @@ def _dot_size(size: int) -> int:
     return max(int(triton.next_power_of_2(size)), 16)
 
 
-def _precision(memory: Tensor) -> str:
+def _precision(flat_pool: Tensor) -> str:
     """Choose `tl.dot`'s precision. The faster tf32 holds all the bits of a 16-bit key."""
-    return "ieee" if memory.dtype is torch.float32 else "tf32"
+    return "ieee" if flat_pool.dtype is torch.float32 else "tf32"
 
 
-@triton.jit(do_not_specialize=["max_pages", "layer"])
-def bound_pages(
+@triton.jit(do_not_specialize=["max_summary_pages", "layer"])
+def page_score_bounds(
     qkv: tl.tensor,
     pool: tl.tensor,
     cos: tl.tensor,
@@ -35,7 +35,7 @@ def bound_pages(
     lengths: tl.tensor,
     page_tables: tl.tensor,
     out: tl.tensor,
-    max_pages: int,
+    max_summary_pages: int,
     layer: int,
     scale: float,
     LAYERS: tl.constexpr,
@@ -50,35 +50,41 @@ def bound_pages(
     """Writes the most that any key of each page could score, into `out` as [row][head][page].
 
     Quest, HiSparse's page selector, ranks pages by these bounds. One program for a run of one row's
-    pages.
+    pages. A page's *summary* is the minimum and the maximum of its keys in each dimension. A
+    *summary page* of `pool` holds the summaries of PAGE pages, with minima as K and maxima as V.
+    `page_tables` lists each row's summary pages, and `lengths` counts the pages to score.
     """
     row = tl.program_id(1).to(tl.int64)
     pages = tl.program_id(0) * BLOCK_KEYS + tl.arange(0, BLOCK_KEYS)
-    scored = pages < tl.load(lengths + row)
+    is_scored = pages < tl.load(lengths + row)
     heads, dims = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)
-    real = (heads < HEADS) & (dims < DIM)[None, :]
+    query_mask = (heads < HEADS) & (dims < DIM)[None, :]
+    # A row of `qkv` has HEADS queries, and then room for one key and one value.
     q = load_rotated(
-        qkv + (row * (HEADS + 2) + heads) * DIM, cos, sin, row, dims[None, :], real, DIM
+        qkv + (row * (HEADS + 2) + heads) * DIM, cos, sin, row, dims[None, :], query_mask, DIM
     )
-    blocks = tl.load(page_tables + row * max_pages + pages // PAGE, scored, 0).to(tl.int64)
-    page_at = (blocks * LAYERS + layer) * (2 * PAGE * DIM) + pages % PAGE
+    # The summary of page p is at place p % PAGE of the row's summary page p // PAGE.
+    page_table = page_tables + row * max_summary_pages
+    summary_pages = tl.load(page_table + pages // PAGE, is_scored, 0).to(tl.int64)
+    # Each layer of a summary page has the minima and then the maxima, both as [DIM][PAGE].
+    page_at = (summary_pages * LAYERS + layer) * (2 * PAGE * DIM) + pages % PAGE
     at = page_at[None, :] + dims[:, None] * PAGE
-    mask = scored[None, :] & (dims < DIM)[:, None]
+    mask = is_scored[None, :] & (dims < DIM)[:, None]
     low = tl.load(pool + at, mask, 0.0).to(tl.float32)
     high = tl.load(pool + at + PAGE * DIM, mask, 0.0).to(tl.float32)
     best = tl.dot(tl.maximum(q, 0.0), high, input_precision=PRECISION)
     best += tl.dot(tl.minimum(q, 0.0), low, input_precision=PRECISION)
-    to = out + (row * HEADS + heads) * (max_pages * PAGE) + pages[None, :]
-    tl.store(to, best * scale, (heads < HEADS) & scored[None, :])
+    to = out + (row * HEADS + heads) * (max_summary_pages * PAGE) + pages[None, :]
+    tl.store(to, best * scale, (heads < HEADS) & is_scored[None, :])
 
 
-@triton.jit(do_not_specialize=["max_tokens"], do_not_specialize_on_alignment=["memory"])
+@triton.jit(do_not_specialize=["max_tokens"], do_not_specialize_on_alignment=["flat_pool"])
 def score_tokens(
     queries: tl.tensor,
     weights: tl.tensor,
-    memory: tl.tensor,
-    keys: tl.tensor,
-    owners: tl.tensor,
+    flat_pool: tl.tensor,
+    key_offsets: tl.tensor,
+    row_sequences: tl.tensor,
     lengths: tl.tensor,
     out: tl.tensor,
     max_tokens: int,
@@ -96,14 +102,18 @@ def score_tokens(
         return
     tokens = first + tl.arange(0, BLOCK_KEYS)
     heads, dims = tl.arange(0, BLOCK_HEADS), tl.arange(0, BLOCK_DIM)
-    offsets = tl.load(keys + tl.load(owners + row) * max_tokens + tokens, tokens < length, 0)
-    known = (tokens < length)[None, :] & (dims < DIM)[:, None]
-    k = tl.load(memory + offsets[None, :] + dims[:, None], known, 0.0).to(tl.float32)
-    real = (heads < HEADS)[:, None] & (dims < DIM)[None, :]
-    q = tl.load(queries + (row * HEADS + heads)[:, None] * DIM + dims[None, :], real, 0.0)
+    offsets = tl.load(
+        key_offsets + tl.load(row_sequences + row) * max_tokens + tokens, tokens < length, 0
+    )
+    key_mask = (tokens < length)[None, :] & (dims < DIM)[:, None]
+    k = tl.load(flat_pool + offsets[None, :] + dims[:, None], key_mask, 0.0).to(tl.float32)
+    query_mask = (heads < HEADS)[:, None] & (dims < DIM)[None, :]
+    q = tl.load(queries + (row * HEADS + heads)[:, None] * DIM + dims[None, :], query_mask, 0.0)
     w = tl.load(weights + row * HEADS + heads, heads < HEADS, 0.0)
     products = tl.dot(q, k, input_precision=PRECISION)
-    products = tl.where(products < 0, 0.0, products)  # `maximum` would hide an overflowed key.
+    # A ReLU that keeps NaN, which a key that overflowed its dtype can cause. `tl.maximum` could
+    # turn the NaN into 0.
+    products = tl.where(products < 0, 0.0, products)
     tl.store(out + row * max_tokens + tokens, tl.sum(products * w[:, None], 0), tokens < length)
 
 
@@ -127,13 +137,13 @@ def copy_units(
         tl.store(to, tl.load(host + source + items, items < WIDTH), items < WIDTH)
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["memory"])
+@triton.jit(do_not_specialize=["num_keys"], do_not_specialize_on_alignment=["flat_pool"])
 def attend_tokens(
     queries: tl.tensor,
-    memory: tl.tensor,
-    keys: tl.tensor,
+    flat_pool: tl.tensor,
+    key_offsets: tl.tensor,
     out: tl.tensor,
-    count: int,
+    num_keys: int,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -153,42 +163,55 @@ def attend_tokens(
     own = queries + (row * HEADS + heads) * DIM
     q_front = tl.load(own + front, (heads < HEADS) & (front < WIDTH), 0.0)
     q_rest = tl.load(own + rest, (heads < HEADS) & (rest < DIM), 0.0)
-    top = tl.full([BLOCK_HEADS], -1e30, tl.float32)
+    max_score = tl.full([BLOCK_HEADS], -1e30, tl.float32)
     total = tl.zeros([BLOCK_HEADS], tl.float32)
     sums = tl.zeros([BLOCK_HEADS, BLOCK_WIDTH], tl.float32)
-    for first in range(0, count, BLOCK_KEYS):
+    for first in range(0, num_keys, BLOCK_KEYS):
         tokens = first + tl.arange(0, BLOCK_KEYS)
-        offsets = tl.load(keys + row * count + tokens, tokens < count, -1)
-        at, known = memory + offsets[:, None], (offsets >= 0)[:, None]
-        values = tl.load(at + front, known & (front < WIDTH), 0.0).to(tl.float32)
-        others = tl.load(at + rest, known & (rest < DIM), 0.0).to(tl.float32)
+        offsets = tl.load(key_offsets + row * num_keys + tokens, tokens < num_keys, -1)
+        at, key_mask = flat_pool + offsets[:, None], (offsets >= 0)[:, None]
+        values = tl.load(at + front, key_mask & (front < WIDTH), 0.0).to(tl.float32)
+        others = tl.load(at + rest, key_mask & (rest < DIM), 0.0).to(tl.float32)
         scores = tl.dot(q_front, tl.trans(values), input_precision=PRECISION)
         scores += tl.dot(q_rest, tl.trans(others), input_precision=PRECISION)
         scores = tl.where((offsets >= 0)[None, :], scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+        new_max_score = tl.maximum(max_score, tl.max(scores, 1))
+        weights, shrink = tl.exp(scores - new_max_score[:, None]), tl.exp(max_score - new_max_score)
         total = total * shrink + tl.sum(weights, 1)
         sums = sums * shrink[:, None] + tl.dot(weights, values, input_precision=PRECISION)
-        top = new_top
+        max_score = new_max_score
     to = out + (row * HEADS + heads) * WIDTH + front
     tl.store(to, sums / total[:, None], (heads < HEADS) & (front < WIDTH))
 
 
 class TritonSparseKernels(TorchSparseKernels):
-    """The `SparseKernels` for CUDA. `top`, and the bookkeeping of `swap_in`, stay in torch."""
+    """The `SparseKernels` for CUDA.
 
-    def bound_pages(self, bounds: AttentionInputs, layer: int, qkv: Tensor) -> Tensor:
-        group, (rows, max_pages) = bounds.group, bounds.page_tables.shape
-        out = bounds.cos.new_empty(rows, bounds.num_heads, max_pages * group.page_size)
-        bound_pages[triton.cdiv(out.shape[2], BLOCK_KEYS), rows](
-            *(qkv, bounds.pool, bounds.cos, bounds.sin, bounds.lengths, bounds.page_tables, out),
-            *(max_pages, layer, 1 / math.sqrt(group.head_dim)),
-            *(group.num_layers, bounds.num_heads, group.head_dim, group.page_size),
+    It inherits `top_k_indices` and `swap_in` from torch, but `swap_in` copies with `copy_units`.
+    """
+
+    def page_score_bounds(self, summaries: AttentionInputs, layer: int, qkv: Tensor) -> Tensor:
+        group, (rows, max_summary_pages) = summaries.group, summaries.page_tables.shape
+        out = summaries.cos.new_empty(
+            rows, summaries.num_heads, max_summary_pages * group.page_size
+        )
+        page_score_bounds[triton.cdiv(out.shape[2], BLOCK_KEYS), rows](
             *(
-                _dot_size(bounds.num_heads),
+                qkv,
+                summaries.pool,
+                summaries.cos,
+                summaries.sin,
+                summaries.lengths,
+                summaries.page_tables,
+                out,
+            ),
+            *(max_summary_pages, layer, 1 / math.sqrt(group.head_dim)),
+            *(group.num_layers, summaries.num_heads, group.head_dim, group.page_size),
+            *(
+                _dot_size(summaries.num_heads),
                 _dot_size(group.head_dim),
                 BLOCK_KEYS,
-                _precision(bounds.pool),
+                _precision(summaries.pool),
             ),
         )
         return out
@@ -197,15 +220,23 @@ class TritonSparseKernels(TorchSparseKernels):
         self,
         queries: Tensor,
         weights: Tensor,
-        memory: Tensor,
-        keys: Tensor,
-        owners: Tensor,
+        flat_pool: Tensor,
+        key_offsets: Tensor,
+        row_sequences: Tensor,
         lengths: Tensor,
     ) -> Tensor:
-        (rows, heads, dim), max_tokens = queries.shape, keys.shape[1]
+        (rows, heads, dim), max_tokens = queries.shape, key_offsets.shape[1]
         out = queries.new_empty(rows, max_tokens)
         score_tokens[rows, triton.cdiv(max_tokens, BLOCK_KEYS)](
-            *(queries.contiguous(), weights.contiguous(), memory, keys, owners, lengths, out),
+            *(
+                queries.contiguous(),
+                weights.contiguous(),
+                flat_pool,
+                key_offsets,
+                row_sequences,
+                lengths,
+                out,
+            ),
             *(
                 max_tokens,
                 heads,
@@ -213,7 +244,7 @@ class TritonSparseKernels(TorchSparseKernels):
                 _dot_size(heads),
                 _dot_size(dim),
                 BLOCK_KEYS,
-                _precision(memory),
+                _precision(flat_pool),
             ),
         )
         return out
@@ -224,17 +255,28 @@ class TritonSparseKernels(TorchSparseKernels):
         grid = sources.numel(), triton.cdiv(width, BLOCK_ITEMS)
         copy_units[grid](host, device, sources, destinations, width, BLOCK_ITEMS)
 
-    def attend_tokens(self, queries: Tensor, memory: Tensor, keys: Tensor, width: int) -> Tensor:
+    def attend_tokens(
+        self, queries: Tensor, flat_pool: Tensor, key_offsets: Tensor, width: int
+    ) -> Tensor:
         rows, heads, dim = queries.shape
         out = queries.new_empty(rows, heads, width)
         attend_tokens[rows, triton.cdiv(heads, BLOCK_HEADS)](
-            *(queries.contiguous(), memory, keys, out, keys.shape[1], heads, dim, width),
+            *(
+                queries.contiguous(),
+                flat_pool,
+                key_offsets,
+                out,
+                key_offsets.shape[1],
+                heads,
+                dim,
+                width,
+            ),
             *(
                 BLOCK_HEADS,
                 _dot_size(width),
                 _dot_size(dim - width),
                 BLOCK_KEYS,
-                _precision(memory),
+                _precision(flat_pool),
             ),
         )
         return out

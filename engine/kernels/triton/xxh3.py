@@ -78,6 +78,8 @@ def hash_blocks(
 ) -> None:
     """Each program hashes one block, padded with zeros to HASHED_BYTES. Offsets count int32s."""
     tl.static_assert(BLOCK_BYTES % 4 == 0)
+    # A stripe is 64 bytes (16 words), and a round 1024 bytes (256 words). The - 1 leaves out the
+    # last stripe, which is hashed separately with keys of its own.
     ROUNDS: tl.constexpr = (HASHED_BYTES - 1) // 1024
     STRIPES_LEFT: tl.constexpr = (HASHED_BYTES - 1) % 1024 // 64
     index = tl.program_id(0)

@@ -39,7 +39,7 @@ def assert_clean(engine, *, retracted):
     allocator = engine.scheduler.kv_cache.residency.allocator
     assert (allocator.num_free, engine.scheduler.totals.handed_back) == (allocator.num_pages, 0)
     assert bool(engine.scheduler.totals.retractions) == retracted
-    assert min(engine.swaps()) > 0
+    assert min(engine.swap_stats()) > 0
 
 
 @pytest.mark.parametrize("shape", [{}, {"pp_size": 2, "max_total_tokens": 480}], ids=str)

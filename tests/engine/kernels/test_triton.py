@@ -91,7 +91,7 @@ def test_the_other_kernels_compile_at_the_sizes_of_real_models(compiled, dtype, 
     kernels.norm_heads(zeros(2, 6144), zeros(40, 128, dtype="float32"), 1e-5)
     kernels.gelu_mul(zeros(2, 28672))
     bounds, qkv = Problem([40], 4, 1, 128, 16, dtype).step([(0, 39, 40)], getattr(torch, dtype))
-    kernels.sparse.bound_pages(bounds, LAYER, qkv)
+    kernels.sparse.page_score_bounds(bounds, LAYER, qkv)
     queries, weights = zeros(1, 64, 128, dtype="float32"), zeros(1, 64, dtype="float32")
     kernels.sparse.score_tokens(queries, weights, zeros(999), offsets, offsets[0], offsets[0])
     kernels.sparse.copy_units(zeros(4096), zeros(4096), offsets, offsets, 4096)
@@ -161,7 +161,7 @@ def one_decode_step(model, num_streams, **settings):
         for request in requests:
             engine.scheduler.add(request)
         for _ in range(6):
-            engine.scheduler.start_waiting()
+            engine.scheduler.start_queued_requests()
             engine.run_batch()
         launches.clear()
         with Operators(launches), HostReads() as reads:

@@ -77,14 +77,14 @@ def test_packed_weights_take_the_formats_bits_and_unpack_again(checks, name, bit
 def test_a_ranks_shard_has_the_weights_of_the_whole_matrix(checks, name, own):
     weight = torch.randn(10, 96)
     method = checks.method_for(name, torch.float32, "cpu")
-    shard = method.input_shard(lambda columns: weight[:, columns], 96, own, None)
+    shard = method.row_parallel_linear(lambda columns: weight[:, columns], 96, own, None)
     assert torch.equal(shard.rows(torch.arange(10)), checks.rounded(name, weight)[:, own])
     assert isinstance(shard, checks.QuantizedLinear) == (name == "fp8" or len(own) != 48)
 
 
 def test_a_matrix_without_whole_blocks_keeps_its_weights(checks, caplog):
     weight, method = torch.randn(10, 40), checks.method_for("q4_0", torch.float32, "cpu")
-    shard = method.input_shard(lambda columns: weight[:, columns], 40, range(32), None)
+    shard = method.row_parallel_linear(lambda columns: weight[:, columns], 40, range(32), None)
     assert torch.equal(shard.rows(torch.arange(10)), weight[:, :32])
     assert torch.equal(method.linear(weight, None).rows(torch.arange(10)), weight)
     assert "40 inputs" in caplog.text

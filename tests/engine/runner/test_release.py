@@ -30,7 +30,7 @@ def test_the_last_request_is_neither_sampled_nor_kept_once_it_is_cancelled(tiny,
     request = Request("last", [1], 1, params, matcher=AnyToken(engine.info.vocab_size))
     matcher = weakref.ref(request.matcher)
     engine.scheduler.add(request)
-    engine.scheduler.start_waiting()
+    engine.scheduler.start_queued_requests()
     while not request.output_ids:
         engine.run_batch()
     engine.scheduler.remove(request)

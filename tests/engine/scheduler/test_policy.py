@@ -14,7 +14,7 @@ from tests.support.toy import PAGE, toy_engine, toy_output
 
 def add(engine, prompt, length, **fields):
     request = Request("r", list(prompt), len(prompt), SamplingParams(length), **fields)
-    request.is_lossy = engine.scheduler.kv_cache.residency.is_lossy
+    request.replays_outputs = engine.scheduler.kv_cache.residency.is_lossy
     engine.scheduler.add(request)
     return request
 
@@ -26,7 +26,7 @@ def add_choices(engine, n, prompt, length):
 
 def step(engine, times=1):
     for _ in range(times):
-        engine.scheduler.start_waiting()
+        engine.scheduler.start_queued_requests()
         engine.run_batch()
 
 

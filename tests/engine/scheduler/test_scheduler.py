@@ -88,7 +88,7 @@ def test_under_random_load_kv_is_right_pages_add_up_and_every_request_ends():
             if requests and rng.random() < 0.01:
                 cancelled.add(victim := rng.choice(requests))
                 scheduler.remove(victim)
-            scheduler.start_waiting()
+            scheduler.start_queued_requests()
             if not engine.run_batch() and step >= 100:
                 break
             held = {page for request in scheduler.started for page in request.table.pages}

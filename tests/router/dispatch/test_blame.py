@@ -225,7 +225,7 @@ def test_accepted_work_waits_for_a_busy_worker_past_the_failover_timeout():
 
     async def main():
         async with cluster([("decode", refuse_three)], failover_timeout_s=0.1) as (dispatcher, [w]):
-            assert await tokens_of(dispatcher, is_accepted=True) == [7]
-            assert all(job.accepted for job in w.jobs)
+            assert await tokens_of(dispatcher, accepted_before=True) == [7]
+            assert all(job.accepted_before for job in w.jobs)
 
     asyncio.run(main())

@@ -18,9 +18,9 @@ from kvrelay.router.workers.job import Job, TokenUpdate
 def test_only_a_few_jobs_start_in_each_turn_of_the_event_loop(num_prompts, n):
     turn, starts_by_turn, deliver = 0, Counter(), mock.AsyncMock()
 
-    async def run_job(job, trace, hints, is_accepted=False):
+    async def run_job(job, trace, hints, accepted_before=False):
         starts_by_turn[turn] += 1
-        if not is_accepted:
+        if not accepted_before:
             yield JobPlacement("decode-0", None, "")
         yield TokenUpdate(token_ids=[1], finish_reason="length")
 

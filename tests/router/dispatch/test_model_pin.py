@@ -48,7 +48,7 @@ class Fleet:
         job = Job(request_id=choice, prompt_ids=[1, 2], output_ids=output_ids)
         hints = RoutingHints(HashedPrompt.of([1, 2], ""), pin=pin or self.pin)
         failover = FailoverState(time.monotonic)
-        failover.accepted = bool(output_ids)
+        failover.accepted_before = bool(output_ids)
         route = asyncio.run(self._selector.route(job, failover, hints))
         return [pick.worker.id for pick in route.picks]
 

@@ -278,7 +278,7 @@ def test_the_models_defaults_hold_where_the_request_says_nothing(tmp_path):
     assert (params_for(greedy).temperature, params_for(greedy, temperature=2).temperature) == (0, 2)
     (tmp_path / "generation_config.json").write_text(json.dumps({"max_new_tokens": 10**6}))
     job = Model(tmp_path).choice(CompletionBody).job
-    assert (job.token_budget, job.params.max_new_tokens) == (10**6, None)
+    assert (job.output_limit, job.params.max_new_tokens) == (10**6, None)
     assert params_for({"max_new_tokens": 9}, max_tokens=30).max_new_tokens == 30
     for key, value in (("temperature", "hot"), ("top_p", 7), ("max_new_tokens", 0)):
         with pytest.raises(ConfigError, match=f"generation_config.json: {key} is {value!r}"):

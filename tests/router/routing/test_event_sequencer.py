@@ -115,8 +115,8 @@ def run_worlds(seeds):
 
 def test_the_index_equals_the_cache_through_losses_and_restarts():
     replicas = run_worlds(range(150))
-    assert any(sequencer.replays > sequencer.snapshots == 1 for sequencer in replicas)
-    assert any(sequencer.snapshots > 1 for sequencer in replicas)
+    assert any(sequencer.num_replays > sequencer.num_snapshots == 1 for sequencer in replicas)
+    assert any(sequencer.num_snapshots > 1 for sequencer in replicas)
 
 
 def test_the_property_catches_a_sequencer_that_steps_over_gaps(monkeypatch):

@@ -34,7 +34,7 @@ def route(workers, wanted, policy="kv_aware"):
 
 def end(claim):
     claim.release()
-    claim.forget_pages()
+    claim.stop_expecting_pages()
 
 
 def test_the_flag_names_every_policy():
@@ -119,9 +119,9 @@ def test_load_returns_to_zero_whatever_is_done_to_the_claims(seed):
         wanted = prompt((dice.randrange(3), dice.randrange(100)), (dice.random(), 20))
         claims.append(route(workers, wanted, dice.choice(POLICY_NAMES)))
         claim = dice.choice(claims)
-        dice.choice([claim.release, claim.withdraw, claim.forget_pages, lambda: None])()
+        dice.choice([claim.release, claim.withdraw, claim.stop_expecting_pages, lambda: None])()
         dice.choice(claims).resize(dice.randrange(1000))
-        assert min(min(w.own_tokens, w.requests) for w in workers) >= 0
+        assert min(min(w.own_tokens, w.num_requests) for w in workers) >= 0
     for claim in claims:
         end(claim)
-    assert {(w.own_tokens, w.requests, w.index.num_expected) for w in workers} == {(0, 0, 0)}
+    assert {(w.own_tokens, w.num_requests, w.index.num_expected) for w in workers} == {(0, 0, 0)}

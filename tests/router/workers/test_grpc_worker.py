@@ -66,21 +66,21 @@ def test_every_field_of_a_job_reaches_the_worker():
         prompt_ids=[1, 2],
         output_ids=[3],
         cache_salt="salt",
-        generation=pb.JobSamplingParams(
-            **asdict(params), choice_index=15, earlier_budget=17, prompt_logprobs=18
+        sampling_params=pb.JobSamplingParams(
+            **asdict(params), choice_index=15, earlier_output_limit=17, prompt_logprobs=18
         ),
         handoff=pb.Handoff(room=19, peer=peer),
         router="router-0",
         load_tokens=9,
         group=16,
-        accepted=True,
+        accepted_before=True,
     )
 
 
 @pytest.mark.parametrize("value", [None, 0])
 def test_none_and_zero_stay_apart_on_the_wire(value):
     job = Job(params=JobParams(max_new_tokens=value, top_logprobs=value), prompt_logprobs=value)
-    generation = sent_message(job).generation
+    generation = sent_message(job).sampling_params
     for name in ("max_new_tokens", "top_logprobs", "prompt_logprobs"):
         assert generation.HasField(name) == (value == 0)
 
@@ -107,10 +107,10 @@ def test_a_decode_workers_updates_become_plain_types():
         token_ids=[0], finish_reason="stop", logprobs=[entry], prompt_logprobs=[entry]
     )
     [accepted, token], _ = read_all(
-        pb.Update(accepted=pb.Accepted(awaits_handoff=True, token_budget=8)),
+        pb.Update(accepted=pb.Accepted(awaits_handoff=True, output_limit=8)),
         pb.Update(tokens=tokens),
     )
-    assert accepted == JobAccepted(awaits_handoff=True, token_budget=8)
+    assert accepted == JobAccepted(awaits_handoff=True, output_limit=8)
     assert (token.token_ids, token.finish_reason) == ([0], "stop")
     assert token.logprobs == list(token.prompt_logprobs) == [TokenLogprob(-1, [4], [-0.5])]
 
