@@ -5,6 +5,7 @@ and a few small packages are installed, so the value parsers here use no validat
 """
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import entry_points
@@ -280,8 +281,12 @@ class RouterSettings:
     admin_key: str | None = secret_setting(
         "KVRELAY_ADMIN_KEY", "key of the admin routes; else loopback only"
     )
-    ssl_certfile: str | None = setting(None, str, "serve HTTPS with this PEM certificate chain")
-    ssl_keyfile: str | None = setting(None, str, "its private key, unless that is in the same file")
+    ssl_certfile: str | None = setting(
+        None, os.path.expanduser, "serve HTTPS with this PEM certificate chain"
+    )
+    ssl_keyfile: str | None = setting(
+        None, os.path.expanduser, "its private key, unless that is in the same file"
+    )
     allow_plaintext: bool = switch_setting("listen beyond loopback without TLS, as behind a proxy")
     allowed_hosts: Sequence[str] = list_setting(
         allowed_host, "Host headers to answer on loopback with no API key, besides loopback's names"

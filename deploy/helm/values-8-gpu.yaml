@@ -21,7 +21,7 @@ router:
 workers:
   flags:
     # By default KV moves over encrypted TCP. The next line allows NIXL and Mooncake, which use RDMA
-    # but check no caller: whoever reaches a worker's pod could then read and write the prompts' KV.
+    # but do not authenticate: whoever reaches a worker's pod could then read and write the prompts' KV.
     # trusted-network: true
     mem-fraction-static: 0.85
   sharedMemory: 8Gi

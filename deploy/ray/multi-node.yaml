@@ -1,4 +1,4 @@
-# Three nodes with 8 GPUs each, and two routers behind a load balancer that has TLS.
+# Three nodes with 8 GPUs each, and two routers that serve HTTPS.
 # Needs KVRELAY_API_KEY, and KVRELAY_ADMIN_KEY to operate the cluster from another host.
 model: Qwen/Qwen3-32B
 multi-node: true
@@ -9,8 +9,10 @@ decode: 2
 decode-tp-size: 4
 threads: 4
 # By default KV moves over encrypted TCP. The next line allows NIXL and Mooncake, which are faster
-# but check no caller: whoever reaches a node could then read and write the prompts' KV.
+# but do not authenticate: whoever reaches a node could then read and write the prompts' KV.
 # trusted-network: true
 routers: 2
 host: 0.0.0.0
-allow-plaintext: true
+# The certificate that docs/deploying.md makes for Ray. Every node that runs a router needs it.
+ssl-certfile: ~/.ray/tls.crt
+ssl-keyfile: ~/.ray/tls.key

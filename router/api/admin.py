@@ -28,6 +28,15 @@ from kvrelay.router.workers.registry import WorkerRegistry
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 
+# How the names of the headers that browsers and proxies add begin.
+_RELAY_HEADERS = ("origin", "forwarded", "x-forwarded-", "x-real-ip", "via", "cf-connecting-ip")
+
+
+def _is_relayed(request: Request) -> bool:
+    """Whether a browser or a proxy sent the request. Both can connect from loopback for others."""
+    is_plain_nginx = request.scope["http_version"] == "1.0"  # By default, nginx adds no header.
+    return is_plain_nginx or any(name.startswith(_RELAY_HEADERS) for name in request.headers)
+
 
 class _AdminBody(JsonBody):
     """An admin route's body. Unlike in OpenAI's routes, an unknown field is an error."""
@@ -121,9 +130,7 @@ class AdminRoutes:
             if not has_bearer_key(authorization, [self._admin_key]):
                 raise HttpError(401, "this route needs the router's --admin-key")
             return
-        # A web page in a local browser, and a local proxy, also connect from loopback.
-        is_relayed = {"origin", "forwarded", "x-forwarded-for"}.intersection(request.headers)
-        if is_relayed or not request.client or not is_loopback(request.client.host):
+        if _is_relayed(request) or not request.client or not is_loopback(request.client.host):
             raise HttpError(
                 403, "only programs on the router's host may do this without --admin-key"
             )

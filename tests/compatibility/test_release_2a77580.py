@@ -29,9 +29,9 @@ COUNTS_BY_NAME = {"received_tokens", "hit_tokens", "received_pages"}
 
 
 def without_upgrade_step(names):
-    changelog = (ROOT / "CHANGELOG.md").read_text()
-    steps = "".join(re.findall(r"### Upgrade steps\n(.*?)(?=\n#|\Z)", changelog, re.DOTALL))
-    return {name for name in names if f"`{name}`" not in steps}
+    """The names that no upgrade step declares gone, in the words "`NAME` is gone"."""
+    changelog = " ".join((ROOT / "CHANGELOG.md").read_text().split())
+    return {name for name in names if f"`{name}` is gone" not in changelog}
 
 
 def key_paths(value, path=""):

@@ -33,7 +33,7 @@ def shell(script):
 
 def is_ready(port):
     try:
-        return httpx.get(f"http://127.0.0.1:{port}/ready", trust_env=False).is_success
+        return Api(f"https://127.0.0.1:{port}").http.get("/ready").is_success
     except httpx.TransportError:
         return False
 
@@ -55,8 +55,8 @@ def follow_the_docs(model_folder):
         shell(in_head_shell + submit)
         wait_for(lambda: is_ready(8000) and is_ready(8001), "both routers", 200, interval_s=1)
         assert "router-0 runs on the node at" in shell(in_head_shell + "ray job logs kvrelay")
-        assert len(Api("http://127.0.0.1:8000", key).generate([1])) == 8
-        assert Api("http://127.0.0.1:8000").post([1]).status_code == 401
+        assert len(Api("https://127.0.0.1:8000", key).generate([1])) == 8
+        assert Api("https://127.0.0.1:8000").post([1]).status_code == 401
         small_scale = scale.replace("--prefill 6 --decode 2", "--prefill 0 --decode 1")
         scaled = shell(in_head_shell + small_scale.replace("ROUTER", "127.0.0.1"))
         assert scaled == "0 prefill and 1 decode workers\n"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 import threading
 from unittest import mock
 
@@ -77,8 +78,16 @@ def test_loopbacks_names_are_answered(default, host):
 
 def test_flush_cache_is_an_admin_route(default):
     assert default("POST /flush_cache").status_code == 200
-    reply = default("POST /flush_cache", x_forwarded_for="192.0.2.1")
-    assert (reply.status_code, "--admin-key" in reply.text) == (403, True)
+    for header in ("forwarded", "x_forwarded_for", "x_forwarded_proto", "x_real_ip", "via"):
+        reply = default("POST /flush_cache", **{header: "192.0.2.1"})
+        assert (reply.status_code, "--admin-key" in reply.text) == (403, True)
+
+
+def test_a_proxy_that_adds_no_header_and_speaks_http_1_0_is_not_a_local_program(default):
+    url = default("GET /health").url
+    with socket.create_connection((url.host, url.port), 60) as proxy:
+        proxy.sendall(b"POST /flush_cache HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n")
+        assert proxy.makefile("rb").readline().split()[1] == b"403"
 
 
 def test_allowed_hosts_add_to_loopbacks_names(tiny):
