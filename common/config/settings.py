@@ -73,7 +73,7 @@ def setting(default: Any, parse: Callable[[str], Any], help_text: str) -> Any:
 
 
 def secret_setting(variable: str, help_text: str, min_length: int = 1) -> Any:
-    """Declare a secret, which the environment `variable` may give. No message or repr shows it."""
+    """Declare a secret flag, which defaults to `$variable`. No message or repr shows its value."""
 
     def parse(given: str) -> str:
         if len(given) < min_length or not given.isprintable() or given != given.strip():
@@ -87,7 +87,7 @@ def secret_setting(variable: str, help_text: str, min_length: int = 1) -> Any:
 
 
 def list_setting(parse: Callable[[str], Any], help_text: str) -> Any:
-    """Declare a flag that takes several values and may be repeated: a list in a config file."""
+    """Declare a flag that takes several values and may be repeated. A config file gives a list."""
     return field(default=(), metadata={"parse": parse, "help": help_text, "several": True})
 
 

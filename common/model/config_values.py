@@ -1,6 +1,7 @@
 """Reads single values of a model's `config.json`, for the readers in `families/`.
 
 A missing or bad value raises `ValueError`, to which `source.read_config` adds the file's path.
+`read_layer_types` and `read_windows` need their key to be in `raw`: the caller must see to that.
 """
 
 from typing import Any
@@ -63,7 +64,7 @@ def read_windows(raw: RawConfig, first_window_layer: int = 0) -> tuple[int, ...]
 
 
 def read_rope(raw: RawConfig, head_dim: int) -> tuple[dict[str, Any], int]:
-    """Return RoPE's parameters with their defaults, and the most positions that they serve."""
+    """Return RoPE's parameters with their defaults, and the longest context that they allow."""
     given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     rope = {key: value for key, value in given.items() if value is not None}
     kind = rope.setdefault("rope_type", rope.pop("type", "default"))

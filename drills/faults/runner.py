@@ -39,7 +39,12 @@ class DrillRunner:
         force: bool,
         timeout_s: float,
     ) -> None:
-        self.compared = _EXACT
+        """`own` is the cluster that `kvrelay drill` started, or None for one given by --url.
+
+        `targets` are the ids of the workers that may be victims, or empty for any worker. `force`
+        lets a drill take down the last worker of a role.
+        """
+        self.compared = _EXACT  # The report's sentence on what is compared with the references.
         self._endpoint = endpoint
         self._own = own
         self._targets = targets
@@ -83,7 +88,7 @@ class DrillRunner:
             try:
                 victims = await self._choose_victims(context, drill)
                 await drill.script(context, victims)
-            except CheckFailedError:
+            except CheckFailedError:  # The failed check is in `context.checks` already.
                 pass
             except KvrelayError as error:
                 context.checks.append(DrillCheck("the drill ran", False, str(error)))
@@ -122,6 +127,7 @@ class DrillRunner:
         return victims
 
     def _judge_requests(self, requests: list[DrillRequest]) -> list[DrillCheck]:
+        # A request is "cut short" if the drill ended it on purpose.
         must_finish = [each for each in requests if not each.is_cut_short]
         lost = [
             f"{e.id}: {e.error or 'it never ended'}" for e in must_finish if e.error or not e.usage

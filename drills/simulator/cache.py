@@ -1,4 +1,4 @@
-"""A simulated worker's prefix cache, built from the real radix cache, recorder and KV index.
+"""A simulated worker's prefix cache, built from the real radix cache and the router's index.
 
 To keep a simulation fast, a 512-token block of the trace is stored as one page of one token, and
 that token is the block's id.
@@ -52,5 +52,5 @@ class SimulatedCache:
         return held[1]
 
     def num_held_blocks(self, blocks: list[int]) -> int:
-        """How many of a prompt's leading blocks running requests hold."""
+        """The length, in blocks, of the prompt's prefix that is locked by running requests."""
         return self._cache.num_held_pages(blocks, None)

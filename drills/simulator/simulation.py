@@ -48,7 +48,10 @@ class SimulationResult:
 
 
 def token_s_at_load(trace: list[TraceRequest], workers: int, load: float) -> float:
-    """The prefill time per token that would keep uncached `workers` busy `load` of the time."""
+    """The prefill seconds per token at which the trace would give `workers` a utilization `load`.
+
+    `load` is a fraction, where 1 is always busy. The estimate assumes no cache hits.
+    """
     if not trace[-1].arrival_s:
         raise ConfigError("the requests all arrive at once, so give --prefill-rate or --costs")
     return load * workers * trace[-1].arrival_s / sum(request.input_tokens for request in trace)
@@ -102,6 +105,7 @@ def simulate(
     for request in requests:
         clock.run_until(request.arrival_s)
         prompt = _hashed_prompt(request.recorded)
+        # Pick a worker of each role. A `LoadClaim` counts the request in that worker's load.
         for views in filter(None, (list(decodes), list(prefills))):
             request.claims[views[0].role] = LoadClaim(route(views, prompt, rng), prompt, views)
         prefills[request.claims["prefill"].worker].submit(request)
@@ -114,6 +118,7 @@ def simulate(
         **asdict(cluster),
         "requests": len(trace),
         "hit_rate": sum(request.found_blocks for request in requests) / _num_blocks(trace),
+        # The tokens that the busiest prefill worker computed, divided by the mean.
         "imbalance": max(computed) * len(computed) / sum(computed),
         **_mean_and_percentiles("ttft", ttfts_s),
         **(_mean_and_percentiles("token_gap", _token_gaps_s(requests)) if decodes else {}),

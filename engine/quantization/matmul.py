@@ -1,13 +1,19 @@
-"""The Triton kernel of all formats: `x @ weights.T + bias + residual`, in one launch.
+"""The Triton matmul for every quantized format: `x @ weights.T + bias + residual`, in one launch.
 
 The kernel computes the transposed product, so that the weights are the tensor cores' left operand.
-They are then decoded in registers, and a few rows of `x` do not have to be padded to 64.
+The weights are then dequantized in registers, and a small batch need not be padded to the 64 rows
+of a left operand.
 
-A format supplies `DECODE(words, scales, PAIR, BF16, PACKED)`. It returns pair number `PAIR` of each
-int32 word as two floats along a new last axis, multiplied by `scales` if the format has blocks.
+A *row* is one token of `x`. *Inputs* and *outputs* are the layer's input and output features (K and
+N). A *code* is one weight's 4 or 8 stored bits, and codes are packed into int32 *words*. A *pair*
+is the codes of two adjacent inputs, one in each 16-bit *half* of a word. A *block* is 32 inputs
+that share a scale, and a *chunk* is two blocks. The *thread* axis is the four GPU threads among
+which the tensor cores divide one output's weights. `packing.py` has the layout.
 
-Weights are stored as *codes*, packed into words. A *block* is 32 inputs that share a scale, and a
-*chunk* is two blocks. `packing.py` has the layout, and `pairs.py` explains `BF16` and `PACKED`.
+A format supplies `DECODE(words, scales, PAIR, BF16, PACKED)`, which dequantizes pair number `PAIR`
+of each word. The result is two floats along a new last axis, multiplied by `scales` if the format
+has blocks. `BF16` chooses bfloat16 over float16, and `PACKED` computes both floats in one
+instruction: see `pairs.py`.
 """
 
 # mypy: disable-error-code="untyped-decorator"
@@ -41,6 +47,7 @@ def _decode_tile(
         pairs = pairs.reshape(CHUNKS, OUTPUTS, 4, 2, 2, 4)
     else:
         pairs = tl.join(first, second).reshape(CHUNKS, OUTPUTS, 4, 4, 2, 2)
+    # The reshape has merged the [block] axis into [word].
     # From [chunk][output][thread][word][half][pair] to [output][chunk][word][pair][thread][half].
     return pairs.permute(1, 0, 3, 5, 2, 4).reshape(OUTPUTS, CHUNKS * 64)
 
@@ -78,6 +85,9 @@ def quantized_matmul(
 
     With several splits, each program leaves its sums in `partials` and counts itself in `arrivals`.
     The last to arrive adds the sums up in the order of the splits, so the result is deterministic.
+
+    A name that ends in `_at` holds offsets into a tensor. `real` marks a mask that is false for
+    padding.
     """
     CHUNKS: tl.constexpr = INPUTS // 64
     WORDS: tl.constexpr = 2 * BITS  # The int32 words that hold one output's codes in one chunk.
@@ -96,7 +106,7 @@ def quantized_matmul(
 
     sums = tl.zeros([OUTPUTS, ROWS], tl.float32)
     for step in tl.range(first_step, last_step, num_stages=STAGES):
-        skipped = step * CHUNKS * padded_outputs
+        skipped = step * CHUNKS * padded_outputs  # The [chunk][output] entries of earlier steps.
         words = tl.load(codes + skipped * WORDS + codes_at)
         words = words.reshape(CHUNKS, OUTPUTS, 4, 2, BITS // 4)
         if BLOCK_SCALES:
@@ -128,7 +138,7 @@ def quantized_matmul(
             sums *= tl.load(scales + outputs, real_outputs, 0.0)[:, None]
         if has_bias:
             sums += tl.load(bias + outputs, real_outputs, 0.0).to(tl.float32)[:, None]
-        earlier = first_row.to(tl.int64) * num_outputs
+        earlier = first_row.to(tl.int64) * num_outputs  # The offset of the tile's first row.
         out_at = rows[None, :] * num_outputs + outputs[:, None]
         out_mask = real_rows[None, :] & real_outputs[:, None]
         if has_residual:

@@ -31,9 +31,9 @@ _SLOWEST_FLOPS = {"cpu": 5e9, "cuda": 5e12}
 class PipelineStage:
     """One rank's part of the model: a range of layers, or its tensor-parallel shard of them.
 
-    Every rank runs every step, in the same order. The `TorchRunner` calls the first rank's stage,
-    and sends each step to the other ranks. The *worst case* of a piece of work is its time on the
-    slowest device. The watchdog waits that long before it reports a hang.
+    Every rank runs every step, in the same order. The `TorchRunner` calls rank 0's stage, and sends
+    each step to the other ranks. The *worst case* of a piece of work is the seconds that it would
+    take at `_SLOWEST_FLOPS`. The watchdog waits that long before it reports a hang.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class PipelineStage:
         self.watchdog = watchdog
         self.cores = cores
         self.is_last = loader.shard.layers.stop == loader.config.num_layers
-        # True on one rank, the last stage's first, whose hidden states are sampled from.
+        # True only on TP rank 0 of the last stage. Logits are computed from its hidden states.
         self.has_final_hidden_states = self.is_last and loader.shard.tp_rank == 0
         self._is_first = loader.shard.layers.start == 0
         self._config = loader.config
@@ -70,7 +70,7 @@ class PipelineStage:
     def capture_graphs(
         self, span: RequestSpan, max_batch: int, context_length: int, capture: GraphCapture
     ) -> None:
-        """Captures the graphs that decode steps then replay. `span` is one row on unused pages."""
+        """Captures the graphs that decode steps then replay. `span` is a dummy of one token."""
         self.kv.update([span])
         forward = partial(self._forward, [span])
         self._graphs = DecodeGraphs(forward, span, self._zeros, max_batch, context_length, capture)
@@ -97,7 +97,7 @@ class PipelineStage:
             self._layer_worst_case_s(step),
         )
         self._heartbeat()
-        self.kv.update(step)
+        self.kv.update(step)  # Uploads the changes to the page tables.
         x = self._take_input(num_rows, embedded)
         self._heartbeat()
         if self._graphs and self._graphs.can_run(step, num_rows):
@@ -126,7 +126,8 @@ class PipelineStage:
         )
         for layer in self._layers:
             self._heartbeat()
-            self.cores.claim()
+            self.cores.claim()  # On a CPU, fits the thread count to what other ranks leave free.
+            # `store` runs the layer until its KV is written, and `finish` runs the rest.
             intermediate = layer.store(x, caches)
             # The rest of the model's last layer, after its KV store, is needed only for logits.
             if not self.is_last or layer is not self._layers[-1] or len(inputs.logit_rows):

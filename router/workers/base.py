@@ -62,8 +62,8 @@ class JobStream(Protocol):
     async def read(self) -> JobUpdate:
         """Wait for the next update. Do not read past the job's last one.
 
-        Raises a `KvrelayError`, whose class tells `FailoverState` what to do next. A plain
-        `UnavailableError` means that the worker may be lost.
+        Raises a `KvrelayError`, whose class tells `FailoverState` what to do next. An
+        `UnavailableError` that is of no subclass means that the worker may have died or hung.
         """
 
     def cancel(self) -> None:
@@ -80,10 +80,11 @@ class Worker(Protocol):
     def run(
         self, job: Job, *, incarnation: str, load_tokens: int, handoff: JobHandoff | None
     ) -> JobStream:
-        """Send the job as it is now. Errors come from the stream.
+        """Send the job, with the tokens that it has produced so far. Errors come from the stream.
 
-        The worker refuses the job if `incarnation` is not its current one. The worker reports
-        `load_tokens` to other routers, so that they can count this router's load.
+        The worker refuses the job if `incarnation` is not its current one. `load_tokens` is this
+        router's estimate of the job's load on the worker, in tokens. The worker reports the sum to
+        other routers, so that their routing takes this router's jobs into account.
         """
 
     async def get_state(self, timeout_s: float) -> WorkerState:
@@ -99,7 +100,11 @@ class Worker(Protocol):
         """Evict every cached page that no request holds."""
 
     async def drain(self, timeout_s: float | None, *, undo: bool) -> float:
-        """Make the worker refuse new jobs, or take them again. Return the timeout that applies."""
+        """Make the worker refuse new jobs, or with `undo` take them again.
+
+        Jobs that still run after `timeout_s` are handed back to their routers. Return `timeout_s`,
+        or the worker's --drain-timeout if `timeout_s` is None.
+        """
 
     async def arm_fault(self, fault: FaultSpec) -> None:
         """Schedule a fault. The worker refuses unless it runs with --enable-fault-injection."""

@@ -1,4 +1,8 @@
-"""The kinds of store that lie behind a server, and their URLs: SCHEME://HOST:PORT?OPTION=VALUE."""
+"""Parses the `--storage-cache` URL of a remote KV store: Mooncake Store or LMCache.
+
+A URL has the form SCHEME://HOST:PORT?OPTION=VALUE. Each rank runs the store's client library in a
+child process, as `remote_store.py` explains.
+"""
 
 import math
 from collections.abc import Callable
@@ -30,7 +34,7 @@ def _protocol(text: str) -> str:
 class StoreServerKind:
     """What kvrelay knows about one URL scheme without importing its library."""
 
-    client: str  # The module that the child process runs.
+    client: str  # The module that runs the client library, in the child process.
     options: dict[str, Callable[[str], str]]  # The validator of each URL option.
     install_hint: str  # Shown if the library does not load.
     warning: str | None = None  # Logged when the store is opened.

@@ -1,6 +1,7 @@
 """One request's KV handoff, as rank 0 decides it from the votes of all the worker's ranks.
 
-A *room* is one attempt at a handoff. A rank's *vote* is its report of how far the room has come.
+A *handoff* moves a prompt's KV from a prefill worker to a decode worker, and a *room* is one
+attempt at it. A rank's *vote* is its report of how far the room has come.
 """
 
 from collections.abc import Sequence
@@ -28,9 +29,10 @@ _CANCELLED = RoomVote(KVPoll.Failed, cause="the request was cancelled", cancelle
 class Transfer:
     """This worker's side of one room, across all the ranks that take part in it.
 
-    A role gets a `Transfer` from the `KVTransferManager`, and closes it there. Prefill calls
-    `invite` and `send`, decode calls `send_destinations`, and both `poll` until the transfer ends.
-    It succeeds once every rank has succeeded, and fails as soon as one rank has failed.
+    `PrefillRole` or `DecodeRole` gets a `Transfer` from the `KVTransferManager`, and ends it with
+    the manager's `close_sender` or `close_receiver`. Prefill calls `invite` and `send`, decode
+    calls `send_destinations`, and both `poll` until the transfer ends. The transfer succeeds once
+    every rank has succeeded, and fails as soon as one rank has failed.
     """
 
     def __init__(
@@ -78,11 +80,11 @@ class Transfer:
         return KVTransferError(self._outcome.cause, cancelled=self._outcome.cancelled)
 
     def is_open_on_every_rank(self) -> bool:
-        """Whether every follower has carried out the command to open the room."""
+        """Whether every rank has carried out the command to open the room, and so has a vote."""
         return all(rank.vote(self.id) for rank in self._ranks)
 
     def invite(self) -> None:
-        """On prefill: asks decode to reserve pages for the KV, and to name them."""
+        """On prefill: asks decode to reserve pages for the KV, and to reply with their numbers."""
         self._broadcast(InviteDecode(self.id))
 
     def send(self, table: PageTable, num_computed: int, cached_tokens: int) -> None:
@@ -98,7 +100,10 @@ class Transfer:
         self._broadcast(ExpectPages(self.id, self.destinations))
 
     def revoke(self, cause: str) -> None:
-        """Fails the transfer by choice, so that neither worker is blamed. Close it next."""
+        """Fails the transfer by choice, so that the router blames neither worker.
+
+        This tells no rank. The caller must then close the transfer through the manager.
+        """
         self._outcome = RoomVote(KVPoll.Failed, cause=cause, cancelled=True)
 
     def clear(self) -> None:
@@ -114,6 +119,6 @@ class Transfer:
         return any(self.id in rank.hazards() for rank in self._ranks)
 
     def _broadcast(self, command: RoomCommand) -> None:
-        # Rank 0 executes a command inline, so it goes last and the followers work in parallel.
+        # Rank 0 executes a command inline, so it goes last and the other ranks work meanwhile.
         for rank in reversed(self._ranks):
             rank.execute(command)
