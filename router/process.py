@@ -9,7 +9,7 @@ import sys
 
 logger = logging.getLogger(__name__)
 
-STALLED_READER_S = 120
+STALLED_READER_TIMEOUT_S = 120
 _SPARE_FILES = 256
 _GIL_SWITCH_INTERVAL_S = 0.0005
 
@@ -42,9 +42,11 @@ def allow_files(max_requests: int) -> None:
 
 
 def drop_stalled_readers(listener: socket.socket) -> None:
-    """Have the kernel close connections whose client has read nothing for `STALLED_READER_S`.
+    """Have the kernel close connections whose client has stopped reading.
 
     Unlike a timer in the router, this costs nothing per token. It works on Linux only.
     """
     if sys.platform == "linux":
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_S * 1000)
+        listener.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_TIMEOUT_S * 1000
+        )

@@ -24,8 +24,8 @@ from kvrelay.drills.simulator.simulation import (
     SimulatedCluster,
     SimulationResult,
     pooled_hit_rate,
+    seconds_per_token_at_load,
     simulate,
-    token_s_at_load,
 )
 
 T = TypeVar("T")
@@ -102,7 +102,7 @@ def run(args: argparse.Namespace) -> None:
     elif args.prefill_rate:
         costs = CostModel.assumed(1 / args.prefill_rate)
     else:
-        costs = CostModel.assumed(token_s_at_load(trace, clusters[0].workers, args.load))
+        costs = CostModel.assumed(seconds_per_token_at_load(trace, clusters[0].workers, args.load))
     if args.ratios and not args.costs:
         print("decode's costs are assumed. Measure them with `bench --calibrate`.", file=sys.stderr)
     smallest_pool = min(args.blocks, clusters[0].decode_blocks if args.ratios else args.blocks)

@@ -54,7 +54,7 @@ def advice(mean_s: dict[str, float], num_preempted: int) -> str:
     if waits_s[worst] > notable_s:
         return {
             "prefill_queue": "Requests wait for prefill: add prefill workers.",
-            "decode_queue": "Requests wait for room on decode: add decode workers.",
+            "decode_queue": "Requests wait for pages or a slot on decode: add decode workers.",
             "transfer": "KV is slow to land: check the transfer backend, and decode's step time.",
         }[worst]
     if num_preempted:

@@ -168,7 +168,7 @@ class EngineSettings:
         None, COUNT, "tokens in the host pool (default: from free memory)"
     )
     swa_full_tokens_ratio: float = setting(
-        0.25, number(float, 0.01, 1), "tokens in the pool of window layers, for each of the KV pool"
+        0.25, number(float, 0.01, 1), "size of the sliding-window pool, as a share of the KV pool"
     )
     max_mamba_cache_size: int | None = setting(
         None, COUNT, "states in the pool of recurrent layers (default: from the KV pool's size)"
@@ -279,7 +279,7 @@ class RouterSettings:
     )
     api_key: str | None = secret_setting("KVRELAY_API_KEY", "key of the OpenAI API")
     admin_key: str | None = secret_setting(
-        "KVRELAY_ADMIN_KEY", "key of the admin routes; else loopback only"
+        "KVRELAY_ADMIN_KEY", "key of the admin routes; without one, only this host may call them"
     )
     ssl_certfile: str | None = setting(
         None, os.path.expanduser, "serve HTTPS with this PEM certificate chain"
@@ -307,7 +307,9 @@ class AccessSettings:
     """The secrets and the security switches that routers and workers share."""
 
     cluster_secret: str | None = secret_setting(
-        "KVRELAY_CLUSTER_SECRET", "shared by routers and workers; one machine makes its own", 16
+        "KVRELAY_CLUSTER_SECRET",
+        "authenticates routers and workers; generated if they share one machine",
+        16,
     )
     metrics_key: str | None = secret_setting("KVRELAY_METRICS_KEY", "key of /metrics alone")
     allow_insecure: bool = switch_setting(

@@ -47,7 +47,7 @@ class SimulationResult:
     ttfts_s: list[float]
 
 
-def token_s_at_load(trace: list[TraceRequest], workers: int, load: float) -> float:
+def seconds_per_token_at_load(trace: list[TraceRequest], workers: int, load: float) -> float:
     """The prefill seconds per token at which the trace would give `workers` a utilization `load`.
 
     `load` is a fraction, where 1 is always busy. The estimate assumes no cache hits.

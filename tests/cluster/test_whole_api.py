@@ -43,7 +43,7 @@ FEW_FILES = """
 import resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 import kvrelay.router.process
-kvrelay.router.process.STALLED_READER_S = 3
+kvrelay.router.process.STALLED_READER_TIMEOUT_S = 3
 """
 
 streamed_or_not = pytest.mark.parametrize("stream", [False, True])
