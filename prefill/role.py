@@ -81,11 +81,12 @@ class PrefillRole:
         call.report(pb.Update(accepted=pb.Accepted()))
 
     def cancel(self, call: JobCall) -> None:
-        if record := self._records.pop(call, None):
-            self._transfer_manager.close_sender(record.transfer)
-            if record.request in self._invitation_queue:
-                self._invitation_queue.remove(record.request)
-            self._scheduler.remove(record.request)
+        if record := self._records.get(call):
+            # Decode may hear of a failed write, and the router cancel the job, before this worker's
+            # next step has seen the failure. The failure must still be counted and logged here.
+            if record.transfer.poll() is KVPoll.Failed:
+                self._transfer_manager.record_failure(record.transfer)
+            self._remove(record)
 
     def step(self) -> bool:
         self._update_idle_time()
@@ -200,4 +201,11 @@ class PrefillRole:
 
     def _end(self, record: PrefillRecord, last_report: pb.Update | KvrelayError) -> None:
         record.call.report(last_report)
-        self.cancel(record.call)
+        self._remove(record)
+
+    def _remove(self, record: PrefillRecord) -> None:
+        del self._records[record.call]
+        self._transfer_manager.close_sender(record.transfer)
+        if record.request in self._invitation_queue:
+            self._invitation_queue.remove(record.request)
+        self._scheduler.remove(record.request)

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+from kvrelay.common.faults import Fault
 from kvrelay.engine.scheduler.batch import ForwardMode
 from kvrelay.transfer.control.page_ranges import count_pages
 from tests.support.pair import Client, Side, World
@@ -85,3 +86,14 @@ def test_destinations_that_precede_the_invitation_schedule_the_request_once(worl
         world.run_until_clean()
     assert add.call_count == 1
     assert client.tokens == toy_output(range(PAGE), 2)
+
+
+def test_a_failed_transfer_is_counted_though_the_cancel_comes_before_the_next_step(world):
+    prefill, decode = Side(world, "prefill"), Side(world, "decode")
+    prefill.faults.arm("write", Fault("fail"), 1)
+    client = Client(prefill, decode, range(2 * PAGE), 2)
+    world.run_until(prefill.faults.fired)
+    assert (len(prefill.role), prefill.transfer_manager.failed_transfers) == (1, 0)
+    client.cancel()
+    world.run_until_clean()
+    assert prefill.transfer_manager.failed_transfers == 1
