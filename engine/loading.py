@@ -152,7 +152,7 @@ def load_rank(
         span = dummy_span(info.groups, 1)
         stage.capture_graphs(span, max_running, context_length, backend.capture)
     watchdog.pause()
-    cores.release()
+    cores.stop_computing()
     return LoadedRank(
         stage,
         embedding_and_head,

@@ -102,7 +102,7 @@ async def run_plan(plan: DrillPlan, endpoint: EndpointClient, own: OwnCluster | 
     return {
         "passed": passed and not running.cancelled(),
         "interrupted": running.cancelled(),
-        "compared": runner.compared,
+        "compared": runner.comparison_note,
         "memory": memory,
         "drills": results,
     }

@@ -44,7 +44,7 @@ class DrillRunner:
         `targets` are the ids of the workers that may be victims, or empty for any worker. `force`
         lets a drill take down the last worker of a role.
         """
-        self.compared = _EXACT  # The report's sentence on what is compared with the references.
+        self.comparison_note = _EXACT  # Tells the reader of the report what was compared.
         self._endpoint = endpoint
         self._own = own
         self._targets = targets
@@ -68,7 +68,7 @@ class DrillRunner:
         is_float32 = {worker["dtype"] for worker in up} == {"float32"}
         lossy_top_ks = {_lossy_top_k(worker) for worker in up if worker["role"] == "decode"}
         if len(lossy_top_ks) > 1 or not (is_float32 or (same_kernels_and_tp and has_cpp_kernels)):
-            self.compared = _INEXACT
+            self.comparison_note = _INEXACT
         self._references = [context.traffic.new(kind) for kind in range(NUM_KINDS)]
         await asyncio.gather(*map(context.traffic.send, self._references))
         if error := next((each.error for each in self._references if each.error), None):
@@ -107,7 +107,7 @@ class DrillRunner:
         finally:
             watching.cancel()
             await context.traffic.finish(0)
-        return _result(drill, victims, context) | {"counts_only": self.compared != _EXACT}
+        return _result(drill, victims, context) | {"counts_only": self.comparison_note != _EXACT}
 
     async def _choose_victims(self, context: DrillContext, drill: Drill) -> list[str]:
         """Choose the victims, and steer the load to them and to one worker of the other role."""
@@ -137,7 +137,7 @@ class DrillRunner:
             for each in requests
             if (difference := self._difference(each))
         ]
-        exact = self.compared == _EXACT
+        exact = self.comparison_note == _EXACT
         claim = "the output equals the reference" if exact else "the token counts are right"
         return [
             DrillCheck("every request finished", bool(must_finish) and not lost, _first_of(lost)),
@@ -147,7 +147,7 @@ class DrillRunner:
     def _difference(self, request: DrillRequest) -> str | None:
         """How a request's output differs from its reference, or None if it does not."""
         reference, tokens = self._references[request.kind], request.tokens
-        if self.compared == _EXACT:
+        if self.comparison_note == _EXACT:
             for index, (token, expected) in enumerate(zip(tokens, reference.tokens, strict=False)):
                 if token != expected:
                     return f"token {index} is {token}, not {expected}"
@@ -155,7 +155,7 @@ class DrillRunner:
             return None
         if (len(tokens), request.usage) != (OUTPUT_TOKENS, (PROMPT_TOKENS, OUTPUT_TOKENS)):
             return f"it has {len(tokens)} tokens, and its usage is {request.usage}"
-        if self.compared == _EXACT and request.text != reference.text:
+        if self.comparison_note == _EXACT and request.text != reference.text:
             return "its tokens are right, but its text is not"
         return None
 

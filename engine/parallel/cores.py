@@ -26,13 +26,13 @@ logger = logging.getLogger(__name__)
 class CoreShare:
     """One rank's share of the cores. This base class keeps a fixed number of threads."""
 
-    def claim(self) -> None:
-        """Count the rank as computing, until `release`, and update its number of threads.
+    def start_computing(self) -> None:
+        """Count the rank as computing, until `stop_computing`, and update its number of threads.
 
         Call it before each layer, on the thread that runs the layer.
         """
 
-    def release(self) -> None:
+    def stop_computing(self) -> None:
         """Count the rank as idle. Call it before the rank sleeps, but not between two steps."""
 
 
@@ -59,14 +59,14 @@ class DynamicCoreShare(CoreShare):
         self._num_cores, self._num_in_step, self._layout = num_cores, num_in_step, layout
         self._core_of = {cpu: core for core, cpus in enumerate(layout) for cpu in cpus}
         self._fixed_share = max(num_cores // num_ranks, 1)
-        self._lock = threading.Lock()  # Guards against `claim` and `release` on two threads.
+        self._lock = threading.Lock()  # Two threads may start and stop computing at the same time.
         self._busy_index = 0  # This rank's index among the busy ranks, which selects its cores.
         self._pinned: list[int] = []
         self.num_threads = 0
         self._resize(num_cores)  # Start every thread now, so that no later step has to.
         self._resize(self._fixed_share)
 
-    def claim(self) -> None:
+    def start_computing(self) -> None:
         with self._lock:
             if not self._busy_ranks:
                 return
@@ -76,19 +76,19 @@ class DynamicCoreShare(CoreShare):
             except OSError as error:
                 self._fall_back_to_fixed_share(error)
                 return
-            # Leave room for this rank's tensor-parallel peers even if they have not claimed yet.
+            # Leave room for this rank's tensor-parallel peers even if they have not started yet.
             if (computing := before + 1 + after) >= self._num_in_step:
                 self._busy_index = before
             self._resize(max(self._num_cores // max(computing, self._num_in_step), 1))
             if self._layout and self.num_threads > 1:
                 self._pin()
 
-    def release(self) -> None:
+    def stop_computing(self) -> None:
         with self._lock:
             if not self._busy_ranks:
                 return
-            # Under pipeline parallelism the output head runs without a call to `claim`, so shrink
-            # to at most the fixed share.
+            # Under pipeline parallelism the output head runs without a call to `start_computing`,
+            # so shrink to at most the fixed share.
             self._resize(min(self.num_threads, self._fixed_share))
             try:
                 self._busy_ranks.leave()

@@ -126,7 +126,8 @@ class PipelineStage:
         )
         for layer in self._layers:
             self._heartbeat()
-            self.cores.claim()  # On a CPU, fits the thread count to what other ranks leave free.
+            # On a CPU, this call fits the thread count to the cores that other ranks leave free.
+            self.cores.start_computing()
             # `store` runs the layer until its KV is written, and `finish` runs the rest.
             intermediate = layer.store(x, caches)
             # The rest of the model's last layer, after its KV store, is needed only for logits.

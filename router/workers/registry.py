@@ -27,6 +27,7 @@ _JOIN_POLL_INTERVAL_S = 0.1
 _JOIN_POLLS_FOR_S = 30  # A worker that is new or has just gone down is polled often for this long.
 _REFRESH_WAIT_S = 3.5
 _REFRESH_WAIT_IF_UNREACHABLE_S = 0.2
+_DUPLICATE = "is another address of"  # In the rejection of a worker that is listed twice.
 
 
 class WorkerRegistry:
@@ -191,14 +192,14 @@ class WorkerRegistry:
         for other in self.workers:
             is_same_process = other.state.incarnation == state.incarnation
             if is_same_process and other is not worker and not (other.leaving or worker.leaving):
-                return f"{worker.address} is another address of {other.id}"
+                return f"{worker.address} {_DUPLICATE} {other.id}"
         return None
 
     def _on_change(self) -> None:
         self.pairing.update(self.workers, has_started=self._has_started)
         self.has_served |= bool(self.pairing.decodes)
         # A second address of a known worker will never join, so it is not waited for.
-        joined = all(w.has_joined or "another address" in (w.rejection or "") for w in self.workers)
+        joined = all(w.has_joined or _DUPLICATE in (w.rejection or "") for w in self.workers)
         if joined and not self._unresolved_names and any(w.role == "decode" for w in self.workers):
             self.all_joined.set()
         self._has_started |= self.all_joined.is_set() and bool(self.pairing.decodes)

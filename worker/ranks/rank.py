@@ -62,7 +62,7 @@ class WorkerRank:
             prefill_only=not capabilities.can_decode,
             shared_pool=capabilities.shared_pool,
         )
-        self.loop = loop = WorkerLoop(loaded.stage.watchdog, loaded.stage.cores.release)
+        self.loop = loop = WorkerLoop(loaded.stage.watchdog, loaded.stage.cores.stop_computing)
         side, secret = capabilities.transfer_side, plan.access.cluster_secret
         contexts = [
             BackendContext(side, pool, host, advertised, plan.worker, loop.wake, secret)

@@ -72,8 +72,8 @@ def shared(kernels, path, num_cores, **changes):
     return DynamicCoreShare(kernels.thread_pool, BusyRanks(path), num_cores, **how)
 
 
-def claimed(cores):
-    cores.claim()
+def threads_on_start(cores):
+    cores.start_computing()
     return cores.num_threads
 
 
@@ -99,22 +99,23 @@ def switches_once_asleep(helpers):
 
 def test_a_share_follows_the_ranks_that_compute_and_a_killed_ranks_comes_back(kernels, path, other):
     cores = shared(kernels, path, 6)
-    assert claimed(cores) == 6
+    assert threads_on_start(cores) == 6
     first = other()
-    assert claimed(cores) == 3
+    assert threads_on_start(cores) == 3
     second = other()
-    assert claimed(cores) == 2
+    assert threads_on_start(cores) == 2
     first.do("busy_ranks.leave()")
-    assert claimed(cores) == 3
+    assert threads_on_start(cores) == 3
     second.process.kill()
     second.process.wait(60)
-    assert claimed(cores) == 6
+    assert threads_on_start(cores) == 6
     assert path.stat().st_size == 0
 
 
-def test_a_rank_counts_from_its_first_claim_until_it_releases(kernels, path, other):
+def test_a_rank_counts_as_busy_from_its_first_start_until_it_stops(kernels, path, other):
     cores, watcher = shared(kernels, path, 4), other()
-    for action, seen in ((lambda: None, 0), (cores.claim, 1), (cores.claim, 1), (cores.release, 0)):
+    start, stop = cores.start_computing, cores.stop_computing
+    for action, seen in ((lambda: None, 0), (start, 1), (start, 1), (stop, 0)):
         action()
         assert watcher.do("sum(busy_ranks.others())") == str(seen)
 
@@ -123,13 +124,13 @@ def test_ranks_agree_on_their_order_and_each_keeps_a_thread(kernels, path, other
     ranks = [other() for _ in range(4)]
     places = sorted(rank.do("busy_ranks.others()") for rank in ranks)
     assert places == ["(0, 3)", "(1, 2)", "(2, 1)", "(3, 0)"]
-    assert claimed(shared(kernels, path, 2)) == 1
+    assert threads_on_start(shared(kernels, path, 2)) == 1
 
 
 def test_a_tensor_parallel_rank_leaves_room_for_a_peer_that_is_late(kernels, path):
     cores = shared(kernels, path, 8, num_ranks=4, num_in_step=2)
-    assert claimed(cores) == 4
-    cores.release()
+    assert threads_on_start(cores) == 4
+    cores.stop_computing()
     assert cores.num_threads == 2
 
 
@@ -141,7 +142,7 @@ def test_spare_helpers_sleep_through_runs_and_the_bits_stay(kernels, path, other
     rank = other()
     for action, num_helpers in (("leave", 3), ("enter", 1), ("leave", 3)):
         rank.do(f"busy_ranks.{action}()")
-        cores.claim()
+        cores.start_computing()
         before = switches_once_asleep(helpers)
         assert all(torch.equal(linear(x), alone) for _ in range(5))
         after = switches_once_asleep(helpers)
@@ -153,7 +154,7 @@ def test_helpers_are_pinned_within_the_slice_and_the_caller_is_not(kernels, path
     layout = [[low], [low], [high], [high]]
     cores, helpers = with_helpers(lambda: shared(kernels, path, 4, layout=layout))
     rank = other()
-    cores.claim()
+    cores.start_computing()
     own_slice = high if rank.do("busy_ranks.others()") == "(0, 1)" else low
     masks = [os.sched_getaffinity(helper) for helper in helpers]
     assert sorted(map(sorted, masks)) == sorted([[own_slice], CPUS, CPUS])
@@ -166,7 +167,7 @@ def test_a_helper_keeps_off_the_callers_core(kernels, path, own):
     cores, [helper] = with_helpers(lambda: shared(kernels, path, 2, layout=layout))
     os.sched_setaffinity(0, {own})
     try:
-        cores.claim()
+        cores.start_computing()
     finally:
         os.sched_setaffinity(0, CPUS)
     assert os.sched_getaffinity(helper) == {CPUS[0] + CPUS[-1] - own}
@@ -183,7 +184,7 @@ def test_a_quota_or_a_crowd_of_ranks_means_no_pinning(
     cores, [helper] = with_helpers(
         lambda: share_cores(kernels, EngineSettings(), ColocatedRanks(ranks))
     )
-    assert claimed(cores) == 2
+    assert threads_on_start(cores) == 2
     assert sorted(os.sched_getaffinity(helper)) == (CPUS[:1] if pins else CPUS)
 
 
@@ -210,11 +211,11 @@ def test_given_threads_plain_torch_and_an_unusable_file_keep_the_fixed_share(ker
 
 def test_a_file_that_another_program_locks_is_not_waited_for(kernels, path, other):
     cores = shared(kernels, path, 4)
-    assert claimed(cores) == 4
-    cores.release()
+    assert threads_on_start(cores) == 4
+    cores.stop_computing()
     rank = other()
     rank.do("fcntl.lockf(os.open(sys.argv[1], os.O_RDWR), fcntl.LOCK_EX)")
-    assert claimed(cores) == 2
+    assert threads_on_start(cores) == 2
     rank.process.kill()
     rank.process.wait(60)
-    assert claimed(cores) == 2
+    assert threads_on_start(cores) == 2
