@@ -1,7 +1,7 @@
 """Requests share a prefill and a decode worker fairly, handoffs included."""
 
 from concurrent.futures import Future
-from itertools import count
+from itertools import chain, count
 from unittest import mock
 
 import pytest
@@ -41,9 +41,13 @@ def test_a_prompt_is_not_prefilled_after_all_the_prompts_of_an_earlier_batch(wor
     batch = [Job(prefill, decode, [token] * 20, 1, group=1) for token in range(20)]
     world.step()
     single = Job(prefill, decode, [99] * 20, 1)
-    world.run_until(lambda: single.ended)
-    assert sum(client.ended for client in batch) <= 3
     world.run_until_clean()
+    # Requests end in the order in which their KV arrives, which depends on the sockets' threads.
+    # Only the order in which prefill computes the prompts is the same in every run.
+    chunks = chain.from_iterable(prefill.engine.runner.batches)
+    first_tokens = [chunk.request.tokens[0] for chunk in chunks if chunk.start == 0]
+    assert first_tokens.index(99) == 2
+    assert single.tokens == toy_output([99] * 20, 1)
     assert [client.tokens for client in batch] == [toy_output([t] * 20, 1) for t in range(20)]
 
 
