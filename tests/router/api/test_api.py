@@ -232,8 +232,12 @@ def test_the_router_has_not_loaded_torch(cluster, api):
 
 
 def test_status_shows_the_cluster(api):
-    workers = json.loads(run("kvrelay", "status", "--json", "--url", api.url).stdout)["workers"]
-    assert workers == list(api.workers().values())
+    def same_workers_from_both():
+        shown = json.loads(run("kvrelay", "status", "--json", "--url", api.url).stdout)["workers"]
+        return shown == list(api.workers().values()) and shown
+
+    # An idle worker's `rss_bytes` can change between the two readings.
+    workers = wait_for(same_workers_from_both, "kvrelay status to agree with GET /cluster")
     assert set(workers[0]) >= {"id", "role", "state", "host", "pids", "incarnation", "version"}
     assert set(workers[0]) >= {
         "restarts",
