@@ -18,8 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.tables import print_markdown
-from kvrelay.engine.quantization.formats import FORMATS, launcher_for
-from kvrelay.engine.quantization.linear import QuantizedLinear
+from kvrelay.engine.quantization.cuda.formats import FORMATS, launcher_for
+from kvrelay.engine.quantization.cuda.linear import QuantizedLinear
 
 ROWS = (1, 16, 64, 4096)
 _BASELINE = "bfloat16"

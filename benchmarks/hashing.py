@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 from benchmarks.harness import KVRELAY, new_parser, print_table, running
 from kvrelay.common.model.files import fetch_weights, find_model, weight_files
-from kvrelay.engine.weights.checkpoint import Checkpoint
+from kvrelay.engine.weights.safetensors_checkpoint import SafetensorsCheckpoint
 
 NUM_WORKERS = 2
 
@@ -21,7 +21,7 @@ NUM_WORKERS = 2
 def time_scan_s(folder: Path) -> float:
     """Time the pass that reads and hashes the weights files when a rank opens them."""
     started_s = time.perf_counter()
-    Checkpoint(folder, torch.float32, torch.device("cpu")).close()
+    SafetensorsCheckpoint(folder, torch.float32, torch.device("cpu")).close()
     return time.perf_counter() - started_s
 
 

@@ -17,7 +17,6 @@ from kvrelay.common.config.settings import NO_COLOCATION, ColocatedRanks, Engine
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.machine import usable_cores
 from kvrelay.common.model.config import ModelConfig
-from kvrelay.common.model.files import fetch_weights
 from kvrelay.common.model.hisparse import HiSparseConfig, resolve_hisparse_config
 from kvrelay.common.model.sharding import ShardSpec, shard_for_rank
 from kvrelay.common.model.source import ModelSource
@@ -43,11 +42,12 @@ from kvrelay.engine.models.base import family_layers
 from kvrelay.engine.parallel.communicator import Communicator
 from kvrelay.engine.parallel.cores import share_cores
 from kvrelay.engine.quantization.choose import linear_method, quantized_revision
+from kvrelay.engine.quantization.dense import DenseMethod
 from kvrelay.engine.runner.cuda_graphs import can_capture
 from kvrelay.engine.runner.stage import PipelineStage
 from kvrelay.engine.runner.warm_up import dummy_span, warm_up
-from kvrelay.engine.weights.checkpoint import Checkpoint
 from kvrelay.engine.weights.loader import WeightLoader
+from kvrelay.engine.weights.open import open_checkpoint
 from kvrelay.storage.model_fingerprint import model_fingerprint
 
 logger = logging.getLogger(__name__)
@@ -182,13 +182,14 @@ def _open_weights(
     num_threads: int,
 ) -> WeightLoader:
     """Download and open the checkpoint, and choose the kernels and the weight format."""
-    fetch_weights(source.name, source.folder)
-    checkpoint = Checkpoint(source.folder, getattr(torch, dtype), backend.device)
+    checkpoint = open_checkpoint(source, getattr(torch, dtype), backend.device)
     kernels, family = backend.kernels(settings, dtype, num_threads), family_layers(source.config)
     # The C++ kernels keep activations in float32, whatever the weights' dtype.
     if family.float16_error and dtype == "float16" and not isinstance(kernels, CpuKernels):
         raise ConfigError(family.float16_error)
-    method = linear_method(settings.quantization, kernels, backend.device)
+    method = linear_method(
+        settings.quantization, DenseMethod(kernels, getattr(torch, dtype), backend.device)
+    )
     return WeightLoader(
         source.config, shard, checkpoint, kernels, method, family.zero_centered_norms
     )

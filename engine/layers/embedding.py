@@ -1,9 +1,9 @@
 """The two ends of a model: the token embedding, and the output head that makes logits."""
 
-import torch
 from torch import Tensor
 
 from kvrelay.common.errors import ConfigError
+from kvrelay.engine.quantization.matrix import Matrix, equal_matrices
 from kvrelay.engine.weights.loader import WeightLoader
 
 
@@ -14,10 +14,11 @@ class EmbeddingAndHead:
     """
 
     def __init__(self, loader: WeightLoader, *, with_head: bool) -> None:
-        config, checkpoint, kernels = loader.config, loader.checkpoint, loader.kernels
+        config, checkpoint, method = loader.config, loader.checkpoint, loader.linear_method
 
-        def read_table(name: str) -> Tensor:
-            return checkpoint.read(f"{name}.weight", config.vocab_size, config.hidden_size)
+        def read_table(name: str) -> Matrix:
+            located = f"{name}.weight", config.vocab_size, config.hidden_size
+            return checkpoint.read_quantized(*located) or checkpoint.read(*located)
 
         declared = config.num_layers + config.num_mtp_layers
         if f"model.layers.{declared}.input_layernorm.weight" in checkpoint:
@@ -25,7 +26,7 @@ class EmbeddingAndHead:
                 f"the weights have more layers than the {declared} that config.json declares. "
                 "Use the config.json that was saved with these weights."
             )
-        embedding = kernels.linear(read_table("model.embed_tokens"), None)
+        embedding = method.vocabulary_linear(read_table("model.embed_tokens"))
         self._look_up, self._scales = embedding.rows, config.scales
         self._norm = loader.rms_norm("norm", config.hidden_size)
         self._head = None
@@ -33,9 +34,9 @@ class EmbeddingAndHead:
             # As in transformers, a distinct `lm_head` in the weights overrules the configuration.
             tied = config.tied_embeddings and (
                 "lm_head.weight" not in checkpoint
-                or torch.equal(read_table("lm_head"), read_table("model.embed_tokens"))
+                or equal_matrices(read_table("lm_head"), read_table("model.embed_tokens"))
             )
-            self._head = embedding if tied else kernels.linear(read_table("lm_head"), None)
+            self._head = embedding if tied else method.vocabulary_linear(read_table("lm_head"))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return _scaled(self._look_up(token_ids), self._scales.embedding)

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from kvrelay.engine.layers.attention import GroupedQueryProjections
@@ -40,9 +39,9 @@ def _load_mlp(loader: WeightLoader) -> Mlp:
     width = loader.config.intermediate_size
     gate_rows, shape = loader.shard.tp_range(width), (2 * width, loader.config.hidden_size)
     up_rows = range(width + gate_rows.start, width + gate_rows.stop)
-    halves = [loader.read("input_linear.weight", *shape, rows=r) for r in (gate_rows, up_rows)]
+    halves = [loader.matrix("input_linear", *shape, rows) for rows in (gate_rows, up_rows)]
     down = loader.row_parallel("output_linear", width, gate_rows)
-    gate_up = loader.linear_method.linear(torch.cat(halves), None)
+    gate_up = loader.linear_method.linear(halves, None)
     return gated_mlp(gate_up, loader.kernels.silu_mul, down)
 
 

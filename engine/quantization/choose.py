@@ -1,26 +1,25 @@
 """Picks the `LinearMethod` of a model, once, at start-up."""
 
-import torch
-
 from kvrelay.common.errors import ConfigError
-from kvrelay.engine.kernels.base import Kernels
-from kvrelay.engine.quantization.base import LinearMethod, UnquantizedMethod
+from kvrelay.engine.quantization.base import LinearMethod
+from kvrelay.engine.quantization.dense import DenseMethod
 
 
-def linear_method(quantization: str | None, kernels: Kernels, device: torch.device) -> LinearMethod:
+def linear_method(quantization: str | None, dense: DenseMethod) -> LinearMethod:
+    kernels, device = dense.kernels, dense.device
     if quantization is None:
-        return UnquantizedMethod(kernels)
+        return dense
     if device.type != "cuda":
         raise ConfigError(
             f"--quantization {quantization} needs a CUDA GPU, but this worker runs on "
             f"{device.type}. Leave the flag out, or pass --device cuda."
         )
     # These modules import Triton, which only the `cuda` extra installs.
-    from kvrelay.engine.quantization.formats import launcher_for
-    from kvrelay.engine.quantization.linear import QuantizedMethod
+    from kvrelay.engine.quantization.cuda.formats import launcher_for
+    from kvrelay.engine.quantization.cuda.linear import QuantizedMethod
 
     launcher = launcher_for(quantization, kernels.activation_dtype, device)
-    return QuantizedMethod(launcher, UnquantizedMethod(kernels))
+    return QuantizedMethod(launcher, dense)
 
 
 def quantized_revision(revision: str, quantization: str | None) -> str:

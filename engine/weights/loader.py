@@ -12,7 +12,8 @@ from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.sharding import ShardSpec
 from kvrelay.engine.kernels.base import Kernels, Linear
 from kvrelay.engine.quantization.base import LinearMethod
-from kvrelay.engine.weights.checkpoint import Checkpoint
+from kvrelay.engine.quantization.matrix import Matrix
+from kvrelay.engine.weights.base import Checkpoint
 
 
 class Projection(NamedTuple):
@@ -47,9 +48,16 @@ class WeightLoader:
         self, name: str, *shape: int, rows: range | None = None, as_float32: bool = False
     ) -> Tensor:
         """Read a tensor, or only the given `rows` of its first dimension."""
-        part = () if rows in (None, range(shape[0])) else (_slice(rows),)
+        part = () if rows is None or rows == range(shape[0]) else (slice(rows.start, rows.stop),)
         full_name = f"{self.prefix}.{name}"
         return self.checkpoint.read(full_name, *shape, part=part, as_float32=as_float32)
+
+    def matrix(self, name: str, outputs: int, inputs: int, rows: range | None = None) -> Matrix:
+        """Read the weight of the projection `name`, or its `rows`. Quantized weights stay so."""
+        quantized = self.checkpoint.read_quantized(f"{self.prefix}.{name}.weight", outputs, inputs)
+        if quantized is None:
+            return self.read(f"{name}.weight", outputs, inputs, rows=rows)
+        return quantized if rows is None else quantized.take_rows(rows)
 
     def has_bias(self, name: str) -> bool:
         return f"{self.prefix}.{name}.bias" in self.checkpoint
@@ -67,16 +75,13 @@ class WeightLoader:
 
     def column_parallel(self, num_inputs: int, *projections: Projection) -> Linear:
         """Fuse projections of one input into one layer, which has only this rank's outputs."""
-        weights = [
-            self.read(f"{name}.weight", num_outputs, num_inputs, rows=own)
-            for name, num_outputs, own in projections
-        ]
+        weights = [self.matrix(name, size, num_inputs, own) for name, size, own in projections]
         bias = None
         if any(self.has_bias(projection.name) for projection in projections):
             bias = torch.cat(
                 [self.read(f"{name}.bias", size, rows=own) for name, size, own in projections]
             )
-        return self.linear_method.linear(torch.cat(weights), bias)
+        return self.linear_method.linear(weights, bias)
 
     def row_parallel(self, name: str, num_inputs: int, own_inputs: range) -> Linear:
         """Load this rank's shard of a projection whose output has the hidden size, such as o_proj.
@@ -84,21 +89,13 @@ class WeightLoader:
         The shard multiplies only the input columns `own_inputs`. The ranks' outputs must then be
         summed, so only the first rank adds the bias.
         """
-        hidden_size, weight_name = self.config.hidden_size, f"{self.prefix}.{name}.weight"
-
-        def read_columns(columns: range) -> Tensor:
-            part = slice(None), _slice(columns)
-            return self.checkpoint.read(weight_name, hidden_size, num_inputs, part=part)
-
+        hidden_size = self.config.hidden_size
+        weight = self.matrix(name, hidden_size, num_inputs)
         adds_bias = self.has_bias(name) and self.shard.tp_rank == 0
         bias = self.read(f"{name}.bias", hidden_size) if adds_bias else None
-        return self.linear_method.row_parallel_linear(read_columns, num_inputs, own_inputs, bias)
+        return self.linear_method.row_parallel_linear(weight, own_inputs, bias)
 
 
 def head_columns(heads: range, head_width: int) -> range:
     """The columns that `heads` take in an activation that has all heads side by side."""
     return range(heads.start * head_width, heads.stop * head_width)
-
-
-def _slice(part: range | None) -> slice:
-    return slice(None) if part is None else slice(part.start, part.stop)

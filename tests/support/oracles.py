@@ -58,6 +58,7 @@ class InventedCheckpoint:
     """Makes up each tensor that the model asks for. It has no optional tensor, such as a bias."""
 
     revision = files_revision = "invented"
+    quantization = None
 
     def __init__(self, family):
         self._family, self._generator = family, torch.Generator().manual_seed(0)
@@ -72,6 +73,9 @@ class InventedCheckpoint:
         )
         return self.tensors.setdefault(name, tensor)[part].clone()
 
+    def read_quantized(self, name, outputs, inputs):
+        return None
+
     def close(self):
         """It has no files."""
 
@@ -83,7 +87,7 @@ def save_without_transformers(folder, family, **changes):
     save_tokenizer(folder)
     checkpoint = InventedCheckpoint(family)
     save_file({}, folder / "model.safetensors")
-    with mock.patch.object(loading, "Checkpoint", return_value=checkpoint):
+    with mock.patch.object(loading, "open_checkpoint", return_value=checkpoint):
         load_on_reference_kernels(folder)
     save_file(checkpoint.tensors, folder / "model.safetensors")
     return ReferenceModel(folder)

@@ -9,7 +9,7 @@ from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.sharding import shard_for_rank
 from kvrelay.common.model.source import read_config
-from kvrelay.engine.weights.checkpoint import Checkpoint
+from kvrelay.engine.kernels.reference.kernels import TorchKernels
 from tests.support.engines import generate, logits_of, make_engine
 from tests.support.marks import slow
 from tests.support.models import random_tokens
@@ -53,16 +53,15 @@ def test_bfloat16_logits_keep_their_bits_at_one_tp_size(tiny, family, tp_size):
         assert torch.equal(torch.stack(one), torch.stack(other))
 
 
-def test_the_ranks_together_read_each_large_weight_once(tiny):
-    read, counts = Checkpoint.read, []
+def test_the_ranks_together_hold_each_large_weight_once(tiny):
+    linear, counts = TorchKernels.linear, []
 
-    def counting(*arguments, **options):
-        tensor = read(*arguments, **options)
-        counts.append(tensor.numel() * (tensor.dim() > 1))
-        return tensor
+    def counting(kernels, weight, bias):
+        counts.append(weight.untyped_storage().nbytes() // weight.itemsize)
+        return linear(kernels, weight, bias)
 
-    with mock.patch.object(Checkpoint, "read", counting):
-        generate(make_engine(tiny(), pp_size=3, tp_size=2), PROMPTS[:1], 1)
+    with mock.patch.object(TorchKernels, "linear", counting):
+        generate(make_engine(tiny(), pp_size=3, tp_size=2, cpu_kernels="torch"), PROMPTS[:1], 1)
     assert sum(counts) == sum(p.numel() for p in tiny().oracle.parameters() if p.dim() > 1)
 
 

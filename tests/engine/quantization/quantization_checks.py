@@ -13,11 +13,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from kvrelay.engine.kernels.reference.kernels import TorchKernels
-from kvrelay.engine.quantization.base import UnquantizedMethod
-from kvrelay.engine.quantization.formats import FORMATS, launcher_for
-from kvrelay.engine.quantization.linear import QuantizedLinear, QuantizedMethod, kernel_options
-from kvrelay.engine.quantization.matmul import quantized_matmul
-from kvrelay.engine.quantization.tiles import FLOAT32_TILES, TILES
+from kvrelay.engine.quantization.cuda.formats import FORMATS, launcher_for
+from kvrelay.engine.quantization.cuda.linear import QuantizedLinear, QuantizedMethod, kernel_options
+from kvrelay.engine.quantization.cuda.matmul import quantized_matmul
+from kvrelay.engine.quantization.cuda.tiles import FLOAT32_TILES, TILES
+from kvrelay.engine.quantization.dense import DenseMethod
 
 # Of the largest error, in units of the outputs' root mean square.
 TOLERANCES = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 4e-2}
@@ -25,7 +25,7 @@ TOLERANCES = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 4e-2}
 
 def method_for(name, dtype, device):
     launcher = launcher_for(name, dtype, torch.device(device))
-    return QuantizedMethod(launcher, UnquantizedMethod(TorchKernels(dtype)))
+    return QuantizedMethod(launcher, DenseMethod(TorchKernels(dtype), dtype, torch.device(device)))
 
 
 def rounded(name, weight):
@@ -53,7 +53,7 @@ def equal_torch(device, dtype_name, most_cases=100):
             residual = (
                 torch.randn(rows, outputs, device=device).to(dtype) if index % 3 < 1 else None
             )
-            linear = method.linear(weight.to(device), bias)
+            linear = method.linear([weight.to(device)], bias)
             assert isinstance(linear, QuantizedLinear)
             expected = x.double() @ rounded(name, weight).to(device).double().T
             expected += sum(term.double() for term in (bias, residual) if term is not None)
@@ -81,8 +81,8 @@ def model_equals_transformers(device, name, family):
     from tests.support.engines import generate, make_engine
     from tests.support.models import TinyModels, random_tokens
 
-    def interpreted(quantization, kernels, _):
-        return method_for(quantization, kernels.activation_dtype, device)
+    def interpreted(quantization, dense):
+        return method_for(quantization, dense.dtype, device)
 
     with tempfile.TemporaryDirectory() as folder:
         model = TinyModels(Path(folder))(family, intermediate_size=192, num_hidden_layers=2)
@@ -138,7 +138,7 @@ def compile_for_sm90(name, dtype_name, *most_rows):
 def replays_in_a_graph_without_compiling(name):
     torch.manual_seed(0)
     weight = torch.randn(512, 4096, dtype=torch.bfloat16, device="cuda")
-    linear = method_for(name, torch.bfloat16, "cuda").linear(weight, None)
+    linear = method_for(name, torch.bfloat16, "cuda").linear([weight], None)
     compiles = []
     triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiles.append(details["repr"])
     for rows in (1, 2, 16, 17, 48, 100, 256, 300, 5000):

@@ -8,7 +8,6 @@ import torch
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.engine import loading
-from kvrelay.engine.quantization.base import UnquantizedMethod
 from kvrelay.engine.tiers.assembly import storage_key_origin
 from tests.support.engines import make_engine
 from tests.support.needs import need_module
@@ -66,7 +65,7 @@ def test_fp8_keeps_four_bits_of_each_weight_whatever_its_rows_size(checks):
 @pytest.mark.parametrize(("name", "bits"), [("fp8", 8.125), ("q8_0", 8.5), ("q4_0", 4.5)])
 def test_packed_weights_take_the_formats_bits_and_unpack_again(checks, name, bits):
     weight = torch.randn(128, 256)
-    linear = checks.method_for(name, torch.float32, "cpu").linear(weight, None)
+    linear = checks.method_for(name, torch.float32, "cpu").linear([weight], None)
     assert linear.nbytes * 8 == bits * weight.numel()
     for indices in (torch.tensor([5]), torch.tensor([127, 0, 64])):
         assert torch.equal(linear.rows(indices), checks.rounded(name, weight)[indices])
@@ -77,16 +76,16 @@ def test_packed_weights_take_the_formats_bits_and_unpack_again(checks, name, bit
 def test_a_ranks_shard_has_the_weights_of_the_whole_matrix(checks, name, own):
     weight = torch.randn(10, 96)
     method = checks.method_for(name, torch.float32, "cpu")
-    shard = method.row_parallel_linear(lambda columns: weight[:, columns], 96, own, None)
+    shard = method.row_parallel_linear(weight, own, None)
     assert torch.equal(shard.rows(torch.arange(10)), checks.rounded(name, weight)[:, own])
     assert isinstance(shard, checks.QuantizedLinear) == (name == "fp8" or len(own) != 48)
 
 
 def test_a_matrix_without_whole_blocks_keeps_its_weights(checks, caplog):
     weight, method = torch.randn(10, 40), checks.method_for("q4_0", torch.float32, "cpu")
-    shard = method.row_parallel_linear(lambda columns: weight[:, columns], 40, range(32), None)
+    shard = method.row_parallel_linear(weight, range(32), None)
     assert torch.equal(shard.rows(torch.arange(10)), weight[:, :32])
-    assert torch.equal(method.linear(weight, None).rows(torch.arange(10)), weight)
+    assert torch.equal(method.linear([weight], None).rows(torch.arange(10)), weight)
     assert "40 inputs" in caplog.text
 
 
@@ -97,7 +96,7 @@ def test_quantization_is_refused_on_a_cpu(tiny):
 
 def test_each_format_has_its_own_identity_and_stored_pages(tiny, monkeypatch):
     # The names do not depend on the products, so a CPU's unquantized ones can stand in.
-    monkeypatch.setattr(loading, "linear_method", lambda _, kernels, __: UnquantizedMethod(kernels))
+    monkeypatch.setattr(loading, "linear_method", lambda _, dense: dense)
     infos = [make_engine(tiny(), quantization=name).info for name in [None, *NAMES]]
     assert len({info.identity for info in infos}) == 4
     assert len({storage_key_origin(info, EngineSettings()) for info in infos}) == 4

@@ -14,7 +14,7 @@ from kvrelay.common.model.source import open_model
 from kvrelay.engine.factory import build_engine, load_engine
 from kvrelay.engine.loading import load_rank
 from kvrelay.engine.parallel.communicator import DistributedCommunicator
-from kvrelay.engine.weights.checkpoint import Checkpoint
+from kvrelay.engine.weights.safetensors_checkpoint import SafetensorsCheckpoint
 from kvrelay.worker.ranks.link import ReplicatedStore
 from tests.engine.test_tiers import serve
 from tests.support.engines import generate, make_engine
@@ -48,7 +48,7 @@ def truncate(model, other):
 
 
 def in_mid_load(monkeypatch, change):
-    read, names = Checkpoint.read, []
+    read, names = SafetensorsCheckpoint.read, []
 
     def read_and_change(checkpoint, name, *arguments, **options):
         names.append(name)
@@ -56,7 +56,7 @@ def in_mid_load(monkeypatch, change):
             change()
         return read(checkpoint, name, *arguments, **options)
 
-    monkeypatch.setattr(Checkpoint, "read", read_and_change)
+    monkeypatch.setattr(SafetensorsCheckpoint, "read", read_and_change)
 
 
 def test_rows_in_the_middle_of_a_tensor_change_the_revision(tiny, tmp_path):

@@ -5,15 +5,18 @@ is a compiled *variant* of the kernel.
 """
 
 import logging
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from kvrelay.engine.kernels.base import Linear
-from kvrelay.engine.quantization import packing
-from kvrelay.engine.quantization.base import ColumnReader, LinearMethod, WeightFormat
-from kvrelay.engine.quantization.matmul import quantized_matmul
-from kvrelay.engine.quantization.tiles import MatmulTile, TileTable, count_splits, tile_for
+from kvrelay.engine.quantization.cuda import packing
+from kvrelay.engine.quantization.cuda.matmul import quantized_matmul
+from kvrelay.engine.quantization.cuda.tiles import MatmulTile, TileTable, count_splits, tile_for
+from kvrelay.engine.quantization.cuda.weight_format import WeightFormat
+from kvrelay.engine.quantization.dense import DenseMethod
+from kvrelay.engine.quantization.matrix import Matrix
 
 logger = logging.getLogger(__name__)
 
@@ -129,30 +132,33 @@ class QuantizedLinear:
 class QuantizedMethod:
     """The `LinearMethod` of a format. Matrices that the format cannot hold go to `unquantized`."""
 
-    def __init__(self, launcher: MatmulLauncher, unquantized: LinearMethod) -> None:
+    def __init__(self, launcher: MatmulLauncher, unquantized: DenseMethod) -> None:
         self._launcher, self._format, self._unquantized = launcher, launcher.format, unquantized
         self._compiled_shapes: set[torch.Size] = set()
         self._unfit_widths: set[int] = set()
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def linear(self, weights: Sequence[Matrix], bias: Tensor | None) -> Linear:
+        weight = torch.cat([self._unquantized.dense(part) for part in weights])
         if not self._format.fits(weight.shape[1]):
             return self._left_unquantized(weight, bias)
         return self._quantized(*self._format.quantize(weight.float()), bias)
 
-    def row_parallel_linear(
-        self, read: ColumnReader, inputs: int, own: range, bias: Tensor | None
-    ) -> Linear:
+    def row_parallel_linear(self, weight: Matrix, own: range, bias: Tensor | None) -> Linear:
         """Quantize whole rows and then shard them, so that every TP size has the same weights."""
         format, columns = self._format, slice(own.start, own.stop)
-        if not format.fits(inputs):
-            return self._left_unquantized(read(own), bias)
-        codes, scales = format.quantize(read(range(inputs)).float())
+        weight = self._unquantized.dense(weight)
+        if not format.fits(weight.shape[1]):
+            return self._left_unquantized(weight[:, columns].contiguous(), bias)
+        codes, scales = format.quantize(weight.float())
         if not (format.fits(own.start) and format.fits(own.stop)):
             rounded = format.dequantize(codes, scales)[:, columns]
             return self._left_unquantized(rounded.to(self._launcher.dtype).contiguous(), bias)
         if format.block:
             scales = scales[:, own.start // format.block : own.stop // format.block]
         return self._quantized(codes[:, columns], scales, bias)
+
+    def vocabulary_linear(self, weight: Matrix) -> Linear:
+        return self._unquantized.vocabulary_linear(weight)
 
     def _quantized(self, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Linear:
         if bias is not None:
@@ -170,7 +176,7 @@ class QuantizedMethod:
                 "matrices with %d inputs on this rank stay in %s: %s needs whole blocks of %d",
                 *(inputs, weight.dtype, self._format.name, self._format.block),
             )
-        return self._unquantized.linear(weight, bias)
+        return self._unquantized.linear([weight], bias)
 
 
 def _kernel_operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:

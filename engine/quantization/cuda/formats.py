@@ -2,11 +2,11 @@
 
 import torch
 
-from kvrelay.engine.quantization.fp8 import FP8
-from kvrelay.engine.quantization.linear import MatmulLauncher
-from kvrelay.engine.quantization.q4_0 import Q4_0
-from kvrelay.engine.quantization.q8_0 import Q8_0
-from kvrelay.engine.quantization.tiles import FLOAT32_TILES, TILES
+from kvrelay.engine.quantization.cuda.fp8 import FP8
+from kvrelay.engine.quantization.cuda.linear import MatmulLauncher
+from kvrelay.engine.quantization.cuda.q4_0 import Q4_0
+from kvrelay.engine.quantization.cuda.q8_0 import Q8_0
+from kvrelay.engine.quantization.cuda.tiles import FLOAT32_TILES, TILES
 
 FORMATS = {format.name: format for format in (FP8, Q8_0, Q4_0)}
 

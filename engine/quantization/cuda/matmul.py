@@ -21,7 +21,7 @@ instruction: see `pairs.py`.
 import triton
 import triton.language as tl
 
-from kvrelay.engine.quantization.pairs import halves
+from kvrelay.engine.quantization.cuda.pairs import halves
 
 
 @triton.jit

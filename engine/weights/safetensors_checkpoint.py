@@ -27,7 +27,7 @@ _BLOCK_BYTES = 1 << 18
 _FILES_AT_ONCE = 4
 
 
-class Checkpoint:
+class SafetensorsCheckpoint:
     """A folder's safetensors files, opened and hashed once. Call `close` after the last `read`.
 
     Each tensor is copied into this process's memory, and must still have the hash that it had
@@ -35,6 +35,7 @@ class Checkpoint:
     """
 
     def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
+        self.quantization: str | None = None
         self._folder = folder
         self._dtype = dtype
         self._device = device
@@ -75,6 +76,9 @@ class Checkpoint:
         # A part is copied, because a view of it would keep the whole tensor in memory.
         dtype = torch.float32 if as_float32 else self._dtype
         return tensor.to(self._device, dtype, copy=bool(part)).contiguous()
+
+    def read_quantized(self, name: str, outputs: int, inputs: int) -> None:
+        return None
 
     def close(self) -> None:
         """Close the files. Raise if the loaded tensors may come from two checkpoints."""

@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.engine.quantization.base import WeightFormat
-from kvrelay.engine.quantization.packing import BLOCK
-from kvrelay.engine.quantization.pairs import inserted, scaled_difference
+from kvrelay.engine.quantization.cuda.packing import BLOCK
+from kvrelay.engine.quantization.cuda.pairs import inserted, scaled_difference
+from kvrelay.engine.quantization.cuda.weight_format import WeightFormat
 
 
 def _quantize(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.engine.quantization.base import WeightFormat
-from kvrelay.engine.quantization.pairs import scaled
+from kvrelay.engine.quantization.cuda.pairs import scaled
+from kvrelay.engine.quantization.cuda.weight_format import WeightFormat
 
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 

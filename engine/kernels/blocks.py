@@ -1,0 +1,51 @@
+"""The quantized formats that the CPU kernels multiply by.
+
+A *block* is a run of adjacent weights of one output, stored together with their scales. A *code* is
+one weight's stored bits.
+
+Q4_0, Q5_0, Q8_0, Q4_K, Q5_K and Q6_K have exactly the bytes of GGUF's blocks of those names. INT4
+and INT8 hold the integer formats of safetensors checkpoints, such as AWQ. A block of those two is:
+
+    float32 scale, float32 offset, then the codes;  weight = scale * code - offset
+
+INT8's codes are unsigned bytes. INT4's codes are packed as in Q4_0: each run of 32 weights takes 16
+bytes, with the first 16 weights in the low halves of the bytes and the others in the high halves.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+RUN = 32  # Every block is a whole number of runs of this many weights.
+GGUF_FORMATS = ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A quantized matrix [outputs][inputs], as a row of blocks for each output."""
+
+    format_name: str  # One of `GGUF_FORMATS`, "INT4" or "INT8".
+    block_inputs: int  # The weights in one block.
+    data: Tensor  # uint8 [outputs][blocks][bytes of a block]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.data), self.data.shape[1] * self.block_inputs
+
+
+def integer_blocks(codes: Tensor, scales: Tensor, zero_points: Tensor, bits: int) -> Blocks | None:
+    """Pack the matrix `scales * (codes - zero_points)` as INT4 or INT8.
+
+    `codes` is uint8 [outputs][inputs]. The other two are [outputs][groups], where a group is a run
+    of adjacent inputs. Return None unless the groups are equal, and are whole numbers of runs.
+    """
+    (outputs, inputs), groups = codes.shape, scales.shape[1]
+    if inputs % (groups * RUN):
+        return None
+    if bits == 4:
+        halves = codes.reshape(outputs, -1, 2, RUN // 2)
+        codes = halves[:, :, 0] | halves[:, :, 1] << 4
+    header = torch.stack([scales.float(), scales.float() * zero_points], -1).view(torch.uint8)
+    data = torch.cat([header, codes.reshape(outputs, groups, -1)], -1)
+    return Blocks(f"INT{bits}", inputs // groups, data)
