@@ -139,6 +139,7 @@ class ChoiceRunner:
         observe_gap, last_s = self._telemetry.token_gap.observe, time.monotonic()
         while not delta.finish_reason:
             usage.completion_tokens += len(delta.token_ids)
+            usage.reasoning_tokens += delta.num_reasoning_tokens
             await on_delta(index, delta)
             update = await anext(events)
             assert not isinstance(update, JobPlacement)
@@ -146,4 +147,5 @@ class ChoiceRunner:
             delta, last_s = to_delta(update), now_s
         await events.aclose()  # Cancel the job: a worker knows nothing of stop strings.
         usage.completion_tokens += len(delta.token_ids)
+        usage.reasoning_tokens += delta.num_reasoning_tokens
         await on_delta(index, delta)

@@ -27,6 +27,8 @@ class Delta:
     logprobs: Sequence[Any] = ()  # The results of `LogprobsFormat.entry`.
     calls: Sequence[ToolCallDelta] = ()
     finish_reason: str | None = None
+    reasoning: str = ""  # More of the model's thoughts. Within a delta they come before `text`.
+    num_reasoning_tokens: int = 0  # How many of `token_ids` belong to the thoughts.
 
 
 OnDelta = Callable[[int, Delta], Awaitable[None]]  # Also takes the index of the choice.
@@ -37,6 +39,8 @@ class DeltaAccumulator:
     """Joins a choice's deltas into one, for a reply that is not streamed."""
 
     _texts: list[str] = field(default_factory=list)
+    _thoughts: list[str] = field(default_factory=list)
+    _num_reasoning_tokens: int = 0
     _token_ids: list[int] = field(default_factory=list)
     _logprobs: list[Any] = field(default_factory=list)
     # Each call's first delta, with all the pieces of its arguments.
@@ -45,6 +49,8 @@ class DeltaAccumulator:
 
     def add(self, delta: Delta) -> None:
         self._texts.append(delta.text)
+        self._thoughts.append(delta.reasoning)
+        self._num_reasoning_tokens += delta.num_reasoning_tokens
         self._token_ids += delta.token_ids
         self._logprobs += delta.logprobs
         self._finish_reason = delta.finish_reason
@@ -55,8 +61,15 @@ class DeltaAccumulator:
 
     def whole(self) -> Delta:
         calls = [ToolCallDelta(c.index, "".join(parts), c.id, c.name) for c, parts in self._calls]
-        text = "".join(self._texts)
-        return Delta(text, self._token_ids, self._logprobs, calls, self._finish_reason)
+        return Delta(
+            "".join(self._texts),
+            self._token_ids,
+            self._logprobs,
+            calls,
+            self._finish_reason,
+            "".join(self._thoughts),
+            self._num_reasoning_tokens,
+        )
 
 
 @dataclass
@@ -66,3 +79,4 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0  # The part of `completion_tokens` that belongs to thoughts.

@@ -101,6 +101,9 @@ class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
+    # The thoughts in an earlier message of the assistant. Clients differ in the field's name.
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -122,7 +125,11 @@ class Message(BaseModel):
 
     def for_template(self) -> dict[str, Any]:
         """The message as a dict. Empty `tool_calls` are left out: templates test for the key."""
-        return self.model_dump(exclude=None if self.tool_calls else {"tool_calls"})
+        left_out = {"reasoning", "reasoning_content", *([] if self.tool_calls else ["tool_calls"])}
+        message = self.model_dump(exclude=left_out)
+        if thoughts := self.reasoning or self.reasoning_content:
+            message |= {"reasoning": thoughts, "reasoning_content": thoughts}
+        return message
 
 
 def _text_of(part: Any, index: int) -> str:
