@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 
 # A page is one contiguous range. Within it, K is [dim][token] and V is [token][dim].
 PAGE_ORDER = "page,head,layer,[K:dim,token;V:token,dim]"
+# The keys of an int8 page are stored after a Walsh-Hadamard transform.
+INT8_ORDER = "page,head,layer,[hadamard K:dim,token;V:token,dim;K scale:token;V scale:token]"
 LATENT_ORDER = "page,layer,token,[latent,rope,index key]"
 STATE_ORDER = "page,layer,[convolution,ssm]"
 NO_PAGE = -1  # In an auxiliary cache group's page table: the request holds no page here.
@@ -29,7 +31,7 @@ _DTYPE_SIZES = {
     "bfloat16": _DtypeSize(2),
     "float16": _DtypeSize(2),
     "float8_e4m3fn": _DtypeSize(1),
-    "int8": _DtypeSize(1, scale_bytes=4),  # No kernel reads or writes this one yet.
+    "int8": _DtypeSize(1, scale_bytes=4),
 }
 
 
@@ -86,6 +88,8 @@ class KVCacheSpec:
     @property
     def order(self) -> str:
         """The order of a page's dimensions. Peers compare it, and storage keys include it."""
+        if self.dtype == "int8":
+            return INT8_ORDER
         return {"latent": LATENT_ORDER, "recurrent": STATE_ORDER}.get(self.name, PAGE_ORDER)
 
     @property

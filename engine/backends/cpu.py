@@ -6,6 +6,7 @@ from kvrelay.cache.layout import KVCacheSpec
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import ModelConfig
+from kvrelay.engine.backends.kv_dtype import check_quantized_kv
 from kvrelay.engine.kernels.base import Kernels
 from kvrelay.engine.kernels.choose import cpu_kernels
 from kvrelay.engine.memory.pool import HostPool
@@ -22,8 +23,14 @@ class CpuBackend:
         return cpu_kernels(settings.cpu_kernels, num_threads)
 
     def kv_dtype(self, config: ModelConfig, settings: EngineSettings, dtype: str) -> str:
+        if settings.kv_cache_dtype == "int8":
+            check_quantized_kv(config, settings)
+            return "int8"
         if settings.kv_cache_dtype != "auto":
-            raise ConfigError(f"--kv-cache-dtype {settings.kv_cache_dtype} needs --device cuda")
+            raise ConfigError(
+                f"--kv-cache-dtype {settings.kv_cache_dtype} needs --device cuda. "
+                "On a CPU, use --kv-cache-dtype int8."
+            )
         # float16 KV costs the same as bfloat16 and is eight times as precise. Keys and values are
         # made from normalized inputs, so they fit float16 even in a model such as Gemma, whose
         # residual stream would overflow it.

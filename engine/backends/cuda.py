@@ -8,6 +8,7 @@ from kvrelay.cache.layout import KVCacheSpec
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import ModelConfig
+from kvrelay.engine.backends.kv_dtype import check_quantized_kv
 from kvrelay.engine.kernels.triton.kernels import TritonKernels
 from kvrelay.engine.memory.pool import DevicePool, KVPool, PinnedPool
 from kvrelay.engine.runner.cuda_graphs import GraphCapture, capture_on_cuda
@@ -32,12 +33,15 @@ class CudaBackend:
     def kv_dtype(self, config: ModelConfig, settings: EngineSettings, dtype: str) -> str:
         if settings.kv_cache_dtype == "auto":
             return dtype
-        flag = f"--kv-cache-dtype {settings.kv_cache_dtype}"
-        if config.latent or settings.enable_hisparse:
-            raise ConfigError(f"{flag} does not work with latent attention or --enable-hisparse")
+        check_quantized_kv(config, settings)
+        if settings.kv_cache_dtype == "int8":
+            return "int8"
         is_gpu = self.device.type == "cuda"
         if is_gpu and torch.cuda.get_device_capability(self.device) < _MIN_FP8_CAPABILITY:
-            raise ConfigError(f"{flag} needs a GPU of compute capability 8.9 or later")
+            raise ConfigError(
+                "--kv-cache-dtype fp8_e4m3 needs a GPU of compute capability 8.9 or later. "
+                "On this GPU, use --kv-cache-dtype int8."
+            )
         return "float8_e4m3fn"
 
     def pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> KVPool:

@@ -19,7 +19,8 @@ from kvrelay.common.model.config import MambaConfig
 class AttentionInputs:
     """Describes one step's sequences to the attention kernels. A sequence's rows are adjacent."""
 
-    pool: Tensor  # [page][kv head][layer][K, V][page_size * head_dim]
+    # [page][kv head][layer][K, V][page_size * head_dim]. For int8, see `reference/int8_kv.py`.
+    pool: Tensor
     group: KVCacheSpec
     num_heads: int
     query_starts: Tensor  # int32 [sequences + 1]: each sequence's first row.
@@ -196,6 +197,9 @@ class Kernels(Protocol):
 
         The result takes [rows][heads][inputs].
         """
+
+    def share_weights(self) -> None:
+        """Let other processes use the same memory for the `Linear`s that have been made so far."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """`x` is [rows][width]; `weight` is float32."""

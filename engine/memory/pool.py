@@ -23,10 +23,15 @@ from kvrelay.engine.memory.staging import StagingBuffers, completed_on, side_str
 def _as_pages(raw: Tensor, group: KVCacheSpec) -> Tensor:
     """View a pool's bytes as [page][kv head][layer][K, V][page_size * head_dim].
 
-    A recurrent group's pool is viewed as [page][layer][state items].
+    A recurrent group's pool is viewed as [page][layer][state items], and an int8 pool, whose blocks
+    end in scales, as [page][kv head][layer][bytes of a block].
     """
     if group.name == "recurrent":
         return raw.view(torch.float32).view(-1, group.num_layers, group.block_items)
+    if group.dtype == "int8":
+        return raw.view(torch.int8).view(
+            -1, group.num_kv_heads, group.num_layers, group.block_bytes
+        )
     shape = group.num_kv_heads, group.num_layers, group.vectors_per_token
     return raw.view(getattr(torch, group.dtype)).view(-1, *shape, group.page_size * group.head_dim)
 

@@ -7,6 +7,7 @@ import torch
 
 from kvrelay.cache.layout import KVCacheSpec, pages_for
 from kvrelay.engine.kernels.base import AttentionInputs
+from kvrelay.engine.kernels.reference.int8_kv import Int8Pages
 from kvrelay.engine.kernels.reference.kernels import TorchAttention
 from kvrelay.engine.memory.pool import DevicePool
 
@@ -22,7 +23,8 @@ class Problem:
         self.group = KVCacheSpec("full", 3, kv_heads, dim, page_size, dtype)
         width = pages_for(max(lengths), page_size)
         self.pool = DevicePool(self.group, len(lengths) * width, torch.device(device)).tensor
-        self.pool.fill_(torch.nan)
+        self.nan = -1 if dtype == "int8" else torch.nan  # Four bytes of -1 are a NaN scale.
+        self.pool.fill_(self.nan)
         self.tables = torch.randperm(len(self.pool), generator=generator).view(-1, width).int()
         self.qkv = [
             torch.randn(n, (heads + 2 * kv_heads) * dim, generator=generator) for n in lengths
@@ -51,18 +53,26 @@ class Problem:
         twin = self.pool.clone()
         for spans in steps:
             inputs, qkv = self.step(spans, dtype)
-            results = []
             for sequence, start, _ in spans if window else []:
                 gone = max(start + 1 - window, 0) // self.group.page_size
                 pages = self.tables[sequence, :gone].to(self.device)
-                self.pool[pages] = twin[pages] = torch.nan
+                self.pool[pages] = twin[pages] = self.nan
             oracle = TorchAttention(dataclasses.replace(inputs, pool=twin))
-            for attention in (make_attention(inputs), oracle):
+            both, close = (make_attention(inputs), oracle), {"atol": tolerance, "rtol": tolerance}
+            for attention in both:
                 attention.store(LAYER, qkv)
-                results.append(attention.attend(LAYER, qkv, window))
-            close = {"atol": tolerance, "rtol": tolerance}
+            if self.group.dtype == "int8":
+                self._adopt_codes(twin)
             torch.testing.assert_close(self.pool, twin, equal_nan=True, **close)
-            torch.testing.assert_close(*results, **close)
+            torch.testing.assert_close(*(each.attend(LAYER, qkv, window) for each in both), **close)
+
+    def _adopt_codes(self, twin):
+        """Check an int8 layer, and copy it to `twin`. A GPU's fused RoPE may move a code by one."""
+        ours, theirs = (vars(Int8Pages(p[:, :, LAYER], self.group)) for p in (self.pool, twin))
+        for name, view in ours.items():
+            atol = 1 if name.endswith("codes") else 0
+            torch.testing.assert_close(view, theirs[name], atol=atol, rtol=1e-5, equal_nan=True)
+            theirs[name].copy_(view)
 
 
 def usual_steps(lengths):

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvrelay.cache.layout import pages_for
+from kvrelay.cache.layout import KVCacheSpec, pages_for
 from kvrelay.engine.kernels.base import AttentionInputs, RecurrenceInputs
+from kvrelay.engine.kernels.reference.int8_kv import Int8Pages
 from kvrelay.engine.kernels.reference.mamba import TorchRecurrence
 from kvrelay.engine.kernels.reference.rope import rotate
 from kvrelay.engine.kernels.reference.sparse import TorchSparseKernels
@@ -30,6 +31,28 @@ class TorchLinear:
         return self._weight[indices].to(self._out_dtype)
 
 
+class FloatPages:
+    """One layer of a pool without scales. `Int8Pages` has the same methods."""
+
+    def __init__(self, blocks: Tensor, group: KVCacheSpec) -> None:
+        """`blocks` is [page][head][K, V][page_size * head_dim]."""
+        keys, values = blocks.unbind(2)
+        size, dim = group.page_size, group.head_dim
+        self._keys = torch.unflatten(keys, -1, (dim, size)).permute(0, 3, 1, 2)
+        self._values = torch.unflatten(values, -1, (size, dim)).permute(0, 2, 1, 3)
+
+    def write(self, pages: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Store float32 [rows][head][dim] keys and values, each row at its page and slot."""
+        keys, values = keys.to(self._keys.dtype), values.to(self._keys.dtype)
+        overflows = ~(keys.isfinite() & values.isfinite()).all(-1, keepdim=True)
+        self._keys[pages, slots] = keys.masked_fill(overflows, torch.nan)
+        self._values[pages, slots] = values.masked_fill(overflows, 0)
+
+    def read(self, pages: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and the values of whole pages, each [page][token][head][dim]."""
+        return self._keys[pages], self._values[pages]
+
+
 class TorchAttention:
     """The `Attention` of one step. It copies each sequence's pages, and calls torch's attention."""
 
@@ -46,25 +69,20 @@ class TorchAttention:
 
     def store(self, layer: int, qkv: Tensor) -> None:
         _, keys, values = self._heads(qkv)
-        key_pages, value_pages = self._pages(layer)
-        dtype, size = key_pages.dtype, self._inputs.group.page_size
-        keys, values = self._rotate(keys).to(dtype), values.to(dtype)
-        overflows = ~(keys.isfinite() & values.isfinite()).all(-1, keepdim=True)
-        keys, values = keys.masked_fill(overflows, torch.nan), values.masked_fill(overflows, 0)
+        keys, stored, size = self._rotate(keys), self._pages(layer), self._inputs.group.page_size
         for rows, positions, pages in self._sequences:
-            key_pages[pages[positions // size], positions % size] = keys[rows]
-            value_pages[pages[positions // size], positions % size] = values[rows]
+            stored.write(pages[positions // size], positions % size, keys[rows], values[rows])
 
     def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
         queries = self._rotate(self._heads(qkv)[0])
-        out = torch.empty_like(queries)
+        out, stored = torch.empty_like(queries), self._pages(layer)
         for rows, positions, pages in self._sequences:
             length = int(positions[-1]) + 1
             oldest = max(int(positions[0]) + 1 - window, 0) if window else 0
             first_page, skipped = divmod(oldest, self._inputs.group.page_size)
             keys, values = (
-                part[pages[first_page:]].flatten(0, 1)[skipped:][: length - oldest]
-                for part in self._pages(layer)
+                part.flatten(0, 1)[skipped:][: length - oldest]
+                for part in stored.read(pages[first_page:])
             )
             q, k, v = (x.float().transpose(0, 1)[None] for x in (queries[rows], keys, values))
             age = positions[:, None] - torch.arange(oldest, length, device=positions.device)
@@ -83,13 +101,9 @@ class TorchAttention:
     def _rotate(self, heads: Tensor) -> Tensor:
         return rotate(heads, self._inputs.cos, self._inputs.sin)
 
-    def _pages(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Views of the pool's keys and values, each [page][token][head][dim]."""
-        group = self._inputs.group
-        keys, values = self._inputs.pool[:, :, layer].unbind(2)
-        keys = keys.view(*keys.shape[:2], group.head_dim, group.page_size)
-        values = values.view(*values.shape[:2], group.page_size, group.head_dim)
-        return keys.permute(0, 3, 1, 2), values.permute(0, 2, 1, 3)
+    def _pages(self, layer: int) -> FloatPages | Int8Pages:
+        group, blocks = self._inputs.group, self._inputs.pool[:, :, layer]
+        return Int8Pages(blocks, group) if group.dtype == "int8" else FloatPages(blocks, group)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
@@ -121,6 +135,9 @@ class TorchKernels:
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         dtype = self.activation_dtype
         return lambda x: torch.einsum("rhi,hoi->rho", x.to(weight.dtype), weight).to(dtype)
+
+    def share_weights(self) -> None:
+        """Do nothing: each process keeps its own torch tensors."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return F.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)

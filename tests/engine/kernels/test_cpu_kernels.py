@@ -12,6 +12,7 @@ from kvrelay.common.model.config import MambaConfig
 from kvrelay.engine.kernels.base import MambaWeights, RecurrenceInputs
 from kvrelay.engine.kernels.cpu.build import INSTRUCTION_SETS, build, runnable_instruction_sets
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
+from kvrelay.engine.kernels.reference.int8_kv import Int8Pages
 from kvrelay.engine.kernels.reference.kernels import TorchKernels
 from tests.support.attention import LAYER, Problem, usual_steps
 from tests.support.needs import need_compiler
@@ -61,7 +62,9 @@ def test_norm_and_activation_equal_torch(make_kernels, width):
     torch.testing.assert_close(kernels.gelu_mul(gate_up), ORACLE.gelu_mul(gate_up))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float16", 1e-4)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-5), ("float16", 1e-4), ("int8", 1e-5)]
+)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "page_size", "window"),
     [
@@ -97,12 +100,35 @@ def test_the_store_rounds_like_torch_and_marks_what_does_not_fit(make_kernels):
     torch.testing.assert_close(problem.pool[:, :, LAYER], expected, atol=0, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(("dim", "page_size"), [(64, 16), (24, 5)])
+def test_the_int8_store_writes_the_same_bytes_as_torch_at_any_size(make_kernels, dim, page_size):
+    problem = Problem([80], 1, 1, dim, page_size, "int8")
+    problem.qkv[0] *= 10.0 ** torch.linspace(-42, 37.5, 80)[:, None]
+    problem.qkv[0][0] = 0
+    problem.qkv[0][1, -4:] = torch.tensor([127, 0.5, 1.5, -2.5])  # Ties go to the even code.
+    problem.qkv[0][2, dim : 2 * dim] = 2e38  # The key is finite, but its transform is not.
+    inputs, qkv = problem.step([(0, 0, 80)])
+    ORACLE.attention(inputs).store(LAYER, qkv)
+    expected = problem.pool.clone()
+    problem.pool.fill_(problem.nan)
+    make_kernels().attention(inputs).store(LAYER, qkv)
+    assert torch.equal(problem.pool, expected)
+    stored, page = Int8Pages(expected[:, :, LAYER], problem.group), problem.tables[0, 0]
+    assert stored.value_codes[page, 1, 0, -4:].tolist() == [127, 0, 2, -2]
+    assert stored.key_scales[page, :4, 0].isnan().tolist() == [False, False, True, False]
+
+
 @pytest.mark.parametrize("column", [2 * 16, 4 * 16], ids=["key", "value"])
 @pytest.mark.parametrize("window", [0, 30])
-def test_exactly_the_queries_that_see_overflowed_kv_become_nan(make_kernels, column, window):
+@pytest.mark.parametrize(
+    ("dtype", "item"), [("float16", -1e6), ("int8", -torch.inf), ("int8", torch.nan)]
+)
+def test_exactly_the_queries_that_see_overflowed_kv_become_nan(
+    make_kernels, dtype, item, column, window
+):
     for kernels in (make_kernels(), ORACLE):
-        problem = Problem([200], 2, 2, 16, 16, "float16")
-        problem.qkv[0][100, column] = -1e6
+        problem = Problem([200], 2, 2, 16, 16, dtype)
+        problem.qkv[0][100, column] = item
         inputs, qkv = problem.step([(0, 0, 200)])
         attention = kernels.attention(inputs)
         attention.store(LAYER, qkv)
@@ -122,10 +148,11 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch(make_kernels, dtype):
 
 
 @pytest.mark.parametrize("window", [0, 150])
-def test_attention_has_the_same_bits_for_any_chunks_pages_and_threads(make_kernels, window):
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_attention_has_the_same_bits_for_any_chunks_pages_and_threads(make_kernels, dtype, window):
     def attend(chunk, page_size, threads):
         problem, kernels, parts = (
-            Problem([300], 6, 2, 32, page_size, "float16"),
+            Problem([300], 6, 2, 32, page_size, dtype),
             make_kernels(threads),
             [],
         )

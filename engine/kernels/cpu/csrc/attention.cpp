@@ -6,6 +6,9 @@
 //
 // Spans start at multiples of kSpan, and a masked key adds exactly 0, so a query's result does not
 // depend on the other queries, the chunking or the page size.
+//
+// An int8 pool's codes are multiplied as floats. A key's scale then multiplies the key's score, and
+// a value's scale multiplies the value's weight.
 #include <cmath>
 
 #include "pages.h"
@@ -19,12 +22,18 @@ constexpr int kSpan = 128, kSpanVectors = kSpan / kLanes;
 constexpr int kQueriesPerTask = 96;
 constexpr int kQueriesToWiden = 48;  // With this many queries, converting a span to floats first pays off.
 
+// Pointers to the scales of one span of a quantized pool. Each points to those of kLanes tokens.
+struct Scales {
+  const float *keys[kSpanVectors], *values[kSpanVectors];
+};
+
 // Pointers to the keys and values of one span.
 template <class T>
 struct Span {
   const T* keys[kSpanVectors];  // Each points to dimension 0 of kLanes adjacent tokens.
   int64_t key_stride;           // The distance from one dimension of a key to the next.
   const T* values[kSpan];
+  Scales scales;
 };
 
 // A query's running softmax: the sum of its weights, lane by lane, relative to its top score.
@@ -56,6 +65,18 @@ KV_INLINE void weigh(float* scores, int64_t count, int64_t first, int64_t last, 
     total += weight;
   }
   softmax = {total, top};
+}
+
+KV_INLINE void scale_scores(float* scores, int64_t count, const Scales& scales) {
+  for (int64_t i = 0; i < count; i += kLanes) store(scores + i, load(scores + i) * load(scales.keys[i / kLanes]));
+}
+
+// A masked token's weight stays 0, even if its slot was never written and its scale is NaN.
+KV_INLINE void scale_weights(float* weights, int64_t count, const Scales& scales) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Vec weight = load(weights + i);
+    store(weights + i, weight * (weight == 0.f ? weight : load(scales.values[i / kLanes])));
+  }
 }
 
 // scores = queries * K, for a tile of keys. Prefetches the same part of the next span.
@@ -115,10 +136,11 @@ struct Task {
     Span<T> span;
     int64_t size = batch.page_size, tokens = std::min<int64_t>(end - start, kSpan);
     // If a page or a head is not a whole number of vectors, the span is copied into a padded buffer.
-    T* copy = size % kLanes || dim % kLanes ? scratch(buffer, 2 * kSpan * width) : nullptr;
+    int64_t copy_items = 2 * kSpan * (width + (kHasScales<T> ? sizeof(float) : 0));
+    T* copy = size % kLanes || dim % kLanes ? scratch(buffer, copy_items) : nullptr;
     span.key_stride = copy ? kSpan : size;
     for (int64_t t = 0; t < tokens;) {
-      const T* block = batch.block<T>(sequence, (start + t) / size, kv_head, layer);
+      T* block = batch.block<T>(sequence, (start + t) / size, kv_head, layer);
       for (int64_t slot = (start + t) % size; slot < size && t < tokens; ++slot, ++t) {
         const T *key = block + slot, *value = block + (size + slot) * dim;
         if (copy) {
@@ -128,6 +150,18 @@ struct Task {
         }
         if (t % kLanes == 0) span.keys[t / kLanes] = key;
         span.values[t] = value;
+        if constexpr (kHasScales<T>) {
+          const float* scale = batch.scales(block) + slot;
+          if (copy) {
+            float* copied = reinterpret_cast<float*>(copy + 2 * kSpan * width) + t;
+            copied[0] = scale[0], copied[kSpan] = scale[size];
+            scale = copied;
+          }
+          if (t % kLanes == 0) {
+            prefetch(span.scales.keys[t / kLanes] = scale);
+            prefetch(span.scales.values[t / kLanes] = scale + span.key_stride);
+          }
+        }
       }
     }
     // Before the window a page may hold anything, and a weight of 0 would not hide a NaN.
@@ -138,13 +172,14 @@ struct Task {
     return span;
   }
 
-  // Copies a float16 span as floats. A conversion costs as much as two multiply-adds, so it is
-  // worth doing only once when many queries read the span.
+  // Copies a float16 or int8 span as floats. A conversion costs as much as two multiply-adds, so it
+  // is worth doing only once when many queries read the span.
   Span<float> to_floats(const Span<T>& span, const Span<T>& next) const {
     static thread_local std::vector<float> buffer;
     float* to = scratch(buffer, kSpan * (dim + width));
     Span<float> wide;
     wide.key_stride = kLanes;
+    if constexpr (kHasScales<T>) wide.scales = span.scales;
     for (int64_t vector = 0; vector < kSpanVectors; ++vector) {
       wide.keys[vector] = to;
       for (int64_t d = 0; d < dim; ++d, to += kLanes) {
@@ -171,9 +206,13 @@ struct Task {
     alignas(64) float scores[Rows * kSpan];
     for (int64_t vector = 0; vector * kLanes < keys; vector += kCols)
       score_tile<Rows>(queries + first * width, width, dim, span, next, vector, scores);
-    for (int64_t q = first; q < first + Rows; ++q)
-      weigh(scores + (q - first) * kSpan, keys, std::max<int64_t>(oldest_visible(q) - start, 0),
+    for (int64_t q = first; q < first + Rows; ++q) {
+      float* own = scores + (q - first) * kSpan;
+      if constexpr (kHasScales<T>) scale_scores(own, keys, span.scales);
+      weigh(own, keys, std::max<int64_t>(oldest_visible(q) - start, 0),
             std::min(position(q) + 1 - start, keys), softmax[q], sums + q * width, width);
+      if constexpr (kHasScales<T>) scale_weights(own, keys, span.scales);
+    }
     int64_t d = 0;
     for (; d + kCols * kLanes <= width; d += kCols * kLanes)
       value_tile<Rows, kCols>(scores, keys, span, next, d, sums + first * width, width);
@@ -187,9 +226,11 @@ struct Task {
     float *queries = scratch(buffer, 2 * count * width), *sums = queries + count * width;
     std::fill_n(sums, count * width, 0.f);
     softmax.assign(count, {Vec{}, -INFINITY});
-    float scale = kLog2E / std::sqrt(float(dim));
-    for (int64_t q = 0; q < count; ++q)
+    float scale = kLog2E / std::sqrt(float(dim)) / (kHasScales<T> ? batch.hadamard_size() : 1);
+    for (int64_t q = 0; q < count; ++q) {
       batch.rotate(row(q), qkv + row(q) * batch.qkv_width() + head(q) * dim, scale, queries + q * width);
+      if constexpr (kHasScales<T>) batch.hadamard(queries + q * width);
+    }
 
     int64_t start = oldest_visible(0) / kSpan * kSpan;
     Span<T> spans[2] = {locate(start, copies[0])};
@@ -197,7 +238,7 @@ struct Task {
       int next = start + kSpan < end ? now ^ 1 : now;
       if (next != now) spans[next] = locate(start + kSpan, copies[next]);
       int64_t q = 0;
-      if (std::is_same_v<T, Half> && count >= kQueriesToWiden) {
+      if (!std::is_same_v<T, float> && count >= kQueriesToWiden) {
         Span<float> wide = to_floats(spans[now], spans[next]);
         for (; q + kRows <= count; q += kRows)
           add_span<kRows>(q, start, wide, spans[next], queries, softmax.data(), sums);
@@ -235,4 +276,5 @@ KV_EXPORT void kv_attend(ThreadPool* threads, const PagedBatch* batch, int64_t l
                          const float* qkv, float* out) {
   if (batch->dtype == kFloat32) attend<float>(*threads, *batch, layer, window, qkv, out);
   if (batch->dtype == kFloat16) attend<Half>(*threads, *batch, layer, window, qkv, out);
+  if (batch->dtype == kInt8) attend<int8_t>(*threads, *batch, layer, window, qkv, out);
 }

@@ -1,4 +1,5 @@
-// Vectors of floats, as wide as the build's instruction set allows. All intrinsics are in this file.
+// Vectors of floats, as wide as the build's instruction set allows. All intrinsics are in this file
+// and in quantized/byte_dot.h.
 //
 // Every kernel sums each output in one fixed order, whatever else is in the batch, and the build
 // forbids the compiler to fuse or reorder arithmetic. That is what keeps logits bit-identical.
@@ -17,6 +18,7 @@
 
 #define KV_EXPORT extern "C" __attribute__((visibility("default")))
 #define KV_INLINE inline __attribute__((always_inline))
+#define KV_INLINE_LAMBDA __attribute__((always_inline))
 #define KV_UNROLL _Pragma("GCC unroll 16")
 
 // The floats in one vector, and the vector registers that the CPU has.
@@ -36,7 +38,7 @@ typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 
 enum class Half : uint16_t {};
 enum class Bf16Pair : uint32_t {};  // Two adjacent bfloat16s; the first is in the low bits.
-enum Dtype { kFloat32, kFloat16, kBfloat16 };  // In the order of DTYPES in library.py.
+enum Dtype { kFloat32, kFloat16, kBfloat16, kInt8 };  // In the order of DTYPES in library.py.
 
 template <class To, class From>
 KV_INLINE To read_as(const From* from) {
@@ -53,12 +55,15 @@ KV_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 #if defined(KV_AVX512)
 KV_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return _mm512_fmadd_ps(a, b, sum); }
 KV_INLINE Vec load(const Half* from) { return _mm512_cvtph_ps(read_as<__m256i>(from)); }
+KV_INLINE Vec load(const int8_t* from) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read_as<__m128i>(from))); }
 #elif defined(KV_AVX2)
 KV_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return _mm256_fmadd_ps(a, b, sum); }
 KV_INLINE Vec load(const Half* from) { return _mm256_cvtph_ps(read_as<__m128i>(from)); }
+KV_INLINE Vec load(const int8_t* from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read_as<int64_t>(from)))); }
 #elif defined(__aarch64__)
 KV_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return vfmaq_f32(sum, a, b); }
 KV_INLINE Vec load(const Half* from) { return vcvt_f32_f16(read_as<float16x4_t>(from)); }
+KV_INLINE Vec load(const int8_t* from) { return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read_as<uint32_t>(from)))))); }
 #else
 KV_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return a * b + sum; }
 // Shifts a half's bits into a float's, then corrects the exponent's bias. Infinity becomes NaN.
@@ -67,6 +72,7 @@ KV_INLINE Vec load(const Half* from) {
   Bits not_finite = (Bits)((half & 0x7c00) == 0x7c00);
   return (Vec)((half & 0x7fff) << 13 | (half & 0x8000) << 16 | not_finite) * 0x1p112f;
 }
+KV_INLINE Vec load(const int8_t* from) { return Vec{float(from[0]), float(from[1]), float(from[2]), float(from[3])}; }
 #endif
 
 #if defined(KV_BF16_DOT)
