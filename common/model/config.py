@@ -4,6 +4,7 @@
 there too, if the field changes what the model computes.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,6 +95,28 @@ class ScaleFactors:
 
 
 @dataclass(frozen=True)
+class WeightScheme:
+    """How a quantized matrix is stored in safetensors. The weights' revision hashes the fields."""
+
+    layout: str  # Names the reader, in `engine/quantization/checkpoints/registry.py`.
+    bits: int
+    group_size: int | None = None  # The inputs that share a scale, or None for a whole row.
+    block_rows: int = 1  # The adjacent outputs that share a scale.
+    has_zero_points: bool = False  # Set only in a layout where zero points are optional.
+    has_group_indices: bool = False  # Whether a tensor must say which group each input is in.
+
+
+@dataclass(frozen=True)
+class QuantizationConfig:
+    """A safetensors checkpoint's `quantization_config`, as `quantization.py` reads it."""
+
+    method: str  # The `quant_method`, such as "awq".
+    by_name: dict[str, WeightScheme]  # By a module's name, such as "model.layers.0.mlp.up_proj".
+    # For all other modules. The first pattern that matches the start of a name applies.
+    by_pattern: tuple[tuple[re.Pattern[str], WeightScheme], ...]
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     """The architecture of a decoder-only model. A reader in `families/` builds it."""
 
@@ -119,6 +142,8 @@ class ModelConfig:
     num_mtp_layers: int = 0
     # Whether `max_positions` already includes the factor of a linear RoPE scaling.
     max_positions_is_scaled: bool = False
+    # Of safetensors weights. The weights' revision covers this field, and the fingerprint does not.
+    quantization: QuantizationConfig | None = None
 
     @property
     def num_layers(self) -> int:

@@ -9,6 +9,8 @@ from typing import Any
 from kvrelay.common.errors import ConfigError
 
 WEIGHTS_INDEX = "model.safetensors.index.json"
+# The files in which older checkpoints declare their quantization, and the method of each.
+QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _SINGLE_FILE = "model.safetensors"
 _SMALL_FILES = [
     "config.json",
@@ -17,7 +19,10 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    *("added_tokens.json", "tokenizer.model", "vocab.json", "merges.txt"),
     WEIGHTS_INDEX,
+    *QUANTIZATION_FILES,
 ]
 
 
@@ -53,12 +58,28 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(shards.values())) or [_SINGLE_FILE]]
 
 
+def is_gguf_name(model: str) -> bool:
+    """Whether `model` names a GGUF file, or has the form `REPOSITORY:TAG`."""
+    if (path := Path(model).expanduser()).is_dir():
+        return False
+    if not path.is_file():
+        return ":" in model or model.lower().endswith(".gguf")
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(4) == b"GGUF":  # Some programs store GGUF files under other names.
+            return True
+    return path.suffix.lower() == ".gguf"
+
+
+def is_hub_name(model: str) -> bool:
+    return not Path(model).expanduser().exists() and not model.startswith(("/", ".", "~"))
+
+
 def find_model(model: str, revision: str | None) -> Path:
     """Return the folder with the model's configuration and tokenizer. Download no weights."""
     if (folder := Path(model).expanduser()).is_dir():
         return folder.resolve()
     if folder.exists():
-        raise ConfigError(f"{model} is a file. Name the folder that holds config.json.")
+        raise ConfigError(f"{model} is a file. Name a GGUF file, or the folder with config.json.")
     if model.startswith(("/", ".", "~")):
         raise ConfigError(f"the model folder {model} does not exist")
     return _find_on_hub(model, revision)
@@ -83,7 +104,7 @@ def _find_on_hub(model: str, revision: str | None) -> Path:
     import huggingface_hub as hub  # Imported late, since a model in a folder does not need it.
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    with _hub_errors_as_config_errors(model):
+    with hub_errors_as_config_errors(model):
         # For each file: its path, a sentinel if the model has no such file, or None if not cached.
         cached = {n: hub.try_to_load_from_cache(model, n, revision=revision) for n in _SMALL_FILES}
     if not isinstance(config := cached["config.json"], str):
@@ -101,12 +122,12 @@ def _download(model: str, revision: str | None, names: list[str]) -> Path:
     """Download those of the named files that the commit has, and return their folder."""
     import huggingface_hub as hub
 
-    with _hub_errors_as_config_errors(model):
+    with hub_errors_as_config_errors(model):
         return Path(str(hub.snapshot_download(model, revision=revision, allow_patterns=names)))
 
 
 @contextlib.contextmanager
-def _hub_errors_as_config_errors(model: str) -> Iterator[None]:
+def hub_errors_as_config_errors(model: str) -> Iterator[None]:
     """Turn any failure of Hugging Face's client into a `ConfigError` of one line."""
     try:
         yield

@@ -1,19 +1,21 @@
 """Opens a model: finds its folder, and reads its configuration and its tokenizer's file.
 
 The configuration is read without transformers, whose import would cost each worker seconds of
-start-up and bring torch into the router. The tests compare the results with transformers'.
+start-up. The tests compare the results with transformers'.
 """
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import ModelConfig
-from kvrelay.common.model.files import find_model, read_json, read_text
+from kvrelay.common.model.files import find_model, read_json
+from kvrelay.common.model.quantization import read_quantization
 from kvrelay.common.model.registry import find_family
+from kvrelay.common.model.tokenizer.definition import read_tokenizer_definition
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,8 @@ class ModelSource:
     folder: Path
     config: ModelConfig
     context_length: int
-    # The text of tokenizer.json, or "" if there is none. It is read once, because the file may be
-    # replaced while the model is being served.
+    # The text of tokenizer.json with any tokens that other files add, or "" without a tokenizer. It
+    # is read once, because the files may be replaced while the model is being served.
     tokenizer: str = field(default="", repr=False)
 
     @property
@@ -53,7 +55,7 @@ def open_model(settings: ModelSettings) -> ModelSource:
             f"--context-length {context_length} is more than the {config.max_context} positions "
             f"that {settings.model} supports"
         )
-    tokenizer = read_text(path) if (path := folder / "tokenizer.json").exists() else ""
+    tokenizer = read_tokenizer_definition(folder)
     return ModelSource(settings.model, folder, config, context_length, tokenizer)
 
 
@@ -61,6 +63,7 @@ def read_config(path: Path) -> ModelConfig:
     """Read a `config.json` with its family's reader. Raise `ConfigError` if it is unsupported."""
     raw = read_json(path)
     try:
-        return find_family(raw).read_config(raw)
+        config = find_family(raw).read_config(raw)
+        return replace(config, quantization=read_quantization(raw, path.parent))
     except (AttributeError, TypeError, ValueError) as error:
         raise ConfigError(f"{path}: {error}") from error

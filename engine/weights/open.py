@@ -11,4 +11,4 @@ from kvrelay.engine.weights.safetensors_checkpoint import SafetensorsCheckpoint
 def open_checkpoint(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Checkpoint:
     """Download any weights that are missing, and open them."""
     fetch_weights(source.name, source.folder)
-    return SafetensorsCheckpoint(source.folder, dtype, device)
+    return SafetensorsCheckpoint(source.folder, dtype, device, source.config.quantization)

@@ -18,7 +18,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.model.config import QuantizationConfig
 from kvrelay.common.model.files import weight_files
+from kvrelay.engine.quantization.checkpoints.registry import QuantizedModules
+from kvrelay.engine.quantization.matrix import QuantizedMatrix, to_dense
 from kvrelay.storage.weights_revision import file_hash, files_revision
 
 # The size of one read. It stays in the CPU's cache while the file's hash and the tensor's hash
@@ -34,8 +37,13 @@ class SafetensorsCheckpoint:
     when the files were opened. So the revisions describe exactly the weights that were loaded.
     """
 
-    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
-        self.quantization: str | None = None
+    def __init__(
+        self,
+        folder: Path,
+        dtype: torch.dtype,
+        device: torch.device,
+        quantization: QuantizationConfig | None = None,
+    ) -> None:
         self._folder = folder
         self._dtype = dtype
         self._device = device
@@ -48,15 +56,18 @@ class SafetensorsCheckpoint:
             for file in self._files
             for name in file.tensors
         }
+        self._quantized = QuantizedModules(quantization, self._tensors, self._read_stored)
+        self.quantization = self._quantized.method
         described = [(name, astuple(file.tensors[name])) for file, name in self._tensors.values()]
         # Workers compare `revision` before they exchange KV. It hashes the tensors, so it is the
         # same however they are split into files. `files_revision` hashes the files, and goes into
         # the keys of pages in the storage tier.
-        self.revision = hashlib.sha256(json.dumps(sorted(described)).encode()).hexdigest()[:16]
-        self.files_revision = files_revision(file_digests)
+        revision = hashlib.sha256(json.dumps(sorted(described)).encode()).hexdigest()[:16]
+        self.revision = self._quantized.revised(revision)
+        self.files_revision = self._quantized.revised(files_revision(file_digests))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return name in self._tensors or name in self._quantized
 
     def read(
         self, name: str, *shape: int, part: tuple[slice, ...] = (), as_float32: bool = False
@@ -64,21 +75,18 @@ class SafetensorsCheckpoint:
         """Read the tensor `name`, which must have this `shape`, and return only its `part`.
 
         The result is on the model's device, and has the model's dtype unless `as_float32` is set.
+        A quantized tensor is dequantized.
         """
-        if name not in self._tensors:
-            raise ConfigError(f"the weights in {self._folder} lack {name}")
-        file, stored_name = self._tensors[name]
-        if (found := file.tensors[stored_name].shape) != shape:
-            raise ConfigError(f"{name} has the shape {found}, but config.json implies {shape}")
-        tensor = file.read(stored_name)[part]
-        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
-            raise ConfigError(f"{name} is {tensor.dtype}: quantized weights are not supported")
-        # A part is copied, because a view of it would keep the whole tensor in memory.
         dtype = torch.float32 if as_float32 else self._dtype
-        return tensor.to(self._device, dtype, copy=bool(part)).contiguous()
+        if len(shape) == 2 and (matrix := self.read_quantized(name, *shape)):
+            tensor = to_dense(matrix, dtype, self._device)
+        else:
+            tensor = self._read_unquantized(name, shape)
+        # A part is copied, because a view of it would keep the whole tensor in memory.
+        return tensor[part].to(self._device, dtype, copy=bool(part)).contiguous()
 
-    def read_quantized(self, name: str, outputs: int, inputs: int) -> None:
-        return None
+    def read_quantized(self, name: str, outputs: int, inputs: int) -> QuantizedMatrix | None:
+        return self._quantized.read(name, outputs, inputs) if name in self._quantized else None
 
     def close(self) -> None:
         """Close the files. Raise if the loaded tensors may come from two checkpoints."""
@@ -90,6 +98,23 @@ class SafetensorsCheckpoint:
             file.close()
         if changed:
             raise _changed_error(changed[0].path)
+
+    def _read_unquantized(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in self._tensors:
+            raise ConfigError(f"the weights in {self._folder} lack {name}")
+        tensor = self._read_stored(name)
+        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
+            raise ConfigError(
+                f"{name} is {tensor.dtype}: quantized weights need their scales, and a "
+                "quantization_config in config.json"
+            )
+        if (found := tuple(tensor.shape)) != shape:
+            raise ConfigError(f"{name} has the shape {found}, but config.json implies {shape}")
+        return tensor
+
+    def _read_stored(self, name: str) -> Tensor:
+        file, stored_name = self._tensors[name]
+        return file.read(stored_name)
 
 
 @dataclass(frozen=True)

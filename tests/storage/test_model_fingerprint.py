@@ -72,7 +72,7 @@ PINNED = {
     "granitemoehybrid-22211b32410e": GRANITE | GRANITE_EXTRAS,
 }
 # These fields of `ModelConfig` do not change the KV of a page, or are in its key by another route.
-NOT_HASHED = {"dtype", "num_mtp_layers", "max_positions_is_scaled"}
+NOT_HASHED = {"dtype", "num_mtp_layers", "max_positions_is_scaled", "quantization"}
 
 
 @pytest.fixture

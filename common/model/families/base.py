@@ -8,8 +8,6 @@ _MTP_LAYER_KEYS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_
 
 def read_decoder_config(raw: RawConfig) -> ModelConfig:
     """Read a plain decoder such as Llama: full attention and a dense MLP in every layer."""
-    if raw.get("quantization_config"):
-        raise ValueError("quantized weights are not supported. Use the unquantized checkpoint.")
     hidden_size, num_heads = read_count(raw, "hidden_size"), read_count(raw, "num_attention_heads")
     num_kv_heads = read_count(raw, "num_key_value_heads", num_heads)
     head_dim = read_count(raw, "head_dim", hidden_size // num_heads)

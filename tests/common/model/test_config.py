@@ -71,7 +71,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     [
         ({"model_type": "gemma"}, "'gemma' is not supported. Supported types: llama"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
-        ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"quantization_config": {"bits": 4}}, "quant_method is missing"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"vocab_size": "many"}, "vocab_size must be a positive number"),

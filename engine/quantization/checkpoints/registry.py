@@ -1,0 +1,92 @@
+"""Finds the quantized modules of a safetensors checkpoint, and reads each with its format's reader.
+
+To add a format, write its reader and add it to `_READERS`. Then let `common/model/quantization.py`
+make a `WeightScheme` with that layout.
+"""
+
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import astuple
+
+from torch import Tensor
+
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.model.config import QuantizationConfig, WeightScheme
+from kvrelay.engine.quantization.checkpoints import awq, compressed_integers, fp8, gptq
+from kvrelay.engine.quantization.checkpoints.module import StoredModule
+from kvrelay.engine.quantization.matrix import QuantizedMatrix
+
+# By `WeightScheme.layout`.
+_READERS: dict[str, Callable[[StoredModule], QuantizedMatrix]] = {
+    "fp8": fp8.read_matrix,
+    "compressed-integers": compressed_integers.read_matrix,
+    "awq": awq.read_matrix,
+    "gptq": gptq.read_matrix,
+    "gptq_v2": gptq.read_matrix,
+}
+# A module is quantized if it has one of these tensors.
+_PACKED_WEIGHTS = frozenset({"qweight", "weight_packed"})
+_SCALES = frozenset({"scales", "weight_scale", "weight_scale_inv"})
+
+
+class QuantizedModules:
+    """A checkpoint's quantized matrices, by the names that their weights would have unquantized.
+
+    `tensor_names` are the names that `read_tensor` takes, which have no "language_model." in them.
+    """
+
+    def __init__(
+        self,
+        config: QuantizationConfig | None,
+        tensor_names: Iterable[str],
+        read_tensor: Callable[[str], Tensor],
+    ) -> None:
+        self._config, self._read_tensor = config, read_tensor
+        self._tensors_of: dict[str, set[str]] = defaultdict(set)
+        for name in tensor_names:
+            module, _, tensor = name.rpartition(".")
+            self._tensors_of[module].add(tensor)
+        # Without a configuration, a scale beside a 16-bit weight is a leftover and has no effect.
+        signs = _PACKED_WEIGHTS | _SCALES if config else _PACKED_WEIGHTS
+        self._schemes = {
+            f"{module}.weight": _scheme_of(module, config) if config else None
+            for module, tensors in self._tensors_of.items()
+            if tensors & signs
+        }
+        self.method = config.method if config and self._schemes else None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._schemes
+
+    def read(self, name: str, outputs: int, inputs: int) -> QuantizedMatrix:
+        module = name.removesuffix(".weight")
+        if self._config is None:
+            raise ConfigError(f"{module} is quantized, but config.json has no quantization_config")
+        if (scheme := self._schemes[name]) is None:
+            raise ConfigError(f"{module} is quantized, but no target in config.json matches it")
+        tensors = self._tensors_of[module]
+        stored = StoredModule(module, outputs, inputs, scheme, tensors, self._read_tensor)
+        return _READERS[scheme.layout](stored)
+
+    def revised(self, revision: str) -> str:
+        """Mix the schemes into a hash of the weights, since they decide what the bytes mean.
+
+        The hash of unquantized weights stays as it is.
+        """
+        if self.method is None:
+            return revision
+        schemes = {name: astuple(scheme) for name, scheme in self._schemes.items() if scheme}
+        described = json.dumps([revision, schemes], sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()[: len(revision)]
+
+
+def _scheme_of(module: str, config: QuantizationConfig) -> WeightScheme | None:
+    # A multimodal configuration has either of the names that transformers has given the module.
+    names = module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)
+    for name in names:
+        if name in config.by_name:
+            return config.by_name[name]
+    matches = (scheme for pattern, scheme in config.by_pattern if any(map(pattern.match, names)))
+    return next(matches, None)
