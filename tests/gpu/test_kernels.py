@@ -75,6 +75,29 @@ def test_attention_on_fp8_kv_equals_torch_on_the_same_bytes(gpu, shape):
         torch.testing.assert_close(*results, atol=4e-3, rtol=4e-3)
 
 
+@pytest.mark.parametrize("shape", quick_only_for(SHAPES[1:3], [*SHAPES, *REAL_SHAPES]), ids=str)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_on_int8_kv_equals_torch(gpu, dtype, shape):
+    *shape, window = shape
+    lengths = gpu.size([1, 2, 17, 150, 1500], [2, 40 if shape[2] < 128 else 3])
+    problem, attention = (
+        Problem(lengths, *shape, "int8", gpu.device),
+        triton_kernels(dtype).attention,
+    )
+    problem.compare(
+        attention, usual_steps(lengths), window, TOLERANCES[dtype], getattr(torch, dtype)
+    )
+
+
+@pytest.mark.parametrize("column", [2 * 16, 3 * 16], ids=["key", "value"])
+def test_infinite_kv_gives_nan_in_an_int8_pool(gpu, column):
+    inputs, qkv = Problem([3], 2, 1, 16, 16, "int8", gpu.device).step([(0, 0, 3)])
+    qkv[2, column] = torch.inf
+    attention = triton_kernels("float32").attention(inputs)
+    attention.store(LAYER, qkv)
+    assert attention.attend(LAYER, qkv, 0).isnan().any(1).tolist() == [False, False, True]
+
+
 @pytest.mark.parametrize("column", [2 * 16, 3 * 16], ids=["key", "value"])
 def test_kv_too_large_for_its_dtype_gives_nan_and_is_never_clamped(gpu, column):
     problem = Problem([3], 2, 1, 16, 16, gpu.size("float8_e4m3fn", "float16"), gpu.device)

@@ -61,6 +61,7 @@ def shape_constants(group: KVCacheSpec, num_heads: int) -> dict[str, int]:
         "KV_HEADS": group.num_kv_heads,
         "DIM": group.head_dim,
         "PAGE": group.page_size,
+        "BLOCK_ITEMS": group.block_bytes // getattr(torch, group.dtype).itemsize,
         "BLOCK_DIM": _block_dim(group),
     }
 
@@ -131,9 +132,10 @@ class TritonAttention:
 
     def store(self, layer: int, qkv: Tensor) -> None:
         inputs, num_rows = self._inputs, qkv.shape[0]
+        is_int8 = inputs.group.dtype == "int8"
         attention_kernels.store_kv[-(-num_rows // _STORE_ROWS), inputs.group.num_kv_heads](
             *(qkv, inputs.pool, inputs.cos, inputs.sin, self._locations, num_rows, layer),
-            LARGEST=torch.finfo(inputs.pool.dtype).max,
+            LARGEST=torch.finfo(torch.float32 if is_int8 else inputs.pool.dtype).max,
             BLOCK_ROWS=_STORE_ROWS,
             **self._shape,
         )

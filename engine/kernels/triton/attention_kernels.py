@@ -1,6 +1,8 @@
 """Triton kernels for the KV store and for paged attention. `attention.py` launches them.
 
 A *block* of the pool is one page, KV head and layer: K as [dim][token], then V as [token][dim].
+An int8 block ends in its scales. A block takes BLOCK_ITEMS items of the pool's dtype.
+
 A *row* is one token that the step computes, and a *query* is one row and one query head. The
 queries that share a KV head are numbered row by row, so that one program serves all of them from a
 single load of K and V.
@@ -10,6 +12,8 @@ single load of K and V.
 
 import triton
 import triton.language as tl
+
+from kvrelay.engine.kernels.triton.int8_kv import hadamard, key_scales, quantize
 
 # The items of K or V in one load, which is 16 bytes of 16-bit KV.
 # Triton 3.6 fails on loads of 16 fp8 items.
@@ -33,6 +37,16 @@ def load_rotated(
     angle = rows * half + dims % half
     turned = tl.where(dims < half, -partner, partner)
     return x * tl.load(cos + angle, mask, 0.0) + turned * tl.load(sin + angle, mask, 0.0)
+
+
+@triton.jit
+def match_stored_keys(
+    q: tl.tensor, pool: tl.tensor, dims: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """Transform queries as an int8 pool's keys were, so that the scores stay the same."""
+    if pool.dtype.element_ty == tl.int8:
+        q = hadamard(q / (DIM & -DIM), dims, DIM)
+    return q
 
 
 @triton.jit(do_not_specialize=["max_pages"])
@@ -72,12 +86,14 @@ def store_kv(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    BLOCK_ITEMS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     """Applies RoPE to K, and stores K and V. One program for each run of rows and KV head.
 
     If an item overflows the pool's dtype, that token's head gets NaN as K and zeros as V. A request
-    that sees the token then ends with an error, where clamped values would give wrong tokens.
+    that sees the token then ends with an error, where clamped values would give wrong tokens. In an
+    int8 pool, the NaN is the key's scale.
     """
     rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     kv_head, dims = tl.program_id(1), tl.arange(0, BLOCK_DIM)[None, :]
@@ -86,10 +102,21 @@ def store_kv(
     key_heads = qkv + (rows * (HEADS + 2 * KV_HEADS) + HEADS + kv_head) * DIM
     keys = load_rotated(key_heads, cos, sin, rows, dims, mask, DIM)
     values = tl.load(key_heads + KV_HEADS * DIM + dims, mask, 0.0).to(tl.float32)
+    is_int8: tl.constexpr = pool.dtype.element_ty == tl.int8
+    if is_int8:
+        keys = hadamard(keys, dims, DIM)
     fits = (tl.abs(keys) <= LARGEST) & (tl.abs(values) <= LARGEST)
     head_fits = tl.min(fits.to(tl.int32), 1, keep_dims=True) == 1
-    keys, values = tl.where(head_fits, keys, float("nan")), tl.where(head_fits, values, 0.0)
-    blocks = ((location // PAGE * KV_HEADS + kv_head) * LAYERS + layer) * (2 * PAGE * DIM)
+    blocks = ((location // PAGE * KV_HEADS + kv_head) * LAYERS + layer) * BLOCK_ITEMS
+    values = tl.where(head_fits, values, 0.0)
+    if is_int8:
+        keys, key_scale = quantize(tl.where(head_fits, keys, 0.0))
+        values, value_scale = quantize(values)
+        scale_at = key_scales(pool + blocks, DIM, PAGE) + location % PAGE
+        tl.store(scale_at, tl.where(head_fits, key_scale, float("nan")), rows < num_rows)
+        tl.store(scale_at + PAGE, tl.where(head_fits, value_scale, 0.0), rows < num_rows)
+    else:
+        keys = tl.where(head_fits, keys, float("nan"))
     tl.store(pool + blocks + (PAGE + location % PAGE) * DIM + dims, values, mask)
     # Transposed, neighbouring threads hold neighbouring tokens, which are adjacent in K.
     key_at = tl.trans(blocks + location % PAGE) + tl.trans(dims) * PAGE
@@ -141,6 +168,13 @@ def attend_to_keys(
         value_at = (blocks + (PAGE + tokens % PAGE) * DIM)[:, None] + dims
         v = tl.load(tl.max_contiguous(value_at, [1, _ITEMS_AT_ONCE]), value_mask, 0.0)
         scores = tl.dot(q, k.to(q.dtype), input_precision="ieee")
+        if first_block.dtype.element_ty == tl.int8:
+            scale_at = key_scales(blocks, DIM, PAGE) + tokens % PAGE
+            scores *= tl.load(scale_at)[None, :]
+            value_scales = tl.load(scale_at + PAGE)
+            if MASKED:
+                value_scales = tl.where(written, value_scales, 0.0)
+            v = v.to(tl.float32) * value_scales[:, None]
         if MASKED:
             age = positions[:, None] - tokens[None, :]
             visible = (age >= 0) & written[None, :]
@@ -179,6 +213,7 @@ def attend_prefill(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    BLOCK_ITEMS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     """Attention for the sequences from `first_sequence` on. Earlier ones have one row each.
@@ -214,14 +249,15 @@ def attend_prefill(
     mask = (queries < num_rows * group)[:, None] & (dims < DIM)
     # A row of `qkv` has its query heads, then a key and a value for each KV head.
     query_heads = qkv + (rows * (HEADS + 2 * KV_HEADS) + heads) * DIM
-    q = load_rotated(query_heads, cos, sin, rows, dims, mask, DIM).to(DOT)
+    q = load_rotated(query_heads, cos, sin, rows, dims, mask, DIM)
+    q = match_stored_keys(q, pool, dims, DIM).to(DOT)
 
     positions = length - num_rows + queries // group
     first_position = length - num_rows + first_query // group
     stop = tl.minimum(length - num_rows + (first_query + BLOCK_QUERIES - 1) // group + 1, length)
-    first_block = pool + (kv_head * LAYERS + layer) * (2 * PAGE * DIM)
+    first_block = pool + (kv_head * LAYERS + layer) * BLOCK_ITEMS
     page_table = page_tables + sequence * max_pages
-    page_items: tl.constexpr = KV_HEADS * LAYERS * 2 * PAGE * DIM
+    page_items: tl.constexpr = KV_HEADS * LAYERS * BLOCK_ITEMS
     top = tl.full([BLOCK_QUERIES], -1e30, tl.float32)  # Finite, so that top - top is never NaN.
     total = tl.zeros([BLOCK_QUERIES], tl.float32)
     sums = tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32)
@@ -268,6 +304,7 @@ def attend_decode(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    BLOCK_ITEMS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
     """Attention for sequences of one row. One program for each KV head, sequence and split of keys.
@@ -293,7 +330,8 @@ def attend_decode(
     mask = (queries < group)[:, None] & (dims < DIM)
     # A row of `qkv` has its query heads, then a key and a value for each KV head.
     query_heads = qkv + (row * (HEADS + 2 * KV_HEADS) + heads[:, None]) * DIM
-    q = load_rotated(query_heads, cos, sin, row, dims, mask, DIM).to(DOT)
+    q = load_rotated(query_heads, cos, sin, row, dims, mask, DIM)
+    q = match_stored_keys(q, pool, dims, DIM).to(DOT)
     start = first_key + split * split_keys
     top, total, sums = attend_to_keys(
         q,
@@ -301,10 +339,10 @@ def attend_decode(
         tl.full([BLOCK_QUERIES], -1e30, tl.float32),
         tl.zeros([BLOCK_QUERIES], tl.float32),
         tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32),
-        pool + (kv_head * LAYERS + layer) * (2 * PAGE * DIM),
+        pool + (kv_head * LAYERS + layer) * BLOCK_ITEMS,
         page_tables + row * max_pages,
         oldest, start, tl.minimum(start + split_keys, length),
-        WINDOW, True, BLOCK_KEYS, KV_HEADS * LAYERS * 2 * PAGE * DIM, DIM, PAGE, BLOCK_DIM,
+        WINDOW, True, BLOCK_KEYS, KV_HEADS * LAYERS * BLOCK_ITEMS, DIM, PAGE, BLOCK_DIM,
     )  # fmt: skip
     if num_splits == 1:
         tl.store(out + (row * HEADS + heads[:, None]) * DIM + dims, sums / total[:, None], mask)

@@ -50,6 +50,9 @@ class TritonKernels:
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         return TorchKernels(self.activation_dtype).head_linear(weight)
 
+    def share_weights(self) -> None:
+        """Do nothing: each process keeps its own weights on the GPU."""
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x, (num_rows, width) = x.contiguous(), x.shape
         out, block = torch.empty_like(x), triton.next_power_of_2(width)

@@ -55,6 +55,7 @@ def compile_attention(dtype, kv_dtype, head_dim=128, window=0):
         ("bfloat16", "bfloat16", "0x10"),
         pytest.param("float16", "float16", "0x10", marks=SLOW),
         pytest.param("bfloat16", "float8_e4m3fn", "0x8", marks=SLOW),
+        pytest.param("bfloat16", "int8", "0x8", marks=SLOW),
     ],
 )
 def test_attention_loads_kv_16_bytes_at_a_time_and_uses_tensor_cores(
@@ -73,8 +74,9 @@ def test_attention_loads_kv_16_bytes_at_a_time_and_uses_tensor_cores(
 @pytest.mark.parametrize(
     ("dtype", "head_dim", "window"), [("float32", 128, 0), ("bfloat16", 256, 512)]
 )
-def test_attention_with_large_heads_fits_an_h100(compiled, dtype, head_dim, window):
-    compile_attention(dtype, dtype, head_dim, window)
+@pytest.mark.parametrize("kv_dtype", [None, "int8"])
+def test_attention_with_large_heads_fits_an_h100(compiled, dtype, kv_dtype, head_dim, window):
+    compile_attention(dtype, kv_dtype or dtype, head_dim, window)
     assert {"store_kv", "attend_decode", "attend_prefill"} <= set(compiled)
 
 
@@ -193,5 +195,5 @@ def test_fp8_kv_is_refused_where_no_kernel_reads_it(tiny):
     with pytest.raises(ConfigError, match="--kv-cache-dtype fp8_e4m3 needs --device cuda"):
         make_engine(tiny(), kv_cache_dtype="fp8_e4m3")
     settings = {"kv_cache_dtype": "fp8_e4m3", "enable_hisparse": True}
-    with pytest.raises(ConfigError, match=r"does not work with .* --enable-hisparse"):
+    with pytest.raises(ConfigError, match="does not work with --enable-hisparse"):
         make_engine(tiny(), backend=InterpretedBackend(), **settings)
