@@ -7,7 +7,6 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import count
-from pathlib import Path
 
 import ray
 
@@ -236,13 +235,11 @@ class NodePlacer:
 
     def _model_for_actors(self, settings: ModelSettings) -> ModelSettings:
         """The model settings with which an actor opens the same files as this process."""
-        folder = self._source.folder
-        if self._settings.multi_node and not Path(self._source.name).expanduser().is_dir():
-            # Each node downloads the model for itself. The name of this process's folder is the
-            # Hugging Face commit, so every node gets the same files.
-            return replace(settings, revision=folder.name)
-        # Name the folder: Ray's processes may have another HOME, and so another hub cache.
-        return replace(settings, model=str(folder))
+        if self._settings.multi_node and self._source.commit:
+            # Each node downloads the model for itself. The commit gives every node the same files.
+            return replace(settings, revision=self._source.commit)
+        # Name the path: Ray's processes may have another HOME, and so another hub cache.
+        return replace(settings, model=str(self._source.path))
 
 
 def live_nodes() -> list[RayNode]:

@@ -20,7 +20,6 @@ from kvrelay.common.config.exposure import check_ray_version, check_router, chec
 from kvrelay.common.config.overlap import should_overlap
 from kvrelay.common.config.settings import ClusterSettings, RouterPlan, WorkerPlan
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.model.files import fetch_weights
 from kvrelay.common.model.hisparse import resolve_hisparse_config
 from kvrelay.common.model.sharding import shard_for_rank
 from kvrelay.common.model.source import ModelSource, open_model
@@ -73,7 +72,7 @@ def serve(
             _check_plan(plan, source)
         router = Router(source, router_plan)  # With --routers, only its registry is used.
         if not cluster.multi_node:
-            fetch_weights(source.name, source.folder)
+            source.fetch_weights()
         num_ranks = sum(counts[plan.role] * plan.engine.num_ranks for plan in plans)
         check_ray_version(version("ray"), access)
         ray_is_private = stack.enter_context(ray_runtime(num_ranks + (cluster.routers or 0)))

@@ -17,7 +17,6 @@ from kvrelay.cluster.ray_setup.two_nodes import two_nodes
 from kvrelay.common.config.flags import add_flags, flag_type, read_flags, write_flags
 from kvrelay.common.config.settings import EngineSettings, ModelSettings, WorkerSettings, number
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.model.files import fetch_weights
 from kvrelay.common.model.source import ModelSource, open_model
 from kvrelay.common.program import stop_signals
 from kvrelay.drills.endpoint import EndpointClient
@@ -94,8 +93,8 @@ def _run_on_own_clusters(
     source: ModelSource, clusters: list[DrillCluster], flags: list[str], folder: Path
 ) -> Json:
     """Start each cluster in turn on a private Ray, run its drills, and merge the reports."""
-    fetch_weights(source.name, source.folder)
-    model_arguments, reports = [str(source.folder), f"--context-length={source.context_length}"], []
+    source.fetch_weights()
+    model_arguments, reports = [str(source.path), f"--context-length={source.context_length}"], []
     _handle_stop_signals(signal.default_int_handler)
     with two_nodes() as ray:
         for cluster, name in zip(clusters, ("cluster.log", "second-cluster.log"), strict=False):

@@ -8,27 +8,49 @@ import hashlib
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import ModelConfig
-from kvrelay.common.model.files import find_model, read_json
+from kvrelay.common.model.files import (
+    fetch_weights,
+    find_model,
+    is_gguf_name,
+    is_hub_name,
+    read_json,
+)
 from kvrelay.common.model.quantization import read_quantization
 from kvrelay.common.model.registry import find_family
 from kvrelay.common.model.tokenizer.definition import read_tokenizer_definition
+
+if TYPE_CHECKING:
+    from kvrelay.common.model.gguf.model import GgufModel
 
 
 @dataclass(frozen=True)
 class ModelSource:
     """A model that has been found and can be served. Its weights may still need downloading."""
 
-    name: str  # As the user gave it: a folder, or a name on Hugging Face.
-    folder: Path
+    name: str  # As the user gave it: a folder, a GGUF file, or a name on Hugging Face.
+    folder: Path  # Holds config.json and the tokenizer's files, and any safetensors weights.
     config: ModelConfig
     context_length: int
     # The text of tokenizer.json with any tokens that other files add, or "" without a tokenizer. It
     # is read once, because the files may be replaced while the model is being served.
     tokenizer: str = field(default="", repr=False)
+    commit: str | None = None  # Set if the model comes from Hugging Face.
+    gguf: "GgufModel | None" = field(default=None, repr=False)
+
+    @property
+    def path(self) -> Path:
+        """The folder or file by which another process on this machine opens the same model."""
+        return self.gguf.files[0].path if self.gguf else self.folder
+
+    def fetch_weights(self) -> None:
+        """Download any weights that are missing. `open_model` has downloaded a GGUF model's."""
+        if not self.gguf:
+            fetch_weights(self.name, self.folder)
 
     @property
     def vocabulary_digest(self) -> str:
@@ -47,8 +69,14 @@ class ModelSource:
 
 def open_model(settings: ModelSettings) -> ModelSource:
     """Find the model that `settings` names, and check that it can be served."""
-    folder = find_model(settings.model, settings.revision)
-    config = read_config(folder / "config.json")
+    gguf = None
+    if is_gguf_name(settings.model):
+        gguf, commit = _open_gguf(settings)
+        folder, config = gguf.folder, gguf.config
+    else:
+        folder = find_model(settings.model, settings.revision)
+        commit = folder.name if is_hub_name(settings.model) else None
+        config = read_config(folder / "config.json")
     context_length = settings.context_length or config.max_context
     if context_length > config.max_context:
         raise ConfigError(
@@ -56,7 +84,25 @@ def open_model(settings: ModelSettings) -> ModelSource:
             f"that {settings.model} supports"
         )
     tokenizer = read_tokenizer_definition(folder)
-    return ModelSource(settings.model, folder, config, context_length, tokenizer)
+    return ModelSource(settings.model, folder, config, context_length, tokenizer, commit, gguf)
+
+
+def _open_gguf(settings: ModelSettings) -> "tuple[GgufModel, str | None]":
+    """Return the model and its commit. The imports are late, as other models need none of them."""
+    from kvrelay.common.model.gguf.model import open_gguf
+
+    if is_hub_name(settings.model) and ":" in settings.model:
+        from kvrelay.common.model.gguf.hub import find_on_hub
+
+        path, commit = find_on_hub(settings.model, settings.revision)
+        return open_gguf(path), commit
+    if not (path := Path(settings.model).expanduser()).exists():
+        raise ConfigError(
+            f"the model file {settings.model} does not exist. "
+            "For a GGUF model on Hugging Face, write REPOSITORY:TAG, such as maker/model:Q4_K_M."
+        )
+    # Links are not resolved, because a split model's other parts lie beside the link.
+    return open_gguf(path.absolute()), None
 
 
 def read_config(path: Path) -> ModelConfig:

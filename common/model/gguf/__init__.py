@@ -1,0 +1,6 @@
+"""Opens a GGUF file, llama.cpp's format, as if it were a Hugging Face model folder.
+
+Start at `model.py`. `header.py` parses one file, and `parts.py` gathers the parts of a split model.
+`config.py`, `tokenizer.py` and `tensor_names.py` translate llama.cpp's terms into transformers'.
+`hub.py` finds the files of a name such as `maker/model:Q4_K_M`.
+"""
