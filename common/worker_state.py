@@ -96,6 +96,7 @@ class WorkerState:
     # The model and the settings.
     model_fingerprint: str = ""  # A hash of the model's configuration.
     weights_revision: str = ""  # A hash of the loaded weights. It is unrelated to --revision.
+    quantization: str = ""  # Of the weights, such as "Q4_K_M". Empty if they are not quantized.
     dtype: str = ""  # The dtype of the weights.
     kv_dtypes: tuple[str, ...] = ()  # One for each cache group.
     page_size: int = 0

@@ -31,11 +31,12 @@ class EngineInfo:
     # sliding-window and Mamba groups come last.
     groups: tuple[KVCacheSpec, ...]
     files_revision: str = ""  # A digest of the weight files, for the storage tier's keys.
+    quantization: str | None = None  # Of the weights: --quantization, or else the checkpoint's.
 
     @property
-    def identity(self) -> tuple[str, str, str, tuple[KVCacheSpec, ...]]:
+    def identity(self) -> tuple[str, str, str | None, str, tuple[KVCacheSpec, ...]]:
         """The values that must be equal on two workers for one to transfer KV to the other."""
-        return self.model, self.weights_revision, self.dtype, self.groups
+        return self.model, self.weights_revision, self.quantization, self.dtype, self.groups
 
 
 @dataclass(frozen=True)

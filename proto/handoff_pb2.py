@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkvrelay/proto/handoff.proto\x12\x07kvrelay\"\xe3\x01\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x1d\n\x04spec\x18\x04 \x01(\x0b\x32\x0f.kvrelay.KVSpec\x12%\n\x06offers\x18\x05 \x03(\x0b\x32\x15.kvrelay.BackendOffer\x12\x1d\n\x05shard\x18\x06 \x01(\x0b\x32\x0e.kvrelay.Shard\x12 \n\tfollowers\x18\x07 \x03(\x0b\x32\r.kvrelay.Peer\x12\"\n\x0bother_pools\x18\x08 \x03(\x0b\x32\r.kvrelay.Pool\"L\n\x04Pool\x12%\n\x06offers\x18\x01 \x03(\x0b\x32\x15.kvrelay.BackendOffer\x12\x1d\n\x05shard\x18\x02 \x01(\x0b\x32\x0e.kvrelay.Shard\"f\n\x05Shard\x12\x13\n\x0b\x66irst_layer\x18\x01 \x01(\r\x12\x12\n\nnum_layers\x18\x02 \x01(\r\x12\x12\n\nfirst_head\x18\x03 \x01(\r\x12\x11\n\tnum_heads\x18\x04 \x01(\r\x12\r\n\x05group\x18\x05 \x01(\t\"\xa4\x01\n\x06KVSpec\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\x18\n\x10weights_revision\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x11\n\tpage_size\x18\x05 \x01(\r\x12\"\n\x06groups\x18\x06 \x03(\x0b\x32\x12.kvrelay.GroupSpec\x12\x11\n\tchecksums\x18\x07 \x01(\t\"\x83\x01\n\tGroupSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05order\x18\x03 \x01(\t\x12\x12\n\nnum_layers\x18\x04 \x01(\r\x12\x14\n\x0cnum_kv_heads\x18\x05 \x01(\r\x12\x10\n\x08head_dim\x18\x06 \x01(\r\x12\x0e\n\x06window\x18\x07 \x01(\r\"=\n\x0c\x42\x61\x63kendOffer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\x0c\"\x1c\n\nPageRanges\x12\x0e\n\x06ranges\x18\x01 \x03(\r\"\x91\x03\n\x0bRoomMessage\x12\x0c\n\x04room\x18\x01 \x01(\x06\x12\x18\n\x10\x66rom_incarnation\x18\x02 \x01(\t\x12\x14\n\x0c\x66rom_address\x18\x03 \x01(\t\x12\x16\n\x0eto_incarnation\x18\x04 \x01(\t\x12!\n\x06invite\x18\x05 \x01(\x0b\x32\x0f.kvrelay.InviteH\x00\x12-\n\x0c\x64\x65stinations\x18\x06 \x01(\x0b\x32\x15.kvrelay.DestinationsH\x00\x12\x1f\n\x05\x63hunk\x18\x07 \x01(\x0b\x32\x0e.kvrelay.ChunkH\x00\x12\x1d\n\x04\x64one\x18\x08 \x01(\x0b\x32\r.kvrelay.DoneH\x00\x12\x1f\n\x05\x61\x62ort\x18\t \x01(\x0b\x32\x0e.kvrelay.AbortH\x00\x12#\n\x07\x64rained\x18\n \x01(\x0b\x32\x10.kvrelay.DrainedH\x00\x12#\n\x07working\x18\x0b \x01(\x0b\x32\x10.kvrelay.WorkingH\x00\x12\'\n\theartbeat\x18\x0c \x01(\x0b\x32\x12.kvrelay.HeartbeatH\x00\x42\x06\n\x04\x62ody\"\x08\n\x06Invite\"n\n\x0c\x44\x65stinations\x12\x12\n\nfirst_page\x18\x01 \x01(\r\x12\"\n\x05pages\x18\x02 \x01(\x0b\x32\x13.kvrelay.PageRanges\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\x0c\x12\x14\n\x0cpool_address\x18\x04 \x01(\x06\"i\n\x05\x43hunk\x12\x12\n\nfirst_page\x18\x01 \x01(\r\x12\"\n\x05pages\x18\x02 \x01(\x0b\x32\x13.kvrelay.PageRanges\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x11\n\tchecksums\x18\x04 \x01(\x0c\"\x06\n\x04\x44one\")\n\x05\x41\x62ort\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x11\n\tcancelled\x18\x02 \x01(\x08\"\x1f\n\x07\x44rained\x12\x14\n\x0cwrite_failed\x18\x01 \x01(\x08\"5\n\x07Working\x12\x19\n\x0c\x61waited_page\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\x0f\n\r_awaited_page\"\x1e\n\tHeartbeat\x12\x11\n\tis_answer\x18\x01 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bkvrelay/proto/handoff.proto\x12\x07kvrelay\"\xe3\x01\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x1d\n\x04spec\x18\x04 \x01(\x0b\x32\x0f.kvrelay.KVSpec\x12%\n\x06offers\x18\x05 \x03(\x0b\x32\x15.kvrelay.BackendOffer\x12\x1d\n\x05shard\x18\x06 \x01(\x0b\x32\x0e.kvrelay.Shard\x12 \n\tfollowers\x18\x07 \x03(\x0b\x32\r.kvrelay.Peer\x12\"\n\x0bother_pools\x18\x08 \x03(\x0b\x32\r.kvrelay.Pool\"L\n\x04Pool\x12%\n\x06offers\x18\x01 \x03(\x0b\x32\x15.kvrelay.BackendOffer\x12\x1d\n\x05shard\x18\x02 \x01(\x0b\x32\x0e.kvrelay.Shard\"f\n\x05Shard\x12\x13\n\x0b\x66irst_layer\x18\x01 \x01(\r\x12\x12\n\nnum_layers\x18\x02 \x01(\r\x12\x12\n\nfirst_head\x18\x03 \x01(\r\x12\x11\n\tnum_heads\x18\x04 \x01(\r\x12\r\n\x05group\x18\x05 \x01(\t\"\xba\x01\n\x06KVSpec\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\x18\n\x10weights_revision\x18\x03 \x01(\t\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x11\n\tpage_size\x18\x05 \x01(\r\x12\"\n\x06groups\x18\x06 \x03(\x0b\x32\x12.kvrelay.GroupSpec\x12\x11\n\tchecksums\x18\x07 \x01(\t\x12\x14\n\x0cquantization\x18\x08 \x01(\t\"\x83\x01\n\tGroupSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05order\x18\x03 \x01(\t\x12\x12\n\nnum_layers\x18\x04 \x01(\r\x12\x14\n\x0cnum_kv_heads\x18\x05 \x01(\r\x12\x10\n\x08head_dim\x18\x06 \x01(\r\x12\x0e\n\x06window\x18\x07 \x01(\r\"=\n\x0c\x42\x61\x63kendOffer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\x0c\"\x1c\n\nPageRanges\x12\x0e\n\x06ranges\x18\x01 \x03(\r\"\x91\x03\n\x0bRoomMessage\x12\x0c\n\x04room\x18\x01 \x01(\x06\x12\x18\n\x10\x66rom_incarnation\x18\x02 \x01(\t\x12\x14\n\x0c\x66rom_address\x18\x03 \x01(\t\x12\x16\n\x0eto_incarnation\x18\x04 \x01(\t\x12!\n\x06invite\x18\x05 \x01(\x0b\x32\x0f.kvrelay.InviteH\x00\x12-\n\x0c\x64\x65stinations\x18\x06 \x01(\x0b\x32\x15.kvrelay.DestinationsH\x00\x12\x1f\n\x05\x63hunk\x18\x07 \x01(\x0b\x32\x0e.kvrelay.ChunkH\x00\x12\x1d\n\x04\x64one\x18\x08 \x01(\x0b\x32\r.kvrelay.DoneH\x00\x12\x1f\n\x05\x61\x62ort\x18\t \x01(\x0b\x32\x0e.kvrelay.AbortH\x00\x12#\n\x07\x64rained\x18\n \x01(\x0b\x32\x10.kvrelay.DrainedH\x00\x12#\n\x07working\x18\x0b \x01(\x0b\x32\x10.kvrelay.WorkingH\x00\x12\'\n\theartbeat\x18\x0c \x01(\x0b\x32\x12.kvrelay.HeartbeatH\x00\x42\x06\n\x04\x62ody\"\x08\n\x06Invite\"n\n\x0c\x44\x65stinations\x12\x12\n\nfirst_page\x18\x01 \x01(\r\x12\"\n\x05pages\x18\x02 \x01(\x0b\x32\x13.kvrelay.PageRanges\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\x0c\x12\x14\n\x0cpool_address\x18\x04 \x01(\x06\"i\n\x05\x43hunk\x12\x12\n\nfirst_page\x18\x01 \x01(\r\x12\"\n\x05pages\x18\x02 \x01(\x0b\x32\x13.kvrelay.PageRanges\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x11\n\tchecksums\x18\x04 \x01(\x0c\"\x06\n\x04\x44one\")\n\x05\x41\x62ort\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\x11\n\tcancelled\x18\x02 \x01(\x08\"\x1f\n\x07\x44rained\x12\x14\n\x0cwrite_failed\x18\x01 \x01(\x08\"5\n\x07Working\x12\x19\n\x0c\x61waited_page\x18\x01 \x01(\rH\x00\x88\x01\x01\x42\x0f\n\r_awaited_page\"\x1e\n\tHeartbeat\x12\x11\n\tis_answer\x18\x01 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,29 +38,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SHARD']._serialized_start=348
   _globals['_SHARD']._serialized_end=450
   _globals['_KVSPEC']._serialized_start=453
-  _globals['_KVSPEC']._serialized_end=617
-  _globals['_GROUPSPEC']._serialized_start=620
-  _globals['_GROUPSPEC']._serialized_end=751
-  _globals['_BACKENDOFFER']._serialized_start=753
-  _globals['_BACKENDOFFER']._serialized_end=814
-  _globals['_PAGERANGES']._serialized_start=816
-  _globals['_PAGERANGES']._serialized_end=844
-  _globals['_ROOMMESSAGE']._serialized_start=847
-  _globals['_ROOMMESSAGE']._serialized_end=1248
-  _globals['_INVITE']._serialized_start=1250
-  _globals['_INVITE']._serialized_end=1258
-  _globals['_DESTINATIONS']._serialized_start=1260
-  _globals['_DESTINATIONS']._serialized_end=1370
-  _globals['_CHUNK']._serialized_start=1372
-  _globals['_CHUNK']._serialized_end=1477
-  _globals['_DONE']._serialized_start=1479
-  _globals['_DONE']._serialized_end=1485
-  _globals['_ABORT']._serialized_start=1487
-  _globals['_ABORT']._serialized_end=1528
-  _globals['_DRAINED']._serialized_start=1530
-  _globals['_DRAINED']._serialized_end=1561
-  _globals['_WORKING']._serialized_start=1563
-  _globals['_WORKING']._serialized_end=1616
-  _globals['_HEARTBEAT']._serialized_start=1618
-  _globals['_HEARTBEAT']._serialized_end=1648
+  _globals['_KVSPEC']._serialized_end=639
+  _globals['_GROUPSPEC']._serialized_start=642
+  _globals['_GROUPSPEC']._serialized_end=773
+  _globals['_BACKENDOFFER']._serialized_start=775
+  _globals['_BACKENDOFFER']._serialized_end=836
+  _globals['_PAGERANGES']._serialized_start=838
+  _globals['_PAGERANGES']._serialized_end=866
+  _globals['_ROOMMESSAGE']._serialized_start=869
+  _globals['_ROOMMESSAGE']._serialized_end=1270
+  _globals['_INVITE']._serialized_start=1272
+  _globals['_INVITE']._serialized_end=1280
+  _globals['_DESTINATIONS']._serialized_start=1282
+  _globals['_DESTINATIONS']._serialized_end=1392
+  _globals['_CHUNK']._serialized_start=1394
+  _globals['_CHUNK']._serialized_end=1499
+  _globals['_DONE']._serialized_start=1501
+  _globals['_DONE']._serialized_end=1507
+  _globals['_ABORT']._serialized_start=1509
+  _globals['_ABORT']._serialized_end=1550
+  _globals['_DRAINED']._serialized_start=1552
+  _globals['_DRAINED']._serialized_end=1583
+  _globals['_WORKING']._serialized_start=1585
+  _globals['_WORKING']._serialized_end=1638
+  _globals['_HEARTBEAT']._serialized_start=1640
+  _globals['_HEARTBEAT']._serialized_end=1670
 # @@protoc_insertion_point(module_scope)

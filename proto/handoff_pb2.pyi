@@ -151,6 +151,7 @@ class KVSpec(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     CHECKSUMS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     protocol_version: _builtins.int
     model: _builtins.str
     weights_revision: _builtins.str
@@ -159,6 +160,8 @@ class KVSpec(_message.Message):
     page_size: _builtins.int
     checksums: _builtins.str
     """The algorithm, or "off"."""
+    quantization: _builtins.str
+    """Of the weights, such as "Q4_K_M". Empty if they are not quantized."""
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___GroupSpec]: ...
     def __init__(
@@ -171,10 +174,11 @@ class KVSpec(_message.Message):
         page_size: _builtins.int = ...,
         groups: _abc.Iterable[Global___GroupSpec] | None = ...,
         checksums: _builtins.str = ...,
+        quantization: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums", "dtype", b"dtype", "groups", b"groups", "model", b"model", "page_size", b"page_size", "protocol_version", b"protocol_version", "weights_revision", b"weights_revision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksums", b"checksums", "dtype", b"dtype", "groups", b"groups", "model", b"model", "page_size", b"page_size", "protocol_version", b"protocol_version", "quantization", b"quantization", "weights_revision", b"weights_revision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

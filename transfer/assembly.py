@@ -30,13 +30,14 @@ class RankTransport:
         self,
         plan: BackendPlan,
         contexts: Sequence[BackendContext],
-        identity: tuple[str, str, str, tuple[KVCacheSpec, ...]],
+        identity: tuple[str, str, str | None, str, tuple[KVCacheSpec, ...]],
         on_loop: Callable[[Callable[[], None]], object],
     ) -> None:
         """Start the planned backends on each of `contexts`, which differ only in their pool.
 
-        `identity` is the model's name, its weights revision, its dtype and its unsharded cache
-        groups. `on_loop` runs a function on the thread that uses `lane_registry`.
+        `identity` is the model's name, its weights revision, its quantization, its dtype and its
+        unsharded cache groups. `on_loop` runs a function on the thread that uses
+        `lane_registry`.
         """
         context, settings = contexts[0], contexts[0].settings
         self._backends = {each.memory.group: plan.start(each) for each in contexts}

@@ -14,7 +14,12 @@ PROTOCOL_VERSION = 3
 
 
 def describe_kv(
-    model: str, weights_revision: str, dtype: str, groups: tuple[KVCacheSpec, ...], checksums: str
+    model: str,
+    weights_revision: str,
+    quantization: str | None,
+    dtype: str,
+    groups: tuple[KVCacheSpec, ...],
+    checksums: str,
 ) -> KVSpec:
     """The description of a worker's KV that a peer must match exactly.
 
@@ -36,6 +41,7 @@ def describe_kv(
         protocol_version=PROTOCOL_VERSION,
         model=model,
         weights_revision=weights_revision,
+        quantization=quantization,
         dtype=dtype,
         page_size=groups[0].page_size,
         groups=group_specs,
@@ -73,6 +79,8 @@ def choose_backend(prefill: Peer, decode: Peer) -> str:
 
 def _labelled_fields(spec: KVSpec) -> Iterator[tuple[str, object]]:
     yield "protocol version", spec.protocol_version
+    # The quantization comes first, since it also changes the two hashes after it.
+    yield "the quantization (set by --quantization or the checkpoint)", spec.quantization or "none"
     yield "the model", spec.model
     yield "weights revision", spec.weights_revision
     yield "--dtype", spec.dtype

@@ -28,6 +28,7 @@ def state_from_message(message: State) -> WorkerState:
         tp_size=message.tp_size,
         model_fingerprint=spec.model,
         weights_revision=spec.weights_revision,
+        quantization=spec.quantization,
         dtype=spec.dtype,
         kv_dtypes=tuple(group.dtype for group in spec.groups),
         page_size=spec.page_size,

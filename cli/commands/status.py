@@ -103,6 +103,7 @@ def _show(cluster: Json, earlier: Json | None, elapsed_s: float) -> None:
         rows.append([*cells, received or "0", *busy])
     print_table([*headings, "received", *["busy"] * bool(earlier)], rows)
     print("held, cached and free count pages; prefilled and received, tokens")
+    _show_weights(cluster["workers"])
     for worker in cluster["workers"]:
         _show_notes(worker)
 
@@ -122,6 +123,19 @@ def _show(cluster: Json, earlier: Json | None, elapsed_s: float) -> None:
             growth(w, k) for w in cluster["workers"] for k in ("retractions", "handed_back")
         )
         print(advice(mean_s, num_preempted))
+
+
+def _show_weights(workers: list[Json]) -> None:
+    """Print one line for each set of workers that have the same weights and KV dtype."""
+    ids_by_text: dict[str, list[str]] = {}
+    for worker in workers:
+        # A worker that has never answered has no KV dtype, and an older router reports none.
+        if kv_dtype := worker.get("kv_cache_dtype"):
+            weights = " in ".join(filter(None, (worker["quantization"], worker["dtype"])))
+            text = f"weights {weights}, revision {worker['weights_revision']}, KV {kv_dtype}"
+            ids_by_text.setdefault(text, []).append(worker["id"])
+    for text, ids in ids_by_text.items():
+        print(text if len(ids) == len(workers) else f"{', '.join(ids)}: {text}")
 
 
 def _show_notes(worker: Json) -> None:

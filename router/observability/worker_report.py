@@ -5,7 +5,7 @@ from typing import Any
 
 from kvrelay.cache.events import Medium
 from kvrelay.common.net.addresses import split_address
-from kvrelay.common.worker_state import KVEventEndpoints
+from kvrelay.common.worker_state import KVEventEndpoints, WorkerState
 from kvrelay.router.workers.handle import WorkerHandle
 
 TIER_NAMES = dict(zip(Medium, ("device", "host", "disk", "external"), strict=True))
@@ -28,6 +28,8 @@ def describe_worker(worker: WorkerHandle) -> dict[str, Any]:
         "kernels": state.kernels or None,
         "weights_revision": state.weights_revision or None,
         "dtype": state.dtype or None,
+        "quantization": state.quantization or None,
+        "kv_cache_dtype": _kv_cache_dtype(state),
         "page_size": state.page_size or None,
         "restarts": worker.num_restarts,
         "last_error": worker.last_error or worker.mismatch or state.last_error or None,
@@ -60,6 +62,12 @@ def describe_worker(worker: WorkerHandle) -> dict[str, Any]:
         "hisparse": asdict(state.hisparse) if state.hisparse else None,
         "totals": asdict(state.totals),
     }
+
+
+def _kv_cache_dtype(state: WorkerState) -> str | None:
+    """The dtype in which the first cache group is stored, spelled as in --kv-cache-dtype."""
+    dtype = state.kv_dtypes[0] if state.kv_dtypes else None
+    return "fp8_e4m3" if dtype == "float8_e4m3fn" else dtype
 
 
 def _describe_endpoints(endpoints: KVEventEndpoints) -> dict[str, str]:

@@ -51,7 +51,7 @@ def assemble(name, role, pools, start_backends, post, in_background, clock, grou
     heartbeats = Heartbeats(control, lambda: None)
     rooms = RoomContext(control, heartbeats, clock, in_background, settings)
     lane_registry = LaneRegistry(
-        describe_kv("toy", "1", "float16", groups, "xxh3"), groups, backends, rooms
+        describe_kv("toy", "1", None, "float16", groups, "xxh3"), groups, backends, rooms
     )
     lane_registry.me.id = name
     return lane_registry

@@ -35,7 +35,7 @@ from tests.support.device_pools import (
 def hand_over(plan, source, destination, after_send=lambda: None):
     """Moves SOURCES to DESTINATIONS on real sockets and threads. Returns the receiver."""
     commands, transports = queue.SimpleQueue(), []
-    identity = "model", "1", "bfloat16", (GROUP,)
+    identity = "model", "1", None, "bfloat16", (GROUP,)
     num_tokens = len(SOURCES) * GROUP.page_size
     try:
         for role, pool in (("prefill", source), ("decode", destination)):

@@ -9,9 +9,18 @@ from tests.support.toy import GROUP
 
 
 def peer(
-    name, host="here", offers=("shm", "tcp"), model="m", revision="r", dtype="float16", **group
+    name,
+    host="here",
+    offers=("shm", "tcp"),
+    model="m",
+    revision="r",
+    quantization=None,
+    dtype="float16",
+    **group,
 ):
-    spec = describe_kv(model, revision, dtype, (dataclasses.replace(GROUP, **group),), "xxh3")
+    spec = describe_kv(
+        model, revision, quantization, dtype, (dataclasses.replace(GROUP, **group),), "xxh3"
+    )
     scoped = [BackendOffer(name=offer, scope=host if offer == "shm" else "") for offer in offers]
     return Peer(id=name, spec=spec, offers=scoped)
 
@@ -31,6 +40,10 @@ def test_the_best_backend_that_reaches_is_chosen():
         ({"model": "other"}, "the model m"),
         ({"revision": "other"}, "weights revision r"),
         ({"dtype": "bfloat16"}, "--dtype float16"),
+        (
+            {"revision": "r+q8_0", "quantization": "q8_0"},
+            r"p uses the quantization \(set by --quantization .*\) none but d uses q8_0",
+        ),
         ({"head_dim": 4}, "KV shape"),
         ({"window": 512}, "p uses the window size 0 but d uses 512"),
     ],
