@@ -17,12 +17,14 @@ from kvrelay.common.model.source import ModelSource
 from kvrelay.common.net.addresses import join_address
 from kvrelay.common.net.http import EmbeddedHttpServer
 from kvrelay.router.api.admin import AdminRoutes
+from kvrelay.router.api.agent_routes import agent_routes
 from kvrelay.router.api.app import build_app, monitoring_routes
 from kvrelay.router.api.body_reader import BodyReader
 from kvrelay.router.api.browser_guard import BrowserGuard
 from kvrelay.router.api.completions import CompletionHandler
 from kvrelay.router.api.key_guard import KeyGuard
 from kvrelay.router.api.models import model_routes
+from kvrelay.router.api.tokenize import tokenize_routes
 from kvrelay.router.dispatch.dispatcher import Dispatcher
 from kvrelay.router.dispatch.worker_selector import WorkerSelector
 from kvrelay.router.observability.cluster_metrics import ClusterCollector
@@ -62,7 +64,13 @@ class Router:
         self._telemetry = telemetry = Telemetry(
             name, settings, ClusterCollector(name, registry, dispatcher.counters)
         )
-        body_reader, parser = BodyReader(), RequestParser(source)
+        body_reader = BodyReader()
+        parser = RequestParser(
+            source,
+            chat_template_file=settings.chat_template,
+            tool_call_parser=settings.tool_call_parser,
+            reasoning_parser=settings.reasoning_parser,
+        )
         completions = CompletionHandler(
             name, body_reader, parser, dispatcher, telemetry, self._shutting_down
         )
@@ -71,6 +79,8 @@ class Router:
         )
         route_groups = [
             completions.routes(),
+            agent_routes(name, completions, body_reader, parser, dispatcher),
+            tokenize_routes(name, body_reader, parser.encoder, dispatcher),
             model_routes(name, source.context_length),
             monitoring_routes(
                 registry,

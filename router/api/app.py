@@ -14,7 +14,7 @@ from kvrelay.router.workers.registry import WorkerRegistry
 
 
 def build_app(route_groups: Iterable[APIRouter]) -> FastAPI:
-    """An app with these routes, whose errors all have OpenAI's format."""
+    """An app with these routes, whose errors all have the format of the route's API."""
     app = FastAPI(title="kvrelay", openapi_url=None)
     for routes in route_groups:
         app.include_router(routes)
@@ -44,11 +44,11 @@ def monitoring_routes(
     """
     routes = APIRouter()
 
-    @routes.get("/health")
+    @routes.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, Any]:
         return {"status": "ok"}
 
-    @routes.get("/ready")
+    @routes.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> dict[str, Any]:
         try:
             registry.check_ready()
@@ -56,11 +56,11 @@ def monitoring_routes(
             raise (UnavailableError("not ready; see /cluster") if has_api_key else error) from None
         return {"status": "ready"}
 
-    @routes.get("/metrics")
+    @routes.api_route("/metrics", methods=["GET", "HEAD"])
     async def metrics() -> Response:
         return Response(render_metrics(), media_type=CONTENT_TYPE_LATEST)
 
-    @routes.get("/cluster")
+    @routes.api_route("/cluster", methods=["GET", "HEAD"])
     async def cluster() -> dict[str, Any]:
         await registry.refresh()
         workers = list(map(describe_worker, registry.workers))

@@ -1,4 +1,4 @@
-"""The HTTP response to a completion or chat request, streamed or whole.
+"""The HTTP response to a request for generated text, streamed or whole.
 
 A *job* generates one choice of the request on a worker. A *delta* is the next piece of a choice's
 output.
@@ -13,8 +13,8 @@ from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvrelay.common.errors import KvrelayError, UnavailableError
-from kvrelay.router.api.errors import error_body, error_response, http_status
-from kvrelay.router.api.replies import ReplyFormatter, server_sent_event
+from kvrelay.router.api.errors import error_response, http_status
+from kvrelay.router.api.replies import ReplyFormat
 from kvrelay.router.dispatch.route import JobPlacement, OnAccepted
 from kvrelay.router.observability.request_trace import RequestTrace
 from kvrelay.router.observability.telemetry import CLIENT_LEFT, Telemetry
@@ -34,7 +34,7 @@ class CompletionResponse(Response):
     def __init__(
         self,
         run_choices: Callable[[OnAccepted, OnDelta], Awaitable[None]],
-        formatter: ReplyFormatter,
+        formatter: ReplyFormat,
         shutting_down: asyncio.Event,
         trace: RequestTrace,
         telemetry: Telemetry,
@@ -50,7 +50,7 @@ class CompletionResponse(Response):
         self._stream_has_begun = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        streams = self._formatter.options.streams
+        streams = self._formatter.streams
         generating = asyncio.create_task(self._stream(send) if streams else self._collect())
         # The body has been read, so the only message left to receive is the client's disconnect.
         disconnect = asyncio.ensure_future(receive())
@@ -77,7 +77,7 @@ class CompletionResponse(Response):
             if not self._stream_has_begun:
                 await error_response(error, self._extra_headers)(scope, receive, send)
                 return
-            unsent = [server_sent_event(error_body(error))]
+            unsent = [self._formatter.stream_error(error)]
         await self._finish(send, unsent)
 
     async def _collect(self) -> list[bytes]:
@@ -107,13 +107,11 @@ class CompletionResponse(Response):
             await send({"type": "http.response.body", "body": body, "more_body": True})
 
         await self._run_choices(begin, send_chunk)
-        return [self._formatter.usage_chunk()] if self._formatter.options.usage_at_end else []
+        return [self._formatter.stream_end()]
 
     async def _finish(self, send: Send, pieces: list[bytes]) -> None:
         """Send the end of a stream, or all of a reply that is not streamed."""
-        if self._stream_has_begun:
-            pieces = [b"".join([*pieces, b"data: [DONE]\n\n"])]
-        else:
+        if not self._stream_has_begun:
             length = str(sum(map(len, pieces)))
             headers = {"content-type": "application/json", "content-length": length}
             await self._send_headers(send, headers)

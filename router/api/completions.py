@@ -3,6 +3,7 @@
 import asyncio
 import re
 import uuid
+from typing import Protocol
 
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
@@ -12,17 +13,55 @@ from kvrelay.router.api.body_reader import BodyReader
 from kvrelay.router.api.completion_response import CompletionResponse
 from kvrelay.router.api.errors import error_response, http_status
 from kvrelay.router.api.models import check_model_name
-from kvrelay.router.api.replies import ReplyFormatter
+from kvrelay.router.api.replies import ReplyFormat, ReplyFormatter
 from kvrelay.router.dispatch.choice_runner import ChoiceRunner
 from kvrelay.router.dispatch.dispatcher import Dispatcher
 from kvrelay.router.observability.request_trace import RequestTrace
 from kvrelay.router.observability.telemetry import Telemetry
+from kvrelay.router.output.delta import Usage
 from kvrelay.router.request.bodies import AnyBody, ChatBody, CompletionBody
-from kvrelay.router.request.parsed import ParsedRequest
+from kvrelay.router.request.parsed import ParsedRequest, ReplyOptions
 from kvrelay.router.request.parser import RequestParser
 from kvrelay.router.request.schema_checks import SchemaChecker
 
 _VALID_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+
+
+class Dialect(Protocol):
+    """What differs between the APIs that generate text. Each request has its own instance."""
+
+    # Whether a token limit that does not fit in the context is lowered, instead of refused.
+    token_limit_may_shrink: bool
+
+    def read_body(self, data: bytes) -> AnyBody:
+        """Validate the body, and translate it if need be. Runs in a thread."""
+
+    def rename_field(self, error: KvrelayError) -> None:
+        """Make an error about the translated body name the field that the client sent."""
+
+    def reply_format(
+        self, request_id: str, model: str, options: ReplyOptions, usage: Usage
+    ) -> ReplyFormat: ...
+
+
+class _CompletionDialect:
+    """The `Dialect` of completions and chat, which need no translation."""
+
+    token_limit_may_shrink = False
+
+    def __init__(self, body_type: type[AnyBody]) -> None:
+        self._body_type = body_type
+
+    def read_body(self, data: bytes) -> AnyBody:
+        return self._body_type.parse(data)
+
+    def rename_field(self, error: KvrelayError) -> None:
+        pass
+
+    def reply_format(
+        self, request_id: str, model: str, options: ReplyOptions, usage: Usage
+    ) -> ReplyFormat:
+        return ReplyFormatter(request_id, model, options, usage)
 
 
 class CompletionHandler:
@@ -51,24 +90,24 @@ class CompletionHandler:
 
         @routes.post("/v1/completions")
         async def complete(request: Request) -> Response:
-            return await self.handle(request, CompletionBody)
+            return await self.handle(request, _CompletionDialect(CompletionBody))
 
         @routes.post("/v1/chat/completions")
         async def chat(request: Request) -> Response:
-            return await self.handle(request, ChatBody)
+            return await self.handle(request, _CompletionDialect(ChatBody))
 
         return routes
 
-    async def handle(self, request: Request, body_type: type[AnyBody]) -> Response:
+    async def handle(self, request: Request, dialect: Dialect) -> Response:
         given_id = request.headers.get("x-request-id", "")
         request_id = given_id if _VALID_REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex
         trace = RequestTrace(request_id, request.headers.get("traceparent", ""))
         hashings = self._dispatcher.page_hashings()
 
         def parse_in_thread(data: bytes) -> ParsedRequest:
-            body = body_type.parse(data)
+            body = dialect.read_body(data)
             check_model_name(body.model or self._model_name, self._model_name)
-            parsed = self._parser.parse(request_id, body)
+            parsed = self._parser.parse(request_id, body, dialect.token_limit_may_shrink)
             # Hash the prompts' pages now, in this thread. `hashes` caches its result, so routing
             # will not have to compute the hashes on the event loop.
             for prompt in parsed.prompts:
@@ -79,11 +118,13 @@ class CompletionHandler:
         try:
             with self._dispatcher.reserve():
                 parsed = await self._body_reader.read_and_parse(request, parse_in_thread)
-                await self._schema_checker.check(parsed.schemas)
+                parsed.use_fallbacks(await self._schema_checker.check(parsed.schemas))
         except KvrelayError as error:
+            dialect.rename_field(error)
             self._telemetry.record_request(trace, http_status(error), {})
             return error_response(error, {"x-request-id": request_id})
         preferred_workers = request.headers.get("x-kvrelay-prefer", "").split(",")
         runner = ChoiceRunner(parsed, self._dispatcher, self._telemetry, trace, preferred_workers)
-        reply = ReplyFormatter(request_id, self._model_name, parsed.reply_options, runner.usage)
+        options = parsed.reply_options
+        reply = dialect.reply_format(request_id, self._model_name, options, runner.usage)
         return CompletionResponse(runner.run, reply, self._shutting_down, trace, self._telemetry)

@@ -1,28 +1,54 @@
 """The JSON of OpenAI's completion and chat replies, whole or as server-sent events."""
 
 import time
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.json import encode
 
+from kvrelay.common.errors import KvrelayError
+from kvrelay.router.api.errors import error_body
 from kvrelay.router.output.delta import Delta, ToolCallDelta, Usage
 from kvrelay.router.request.parsed import ReplyOptions
 
 Json = dict[str, Any]
 
 _MAX_JOINED_BYTES = 1 << 20
+_DONE = b"data: [DONE]\n\n"
 
 
 def server_sent_event(content: Json) -> bytes:
     return b"data: %b\n\n" % encode(content)
 
 
+class ReplyFormat(Protocol):
+    """Encodes one request's reply in one API. The caller keeps `usage` up to date."""
+
+    usage: Usage
+    streams: bool
+
+    def whole_choice(self, index: int, delta: Delta) -> bytes:
+        """Encode a finished choice for `whole`."""
+
+    def whole(self, choices: list[bytes]) -> list[bytes]:
+        """The body of a reply that is not streamed, in pieces."""
+
+    def chunk(self, index: int, delta: Delta) -> bytes:
+        """The events of a streamed reply for one delta."""
+
+    def stream_end(self) -> bytes:
+        """The last events of a stream that succeeded."""
+
+    def stream_error(self, error: KvrelayError) -> bytes:
+        """The last events of a stream that failed."""
+
+
 class ReplyFormatter:
-    """Encodes one request's reply. The caller keeps `usage` up to date as tokens arrive."""
+    """The `ReplyFormat` of OpenAI's completion and chat APIs."""
 
     def __init__(self, request_id: str, model: str, options: ReplyOptions, usage: Usage) -> None:
         self.options = options
         self.usage = usage
+        self.streams = options.streams
         self._started_choices: set[int] = set()  # Only a choice's first chunk names the role.
         kind = "chat.completion" if options.is_chat else "text_completion"
         self._common_fields = {
@@ -36,7 +62,6 @@ class ReplyFormatter:
         self._chunk_tail = b'],"usage":null}\n\n' if options.usage_at_end else b"]}\n\n"
 
     def whole_choice(self, index: int, delta: Delta) -> bytes:
-        """Encode a finished choice for `whole`."""
         return encode(self._choice(index, delta))
 
     def whole(self, choices: list[bytes]) -> list[bytes]:
@@ -57,10 +82,14 @@ class ReplyFormatter:
             tail = b'],"usage":%b}\n\n' % encode(self._usage_json())
         return self._chunk_head + encode(self._choice(index, delta)) + tail
 
-    def usage_chunk(self) -> bytes:
-        return server_sent_event(
-            {**self._common_fields, "choices": [], "usage": self._usage_json()}
-        )
+    def stream_end(self) -> bytes:
+        if not self.options.usage_at_end:
+            return _DONE
+        usage = {**self._common_fields, "choices": [], "usage": self._usage_json()}
+        return server_sent_event(usage) + _DONE
+
+    def stream_error(self, error: KvrelayError) -> bytes:
+        return server_sent_event(error_body(error)) + _DONE
 
     def _usage_json(self) -> Json:
         usage = self.usage
@@ -69,6 +98,7 @@ class ReplyFormatter:
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
 
     def _choice(self, index: int, delta: Delta) -> Json:
@@ -88,6 +118,8 @@ class ReplyFormatter:
         if index not in self._started_choices:
             self._started_choices.add(index)
             message = {"role": "assistant", **message}
+        if delta.reasoning:  # Clients differ in which of the two fields they read.
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
         if delta.calls:
             message["content"] = delta.text or None
             message["tool_calls"] = list(map(self._tool_call, delta.calls))

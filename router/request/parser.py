@@ -12,8 +12,9 @@ from kvrelay.router.output.choice_output import ChoiceOutput
 from kvrelay.router.output.detokenizer import Detokenizer
 from kvrelay.router.output.echo import PromptEcho
 from kvrelay.router.output.logprobs import ChatLogprobs, CompletionLogprobs, LogprobsFormat
+from kvrelay.router.output.reasoning_formats.base import Reasoning
+from kvrelay.router.output.reasoning_parser import ReasoningParser
 from kvrelay.router.output.stop_strings import StopStrings
-from kvrelay.router.output.tool_parser import ToolCallParser
 from kvrelay.router.request import limits
 from kvrelay.router.request.bodies import (
     AnyBody,
@@ -22,7 +23,9 @@ from kvrelay.router.request.bodies import (
     StreamOptions,
     field_error,
 )
+from kvrelay.router.request.chat_output import ChatOutputPlanner
 from kvrelay.router.request.chat_prompt import ChatPromptRenderer
+from kvrelay.router.request.chat_template.probe import probe_template
 from kvrelay.router.request.grammars import GrammarBuilder
 from kvrelay.router.request.model_defaults import ModelDefaults
 from kvrelay.router.request.parsed import Choice, ParsedRequest, PromptChoices, ReplyOptions
@@ -37,28 +40,39 @@ _DEFAULT_COMPLETION_TOKENS = 16  # As at OpenAI. A chat's default is the rest of
 class RequestParser:
     """Parses requests for one model. A router has one, which its body-reading threads share."""
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        *,
+        chat_template_file: str | None = None,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
+    ) -> None:
         vocab_size, self._context_length = source.config.vocab_size, source.context_length
-        self._tokenizer = tokenizer = Tokenizer(source.folder, vocab_size, source.tokenizer)
+        tokenizer = Tokenizer(source.folder, vocab_size, source.tokenizer, chat_template_file)
+        self._tokenizer = tokenizer
         self._defaults = ModelDefaults.read(source.folder)
-        chat = ChatPromptRenderer(tokenizer)
-        self._encoder = PromptEncoder(tokenizer, chat, vocab_size, source.context_length)
-        self._tool_format = chat.tool_format
-        self._grammars = GrammarBuilder(tokenizer, chat.tool_format)
-        tool_markers = [chat.tool_format.opener, chat.tool_format.closer]
-        self._decode_with_tool_markers = tokenizer.decoder_showing(tool_markers)
+        traits = probe_template(tokenizer, tool_call_parser, reasoning_parser)
+        chat = ChatPromptRenderer(tokenizer, traits)
+        self.encoder = PromptEncoder(tokenizer, chat, vocab_size, source.context_length)
+        self._grammars = GrammarBuilder(tokenizer, traits.tool_format)
+        self._chat_output = ChatOutputPlanner(tokenizer, traits)
 
-    def parse(self, request_id: str, body: AnyBody) -> ParsedRequest:
+    def parse(self, request_id: str, body: AnyBody, may_shrink: bool = False) -> ParsedRequest:
         """Build the request's jobs, or raise `InvalidRequestError`.
 
-        Tokenizing a long prompt is slow, so call this in a thread.
+        Tokenizing a long prompt is slow, so call this in a thread. With `may_shrink`, a token limit
+        that does not fit is lowered instead of refused.
         """
-        max_new_tokens, output_limit = self._output_limits(body)
+        max_new_tokens, output_limit = self._output_limits(body, may_shrink)
         params, options = self._job_params(body, max_new_tokens), self._reply_options(body)
-        prompts = list(self._encoder.encode(body, max_new_tokens or params.min_tokens or 1))
+        prompts = list(self.encoder.encode(body, max_new_tokens or params.min_tokens or 1))
         lengths, n = [len(prompt.token_ids) for prompt in prompts], body.n or 1
         self._check_held_logprobs(body, max_new_tokens or output_limit, lengths)
-        grammar, schemas = self._grammars.build(body)
+        reasoning = None
+        if isinstance(body, ChatBody):
+            reasoning = self._chat_output.reasoning(body, prompts[0].token_ids)
+        grammar, schemas = self._grammars.build(body, reasoning)
         params = replace(params, grammar=grammar)
         _check_job_sizes(params, lengths, n)
         echoes = [self._echo(body, prompt) if body.echoes else None for prompt in prompts]
@@ -77,7 +91,7 @@ class RequestParser:
                     cache_salt=cache_salt,
                     output_limit=output_limit,
                 )
-                output = self._choice_output(body, job, options.logprobs_format, echo)
+                output = self._choice_output(body, job, options.logprobs_format, echo, reasoning)
                 choices.append(Choice(index, job, output))
             if echo and echo.logprobs_format:  # Only the first job computes prompt logprobs.
                 choices[0].job.prompt_logprobs = params.top_logprobs
@@ -85,7 +99,7 @@ class RequestParser:
             parsed.append(PromptChoices(hashed, choices, echo))
         return ParsedRequest(parsed, options, schemas)
 
-    def _output_limits(self, body: AnyBody) -> tuple[int | None, int]:
+    def _output_limits(self, body: AnyBody, may_shrink: bool) -> tuple[int | None, int]:
         """Return the jobs' `max_new_tokens` and `output_limit`.
 
         A request is refused if its `max_new_tokens` does not fit. `output_limit` is a softer cap,
@@ -93,7 +107,9 @@ class RequestParser:
         """
         min_tokens = body.min_tokens or 0
         if body.token_limit is not None:
-            return max(body.token_limit, 1), 0
+            return (None, body.token_limit) if may_shrink else (max(body.token_limit, 1), 0)
+        if body.n_predict is not None:  # It is negative, which asks for no limit.
+            return None, 0
         if self._defaults.max_new_tokens:  # Only a budget: the client never asked for that many.
             return None, max(self._defaults.max_new_tokens, min_tokens)
         if isinstance(body, CompletionBody):
@@ -103,8 +119,8 @@ class RequestParser:
     def _job_params(self, body: AnyBody, max_new_tokens: int | None) -> JobParams:
         """All of the jobs' parameters but the grammar."""
         logit_bias, stop_token_ids = body.logit_bias or {}, body.stop_token_ids or []
-        self._encoder.check_token_ids(logit_bias, "logit_bias")
-        self._encoder.check_token_ids(stop_token_ids, "stop_token_ids")
+        self.encoder.check_token_ids(logit_bias, "logit_bias")
+        self.encoder.check_token_ids(stop_token_ids, "stop_token_ids")
         eos_token_ids = [] if body.ignore_eos else self._tokenizer.eos_token_ids
         sampling = self._defaults.fill_in(body)
         return JobParams(
@@ -116,7 +132,7 @@ class RequestParser:
             top_p=sampling.top_p or 1.0,
             min_p=sampling.min_p or 0,
             # The router fixes the seed, so that every attempt samples the same tokens.
-            seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
+            seed=secrets.randbits(64) if body.seed in (None, -1) else (body.seed or 0) % 2**64,
             frequency_penalty=body.frequency_penalty or 0,
             presence_penalty=body.presence_penalty or 0,
             repetition_penalty=sampling.repetition_penalty or 1,
@@ -147,20 +163,24 @@ class RequestParser:
         if text is None:
             decoded = tokenizer.decode_all(ids)
             return PromptEcho(decoded, ids, partial(tokenizer.offsets_in_decoded, ids), logprobs)
-        return PromptEcho(text, ids, partial(tokenizer.offsets_in_text, text), logprobs)
+        offsets = partial(tokenizer.offsets_in_text, text, body.adds_special_tokens)
+        return PromptEcho(text, ids, offsets, logprobs)
 
     def _choice_output(
-        self, body: AnyBody, job: Job, logprobs: LogprobsFormat | None, echo: PromptEcho | None
+        self,
+        body: AnyBody,
+        job: Job,
+        logprobs: LogprobsFormat | None,
+        echo: PromptEcho | None,
+        reasoning: Reasoning | None,
     ) -> ChoiceOutput:
         tool_parser, continues_prompt = None, True
         if isinstance(body, ChatBody):
             continues_prompt = bool(body.continue_final_message)
-            if names := {tool.function.name for tool in body.offered_tools}:
-                parallel = body.parallel_tool_calls is not False
-                tool_parser = ToolCallParser(
-                    self._tool_format, names, parallel=parallel, is_forced=body.must_call
-                )
-        decode = self._decode_with_tool_markers if tool_parser else self._tokenizer.decode
+            tool_parser = self._chat_output.tool_parser(body)
+        decode = self._chat_output.decoder(
+            has_thoughts=bool(reasoning), has_calls=bool(tool_parser)
+        )
         if body.skip_special_tokens is False:
             decode = self._tokenizer.decode_all
         return ChoiceOutput(
@@ -169,6 +189,7 @@ class RequestParser:
             job.params.stop_token_ids,
             job.params.min_tokens,
             logprobs,
+            ReasoningParser(reasoning) if reasoning else None,
             tool_parser,
             self._tokenizer.special_texts,
             offset=len(echo.text) if echo else 0,

@@ -1,0 +1,162 @@
+"""Regroups a choice's deltas into blocks, from which both APIs make their replies.
+
+A *block* is one run of thoughts, one run of text or one tool call. The Messages API calls it a
+content block, and the Responses API an output item. Only one block is open at a time.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from msgspec.json import encode
+
+from kvrelay.common.errors import KvrelayError
+from kvrelay.router.api.replies import Json
+from kvrelay.router.output.delta import Delta, Usage
+
+BlockKind = Literal["thoughts", "text", "call"]
+
+
+@dataclass
+class Block:
+    """One block, as far as the model has written it."""
+
+    kind: BlockKind
+    index: int  # Its position in the reply.
+    call_id: str = ""
+    name: str = ""  # Of the called function.
+    pieces: list[str] = field(default_factory=list)  # Of the text, or of a call's arguments.
+    is_cut_off: bool = False  # The output ended in this block, before the model had finished.
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Why a choice ended."""
+
+    finish_reason: str  # As in the chat API.
+    stop_string: str | None
+
+
+class BlockEncoder(Protocol):
+    """One API's JSON for one reply. Each method but `whole` returns server-sent events."""
+
+    def start(self) -> bytes: ...
+
+    def open_block(self, block: Block) -> bytes: ...
+
+    def extend_block(self, block: Block, piece: str) -> bytes: ...
+
+    def close_block(self, block: Block) -> bytes: ...
+
+    def end(self, blocks: list[Block], ending: Ending) -> bytes: ...
+
+    def fail(self, error: KvrelayError) -> bytes: ...
+
+    def whole(self, blocks: list[Block], ending: Ending) -> Json: ...
+
+
+def named_event(content: Json) -> bytes:
+    """A server-sent event that is named after its `type`."""
+    return b"event: %b\ndata: %b\n\n" % (content["type"].encode(), encode(content))
+
+
+class BlockFormatter:
+    """The `ReplyFormat` of a request with one choice, whose reply is a list of blocks."""
+
+    def __init__(
+        self, encoder: BlockEncoder, usage: Usage, *, streams: bool, shown_stops: list[str]
+    ) -> None:
+        """If one of `shown_stops` ends the text, it is removed and reported in the `Ending`."""
+        self.usage = usage
+        self.streams = streams
+        self._encoder = encoder
+        self._shown_stops = sorted(filter(None, shown_stops), key=len, reverse=True)
+        self._blocks: list[Block] = []  # The last one is open.
+        self._ending = Ending("", None)
+        self._has_started = False
+        self._events: list[bytes] = []
+        self._blanks: list[str] = []  # Whitespace, which opens no block until other text follows.
+        # What came while a call was open. It waits, because a closed call could not grow again.
+        self._after_call: list[tuple[BlockKind, str]] = []
+
+    def whole_choice(self, index: int, delta: Delta) -> bytes:
+        self._add(delta)
+        return encode(self._encoder.whole(self._blocks, self._ending))
+
+    def whole(self, choices: list[bytes]) -> list[bytes]:
+        return choices
+
+    def chunk(self, index: int, delta: Delta) -> bytes:
+        self._events = [self._start()]
+        self._add(delta)
+        return b"".join(self._events)
+
+    def stream_end(self) -> bytes:
+        return self._encoder.end(self._blocks, self._ending)
+
+    def stream_error(self, error: KvrelayError) -> bytes:
+        return self._start() + self._encoder.fail(error)
+
+    def _start(self) -> bytes:
+        """The opening events, once. They wait for the first token, which brings `cached_tokens`."""
+        had_started, self._has_started = self._has_started, True
+        return b"" if had_started else self._encoder.start()
+
+    def _add(self, delta: Delta) -> None:
+        text, stop = delta.text, None
+        if delta.finish_reason == "stop":
+            stop = next(filter(text.endswith, self._shown_stops), None)
+            text = text.removesuffix(stop or "")
+        parts: tuple[tuple[BlockKind, str], ...] = ("thoughts", delta.reasoning), ("text", text)
+        for kind, piece in parts:
+            if piece and self._is_open("call"):
+                self._after_call.append((kind, piece))
+            elif piece:
+                self._write(kind, piece)
+        for call in delta.calls:
+            if call.id:
+                self._write_what_followed_the_call()
+                self._open("call", call.id, call.name or "")
+            self._extend(call.arguments)
+        if delta.finish_reason:
+            self._finish(Ending(delta.finish_reason, stop))
+
+    def _finish(self, ending: Ending) -> None:
+        self._ending = ending
+        self._write_what_followed_the_call()
+        if self._blocks:
+            last = self._blocks[-1]
+            last.is_cut_off = ending.finish_reason == "length"
+            self._events.append(self._encoder.close_block(last))
+
+    def _write_what_followed_the_call(self) -> None:
+        for kind, piece in self._after_call:
+            self._write(kind, piece)
+        self._after_call.clear()
+
+    def _write(self, kind: BlockKind, piece: str) -> None:
+        if not self._is_open(kind):
+            self._blanks.append(piece)
+            if piece.isspace():
+                return
+            piece = "".join(self._blanks)
+            self._open(kind)
+        self._extend(piece)
+
+    def _is_open(self, kind: BlockKind) -> bool:
+        return bool(self._blocks) and self._blocks[-1].kind == kind
+
+    def _open(self, kind: BlockKind, call_id: str = "", name: str = "") -> None:
+        if self._blocks:
+            self._events.append(self._encoder.close_block(self._blocks[-1]))
+        self._blanks.clear()
+        self._blocks.append(block := Block(kind, len(self._blocks), call_id, name))
+        self._events.append(self._encoder.open_block(block))
+
+    def _extend(self, piece: str) -> None:
+        if piece:
+            self._blocks[-1].pieces.append(piece)
+            self._events.append(self._encoder.extend_block(self._blocks[-1], piece))

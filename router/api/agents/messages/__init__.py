@@ -1,0 +1,1 @@
+"""Anthropic's Messages API. Start at `dialect.py`, which joins the request to the reply."""
