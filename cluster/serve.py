@@ -23,6 +23,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.hisparse import resolve_hisparse_config
 from kvrelay.common.model.sharding import shard_for_rank
 from kvrelay.common.model.source import ModelSource, open_model
+from kvrelay.common.model.tokenizer.auto import import_transformers_without_torch
 from kvrelay.common.net.addresses import WILDCARDS, listen
 from kvrelay.common.program import on_stop_signals, stop_signals
 from kvrelay.router.router import Router
@@ -70,6 +71,7 @@ def serve(
         source = open_model(router_plan.model)
         for plan in plans:
             _check_plan(plan, source)
+        import_transformers_without_torch()
         router = Router(source, router_plan)  # With --routers, only its registry is used.
         if not cluster.multi_node:
             source.fetch_weights()

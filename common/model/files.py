@@ -12,6 +12,8 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 # The files in which older checkpoints declare their quantization, and the method of each.
 QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _SINGLE_FILE = "model.safetensors"
+_ADAPTER_CONFIG = "adapter_config.json"
+_HUB_TIMEOUT_S = 30
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -21,6 +23,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
     *("added_tokens.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    _ADAPTER_CONFIG,
     WEIGHTS_INDEX,
     *QUANTIZATION_FILES,
 ]
@@ -52,6 +55,8 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
 
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that the model consists of, whether or not they are downloaded."""
+    if (folder / _SINGLE_FILE).is_file():  # As in transformers, it overrules a leftover index.
+        return [folder / _SINGLE_FILE]
     shards = read_json(folder / WEIGHTS_INDEX, required=False).get("weight_map", {})
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise ConfigError(f"{folder / WEIGHTS_INDEX}: weight_map must map tensors to file names")
@@ -89,11 +94,35 @@ def fetch_weights(model: str, folder: Path) -> None:
     """Download whichever weights are missing from the folder that `find_model` returned."""
     missing = [path.name for path in weight_files(folder) if not path.is_file()]
     if missing and not Path(model).expanduser().is_dir():
+        if _SINGLE_FILE not in missing and _SINGLE_FILE in list_hub_files(model, folder.name):
+            missing = [_SINGLE_FILE]  # The index is left over from an earlier save.
         # The folder's name is its commit, so the weights come from the same commit as the config.
         _download(model, folder.name, missing)
     for path in weight_files(folder):
         if not path.is_file():
-            raise ConfigError(f"{model} has no {path.name}. Only safetensors weights are read.")
+            raise ConfigError(
+                f"{model} has no {path.name}. Only safetensors weights are read from a folder. "
+                "For GGUF weights, name the file, or write REPOSITORY:TAG."
+            )
+
+
+def refuse_adapter(model: str, folder: Path) -> None:
+    """Raise if the folder has a LoRA adapter, which transformers would apply and we would not."""
+    if (folder / _ADAPTER_CONFIG).exists():
+        raise ConfigError(
+            f"{model} holds a LoRA adapter ({_ADAPTER_CONFIG}), and adapters are not applied. "
+            "Merge it into its base model with PEFT's merge_and_unload(), save the result to a new "
+            "folder, and serve that folder. If the weights are merged already, remove the adapter."
+        )
+
+
+def list_hub_files(repository: str, revision: str | None) -> list[str]:
+    """The path of each file that a repository on Hugging Face has."""
+    import huggingface_hub as hub
+
+    with hub_errors_as_config_errors(repository):
+        info = hub.HfApi().model_info(repository, revision=revision, timeout=_HUB_TIMEOUT_S)
+    return [sibling.rfilename for sibling in info.siblings or []]
 
 
 def _find_on_hub(model: str, revision: str | None) -> Path:

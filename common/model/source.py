@@ -19,6 +19,8 @@ from kvrelay.common.model.files import (
     is_gguf_name,
     is_hub_name,
     read_json,
+    read_text,
+    refuse_adapter,
 )
 from kvrelay.common.model.quantization import read_quantization
 from kvrelay.common.model.registry import find_family
@@ -33,7 +35,7 @@ class ModelSource:
     """A model that has been found and can be served. Its weights may still need downloading."""
 
     name: str  # As the user gave it: a folder, a GGUF file, or a name on Hugging Face.
-    folder: Path  # Holds config.json and the tokenizer's files, and any safetensors weights.
+    folder: Path  # Holds the tokenizer's files. Unless the model is GGUF, it holds the rest too.
     config: ModelConfig
     context_length: int
     # The text of tokenizer.json with any tokens that other files add, or "" without a tokenizer. It
@@ -73,9 +75,14 @@ def open_model(settings: ModelSettings) -> ModelSource:
     if is_gguf_name(settings.model):
         gguf, commit = _open_gguf(settings)
         folder, config = gguf.folder, gguf.config
+        tokenizer = read_text(folder / "tokenizer.json")
     else:
         folder = find_model(settings.model, settings.revision)
         commit = folder.name if is_hub_name(settings.model) else None
+        refuse_adapter(settings.model, folder)
+        tokenizer = read_tokenizer_definition(folder)
+        if not (tokenizer and (folder / "config.json").exists()):
+            _refuse_gguf_collection(settings.model, folder, commit)
         config = read_config(folder / "config.json")
     context_length = settings.context_length or config.max_context
     if context_length > config.max_context:
@@ -83,7 +90,6 @@ def open_model(settings: ModelSettings) -> ModelSource:
             f"--context-length {context_length} is more than the {config.max_context} positions "
             f"that {settings.model} supports"
         )
-    tokenizer = read_tokenizer_definition(folder)
     return ModelSource(settings.model, folder, config, context_length, tokenizer, commit, gguf)
 
 
@@ -103,6 +109,16 @@ def _open_gguf(settings: ModelSettings) -> "tuple[GgufModel, str | None]":
         )
     # Links are not resolved, because a split model's other parts lie beside the link.
     return open_gguf(path.absolute()), None
+
+
+def _refuse_gguf_collection(model: str, folder: Path, commit: str | None) -> None:
+    """Say how to name one model, if the folder or repository holds GGUF files."""
+    if commit:
+        from kvrelay.common.model.gguf.hub import refuse_untagged
+
+        refuse_untagged(model, commit)
+    elif files := sorted(folder.glob("*.gguf")):
+        raise ConfigError(f"{model} holds GGUF files. Name one of them, such as {files[0]}.")
 
 
 def read_config(path: Path) -> ModelConfig:

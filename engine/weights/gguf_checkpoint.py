@@ -17,6 +17,7 @@ from kvrelay.common.model.gguf.header import GgufFile, TensorInfo
 from kvrelay.common.model.gguf.model import GgufModel
 from kvrelay.engine.quantization.matrix import Matrix, to_dense
 from kvrelay.engine.weights.gguf_matrix import GgufMatrix
+from kvrelay.engine.weights.watched_file import WatchedFile, close_unchanged
 from kvrelay.storage.weights_revision import file_hash, files_revision
 
 _BLOCK_BYTES = 1 << 18  # One read stays in the CPU's cache while two hashes consume it.
@@ -84,13 +85,7 @@ class GgufCheckpoint:
         return GgufMatrix(type_name, torch.cat(pieces) if len(pieces) > 1 else pieces[0])
 
     def close(self) -> None:
-        # An update replaces the parts one by one, so they may have come from two models.
-        is_split = len(self._parts) > 1
-        changed = [p for p in self._parts if p.was_written() or (is_split and p.was_replaced())]
-        for part in self._parts:
-            part.close()
-        if changed:
-            raise changed[0].changed_error()
+        close_unchanged(self._parts)
 
     def _info(self, stored: str) -> TensorInfo:
         return self._part_of[stored].tensors[stored]
@@ -146,18 +141,14 @@ def _find_damage(stored: str, type_name: str, data: Tensor) -> str | None:
     return None if is_finite else "has values that are not finite"
 
 
-class _OpenPart:
-    """One open GGUF file. Renaming another file over the path does not affect reads."""
+class _OpenPart(WatchedFile):
+    """One open GGUF file, and the hashes of its tensors."""
 
     def __init__(self, file: GgufFile) -> None:
-        self.path, self.tensors = file.path, file.tensors
+        super().__init__(file.path)
+        self.tensors = file.tensors
         self.digests: dict[str, str] = {}  # Of each tensor's bytes. Filled by `scan`.
         self._header = file
-        try:
-            self._file = file.path.open("rb", buffering=0)
-        except OSError as error:
-            raise ConfigError(f"cannot read the weights in {self.path}: {error}") from error
-        self._opened = os.fstat(self._file.fileno())
 
     def scan(self) -> str:
         """Hash each tensor in one pass over the file. Return the digest of the whole file."""
@@ -188,31 +179,12 @@ class _OpenPart:
             raise self.changed_error()
         return data
 
-    def was_written(self) -> bool:
-        now = os.fstat(self._file.fileno())
-        return (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns)
-
-    def was_replaced(self) -> bool:
-        try:
-            return not os.path.samestat(self._opened, self.path.stat())
-        except OSError:
-            return True
-
-    def changed_error(self) -> ConfigError:
-        return ConfigError(
-            f"{self.path} changed while it was being loaded. Start again when the new weights are "
-            "complete."
-        )
-
-    def close(self) -> None:
-        self._file.close()
-
     def _read_into(self, buffer: memoryview, position: int) -> None:
         while buffer:  # One call reads at most 2 GiB.
             try:
-                count = os.preadv(self._file.fileno(), [buffer], position)
+                count = os.preadv(self.file.fileno(), [buffer], position)
             except OSError as error:
-                raise ConfigError(f"cannot read the weights in {self.path}: {error}") from error
+                raise self.read_error(error) from error
             if not count:
                 raise self.changed_error()
             buffer, position = buffer[count:], position + count

@@ -6,7 +6,6 @@ A *revision* here is a hash of the weights. It is unrelated to a Hugging Face re
 import contextlib
 import hashlib
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from io import BufferedReader
@@ -17,11 +16,11 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import QuantizationConfig
 from kvrelay.common.model.files import weight_files
 from kvrelay.engine.quantization.checkpoints.registry import QuantizedModules
 from kvrelay.engine.quantization.matrix import QuantizedMatrix, to_dense
+from kvrelay.engine.weights.watched_file import WatchedFile, close_unchanged
 from kvrelay.storage.weights_revision import file_hash, files_revision
 
 # The size of one read. It stays in the CPU's cache while the file's hash and the tensor's hash
@@ -90,31 +89,7 @@ class SafetensorsCheckpoint:
 
     def close(self) -> None:
         """Close the files. Raise if the loaded tensors may come from two checkpoints."""
-        # An update replaces the files one by one, so some may have been opened before the update
-        # and others after it.
-        is_sharded = len(self._files) > 1
-        changed = [f for f in self._files if f.was_written() or (is_sharded and f.was_replaced())]
-        for file in self._files:
-            file.close()
-        if changed:
-            raise _changed_error(changed[0].path)
-
-    def _read_unquantized(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._tensors:
-            raise ConfigError(f"the weights in {self._folder} lack {name}")
-        tensor = self._read_stored(name)
-        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
-            raise ConfigError(
-                f"{name} is {tensor.dtype}: quantized weights need their scales, and a "
-                "quantization_config in config.json"
-            )
-        if (found := tuple(tensor.shape)) != shape:
-            raise ConfigError(f"{name} has the shape {found}, but config.json implies {shape}")
-        return tensor
-
-    def _read_stored(self, name: str) -> Tensor:
-        file, stored_name = self._tensors[name]
-        return file.read(stored_name)
+        close_unchanged(self._files)
 
 
 @dataclass(frozen=True)
@@ -126,32 +101,31 @@ class _StoredTensor:
     digest: str
 
 
-class _WeightFile:
-    """One open safetensors file. Renaming another file over the path does not affect reads."""
+class _WeightFile(WatchedFile):
+    """One open safetensors file, and the hashes of its tensors."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        super().__init__(path)
         self.tensors: dict[str, _StoredTensor] = {}  # Filled by `scan`.
         self._handles = contextlib.ExitStack()
+        self._handles.enter_context(self.file)
         try:
-            self._file = self._handles.enter_context(path.open("rb"))
-            self._opened = os.fstat(self._file.fileno())
             # With mmap in place of pread, a later write to the file would change the live model.
-            reader = safe_open(f"/dev/fd/{self._file.fileno()}", framework="pt", backend="pread")
+            reader = safe_open(f"/dev/fd/{self.file.fileno()}", framework="pt", backend="pread")
             self._reader = self._handles.enter_context(reader)
         except (OSError, SafetensorError) as error:
             self.close()
-            raise ConfigError(f"cannot read the weights in {path}: {error}") from error
+            raise self.read_error(error) from error
 
     def scan(self) -> str:
         """Hash each tensor in one pass over the file. Return the digest of the whole file."""
         try:
-            self._file.seek(0)
-            return self._scan(self._file)
+            self.file.seek(0)
+            return self._scan(self.file)
         except OSError as error:
-            raise ConfigError(f"cannot read the weights in {self.path}: {error}") from error
+            raise self.read_error(error) from error
         except (EOFError, LookupError, ValueError) as error:  # The file was valid when opened.
-            raise _changed_error(self.path) from error
+            raise self.changed_error() from error
 
     def read(self, name: str) -> Tensor:
         """Read a tensor, and check that its bytes are still those that `scan` hashed."""
@@ -160,22 +134,12 @@ class _WeightFile:
             dtype = self._reader.get_slice(name).get_dtype()
         except (OSError, SafetensorError) as error:
             if self.was_written():
-                raise _changed_error(self.path) from error
-            raise ConfigError(f"cannot read the weights in {self.path}: {error}") from error
+                raise self.changed_error() from error
+            raise self.read_error(error) from error
         digest = xxhash.xxh3_128_hexdigest(tensor.flatten().view(torch.uint8).numpy().data)
         if _StoredTensor(dtype, tuple(tensor.shape), digest) != self.tensors[name]:
-            raise _changed_error(self.path)
+            raise self.changed_error()
         return tensor
-
-    def was_written(self) -> bool:
-        now = os.fstat(self._file.fileno())
-        return (now.st_size, now.st_mtime_ns) != (self._opened.st_size, self._opened.st_mtime_ns)
-
-    def was_replaced(self) -> bool:
-        try:
-            return not os.path.samestat(self._opened, self.path.stat())
-        except OSError:
-            return True
 
     def close(self) -> None:
         self._handles.close()
@@ -184,7 +148,9 @@ class _WeightFile:
         file_digest, block = file_hash(), memoryview(bytearray(_BLOCK_BYTES))
         file_digest.update(length := file.read(8))
         file_digest.update(
-            header_json := file.read(min(int.from_bytes(length, "little"), self._opened.st_size))
+            header_json := file.read(
+                min(int.from_bytes(length, "little"), self.when_opened.st_size)
+            )
         )
         header = json.loads(header_json)
         header.pop("__metadata__", None)
@@ -199,9 +165,3 @@ class _WeightFile:
             shape = tuple(entry["shape"])
             self.tensors[name] = _StoredTensor(entry["dtype"], shape, tensor_digest.hexdigest())
         return file_digest.hexdigest()
-
-
-def _changed_error(path: Path) -> ConfigError:
-    return ConfigError(
-        f"{path} changed while it was being loaded. Start again when the new weights are complete."
-    )

@@ -2,5 +2,6 @@
 
 Start at `model.py`. `header.py` parses one file, and `parts.py` gathers the parts of a split model.
 `config.py`, `tokenizer.py` and `tensor_names.py` translate llama.cpp's terms into transformers'.
-`hub.py` finds the files of a name such as `maker/model:Q4_K_M`.
+`tokenizer_folder.py` caches the tokenizer's files. `hub.py` finds the files of a name such as
+`maker/model:Q4_K_M`.
 """

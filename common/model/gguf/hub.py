@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub as hub
 
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.model.files import hub_errors_as_config_errors
+from kvrelay.common.model.files import hub_errors_as_config_errors, list_hub_files
 from kvrelay.common.model.gguf.parts import part_names, without_part_number
 
 _QUANTIZATION = re.compile(
@@ -27,9 +27,7 @@ def find_on_hub(model: str, revision: str | None) -> tuple[Path, str]:
     repository, _, tag = model.partition(":")
     if cached := _find_in_cache(repository, tag, revision):
         return cached
-    with hub_errors_as_config_errors(model):
-        info = hub.HfApi().model_info(repository, revision=revision, timeout=30)
-    names = [sibling.rfilename for sibling in info.siblings or []]
+    names = list_hub_files(repository, revision)
     matches = _matching(tag, first_parts := _first_parts(names))
     if not first_parts:
         raise ConfigError(f"{repository} has no GGUF model. Leave out :{tag} to serve safetensors.")
@@ -37,7 +35,7 @@ def find_on_hub(model: str, revision: str | None) -> tuple[Path, str]:
         problem = "several files" if matches else "no file"
         raise ConfigError(
             f"{repository} has {problem} for the tag {tag!r}. "
-            f"Its tags: {', '.join(list_tags(names))}."
+            f"Its tags: {', '.join(_list_tags(names))}."
         )
     parts = part_names(matches[0])
     if missing := [name for name in parts if name not in names]:
@@ -51,7 +49,16 @@ def find_on_hub(model: str, revision: str | None) -> tuple[Path, str]:
     return first, commit
 
 
-def list_tags(names: Iterable[str]) -> list[str]:
+def refuse_untagged(repository: str, revision: str) -> None:
+    """Raise an error that lists the tags, if the repository has GGUF models."""
+    if tags := _list_tags(list_hub_files(repository, revision)):
+        raise ConfigError(
+            f"{repository} holds GGUF models. Name one by its tag, as in {repository}:{tags[0]}. "
+            f"Its tags: {', '.join(tags)}."
+        )
+
+
+def _list_tags(names: Iterable[str]) -> list[str]:
     """For each GGUF model among a repository's files, a tag that names only that model."""
     first_parts, tags = _first_parts(names), []
     for name in first_parts:
@@ -94,11 +101,13 @@ def _matching(tag: str, first_parts: list[str]) -> list[str]:
 
 def _find_in_cache(repository: str, tag: str, revision: str | None) -> tuple[Path, str] | None:
     try:
-        snapshot = Path(
-            str(hub.snapshot_download(repository, revision=revision, local_files_only=True))
+        # With every file ignored, the client returns the folder even though files are missing.
+        found = hub.snapshot_download(
+            repository, revision=revision, local_files_only=True, ignore_patterns="*"
         )
     except (OSError, ValueError):  # Not cached, or not a valid name. The download will say which.
         return None
+    snapshot = Path(str(found))
     names = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
     matches = _matching(tag, _first_parts(names))
     if len(matches) == 1 and all((snapshot / name).is_file() for name in part_names(matches[0])):

@@ -1,31 +1,21 @@
-"""`open_gguf`, which checks a GGUF model and derives the small files of a model folder from it."""
+"""`open_gguf`, which checks a GGUF model, and derives its configuration and tokenizer."""
 
-import atexit
-import functools
-import json
-import os
-import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import xxhash
 from gguf import GGMLQuantizationType, LlamaFileType, dequantize
 
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.machine import cache_folder
 from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.gguf.config import commonest_type, translate_config
 from kvrelay.common.model.gguf.header import GgufFile, Metadata, TensorInfo
 from kvrelay.common.model.gguf.parts import read_parts
 from kvrelay.common.model.gguf.tensor_names import ROPE_FACTORS, map_tensor_names
-from kvrelay.common.model.gguf.tokenizer import translate_tokenizer
+from kvrelay.common.model.gguf.tokenizer_folder import tokenizer_folder
 from kvrelay.common.model.registry import find_family
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
-_DERIVED_FILES = "config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -38,7 +28,7 @@ class GgufModel:
     # For each tensor by transformers' name, the stored tensors whose rows it consists of.
     stored_names: dict[str, list[str]]
     quantization: str | None  # Such as "Q4_K_M", or None if no tensor is quantized.
-    folder: Path  # Holds the derived config.json and tokenizer files, and no weights.
+    folder: Path  # Holds the rebuilt tokenizer files and generation_config.json.
 
 
 def open_gguf(path: Path) -> GgufModel:
@@ -50,7 +40,7 @@ def open_gguf(path: Path) -> GgufModel:
         config, architecture = find_family(raw).read_config(raw), metadata["general.architecture"]
         stored_names = map_tensor_names(architecture, config.num_layers, tensors)
         _check_block_types(tensors)
-        folder = _derived_folder(files[0], metadata, raw)
+        folder = tokenizer_folder(files[0], metadata)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{path}: {error}") from error
     quantization = _quantization_name(metadata, tensors)
@@ -90,48 +80,3 @@ def _quantization_name(metadata: Metadata, tensors: dict[str, TensorInfo]) -> st
         if file_type == metadata.get("general.file_type") and name not in ("", *FLOAT_TYPES):
             return name
     return commonest_type(quantized)
-
-
-def _derived_folder(first: GgufFile, metadata: Metadata, config: dict[str, Any]) -> Path:
-    """Return the folder of derived files, and write any that are not in the user's cache yet.
-
-    The folder's name covers all that the files depend on, including the code that derives them.
-    """
-    digest = xxhash.xxh3_128(json.dumps([first.header_digest, config]).encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    folder = cache_folder() / "kvrelay" / "gguf" / digest.hexdigest()
-    if all(os.access(folder / name, os.R_OK) for name in _DERIVED_FILES):
-        return folder
-    contents = translate_tokenizer(metadata) | {"config.json": config}
-    try:
-        return _write_files(folder, contents)
-    except OSError:  # The cache only saves time, so a home that cannot be written is no error.
-        pass
-    try:
-        return _write_files(_temporary_folder() / folder.name, contents)
-    except OSError as error:
-        raise ConfigError(
-            f"cannot write the tokenizer of {first.path} to {folder} or to a temporary folder "
-            f"({error.strerror}). Set XDG_CACHE_HOME to a folder that can be written."
-        ) from error
-
-
-def _write_files(folder: Path, contents: dict[str, dict[str, Any]]) -> Path:
-    """Write each file whole or not at all. Programs that start together write the same bytes."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as staging:
-        for name, content in contents.items():
-            with (staged := Path(staging, name)).open("w", encoding="utf-8") as file:
-                file.write(json.dumps(content, ensure_ascii=False))
-                file.flush()
-                os.fsync(file.fileno())
-            staged.replace(folder / name)
-    return folder
-
-
-@functools.cache
-def _temporary_folder() -> Path:
-    folder = tempfile.mkdtemp(prefix="kvrelay-gguf-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)

@@ -14,6 +14,7 @@ from kvrelay.common.model.gguf.pre_tokenizers import BYTE_LEVEL, find_pre_tokeni
 
 Json = dict[str, Any]
 
+TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
 _SPACE = "▁"  # How SentencePiece writes a space.
 _SPECIAL_TYPES = TokenType.CONTROL, TokenType.UNKNOWN
 _SPECIAL_ID_KEYS = {
@@ -25,8 +26,7 @@ _SPECIAL_ID_KEYS = {
 }
 _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 # A file has room for only a few stop tokens, so llama.cpp also knows stop tokens by their text.
-# Some files fail to mark the first group as control tokens. The second group is ordinary text in
-# some vocabularies.
+# The second group counts only as control tokens, since it is ordinary text in some vocabularies.
 _ALWAYS_STOPS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
 _CONTROL_STOPS = {"<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>"}  # noqa: RUF001
 # From the keys under "general.sampling." to those of generation_config.json.
@@ -54,10 +54,9 @@ class _Vocabulary:
 
     def ids(self) -> dict[str, int]:
         """Each token's id. The unused tokens that only pad the embedding are left out."""
-        named = set(map(self.token_id, _SPECIAL_ID_KEYS.values()))
         ids: dict[str, int] = {}
         for at, (token, kind) in enumerate(zip(self.tokens, self.types, strict=True)):
-            if kind != TokenType.UNUSED or at in named:
+            if kind != TokenType.UNUSED:
                 ids.setdefault(token, at)
         return ids
 
@@ -65,11 +64,12 @@ class _Vocabulary:
 def translate_tokenizer(metadata: Metadata) -> dict[str, Json]:
     """Return the tokenizer's files by name. Raise `ValueError` if the ids would not be right."""
     vocabulary = _read_vocabulary(metadata)
-    return {
-        "tokenizer.json": _tokenizer(vocabulary),
-        "tokenizer_config.json": _tokenizer_config(vocabulary, metadata),
-        "generation_config.json": _generation_config(vocabulary, metadata),
-    }
+    contents = (
+        _tokenizer(vocabulary),
+        _tokenizer_config(vocabulary, metadata),
+        _generation_config(vocabulary, metadata),
+    )
+    return dict(zip(TOKENIZER_FILES, contents, strict=True))
 
 
 def _read_vocabulary(metadata: Metadata) -> _Vocabulary:
@@ -83,11 +83,19 @@ def _read_vocabulary(metadata: Metadata) -> _Vocabulary:
     types = _list_of(int, keys, "token_type") if "token_type" in keys else [1] * len(tokens)
     if len(types) != len(tokens):
         raise ValueError(f"the vocabulary has {len(tokens)} tokens but {len(types)} token types")
+    keys = _SENTENCEPIECE_IDS | keys if kind == "llama" else keys
+    named = [keys.get(key) for key in _SPECIAL_ID_KEYS.values()]
+    # Some files fail to mark BOS or a stop token as a control token. Others name an ordinary token
+    # such as "," as BOS or padding, and that token must stay ordinary.
     types = [
-        TokenType.CONTROL if token in _ALWAYS_STOPS else kind
-        for token, kind in zip(tokens, types, strict=True)
+        TokenType.CONTROL if token in _ALWAYS_STOPS or (at in named and _is_markup(token)) else kind
+        for at, (token, kind) in enumerate(zip(tokens, types, strict=True))
     ]
-    return _Vocabulary(_SENTENCEPIECE_IDS | keys if kind == "llama" else keys, tokens, types)
+    return _Vocabulary(keys, tokens, types)
+
+
+def _is_markup(token: str) -> bool:
+    return token[:1] + token[-1:] in ("<>", "[]") and len(token) > 2
 
 
 def _tokenizer(vocabulary: _Vocabulary) -> Json:
@@ -199,7 +207,7 @@ def _tokenizer_config(vocabulary: _Vocabulary, metadata: Metadata) -> Json:
     # This class uses tokenizer.json as it is. A family's own class would replace some of its steps.
     config: Json = {"tokenizer_class": "TokenizersBackend", "clean_up_tokenization_spaces": False}
     for name, key in _SPECIAL_ID_KEYS.items():
-        if (at := vocabulary.token_id(key)) is not None:
+        if (at := vocabulary.token_id(key)) is not None and vocabulary.types[at] in _SPECIAL_TYPES:
             config[name] = vocabulary.tokens[at]
     templates = _under("tokenizer.chat_template.", metadata)
     if default := metadata.get("tokenizer.chat_template"):
