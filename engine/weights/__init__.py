@@ -1,5 +1,5 @@
 """Reading a model's weights.
 
 Start at `loader.py`, through which layers read their rank's part of each tensor. Below it,
-`checkpoint.py` reads and hashes the safetensors files.
+`open.py` chooses the `Checkpoint` (`base.py`) that reads and hashes safetensors or GGUF files.
 """

@@ -16,6 +16,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import QuantizationConfig
 from kvrelay.common.model.files import weight_files
 from kvrelay.engine.quantization.checkpoints.registry import QuantizedModules
@@ -90,6 +91,23 @@ class SafetensorsCheckpoint:
     def close(self) -> None:
         """Close the files. Raise if the loaded tensors may come from two checkpoints."""
         close_unchanged(self._files)
+
+    def _read_unquantized(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in self._tensors:
+            raise ConfigError(f"the weights in {self._folder} lack {name}")
+        tensor = self._read_stored(name)
+        if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
+            raise ConfigError(
+                f"{name} is {tensor.dtype}: quantized weights need their scales, and a "
+                "quantization_config in config.json"
+            )
+        if (found := tuple(tensor.shape)) != shape:
+            raise ConfigError(f"{name} has the shape {found}, but config.json implies {shape}")
+        return tensor
+
+    def _read_stored(self, name: str) -> Tensor:
+        file, stored_name = self._tensors[name]
+        return file.read(stored_name)
 
 
 @dataclass(frozen=True)
