@@ -102,7 +102,9 @@ def load_rank(
     embedding_and_head = None
     if communicator.rank == 0:
         embedding_and_head = EmbeddingAndHead(loader, with_head=not prefill_only)
+        loader.kernels.share_weights()  # So that the layers are shared whichever role has a head.
     layers = _load_layers(loader, layout, communicator)
+    loader.kernels.share_weights()
     loader.checkpoint.close()
     info = _describe(source, settings, loader, layout, device.type, dtype)
     communicator.check_same("model", f"{info.model} with weights revision {info.weights_revision}")
@@ -170,6 +172,10 @@ def _resolve_dtype(config: ModelConfig, settings: EngineSettings) -> str:
     dtype = config.dtype if settings.dtype == "auto" else settings.dtype
     if dtype not in ("float32", "bfloat16", "float16"):
         raise ConfigError(f"the checkpoint's dtype {dtype} is not supported. Pass --dtype.")
+    # In float32 all quantized weights are dequantized, which only an explicit --dtype asks for.
+    is_quantized = settings.quantization or config.quantization
+    if is_quantized and dtype == "float32" and settings.dtype == "auto":
+        return "bfloat16"
     return dtype
 
 
@@ -183,6 +189,11 @@ def _open_weights(
 ) -> WeightLoader:
     """Download and open the checkpoint, and choose the kernels and the weight format."""
     checkpoint = open_checkpoint(source, getattr(torch, dtype), backend.device)
+    if settings.quantization and checkpoint.quantization:
+        raise ConfigError(
+            f"{source.name} is already quantized, as {checkpoint.quantization}. "
+            "Leave out --quantization, which is for 16-bit checkpoints."
+        )
     kernels, family = backend.kernels(settings, dtype, num_threads), family_layers(source.config)
     # The C++ kernels keep activations in float32, whatever the weights' dtype.
     if family.float16_error and dtype == "float16" and not isinstance(kernels, CpuKernels):
@@ -224,6 +235,7 @@ def _describe(
         dtype=dtype,
         kernels=loader.kernels.name,
         groups=layout.model_groups,
+        quantization=settings.quantization or loader.checkpoint.quantization,
     )
 
 

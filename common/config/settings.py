@@ -18,7 +18,29 @@ from kvrelay.common.net.hosts_and_origins import allowed_host, allowed_origin
 LOOPBACK = "127.0.0.1"
 BACKEND_NAMES = ("shm", "tcp", "mooncake", "nixl", "fake")
 BACKEND_ENTRY_POINTS = "kvrelay.transfer_backends"
+# The builds of the C++ kernels, which engine/kernels/cpu/build.py describes.
+INSTRUCTION_SET_NAMES = (
+    "avx512bf16",
+    "avx512vnni",
+    "avx512",
+    "avxvnni",
+    "avx2",
+    "neondot",
+    "portable",
+)
 POLICY_NAMES = ("kv_aware", "round_robin", "random", "power_of_two")
+REASONING_PARSER_NAMES = ("auto", "none", "think", "mistral", "gemma4", "gpt_oss")
+TOOL_CALL_PARSER_NAMES = (
+    "auto",
+    "hermes",
+    "qwen3_coder",
+    "mistral",
+    "mistral_list",
+    "llama3_json",
+    "deepseek_v32",
+    "gemma4",
+    "gpt_oss",
+)
 
 
 def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Any:
@@ -124,17 +146,17 @@ class EngineSettings:
     quantization: str | None = setting(
         None,
         one_of("fp8", "q8_0", "q4_0"),
-        "on CUDA, quantize the layers' weights at load: fp8, q8_0 or q4_0 (default: not at all)",
+        "quantize 16-bit weights at load: q8_0, q4_0, or on CUDA fp8 (default: not at all)",
     )
     kv_cache_dtype: str = setting(
         "auto",
-        one_of("auto", "fp8_e4m3"),
-        "how keys and values are stored: auto to follow --dtype, or on CUDA fp8_e4m3",
+        one_of("auto", "int8", "fp8_e4m3"),
+        "how keys and values are stored: auto to follow --dtype, int8, or on CUDA fp8_e4m3",
     )
     cpu_kernels: str = setting(
         "auto",
-        one_of("auto", "avx512bf16", "avx512", "avx2", "portable", "torch"),
-        "avx512bf16, avx512, avx2, portable, torch, or auto for the best that runs here",
+        one_of("auto", *INSTRUCTION_SET_NAMES, "torch"),
+        f"{', '.join(INSTRUCTION_SET_NAMES)}, torch, or auto for the best that runs here",
     )
     threads: int | None = setting(
         None, number(int, 1, 1024), "CPU threads of a rank (default: the cores that others leave)"
@@ -269,6 +291,19 @@ class RouterSettings:
     """How the router picks workers, fails over and admits clients."""
 
     served_model_name: str | None = setting(None, str, "the model's name in the API")
+    reasoning_parser: str = setting(
+        "auto",
+        one_of(*REASONING_PARSER_NAMES),
+        f"how the model marks its thoughts: {', '.join(REASONING_PARSER_NAMES)}",
+    )
+    tool_call_parser: str = setting(
+        "auto",
+        one_of(*TOOL_CALL_PARSER_NAMES),
+        f"how the model writes tool calls: {', '.join(TOOL_CALL_PARSER_NAMES)}",
+    )
+    chat_template: str | None = setting(
+        None, os.path.expanduser, "a file with a Jinja chat template, in place of the model's own"
+    )
     policy: str = setting("kv_aware", one_of(*POLICY_NAMES), ", ".join(POLICY_NAMES))
     max_concurrent_requests: int = setting(4096, COUNT, "requests in the router; past this, 429")
     hang_timeout_s: float = setting(

@@ -11,6 +11,7 @@ from collections.abc import Collection
 from dataclasses import asdict
 from itertools import pairwise
 
+from kvrelay.common.config.settings import INSTRUCTION_SET_NAMES
 from kvrelay.common.errors import KvrelayError
 from kvrelay.drills.endpoint import EndpointClient
 from kvrelay.drills.faults.catalog import Drill
@@ -61,9 +62,7 @@ class DrillRunner:
         """
         context = self._new_context()
         up = [worker for worker in (await context.refresh()).values() if worker["state"] == "ready"]
-        has_cpp_kernels = all(
-            worker["kernels"] in ("avx512bf16", "avx512", "avx2", "portable") for worker in up
-        )
+        has_cpp_kernels = all(worker["kernels"] in INSTRUCTION_SET_NAMES for worker in up)
         same_kernels_and_tp = len({(worker["kernels"], worker["tp_size"]) for worker in up}) == 1
         is_float32 = {worker["dtype"] for worker in up} == {"float32"}
         lossy_top_ks = {_lossy_top_k(worker) for worker in up if worker["role"] == "decode"}

@@ -1,7 +1,6 @@
 """Allocates large blocks of host memory, which start as zeros and use no RAM until touched."""
 
 import contextlib
-import math
 import mmap
 import os
 import sys
@@ -65,12 +64,13 @@ class _PinnedBytes:
 class SharedMemory:
     """Memory that other processes can map through `fd`, a Linux memfd.
 
-    A memfd has no name, so it cannot outlive its users, and the size of /dev/shm does not limit it.
+    A memfd has no path, so it cannot outlive its users, and the size of /dev/shm does not limit it.
     """
 
-    def __init__(self, num_bytes: int) -> None:
-        file_bytes = -(-num_bytes // _HUGE_PAGE) * _HUGE_PAGE
-        self.fd = os.memfd_create("kvrelay-pool")
+    def __init__(self, num_bytes: int, name: str = "kvrelay-pool") -> None:
+        """`name` is only a label, which /proc shows."""
+        self._file_bytes = file_bytes = -(-num_bytes // _HUGE_PAGE) * _HUGE_PAGE
+        self.fd = os.memfd_create(name)
         weakref.finalize(self, os.close, self.fd)
         os.ftruncate(self.fd, file_bytes)
         # Huge pages need an address that is a multiple of their size.
@@ -78,8 +78,15 @@ class SharedMemory:
         address = torch.frombuffer(self._mapping, dtype=torch.uint8).data_ptr()
         # Offsets in `_mapping`: where the memfd starts, and how far huge pages have been requested.
         self._start = self._huge_until = -address % _HUGE_PAGE
-        map_memory(address + self._start, file_bytes, mmap.MAP_SHARED, self.fd)
+        self._address = address + self._start
+        map_memory(self._address, file_bytes, mmap.MAP_SHARED, self.fd)
         self.bytes = memoryview(self._mapping)[self._start : self._start + num_bytes]
+
+    def replace_read_only(self, fd: int) -> None:
+        """Free this memory, and put the memfd `fd`, which must have the same size, in its place."""
+        map_memory(self._address, self._file_bytes, mmap.MAP_SHARED, fd, mmap.PROT_READ)
+        os.dup2(fd, self.fd, inheritable=False)
+        self._huge_until = self._start
 
     def use_huge_pages(self, num_bytes: int) -> None:
         """Back the first `num_bytes` with huge pages.
@@ -92,24 +99,3 @@ class SharedMemory:
             with contextlib.suppress(OSError):  # Before Linux 6.1, or with no huge page free.
                 self._mapping.madvise(_MADV_COLLAPSE, at, _HUGE_PAGE)
             self._huge_until = at + _HUGE_PAGE
-
-
-class HostArena:
-    """Allocates tensors side by side in large blocks, so that they can share huge pages.
-
-    A block is freed only with its last tensor, so use the arena for weights, which live as long as
-    the model.
-    """
-
-    _BLOCK_BYTES = 256 << 20
-
-    def __init__(self) -> None:
-        self._unused = torch.empty(0, dtype=torch.uint8)
-
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        num_bytes = math.prod(shape) * dtype.itemsize
-        if num_bytes > len(self._unused):
-            block = map_private(max(num_bytes, self._BLOCK_BYTES))
-            self._unused = torch.frombuffer(block, dtype=torch.uint8)
-        taken, self._unused = self._unused[:num_bytes], self._unused[-(-num_bytes // 64) * 64 :]
-        return taken.view(dtype).view(shape)

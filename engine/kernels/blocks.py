@@ -12,26 +12,51 @@ INT8's codes are unsigned bytes. INT4's codes are packed as in Q4_0: each run of
 bytes, with the first 16 weights in the low halves of the bytes and the others in the high halves.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 RUN = 32  # Every block is a whole number of runs of this many weights.
 GGUF_FORMATS = ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+FORMATS = (*GGUF_FORMATS, "INT4", "INT8")
+_INTEGER_HEADER_BYTES = 8
+# To divide a matrix among ranks, INT4 and INT8 blocks are cut to at most this many inputs.
+_SHARD_BLOCK = 128
 
 
 @dataclass(frozen=True)
 class Blocks:
     """A quantized matrix [outputs][inputs], as a row of blocks for each output."""
 
-    format_name: str  # One of `GGUF_FORMATS`, "INT4" or "INT8".
+    format_name: str  # One of `FORMATS`.
     block_inputs: int  # The weights in one block.
     data: Tensor  # uint8 [outputs][blocks][bytes of a block]
 
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.data), self.data.shape[1] * self.block_inputs
+
+    def covering(self, columns: range) -> range:
+        """The smallest range that contains `columns`, and that `take_columns` can take."""
+        size = self._divisible_inputs
+        return range(columns.start - columns.start % size, columns.stop + -columns.stop % size)
+
+    def take_columns(self, columns: range) -> "Blocks":
+        size, data = self._divisible_inputs, self.data
+        if size < self.block_inputs:  # Cut each block into parts that repeat its scale and offset.
+            codes = data[..., _INTEGER_HEADER_BYTES:].unflatten(2, (self.block_inputs // size, -1))
+            header = data[:, :, None, :_INTEGER_HEADER_BYTES].expand(*codes.shape[:3], -1)
+            data = torch.cat([header, codes], -1).flatten(1, 2)
+        taken = data[:, columns.start // size : columns.stop // size]
+        return replace(self, block_inputs=size, data=taken)
+
+    @property
+    def _divisible_inputs(self) -> int:
+        """The matrix can be divided at multiples of this many inputs."""
+        is_gguf = self.format_name in GGUF_FORMATS
+        return self.block_inputs if is_gguf else math.gcd(self.block_inputs, _SHARD_BLOCK)
 
 
 def integer_blocks(codes: Tensor, scales: Tensor, zero_points: Tensor, bits: int) -> Blocks | None:

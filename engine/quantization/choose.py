@@ -2,24 +2,20 @@
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.engine.quantization.base import LinearMethod
+from kvrelay.engine.quantization.cpu import CpuMethod
 from kvrelay.engine.quantization.dense import DenseMethod
 
 
 def linear_method(quantization: str | None, dense: DenseMethod) -> LinearMethod:
-    kernels, device = dense.kernels, dense.device
-    if quantization is None:
-        return dense
-    if device.type != "cuda":
-        raise ConfigError(
-            f"--quantization {quantization} needs a CUDA GPU, but this worker runs on "
-            f"{device.type}. Leave the flag out, or pass --device cuda."
-        )
-    # These modules import Triton, which only the `cuda` extra installs.
-    from kvrelay.engine.quantization.cuda.formats import launcher_for
-    from kvrelay.engine.quantization.cuda.linear import QuantizedMethod
+    """`quantization` is the value of `--quantization`."""
+    if dense.device.type == "cpu":
+        if quantization == "fp8":
+            raise ConfigError("--quantization fp8 needs a CUDA GPU. On a CPU, use q8_0 or q4_0.")
+        return CpuMethod(quantization, dense)
+    # This module imports Triton, which only the `cuda` extra installs.
+    from kvrelay.engine.quantization.cuda.method import cuda_linear_method
 
-    launcher = launcher_for(quantization, kernels.activation_dtype, device)
-    return QuantizedMethod(launcher, dense)
+    return cuda_linear_method(quantization, dense)
 
 
 def quantized_revision(revision: str, quantization: str | None) -> str:

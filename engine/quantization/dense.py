@@ -18,6 +18,11 @@ class DenseMethod:
     dtype: torch.dtype
     device: torch.device
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether `dtype` holds dequantized weights exactly, as `--dtype float32` asks for."""
+        return self.dtype == torch.float32
+
     def linear(self, weights: Sequence[Matrix], bias: Tensor | None) -> Linear:
         dense = [self.dense(weight) for weight in weights]
         return self.kernels.linear(torch.cat(dense) if len(dense) > 1 else dense[0], bias)

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from kvrelay.common.watchdog import Watchdog
 from kvrelay.engine.device.copies import wait_for_queued_work
+from kvrelay.engine.kernels.cpu.kernels import CpuKernels
 from kvrelay.engine.layers.decoder import DecoderLayer
 from kvrelay.engine.layers.mixer import StepCaches
 from kvrelay.engine.layers.paged_kv import KVAccess, recurrence_inputs
 from kvrelay.engine.memory.pool import KVPool
 from kvrelay.engine.parallel.communicator import Communicator
 from kvrelay.engine.parallel.cores import CoreShare
+from kvrelay.engine.runner.cpu_replay import LayerReplay
 from kvrelay.engine.runner.cuda_graphs import DecodeGraphs, GraphCapture
 from kvrelay.engine.step import RequestSpan, Step
 from kvrelay.engine.step_inputs import StepInputs
@@ -63,6 +65,10 @@ class PipelineStage:
         self._layers = layers
         self._communicator = communicator
         self._graphs: DecodeGraphs | None = None
+        kernels = loader.kernels
+        self._replay = None
+        if isinstance(kernels, CpuKernels) and loader.shard.tp_size == 1:
+            self._replay = LayerReplay(kernels)
         # The worst case for one layer of each of the last two steps. A GPU may have both queued.
         self._recent_layer_worst_cases_s = (0.0, 0.0)
 
@@ -124,16 +130,27 @@ class PipelineStage:
         caches = StepCaches(
             self.kv.begin(step, inputs), self._recurrence(states) if states else None
         )
+        # The rest of the model's last layer, after its KV store, is needed only for logits.
+        needs_output = not self.is_last or inputs.logit_rows.shape[0] > 0
+        worst_case_s = self._recent_layer_worst_cases_s[1] * len(self._layers)
+        if needs_output and self._replay and self._replay.can_run(x, caches, worst_case_s):
+            self.watchdog.heartbeat(next_within_s=worst_case_s)
+            self.cores.start_computing()
+            x = self._replay.run(self._run_layers, x, caches)
+        else:
+            x = self._run_layers(x, caches, needs_output=needs_output)
+        return x.index_select(0, inputs.logit_rows) if self.is_last else x
+
+    def _run_layers(self, x: Tensor, caches: StepCaches, *, needs_output: bool = True) -> Tensor:
         for layer in self._layers:
             self._heartbeat()
             # On a CPU, this call fits the thread count to the cores that other ranks leave free.
             self.cores.start_computing()
             # `store` runs the layer until its KV is written, and `finish` runs the rest.
             intermediate = layer.store(x, caches)
-            # The rest of the model's last layer, after its KV store, is needed only for logits.
-            if not self.is_last or layer is not self._layers[-1] or len(inputs.logit_rows):
+            if needs_output or layer is not self._layers[-1]:
                 x = layer.finish(x, intermediate, caches)
-        return x.index_select(0, inputs.logit_rows) if self.is_last else x
+        return x
 
     def pack(self, hidden: Tensor) -> bytes:
         """Serializes the last stage's hidden states, which the first rank will `unpack`."""

@@ -25,11 +25,16 @@ _TIMEOUT_S = 300
 
 _AVX512 = ["avx512_f", "avx512_bw", "avx512_dq", "avx512_vl", "fma3"]
 _AVX512_FLAGS = ["-DKV_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
+_VNNI, _VNNI_FLAGS = [*_AVX512, "avx512_vnni"], [*_AVX512_FLAGS, "-DKV_VNNI", "-mavx512vnni"]
+_AVX2, _AVX2_FLAGS = ["avx2", "fma3", "f16c"], ["-DKV_AVX2", "-mavx2", "-mfma", "-mf16c"]
 # For each instruction set, fastest first: the CPU features that it needs, and its compiler flags.
 INSTRUCTION_SETS: dict[str, tuple[list[str], list[str]]] = {
-    "avx512bf16": ([*_AVX512, "avx512_bf16"], [*_AVX512_FLAGS, "-DKV_BF16_DOT", "-mavx512bf16"]),
+    "avx512bf16": ([*_VNNI, "avx512_bf16"], [*_VNNI_FLAGS, "-DKV_BF16_DOT", "-mavx512bf16"]),
+    "avx512vnni": (_VNNI, _VNNI_FLAGS),
     "avx512": (_AVX512, _AVX512_FLAGS),
-    "avx2": (["avx2", "fma3", "f16c"], ["-DKV_AVX2", "-mavx2", "-mfma", "-mf16c"]),
+    "avxvnni": ([*_AVX2, "avx_vnni"], [*_AVX2_FLAGS, "-DKV_VNNI", "-mavxvnni"]),
+    "avx2": (_AVX2, _AVX2_FLAGS),
+    "neondot": (["neon", "dot"], ["-DKV_NEON_DOT", "-march=armv8.2-a+dotprod"]),
     "portable": ([], []),
 }
 
@@ -51,7 +56,7 @@ def build(flags: list[str], folder: Path | None = None) -> Path:
     one compiles and the others wait.
     """
     digest = hashlib.sha256(repr((FLAGS, flags, platform.machine(), platform.libc_ver())).encode())
-    for path in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
+    for path in sorted([*SOURCES.rglob("*.cpp"), *SOURCES.rglob("*.h")]):
         digest.update(path.read_bytes())
     folder = folder or cache_folder() / "kvrelay"
     library = folder / f"kernels-{digest.hexdigest()[:16]}.so"
@@ -76,7 +81,7 @@ def _compile(flags: list[str], library: Path) -> None:
     # An interrupted build must not leave half a library under the real name.
     partial = library.with_suffix(".partial")
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    sources = sorted(map(str, SOURCES.glob("*.cpp")))
+    sources = sorted(map(str, SOURCES.rglob("*.cpp")))
     result = subprocess.run(
         [*compiler, *FLAGS, *flags, "-shared", *sources, "-o", str(partial)],
         capture_output=True,

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from kvrelay.engine.device.host_memory import HostArena
+from kvrelay.engine.device.weight_arena import WeightArena
 from kvrelay.engine.kernels.base import AttentionInputs, MambaWeights, Recurrence, RecurrenceInputs
 from kvrelay.engine.kernels.cpu.library import (
     DTYPES,
@@ -35,11 +35,11 @@ class CpuKernels:
         self.library = load_library(library)
         self.thread_pool = KernelThreadPool(self.library, num_threads)
         self.threads = self.thread_pool.handle
-        self._arena = HostArena()
+        self.arena = WeightArena()
         self.sparse = CpuSparseKernels(self.library, self.thread_pool)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> "PackedLinear":
-        return PackedLinear(self, self._arena, weight, bias)
+        return PackedLinear(self, weight, bias)
 
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         products = [self.linear(head_weight, None) for head_weight in weight]
@@ -50,6 +50,9 @@ class CpuKernels:
 
         return apply
 
+    def share_weights(self) -> None:
+        self.arena.finish_slab()
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(x)
         self.library.kv_rms_norm(
@@ -58,9 +61,8 @@ class CpuKernels:
         return out
 
     def norm_heads(self, qkv: Tensor, weight: Tensor, eps: float) -> None:
-        heads, dim = qkv[:, : weight.numel()].view(-1, *weight.shape), weight.shape[1]
-        normed = self.rms_norm(heads.contiguous().view(-1, dim), weight.new_ones(dim), eps)
-        torch.mul(normed.view_as(heads), weight, out=heads)
+        pointers = float32_pointer(qkv), float32_pointer(weight)
+        self.library.kv_norm_heads(self.threads, *pointers, *qkv.shape, *weight.shape, eps)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return self._gated(self.library.kv_silu_mul, gate_up)
@@ -108,15 +110,13 @@ class PackedLinear:
     linear.cpp describes the layout.
     """
 
-    def __init__(
-        self, kernels: CpuKernels, arena: HostArena, weight: Tensor, bias: Tensor | None
-    ) -> None:
+    def __init__(self, kernels: CpuKernels, weight: Tensor, bias: Tensor | None) -> None:
         self._kernels = kernels
         self._outputs, self._inputs = weight.shape
         columns = kernels.library.kv_panel_columns()
         per_step = 2 if weight.dtype == torch.bfloat16 else 1
         shape = (-(-self._outputs // columns), -(-self._inputs // per_step), columns, per_step)
-        self._panels = arena.zeros(shape, weight.dtype)  # [panel][step][column][input of step]
+        self._panels = kernels.arena.zeros(shape, weight.dtype)  # [panel][step][column][input]
         for panel, rows in zip(self._panels, torch.split(weight, columns), strict=True):
             for first in range(per_step):
                 inputs = rows[:, first::per_step].T
@@ -156,6 +156,11 @@ class CpuAttention:
         self._width = inputs.num_heads * inputs.group.head_dim
         self._batch = paged_batch(inputs)
         self._address = ctypes.addressof(self._batch)
+
+    def take_inputs_of(self, other: "CpuAttention") -> None:
+        """Attend for the step of `other` from now on, also in calls that have been recorded."""
+        self._inputs = other._inputs
+        ctypes.memmove(self._address, other._address, ctypes.sizeof(self._batch))
 
     def store(self, layer: int, qkv: Tensor) -> None:
         self._kernels.library.kv_store(

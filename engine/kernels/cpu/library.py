@@ -11,7 +11,8 @@ from torch import Tensor
 from kvrelay.common.errors import ConfigError
 from kvrelay.engine.kernels.base import AttentionInputs
 
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]  # In the order of `Dtype` in simd.h.
+# In the order of `Dtype` in simd.h.
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
 
 
 def _fields(pointers: str, integers: str) -> list[tuple[str, Any]]:
@@ -25,6 +26,18 @@ class PackedWeightsArgs(ctypes.Structure):
     """Mirrors `PackedWeights` in linear.cpp."""
 
     _fields_ = _fields("panels bias", "dtype inputs outputs")
+
+
+class PackedMatrixArgs(ctypes.Structure):
+    """Mirrors `PackedMatrix` in quantized/matrix.h."""
+
+    _fields_ = _fields("strips", "format outputs blocks block_runs block_bytes")
+
+
+class QuantizedWeightsArgs(ctypes.Structure):
+    """Mirrors `QuantizedWeights` in quantized/product.cpp."""
+
+    _fields_ = _fields("matrices bias", "num_matrices outputs")
 
 
 class PagedBatchArgs(ctypes.Structure):
@@ -94,12 +107,18 @@ _SIGNATURES: dict[str, list[Any]] = {
     "kv_current_cpu": [c_int64],
     "kv_panel_columns": [c_int64],
     "kv_linear": [None, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p],
+    "kv_strip_outputs": [c_int64],
+    "kv_pack_blocks": [None, c_void_p, c_int64, c_int64, c_void_p],
+    "kv_dequantize_rows": [None, c_void_p, c_void_p, c_void_p, c_int64, c_void_p],
+    "kv_quantized_linear": [None, c_void_p, c_void_p, c_void_p, c_int64, c_void_p, c_void_p],
     "kv_rms_norm": [None, c_void_p, c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_float],
+    "kv_norm_heads": [None, *[c_void_p] * 3, *[c_int64] * 4, c_float],
     "kv_silu_mul": [None, c_void_p, c_void_p, c_void_p, c_int64, c_int64],
     "kv_gelu_mul": [None, c_void_p, c_void_p, c_void_p, c_int64, c_int64],
     "kv_scan": [None, *[c_void_p] * 5],
     "kv_store": [None, c_void_p, c_void_p, c_int64, c_void_p],
     "kv_attend": [None, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_void_p],
+    "kv_replay": [None, c_void_p, c_int64],
     "kv_score_pages": [None, *[c_void_p] * 4, *[c_int64] * 2],
     "kv_top": [None, *[c_void_p] * 4, *[c_int64] * 3],
     "kv_swap_in": [None, *[c_void_p] * 4, c_int64],

@@ -2,7 +2,6 @@
 
 import functools
 from itertools import accumulate
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,30 +9,11 @@ import torch
 from kvrelay.cache.layout import NO_PAGE
 from kvrelay.common.model.config import MambaConfig
 from kvrelay.engine.kernels.base import MambaWeights, RecurrenceInputs
-from kvrelay.engine.kernels.cpu.build import INSTRUCTION_SETS, build, runnable_instruction_sets
-from kvrelay.engine.kernels.cpu.kernels import CpuKernels
 from kvrelay.engine.kernels.reference.int8_kv import Int8Pages
 from kvrelay.engine.kernels.reference.kernels import TorchKernels
 from tests.support.attention import LAYER, Problem, usual_steps
-from tests.support.needs import need_compiler
 
 ORACLE = TorchKernels(torch.float32)
-SOFTWARE = Path(__file__).with_name("avx512_in_software")
-
-
-@functools.cache
-def library(name):
-    flags = INSTRUCTION_SETS[name][1]
-    if name not in runnable_instruction_sets():
-        flags = [*(flag for flag in flags if flag.startswith("-D")), f"-I{SOFTWARE}", "-O1"]
-    return build(flags)
-
-
-@pytest.fixture(params=sorted({*runnable_instruction_sets(), "avx512", "avx512bf16"}))
-def make_kernels(request):
-    need_compiler()
-    torch.manual_seed(0)
-    return lambda threads=3: CpuKernels(request.param, library(request.param), threads)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

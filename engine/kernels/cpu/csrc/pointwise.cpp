@@ -26,19 +26,30 @@ void gated(ThreadPool& threads, const float* gate_up, float* out, int64_t rows, 
   });
 }
 
+// `out` may be `in`.
+void rms_norm(const float* in, const float* weight, float* out, int64_t width, float eps) {
+  Vec squares = {};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    Vec value = load_some(in + i, width - i);
+    squares = multiply_add(value, value, squares);
+  }
+  float scale = 1.f / std::sqrt(sum_of(squares) / width + eps);
+  for (int64_t i = 0; i < width; ++i) out[i] = in[i] * scale * weight[i];
+}
+
 }  // namespace
 
 KV_EXPORT void kv_rms_norm(ThreadPool* threads, const float* x, const float* weight, float* out,
                            int64_t rows, int64_t width, float eps) {
+  each_row(*threads, rows, width, [=](int64_t row) { rms_norm(x + row * width, weight, out + row * width, width, eps); });
+}
+
+// Normalizes the first `heads` heads of each row in place. `weight` is [heads][dim].
+KV_EXPORT void kv_norm_heads(ThreadPool* threads, float* qkv, const float* weight, int64_t rows, int64_t width,
+                             int64_t heads, int64_t dim, float eps) {
   each_row(*threads, rows, width, [=](int64_t row) {
-    const float* in = x + row * width;
-    Vec squares = {};
-    for (int64_t i = 0; i < width; i += kLanes) {
-      Vec value = load_some(in + i, width - i);
-      squares = multiply_add(value, value, squares);
-    }
-    float scale = 1.f / std::sqrt(sum_of(squares) / width + eps);
-    for (int64_t i = 0; i < width; ++i) out[row * width + i] = in[i] * scale * weight[i];
+    for (int64_t at = 0; at < heads * dim; at += dim)
+      rms_norm(qkv + row * width + at, weight + at, qkv + row * width + at, dim, eps);
   });
 }
 
