@@ -20,6 +20,8 @@ from torch import Tensor
 from benchmarks.tables import print_markdown
 from kvrelay.engine.quantization.cuda.formats import FORMATS, launcher_for
 from kvrelay.engine.quantization.cuda.linear import QuantizedLinear
+from kvrelay.engine.quantization.cuda.stored import CodedMatrix
+from kvrelay.engine.quantization.cuda.weight_format import WeightFormat
 
 ROWS = (1, 16, 64, 4096)
 _BASELINE = "bfloat16"
@@ -86,9 +88,21 @@ def _copies(name: str, weight: Tensor) -> tuple[Sequence[_Product], Tensor, int]
         plain = [partial(F.linear, weight=weight.clone()) for _ in range(count)]
         return plain, weight.float(), weight.nbytes
     launcher = launcher_for(name, weight.dtype, weight.device)
-    codes, scales = launcher.format.quantize(weight.float())
-    copies = [QuantizedLinear(launcher, codes, scales, None) for _ in range(count)]
-    return copies, launcher.format.dequantize(codes, scales), copies[0].nbytes
+    coded = _coded(launcher.format, weight.float())
+    operands = coded.codes, coded.scales, None, coded.zero_points
+    copies = [QuantizedLinear(launcher, *operands) for _ in range(count)]
+    return copies, coded.dequantize(), copies[0].nbytes
+
+
+def _coded(format: WeightFormat, weight: Tensor) -> CodedMatrix:
+    """Quantize `weight`. A format that only checkpoints come in gets random weights instead."""
+    if format.quantize:
+        return CodedMatrix(format, *format.quantize(weight))
+    # No code below 127 is a NaN in FP8.
+    codes = torch.randint_like(weight, min(1 << format.bits, 127), dtype=torch.uint8)
+    scales = torch.rand_like(weight[:, :: format.block]) / 100
+    zero_points = torch.randint_like(scales, 16) if format.has_zero_points else None
+    return CodedMatrix(format, codes, scales, zero_points)
 
 
 def time_products(products: Sequence[_Product], x: Tensor, rounds: int) -> float:

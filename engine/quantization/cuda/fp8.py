@@ -1,6 +1,7 @@
-"""FP8: a weight is an e4m3 float times its output row's float32 scale. Activations stay 16-bit.
+"""FP8: a weight is an e4m3 float times a scale. Activations stay 16-bit.
 
-A *code* is a weight's stored byte. `matmul.py` has the contract of `_decode_pair`.
+`FP8` has a float32 scale for each output row, and `FP8_BLOCKS` a 16-bit scale for each block of 32
+inputs. A *code* is a weight's stored byte. `matmul.py` has the contract of the decoders.
 """
 
 # mypy: disable-error-code="untyped-decorator"
@@ -10,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.engine.quantization.cuda.packing import BLOCK
 from kvrelay.engine.quantization.cuda.pairs import scaled
 from kvrelay.engine.quantization.cuda.weight_format import WeightFormat
 
@@ -28,23 +30,46 @@ def _values(codes: Tensor) -> Tensor:
 
 
 @triton.jit
-def _decode_pair(
+def _decode_block_pair(
     words: tl.tensor,
     scales: tl.tensor,
+    zero_points: tl.tensor,
     PAIR: tl.constexpr,
     BF16: tl.constexpr,
     PACKED: tl.constexpr,
 ) -> tl.tensor:
-    # A code's exponent and mantissa move to their places in the wider float. A power of two then
-    # corrects the exponent's bias, for subnormal codes too. The kernel applies the row's scale.
+    # A code's exponent and mantissa move to their places in the wider float. The scale includes a
+    # power of two that corrects the exponent's bias, for subnormal codes too.
     codes = words << (8 - 8 * PAIR)
-    if BF16:
+    if BF16:  # noqa: SIM108 (Triton evaluates this condition while compiling.)
         magnitudes = (codes >> 4) & 0x07F007F0
-        correction = tl.full(words.shape, 0x7B80, tl.int16)  # 2 ** 120
     else:
         magnitudes = (codes >> 1) & 0x3F803F80
-        correction = tl.full(words.shape, 0x5C00, tl.int16)  # 2 ** 8
-    return scaled(codes & ~0x7FFF7FFF | magnitudes, correction, BF16, PACKED)
+    return scaled(codes & ~0x7FFF7FFF | magnitudes, scales, BF16, PACKED)
+
+
+@triton.jit
+def _decode_pair(
+    words: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    PAIR: tl.constexpr,
+    BF16: tl.constexpr,
+    PACKED: tl.constexpr,
+) -> tl.tensor:
+    # Only the bias is corrected here, by 2 ** 120 or 2 ** 8. The kernel applies the row's scale.
+    CORRECTION: tl.constexpr = 0x7B80 if BF16 else 0x5C00
+    corrections = tl.full(words.shape, CORRECTION, tl.int16)
+    return _decode_block_pair(words, corrections, zero_points, PAIR, BF16, PACKED)
 
 
 FP8 = WeightFormat("fp8", 8, None, _quantize, _values, _decode_pair)
+FP8_BLOCKS = WeightFormat(
+    "fp8_blocks",
+    8,
+    BLOCK,
+    None,
+    _values,
+    _decode_block_pair,
+    scale_factors={torch.bfloat16: 2.0**120, torch.float16: 2.0**8},
+)

@@ -1,24 +1,16 @@
-"""Quantizes matrices as they are loaded, and launches the kernel that multiplies by them.
+"""Holds quantized matrices on the device, and launches the kernel that multiplies by them.
 
 A weight is stored as a *code*, and a *block* of adjacent inputs may share a scale. Each tile size
 is a compiled *variant* of the kernel.
 """
 
-import logging
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from kvrelay.engine.kernels.base import Linear
 from kvrelay.engine.quantization.cuda import packing
 from kvrelay.engine.quantization.cuda.matmul import quantized_matmul
 from kvrelay.engine.quantization.cuda.tiles import MatmulTile, TileTable, count_splits, tile_for
-from kvrelay.engine.quantization.cuda.weight_format import WeightFormat
-from kvrelay.engine.quantization.dense import DenseMethod
-from kvrelay.engine.quantization.matrix import Matrix
-
-logger = logging.getLogger(__name__)
+from kvrelay.engine.quantization.cuda.weight_format import WeightFormat, scale_dtype
 
 _ALIGNMENT_BYTES = 16
 
@@ -51,6 +43,7 @@ def kernel_options(
         "DECODE": format.decode_pair,
         "BITS": format.bits,
         "BLOCK_SCALES": format.block is not None,
+        "ZERO_POINTS": format.has_zero_points,
         "BF16": dtype == torch.bfloat16,
         "PACKED": dtype != torch.float32 and device.type == "cuda",
         "ROWS": tile.rows,
@@ -67,20 +60,31 @@ class QuantizedLinear:
     """A `Linear` whose weights stay quantized in memory. A call is one kernel launch."""
 
     def __init__(
-        self, launcher: MatmulLauncher, codes: Tensor, scales: Tensor, bias: Tensor | None
+        self,
+        launcher: MatmulLauncher,
+        codes: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        zero_points: Tensor | None = None,
     ) -> None:
-        self._launcher, self._bias = launcher, bias
+        format, self._launcher = launcher.format, launcher
+        self._bias = None if bias is None else _kernel_operand(bias, launcher.dtype)
         self._outputs, self._inputs = codes.shape
-        self._codes = packing.pack_codes(codes, launcher.format.bits)
-        # The kernel multiplies by a block's scale in the dtype of the tensor cores' operands.
-        self._scale_dtype = torch.bfloat16 if launcher.dtype == torch.bfloat16 else torch.float16
-        if launcher.format.block:
-            scales = packing.pack_block_scales(scales.to(self._scale_dtype))
-        self._scales = scales
+        self._codes = packing.pack_codes(codes, format.bits)
+        if format.block:
+            self._scales = packing.pack_block_scales(
+                format.to_kernel_scales(scales, launcher.dtype)
+            )
+        else:
+            self._scales = _kernel_operand(scales, torch.float32)
+        self._zero_points = None
+        if zero_points is not None:
+            self._zero_points = packing.pack_block_scales(zero_points.short())
 
     @property
     def nbytes(self) -> int:
-        return self._codes.nbytes + self._scales.nbytes
+        tensors = self._codes, self._scales, self._zero_points
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         launcher, num_rows = self._launcher, len(x)
@@ -96,6 +100,7 @@ class QuantizedLinear:
             x,
             self._codes,
             self._scales,
+            self._scales if self._zero_points is None else self._zero_points,
             out if self._bias is None else self._bias,
             out if residual is None else _kernel_operand(residual, launcher.dtype),
             out,
@@ -113,13 +118,17 @@ class QuantizedLinear:
         return out
 
     def rows(self, indices: Tensor) -> Tensor:
-        format = self._launcher.format
+        format, dtype, zero_points = self._launcher.format, self._launcher.dtype, None
         codes = packing.unpack_codes(self._codes[:, indices], format.bits)
         if format.block:
-            scales = packing.unpack_block_scales(self._scales[:, indices], self._scale_dtype)
+            scales = packing.unpack_block_scales(self._scales[:, indices], scale_dtype(dtype))
+            scales = format.from_kernel_scales(scales)
         else:
             scales = self._scales[indices]
-        return format.dequantize(codes, scales)[:, : self._inputs].to(self._launcher.dtype)
+        if self._zero_points is not None:
+            zero_points = packing.unpack_block_scales(self._zero_points[:, indices], torch.int16)
+        weights = format.dequantize(codes, scales, zero_points)
+        return weights[:, : self._inputs].to(dtype).contiguous()
 
     def compile_variants(self) -> None:
         """Run each tile once, so that Triton compiles nothing while the model serves."""
@@ -127,56 +136,6 @@ class QuantizedLinear:
         for most_rows in self._launcher.tiles:
             self(self._codes.new_zeros(fewest_rows, self._inputs, dtype=self._launcher.dtype))
             fewest_rows = most_rows + 1
-
-
-class QuantizedMethod:
-    """The `LinearMethod` of a format. Matrices that the format cannot hold go to `unquantized`."""
-
-    def __init__(self, launcher: MatmulLauncher, unquantized: DenseMethod) -> None:
-        self._launcher, self._format, self._unquantized = launcher, launcher.format, unquantized
-        self._compiled_shapes: set[torch.Size] = set()
-        self._unfit_widths: set[int] = set()
-
-    def linear(self, weights: Sequence[Matrix], bias: Tensor | None) -> Linear:
-        weight = torch.cat([self._unquantized.dense(part) for part in weights])
-        if not self._format.fits(weight.shape[1]):
-            return self._left_unquantized(weight, bias)
-        return self._quantized(*self._format.quantize(weight.float()), bias)
-
-    def row_parallel_linear(self, weight: Matrix, own: range, bias: Tensor | None) -> Linear:
-        """Quantize whole rows and then shard them, so that every TP size has the same weights."""
-        format, columns = self._format, slice(own.start, own.stop)
-        weight = self._unquantized.dense(weight)
-        if not format.fits(weight.shape[1]):
-            return self._left_unquantized(weight[:, columns].contiguous(), bias)
-        codes, scales = format.quantize(weight.float())
-        if not (format.fits(own.start) and format.fits(own.stop)):
-            rounded = format.dequantize(codes, scales)[:, columns]
-            return self._left_unquantized(rounded.to(self._launcher.dtype).contiguous(), bias)
-        if format.block:
-            scales = scales[:, own.start // format.block : own.stop // format.block]
-        return self._quantized(codes[:, columns], scales, bias)
-
-    def vocabulary_linear(self, weight: Matrix) -> Linear:
-        return self._unquantized.vocabulary_linear(weight)
-
-    def _quantized(self, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Linear:
-        if bias is not None:
-            bias = _kernel_operand(bias, self._launcher.dtype)
-        linear = QuantizedLinear(self._launcher, codes, scales, bias)
-        if codes.is_cuda and codes.shape not in self._compiled_shapes:
-            self._compiled_shapes.add(codes.shape)
-            linear.compile_variants()
-        return linear
-
-    def _left_unquantized(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        if (inputs := weight.shape[1]) not in self._unfit_widths:
-            self._unfit_widths.add(inputs)
-            logger.warning(
-                "matrices with %d inputs on this rank stay in %s: %s needs whole blocks of %d",
-                *(inputs, weight.dtype, self._format.name, self._format.block),
-            )
-        return self._unquantized.linear([weight], bias)
 
 
 def _kernel_operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,10 +10,10 @@ is the codes of two adjacent inputs, one in each 16-bit *half* of a word. A *blo
 that share a scale, and a *chunk* is two blocks. The *thread* axis is the four GPU threads among
 which the tensor cores divide one output's weights. `packing.py` has the layout.
 
-A format supplies `DECODE(words, scales, PAIR, BF16, PACKED)`, which dequantizes pair number `PAIR`
-of each word. The result is two floats along a new last axis, multiplied by `scales` if the format
-has blocks. `BF16` chooses bfloat16 over float16, and `PACKED` computes both floats in one
-instruction: see `pairs.py`.
+A format supplies `DECODE(words, scales, zero_points, PAIR, BF16, PACKED)`, which dequantizes pair
+number `PAIR` of each word. The result is two floats along a new last axis, multiplied by `scales`
+if the format has blocks. A format without zero points ignores `zero_points`. `BF16` chooses
+bfloat16 over float16, and `PACKED` computes both floats in one instruction: see `pairs.py`.
 """
 
 # mypy: disable-error-code="untyped-decorator"
@@ -28,6 +28,7 @@ from kvrelay.engine.quantization.cuda.pairs import halves
 def _decode_tile(
     words: tl.tensor,
     scales: tl.tensor,
+    zero_points: tl.tensor,
     DECODE: tl.constexpr,
     BF16: tl.constexpr,
     PACKED: tl.constexpr,
@@ -38,11 +39,11 @@ def _decode_tile(
     """
     CHUNKS: tl.constexpr = words.shape[0]
     OUTPUTS: tl.constexpr = words.shape[1]
-    first = DECODE(words, scales, 0, BF16, PACKED)
-    second = DECODE(words, scales, 1, BF16, PACKED)
+    first = DECODE(words, scales, zero_points, 0, BF16, PACKED)
+    second = DECODE(words, scales, zero_points, 1, BF16, PACKED)
     if words.shape[4] == 1:  # A word has four pairs of 4-bit codes.
-        third = DECODE(words, scales, 2, BF16, PACKED)
-        fourth = DECODE(words, scales, 3, BF16, PACKED)
+        third = DECODE(words, scales, zero_points, 2, BF16, PACKED)
+        fourth = DECODE(words, scales, zero_points, 3, BF16, PACKED)
         pairs = tl.join(tl.join(first, third), tl.join(second, fourth))
         pairs = pairs.reshape(CHUNKS, OUTPUTS, 4, 2, 2, 4)
     else:
@@ -58,6 +59,7 @@ def quantized_matmul(
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    zero_points: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -73,6 +75,7 @@ def quantized_matmul(
     DECODE: tl.constexpr,
     BITS: tl.constexpr,
     BLOCK_SCALES: tl.constexpr,
+    ZERO_POINTS: tl.constexpr,
     BF16: tl.constexpr,
     PACKED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -114,7 +117,12 @@ def quantized_matmul(
             block_scales = block_scales.reshape(CHUNKS, OUTPUTS, 1, 2, 1)
         else:
             block_scales = words  # The format's decoder ignores this argument.
-        weights = _decode_tile(words, block_scales, DECODE, BF16, PACKED)
+        if ZERO_POINTS:
+            block_zeros = halves(tl.load(zero_points + skipped + scales_at))
+            block_zeros = block_zeros.reshape(CHUNKS, OUTPUTS, 1, 2, 1)
+        else:
+            block_zeros = words  # The format's decoder ignores this argument.
+        weights = _decode_tile(words, block_scales, block_zeros, DECODE, BF16, PACKED)
         real = real_rows[:, None] & (inputs < num_inputs - step * INPUTS)[None, :]
         activations = tl.load(x + step * INPUTS + x_at, real, 0.0).to(weights.dtype)
         sums = tl.dot(weights, activations.T, sums, input_precision="ieee")

@@ -41,7 +41,7 @@ def unpack_codes(words: Tensor, bits: int) -> Tensor:
 
 
 def pack_block_scales(scales: Tensor) -> Tensor:
-    """Pack 16-bit [outputs][blocks] into int32 [chunks][padded outputs], two scales to a word."""
+    """Pack 16-bit scales or zero points [outputs][blocks] into int32 [chunks][padded outputs]."""
     return _padded(scales, INPUT_MULTIPLE // BLOCK).view(torch.int32).T.contiguous()
 
 

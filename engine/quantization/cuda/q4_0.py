@@ -33,6 +33,7 @@ def _values(codes: Tensor) -> Tensor:
 def _decode_pair(
     words: tl.tensor,
     scales: tl.tensor,
+    zero_points: tl.tensor,
     PAIR: tl.constexpr,
     BF16: tl.constexpr,
     PACKED: tl.constexpr,

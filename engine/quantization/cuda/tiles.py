@@ -26,16 +26,19 @@ _EIGHT_BITS: TileTable = {
     256: MatmulTile(128, 128, 64, 8, 4, 132),
     4096: MatmulTile(256, 128, 64, 8, 4, 0),
 }
+_FOUR_BITS: TileTable = {
+    16: MatmulTile(16, 64, 256, 4, 3, 528),
+    32: MatmulTile(32, 64, 128, 4, 4, 528),
+    64: MatmulTile(64, 128, 128, 8, 3, 264),
+    256: MatmulTile(128, 128, 64, 8, 4, 132),
+    4096: MatmulTile(256, 128, 64, 8, 4, 0),
+}
 TILES: dict[str, TileTable] = {
     "fp8": _EIGHT_BITS,
+    "fp8_blocks": _EIGHT_BITS,
     "q8_0": _EIGHT_BITS,
-    "q4_0": {
-        16: MatmulTile(16, 64, 256, 4, 3, 528),
-        32: MatmulTile(32, 64, 128, 4, 4, 528),
-        64: MatmulTile(64, 128, 128, 8, 3, 264),
-        256: MatmulTile(128, 128, 64, 8, 4, 132),
-        4096: MatmulTile(256, 128, 64, 8, 4, 0),
-    },
+    "q4_0": _FOUR_BITS,
+    "int4": _FOUR_BITS,
 }
 # A float32 model multiplies without tensor cores, for exactness and not for speed.
 FLOAT32_TILES: TileTable = {16: MatmulTile(16, 64, 64, 4, 2, 264)}

@@ -13,9 +13,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from kvrelay.engine.kernels.reference.kernels import TorchKernels
+from kvrelay.engine.quantization.at_load import QuantizedAtLoad
+from kvrelay.engine.quantization.checkpoints.fp8 import Fp8Matrix
+from kvrelay.engine.quantization.checkpoints.integer_matrix import IntegerMatrix
 from kvrelay.engine.quantization.cuda.formats import FORMATS, launcher_for
-from kvrelay.engine.quantization.cuda.linear import QuantizedLinear, QuantizedMethod, kernel_options
+from kvrelay.engine.quantization.cuda.linear import QuantizedLinear, kernel_options
 from kvrelay.engine.quantization.cuda.matmul import quantized_matmul
+from kvrelay.engine.quantization.cuda.method import cuda_linear_method
 from kvrelay.engine.quantization.cuda.tiles import FLOAT32_TILES, TILES
 from kvrelay.engine.quantization.dense import DenseMethod
 
@@ -24,8 +28,62 @@ TOLERANCES = {"float32": 2e-5, "float16": 5e-3, "bfloat16": 4e-2}
 
 
 def method_for(name, dtype, device):
-    launcher = launcher_for(name, dtype, torch.device(device))
-    return QuantizedMethod(launcher, DenseMethod(TorchKernels(dtype), dtype, torch.device(device)))
+    return cuda_linear_method(name, DenseMethod(TorchKernels(dtype), dtype, torch.device(device)))
+
+
+def random_scales(outputs, inputs, group_size, largest):
+    """Scales that both 16-bit dtypes hold exactly."""
+    return torch.randint(64, 256, (outputs, -(-inputs // group_size))) * (largest / 256)
+
+
+def integer_matrix(outputs, inputs, bits, group_size, symmetric, largest_scale=2**-6):
+    codes = torch.randint(1 << bits, (outputs, inputs), dtype=torch.uint8)
+    scales = random_scales(outputs, inputs, group_size, largest_scale)
+    zero_points = torch.randint_like(scales, 1 << bits, dtype=torch.uint8)
+    if symmetric:
+        zero_points.fill_(1 << bits - 1)
+    name, unpack = f"int{bits}", lambda rows: codes[rows]
+    return IntegerMatrix(
+        name, bits, range(outputs), inputs, unpack, scales, zero_points, group_size
+    )
+
+
+def fp8_matrix(outputs, inputs, group_size):
+    codes = torch.randint(256, (outputs, inputs), dtype=torch.uint8)
+    codes[codes & 127 == 127] = 0  # The NaNs.
+    scales = random_scales(outputs, inputs, group_size, 2**-12)
+    return Fp8Matrix(codes.view(torch.float8_e4m3fn), scales, group_size)
+
+
+# Makers of the matrices of checkpoints, which take outputs and inputs, and the bits on the device.
+STORED = {
+    "Q8_0": (lambda *shape: QuantizedAtLoad("Q8_0", torch.randn(shape)), 8.5),
+    "Q4_0": (lambda *shape: QuantizedAtLoad("Q4_0", torch.randn(shape)), 4.5),
+    "fp8 channel": (lambda *shape: fp8_matrix(*shape, shape[1]), 8.125),
+    "fp8 block": (lambda *shape: fp8_matrix(*shape, 128), 8.5),
+    "int8 channel": (lambda *shape: integer_matrix(*shape, 8, shape[1], True), 8.5),
+    "int4": (lambda *shape: integer_matrix(*shape, 4, 64, True), 4.5),
+    "int4 zero points": (lambda *shape: integer_matrix(*shape, 4, 32, False), 5),
+}
+
+
+def stored_equal_torch(device, dtype_name):
+    dtype = getattr(torch, dtype_name)
+    torch.manual_seed(0)
+    method = method_for(None, dtype, device)
+    cases = [(3, 40, 288)]
+    if device == "cuda":
+        cases += [(rows, 520, 4128) for rows in (1, 16, 32, 64, 128, 256, 512, 4100)]
+    for name, (make, _) in STORED.items():
+        for rows, outputs, inputs in cases:
+            parts = make(outputs, inputs), make(outputs, inputs).take_rows(range(3, outputs))
+            weight = torch.cat([part.dequantize() for part in parts]).to(device)
+            linear = method.linear(parts, None)
+            assert isinstance(linear, QuantizedLinear), name
+            x = torch.randn(rows, inputs, device=device).to(dtype)
+            expected = x.double() @ weight.double().T
+            limit = TOLERANCES[dtype_name] * expected.square().mean().sqrt()
+            assert ((linear(x) - expected).abs() <= limit).all(), (name, rows, outputs, inputs)
 
 
 def rounded(name, weight):
@@ -36,7 +94,7 @@ def rounded(name, weight):
 def equal_torch(device, dtype_name, most_cases=100):
     dtype = getattr(torch, dtype_name)
     torch.manual_seed(0)
-    for name in FORMATS:
+    for name in ("fp8", "q8_0", "q4_0"):
         method = method_for(name, dtype, device)
         # Rows, outputs and inputs. The long inputs are split, and no size fills its last tile.
         cases = [(3, 70, 1056), (1, 64, 32), (0, 8, 32), (17, 24, 96)]
@@ -103,6 +161,28 @@ def model_equals_transformers(device, name, family):
         assert engine.info.weights_revision.endswith(f"+{name}")
 
 
+def checkpoint_equals_transformers(device, case):
+    from tests.support.engines import generate, make_engine
+    from tests.support.models import TinyModels, random_tokens
+    from tests.support.quantized_checkpoints import packed_model
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(
+            QuantizedLinear, "__call__", autospec=True, side_effect=QuantizedLinear.__call__
+        ) as product,
+    ):
+        model = packed_model(TinyModels(Path(folder)), Path(folder), case)
+        if device == "cpu":
+            with mock.patch("kvrelay.engine.loading.linear_method", cuda_linear_method):
+                engine = make_engine(model, cpu_kernels="torch", dtype="float32")
+        else:
+            engine = make_engine(model, device="cuda", dtype="float32")
+        prompt, count = random_tokens(9, 0), 20 if device == "cuda" else 3
+        model.dequantized.assert_greedy(prompt, *generate(engine, [prompt], count), count)
+        assert product.called
+
+
 def compile_for_sm90(name, dtype_name, *most_rows):
     dtype = getattr(torch, dtype_name)
     table = FLOAT32_TILES if dtype == torch.float32 else TILES[name]
@@ -112,7 +192,7 @@ def compile_for_sm90(name, dtype_name, *most_rows):
         data = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16"}[dtype_name]
         types = dict.fromkeys(["x", "bias", "residual", "out"], data)
         types |= {"codes": "*i32", "arrivals": "*i32", "partials": "*fp32"}
-        types["scales"] = "*i32" if FORMATS[name].block else "*fp32"
+        types["scales"] = types["zero_points"] = "*i32" if FORMATS[name].block else "*fp32"
         names = quantized_matmul.arg_names
         aligned = [*types, "num_outputs", "padded_outputs", "num_inputs"]
         hints = {(names.index(key),): [["tt.divisibility", 16]] for key in aligned}

@@ -1,13 +1,14 @@
 import importlib
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from kvrelay.common.config.settings import EngineSettings
-from kvrelay.common.errors import ConfigError
 from kvrelay.engine import loading
+from kvrelay.engine.quantization.matrix import to_dense
 from kvrelay.engine.tiers.assembly import storage_key_origin
 from tests.support.engines import make_engine
 from tests.support.needs import need_module
@@ -89,9 +90,49 @@ def test_a_matrix_without_whole_blocks_keeps_its_weights(checks, caplog):
     assert "40 inputs" in caplog.text
 
 
-def test_quantization_is_refused_on_a_cpu(tiny):
-    with pytest.raises(ConfigError, match="--quantization q4_0 needs a CUDA GPU"):
-        make_engine(tiny(), quantization="q4_0")
+STORED = ["Q8_0", "Q4_0", "fp8 channel", "fp8 block", "int8 channel", "int4", "int4 zero points"]
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_checkpoints_matrix_stays_quantized_and_exact(checks, name, caplog):
+    torch.manual_seed(0)
+    (make, bits), method = checks.STORED[name], checks.method_for(None, torch.float32, "cpu")
+    matrix, indices = make(128, 256), torch.tensor([127, 0, 64])
+    for linear in method.linear([matrix], None), method.vocabulary_linear(matrix):
+        assert linear.nbytes * 8 == bits * 128 * 256
+        assert torch.equal(linear.rows(indices), matrix.dequantize()[indices])
+    assert not caplog.records
+    for own in range(96, 256), range(48, 96):
+        shard = method.row_parallel_linear(matrix, own, None)
+        assert torch.equal(shard.rows(indices), matrix.dequantize()[indices][:, own])
+        assert isinstance(shard, checks.QuantizedLinear) == (
+            name == "fp8 channel" or len(own) != 48
+        )
+
+
+WITHOUT_A_FORMAT = {
+    "8 bits with zero points": lambda c: [c.integer_matrix(8, 64, 8, 32, False)],
+    "small groups": lambda c: [c.integer_matrix(8, 64, 4, 16, True)],
+    "small FP8 blocks": lambda c: [c.fp8_matrix(8, 64, 16)],
+    "scales below float16's range": lambda c: [c.integer_matrix(8, 64, 8, 32, True, 2**-20)],
+    "activation order": lambda c: [
+        replace(c.integer_matrix(8, 64, 4, 32, True), group_indices=torch.arange(64) % 2)
+    ],
+    "another GGUF type": lambda c: [c.QuantizedAtLoad("Q5_1", torch.randn(8, 64))],
+    "two formats": lambda c: [c.fp8_matrix(4, 64, 32), c.fp8_matrix(4, 64, 64)],
+    "partly dense": lambda c: [c.fp8_matrix(4, 64, 32), torch.randn(4, 64).half()],
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_FORMAT)
+def test_other_matrices_are_dequantized_with_one_warning(checks, name, caplog):
+    torch.manual_seed(0)
+    weights, method = WITHOUT_A_FORMAT[name](checks), checks.method_for(None, torch.float16, "cpu")
+    expected = torch.cat([to_dense(part, torch.float16, torch.device("cpu")) for part in weights])
+    for _ in range(2):
+        assert torch.equal(method.linear(weights, None).rows(torch.arange(8)), expected)
+    [warning] = caplog.messages
+    assert "dequantized to torch.float16, and take 2 GB for each billion weights" in warning
 
 
 def test_each_format_has_its_own_identity_and_stored_pages(tiny, monkeypatch):
@@ -119,13 +160,25 @@ def test_a_model_in_the_interpreter_equals_transformers_on_the_dequantized_weigh
     check("model_equals_transformers", "cpu", name, family, interpret=True)
 
 
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", *(pytest.param(name, marks=pytest.mark.slow) for name in DTYPES[:2])]
+)
+def test_products_with_a_checkpoints_matrices_equal_torch_in_the_interpreter(dtype):
+    check("stored_equal_torch", "cpu", dtype, interpret=True)
+
+
+@pytest.mark.slow
+def test_an_awq_model_in_the_interpreter_equals_transformers():
+    check("checkpoint_equals_transformers", "cpu", "awq", interpret=True)
+
+
 def test_a_decode_tile_compiles_to_wide_loads_and_tensor_cores():
     check("compile_for_sm90", "q4_0", "bfloat16", "16", interpret=False)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "fp8_blocks", "int4"])
 def test_every_tile_compiles_to_wide_loads_and_tensor_cores(name, dtype):
     check("compile_for_sm90", name, dtype, interpret=False)
 
@@ -140,6 +193,18 @@ def test_the_benchmark_runs_in_the_interpreter():
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_products_equal_torch_on_the_gpu(dtype):
     check("equal_torch", "cuda", dtype, interpret=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_products_with_a_checkpoints_matrices_equal_torch_on_the_gpu(dtype):
+    check("stored_equal_torch", "cuda", dtype, interpret=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["awq", "gptq"])
+def test_a_quantized_checkpoint_on_the_gpu_equals_transformers(case):
+    check("checkpoint_equals_transformers", "cuda", case, interpret=False)
 
 
 @pytest.mark.gpu
