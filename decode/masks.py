@@ -8,7 +8,7 @@ left out of the batches until then, and the other streams go on.
 from collections.abc import Sequence
 
 from kvrelay.decode.record import DecodeRecord
-from kvrelay.engine.structured_output.matcher import GrammarMatcher
+from kvrelay.engine.scheduler.masks import matcher_of, update_masks_in_batches
 
 STEP_BUDGET_S = 0.03
 
@@ -19,21 +19,16 @@ def update_masks(records: Sequence[DecodeRecord]) -> list[DecodeRecord]:
     `records` are the streams that await a mask, oldest first. Returns the streams whose masks were
     updated.
     """
-    by_cost = sorted(records, key=lambda record: _matcher_of(record).recent_cost_s)
-    updated, spent_s = [], 0.0
-    for record in by_cost:
+    by_cost = sorted(records, key=lambda record: matcher_of(record.request).recent_cost_s)
+    num_updated, spent_s = 0, 0.0
+    for batch in update_masks_in_batches([record.request for record in by_cost]):
+        num_updated += len(batch)
+        spent_s += sum(matcher_of(request).last_cost_s for request in batch)
         if spent_s >= STEP_BUDGET_S:
             break
-        record.request.update_mask()
-        spent_s += _matcher_of(record).last_cost_s
-        updated.append(record)
-    if left_over := set(by_cost[len(updated) :]):
+    updated = by_cost[:num_updated]
+    if left_over := set(by_cost[num_updated:]):
         oldest = next(record for record in records if record in left_over)
-        oldest.request.update_mask()
+        next(update_masks_in_batches([oldest.request]))
         updated.append(oldest)
     return updated
-
-
-def _matcher_of(record: DecodeRecord) -> GrammarMatcher:
-    assert record.request.matcher is not None
-    return record.request.matcher

@@ -68,7 +68,7 @@ class Request:
     num_launched: int = 0  # The computed tokens, and those in steps that have not completed.
     last_turn: int = 0  # Under pipeline parallelism, orders the streams by their last step.
     epoch: int = 0  # Goes up at each retraction and at the end. Steps of earlier epochs are stale.
-    # Whether `update_mask` has yet to be called for the newest token. Until then that token is not
+    # Whether the request's grammar has yet to read the newest token. Until then that token is not
     # sent to the client, and the request joins no step.
     awaits_mask: bool = False
 
@@ -163,14 +163,11 @@ class Request:
             self.finish_reason = "length"
         if self.matcher is not None:
             self.awaits_mask = True
-            if self.num_launched > self.num_computed:
-                self.update_mask()  # The next step is already launched, and needs the mask.
 
-    def update_mask(self) -> None:
-        """Gives the newest token to the grammar, which may end the request."""
+    def finish_mask_update(self) -> None:
+        """Called once the grammar has read the newest token, which may end the request."""
         assert self.matcher is not None
         self.awaits_mask = False
-        self.matcher.advance(self.tokens[-1:])
         if self.matcher.is_complete:
             self.finish_reason = "stop"
         elif self.matcher.error and not self.finish_reason:

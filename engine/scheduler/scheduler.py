@@ -20,6 +20,7 @@ from kvrelay.engine.scheduler.batch import (
 )
 from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager, Shortage
 from kvrelay.engine.scheduler.output_builder import SchedulerOutputBuilder
+from kvrelay.engine.scheduler.masks import update_masks_in_batches
 from kvrelay.engine.scheduler.outputs import ModelRunnerOutput, SchedulerOutput
 from kvrelay.engine.scheduler.policy import FairSharePolicy, WaitReason
 from kvrelay.engine.scheduler.request import Phase, Request
@@ -156,6 +157,7 @@ class Scheduler:
                 batch[index].request.prompt_logprobs += logprobs
                 batch[index].request.num_prompt_logprobs += len(logprobs)
         has_aux_groups = bool(self.kv_cache.cache.aux_groups)
+        need_masks_now = []  # Their next step is already launched, and needs their masks.
         for scheduled, token_ids in zip(batch, output.sampled_token_ids, strict=True):
             request = scheduled.request
             if scheduled.epoch != request.epoch:  # `is_stale`, without the cost of a call.
@@ -168,6 +170,8 @@ class Scheduler:
                     if request.finish_reason:
                         self.remove(request)
                         break
+                if request.awaits_mask and request.num_launched > request.num_computed:
+                    need_masks_now.append(request)
                 if has_aux_groups and not request.finish_reason:
                     # This also unlocks the window and state pages that the stream has left behind.
                     self.kv_cache.cache_computed(request)
@@ -177,7 +181,15 @@ class Scheduler:
                 self.totals.prefill_tokens += scheduled.stop - scheduled.start
                 self.kv_cache.cache_computed(request)
                 self._end_prefill_if_complete(request)
+        if need_masks_now:
+            self._update_masks(need_masks_now)
         return completed
+
+    def _update_masks(self, requests: list[Request]) -> None:
+        for batch in update_masks_in_batches(requests):
+            for request in batch:
+                if request.finish_reason:
+                    self.remove(request)
 
     def remove(self, request: Request) -> None:
         """Ends a request in any phase. The exact KV that it has computed stays in the cache."""

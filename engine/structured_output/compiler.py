@@ -11,8 +11,11 @@ from kvrelay.common.grammar_trial import (
     build_llguidance_tokenizer,
     compile_grammar,
 )
+from kvrelay.common.machine import usable_cores
+from kvrelay.engine.structured_output.batch import MaskBatcher
 
 _MAX_CACHED_TRIALS = 32
+_MAX_MASK_THREADS = 16
 
 
 class GrammarCompiler:
@@ -28,6 +31,8 @@ class GrammarCompiler:
             raise ValueError("the decode worker's model folder has no tokenizer.json")
         definition = TokenizerDefinition(tokenizer_json, vocab_size)
         self.tokenizer = build_llguidance_tokenizer(definition)
+        num_threads = min(usable_cores(), _MAX_MASK_THREADS)
+        self.batcher = MaskBatcher(self.tokenizer.vocab_size, num_threads)
         trials = GrammarTrials(definition)
         self._is_too_hard = functools.lru_cache(_MAX_CACHED_TRIALS)(
             lambda grammar: trials.find_errors([grammar]) == [TOO_HARD]

@@ -96,7 +96,8 @@ class GrammarManager:
         compiled = self._compiler.compile(grammar)
         if isinstance(compiled, str):
             raise _refusal(compiled)
-        matcher = GrammarMatcher(compiled, self._compiler.tokenizer.eos_tokens, self._vocab_size)
+        end_tokens, batcher = self._compiler.tokenizer.eos_tokens, self._compiler.batcher
+        matcher = GrammarMatcher(compiled, end_tokens, self._vocab_size, batcher)
         matcher.advance(output_ids)
         if matcher.error or matcher.is_complete:
             raise _refusal(matcher.error or "it leaves no token to generate")

@@ -6,6 +6,7 @@ import re
 import shutil
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -17,9 +18,10 @@ from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.errors import GrammarError, InvalidRequestError, KvrelayError, OverloadedError
 from kvrelay.common.model.source import open_model
 from kvrelay.decode.grammars import TIMEOUT_S
+from kvrelay.engine.structured_output import batch
 from kvrelay.engine.structured_output.compiler import GrammarCompiler
 from kvrelay.engine.structured_output.manager import GrammarManager
-from kvrelay.engine.structured_output.matcher import GrammarMatcher
+from kvrelay.engine.structured_output.matcher import GrammarMatcher, mask_batches
 from kvrelay.proto.worker_pb2 import Handoff, Job, JobSamplingParams, LogprobEntry, Tokens, Update
 from kvrelay.worker.role import JobCall
 from tests.support.engines import make_engine
@@ -387,6 +389,7 @@ def test_costly_masks_delay_only_their_own_streams(world, tiny, monkeypatch, ove
         advance(matcher, tokens)
         is_costly = matcher.allowed.sum() != len("0123456789")
         matcher.last_cost_s = matcher.recent_cost_s = 0.1 * is_costly
+        matcher.joins_batches = not is_costly
         costly.extend(tokens * int(is_costly))
 
     monkeypatch.setattr(GrammarMatcher, "advance", advance_at_a_cost)
@@ -405,6 +408,47 @@ def test_costly_masks_delay_only_their_own_streams(world, tiny, monkeypatch, ove
     for other in others:
         worker.role.cancel(other.call)
     worker.finish()
+
+
+@pytest.mark.parametrize("overlap_schedule", ["off", "on"])
+def test_masks_computed_in_batches_give_the_same_outputs(
+    world, tiny, monkeypatch, overlap_schedule
+):
+    worker = Worker(world, tiny(), overlap_schedule=overlap_schedule)
+    grammars = [RECORD, regex("[a-z]{20}"), regex("[0-9]{3,40}"), regex("(é|ab){12}")]
+    how = [{"grammar": each, "temperature": 1, "seed": 3} for each in grammars]
+    expected = [worker.run(60, **each).tokens for each in how]
+    sizes, fill = [], batch.fill_next_token_bitmask_par
+
+    def counted(executor, matchers, bits):
+        sizes.append(len(matchers))
+        fill(executor, matchers, bits)
+
+    monkeypatch.setattr(batch, "fill_next_token_bitmask_par", counted)
+    monkeypatch.setattr("kvrelay.engine.structured_output.matcher._COSTLY_MASK_S", 1e9)
+    replies = [worker.submit(60, **each) for each in how]
+    worker.finish()
+    assert [reply.tokens for reply in replies] == expected
+    assert {reply[-1].tokens.finish_reason for reply in replies} == {"stop"}
+    assert sum(sizes) >= 20
+
+
+def test_after_a_costly_batch_only_the_costly_matcher_stays_alone(monkeypatch):
+    manager = GrammarManager(TOKENIZER.to_str(), VOCAB_SIZE, lambda: None)
+    clock = mock.Mock(**{"thread_time.return_value": 0})
+    monkeypatch.setattr("kvrelay.engine.structured_output.matcher.time", clock)
+    matchers = [manager.start(regex("a+"), []).result(60) for _ in range(3)]
+    batcher, token = matchers[0].batcher, TOKENIZER.token_to_id("a")
+    batcher.max_batch_size, compute = 4, batcher.compute
+    assert list(mask_batches(matchers)) == [slice(0, 3)]
+    monkeypatch.setattr(batcher, "compute", lambda each: (compute(each)[0], 0.1))
+    GrammarMatcher.advance_batch(matchers, [token] * 3)
+    assert len(list(mask_batches(matchers))) == 3
+    assert not any(matcher.is_slow for matcher in matchers)
+    for index, cost_s in ((0, 0), (1, 0), (2, 0.1), (2, 0)):
+        clock.thread_time.side_effect = [0, cost_s]
+        matchers[index].advance([token])
+    assert list(mask_batches(matchers)) == [slice(0, 2), slice(2, 3)]
 
 
 def test_a_sleeping_loop_is_woken_when_a_compile_has_ended(worker):

@@ -107,7 +107,7 @@ def test_a_job_that_is_accepted_late_does_not_run_in_the_step_that_accepts_it(wo
 
 def test_a_stream_that_is_handed_back_as_its_grammar_ends_is_ended_once(world):
     decode, compiled, reports = Side(world, "decode"), Future(), []
-    matcher = mock.Mock(recent_cost_s=0, last_cost_s=0, is_complete=True)
+    matcher = mock.Mock(recent_cost_s=0, last_cost_s=0, is_complete=True, joins_batches=False)
     compiled.set_result(matcher)
     decode.role._grammars = GrammarPoller(mock.Mock(**{"start.return_value": compiled}), lambda: 0)
     job = toy_job([1], 9, 0, None)

@@ -13,7 +13,7 @@ from tests.support.engines import make_engine, tapped_logits
 class AnyToken:
     """Stands in for a `GrammarMatcher`, which can hold a large parser."""
 
-    accepts = is_complete = is_slow = False
+    accepts = is_complete = is_slow = joins_batches = False
     error = ""
 
     def __init__(self, vocab_size):
