@@ -7,6 +7,7 @@ from kvrelay.common.config.exposure import check_router
 from kvrelay.common.config.settings import RouterPlan
 from kvrelay.common.errors import KvrelayError, UnavailableError
 from kvrelay.common.model.source import open_model
+from kvrelay.common.model.tokenizer.auto import import_transformers_without_torch
 from kvrelay.common.net.addresses import listen
 from kvrelay.common.program import configure_logging
 from kvrelay.router.router import Router
@@ -58,7 +59,9 @@ class RouterActor:
             # Check again here, because this node needs the certificate's files too.
             check_router(plan.http.host, plan.router, plan.access)
             listener = listen(plan.http.host, plan.http.port)
-            self._router = Router(open_model(plan.model), plan, _FIRST_MANUAL_WORKER_NUMBER)
+            source = open_model(plan.model)
+            import_transformers_without_torch()
+            self._router = Router(source, plan, _FIRST_MANUAL_WORKER_NUMBER)
         except KvrelayError as error:
             # A copy with only the message, so that Ray need not serialize the original's traceback
             # or cause.

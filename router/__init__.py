@@ -1,4 +1,4 @@
-"""The OpenAI API in front of the workers. It never imports torch.
+"""The OpenAI API in front of the workers. It imports no engine and loads no weights.
 
 `router.py` builds a router from the folders below. Each imports only from folders after it.
 

@@ -21,6 +21,7 @@ from kvrelay.common.config.settings import (
     RouterSettings,
 )
 from kvrelay.common.model.source import open_model
+from kvrelay.common.model.tokenizer.auto import import_transformers_without_torch
 from kvrelay.common.net.addresses import listen, split_address
 from kvrelay.common.program import on_stop_signals, run_program
 from kvrelay.common.security.secret_file import machine_secret
@@ -48,7 +49,9 @@ def _run() -> None:
     plan = replace(plan, access=plan.access.with_secret(machine_secret))
     check_router(plan.http.host, plan.router, plan.access)
     listener = listen(plan.http.host, plan.http.port)
-    router = Router(open_model(plan.model), plan)
+    source = open_model(plan.model)
+    import_transformers_without_torch()
+    router = Router(source, plan)
 
     async def serve() -> None:
         given = [

@@ -1,5 +1,6 @@
-"""A model's tokenizer and chat template, loaded by hand because `AutoTokenizer` imports torch."""
+"""A model's tokenizer and chat template, from transformers' `AutoTokenizer`."""
 
+import inspect
 from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate
 from pathlib import Path
@@ -7,29 +8,38 @@ from typing import Any
 
 import jinja2
 import tokenizers
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from kvrelay.common.errors import ConfigError, InvalidRequestError
 from kvrelay.common.model.files import read_json, read_text
+from kvrelay.common.model.tokenizer.auto import load_auto_tokenizer
 from kvrelay.router.output.detokenizer import Detokenizer
 from kvrelay.router.output.vocabulary import Vocabulary
-
-_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
+from kvrelay.router.request.control_tokens import ControlTokens
 
 
 class Tokenizer:
-    """Converts between text and one model's token ids, and renders its chat template."""
+    """Converts between text and one model's token ids, and renders its chat template.
 
-    def __init__(self, folder: Path, vocab_size: int = 0, tokenizer_json: str = "") -> None:
+    Text and ids are converted by the `tokenizers` object inside transformers' tokenizer. The
+    wrapper's own methods would add Python work to each token of each stream.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        vocab_size: int = 0,
+        tokenizer_json: str = "",
+        chat_template_file: str | None = None,
+    ) -> None:
         """`vocab_size` is the number of the model's logits, which may exceed the number of tokens.
 
         `tokenizer_json` is the text of the folder's tokenizer.json, if that has been read already.
+        The template in `chat_template_file` replaces the model's own.
         """
-        tokenizer_json = tokenizer_json or read_text(folder / "tokenizer.json")
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(tokenizer_json)
-        except Exception as error:  # The library has no narrower class.
-            raise ConfigError(f"{folder / 'tokenizer.json'} is not a tokenizer: {error}") from error
+        self._auto = auto = load_auto_tokenizer(folder, tokenizer_json)
+        if chat_template_file:
+            auto.chat_template = _read_template(Path(chat_template_file))
+        self._tokenizer: tokenizers.Tokenizer = auto.backend_tokenizer
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         vocab = self._tokenizer.get_vocab()
@@ -37,31 +47,29 @@ class Tokenizer:
         added = self._tokenizer.get_added_tokens_decoder()
         self._added_ids = {token.content: at for at, token in added.items()}
         self.special_texts = {at: token.content for at, token in added.items() if token.special}
-        config = {
-            **read_json(folder / "special_tokens_map.json", required=False),
-            **read_json(folder / "tokenizer_config.json", required=False),
-        }
-        try:
-            self._template_tokens = _special_tokens(config)
-            self._template = _chat_template(folder, config)
-            if self._template:
-                # With no conversation, this only compiles the template, to find errors early.
-                render_jinja_template([], chat_template=self._template)
-        except (LookupError, TypeError, jinja2.TemplateError) as error:
-            raise ConfigError(
-                f"the special tokens or the chat template in {folder} are malformed: {error!r}"
-            ) from error
+        templates = _compile_templates(auto.chat_template, chat_template_file or folder)
+        self._controls = ControlTokens(self._tokenizer, templates)
+        self._chat_options = {"self", *inspect.signature(auto.apply_chat_template).parameters}
         size = max(vocab_size, max(vocab.values(), default=0) + 1)
         # Drop end tokens beyond the model's vocabulary. The model never samples them, and workers
         # would refuse them as stop tokens.
         named = self._find_eos_token_ids(folder)
         self.eos_token_ids = [token for token in named if token < (vocab_size or size)]
-        self.vocabulary = Vocabulary(tokenizer_json, size, min(self.eos_token_ids, default=0))
+        end_token = min(self.eos_token_ids, default=0)
+        self.vocabulary = Vocabulary(self._tokenizer.to_str(), size, end_token)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         # Unlike the library's `encode`, its batch method releases the GIL.
         encodings = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encodings[0].ids)
+
+    def encode_chat(self, rendered: str, *, add_special_tokens: bool = False) -> list[int]:
+        """Tokenize a result of `render_chat`. Only the template's own control tokens are tokens."""
+        return self._controls.encode(rendered, add_special_tokens=add_special_tokens)
+
+    def token_name(self, token: int) -> str:
+        """A token as the vocabulary spells it, as in "Ġtide". Empty if the id has no token."""
+        return self._tokenizer.id_to_token(token) or ""
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Decode without the special tokens."""
@@ -70,6 +78,10 @@ class Tokenizer:
     def decode_all(self, token_ids: Sequence[int]) -> str:
         """Decode with the special tokens."""
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
+
+    def decode_long(self, token_ids: list[int]) -> str:
+        """Like `decode_all`, but releases the GIL, which costs more than a few tokens do."""
+        return str(self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0])
 
     def decoder_showing(self, markers: Collection[str]) -> Callable[[list[int]], str]:
         """A function like `decode` that keeps `markers`, even if they are special tokens."""
@@ -80,9 +92,9 @@ class Tokenizer:
         """The id of the added token, such as `<tool_call>`, that has exactly this text."""
         return self._added_ids.get(text)
 
-    def offsets_in_text(self, text: str) -> list[int]:
+    def offsets_in_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Where each token of `encode(text)` begins in the text, before any normalization."""
-        [encoding] = self._tokenizer.encode_batch([text])
+        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
         offsets, previous_end = [], 0
         for (start, end), added in zip(encoding.offsets, encoding.special_tokens_mask, strict=True):
             # Some tokenizers leave a token's leading space out of its span.
@@ -106,28 +118,43 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> str:
-        """Apply the chat template. Encode the result with `add_special_tokens=False`."""
-        if not self._template:
-            raise InvalidRequestError("this model has no chat template. Use /v1/completions.")
+        """Apply the chat template. Tokenize the result with `encode_chat`.
+
+        Where the input has the text of a control token, the result has a placeholder.
+        """
+        if not self._auto.chat_template:
+            raise InvalidRequestError(
+                "this model has no chat template. Use /v1/completions, or start the router with "
+                "--chat-template FILE."
+            )
         given = {
-            **self._template_tokens,
             "tools": tools,
             "documents": documents,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
-            **(variables or {}),
         }
+        # `apply_chat_template` takes variables and its own options alike. A client must not set
+        # the other options, least of all `chat_template`, which is a program.
+        given |= {
+            name: value
+            for name, value in (variables or {}).items()
+            if name in given or name not in self._chat_options
+        }
+        escaped = list(map(self._controls.escape_message, messages))
         try:
-            rendered: Any = render_jinja_template([messages], chat_template=self._template, **given)
+            return str(
+                self._auto.apply_chat_template(
+                    escaped, tokenize=False, **self._controls.escape(given)
+                )
+            )
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidRequestError(
                 f"the model's chat template refused the messages: {error!s:.500}", "messages"
             ) from error
-        return str(rendered[0][0])  # The result starts with a list of texts, one per conversation.
 
     def _find_eos_token_ids(self, folder: Path) -> list[int]:
         """Checkpoints name their end token in up to three places, which do not always agree."""
-        found = {self._tokenizer.token_to_id(self._template_tokens.get("eos_token", ""))}
+        found = {self._auto.eos_token_id}
         for path in (folder / "generation_config.json", folder / "config.json"):
             named = read_json(path, required=False).get("eos_token_id")
             for token in named if isinstance(named, list) else [named]:
@@ -137,17 +164,23 @@ class Tokenizer:
         return sorted(token for token in found if token is not None)
 
 
-def _special_tokens(config: dict[str, Any]) -> dict[str, Any]:
-    given = {name: config[name] for name in _SPECIAL_TOKENS if config.get(name)}
-    return {
-        name: token if isinstance(token, str) else token["content"] for name, token in given.items()
-    }
-
-
-def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").exists():
-        return read_text(path)
-    template: str | list[dict[str, str]] | None = config.get("chat_template")
-    if isinstance(template, list):
-        return next((named["template"] for named in template if named["name"] == "default"), None)
+def _read_template(path: Path) -> str:
+    template = read_text(path)
+    # People mistake a tokenizer_config.json, or the name of another server's template, for one.
+    if path.suffix == ".json" or not ("{{" in template or "{%" in template):
+        raise ConfigError(f"--chat-template: {path} is not a Jinja template")
     return template
+
+
+def _compile_templates(templates: Any, origin: Path | str) -> list[str]:
+    """Return a tokenizer's chat templates, which may be one or several by name, or raise."""
+    from transformers.utils.chat_template_utils import render_jinja_template  # Slow to import.
+
+    texts = list(templates.values()) if isinstance(templates, dict) else [templates]
+    texts = [text for text in texts if text]
+    try:
+        for text in texts:  # With no conversation, this only compiles the template.
+            render_jinja_template([], chat_template=text)
+    except (TypeError, jinja2.TemplateError) as error:
+        raise ConfigError(f"the chat template in {origin} is malformed: {error!r}") from error
+    return texts
