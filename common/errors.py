@@ -12,6 +12,8 @@ class ConfigError(KvrelayError):
 class InvalidRequestError(KvrelayError):
     """The request is at fault, and sending it again cannot help."""
 
+    code: str | None = None  # One of the error codes of OpenAI's API.
+
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
@@ -19,6 +21,16 @@ class InvalidRequestError(KvrelayError):
 
 class NotFoundError(InvalidRequestError):
     """The request names something that does not exist."""
+
+
+class ContextLengthError(InvalidRequestError):
+    """A prompt and its output do not fit in the context.
+
+    Agents shorten their history when they see this code, or the words "maximum context length is N
+    tokens" in the message.
+    """
+
+    code = "context_length_exceeded"
 
 
 class GrammarError(InvalidRequestError):

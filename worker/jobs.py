@@ -135,5 +135,6 @@ def _check_fits(engine: Engine, role: str, num_tokens: int, wanted: str) -> None
         if num_tokens > limit:
             raise InvalidRequestError(
                 f"{wanted} can never fit in the {role} worker, whose {flag} is {limit}. "
-                "Shorten the request, or raise that limit."
+                f"Its maximum context length is {limit} tokens. Shorten the request, or raise that "
+                "limit."
             )

@@ -13,8 +13,7 @@ from kvrelay.common.config.settings import RouterPlan
 from kvrelay.common.net.addresses import host_without_port, is_loopback
 from kvrelay.common.net.hosts_and_origins import is_own_host
 from kvrelay.router.api.errors import HttpError, error_response
-
-_OPENAI_PREFIX = "/v1/"
+from kvrelay.router.api.key_guard import is_model_route
 
 
 class BrowserGuard:
@@ -49,8 +48,8 @@ class BrowserGuard:
             return self._app
         if origin not in self._origins and "*" not in self._origins:
             message = f"the Origin {origin!r} is not among the router's --allowed-origins"
-        elif not scope["path"].startswith(_OPENAI_PREFIX):
-            message = f"--allowed-origins opens only the routes under {_OPENAI_PREFIX}"
+        elif not is_model_route(scope["path"]):
+            message = "--allowed-origins opens only /v1/…, /tokenize and /detokenize"
         else:
             return self._with_cors
         return error_response(HttpError(403, message, "origin_not_allowed"))

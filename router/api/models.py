@@ -19,7 +19,7 @@ def model_routes(model_name: str, context_length: int) -> APIRouter:
         "max_model_len": context_length,
     }
 
-    @routes.get("/v1/models")
+    @routes.api_route("/v1/models", methods=["GET", "HEAD"])
     async def list_models() -> dict[str, Any]:
         return {"object": "list", "data": [model]}
 

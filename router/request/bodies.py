@@ -6,11 +6,19 @@ The names and docstrings of the bodies and their parts appear in /v1/openapi.jso
 import codecs
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.router.request import limits
-from kvrelay.router.request.chat_fields import Message, NamedTool, ResponseFormat, Tool
+from kvrelay.router.request.chat_fields import (
+    AllowedToolsChoice,
+    Function,
+    Message,
+    NamedTool,
+    ResponseFormat,
+    Tool,
+)
+from kvrelay.router.request.constraints import ConstraintFields
 
 # Unsupported fields that would change the answer, so they must not be ignored silently. Each is
 # listed with the values at which it has no effect, which are accepted.
@@ -22,15 +30,21 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "web_search_options": (),
     # Extensions of vLLM, SGLang and other servers.
     "prompt_logprobs": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "structured_outputs": (),
-    "json_schema": ("",),
-    "regex": ("",),
-    "ebnf": ("",),
-    "grammar": ("",),
+    "prompt_embeds": (),
+    "lora_path": ("", []),
+    "lora": ([],),
+    "stop_regex": ("", []),
+    "structural_tag": (),
+    "logits_processors": ([],),
+    "custom_logit_processor": ("",),
+    "no_repeat_ngram_size": (0,),
+    "typical_p": (1,),
+    "top_a": (0,),
+    "top_n_sigma": (-1, 0),
+    "mirostat": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "dynatemp_range": (0,),
     "use_beam_search": (False,),
     "allowed_token_ids": ([],),
     "bad_words": ([],),
@@ -92,7 +106,7 @@ class SamplingFields(BaseModel):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
 
 
-class GenerationBody(JsonBody, SamplingFields):
+class GenerationBody(JsonBody, SamplingFields, ConstraintFields):
     """The fields that completions and chat share. Null means the default. Others are ignored."""
 
     model_config = ConfigDict(extra="allow")
@@ -115,9 +129,36 @@ class GenerationBody(JsonBody, SamplingFields):
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
-    truncate_prompt_tokens: int | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # -1 keeps all that fits.
+    truncation_side: Literal["left", "right"] | None = None
     return_token_ids: bool | None = None
     cache_salt: str | None = Field(None, max_length=1024)
+
+    # llama.cpp's and SGLang's names for fields above, which win if a request has both names.
+    n_predict: int | None = Field(None, ge=-2, lt=2**31)  # Below 0 means no limit.
+    max_new_tokens: TokenCount | None = None
+    min_new_tokens: TokenCount | None = None
+    repeat_penalty: float | None = Field(None, ge=0.01, le=100)
+    no_stop_trim: bool | None = None
+
+    @model_validator(mode="after")
+    def _apply_other_servers_names(self) -> Self:
+        for name, value in (
+            ("max_tokens", self.max_new_tokens),
+            ("max_tokens", None if (self.n_predict or 0) < 0 else self.n_predict),
+            ("min_tokens", self.min_new_tokens),
+            ("repetition_penalty", self.repeat_penalty),
+            ("include_stop_str_in_output", self.no_stop_trim),
+        ):
+            if value is not None and getattr(self, name) is None:
+                setattr(self, name, value)
+        return self
+
+    @property
+    def adds_special_tokens(self) -> bool:
+        """Whether the tokenizer adds a BOS token, say. A chat template writes those itself."""
+        return bool(self.add_special_tokens)
 
     @property
     def token_limit(self) -> int | None:
@@ -168,6 +209,10 @@ class CompletionBody(GenerationBody):
     logprobs: TopLogprobs | None = None
 
     @property
+    def adds_special_tokens(self) -> bool:
+        return self.add_special_tokens is not False
+
+    @property
     def echoes(self) -> bool:
         return bool(self.echo)
 
@@ -211,13 +256,13 @@ class ChatBody(GenerationBody):
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
     tools: Annotated[list[Tool], Field(max_length=limits.MAX_TOOLS, fail_fast=True)] | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedToolsChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = Field(None, max_length=32)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     documents: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
-    chat_template_kwargs: dict[str, bool | int | float | str | None] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
     @property
     def num_top_logprobs(self) -> int | None:
@@ -229,7 +274,24 @@ class ChatBody(GenerationBody):
         return [] if self.tool_choice == "none" else self.tools or []
 
     @property
+    def chosen_names(self) -> set[str] | None:
+        """The functions to which `tool_choice` limits the calls, or None if it names none."""
+        if isinstance(choice := self.tool_choice, AllowedToolsChoice):
+            return {tool.function.name for tool in choice.allowed_tools.tools}
+        return {choice.function.name} if isinstance(choice, NamedTool) else None
+
+    @property
+    def callable_functions(self) -> dict[int, Function]:
+        """The functions that the model may call, by their index in `tools`."""
+        functions, names = (tool.function for tool in self.offered_tools), self.chosen_names
+        return {
+            at: each for at, each in enumerate(functions) if names is None or each.name in names
+        }
+
+    @property
     def must_call(self) -> bool:
+        if isinstance(self.tool_choice, AllowedToolsChoice):
+            return self.tool_choice.allowed_tools.mode == "required"
         return self.tool_choice not in (None, "none", "auto")
 
     @field_validator("tool_choice", mode="wrap")
@@ -238,9 +300,12 @@ class ChatBody(GenerationBody):
         try:
             return validate(value)
         except ValidationError:
-            raise ValueError("must be 'none', 'auto', 'required' or a named function") from None
+            options = "'none', 'auto', 'required' or a named function, or of type 'allowed_tools'"
+            raise ValueError(f"must be {options}") from None
 
     def check(self) -> None:
+        if (self.chat_template_kwargs or {}).get("chat_template"):
+            raise field_error("chat_template_kwargs", "cannot hold a chat_template")
         if self.top_logprobs and not self.logprobs:
             raise field_error("top_logprobs", "needs logprobs to be true")
         if self.continue_final_message and self.add_generation_prompt:
@@ -248,10 +313,27 @@ class ChatBody(GenerationBody):
         names = [tool.function.name for tool in self.tools or []]
         if len(set(names)) < len(names):
             raise field_error("tools", "two functions have the same name")
-        if self.must_call and not names:
+        if self.must_call and (not names or self.chosen_names == set()):
             raise field_error("tool_choice", "needs tools")
-        if isinstance(named := self.tool_choice, NamedTool) and named.function.name not in names:
-            raise field_error("tool_choice", f"{named.function.name!r} is not among the tools")
+        if unknown := (self.chosen_names or set()).difference(names):
+            raise field_error("tool_choice", f"{min(unknown)!r} is not among the tools")
+
+
+class TokenizeBody(JsonBody):
+    """The body of POST /tokenize: a `prompt`, or the fields of a chat request."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Any] | None = None  # Validated as part of a `ChatBody`.
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeBody(JsonBody):
+    """The body of POST /detokenize."""
+
+    model: str | None = None
+    tokens: Annotated[list[int], Field(fail_fast=True)]
 
 
 AnyBody = CompletionBody | ChatBody

@@ -1,11 +1,12 @@
 """From a request's prompts or messages to token ids that fit in the model's context."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import pydantic_core
 
-from kvrelay.common.errors import InvalidRequestError
+from kvrelay.common.errors import ContextLengthError, InvalidRequestError
 from kvrelay.router.request import limits
 from kvrelay.router.request.bodies import AnyBody, ChatBody, field_error
 from kvrelay.router.request.chat_prompt import ChatPromptRenderer
@@ -20,7 +21,7 @@ class EncodedPrompt(NamedTuple):
     """One prompt's tokens, and the text that they came from."""
 
     token_ids: tuple[int, ...]
-    text: str | None  # None if the client sent token ids.
+    text: str | None  # None if the client sent token ids, or if the prompt was truncated.
 
 
 class PromptEncoder:
@@ -32,7 +33,7 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._chat = chat
         self._vocab_size = vocab_size
-        self._context_length = context_length
+        self.context_length = context_length
         self._max_prompt_bytes = max(
             context_length * limits.MAX_PROMPT_BYTES_PER_TOKEN, limits.MAX_PROMPT_BYTES_AT_LEAST
         )
@@ -42,25 +43,49 @@ class PromptEncoder:
 
     def encode(self, body: AnyBody, num_new_tokens: int) -> Iterator[EncodedPrompt]:
         """Yield the body's prompts. Each must leave room for `num_new_tokens` in the context."""
-        is_chat = isinstance(body, ChatBody)
         batch = [self._render_chat(body)] if isinstance(body, ChatBody) else body.prompt
+        num_kept = body.truncate_prompt_tokens or None
+        if num_kept == -1:
+            num_kept = max(self.context_length - num_new_tokens, 1)
         total_tokens = 0
         for prompt in batch:
-            # A chat template writes the special tokens itself.
-            ids = self._tokenize(prompt, not is_chat) if isinstance(prompt, str) else prompt
+            ids = self._tokenize(prompt, body) if isinstance(prompt, str) else prompt
             if not ids:
                 raise InvalidRequestError("the prompt is empty", "prompt")
-            if 0 < (body.truncate_prompt_tokens or 0) < len(ids):
-                cause = f"the prompt has {len(ids)} tokens, and cutting it is not supported"
-                raise field_error("truncate_prompt_tokens", cause)
-            if len(ids) + num_new_tokens > self._context_length:
-                raise self._too_long(f"{len(ids)} tokens, with {num_new_tokens} to generate,")
-            total_tokens += len(ids)
-            if total_tokens > max(limits.MAX_JSON_VALUES, self._context_length):
+            total_tokens += len(ids)  # Before truncation, to limit the work of tokenizing.
+            if num_kept and num_kept < len(ids):
+                prompt = ids = (
+                    ids[:num_kept] if body.truncation_side == "right" else ids[-num_kept:]
+                )
+            if len(ids) + num_new_tokens > self.context_length:
+                raise self._too_long(f"{len(ids)} tokens, with {num_new_tokens} to generate")
+            if len(batch) > 1 and total_tokens > max(limits.MAX_JSON_VALUES, self.context_length):
                 raise field_error("prompt", f"the batch has over {limits.MAX_JSON_VALUES} tokens")
             self.check_token_ids(ids, "prompt")
             shared_ids = tuple([self._shared_ids[token] for token in ids])
             yield EncodedPrompt(shared_ids, prompt if isinstance(prompt, str) else None)
+
+    def tokenize_chat(self, body: ChatBody) -> list[int]:
+        """The tokens of a chat's prompt, even if they do not fit in the context."""
+        self._check_bytes(text := self._render_chat(body))
+        return self._tokenizer.encode_chat(text, add_special_tokens=body.adds_special_tokens)
+
+    def tokenize_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The tokens of a completion's prompt, even if they do not fit in the context."""
+        self._check_bytes(text)
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def token_names(self, ids: list[int]) -> list[str]:
+        names = {token: self._tokenizer.token_name(token) for token in set(ids)}
+        return [names[token] for token in ids]
+
+    def detokenize(self, ids: list[int]) -> str:
+        """The text of `ids` with the special tokens, unless it is far larger than a prompt."""
+        self.check_token_ids(ids, "tokens")
+        name, limit = self._tokenizer.token_name, 2 * self._max_prompt_bytes
+        if sum(len(name(token)) * count for token, count in Counter(ids).items()) > limit:
+            raise field_error("tokens", f"their text would have over {limit} characters")
+        return self._tokenizer.decode_long(ids)
 
     def check_token_ids(self, ids: Collection[int], param: str) -> None:
         """Raise an error that names the field `param` if an id is outside the vocabulary."""
@@ -83,33 +108,39 @@ class PromptEncoder:
             raise self._too_long(f"{num_bytes} bytes")
         return self._chat.render(body)
 
-    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Tokenize `text`, unless it is too large.
+    def _tokenize(self, text: str, body: AnyBody) -> list[int]:
+        """Tokenize a prompt of `body`, unless it is too large.
 
         The size is checked first, because tokenizing takes many times the text's size in memory.
         """
-        if len(text) > self._context_length * self._tokenizer.max_token_chars:
+        must_fit = not body.truncate_prompt_tokens
+        if must_fit and len(text) > self.context_length * self._tokenizer.max_token_chars:
             raise self._too_long(f"{len(text)} characters")
-        max_bytes = self._max_prompt_bytes
-        if len(text) > max_bytes or len(data := text.encode()) > max_bytes:
-            raise self._too_long(f"over {max_bytes} bytes")
-        self._refuse_far_too_many_tokens(data)
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        self._check_bytes(text)
+        if must_fit:
+            self._refuse_far_too_many_tokens(text.encode())
+        tokenizer = self._tokenizer
+        encode = tokenizer.encode_chat if isinstance(body, ChatBody) else tokenizer.encode
+        return encode(text, add_special_tokens=body.adds_special_tokens)
+
+    def _check_bytes(self, text: str) -> None:
+        if len(text) > self._max_prompt_bytes or len(text.encode()) > self._max_prompt_bytes:
+            raise self._too_long(f"over {self._max_prompt_bytes} bytes")
 
     def _refuse_far_too_many_tokens(self, text: bytes) -> None:
         """Count tokens a slice at a time, until it is clear whether there are far too many."""
-        tokens_left = self._context_length + _COUNT_MARGIN_TOKENS
+        tokens_left = self.context_length + _COUNT_MARGIN_TOKENS
         for start in range(0, len(text), _COUNTED_SLICE_BYTES):
             if len(text) - start <= tokens_left:  # The rest fits even at one byte per token.
                 return
             piece = text[start : start + _COUNTED_SLICE_BYTES].decode(errors="ignore")
             tokens_left -= len(self._tokenizer.encode(piece, add_special_tokens=False))
             if tokens_left < 0:
-                raise self._too_long(f"over {self._context_length} tokens")
+                raise self._too_long(f"over {self.context_length} tokens")
 
-    def _too_long(self, size: str) -> InvalidRequestError:
-        return InvalidRequestError(
-            f"a prompt of {size} cannot fit in the context length of {self._context_length} "
-            "tokens. Shorten the prompt or lower max_tokens.",
+    def _too_long(self, size: str) -> ContextLengthError:
+        return ContextLengthError(
+            f"this model's maximum context length is {self.context_length} tokens, but the prompt "
+            f"has {size}. Shorten the prompt or lower max_tokens.",
             "prompt",
         )

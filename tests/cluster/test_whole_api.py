@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import signal
 import socket
 import sys
@@ -429,12 +430,28 @@ def test_schemathesis_finds_no_server_error_and_no_reply_off_the_document(api, t
         "schemathesis",
         *("run", "api.json", "--url", api.url, "--header", f"Authorization: Bearer {KEY}"),
         *("--checks", "not_a_server_error,response_schema_conformance", "--phases", "fuzzing"),
+        *("--exclude-path-regex", "responses|messages"),  # tests/router/api/agents has those.
         *("--max-examples", 25, "--seed", 1, "--suppress-health-check", "all", "--no-shrink"),
         cwd=tmp_path,
         timeout=400,
     )
     assert result.returncode == 0, result.stdout
-    assert "Tested: 4" in result.stdout
+    assert "Tested: 6" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"guided_regex": r"\d{3}-[é-ü]{2}"}, "[0-9]{3}-[é-ü]{2}"),
+        ({"structured_outputs": {"choice": ["high tide", "low"]}}, "high tide|low"),
+        ({"ebnf": 'root ::= word "s!"\nword ::= [r-t]{1,9}'}, "[r-t]{1,9}s!"),
+    ],
+)
+def test_a_regex_choices_or_a_grammar_bind_every_choice(api, fields, pattern):
+    body = {"messages": MESSAGES, "n": 4, "seed": 1, "max_tokens": 50, **fields}
+    choices = api.http.post("/v1/chat/completions", json=body).raise_for_status().json()["choices"]
+    assert [choice["finish_reason"] for choice in choices] == ["stop"] * 4
+    assert all(re.fullmatch(pattern, choice["message"]["content"]) for choice in choices)
 
 
 def test_choices_scores_penalties_schemas_and_calls_outlive_a_killed_worker(cluster, client, api):

@@ -158,8 +158,8 @@ BAD_REQUESTS = [
     ({"prompt": "x", "max_tokens": 0}, 400, "max_tokens"),
     ({"prompt": "x", "top_p": 1.5}, 400, "top_p"),
     ({"prompt": "x", "suffix": "y"}, 400, "suffix is not supported"),
-    ({"prompt": "x", "max_tokens": 60_000}, 400, "context length of 60000"),
-    ({"prompt": "x" * 10**6}, 400, "context length of 60000"),
+    ({"prompt": "x", "max_tokens": 60_000}, 400, "maximum context length is 60000"),
+    ({"prompt": "x" * 10**6}, 400, "maximum context length is 60000"),
     (
         {"prompt": "x", "max_tokens": 55_000},
         400,

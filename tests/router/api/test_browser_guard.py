@@ -1,53 +1,19 @@
 """A web page cannot drive a router, unless the operator names the page."""
 
-import asyncio
-import contextlib
 import socket
-import threading
-from unittest import mock
 
-import httpx
 import pytest
 
 from kvrelay.cli.commands import serve, status
-from kvrelay.common.config.flags import FlagParser, read_router_plan, resolve_model_argument
+from kvrelay.common.config.flags import FlagParser
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.model.source import open_model
-from kvrelay.common.net.addresses import listen
-from kvrelay.router.router import Router
+from tests.support.lone_router import plan_of, running_router
 
 PAGE, FOREIGN = "https://chat.test", "https://foreign.test"
 ROUTES = [
     *("POST /v1/completions", "GET /v1/models", "POST /flush_cache", "GET /cluster"),
     *("GET /holdings", "GET /metrics"),
 ]
-
-
-def plan_of(*arguments):
-    serve.add_arguments(parser := FlagParser())
-    resolve_model_argument(args := parser.parse_args(list(map(str, arguments))))
-    return read_router_plan(args)
-
-
-@contextlib.contextmanager
-def running_router(model, *flags):
-    """A router with no workers, on a thread. Yields a function that sends it a request."""
-    plan = plan_of(model.folder, *flags)
-    router, loop = Router(open_model(plan.model), plan), asyncio.new_event_loop()
-    # The router must not retune the garbage collector of the tests' own process.
-    with listen(plan.http.host) as listener, mock.patch("kvrelay.router.router.prepare_process"):
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread = threading.Thread(target=loop.run_until_complete, args=[router.serve(listener)])
-        thread.start()
-        try:
-            with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
-                yield lambda route, **headers: http.request(
-                    *route.split(), headers={k.replace("_", "-"): v for k, v in headers.items()}
-                )
-        finally:
-            loop.call_soon_threadsafe(router.stop)
-            thread.join()
-            loop.close()
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +77,44 @@ def test_an_allowed_origin_gets_cors_on_the_model_routes_alone_and_still_needs_t
             assert reply.headers["access-control-allow-origin"] == PAGE
         for route in ("GET /cluster", "POST /flush_cache"):
             assert send(route, origin=PAGE, **key).status_code == 403
+
+
+@pytest.fixture(scope="module")
+def open_to_a_page(tiny):
+    with running_router(tiny(), "--api-key=k", "--admin-key=a", "--allowed-origins", PAGE) as send:
+        yield send
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/tokenize", "/detokenize"],
+)
+def test_every_model_route_has_cors_and_needs_the_api_key(open_to_a_page, path):
+    names = "x-api-key, anthropic-version, anthropic-beta, x-stainless-lang, content-type"
+    asks = {"access_control_request_method": "POST", "access_control_request_headers": names}
+    allowed = open_to_a_page(f"OPTIONS {path}", origin=PAGE, **asks)
+    assert (allowed.status_code, allowed.headers["access-control-allow-headers"]) == (200, names)
+    assert open_to_a_page(f"POST {path}", origin=FOREIGN, x_api_key="k").status_code == 403
+    for key, expected in (("k", 400), ("a", 401), ("", 401)):  # 400 is for the missing body.
+        reply = open_to_a_page(f"POST {path}", origin=PAGE, x_api_key=key)
+        assert reply.status_code == expected
+        assert reply.headers["access-control-allow-origin"] == PAGE
+
+
+def test_a_route_that_does_not_exist_is_a_404_for_whoever_has_a_key(open_to_a_page):
+    for route in ("POST /generate", "GET /api/tags", "POST /chat/completions"):
+        codes = [open_to_a_page(route, authorization=f"Bearer {key}").status_code for key in "kax"]
+        assert codes == [404, 404, 401]
+    for route in ("POST /flush_cache", "GET /flush_cache", "DELETE /workers/decode-0"):
+        assert open_to_a_page(route, authorization="Bearer k").status_code == 401
+
+
+def test_probes_may_use_head(open_to_a_page):
+    assert open_to_a_page("HEAD /health").status_code == 200
+    assert open_to_a_page("HEAD /ready").status_code == 503  # It has no workers.
+    for path in ("/v1/models", "/metrics", "/cluster"):
+        reply = open_to_a_page(f"HEAD {path}", authorization="Bearer k")
+        assert (reply.status_code, reply.content) == (200, b"")
 
 
 def test_the_lists_come_from_repeated_flags_or_a_config_file(tmp_path):

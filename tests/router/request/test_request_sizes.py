@@ -46,7 +46,7 @@ def test_a_prompt_far_past_the_context_is_not_tokenized_whole(parse, monkeypatch
         return encode(tokenizer, text, **options)
 
     monkeypatch.setattr(Tokenizer, "encode", counting)
-    with pytest.raises(InvalidRequestError, match=f"context length of {CONTEXT}"):
+    with pytest.raises(InvalidRequestError, match=f"maximum context length is {CONTEXT}"):
         parse(prompt=piece * count)
 
 
@@ -67,7 +67,7 @@ def test_a_chat_far_past_the_context_never_reaches_the_template(parser, monkeypa
     }
     body = {"messages": [{"role": "user", "content": "x"}], field: large[field]}
     monkeypatch.delattr(Tokenizer, "render_chat")
-    with pytest.raises(InvalidRequestError, match=f"context length of {CONTEXT}"):
+    with pytest.raises(InvalidRequestError, match=f"maximum context length is {CONTEXT}"):
         parser.parse("id", ChatBody.parse(json.dumps(body).encode()))
 
 
