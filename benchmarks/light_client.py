@@ -43,8 +43,10 @@ class RecordedStream(asyncio.Protocol):
         ]
 
 
-async def open_stream(url: str, body: dict[str, Any]) -> RecordedStream:
-    """Send `body` as a streamed completion request, and return without awaiting the reply."""
+async def open_stream(
+    url: str, body: dict[str, Any], path: str = "/v1/completions"
+) -> RecordedStream:
+    """Send `body` as a streamed request, and return without awaiting the reply."""
     address, data = urlsplit(url), json.dumps({**body, "stream": True}).encode()
     assert address.hostname
     assert address.port
@@ -52,7 +54,7 @@ async def open_stream(url: str, body: dict[str, Any]) -> RecordedStream:
         RecordedStream, address.hostname, address.port
     )
     head = (
-        f"POST /v1/completions HTTP/1.1\r\nHost: {address.netloc}\r\nConnection: close\r\n"
+        f"POST {path} HTTP/1.1\r\nHost: {address.netloc}\r\nConnection: close\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
     )
     transport.write(head.encode() + data)

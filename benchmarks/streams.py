@@ -1,6 +1,7 @@
 """Measures the router alone: how many streams it holds open, and its CPU time per token.
 
-The router's only worker is a fake that has no model.
+The router's only worker is a fake that has no model. The cost per token is measured for short and
+for tenfold outputs of each kind: a completion, and a chat's answer, thoughts and tool call.
 """
 
 import argparse
@@ -8,7 +9,7 @@ import asyncio
 import os
 import random
 import resource
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from statistics import median
@@ -16,11 +17,13 @@ from typing import Any
 
 import grpc
 import psutil
+import tokenizers
 
 from benchmarks.harness import KVRELAY, MODEL, Server, new_parser, print_table, running, word_ids
 from benchmarks.light_client import RecordedStream, open_stream
 from kvrelay.common.config.flags import flag_type
 from kvrelay.common.config.settings import COUNT, LOOPBACK, ModelSettings, number
+from kvrelay.common.model.files import find_model
 from kvrelay.common.model.source import open_model
 from kvrelay.common.net.rpc import SERVER_OPTIONS, add_server_port
 from kvrelay.common.security.secret_file import machine_secret
@@ -32,6 +35,48 @@ from kvrelay.transfer.pairing import PROTOCOL_VERSION
 
 _STEP_TIMEOUT_S = 120
 _SPARE_FILES = 256
+_CHAT_PATH = "/v1/chat/completions"
+_CHAT = {"messages": [{"role": "user", "content": "Write."}]}
+_TOOL = {"function": {"name": "save", "parameters": {"properties": {"text": {"type": "string"}}}}}
+
+
+@dataclass(frozen=True)
+class OutputKind:
+    """A request, and the text around the random words that puts them in one part of the reply."""
+
+    name: str
+    path: str
+    fields: dict[str, Any]
+    words_in: Callable[[Any], str]  # Finds the words in a chunk's choice.
+    opener: str = ""
+    closer: str = ""
+
+
+def _arguments_in(choice: Any) -> str:
+    return "".join(call["function"]["arguments"] for call in choice["delta"].get("tool_calls", []))
+
+
+COMPLETION = OutputKind("completion", "/v1/completions", {"prompt": "Write."}, lambda c: c["text"])
+OUTPUT_KINDS = (
+    COMPLETION,
+    OutputKind("chat answer", _CHAT_PATH, _CHAT, lambda choice: choice["delta"]["content"]),
+    OutputKind(
+        "thoughts",
+        _CHAT_PATH,
+        _CHAT,
+        lambda choice: choice["delta"].get("reasoning", ""),
+        "<think>",
+        "</think>",
+    ),
+    OutputKind(
+        "call's arguments",
+        _CHAT_PATH,
+        _CHAT | {"tools": [_TOOL]},
+        _arguments_in,
+        '<tool_call>{"name": "save", "arguments": {"text":"',
+        '"}}</tool_call>',
+    ),
+)
 
 
 class FakeDecodeWorker(WorkerServicer):
@@ -45,6 +90,9 @@ class FakeDecodeWorker(WorkerServicer):
         )
         self._peer = Peer(incarnation="stand-in", spec=spec)
         self._rng, self.words = random.Random(0), word_ids()
+        self._tokenizer = tokenizers.Tokenizer.from_file(
+            str(find_model(MODEL, None) / "tokenizer.json")
+        )
         self.jobs: list[asyncio.Queue[pb.Update]] = []
 
     async def GetState(self, request: pb.StateRequest, context: Any) -> pb.State:
@@ -63,10 +111,13 @@ class FakeDecodeWorker(WorkerServicer):
         finally:
             self.jobs.remove(updates)
 
-    def step(self, finish_reason: str) -> None:
+    def step(self, text: str, finish_reason: str) -> None:
+        """`text` comes before the word, or in the last step after the word."""
+        extra = self._tokenizer.encode(text).ids if text else []
         for updates in self.jobs:
-            token = self._rng.choice(self.words)
-            tokens = pb.Tokens(token_ids=[token], finish_reason=finish_reason)
+            word = self._rng.choice(self.words)
+            token_ids = [word, *extra] if finish_reason else [*extra, word]
+            tokens = pb.Tokens(token_ids=token_ids, finish_reason=finish_reason)
             updates.put_nowait(pb.Update(tokens=tokens))
 
 
@@ -79,7 +130,7 @@ class RouterCost:
 
 
 async def measure(
-    router: Server, worker: FakeDecodeWorker, num_streams: int, num_tokens: int
+    router: Server, worker: FakeDecodeWorker, kind: OutputKind, num_streams: int, num_tokens: int
 ) -> RouterCost:
     """Stream `num_tokens` on each of `num_streams`, and return what that cost the router.
 
@@ -87,60 +138,75 @@ async def measure(
     two tokens. A stream's first and last tokens are not counted, because their fixed cost would
     make long outputs look cheap.
     """
-    body = {"model": MODEL, "prompt": worker.words[:16], "max_tokens": num_tokens + 2}
+    body = {"model": MODEL, "max_tokens": num_tokens + 2, **kind.fields}
     process, streams = psutil.Process(router.pid), list[RecordedStream]()
 
     def check_open() -> None:
         for stream in (stream for stream in streams if stream.closed.is_set()):
             raise SystemExit(f"a stream ended early, after {len(stream.chunks())} chunks")
 
-    async def step(finish_reason: str = "") -> None:
+    async def step(text: str = "", finish_reason: str = "") -> None:
         check_open()
         for stream in streams:
             stream.progressed.clear()
-        worker.step(finish_reason)
+        worker.step(text, finish_reason)
         async with asyncio.timeout(_STEP_TIMEOUT_S):
             for stream in streams:
                 await (stream.closed if finish_reason else stream.progressed).wait()
 
     async with asyncio.timeout(_STEP_TIMEOUT_S):
-        streams += [await open_stream(router.url, body) for _ in range(num_streams)]
+        streams += [await open_stream(router.url, body, kind.path) for _ in range(num_streams)]
         while len(worker.jobs) < num_streams:
             check_open()
             await asyncio.sleep(0.05)
-    await step()
+    await step(kind.opener)
     before_s = sum(process.cpu_times()[:2])
     for _ in range(num_tokens):
         await step()
     used_s, rss_bytes = sum(process.cpu_times()[:2]) - before_s, process.memory_info().rss
-    await step("length")
+    await step(kind.closer, "length")
     for stream in streams:
-        text = "".join(c["text"] for _, chunk in stream.chunks() for c in chunk["choices"])
-        if (words := len(text.split())) != num_tokens + 2:
+        text = "".join(kind.words_in(c) for _, chunk in stream.chunks() for c in chunk["choices"])
+        if (words := text.count(" ")) != num_tokens + 2:
             raise SystemExit(f"a stream had {words} words, not {num_tokens + 2}")
     return RouterCost(used_s / (num_streams * num_tokens), rss_bytes)
 
 
-async def compare(
-    router: Server, worker: FakeDecodeWorker, args: argparse.Namespace
+async def compare_lengths(
+    router: Server, worker: FakeDecodeWorker, kind: OutputKind, args: argparse.Namespace
 ) -> list[list[str]]:
     lengths = args.output_tokens, 10 * args.output_tokens
-    await measure(router, worker, args.streams, args.output_tokens)  # Warm-up.
+    await measure(router, worker, kind, args.streams, args.output_tokens)  # Warm-up.
     rounds = [
-        [(await measure(router, worker, args.streams, n)).cpu_s_per_token for n in lengths]
+        [(await measure(router, worker, kind, args.streams, n)).cpu_s_per_token for n in lengths]
         for _ in range(args.rounds)
     ]
     short_s, long_s = map(median, zip(*rounds, strict=True))
     if not short_s:
         raise SystemExit("the router's CPU time was too short to read. Ask for longer outputs.")
-    held = await measure(router, worker, args.open_streams, args.open_tokens)
-    cost = "CPU time per token, {:,} streams of {:,} tokens".format
     return [
-        [cost(args.streams, lengths[0]), f"{short_s * 1e6:.0f} µs"],
-        [cost(args.streams, lengths[1]), f"{long_s * 1e6:.0f} µs"],
+        [_cost_label(kind, args.streams, lengths[0]), f"{short_s * 1e6:.0f} µs"],
+        [_cost_label(kind, args.streams, lengths[1]), f"{long_s * 1e6:.0f} µs"],
         ["Ratio of the two (target: flat)", f"{long_s / short_s:.2f}x"],
+    ]
+
+
+def _cost_label(kind: OutputKind, num_streams: int, num_tokens: int) -> str:
+    return f"CPU time per token, {num_streams:,} streams of {num_tokens:,} tokens: {kind.name}"
+
+
+async def compare(
+    router: Server, worker: FakeDecodeWorker, args: argparse.Namespace
+) -> list[list[str]]:
+    rows = []
+    for kind in OUTPUT_KINDS:
+        rows += await compare_lengths(router, worker, kind, args)
+    held = await measure(router, worker, COMPLETION, args.open_streams, args.open_tokens)
+    label = _cost_label(COMPLETION, args.open_streams, args.open_tokens)
+    return [
+        *rows,
         ["Streams open at once, all completed (target 1,000)", f"{args.open_streams:,}"],
-        [cost(args.open_streams, args.open_tokens), f"{held.cpu_s_per_token * 1e6:.0f} µs"],
+        [label, f"{held.cpu_s_per_token * 1e6:.0f} µs"],
         ["Resident memory with those open", f"{held.rss_bytes / 1e6:.0f} MB"],
     ]
 

@@ -79,7 +79,7 @@ class Router:
         )
         route_groups = [
             completions.routes(),
-            agent_routes(name, completions, body_reader, parser, dispatcher),
+            agent_routes(name, completions, body_reader, parser.encoder, dispatcher),
             tokenize_routes(name, body_reader, parser.encoder, dispatcher),
             model_routes(name, source.context_length),
             monitoring_routes(

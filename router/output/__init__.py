@@ -1,5 +1,6 @@
-"""From a choice's tokens to its text, logprobs and tool calls.
+"""From a choice's tokens to its thoughts, text, logprobs and tool calls.
 
-Start at `choice_output.py`, which passes each token through the detokenizer, the stop strings and
-the tool-call parser. Its results are the deltas of `delta.py`, which api/ formats for the client.
+Start at `choice_output.py`, which passes each token through the detokenizer, the reasoning parser,
+the stop strings and the tool-call parser. Its results are the deltas of `delta.py`, which api/
+formats for the client. Both parsers read their text through `text_reader.py`.
 """

@@ -1,4 +1,4 @@
-"""Turns one choice's tokens into text, logprobs and tool calls, as they arrive."""
+"""Turns one choice's tokens into thoughts, text, logprobs and tool calls, as they arrive."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kvrelay.router.output.delta import Delta
 from kvrelay.router.output.detokenizer import Detokenizer
 from kvrelay.router.output.logprobs import LogprobsFormat
+from kvrelay.router.output.reasoning_parser import ReasoningParser
 from kvrelay.router.output.stop_strings import StopStrings
 from kvrelay.router.output.tool_parser import ToolCallParser
 from kvrelay.router.workers.job import TokenUpdate
@@ -13,13 +14,17 @@ from kvrelay.router.workers.job import TokenUpdate
 
 @dataclass
 class ChoiceOutput:
-    """The state of one choice's text. It outlives a failover, so the text just continues."""
+    """The state of one choice's text. It outlives a failover, so the text just continues.
+
+    The thoughts are taken out first, so the stop strings and the tool parser see only the answer.
+    """
 
     detokenizer: Detokenizer
     stops: StopStrings
     stop_token_ids: Collection[int]  # These end the output, and add no text.
     min_tokens: int
     logprobs_format: LogprobsFormat | None
+    reasoning_parser: ReasoningParser | None
     tool_parser: ToolCallParser | None
     # Special tokens' texts, by id. A stop string may name such a token even if it is not shown.
     special_texts: Mapping[int, str]
@@ -39,21 +44,40 @@ class ChoiceOutput:
             if self.logprobs_format:
                 logprobs.append(self.logprobs_format.entry(token, update.logprobs[at], self.offset))
             if token not in self.stop_token_ids:
-                self.offset += len(piece := self.detokenizer.add(token))
-                may_stop = self.num_tokens > self.min_tokens
-                if not piece and token in self.special_texts:
-                    text += stops.add_hidden(self.special_texts[token], may_stop=may_stop)
-                else:
-                    text += stops.add(piece, may_stop=may_stop)
+                text += self._answer_of(token)
                 if stops.stopped:
                     break
         reason = update.finish_reason or None
         if reason and not stops.stopped:
-            rest = self.detokenizer.flush()
-            text += stops.add(rest, may_stop=self.num_tokens > self.min_tokens) + stops.flush()
+            text += self._rest_of_answer()
         delta = Delta(text, token_ids, logprobs, (), "stop" if stops.stopped else reason)
-        if parser := self.tool_parser:
-            delta.text, delta.calls = parser.add(text, is_last=bool(delta.finish_reason))
+        if self.reasoning_parser:
+            delta.reasoning, delta.num_reasoning_tokens = self.reasoning_parser.pop_thoughts()
+        if (parser := self.tool_parser) and (text or delta.finish_reason):
+            delta.text, delta.calls = parser.add(
+                text,
+                is_last=bool(delta.finish_reason),
+                is_cut_short=stops.stopped or reason == "length",
+            )
             if parser.is_done or (delta.finish_reason == "stop" and parser.has_whole_calls):
                 delta.finish_reason = "tool_calls"
         return delta
+
+    def _answer_of(self, token: int) -> str:
+        """Take a token, and return the text of the answer that can be shown now."""
+        self.offset += len(piece := self.detokenizer.add(token))
+        is_hidden = not piece and token in self.special_texts
+        if reasoning := self.reasoning_parser:
+            piece = reasoning.add(piece)
+            is_hidden = is_hidden and not reasoning.is_thinking
+        may_stop = self.num_tokens > self.min_tokens
+        if is_hidden:
+            return self.stops.add_hidden(self.special_texts[token], may_stop=may_stop)
+        return self.stops.add(piece, may_stop=may_stop)
+
+    def _rest_of_answer(self) -> str:
+        """Return the text that is still held back, at the end of the output."""
+        rest = self.detokenizer.flush()
+        if self.reasoning_parser:
+            rest = self.reasoning_parser.add(rest, is_last=True)
+        return self.stops.add(rest, may_stop=self.num_tokens > self.min_tokens) + self.stops.flush()

@@ -1,166 +1,144 @@
-"""Separates tool calls from prose in a model's text, as the text arrives.
+"""Separates tool calls from prose in a model's answer, as the text arrives.
 
-The *opener* and the *closer* are the markers around a call, such as `<tool_call>` and
-`</tool_call>`. To *announce* a call is to emit its first delta, which carries its id and name.
+The *opener* and the *closer* are the markers around a block of calls, such as `<tool_call>` and
+`</tool_call>`. *Prose* is any text that is not a call.
 """
 
-from collections.abc import Callable, Collection
-from typing import Any
+import math
+from dataclasses import dataclass
 
-import msgspec
-
+from kvrelay.router.output.call_writer import CallWriter, Schemas
 from kvrelay.router.output.delta import ToolCallDelta
+from kvrelay.router.output.text_reader import (
+    Reading,
+    TextCollector,
+    TextEndedError,
+    TextReader,
+    UnexpectedTextError,
+)
 from kvrelay.router.output.tool_formats.base import ToolFormat
 
-_WHITESPACE = " \t\r\n"
-_ARGUMENT_KEYS = ("arguments", "parameters")
-_MAX_GAP_CHARS = 64  # The most characters from the start of an opener to the "{" of its call.
+# A stream holds a call back until the call is known to be well-formed, or until its arguments are
+# longer than this. A client can then show the progress of a long call, such as one that writes a
+# file.
+MAX_HELD_ARGUMENT_CHARS = 256
+# A malformed call is read again as prose, because it may have run into a good call. To keep the
+# time linear, the total that is read again may be at most this many times the text so far.
+_MAX_REREADS = 8
+
+
+@dataclass(frozen=True)
+class CallOptions:
+    """What one request says about the calls in its replies."""
+
+    schemas: Schemas  # Of the functions that may be called.
+    parallel: bool = True  # Whether a reply may have several calls.
+    streams: bool = False
+    is_constrained: bool = False  # A grammar holds each call to its schema.
+    is_forced: bool = False  # The grammar allows only calls, so the answer has no prose.
 
 
 class ToolCallParser:
-    """A state machine over one choice's characters, so token boundaries do not affect the result.
+    """Finds the calls in one choice's answer.
 
-    Its states are the methods `_in_prose`, `_in_gap` (after an opener), `_in_object` (in a call's
-    JSON) and `_after_call`. What looks like a call but is not JSON, or names no offered tool, is
-    passed on as prose.
+    What looks like a call but is malformed, or names no offered tool, is passed on as prose.
     """
 
-    def __init__(
-        self,
-        tool_format: ToolFormat,
-        names: Collection[str],
-        *,
-        parallel: bool,
-        is_forced: bool = False,
-    ) -> None:
-        """`parallel` allows several calls. `is_forced` says that a grammar allows only calls.
-
-        A forced call that is cut off before its name is dropped, instead of becoming prose.
-        """
-        self.num_calls = 0
+    def __init__(self, tool_format: ToolFormat, options: CallOptions) -> None:
         self.is_done = False  # Only one call is allowed, and it is complete.
+        self.has_whole_calls = False  # There is a call, and the last call's arguments are complete.
         self._format = tool_format
-        self._names = names
-        self._parallel = parallel
-        self._is_forced = is_forced
-        self._state: Callable[[str], None] = self._in_prose if tool_format.opener else self._in_gap
-        self._held = ""  # All or part of a marker, which becomes prose if no call follows.
-        # The JSON object that is being read.
-        self._object: list[str] = []  # The object's characters, until it is announced as a call.
-        self._depth = 0
-        self._in_string = self._escaped = False
-        self._tried_early_announce = self._announced = self._in_arguments = False
-        # What the current call of `add` will return.
-        self._prose: list[str] = []
-        self._deltas: list[ToolCallDelta] = []
+        self._options = options
+        held_chars = MAX_HELD_ARGUMENT_CHARS if options.streams else math.inf
+        if options.is_constrained:
+            held_chars = 0
+        self._calls = CallWriter(
+            options.schemas, tool_format.new_id, held_chars, options.is_constrained
+        )
+        self._reader = TextReader()
+        self._prose = TextCollector()
+        self._is_cut_short = False
+        self._num_reread_chars = 0
+        self._reading = self._read_answer()
 
-    @property
-    def has_whole_calls(self) -> bool:
-        """Whether there is a call, and no call's arguments are cut off."""
-        return self.num_calls > 0 and not self._in_arguments
+    def add(
+        self, text: str, *, is_last: bool = False, is_cut_short: bool = False
+    ) -> tuple[str, list[ToolCallDelta]]:
+        """Take more text. Return the prose and the pieces of calls that are certain by now.
 
-    def add(self, text: str, *, is_last: bool = False) -> tuple[str, list[ToolCallDelta]]:
-        """Take more text. Return the prose and the pieces of calls that are certain by now."""
-        for character in text:
-            if not self.is_done:
-                self._state(character)
-        if is_last and not self._is_forced and self._state != self._after_call:
-            self._fall_back_to_prose()
-        prose, deltas = "".join(self._prose), self._deltas
-        self._prose, self._deltas = [], []
-        return prose, deltas
+        `is_cut_short` says that a limit ended the text, and not the model. A call that is under way
+        is then returned as far as it got.
+        """
+        self._is_cut_short = is_cut_short
+        self._reader.feed(text, is_last=is_last)
+        next(self._reading, None)
+        return self._prose.pop(), self._calls.pop_deltas()
 
-    def _in_prose(self, character: str) -> None:
-        held, opener = self._held + character, self._format.opener
-        while not opener.startswith(held):
-            self._prose.append(held[0])
-            held = held[1:]
-        self._held = held
-        if opener and held == opener:
-            self._state = self._in_gap
+    def _read_answer(self) -> Reading[None]:
+        form, reader = self._format, self._reader
+        starts = with_bare_calls = (form.opener,) if form.opener else ()
+        if form.bare_start and not self._options.is_constrained:
+            with_bare_calls += (form.bare_start,)
+        if form.may_omit_opener:
+            starts = with_bare_calls
+        if not form.opener:
+            yield from self._read_block()
+        while not self.is_done and (yield from reader.copy_until(starts, self._prose.write)):
+            if not (yield from self._read_block()):
+                starts = with_bare_calls  # The rest of the block may have good calls.
+        self._prose.keep_newlines()
 
-    def _in_gap(self, character: str) -> None:
-        if character == "{":
-            self._begin_object()
-        elif character in _WHITESPACE + self._format.prefix and len(self._held) < _MAX_GAP_CHARS:
-            self._held += character
-        else:
-            self._fall_back_to_prose()
-            self._in_prose(character)
+    def _read_block(self) -> Reading[bool]:
+        """Read an opener, its calls and its closer. Return False at a malformed call."""
+        form, reader = self._format, self._reader
+        reader.mark()
+        yield from reader.accept(form.opener)
+        while (yield from self._read_call()):
+            if not self._options.parallel or form.ends_the_reply:
+                self.is_done = True
+                return True
+            yield from reader.skip_whitespace()
+            yield from reader.accept(",", ";")
+            yield from reader.skip_whitespace()
+            if (yield from reader.accept(form.closer, "]")):
+                yield from reader.skip_whitespace()
+                return True
+            if (yield from reader.accept_cut_off(form.closer)):
+                return True
+            if not (yield from reader.peek(form.call_start)):
+                return True
+            reader.mark()
+        return False
 
-    def _after_call(self, character: str) -> None:
-        opener, closer, held = self._format.opener, self._format.closer, self._held + character
-        is_filler = not self._held and character in f"{_WHITESPACE},;{self._format.suffix}"
-        if held == "{":
-            self._begin_object()
-        elif held == opener:
-            self._held, self._state = held, self._in_gap
-        elif held == closer or is_filler:
-            self._held = ""
-        elif opener.startswith(held) or closer.startswith(held):
-            self._held = held
-        else:
-            self._fall_back_to_prose()
-            self._in_prose(character)
-
-    def _begin_object(self) -> None:
-        self._object, self._depth, self._state = ["{"], 1, self._in_object
-        self._tried_early_announce = self._announced = False
-
-    def _in_object(self, character: str) -> None:
-        if self._in_string:
-            self._in_string = self._escaped or character != '"'
-            self._escaped = not self._escaped and character == "\\"
-        elif character == '"':
-            self._in_string = True
-        elif character in "{[":
-            if character == "{" and self._depth == 1 and not self._tried_early_announce:
-                self._try_early_announce()
-            self._depth += 1
-        elif character in "}]":
-            self._depth -= 1
-        if self._in_arguments:
-            if not self._deltas:
-                self._deltas.append(ToolCallDelta(self.num_calls - 1))
-            self._deltas[-1].arguments += character
-            self._in_arguments = self._depth > 1
-        elif not self._announced:
-            self._object.append(character)
-        if not self._depth:
-            self._end_object()
-
-    def _try_early_announce(self) -> None:
-        """At the arguments' "{": if the name came first, announce the call and stream the rest."""
-        self._tried_early_announce = True
-        call = self._parse_call("".join(self._object) + "{}}")
-        if call and next(reversed(call)) in _ARGUMENT_KEYS:
-            self._announce(call["name"], "")
-            self._in_arguments = True
-
-    def _end_object(self) -> None:
-        if not self._announced and (call := self._parse_call("".join(self._object))):
-            given: Any = next((call[key] for key in _ARGUMENT_KEYS if call.get(key)), {})
-            arguments = given if isinstance(given, str) else msgspec.json.encode(given).decode()
-            self._announce(call["name"], arguments)
-        if self._announced:
-            self._state, self.is_done = self._after_call, not self._parallel
-        else:
-            self._fall_back_to_prose()
-
-    def _parse_call(self, text: str) -> dict[str, Any] | None:
-        """The JSON object in `text`, if it is valid and names an offered tool."""
+    def _read_call(self) -> Reading[bool]:
+        """Read the call that began at the reader's mark. Return whether it is a good call."""
+        calls = self._calls
+        is_cut_short = False
         try:
-            call: dict[str, Any] = msgspec.json.decode(text)
-        except (msgspec.DecodeError, RecursionError):
-            return None
-        return call if isinstance(name := call.get("name"), str) and name in self._names else None
+            yield from self._format.read_call(self._reader, calls)
+            is_good = calls.has_whole_arguments
+        except UnexpectedTextError as error:
+            is_cut_short = self._is_cut_short and isinstance(error, TextEndedError)
+            # A client that has been sent all of the arguments will make the call.
+            is_good = calls.is_announced and calls.has_whole_arguments
+        text = self._reader.unmark()
+        is_call = is_good or (is_cut_short and bool(calls.name))
+        if is_call:
+            calls.announce()
+            self._prose.drop_newlines()
+        if not is_good and (is_call or self._options.is_forced):
+            yield from self._reader.copy_until((), lambda _: None)  # Drop half a marker.
+        elif not is_good:
+            self._pass_on_as_prose(text)
+        if calls.is_announced:
+            self.has_whole_calls = is_good
+        calls.reset()
+        return is_good
 
-    def _announce(self, name: str, arguments: str) -> None:
-        """Emit a call's first delta. From here on, its text can no longer become prose."""
-        self._deltas.append(ToolCallDelta(self.num_calls, arguments, self._format.new_id(), name))
-        self.num_calls += 1
-        self._held, self._object, self._announced = "", [], True
-
-    def _fall_back_to_prose(self) -> None:
-        self._prose += [self._held, *self._object]
-        self._held, self._object, self._state = "", [], self._in_prose
+    def _pass_on_as_prose(self, text: str) -> None:
+        self._num_reread_chars += len(text)
+        if self._num_reread_chars <= _MAX_REREADS * self._reader.position:
+            # Keep the first character, so that the same call is not tried again.
+            self._reader.unread(text[1:])
+            text = text[:1]
+        self._prose.write(text)

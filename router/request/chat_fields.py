@@ -5,10 +5,12 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from kvrelay.router.request.limits import MAX_SCHEMA_BYTES, JsonSize, TooDeepError
+from kvrelay.router.request.limits import MAX_SCHEMA_BYTES, MAX_TOOLS, JsonSize, TooDeepError
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 Schema = dict[str, Any]
+# The fields of a message in which chat templates look for the assistant's earlier thoughts.
+THOUGHT_FIELDS = ("reasoning", "reasoning_content", "thinking")
 
 
 def _check_schema_size(schema: Schema | None) -> Schema | None:
@@ -46,6 +48,20 @@ class NamedTool(BaseModel):
 
     type: Literal["function"] = "function"
     function: FunctionName
+
+
+class AllowedTools(BaseModel):
+    """The tools that the model may call, and whether it must call one."""
+
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], Field(max_length=MAX_TOOLS, fail_fast=True)]
+
+
+class AllowedToolsChoice(BaseModel):
+    """A `tool_choice` that allows only some tools. The prompt, and so its cache, keeps them all."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class CalledFunction(BaseModel):
@@ -128,7 +144,7 @@ class Message(BaseModel):
         left_out = {"reasoning", "reasoning_content", *([] if self.tool_calls else ["tool_calls"])}
         message = self.model_dump(exclude=left_out)
         if thoughts := self.reasoning or self.reasoning_content:
-            message |= {"reasoning": thoughts, "reasoning_content": thoughts}
+            message |= dict.fromkeys(THOUGHT_FIELDS, thoughts)
         return message
 
 

@@ -3,7 +3,7 @@
 A *job* is one choice of the request, as the router sends it to a worker.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvrelay.router.output.choice_output import ChoiceOutput
 from kvrelay.router.output.echo import PromptEcho
@@ -54,3 +54,15 @@ class ParsedRequest:
     @property
     def num_choices(self) -> int:
         return sum(len(prompt.choices) for prompt in self.prompts)
+
+    def use_fallbacks(self, rules: list[SchemaRule]) -> None:
+        """Replace each of `rules` with its fallback, in the grammar that all the jobs share."""
+        if not rules:
+            return
+        jobs = [choice.job for prompt in self.prompts for choice in prompt.choices]
+        fallbacks = {rule.text: rule.fallback for rule in rules}
+        lines = (line.partition(": ") for line in jobs[0].params.grammar.split("\n"))
+        grammar = "\n".join(name + colon + fallbacks.get(text, text) for name, colon, text in lines)
+        params = replace(jobs[0].params, grammar=grammar)
+        for job in jobs:
+            job.params = params

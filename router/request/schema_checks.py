@@ -24,10 +24,11 @@ _QUICK_CPU_S = 0.1  # A usual schema takes a millisecond.
 
 @dataclass
 class SchemaRule:
-    """One JSON schema of a request, as a rule of its grammar."""
+    """One JSON schema, regex or other constraint of a request, as a rule of its grammar."""
 
     param: str  # The request's field that held the schema.
-    text: str  # One line of Lark.
+    text: str  # The rule's right side, in Lark.
+    fallback: str = ""  # A looser rule to use if `text` does not compile. Empty if none may be.
     digest: bytes = field(init=False)
 
     def __post_init__(self) -> None:
@@ -45,20 +46,32 @@ class SchemaChecker:
         self._quick = _TrialQueue(GrammarTrials(cpu_s=_QUICK_CPU_S))
         self._full = _TrialQueue(GrammarTrials())
 
-    async def check(self, rules: list[SchemaRule]) -> None:
-        """Raise an error that names the field if a schema cannot be enforced."""
+    async def check(self, rules: list[SchemaRule]) -> list[SchemaRule]:
+        """Raise an error that names the field if a schema cannot be enforced.
+
+        Return the rules that the grammar must replace with their fallbacks.
+        """
         if not rules:
-            return
+            return []
+        loosened: list[SchemaRule] = []
         try:
             async with asyncio.timeout(_TIMEOUT_S):
-                errors = await self._quick.find_errors(rules)
-                if TOO_HARD in errors:
-                    errors = await self._full.find_errors(rules)
+                errors = await self._find_errors(rules)
+                if any(rule.fallback and error for rule, error in zip(rules, errors, strict=True)):
+                    loosened = [rule for rule in rules if rule.fallback]
+                    rules = [SchemaRule(rule.param, rule.fallback or rule.text) for rule in rules]
+                    errors = await self._find_errors(rules)
         except TimeoutError:
             raise OverloadedError(f"the schema was not compiled within {_TIMEOUT_S} s") from None
         for rule, message in zip(rules, errors, strict=True):
             if message:
-                raise field_error(rule.param, f"the schema cannot be enforced: {message}")
+                kind = "schema" if rule.text.startswith("%json") else "grammar"
+                raise field_error(rule.param, f"the {kind} cannot be enforced: {message}")
+        return loosened
+
+    async def _find_errors(self, rules: list[SchemaRule]) -> list[str]:
+        errors = await self._quick.find_errors(rules)
+        return await self._full.find_errors(rules) if TOO_HARD in errors else errors
 
 
 @dataclass(eq=False)

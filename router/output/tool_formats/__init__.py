@@ -1,12 +1,26 @@
-"""The ways in which model families write tool calls, one file for each.
+"""The ways in which model families write tool calls, one file for each. Start at `base.py`.
 
-A format is data (`base.py`), from which both the parser and the grammar are built. To add one,
-write its file and list it in `FORMATS`. The router picks the first format in `FORMATS` that the
-model's chat template uses.
+`json_syntax.py` and `xml_syntax.py` read what several formats share. To add a format, write its
+file, list it in `TOOL_FORMATS`, and list its name in `TOOL_CALL_PARSER_NAMES` of
+common/config/settings.py.
 """
 
+from kvrelay.router.output.tool_formats.deepseek import DEEPSEEK
+from kvrelay.router.output.tool_formats.gemma import GEMMA
+from kvrelay.router.output.tool_formats.gpt_oss import GPT_OSS
 from kvrelay.router.output.tool_formats.hermes import HERMES
 from kvrelay.router.output.tool_formats.llama import LLAMA
-from kvrelay.router.output.tool_formats.mistral import MISTRAL
+from kvrelay.router.output.tool_formats.mistral import MISTRAL, MISTRAL_LIST
+from kvrelay.router.output.tool_formats.qwen3_coder import QWEN3_CODER
 
-FORMATS = (HERMES, MISTRAL, LLAMA)
+# By the name that --tool-call-parser takes, in the order in which the router tries to detect them.
+TOOL_FORMATS = {
+    "hermes": HERMES,
+    "qwen3_coder": QWEN3_CODER,
+    "mistral": MISTRAL,
+    "mistral_list": MISTRAL_LIST,
+    "deepseek_v32": DEEPSEEK,
+    "gemma4": GEMMA,
+    "gpt_oss": GPT_OSS,
+    "llama3_json": LLAMA,
+}

@@ -1,31 +1,82 @@
-"""The description of a tool-call format."""
+"""The description of a tool-call format, from which both its parser and its grammar are built."""
 
 import hashlib
 import re
 import secrets
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from kvrelay.router.output.call_writer import CallWriter, to_json
+from kvrelay.router.output.text_reader import Reading, TextReader
+
+NAME_CHARACTERS = re.compile(r"[A-Za-z0-9_.:/-]*")
 
 
 @dataclass(frozen=True)
-class ToolFormat:
-    """The text around a model's calls: `opener prefix CALL separator CALL ... suffix closer`.
+class ParameterSyntax:
+    """How a format writes arguments one by one, with strings unescaped, instead of as JSON.
 
-    Each CALL is a JSON object with a name and arguments.
+    In the two heads, `%s` stands for the parameter's name.
     """
 
-    opener: str = ""  # Without an opener, a call is recognised only at the start of the answer.
-    closer: str = ""
+    string_head: str
+    string_tail: str
+    json_head: str  # For a value of any other type, which is written as JSON.
+    json_tail: str
+    separator: str = ""
+    start: str = ""
+    end: str = ""
+    is_sorted: bool = False  # The model was trained on arguments in alphabetical order.
+    has_python_booleans: bool = False  # The model was trained on `True` and `False`.
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        written = (
+            self.string_head % name + value + self.string_tail
+            if isinstance(value, str)
+            else self.json_head % name + to_json(value) + self.json_tail
+            for name, value in arguments.items()
+        )
+        return self.start + self.separator.join(written) + self.end
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat:
+    """A block of calls is `opener prefix CALL separator CALL ... suffix closer`.
+
+    Each CALL is `head ARGUMENTS tail`. A grammar allows exactly this text. `read_call` also takes
+    the variations that models write when no grammar holds them.
+    """
+
+    opener: str = ""  # Without an opener, a call is recognized only at the start of the answer.
     prefix: str = ""
-    suffix: str = ""
+    head: str  # `%s` stands for the function's name.
+    parameters: ParameterSyntax | None = None  # None if ARGUMENTS is a JSON object.
+    tail: str = ""
     separator: str | None = None  # None if the model makes one call at a time.
-    arguments_key: str = "arguments"
+    suffix: str = ""
+    closer: str = ""
+    markers: tuple[str, ...]  # The parts of the format's text that may be special tokens.
+
+    # Reads one call, after the opener or the previous call. Raises `UnexpectedTextError`.
+    read_call: Callable[[TextReader, CallWriter], Reading[None]]
+    call_start: str = ""  # How a further call in the same block begins.
+    bare_start: str = ""  # Text that is distinct enough to begin a call after a malformed one.
+    may_omit_opener: bool = False  # `bare_start` begins a call anywhere.
+    ends_the_reply: bool = False  # Whatever the model writes after a call is dropped.
+
+    # Part of what a chat template of this format writes for the call `probe(x=1)`, less whitespace.
+    probe: str
     has_short_ids: bool = False  # The chat template takes only ids of nine letters and digits.
 
-    def has_call(self, text: str, name: str, first_argument: str) -> bool:
-        """Whether `text` has a call of the function `name` in this format."""
-        start = rf"{re.escape(self.opener)}\s*{re.escape(self.prefix.strip())}\s*"
-        call = rf'\{{\s*"name":\s*"{name}",\s*"{self.arguments_key}":\s*\{{\s*"{first_argument}"'
-        return bool(re.search(start + call, text))
+    def write_call(self, name: str, arguments: Mapping[str, Any] | str) -> str:
+        """A block with one call. `arguments` is a string if the call was cut short."""
+        if self.parameters and not isinstance(arguments, str):
+            written = self.parameters.write(arguments)
+        else:
+            written = to_json(arguments)
+        call = self.head % name + written + self.tail
+        return self.opener + self.prefix + call + self.suffix + self.closer
 
     def new_id(self) -> str:
         return self.fit_id(f"call_{secrets.token_hex(12)}")

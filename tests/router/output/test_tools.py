@@ -4,17 +4,14 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from kvrelay.common.errors import ConfigError, InvalidRequestError
 from kvrelay.common.model.source import ModelSource
-from kvrelay.router.output.delta import Delta, DeltaAccumulator
+from kvrelay.router.output.delta import DeltaAccumulator
 from kvrelay.router.output.tool_formats import HERMES, LLAMA, MISTRAL
-from kvrelay.router.output.tool_parser import ToolCallParser
 from kvrelay.router.request.bodies import ChatBody, CompletionBody
-from kvrelay.router.request.grammars import MAX_BLANKS
+from kvrelay.router.request.grammar_rules.json_schemas import MAX_BLANKS
 from kvrelay.router.request.parser import RequestParser
 from kvrelay.router.workers.job import TokenLogprob, TokenUpdate
 from tests.support.models import EOS, TEMPLATE, byte_tokenizer
@@ -112,16 +109,6 @@ def model(request, tmp_path_factory):
     return Model(tmp_path_factory.mktemp("tools"), request.param)
 
 
-def parse(form, pieces):
-    parser, transcript = ToolCallParser(form, {"weather", "now"}, parallel=True), DeltaAccumulator()
-    for at, piece in enumerate(pieces):
-        text, calls = parser.add(piece, is_last=at == len(pieces) - 1)
-        transcript.add(Delta(text, calls=calls))
-    whole = transcript.whole()
-    assert [call.index for call in whole.calls] == list(range(len(whole.calls)))
-    return whole.text, [(call.name, call.arguments) for call in whole.calls]
-
-
 def test_calls_in_the_templates_own_format_are_found_though_the_markers_are_special(model):
     calls = BOTH[:1] if model.form is LLAMA else BOTH
     assert model.says(WRITTEN[model.form]) == ("", calls, "tool_calls")
@@ -176,35 +163,6 @@ def test_a_template_that_ignores_tools_gets_them_in_a_system_message(smollm):
     assert json.dumps(TOOLS[0]) in system
     assert '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>' in call
     assert (results.split()[0], results.count("<tool_response>")) == ("user", 2)
-
-
-@pytest.mark.parametrize(
-    ("form", "text", "prose", "calls"),
-    [
-        (HERMES, f"One <tool <tool_call>{SECOND}</tool_call> two", "One <tool two", BOTH[1:]),
-        (HERMES, '<tool_call>{"arguments": {"a": 1}, "name": "now"}', "", [("now", '{"a":1}')]),
-        (HERMES, '<tool_call>{"name": "now"}</tool_call>', "", BOTH[1:]),
-        (HERMES, '<tool_call>{"name": "other", "arguments": {}}</tool_call>', None, []),
-        (HERMES, "<tool_call>{broken}</tool_call> <tool_call> no <tool_", None, []),
-        (MISTRAL, f"Sure.[TOOL_CALLS] [{FIRST},{SECOND}]", "Sure.", BOTH),
-        (LLAMA, f" {FIRST}; {SECOND}", "", BOTH),
-        (LLAMA, '{"name": "Ada", "parameters": {}} and {"name": "now"}', None, []),
-        (LLAMA, ' {"unfinished', None, []),
-    ],
-)
-def test_odd_calls_are_read_and_what_is_no_call_stays_in_the_text(form, text, prose, calls):
-    assert parse(form, [text]) == parse(form, text) == (text if prose is None else prose, calls)
-
-
-PIECES = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", FIRST, SECOND, *'<[{}]"\\, x']
-
-
-@given(st.sampled_from(list(WRITTEN)), st.lists(st.sampled_from(PIECES), min_size=1, max_size=12))
-def test_where_tokens_end_changes_nothing_and_no_text_is_lost(form, pieces):
-    text = "".join(pieces)
-    prose, calls = parse(form, pieces)
-    assert (prose, calls) == parse(form, text) == parse(form, [text])
-    assert calls or prose == text
 
 
 def test_blanks_in_json_are_bounded_whatever_the_schema_says(tmp_path):

@@ -1,0 +1,103 @@
+"""Finds a model's formats of tool calls and thoughts, by rendering sample conversations."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kvrelay.common.errors import InvalidRequestError
+from kvrelay.router.output.reasoning_formats import REASONING_FORMATS
+from kvrelay.router.output.reasoning_formats.base import ReasoningFormat
+from kvrelay.router.output.reasoning_formats.tags import THINK
+from kvrelay.router.output.tool_formats import TOOL_FORMATS
+from kvrelay.router.output.tool_formats.base import ToolFormat
+from kvrelay.router.output.tool_formats.hermes import HERMES
+from kvrelay.router.request.chat_fields import THOUGHT_FIELDS
+from kvrelay.router.request.tokenizer import Tokenizer
+
+_USER = {"role": "user", "content": "x"}
+_THOUGHT = "probe_thought"
+_ARGUMENT = 7310598
+
+
+@dataclass(frozen=True)
+class TemplateTraits:
+    """What the router knows about one model's chat template and output."""
+
+    tool_format: ToolFormat
+    has_tools: bool  # The template lists the tools, and writes earlier calls in `tool_format`.
+    has_system_role: bool
+    reasoning_format: ReasoningFormat | None
+    # False if nothing shows that the model thinks. A grammar then leaves no room for thoughts.
+    is_known_to_think: bool
+    takes_thoughts_as_part: bool  # Earlier thoughts go in a part of the content, not in a field.
+
+
+def probe_template(
+    tokenizer: Tokenizer, tool_call_parser: str = "auto", reasoning_parser: str = "auto"
+) -> TemplateTraits:
+    """The two names are the values of --tool-call-parser and --reasoning-parser."""
+    with_call = _render_call(tokenizer)
+    tool_format = TOOL_FORMATS.get(tool_call_parser)
+    if not tool_format:
+        squeezed = "".join(with_call.split())
+        tool_format = next((each for each in TOOL_FORMATS.values() if each.probe in squeezed), None)
+    reasoning_format = REASONING_FORMATS.get(reasoning_parser)
+    if reasoning_parser == "auto":
+        reasoning_format = _detect_reasoning_format(tokenizer, with_call)
+    system = {"role": "system", "content": "probe_system"}
+    as_part = {"role": "assistant", "content": [{"type": "thinking", "thinking": _THOUGHT}]}
+    wrapped = reasoning_format.opener + _THOUGHT if reasoning_format else None
+    return TemplateTraits(
+        tool_format=tool_format or HERMES,
+        has_tools=bool(tool_format) and "probe_tool" in with_call and str(_ARGUMENT) in with_call,
+        has_system_role=system["content"] in _render(tokenizer, [system, _USER]),
+        # A fine-tuned model may think in `<think>` tags that its files do not mention.
+        reasoning_format=None if reasoning_parser == "none" else reasoning_format or THINK,
+        is_known_to_think=bool(reasoning_format),
+        takes_thoughts_as_part=wrapped is not None
+        and _THOUGHT not in with_call
+        and wrapped in _render(tokenizer, [_USER, as_part, _USER]),
+    )
+
+
+def _detect_reasoning_format(tokenizer: Tokenizer, with_call: str) -> ReasoningFormat | None:
+    """The format whose markers the template writes. Failing that, the one that has tokens."""
+    samples = with_call + "".join(
+        _render(tokenizer, [_USER], {"enable_thinking": on, "thinking": on}) for on in (True, False)
+    )
+    formats = REASONING_FORMATS.values()
+    for each in formats:
+        if each.opener in samples or (not each.answer_opener and each.closer in samples):
+            return each
+    for each in formats:
+        markers = [marker for marker in each.markers if marker in each.opener + each.closer]
+        if None not in map(tokenizer.added_token_id, markers):
+            return each
+    return None
+
+
+def _render_call(tokenizer: Tokenizer) -> str:
+    """A conversation with a tool, a thought, a call and its result."""
+    parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": ""}}}
+    function = {"name": "probe", "description": "probe_tool", "parameters": parameters}
+    called = {"name": "probe", "arguments": {"x": _ARGUMENT}}
+    call = {"id": "a" * 9, "type": "function", "function": called}
+    thoughts = dict.fromkeys(THOUGHT_FIELDS, _THOUGHT)
+    messages: list[dict[str, Any]] = [
+        _USER,
+        {"role": "assistant", "content": "", "tool_calls": [call], **thoughts},
+        {"role": "tool", "content": "x", "tool_call_id": call["id"]},
+    ]
+    return _render(tokenizer, messages, tools=[{"type": "function", "function": function}])
+
+
+def _render(
+    tokenizer: Tokenizer,
+    messages: list[dict[str, Any]],
+    variables: dict[str, Any] | None = None,
+    tools: list[dict[str, Any]] | None = None,
+) -> str:
+    """The template's text for a sample conversation, or "" if the template refuses it."""
+    try:
+        return tokenizer.render_chat(messages, variables, tools=tools)
+    except InvalidRequestError:
+        return ""
