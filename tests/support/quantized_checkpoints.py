@@ -127,7 +127,7 @@ def packed_model(tiny, root, case):
 
 
 def compressed_model(source, folder, groups, ignore=("lm_head",), dtype=torch.bfloat16):
-    """Quantize the model `source` with compressed-tensors, and let transformers dequantize it."""
+    """Quantize the model `source` with compressed-tensors, and dequantize it again."""
     need_module("compressed_tensors", "dev")
     from compressed_tensors import ModelCompressor, quantization
 
@@ -142,8 +142,15 @@ def compressed_model(source, folder, groups, ignore=("lm_head",), dtype=torch.bf
     model.save_pretrained(folder)
     compressor.update_config(folder)
     save_tokenizer(folder)
-    options = transformers.CompressedTensorsConfig(dequantize=True)
-    return with_transformers_weights(source, folder, options)
+    if len(groups) == 1:
+        options = transformers.CompressedTensorsConfig(dequantize=True)
+        return with_transformers_weights(source, folder, options)
+    # transformers fails to dequantize several groups, so compressed-tensors does that itself.
+    for name, parameter in model.named_parameters():
+        if name.endswith("weight_scale"):
+            parameter.data = parameter.data.float()
+    compressor.decompress_model(model)
+    return _with_weights(source, folder, model.state_dict())
 
 
 def _calibrate(module):
@@ -175,8 +182,13 @@ def with_transformers_weights(source, folder, options):
     tensors = QuantizedModel(folder, None).tensors
     scales = {name: tensor.float() for name, tensor in tensors.items() if "_scale" in name}
     widened = _copy(folder, folder.with_name(f"{folder.name}-widened"), scales, {})
-    weights = load(widened, dtype=torch.float32, quantization_config=options).state_dict()
-    plain = load(source.folder, dtype=torch.float32)  # It does not quantize activations.
+    model = load(widened, dtype=torch.float32, quantization_config=options)
+    return _with_weights(source, folder, model.state_dict())
+
+
+def _with_weights(source, folder, weights):
+    """A plain model gets the dequantized `weights`, since it does not quantize activations."""
+    plain = transformers.AutoModelForCausalLM.from_pretrained(source.folder, dtype=torch.float32)
     plain.load_state_dict({name: weights[name] for name in plain.state_dict()})
     plain.save_pretrained(dequantized := folder.with_name(f"{folder.name}-float32"))
     return QuantizedModel(folder, Model(dequantized))
