@@ -14,7 +14,7 @@ import functools
 import re
 import secrets
 from collections.abc import Collection, Iterable
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 import tokenizers
@@ -25,7 +25,7 @@ from kvrelay.common.errors import InvalidRequestError
 _ESCAPE = "\ufdd0"
 _FIRST_PRIVATE_USE = 0xF0000
 # A model writes these markers itself, and system prompts tell it to. They open no turn, so they
-# stay tokens in the content of those two roles.
+# stay tokens in the content and the thoughts of those two roles.
 _OUTPUT_MARKERS = frozenset(("<think>", "</think>", "<tool_call>", "</tool_call>"))
 _ROLES_WITH_OUTPUT_MARKERS = ("system", "assistant")
 
@@ -57,10 +57,10 @@ class ControlTokens:
 
     def escape_message(self, message: dict[str, Any]) -> dict[str, Any]:
         escaped: dict[str, Any] = self.escape(message)
-        has_text = isinstance(escaped.get("content"), str)
-        if message.get("role") in _ROLES_WITH_OUTPUT_MARKERS and has_text:
-            for marker in _OUTPUT_MARKERS & self._controls:
-                escaped["content"] = escaped["content"].replace(self._placeholders[marker], marker)
+        if message.get("role") in _ROLES_WITH_OUTPUT_MARKERS:
+            texts = [key for key, value in escaped.items() if isinstance(value, str)]
+            for key, marker in product(texts, _OUTPUT_MARKERS & self._controls):
+                escaped[key] = escaped[key].replace(self._placeholders[marker], marker)
         return escaped
 
     def encode(self, rendered: str, *, add_special_tokens: bool = False) -> list[int]:

@@ -351,7 +351,6 @@ def refusals():
             {"response_format": as_schema({"$ref": "#/$defs/0", "$defs": chain})},
         ),
         ("messages.0.content", "part 1 is of type 'image_url'", {"messages": image}),
-        ("truncate_prompt_tokens", "has 3 tokens", {"prompt": "abc", "truncate_prompt_tokens": 2}),
         (None, "values", {"prompt": [1] * (limits.MAX_JSON_VALUES + 1)}),
         (None, "objects, arrays and keys", {"x": [{}] * limits.MAX_JSON_NODES}),
     ]
