@@ -179,18 +179,15 @@ def _config_keys(config):
 
 
 def _granite_keys(config):
-    keys = {
+    return {
         "attention.scale": config.attention_multiplier,
         "embedding_scale": config.embedding_multiplier,
         "residual_scale": config.residual_multiplier,
         "logit_scale": config.logits_scaling,
         "expert_count": 0,
+        "expert_used_count": config.num_experts_per_tok,
         "expert_shared_feed_forward_length": config.shared_intermediate_size,
         "rope.scaling.finetuned": config.position_embedding_type == "rope",
-    }
-    if "linear_attention" not in config.layer_types:
-        return keys
-    return keys | {
         "attention.head_count_kv": [
             config.num_key_value_heads * (kind == "full_attention") for kind in config.layer_types
         ],

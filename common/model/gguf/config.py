@@ -11,8 +11,13 @@ from kvrelay.common.model.config_values import RawConfig, read_count, read_posit
 from kvrelay.common.model.gguf.header import Metadata, TensorInfo
 
 _MAX_LAYERS = 4096
-# Keys that repeat what other keys or the tensors' shapes say.
-_REDUNDANT_KEYS = {"vocab_size", "tensor_data_layout", "rope.scaling.finetuned"}
+# Keys that may go unread. They repeat what the tensors' shapes say, or describe experts or Mamba-2
+# layers, and the converter writes them even for a model that has no such tensors.
+_HARMLESS_KEYS = (
+    *("vocab_size", "tensor_data_layout", "rope.scaling.finetuned", "expert_used_count"),
+    *("ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.inner_size"),
+    "ssm.time_step_rank",
+)
 _GEMMA3_27B_LAYERS = 62
 _YARN_KEYS = {"yarn_beta_fast": "beta_fast", "yarn_beta_slow": "beta_slow"}
 
@@ -22,7 +27,7 @@ class _Keys:
 
     def __init__(self, metadata: Metadata, architecture: str) -> None:
         self._metadata, self._prefix = metadata, f"{architecture}."
-        self._read = {self._prefix + key for key in _REDUNDANT_KEYS}
+        self._read = {self._prefix + key for key in _HARMLESS_KEYS}
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._metadata.get(self._full_name(key), default)

@@ -86,7 +86,9 @@ def _matching(tag: str, first_parts: list[str]) -> list[str]:
     if named := [name for name in first_parts if tag in part_names(name)]:
         return named[:1]
     text = re.escape(tag)
-    for pattern in (rf"^{text}$", rf"(^|[-._/]){text}$", rf"(^|[-./]){text}[-./]"):
+    # An underscore may come before "Q4_K_M", but "K_M" is no tag.
+    start = "(^|[-./_])" if _QUANTIZATION.fullmatch(tag) else "(^|[-./])"
+    for pattern in (f"^{text}$", f"{start}{text}$", f"{start}{text}[-./]"):
         found = [
             n for n in first_parts if re.search(pattern, without_part_number(n), re.IGNORECASE)
         ]

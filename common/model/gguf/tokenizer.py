@@ -119,9 +119,9 @@ def _tokenizer(vocabulary: _Vocabulary) -> Json:
 def _byte_level(vocabulary: _Vocabulary, ids: dict[str, int]) -> tuple[Json, bool]:
     """Return the steps of a byte-level BPE tokenizer, and whether it adds BOS by default."""
     pre = find_pre_tokenizer(vocabulary.keys.get("pre"))
-    # A vocabulary of only bytes has no merges, and a GGUF file cannot hold an empty array.
-    has_words = vocabulary.types.count(TokenType.NORMAL) > 256
-    listed = _list_of(str, vocabulary.keys, "merges") if has_words else []
+    # A vocabulary of only bytes has no merges, and the converter then leaves the key out.
+    has_merges = vocabulary.keys.get("merges") or vocabulary.types.count(TokenType.NORMAL) > 256
+    listed = _list_of(str, vocabulary.keys, "merges") if has_merges else []
     merges = [merge.split(" ") for merge in listed]
     for pair in merges:
         if len(pair) != 2 or not (pair[0] in ids and pair[1] in ids and "".join(pair) in ids):
