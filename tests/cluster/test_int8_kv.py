@@ -10,7 +10,7 @@ from tests.support.marks import slow
 from tests.support.models import random_tokens
 from tests.support.needs import need_compiler
 from tests.support.pair import BACKENDS, need_backend
-from tests.support.programs import Cluster, run, wait_for
+from tests.support.programs import Cluster, run
 
 INT8 = {"kv_cache_dtype": "int8", "chunked_prefill_size": 32}
 PROMPTS = [random_tokens(length, length) for length in (2, 17, 34, 150)]
@@ -79,9 +79,6 @@ def test_workers_that_differ_do_not_pair_and_say_why(tiny, settings, difference,
         api = cluster.route([cluster.worker("prefill")], [cluster.worker("decode", **settings)])
         for name in ("prefill-0", "decode-0"):
             api.wait_for_state(name, "ready")
-        assert len(api.generate(PROMPTS[3], 4)) == 4  # The decode worker computes the prompt.
+        assert f"prefill-0 uses {difference}" in api.post(PROMPTS[3], 4).json()["error"]["message"]
         assert api.total("decode-0", "received_tokens") == {}
-        wait_for(lambda: api.workers()["decode-0"]["last_error"], "the mismatch")
-        status = run("kvrelay", "status", "--url", api.url).stdout
-        assert f"prefill-0 uses {difference}" in status
-        assert shown in status
+        assert shown in run("kvrelay", "status", "--url", api.url).stdout

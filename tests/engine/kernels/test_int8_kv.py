@@ -1,5 +1,6 @@
 """Whole models with `--kv-cache-dtype int8`."""
 
+import struct
 from functools import partial
 
 import pytest
@@ -30,6 +31,19 @@ def test_logits_are_close_to_transformers(tiny, name, kernels):
     for prompt, output, rows in zip(prompts, *logits_of(engine, prompts, 6), strict=True):
         expected = model.logits(prompt, output)
         assert (torch.stack(rows) - expected).norm() < 0.04 * expected.norm()
+
+
+def test_the_bytes_of_a_block_stay_as_they_are():
+    """Stored pages outlive a release, and CPUs and GPUs exchange them."""
+    problem = Problem([2], 1, 1, 2, 2, "int8")
+    problem.angles.zero_()
+    # Each row has a query, a key and a value. The keys are stored as (127, 3) and (10, -254).
+    problem.qkv[0] = torch.tensor([[0, 0, 65, 62, 4, -508], [0, 0, -122, 132, 63.5, 3]])
+    inputs, qkv = problem.step([(0, 0, 2)])
+    TorchAttention(inputs).store(LAYER, qkv)
+    keys, values, scales = (127, 5, 3, -127), (1, -127, 127, 6), (1, 2, 4, 0.5)
+    expected = struct.pack("<8b4f", *keys, *values, *scales)
+    assert problem.pool[0, 0, LAYER].numpy().tobytes() == expected
 
 
 def test_one_huge_channel_in_the_keys_costs_little_precision():
