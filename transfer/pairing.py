@@ -41,7 +41,7 @@ def describe_kv(
         protocol_version=PROTOCOL_VERSION,
         model=model,
         weights_revision=weights_revision,
-        quantization=quantization,
+        quantization=quantization or "",
         dtype=dtype,
         page_size=groups[0].page_size,
         groups=group_specs,
