@@ -108,7 +108,7 @@ def _read_compressed_tensors(raw: RawConfig) -> _Schemes:
     # A sparse model in the "dense" format stores its zeros like any other weights.
     if (sparse_format := (raw.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise ValueError(f"the sparsity_config format {sparse_format!r} is not supported")
-    by_target = {}
+    by_target: dict[str, WeightScheme] = {}
     for name, group in (raw.get("config_groups") or {}).items():
         if not isinstance(group, dict) or not isinstance(group.get("targets"), list):
             raise ValueError(f"config_groups.{name} must be an object with a list of targets")

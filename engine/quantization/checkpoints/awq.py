@@ -35,5 +35,5 @@ def _unpack_outputs(words: Tensor, outputs: range) -> Tensor:
     first_word, skipped = divmod(outputs.start, _OUTPUTS_IN_WORD)
     own_words = words[:, first_word : -(-outputs.stop // _OUTPUTS_IN_WORD)]
     # From [column][word][even or odd][pair] to [word][pair][even or odd][column].
-    codes = unpack_words(own_words, 4).unflatten(1, (-1, 2, 4)).permute(1, 3, 2, 0)
+    codes = unpack_words(own_words, 4).view(len(words), -1, 2, 4).permute(1, 3, 2, 0)
     return codes.reshape(-1, len(words))[skipped : skipped + len(outputs)].contiguous()
