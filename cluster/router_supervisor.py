@@ -24,7 +24,7 @@ from kvrelay.router.workers.registry import WorkerRegistry
 logger = logging.getLogger(__name__)
 
 _SYNC_INTERVAL_S = 0.25
-_START_TIMEOUT_S = 300
+_START_TIMEOUT_S = 1800  # A router on another node may have to download a whole GGUF model.
 _SYNC_TIMEOUT_S = 60  # A router that does not answer a sync within this time is restarted.
 _DRAIN_GRACE_S = 5  # Added to the drain timeout, for a router's last replies.
 

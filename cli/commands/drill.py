@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
     own = parser.add_argument_group("the cluster that it starts")
     own.add_argument(
-        "--model", help=f"a hub name or a folder (default: $KVRELAY_MODEL or {_DEFAULT_MODEL})"
+        "--model", help=f"the model, as for serve (default: $KVRELAY_MODEL or {_DEFAULT_MODEL})"
     )
     add_role_flags(own, default_count=_WORKERS_PER_ROLE)
     add_flags(own, ModelSettings, EngineSettings, WorkerSettings)

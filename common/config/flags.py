@@ -147,7 +147,11 @@ def add_flags(parser: FlagContainer, *groups: type, role: str | None = None) -> 
 def add_model_argument(parser: FlagParser) -> None:
     """Add MODEL and `--config`. Call `resolve_model_argument` after parsing."""
     parser.add_argument(
-        "model", metavar="MODEL", nargs="?", help="a hub name or a folder (default: $KVRELAY_MODEL)"
+        "model",
+        metavar="MODEL",
+        nargs="?",
+        help="a hub name, a folder, a GGUF file, or NAME:TAG for GGUF on the hub "
+        "(default: $KVRELAY_MODEL)",
     )
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="YAML with flags as keys; flags override it"

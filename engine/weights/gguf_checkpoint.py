@@ -122,7 +122,7 @@ class GgufCheckpoint:
             raise ConfigError(f"{part.path} is corrupt: {stored} {damage}. Download it again.")
         is_rotated = ".attn_q." in stored or ".attn_k." in stored
         if is_rotated and self._model.architecture in _INTERLEAVED_ARCHITECTURES:
-            pairs = data.unflatten(0, (-1, self._model.config.head_dim // 2, 2))
+            pairs = data.view(-1, self._model.config.head_dim // 2, 2, *data.shape[1:])
             return pairs.transpose(1, 2).reshape(data.shape)
         return data
 

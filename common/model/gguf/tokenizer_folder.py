@@ -20,15 +20,17 @@ from kvrelay.common.machine import cache_folder
 from kvrelay.common.model.gguf.header import GgufFile, Metadata
 from kvrelay.common.model.gguf.tokenizer import TOKENIZER_FILES, translate_tokenizer
 
+_CODE_DIGEST = xxhash.xxh3_128_digest(
+    b"".join(source.read_bytes() for source in sorted(Path(__file__).parent.glob("*.py")))
+)
+
 
 def tokenizer_folder(first_part: GgufFile, metadata: Metadata) -> Path:
     """Return the folder with the model's `TOKENIZER_FILES`, and write them if they are missing."""
     # The folder's name covers all that the files depend on: the header, and the code that reads it.
-    digest = xxhash.xxh3_128(first_part.header_digest.encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    folder = cache_folder() / "kvrelay" / "gguf" / digest.hexdigest()
-    if all(os.access(folder / name, os.R_OK) for name in TOKENIZER_FILES):
+    name = xxhash.xxh3_128_hexdigest(_CODE_DIGEST + first_part.header_digest.encode())
+    folder = cache_folder() / "kvrelay" / "gguf" / name
+    if all(os.access(folder / file, os.R_OK) for file in TOKENIZER_FILES):
         return folder
     contents = translate_tokenizer(metadata)
     try:
@@ -36,7 +38,7 @@ def tokenizer_folder(first_part: GgufFile, metadata: Metadata) -> Path:
     except OSError:  # The cache only saves time, so a home that cannot be written is no error.
         pass
     try:
-        return _write_files(_temporary_folder() / folder.name, contents)
+        return _write_files(_temporary_folder() / name, contents)
     except OSError as error:
         raise ConfigError(
             f"cannot write the tokenizer of {first_part.path} to {folder} or to a temporary folder "

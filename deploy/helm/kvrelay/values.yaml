@@ -10,7 +10,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-model: HuggingFaceTB/SmolLM2-135M-Instruct # A hub name, or a folder under /models.
+model: HuggingFaceTB/SmolLM2-135M-Instruct # A hub name, NAME:TAG for GGUF, or a path under /models.
 revision: "" # Name a commit, so that pods that start at different times load the same weights.
 
 modelCache:

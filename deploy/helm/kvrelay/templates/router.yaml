@@ -52,7 +52,7 @@ spec:
           startupProbe:
             httpGet: {path: /health, port: api, scheme: {{ $scheme }}}
             periodSeconds: 5
-            failureThreshold: 60
+            failureThreshold: {{ div $.Values.startupSeconds 5 }}
           readinessProbe:
             httpGet: {path: /ready, port: api, scheme: {{ $scheme }}}
             periodSeconds: 5
