@@ -12,14 +12,14 @@ from kvrelay.router.api.body_reader import BodyReader
 from kvrelay.router.api.completions import CompletionHandler
 from kvrelay.router.api.models import check_model_name
 from kvrelay.router.dispatch.dispatcher import Dispatcher
-from kvrelay.router.request.parser import RequestParser
+from kvrelay.router.request.prompt_encoder import PromptEncoder
 
 
 def agent_routes(
     model_name: str,
     completions: CompletionHandler,
     body_reader: BodyReader,
-    parser: RequestParser,
+    encoder: PromptEncoder,
     dispatcher: Dispatcher,
 ) -> APIRouter:
     routes = APIRouter()
@@ -43,7 +43,7 @@ def agent_routes(
         def count_in_thread(data: bytes) -> int:
             body = dialect.read_body(data)
             check_model_name(body.model or model_name, model_name)
-            return len(parser.parse("count", body).prompts[0].choices[0].job.prompt_ids)
+            return len(encoder.tokenize_chat(body))
 
         try:
             with dispatcher.reserve():

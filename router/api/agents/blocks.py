@@ -7,7 +7,7 @@ content block, and the Responses API an output item. Only one block is open at a
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from msgspec.json import encode
+import msgspec
 
 from kvrelay.common.errors import KvrelayError
 from kvrelay.router.api.replies import Json
@@ -25,7 +25,7 @@ class Block:
     call_id: str = ""
     name: str = ""  # Of the called function.
     pieces: list[str] = field(default_factory=list)  # Of the text, or of a call's arguments.
-    is_cut_off: bool = False  # The output ended in this block, before the model had finished.
+    is_incomplete: bool = False  # A limit cut the block off, or a call's arguments are not JSON.
 
     @property
     def text(self) -> str:
@@ -60,7 +60,7 @@ class BlockEncoder(Protocol):
 
 def named_event(content: Json) -> bytes:
     """A server-sent event that is named after its `type`."""
-    return b"event: %b\ndata: %b\n\n" % (content["type"].encode(), encode(content))
+    return b"event: %b\ndata: %b\n\n" % (content["type"].encode(), msgspec.json.encode(content))
 
 
 class BlockFormatter:
@@ -84,7 +84,7 @@ class BlockFormatter:
 
     def whole_choice(self, index: int, delta: Delta) -> bytes:
         self._add(delta)
-        return encode(self._encoder.whole(self._blocks, self._ending))
+        return msgspec.json.encode(self._encoder.whole(self._blocks, self._ending))
 
     def whole(self, choices: list[bytes]) -> list[bytes]:
         return choices
@@ -106,16 +106,9 @@ class BlockFormatter:
         return b"" if had_started else self._encoder.start()
 
     def _add(self, delta: Delta) -> None:
-        text, stop = delta.text, None
-        if delta.finish_reason == "stop":
-            stop = next(filter(text.endswith, self._shown_stops), None)
-            text = text.removesuffix(stop or "")
-        parts: tuple[tuple[BlockKind, str], ...] = ("thoughts", delta.reasoning), ("text", text)
-        for kind, piece in parts:
-            if piece and self._is_open("call"):
-                self._after_call.append((kind, piece))
-            elif piece:
-                self._write(kind, piece)
+        stop = self._remove_stop(delta) if delta.finish_reason == "stop" else None
+        self._write_or_hold("thoughts", delta.reasoning)
+        self._write_or_hold("text", delta.text)
         for call in delta.calls:
             if call.id:
                 self._write_what_followed_the_call()
@@ -124,13 +117,27 @@ class BlockFormatter:
         if delta.finish_reason:
             self._finish(Ending(delta.finish_reason, stop))
 
+    def _remove_stop(self, last: Delta) -> str | None:
+        """Take a stop string off the end of the last delta, and return that string."""
+        for stop in self._shown_stops:
+            if last.calls and (call := last.calls[-1]).arguments.endswith(stop):
+                call.arguments = call.arguments.removesuffix(stop)
+                return stop
+            if last.text.endswith(stop):
+                last.text = last.text.removesuffix(stop)
+                return stop
+        return None
+
     def _finish(self, ending: Ending) -> None:
         self._ending = ending
         self._write_what_followed_the_call()
-        if self._blocks:
-            last = self._blocks[-1]
-            last.is_cut_off = ending.finish_reason == "length"
-            self._events.append(self._encoder.close_block(last))
+        self._close(is_cut_off=ending.finish_reason == "length")
+
+    def _write_or_hold(self, kind: BlockKind, piece: str) -> None:
+        if piece and self._is_open("call"):
+            self._after_call.append((kind, piece))
+        elif piece:
+            self._write(kind, piece)
 
     def _write_what_followed_the_call(self) -> None:
         for kind, piece in self._after_call:
@@ -150,8 +157,7 @@ class BlockFormatter:
         return bool(self._blocks) and self._blocks[-1].kind == kind
 
     def _open(self, kind: BlockKind, call_id: str = "", name: str = "") -> None:
-        if self._blocks:
-            self._events.append(self._encoder.close_block(self._blocks[-1]))
+        self._close(is_cut_off=False)
         self._blanks.clear()
         self._blocks.append(block := Block(kind, len(self._blocks), call_id, name))
         self._events.append(self._encoder.open_block(block))
@@ -160,3 +166,17 @@ class BlockFormatter:
         if piece:
             self._blocks[-1].pieces.append(piece)
             self._events.append(self._encoder.extend_block(self._blocks[-1], piece))
+
+    def _close(self, *, is_cut_off: bool) -> None:
+        if self._blocks:
+            block = self._blocks[-1]
+            block.is_incomplete = not _is_json(block.text) if block.kind == "call" else is_cut_off
+            self._events.append(self._encoder.close_block(block))
+
+
+def _is_json(text: str) -> bool:
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True

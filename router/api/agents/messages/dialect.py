@@ -144,7 +144,7 @@ def _output_fields(body: api.CountTokensBody) -> dict[str, Any]:
     fields: dict[str, Any] = {"reasoning_effort": config.effort}
     if body.thinking:
         thinks = body.thinking.type != "disabled"
-        # Qwen's templates read the first name, and DeepSeek's and Granite's the second.
+        # Chat templates differ in the variable's name.
         switches = {"enable_thinking": thinks, "thinking": thinks}
         fields["chat_template_kwargs"] = switches | (body.chat_template_kwargs or {})
     if answer := config.format or body.output_format:

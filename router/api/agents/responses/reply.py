@@ -122,7 +122,7 @@ class ResponseEncoder:
         }
 
     def _item(self, block: Block) -> Json:
-        status, text = "incomplete" if block.is_cut_off else "completed", block.text
+        status, text = "incomplete" if block.is_incomplete else "completed", block.text
         item: Json = {"id": self._item_id(block), "status": status}
         if block.kind == "text":
             part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}

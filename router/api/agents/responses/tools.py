@@ -76,7 +76,7 @@ class ChosenTool(BaseModel):
         return {"type": "function", "function": {"name": flat_name(self.namespace, self.name)}}
 
 
-class AllowedToolsChoice(BaseModel):
+class ChosenTools(BaseModel):
     """The tools that the model may call, or with the mode "required" must choose from."""
 
     type: Literal["allowed_tools"]
@@ -97,7 +97,7 @@ class ModeChoice(BaseModel):
         return self.type
 
 
-_ToolChoice = ModeChoice | ChosenTool | AllowedToolsChoice
+_ToolChoice = ModeChoice | ChosenTool | ChosenTools
 ToolChoice = Annotated[
     _ToolChoice,
     by_type(_ToolChoice),
