@@ -31,6 +31,7 @@ class ContextLengthError(InvalidRequestError):
     """
 
     code = "context_length_exceeded"
+    WORDS = "maximum context length is"
 
 
 class GrammarError(InvalidRequestError):

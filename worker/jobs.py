@@ -6,7 +6,7 @@ A *job* is one choice of an API request, as the router sends it to a worker.
 import math
 from collections.abc import Iterable
 
-from kvrelay.common.errors import InvalidRequestError
+from kvrelay.common.errors import ContextLengthError, InvalidRequestError
 from kvrelay.common.net.rpc import CHANNEL_OPTIONS
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sampling.params import SamplingParams
@@ -135,6 +135,6 @@ def _check_fits(engine: Engine, role: str, num_tokens: int, wanted: str) -> None
         if num_tokens > limit:
             raise InvalidRequestError(
                 f"{wanted} can never fit in the {role} worker, whose {flag} is {limit}. "
-                f"Its maximum context length is {limit} tokens. Shorten the request, or raise that "
-                "limit."
+                f"Its {ContextLengthError.WORDS} {limit} tokens. Shorten the request, or raise "
+                "that limit."
             )

@@ -3,6 +3,7 @@
 import grpc
 
 from kvrelay.common.errors import (
+    ContextLengthError,
     GrammarError,
     HandedBackError,
     InvalidRequestError,
@@ -94,4 +95,6 @@ def error_from_grpc(failure: grpc.aio.AioRpcError, worker_id: str) -> KvrelayErr
         (kind for kind, code in _STATUS_BY_ERROR.items() if code == failure.code()),
         UnavailableError,
     )
+    if kind is InvalidRequestError and ContextLengthError.WORDS in (failure.details() or ""):
+        kind = ContextLengthError  # gRPC has no status code left for it.
     return kind(f"{worker_id}: {failure.details()}")

@@ -19,8 +19,8 @@ from kvrelay.engine.scheduler.batch import (
     classify,
 )
 from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager, Shortage
-from kvrelay.engine.scheduler.output_builder import SchedulerOutputBuilder
 from kvrelay.engine.scheduler.masks import update_masks_in_batches
+from kvrelay.engine.scheduler.output_builder import SchedulerOutputBuilder
 from kvrelay.engine.scheduler.outputs import ModelRunnerOutput, SchedulerOutput
 from kvrelay.engine.scheduler.policy import FairSharePolicy, WaitReason
 from kvrelay.engine.scheduler.request import Phase, Request

@@ -433,6 +433,15 @@ def test_masks_computed_in_batches_give_the_same_outputs(
     assert sum(sizes) >= 20
 
 
+def test_a_matcher_that_fails_or_ends_in_a_batch_does_not_affect_the_others():
+    manager = GrammarManager(TOKENIZER.to_str(), VOCAB_SIZE, lambda: None)
+    failed, ended, running = (manager.start(regex(r), []).result(60) for r in ("b", "a", "ac"))
+    GrammarMatcher.advance_batch([failed, ended, running], [TOKENIZER.token_to_id("a")] * 3)
+    assert (bool(failed.error), ended.error, running.error) == (True, "", "")
+    assert (failed.is_complete, ended.is_complete, running.is_complete) == (False, True, False)
+    assert running.allowed.nonzero()[0].tolist() == [TOKENIZER.token_to_id("c")]
+
+
 def test_after_a_costly_batch_only_the_costly_matcher_stays_alone(monkeypatch):
     manager = GrammarManager(TOKENIZER.to_str(), VOCAB_SIZE, lambda: None)
     clock = mock.Mock(**{"thread_time.return_value": 0})

@@ -51,7 +51,7 @@ def _declared_tokens(folder: Path) -> Iterator[tuple[str, bool]]:
             if key == "added_tokens_decoder":
                 yield from ((each["content"], each.get("special", False)) for each in _all(value))
             elif key.endswith(("_token", "_special_tokens")):
-                for token in [value] if key.endswith("_token") else _all(value):
+                for token in _all([value] if key.endswith("_token") else value):
                     yield token if isinstance(token, str) else token["content"], True
 
 

@@ -186,6 +186,13 @@ def test_bad_requests_get_one_clear_error_while_a_stream_goes_on(cluster, api):
     )
 
 
+def test_a_request_too_long_for_a_workers_pool_gets_the_error_that_agents_recognize(api):
+    body = {"prompt": "x", "max_tokens": 55_000}
+    error = api.http.post("/v1/completions", json=body).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert "maximum context length is 50000 tokens" in error["message"]
+
+
 def test_bad_messages_and_routes_get_openai_errors(api):
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]
     for messages, param in (

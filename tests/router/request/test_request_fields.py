@@ -13,6 +13,7 @@ from kvrelay.common.model.source import ModelSource
 from kvrelay.router.request.bodies import ChatBody, CompletionBody
 from kvrelay.router.request.parser import RequestParser
 from kvrelay.router.request.schema_checks import SchemaChecker
+from tests.support.chat_families import FAMILIES, ChatModel
 from tests.support.models import EOS, byte_tokenizer
 
 BOS, CONTEXT = 257, 64
@@ -174,3 +175,10 @@ def test_each_spelling_of_a_constraint_binds_the_answer(job, kind, value, good, 
 def test_a_bad_constraint_gets_an_error_that_names_its_field(job, fields, words):
     with pytest.raises(InvalidRequestError, match=f"(?s){words}"):
         job(**fields)
+
+
+def test_a_grammar_binds_only_what_follows_the_thoughts(tmp_path):
+    model = ChatModel(tmp_path, FAMILIES["hermes"].template("<think>"), ["<think>", "</think>"])
+    for grammar in ('root ::= [0-9] " m"', 'start: /[0-9]/ "m"\n%ignore " "'):
+        assert model.allows("The moon is full.</think>4 m", grammar=grammar)
+        assert not model.allows("The moon is full.</think>Four", grammar=grammar)

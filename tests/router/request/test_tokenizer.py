@@ -124,6 +124,11 @@ def test_a_models_own_code_is_never_run(folder):
     assert not (folder / "ran").exists()
 
 
+def test_a_tokenizer_json_that_does_not_fit_its_familys_class_is_used_as_it_is(folder):
+    (folder / "config.json").write_text('{"model_type": "gemma3_text"}')
+    assert Tokenizer(folder).encode("a é") == byte_tokenizer().encode("a é").ids
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_give_the_same_ids(folder, encoding):
     expected = chat_ids(load(folder))
