@@ -76,7 +76,8 @@ class ToolCallParser:
 
     def _read_answer(self) -> Reading[None]:
         form, reader = self._format, self._reader
-        starts = with_bare_calls = (form.opener,) if form.opener else ()
+        starts: tuple[str, ...] = (form.opener,) if form.opener else ()
+        with_bare_calls = starts
         if form.bare_start and not self._options.is_constrained:
             with_bare_calls += (form.bare_start,)
         if form.may_omit_opener:

@@ -138,14 +138,19 @@ class ChatModel:
             self.parse(**fields).prompts[0].choices[0].job.prompt_ids, False
         )
 
-    def allows(self, text, **fields):
-        """Whether `text` is a whole output of the grammar that a worker would get."""
+    def matcher(self, **fields):
+        """A matcher for the grammar that a worker would get."""
         parsed = self.parse(**fields)
         parsed.use_fallbacks(asyncio.run(_CHECKER.check(parsed.schemas)))
         matcher = LLMatcher(
             self._tokens, parsed.prompts[0].choices[0].job.params.grammar, log_level=0
         )
         assert not matcher.get_error()
+        return matcher
+
+    def allows(self, text, **fields):
+        """Whether the grammar allows `text`, a string or token ids, as a whole output."""
+        matcher = self.matcher(**fields)
         for token in self.tokenizer.encode(text).ids if isinstance(text, str) else text:
             if not matcher.compute_logit_bias()[token]:
                 return False

@@ -34,6 +34,8 @@ def _read_parameter(reader: TextReader, call: CallWriter) -> Reading[None]:
     yield from reader.expect('"')
     if (yield from reader.expect('string="true">', 'string="false">')) == 'string="true">':
         yield from _TAGS.write_string(reader, call)
+    elif call.is_constrained:
+        yield from _TAGS.write_json(reader, call)
     else:
         text = yield from _TAGS.read_text(reader, call)
         call.write(text if is_json(text) else to_json(text))

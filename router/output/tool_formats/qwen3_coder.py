@@ -51,9 +51,10 @@ def _read_parameter(reader: TextReader, call: CallWriter) -> Reading[None]:
     types = types_of(schema, call.schema)
     if is_written_unquoted(schema) if call.is_constrained else types == {"string"}:
         yield from _TAGS.write_string(reader, call)
+    elif call.is_constrained:
+        yield from _TAGS.write_json(reader, call)
     else:
-        text = yield from _TAGS.read_text(reader, call)
-        call.write(_PYTHON_WORDS.get(text, text) if call.is_constrained else _as_json(text, types))
+        call.write(_as_json((yield from _TAGS.read_text(reader, call)), types))
 
 
 def _as_json(text: str, types: set[str]) -> str:

@@ -44,6 +44,14 @@ class XmlTags:
         yield from self._copy_value(reader, call, call.write_escaped)
         call.write('"')
 
+    def write_json(self, reader: TextReader, call: CallWriter) -> Reading[None]:
+        """Read and write a value that a grammar has made JSON, and read its end tag."""
+        if boolean := (yield from reader.accept("True", "False")):
+            call.write(boolean.lower())
+        else:
+            yield from copy_value(reader, call.write)
+        yield from reader.expect(*self.parameter_ends)
+
     def read_text(self, reader: TextReader, call: CallWriter) -> Reading[str]:
         """Read a parameter's value and end tag, and return the value."""
         pieces: list[str] = []

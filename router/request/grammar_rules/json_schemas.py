@@ -44,7 +44,7 @@ def _without_regexes(schema: Any, is_dropped: Callable[[str], object]) -> Any:
         return [_without_regexes(each, is_dropped) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    kept = {}
+    kept: dict[str, Any] = {}
     for keyword, value in schema.items():
         if keyword in _KEYWORDS_WITH_NAMED_SCHEMAS and isinstance(value, dict):
             kept[keyword] = {name: _without_regexes(sub, is_dropped) for name, sub in value.items()}

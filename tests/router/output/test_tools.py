@@ -202,8 +202,8 @@ def test_other_servers_fields_are_refused_only_where_they_would_change_the_answe
     for most in (-1, 3):
         job = model.choice(CompletionBody, prompt="abc", truncate_prompt_tokens=most, **idle).job
         assert len(job.prompt_ids) == 3
-    with pytest.raises(InvalidRequestError, match="truncate_prompt_tokens"):
-        model.choice(CompletionBody, prompt="abc", truncate_prompt_tokens=2)
+    with pytest.raises(InvalidRequestError, match="bad_words"):
+        model.choice(CompletionBody, bad_words=["x"])
 
 
 def test_documents_and_any_variable_reach_the_template(tmp_path, monkeypatch):

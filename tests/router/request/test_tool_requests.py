@@ -1,7 +1,9 @@
 """What a request's tools do to its grammar and its prompt, in each tool-call format."""
 
 import json
+import random
 
+import jsonschema
 import pytest
 
 from kvrelay.common.errors import InvalidRequestError
@@ -70,6 +72,23 @@ def test_a_forced_call_follows_its_schema_and_is_read_back_with_its_types(model)
         assert not model.allows(written(bad), **fields)
 
 
+def test_whatever_the_grammar_allows_is_read_as_calls_that_fit_the_schema(model):
+    fields, rng = forcing(SCHEMA, strict=True), random.Random(0)
+    family, encode = model.family, model.tokenizer.encode
+    phrases = [*family.markers, *'"}]0,\n</', "</parameter>", "parameter>", family.thinks("")]
+    for _ in range(12):
+        matcher, tokens, wanted = model.matcher(**fields), [], []
+        while not matcher.is_accepting():
+            allowed = [at for at, bias in enumerate(matcher.compute_logit_bias()) if bias]
+            wanted = wanted or encode(rng.choice([*phrases, family.calls("")[-40:]])).ids
+            token = wanted.pop(0)
+            tokens.append(token if token in allowed else rng.choice(allowed))
+            assert matcher.consume_token(tokens[-1])
+        _, prose, calls = model.says(text := model.tokenizer.decode(tokens, False), **fields)
+        assert not prose, text
+        jsonschema.validate(calls, {"items": SCHEMA, "minItems": 1, "$defs": SCHEMA["$defs"]})
+
+
 def test_a_schema_that_is_no_plain_list_of_parameters_is_enforced_as_json(model):
     fields = forcing({"type": "object", "additionalProperties": {"type": "integer"}}, strict=True)
     good, bad = (block(model.form, ("f", text)) for text in ('{"a": 1}', '{"a": "1"}'))
@@ -84,6 +103,15 @@ def test_several_calls_may_be_forced_if_the_format_has_room_for_them(model):
     text = block(form, ("now", arguments), ("now", arguments))
     assert model.allows(text, tool_choice="required") == (form.separator is not None)
     assert not model.allows(text, tool_choice="required", parallel_tool_calls=False)
+
+
+def test_a_forced_json_value_may_hold_the_formats_own_end_tags(tmp_path):
+    for name in ("qwen3_coder", "deepseek_v32"):
+        form, model = TOOL_FORMATS[name], ChatModel(tmp_path, FAMILIES[name].template())
+        arguments = {"rows": [form.parameters.json_tail.strip() + form.tail]}
+        fields = forcing({"properties": {"rows": {"type": "array"}}})
+        assert model.allows(form.write_call("f", arguments), **fields)
+        assert model.says(form.write_call("f", arguments), **fields) == ("", "", [arguments])
 
 
 def test_python_booleans_are_allowed_where_the_model_was_trained_on_them(tmp_path):
@@ -179,7 +207,8 @@ def test_a_template_that_takes_one_call_at_a_time_gets_each_before_its_result(tm
 def test_a_template_whose_roles_must_alternate_takes_a_users_message_after_a_result(tmp_path):
     template = (
         "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
-        "{{ raise_exception('roles must alternate') }}{% endif %}<|role|>{{ m.content }}{% endfor %}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}"
+        "<|role|>{{ m.content }}{% endfor %}"
     )
     messages = [*history("{}", "{}"), {"role": "user", "content": "And tomorrow?"}]
     prompt = ChatModel(tmp_path, template).prompt(messages=messages, tools=[TIDE, NOW])
