@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.harness import KVRELAY, MODEL, print_table, running
+from benchmarks.harness import KVRELAY, MODEL, new_parser, print_table, running
 from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.model.files import weight_files
 from kvrelay.common.model.source import open_model
@@ -27,8 +27,9 @@ LOADS = [
 
 async def load_and_list_workers(url: str) -> Any:
     async with aclosing(EndpointClient(url)) as endpoint:
+        model = await endpoint.model_name()
         for load in LOADS:
-            if errors := summarize(await apply_load(endpoint, MODEL, load), load)["errors"]:
+            if errors := summarize(await apply_load(endpoint, model, load), load)["errors"]:
                 raise SystemExit(errors[0])
         return (await endpoint.get("/cluster"))["workers"]
 
@@ -36,6 +37,12 @@ async def load_and_list_workers(url: str) -> Any:
 def peak_resident_mb(pid: int) -> float:
     [kib] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(kib) * 1024 / 1e6
+
+
+def resident_weights_mb(pids: list[int]) -> float:
+    """The memory of the processes' repacked weights together. Shared pages count once."""
+    maps = [m for pid in pids for m in psutil.Process(pid).memory_maps()]
+    return sum(m.pss for m in maps if "kvrelay-weights" in m.path) / 1e6
 
 
 def idle_percent(pid: int) -> float:
@@ -51,22 +58,30 @@ def idle_percent(pid: int) -> float:
 
 
 def main() -> None:
-    source = open_model(ModelSettings(MODEL))
-    command: list[object] = [KVRELAY, "serve", MODEL, "--device", "cpu"]
+    parser = new_parser(__doc__)
+    parser.add_argument("model", nargs="?", default=MODEL, help="a hub name, a folder or a GGUF")
+    source = open_model(ModelSettings(parser.parse_args().model))
+    command: list[object] = [KVRELAY, "serve", source.name, "--device", "cpu"]
     with running(command, "/ready"):
         pass  # Puts the model and the kernels on disk.
     with running(command, "/ready") as server:
-        rows = [["Start to `/ready`", f"{server.start_up_s:.1f} s", "20 s"]]
-        rows.append(["Idle, all processes", f"{idle_percent(server.pid):.1f}% of a core", "10%"])
+        rows = [["Start to `/ready`", f"{server.start_up_s:.1f} s"]]
+        rows.append(["Idle, all processes", f"{idle_percent(server.pid):.1f}% of a core"])
     config = source.config
     pool_mb = POOL_TOKENS * config.num_layers * config.num_kv_heads * config.head_dim * 4 / 1e6
-    weights_mb = sum(path.stat().st_size for path in weight_files(source.folder)) / 1e6
+    files = (
+        [file.path for file in source.gguf.files] if source.gguf else weight_files(source.folder)
+    )
+    files_mb = sum(path.stat().st_size for path in files) / 1e6
     with running([*command, "--max-total-tokens", POOL_TOKENS], "/ready") as server:
-        for worker in asyncio.run(load_and_list_workers(server.url)):
-            extra_mb = peak_resident_mb(worker["pids"][0]) - weights_mb - pool_mb
-            label = f"Peak memory of {worker['role']}, beyond weights and pool"
-            rows.append([label, f"{extra_mb:.0f} MB", "500 MB"])
-    print_table(["", "Measured", "Limit"], rows)
+        workers = asyncio.run(load_and_list_workers(server.url))
+        pids = [worker["pids"][0] for worker in workers]
+        for worker, pid in zip(workers, pids, strict=True):
+            label = f"Peak memory of {worker['role']}, beyond the files' size and the pool"
+            rows.append([label, f"{peak_resident_mb(pid) - files_mb - pool_mb:.0f} MB"])
+        together = f"{resident_weights_mb(pids):.0f} MB, from files of {files_mb:.0f} MB"
+        rows.append(["The weights of both workers together", together])
+    print_table([source.name, "Measured"], rows)
 
 
 if __name__ == "__main__":

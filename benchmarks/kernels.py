@@ -14,6 +14,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from benchmarks.engine import step
 from benchmarks.harness import MODEL, new_parser, print_table
@@ -25,10 +26,12 @@ from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.source import ModelSource, open_model
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.factory import load_engine
-from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
+from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels, Linear
+from kvrelay.engine.kernels.blocks import GGUF_FORMATS, Blocks
 from kvrelay.engine.kernels.choose import cpu_kernels
 from kvrelay.engine.kernels.cpu import kernels as cpu
 from kvrelay.engine.kernels.cpu.library import load_library
+from kvrelay.engine.kernels.cpu.quantized import PackedMatrix, QuantizedLinear
 from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.sampling import cpu as cpu_sampler
 from kvrelay.engine.sampling.draw import sample
@@ -36,13 +39,18 @@ from kvrelay.engine.sampling.params import SamplingParams
 from kvrelay.engine.scheduler.request import Request
 
 PAGE, CHUNK = 16, 256
+# The outputs and inputs of a layer of SmolLM2-1.7B. The 135M model's rows are too short for Q4_K.
+LAYER_SHAPES = [(6144, 2048), (2048, 2048), (16384, 2048), (2048, 8192)]
 KERNELS = {
     "kv_linear": "Linear",
+    "kv_quantized_linear": "Linear",
     "kv_attend": "Attention",
     "kv_store": "Store",
     "kv_rms_norm": "RMSNorm",
     "kv_silu_mul": "SiLU",
+    "kv_replay": "Replayed layers",  # A small step runs all the kernels above in this one call.
 }
+STEP_PARTS = [*dict.fromkeys(KERNELS.values()), "Sampler"]
 
 
 class Stopwatch:
@@ -90,26 +98,37 @@ class KernelCase:
     cached: bool = False  # Whether a real step would find the kernel's data in the L2 cache.
 
 
+def random_linear(kernels: cpu.CpuKernels, format_name: str, outputs: int, inputs: int) -> Linear:
+    if format_name == "bf16":
+        return kernels.linear(torch.randn(outputs, inputs).bfloat16(), None)
+    block_inputs, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[format_name]]
+    # Bytes in this range make every float16 scale an ordinary number.
+    data = torch.randint(32, 64, (outputs, inputs // block_inputs, block_bytes), dtype=torch.uint8)
+    matrix = PackedMatrix(kernels, outputs, [Blocks(format_name, block_inputs, data)])
+    return QuantizedLinear(kernels, [matrix], None)
+
+
 def linear_cases(
-    kernels: Kernels, config: ModelConfig, limits: Limits, mb: int
+    kernels: cpu.CpuKernels, format_name: str, limits: Limits, mb: int
 ) -> Iterator[KernelCase]:
     """A layer's four products, over so many layers that no weight is found in a cache."""
-    hidden, mlp, heads = config.hidden_size, config.intermediate_size, config.num_heads
-    qkv = (heads + 2 * config.num_kv_heads) * config.head_dim
-    shapes = [(qkv, hidden), (hidden, heads * config.head_dim), (2 * mlp, hidden), (hidden, mlp)]
-    weights = [torch.randn(shape).bfloat16() for shape in shapes]
-    size = sum(weight.numel() for weight in weights)
-    layers = max((mb << 20) // (2 * size), 1)
-    products = [kernels.linear(weight, None) for _ in range(layers) for weight in weights]
+    block_inputs, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[format_name.upper()]]
+    size = sum(outputs * inputs for outputs, inputs in LAYER_SHAPES)
+    layer_bytes = size // block_inputs * block_bytes
+    layers = max((mb << 20) // layer_bytes, 1)
+    products = [random_linear(kernels, format_name, *shape) for shape in LAYER_SHAPES * layers]
+    peak = limits.weight_operations if format_name == "bf16" else limits.integer_operations
 
     def work(inputs: list[torch.Tensor]) -> None:
         for product, x in zip(products, inputs * layers, strict=True):
             product(x)
 
     for rows in (1, 16, CHUNK):
-        run = partial(work, [torch.randn(rows, width) for _, width in shapes])
-        name, amounts = f"Linear, {rows} row(s)", (2 * rows * size * layers, 2 * size * layers)
-        yield KernelCase(name, run, len(products), *amounts, limits.weight_operations)
+        run = partial(work, [torch.randn(rows, inputs) for _, inputs in LAYER_SHAPES])
+        amounts = 2 * rows * size * layers, layer_bytes * layers
+        yield KernelCase(
+            f"Linear, {format_name}, {rows} row(s)", run, len(products), *amounts, peak
+        )
 
 
 def attention_cases(
@@ -184,7 +203,7 @@ def distance(case: KernelCase, limits: Limits, watch: Stopwatch, rounds: int) ->
     bandwidth = limits.cache_bytes if case.cached else limits.memory_bytes
     computing_s, moving_s = case.operations / case.peak, case.num_bytes / bandwidth
     if computing_s > moving_s:
-        bound, rate = "FMA", f"{case.operations / spent_s / 1e9:.1f} GFLOP/s"
+        bound, rate = "Arithmetic", f"{case.operations / spent_s / 1e9:.1f} GFLOP/s"
     else:
         bound = "L2" if case.cached else "Memory"
         rate = f"{case.num_bytes / spent_s / 1e9:.1f} GB/s"
@@ -197,7 +216,7 @@ def shares(name: str, engine: Engine, watch: Stopwatch, steps: int) -> list[str]
     started_s = time.perf_counter()
     spent_s = watch.during(lambda: [step(engine) for _ in range(steps)])
     whole_s = time.perf_counter() - started_s
-    parts_s = [spent_s.get(kernel, 0) for kernel in (*KERNELS.values(), "Sampler")]
+    parts_s = [spent_s.get(kernel, 0) for kernel in STEP_PARTS]
     parts_s.append(whole_s - sum(parts_s))
     return [name, f"{whole_s / steps * 1e3:.1f}", *(f"{s / whole_s:.1%}" for s in parts_s)]
 
@@ -227,6 +246,12 @@ def step_rows(source: ModelSource, watch: Stopwatch, args: argparse.Namespace) -
     return rows
 
 
+def new_kernels() -> cpu.CpuKernels:
+    if not isinstance(kernels := cpu_kernels("auto", 1), cpu.CpuKernels):
+        raise SystemExit("the C++ kernels could not be built")
+    return kernels
+
+
 def main() -> None:
     parser, count = new_parser(__doc__), flag_type(COUNT)
     parser.add_argument("--context", type=count, default=2048, help="of attention by itself")
@@ -240,25 +265,28 @@ def main() -> None:
         mock.patch.object(cpu, "load_library", watch.load_library),
         mock.patch.object(cpu_sampler, "sample", watch.sample),
     ):
-        kernels, config = cpu_kernels("auto", 1), source.config
-        if not isinstance(kernels, cpu.CpuKernels):
-            raise SystemExit("the C++ kernels could not be built")
+        kernels, config = new_kernels(), source.config
         limits = measure_limits(kernels.name, args.memory_mb << 20, args.rounds)
         print(
             f"The limits of one thread, with {kernels.name}: "
-            f"{limits.float_operations / 1e9:.1f} GFLOP/s in float32 and "
-            f"{limits.weight_operations / 1e9:.1f} on bf16 weights; "
+            f"{limits.float_operations / 1e9:.1f} GFLOP/s in float32, "
+            f"{limits.weight_operations / 1e9:.1f} on bf16 weights and "
+            f"{limits.integer_operations / 1e9:.1f} on bytes; "
             f"{limits.memory_bytes / 1e9:.1f} GB/s read from memory and "
             f"{limits.cache_bytes / 1e9:.1f} from L2."
         )
         groups = (
-            linear_cases(kernels, config, limits, args.memory_mb),
+            *(
+                # Each format gets kernels of its own, which free its weights afterwards.
+                linear_cases(new_kernels(), name, limits, args.memory_mb)
+                for name in ("bf16", *GGUF_FORMATS)
+            ),
             attention_cases(kernels, config, limits, args.context),
             small_cases(kernels, config, limits, watch),
         )
         rows = [distance(case, limits, watch, args.rounds) for cases in groups for case in cases]
         print_table(["Kernel", "µs a call", "Rate", "Bound by", "Of that limit"], rows)
-        headings = ["Step", "ms", *KERNELS.values(), "Sampler", "Python and torch"]
+        headings = ["Step", "ms", *STEP_PARTS, "Python and torch"]
         print_table(headings, step_rows(source, watch, args))
 
 

@@ -1,5 +1,6 @@
 // The loops with which limits.py measures one thread's peak arithmetic rate and read bandwidth.
 // They use the same instructions as the CPU kernels.
+#include "quantized/byte_dot.h"
 #include "simd.h"
 
 namespace {
@@ -31,6 +32,10 @@ KV_EXPORT double multiply_weights(int64_t times) {
 #else
   return multiply_floats(times);
 #endif
+}
+
+KV_EXPORT double multiply_bytes(int64_t times) {
+  return repeat(times, 4, [](Vec x, Vec sum) { return (Vec)add_byte_products((PartialSums)sum, (Bits)x, (Bits)sum); });
 }
 
 // Returns the number of bytes read. Prefetches `ahead` floats ahead, unless `ahead` is 0.

@@ -30,6 +30,7 @@ class Limits:
     float_operations: float
     # On bf16 weights. Above `float_operations` if the CPU multiplies bf16 natively.
     weight_operations: float
+    integer_operations: float  # On the bytes of quantized weights.
     memory_bytes: float  # Read from main memory.
     cache_bytes: float  # Read from the L2 cache.
 
@@ -38,8 +39,9 @@ def measure_limits(instruction_set: str, num_bytes: int, rounds: int) -> Limits:
     """Measure each limit as the best of `rounds`. `num_bytes` must far exceed the CPU's caches."""
     library = _build(INSTRUCTION_SETS[instruction_set][1])
     floats, weights, read = library.multiply_floats, library.multiply_weights, library.read_floats
-    floats.restype = weights.restype = read.restype = c_double
-    floats.argtypes = weights.argtypes = [c_int64]
+    integers = library.multiply_bytes
+    floats.restype = weights.restype = integers.restype = read.restype = c_double
+    floats.argtypes = weights.argtypes = integers.argtypes = [c_int64]
     read.argtypes = [c_void_p, c_int64, c_int64, c_int64]
     memory = torch.frombuffer(map_private(num_bytes), dtype=torch.float32).fill_(1)
 
@@ -54,6 +56,7 @@ def measure_limits(instruction_set: str, num_bytes: int, rounds: int) -> Limits:
     return Limits(
         peak,
         best(weights, _REPEATS) if weights(1) > floats(1) else peak,
+        best(integers, _REPEATS),
         max(best(read, memory.data_ptr(), len(memory), 1, ahead) for ahead in (0, 512, 2048)),
         best(read, memory.data_ptr(), _CACHED_FLOATS, 4096, 0),
     )

@@ -1,6 +1,6 @@
 """Runs llama.cpp, the *peer* that the CPU benchmarks compare kvrelay with.
 
-It needs a native build of llama.cpp, and the same weights as a bf16 GGUF.
+It needs a native build of llama.cpp, and the model as a GGUF file.
 """
 
 import argparse
@@ -47,7 +47,7 @@ def _last_json(command: list[object]) -> Any:
 
 def add_peer_flags(parser: argparse.ArgumentParser, *, required: bool) -> None:
     parser.add_argument("--llama-bin", type=Path, required=required, help="llama.cpp's build/bin")
-    parser.add_argument("--gguf", type=Path, required=required, help="the model, converted to bf16")
+    parser.add_argument("--gguf", type=Path, required=required, help="the model, as a GGUF file")
 
 
 def read_peer(args: argparse.Namespace) -> LlamaCpp:

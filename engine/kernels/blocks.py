@@ -46,7 +46,9 @@ class Blocks:
     def take_columns(self, columns: range) -> "Blocks":
         size, data = self._divisible_inputs, self.data
         if size < self.block_inputs:  # Cut each block into parts that repeat its scale and offset.
-            codes = data[..., _INTEGER_HEADER_BYTES:].unflatten(2, (self.block_inputs // size, -1))
+            codes = torch.unflatten(
+                data[..., _INTEGER_HEADER_BYTES:], 2, (self.block_inputs // size, -1)
+            )
             header = data[:, :, None, :_INTEGER_HEADER_BYTES].expand(*codes.shape[:3], -1)
             data = torch.cat([header, codes], -1).flatten(1, 2)
         taken = data[:, columns.start // size : columns.stop // size]

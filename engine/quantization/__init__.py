@@ -1,6 +1,7 @@
-"""Weight formats: how a layer's projection matrices are stored and multiplied.
+"""Weight formats: how a model's matrices are stored and multiplied.
 
-Start at `base.py`, which has the `LinearMethod` that layers are built with. `fp8.py`, `q8_0.py` and
-`q4_0.py` each define one format, and `formats.py` lists them. All formats share one memory layout
-(`packing.py`) and one Triton kernel (`matmul.py`), which `linear.py` launches with `tiles.py`.
+Start at `base.py`, which has the `LinearMethod` that layers are built with, and `matrix.py`, which
+has the `QuantizedMatrix` that a checkpoint gives to a method. `cpu.py` and `cuda/` are the methods
+of the two devices, and both leave to `dense.py` what they have no kernel for. `checkpoints/` reads
+the quantized formats of safetensors files.
 """

@@ -11,6 +11,7 @@ from kvrelay.engine.quantization.base import LinearMethod
 from kvrelay.engine.quantization.cuda.formats import FORMATS, launcher_for
 from kvrelay.engine.quantization.cuda.linear import MatmulLauncher, QuantizedLinear
 from kvrelay.engine.quantization.cuda.stored import CodedMatrix, fuse_stored
+from kvrelay.engine.quantization.cuda.weight_format import WeightFormat
 from kvrelay.engine.quantization.dense import DenseMethod
 from kvrelay.engine.quantization.matrix import Matrix
 
@@ -27,19 +28,21 @@ class _CudaMethod:
 
     def __init__(self, quantization: str | None, dense: DenseMethod) -> None:
         self._format = FORMATS[quantization] if quantization else None
+        # A CPU rounds the embedding and the head alike, so both devices have the same weights.
+        self._vocabulary_format = FORMATS["q8_0"] if quantization in ("q8_0", "q4_0") else None
         self._dense = dense
         self._launchers: dict[str, MatmulLauncher] = {}  # By format, each made on its first use.
         self._compiled: set[tuple[str, torch.Size]] = set()
         self._warnings: set[str] = set()
 
     def linear(self, weights: Sequence[Matrix], bias: Tensor | None) -> Linear:
-        if coded := self._stored(weights) or self._quantize(weights):
+        if coded := self._stored(weights) or self._quantize(weights, self._format):
             return self._on_device(coded, bias)
         return self._dense.linear(weights, bias)
 
     def row_parallel_linear(self, weight: Matrix, own: range, bias: Tensor | None) -> Linear:
         """Quantize whole rows and then shard them, so that every TP size has the same weights."""
-        if not (coded := self._stored([weight]) or self._quantize([weight])):
+        if not (coded := self._stored([weight]) or self._quantize([weight], self._format)):
             return self._dense.row_parallel_linear(weight, own, bias)
         if shard := coded.take_columns(own):
             return self._on_device(shard, bias)
@@ -50,7 +53,7 @@ class _CudaMethod:
         return self._dense.row_parallel_linear(coded.dequantize(), own, bias)
 
     def vocabulary_linear(self, weight: Matrix) -> Linear:
-        coded = self._stored([weight])
+        coded = self._stored([weight]) or self._quantize([weight], self._vocabulary_format)
         return self._on_device(coded, None) if coded else self._dense.vocabulary_linear(weight)
 
     def _stored(self, weights: Sequence[Matrix]) -> CodedMatrix | None:
@@ -64,9 +67,11 @@ class _CudaMethod:
                 )
         return coded
 
-    def _quantize(self, weights: Sequence[Matrix]) -> CodedMatrix | None:
-        """Round `weights` to the format of `--quantization`, if there is one and they fit it."""
-        format, inputs = self._format, weights[0].shape[1]
+    def _quantize(
+        self, weights: Sequence[Matrix], format: WeightFormat | None
+    ) -> CodedMatrix | None:
+        """Round `weights` to `format`, if there is one and they fit it."""
+        inputs = weights[0].shape[1]
         if format is None or format.quantize is None:
             return None
         if not format.fits(inputs):

@@ -156,6 +156,8 @@ def model_equals_transformers(device, name, family):
         for parameter_name, parameter in model.oracle.named_parameters():
             if parameter_name.endswith("proj.weight"):
                 parameter.data = rounded(name, parameter.data)
+            elif parameter.dim() == 2 and name != "fp8":  # The embedding and the head.
+                parameter.data = rounded("q8_0", parameter.data)
         for prompt, output in zip(prompts, outputs, strict=True):
             model.assert_greedy(prompt, output, count)
         assert engine.info.weights_revision.endswith(f"+{name}")
