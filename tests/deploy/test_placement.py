@@ -20,6 +20,7 @@ from kvrelay.common.config.settings import (
     WorkerSettings,
 )
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.model.source import ModelSource
 from kvrelay.router.workers.registry import WorkerRegistry
 from tests.support.programs import ROOT
 
@@ -33,8 +34,9 @@ def ray(monkeypatch):
     def add(name, gpus=0, **roles):
         nodes.append(placement.RayNode(name, name, 64, gpus, name == "head", roles))
 
-    def placer():
-        return placement.NodePlacer(SimpleNamespace(name="m", folder=ROOT), ClusterSettings(True))
+    def placer(multi_node=True, **source):
+        source = ModelSource("m", ROOT, None, 0, **source)
+        return placement.NodePlacer(source, ClusterSettings(multi_node))
 
     nodes = []
     monkeypatch.setattr(placement, "live_nodes", lambda: list(nodes))
@@ -116,3 +118,18 @@ def test_a_role_with_nodes_of_its_own_waits_for_a_lost_ones_successor(ray, role)
             start(name)
     ray.add("c", **{role: 1})
     assert start("two") == "c"
+
+
+@pytest.mark.parametrize(
+    ("multi_node", "commit", "expected"),
+    [
+        (True, "c0ffee", ModelSettings(MODEL.model, revision="c0ffee")),
+        (True, None, ModelSettings("/models/m.gguf")),
+        (False, "c0ffee", ModelSettings("/models/m.gguf")),
+    ],
+)
+def test_actors_open_the_drivers_gguf_file_or_its_commit(ray, multi_node, commit, expected):
+    ray.add("head")
+    gguf = SimpleNamespace(files=[SimpleNamespace(path="/models/m.gguf")])
+    asyncio.run((placer := ray.placer(multi_node, commit=commit, gguf=gguf)).refresh())
+    assert placer.place_router("router-0", RouterPlan(MODEL))[1].model == expected

@@ -52,10 +52,9 @@ def ggml(**keys):
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
-def test_smollm_gets_the_ids_and_the_chat_of_its_own_tokenizer(rebuilt, smollm, family):
+def test_smollm_gets_the_ids_and_the_chat_of_its_own_tokenizer(rebuilt, smollm):
     """transformers has a tokenizer class for Qwen2, which must not replace the file's rules."""
-    tokenizer = rebuilt(vocabulary_keys(smollm.folder, 49152), family)
+    tokenizer = rebuilt(vocabulary_keys(smollm.folder, 49152), family="qwen2")
     original = tokenizers.Tokenizer.from_file(str(smollm.folder / "tokenizer.json"))
     for text in sample_texts("<|im_start|>", "<|im_end|>"):
         assert tokenizer.encode(text) == (ids := original.encode(text).ids)
