@@ -15,15 +15,16 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from pydantic import BaseModel, Field
 
 from kvrelay.common.errors import InvalidRequestError
-from kvrelay.router.request.limits import MAX_SCHEMA_BYTES, check_structure
+from kvrelay.router.request.limits import MAX_GBNF_RULES, MAX_SCHEMA_BYTES, check_structure
 
 Kind = Literal["json", "regex", "choice", "grammar"]
 JsonOrText = dict[str, Any] | str
 Choices = Annotated[list[str], Field(fail_fast=True)]
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
-_GBNF_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#.*|[\w-]+')
-_LARK_LITERAL_OR_COMMENT = re.compile(r'"(?:\\.|[^"\\])*"|//.*|/(?:\\.|[^/\\])+/')
+# Closing delimiters are optional, or each unclosed opening one would start a scan to the end.
+_GBNF_TOKEN = re.compile(r'"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*|[\w-]+')
+_LARK_LITERAL_OR_COMMENT = re.compile(r'"(?:\\.|[^"\\])*"?|//.*|/(?:\\.|[^/\\])+/?')
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,8 @@ def _read(param: str, kind: Kind, value: Any) -> Constraint:
 
 def _from_gbnf(text: str) -> str:
     """Convert llama.cpp's GBNF, which vLLM and SGLang call EBNF, to Lark."""
+    if text.count("::=") > MAX_GBNF_RULES:
+        raise ValueError(f"has over {MAX_GBNF_RULES} rules. Write it in Lark, which allows more.")
     # GBNF's first rule, `root`, becomes Lark's `start`, so another rule cannot keep that name.
     text = _GBNF_TOKEN.sub(lambda token: "start-rule" if token[0] == "start" else token[0], text)
     try:

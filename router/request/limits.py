@@ -31,6 +31,7 @@ MAX_TOP_LOGPROBS = 20
 # top 20.
 MAX_HELD_LOGPROBS = 3 << 20
 MAX_SCHEMA_BYTES = 64 << 10
+MAX_GBNF_RULES = 512  # Converting a grammar takes time in the square of this number.
 MAX_GRAMMAR_BYTES = 16 << 20
 MAX_TOOLS = 128
 

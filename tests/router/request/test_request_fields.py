@@ -10,6 +10,7 @@ from tokenizers import processors
 
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.model.source import ModelSource
+from kvrelay.router.request import constraints
 from kvrelay.router.request.bodies import ChatBody, CompletionBody
 from kvrelay.router.request.parser import RequestParser
 from kvrelay.router.request.schema_checks import SchemaChecker
@@ -162,6 +163,7 @@ def test_each_spelling_of_a_constraint_binds_the_answer(job, kind, value, good, 
         ({"regex": "a" * 70_000}, "regex: is over 64 KiB"),
         ({"ebnf": "root ::= missing"}, "ebnf: is not a valid GBNF grammar.*missing"),
         ({"ebnf": "root ::= " + "(" * 9000}, "ebnf: is not a valid GBNF grammar"),
+        ({"ebnf": "".join(f'r{at} ::= "a"\n' for at in range(513))}, "ebnf: has over 512 rules"),
         ({"grammar": "any words"}, "grammar: the grammar cannot be enforced"),
         ({"json_schema": "[1]"}, "json_schema: is not a JSON schema"),
         ({"json_schema": "[" * 9000}, "json_schema: .* nested"),
@@ -175,6 +177,11 @@ def test_each_spelling_of_a_constraint_binds_the_answer(job, kind, value, good, 
 def test_a_bad_constraint_gets_an_error_that_names_its_field(job, fields, words):
     with pytest.raises(InvalidRequestError, match=f"(?s){words}"):
         job(**fields)
+
+
+@pytest.mark.parametrize("unclosed", ['"a \\"b \\"c', "[a [b [c"])
+def test_an_unclosed_part_of_a_gbnf_grammar_is_scanned_once(unclosed):
+    assert constraints._GBNF_TOKEN.findall(unclosed) == [unclosed]
 
 
 def test_a_grammar_binds_only_what_follows_the_thoughts(tmp_path):
