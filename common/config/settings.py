@@ -16,7 +16,7 @@ from kvrelay.common.config.kv_events import KVEventsConfig
 from kvrelay.common.net.hosts_and_origins import allowed_host, allowed_origin
 
 LOOPBACK = "127.0.0.1"
-BACKEND_NAMES = ("shm", "tcp", "mooncake", "nixl", "fake")
+BACKEND_NAMES = ("shm", "tcp", "mooncake", "nixl", "mori", "ascend", "fake")
 BACKEND_ENTRY_POINTS = "kvrelay.transfer_backends"
 # The builds of the C++ kernels, which engine/kernels/cpu/build.py describes.
 INSTRUCTION_SET_NAMES = (
@@ -37,6 +37,8 @@ TOOL_CALL_PARSER_NAMES = (
     "mistral",
     "mistral_list",
     "llama3_json",
+    "deepseek_v3",
+    "deepseek_v31",
     "deepseek_v32",
     "gemma4",
     "gpt_oss",
@@ -137,7 +139,7 @@ class ModelSettings:
 class EngineSettings:
     """How a worker runs the model: its device, precision, parallelism and KV pools."""
 
-    device: str = setting("auto", one_of("auto", "cpu", "cuda"), "auto, cpu or cuda")
+    device: str = setting("auto", one_of("auto", "cpu", "cuda", "mlx"), "auto, cpu, cuda or mlx")
     dtype: str = setting(
         "auto",
         one_of("auto", "float32", "bfloat16", "float16"),
@@ -169,7 +171,7 @@ class EngineSettings:
         0.85, number(float, 0.01, 1), "share of a GPU for the weights and pools of its workers"
     )
     chunked_prefill_size: int | None = setting(
-        None, COUNT, "prompt tokens per step (default: 256 on CPU, 4096 on CUDA)"
+        None, COUNT, "prompt tokens per step (default: 256 on CPU, 4096 on CUDA, 2048 on MLX)"
     )
     max_running_requests: int = setting(128, COUNT, "requests that may hold pages on a worker")
     pp_size: int = setting(1, number(int, 1, 256), "pipeline stages of a worker")
@@ -207,7 +209,7 @@ class EngineSettings:
     overlap_schedule: str = setting(
         "auto",
         one_of("auto", "on", "off"),
-        "prepare the next batch while one runs: on, off, or auto for on with CUDA",
+        "prepare the next batch while one runs: on, off, or auto for on with CUDA or MLX",
     )
     disable_cuda_graph: bool = switch_setting("launch each kernel of a decode step on its own")
 
@@ -215,9 +217,13 @@ class EngineSettings:
     def num_ranks(self) -> int:
         return self.pp_size * self.tp_size
 
+    @property
+    def may_use_cuda(self) -> bool:
+        return self.device in ("auto", "cuda")
+
     def chunk_size(self, device: str) -> int:
         """The most prompt tokens that one step computes."""
-        return self.chunked_prefill_size or {"cpu": 256, "cuda": 4096}[device]
+        return self.chunked_prefill_size or {"cpu": 256, "cuda": 4096, "mlx": 2048}[device]
 
 
 @dataclass(frozen=True)
@@ -227,20 +233,20 @@ class WorkerSettings:
     transfer_backend: str = setting(
         "auto",
         backend_name,
-        "shm, tcp, mooncake, nixl, fake, a plug-in, or auto for the best of each pair",
+        "shm, tcp, mooncake, nixl, mori, ascend, fake, a plug-in, or auto for the best of each pair",
     )
     trusted_network: bool = switch_setting(
         "let KV, ranks' tensors and Ray's messages cross the network unencrypted, and auto use "
         "mooncake and nixl, which do not authenticate"
     )
     disaggregation_ib_device: str | None = setting(
-        None, str, "RDMA devices for mooncake and nixl, as in mlx5_0,mlx5_1 (default: all)"
+        None, str, "RDMA devices for mooncake, nixl and mori, as in mlx5_0,mlx5_1 (default: all)"
     )
     kv_checksums: str = setting("on", one_of("on", "off"), "check received pages: on or off")
     max_local_prefill_tokens: int | None = setting(
         None,
         number(int, 0),
-        "decode computes up to this many missing tokens itself (default: 32 on CPU, 256 on CUDA)",
+        "decode computes up to this many missing tokens itself (default: 256 on CUDA, else 32)",
     )
     advertise_host: str | None = setting(
         None, str, "address at which other workers reach this one (default: where it listens)"
@@ -265,7 +271,7 @@ class WorkerSettings:
         At the default, computing them stalls the worker's running requests for about a step or two.
         """
         given = self.max_local_prefill_tokens
-        return {"cpu": 32, "cuda": 256}[device] if given is None else given
+        return {"cpu": 32, "cuda": 256, "mlx": 32}[device] if given is None else given
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Templates differ in the 
 class ChatPromptRenderer:
     """Applies one model's chat template.
 
-    If the template has no tool format that we know, tools and calls are written into the messages'
-    text.
+    Tools that the template does not list, and calls that it does not write in a known format, are
+    written into the messages' text.
     """
 
     def __init__(self, tokenizer: Tokenizer, traits: TemplateTraits) -> None:
@@ -39,13 +39,16 @@ class ChatPromptRenderer:
             tool.model_dump(exclude={"function": {"strict"}}, exclude_none=True)
             for tool in body.offered_tools
         ]
-        if traits.has_tools:
-            messages = history.fit_calls(messages, traits.tool_format)
+        if traits.writes_calls:
+            as_text = traits.takes_arguments_as_text
+            messages = history.fit_calls(messages, traits.tool_format, arguments_as_text=as_text)
+        else:
+            messages = history.calls_as_text(messages, traits.tool_format)
+        if traits.lists_tools:
             for tool in tools:  # These two fields are optional in the API, but not in templates.
                 tool["function"].setdefault("description", "")
                 tool["function"].setdefault("parameters", {"type": "object", "properties": {}})
         else:
-            messages = history.calls_as_text(messages, traits.tool_format)
             messages, tools = self._add_tool_instructions(messages, tools), []
         if traits.takes_thoughts_as_part:
             history.thoughts_as_parts(messages)

@@ -52,6 +52,10 @@ class Family:
 
 _THINK = ("<think>", "</think>")
 _EACH = "{% for key, value in c.arguments.items() %}"
+_CALLS, _CALL, _SEP, _END, _END_CALLS = (
+    f"<\uff5ctool▁{name}\uff5c>"
+    for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
+)
 FAMILIES = {
     "hermes": Family(
         '<tool_call>\n{"name": "tide", "arguments": {"port": "PORT"}}\n</tool_call>',
@@ -84,6 +88,16 @@ FAMILIES = {
         '{"name": "{{ c.name }}", "parameters": {{ c.arguments | tojson }} }',
         _THINK,
         between_calls=None,
+    ),
+    "deepseek_v3": Family(
+        f'{_CALLS}{_CALL}function{_SEP}tide\n```json\n{{"port": "PORT"}}\n```{_END}{_END_CALLS}',
+        _CALL + "function" + _SEP + "{{ c.name }}```json{{ c.arguments | tojson }}",
+        (_CALLS, _CALL, _SEP, _END, _END_CALLS, *_THINK),
+    ),
+    "deepseek_v31": Family(
+        f'{_CALLS}{_CALL}tide{_SEP}{{"port": "PORT"}}{_END}{_END_CALLS}',
+        _CALL + "{{ c.name + '" + _SEP + "' + c.arguments }}",  # It takes arguments only as text.
+        (_CALLS, _CALL, _SEP, _END, _END_CALLS, *_THINK),
     ),
     "deepseek_v32": Family(
         f'<{DSML}function_calls>\n<{DSML}invoke name="tide">\n'

@@ -5,7 +5,8 @@ file, list it in `TOOL_FORMATS`, and list its name in `TOOL_CALL_PARSER_NAMES` o
 common/config/settings.py.
 """
 
-from kvrelay.router.output.tool_formats.deepseek import DEEPSEEK
+from kvrelay.router.output.tool_formats.deepseek_v3 import DEEPSEEK_V3, DEEPSEEK_V31
+from kvrelay.router.output.tool_formats.deepseek_v32 import DEEPSEEK_V32
 from kvrelay.router.output.tool_formats.gemma import GEMMA
 from kvrelay.router.output.tool_formats.gpt_oss import GPT_OSS
 from kvrelay.router.output.tool_formats.hermes import HERMES
@@ -19,7 +20,9 @@ TOOL_FORMATS = {
     "qwen3_coder": QWEN3_CODER,
     "mistral": MISTRAL,
     "mistral_list": MISTRAL_LIST,
-    "deepseek_v32": DEEPSEEK,
+    "deepseek_v3": DEEPSEEK_V3,
+    "deepseek_v31": DEEPSEEK_V31,
+    "deepseek_v32": DEEPSEEK_V32,
     "gemma4": GEMMA,
     "gpt_oss": GPT_OSS,
     "llama3_json": LLAMA,

@@ -3,19 +3,24 @@
 from itertools import groupby
 from typing import Any
 
+from kvrelay.router.output.call_writer import to_json
 from kvrelay.router.output.tool_formats.base import ToolFormat
 from kvrelay.router.request.chat_fields import THOUGHT_FIELDS
 
 Message = dict[str, Any]
 
 
-def fit_calls(messages: list[Message], tool_format: ToolFormat) -> list[Message]:
+def fit_calls(
+    messages: list[Message], tool_format: ToolFormat, *, arguments_as_text: bool
+) -> list[Message]:
     """Adapt calls and results to a template that writes them itself. Changes the messages."""
     for message in messages:
         for call in message.get("tool_calls", []):
             call["id"] = tool_format.fit_id(call["id"] or "")
             arguments = call["function"]["arguments"]
-            if tool_format.parameters and isinstance(arguments, str):
+            if arguments_as_text and not isinstance(arguments, str):
+                call["function"]["arguments"] = to_json(arguments)
+            elif tool_format.parameters and isinstance(arguments, str):
                 # The call was cut short, and the template takes only an object.
                 call["function"]["arguments"] = {"unparsed_arguments": arguments}
         if isinstance(call_id := message.get("tool_call_id"), str):

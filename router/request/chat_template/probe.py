@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.common.errors import InvalidRequestError
+from kvrelay.router.output.call_writer import to_json
 from kvrelay.router.output.reasoning_formats import REASONING_FORMATS
 from kvrelay.router.output.reasoning_formats.base import ReasoningFormat
 from kvrelay.router.output.reasoning_formats.tags import THINK
@@ -23,7 +24,9 @@ class TemplateTraits:
     """What the router knows about one model's chat template and output."""
 
     tool_format: ToolFormat
-    has_tools: bool  # The template lists the tools, and writes earlier calls in `tool_format`.
+    writes_calls: bool  # The template writes earlier calls in `tool_format`.
+    lists_tools: bool  # The template writes calls, and also describes the offered tools.
+    takes_arguments_as_text: bool  # The template refuses a call's arguments as an object.
     has_system_role: bool
     reasoning_format: ReasoningFormat | None
     # False if nothing shows that the model thinks. A grammar then leaves no room for thoughts.
@@ -35,7 +38,9 @@ def probe_template(
     tokenizer: Tokenizer, tool_call_parser: str = "auto", reasoning_parser: str = "auto"
 ) -> TemplateTraits:
     """The two names are the values of --tool-call-parser and --reasoning-parser."""
-    with_call = _render_call(tokenizer)
+    arguments = {"x": _ARGUMENT}
+    with_object = _render_call(tokenizer, arguments)
+    with_call = with_object or _render_call(tokenizer, to_json(arguments))
     tool_format = TOOL_FORMATS.get(tool_call_parser)
     if not tool_format:
         squeezed = "".join(with_call.split())
@@ -46,9 +51,12 @@ def probe_template(
     system = {"role": "system", "content": "probe_system"}
     as_part = {"role": "assistant", "content": [{"type": "thinking", "thinking": _THOUGHT}]}
     wrapped = reasoning_format.opener + _THOUGHT if reasoning_format else None
+    writes_calls = bool(tool_format) and str(_ARGUMENT) in with_call
     return TemplateTraits(
         tool_format=tool_format or HERMES,
-        has_tools=bool(tool_format) and "probe_tool" in with_call and str(_ARGUMENT) in with_call,
+        writes_calls=writes_calls,
+        lists_tools=writes_calls and "probe_tool" in with_call,
+        takes_arguments_as_text=not with_object,
         has_system_role=system["content"] in _render(tokenizer, [system, _USER]),
         # A fine-tuned model may think in `<think>` tags that its files do not mention.
         reasoning_format=None if reasoning_parser == "none" else reasoning_format or THINK,
@@ -75,11 +83,11 @@ def _detect_reasoning_format(tokenizer: Tokenizer, with_call: str) -> ReasoningF
     return None
 
 
-def _render_call(tokenizer: Tokenizer) -> str:
+def _render_call(tokenizer: Tokenizer, arguments: dict[str, Any] | str) -> str:
     """A conversation with a tool, a thought, a call and its result."""
     parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": ""}}}
     function = {"name": "probe", "description": "probe_tool", "parameters": parameters}
-    called = {"name": "probe", "arguments": {"x": _ARGUMENT}}
+    called = {"name": "probe", "arguments": arguments}
     call = {"id": "a" * 9, "type": "function", "function": called}
     thoughts = dict.fromkeys(THOUGHT_FIELDS, _THOUGHT)
     messages: list[dict[str, Any]] = [

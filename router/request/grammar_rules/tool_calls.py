@@ -45,8 +45,10 @@ class CallRules:
             arguments = self._parameters(form.parameters, schema, param, is_strict)
         else:
             arguments = self._json(param, schema, is_strict)
-        # Without an opener, a call may begin like an answer in JSON.
-        head = (literal if form.opener else self._rules.spelled_out)(form.head % function.name)
+        # Without an opener, a call may begin like an answer in JSON. With an empty separator, a
+        # further call may begin like the closer.
+        is_distinct = form.opener and form.separator != ""
+        head = (literal if is_distinct else self._rules.spelled_out)(form.head % function.name)
         return f"{head} {arguments} {literal(form.tail)}"
 
     def _json(self, param: str, schema: Schema, is_strict: bool) -> str:

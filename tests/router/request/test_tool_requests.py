@@ -213,3 +213,17 @@ def test_a_template_whose_roles_must_alternate_takes_a_users_message_after_a_res
     messages = [*history("{}", "{}"), {"role": "user", "content": "And tomorrow?"}]
     prompt = ChatModel(tmp_path, template).prompt(messages=messages, tools=[TIDE, NOW])
     assert prompt.endswith("result 1\n</tool_response>\nAnd tomorrow?")
+
+
+def test_a_template_that_writes_calls_but_lists_no_tools_keeps_its_own_format(tmp_path):
+    family = FAMILIES["deepseek_v31"]
+    template = family.template().replace("{{ tools | tojson if tools }}", "")
+    model = ChatModel(tmp_path, template, family.markers)
+    call = {"id": "a", "function": {"name": "tide", "arguments": '{"port": "Cork"}'}}
+    result = {"role": "tool", "tool_call_id": "a", "content": "4.1"}
+    messages = [*QUESTION, {"role": "assistant", "tool_calls": [call]}, result]
+    prompt = model.prompt(messages=messages)
+    assert json.dumps(TIDE) in prompt
+    assert f'tide{family.markers[2]}{{"port": "Cork"}}<|eos|><|role|>tool a4.1' in prompt
+    ids = model.parse().prompts[0].choices[0].job.prompt_ids
+    assert model.tokenizer.token_to_id(family.markers[0]) in ids  # In the example of a call.

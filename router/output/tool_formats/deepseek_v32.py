@@ -41,7 +41,7 @@ def _read_parameter(reader: TextReader, call: CallWriter) -> Reading[None]:
         call.write(text if is_json(text) else to_json(text))
 
 
-DEEPSEEK = ToolFormat(
+DEEPSEEK_V32 = ToolFormat(
     opener=f"<{DSML_TOKEN}function_calls>",
     prefix="\n",
     head=f'{_INVOKE}%s">\n',
