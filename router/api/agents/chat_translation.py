@@ -1,7 +1,7 @@
 """The last step of translating a request: from the fields of a chat request to a `ChatBody`."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.json import encode
 
@@ -9,11 +9,13 @@ from kvrelay.common.errors import InvalidRequestError, KvrelayError
 from kvrelay.router.api.agents.fields import AgentBody
 from kvrelay.router.request.bodies import ChatBody
 
+Chat = TypeVar("Chat", bound=ChatBody)
 
-def to_chat_body(body: AgentBody, **translated: Any) -> ChatBody:
+
+def to_chat_body(chat_type: type[Chat], body: AgentBody, **translated: Any) -> Chat:
     """Validate the chat request as if a client had sent it, so that every limit applies."""
     given = {name: value for name, value in translated.items() if value is not None}
-    return ChatBody.parse(encode({**body.common_chat_fields(), **given}))
+    return chat_type.parse(encode({**body.common_chat_fields(), **given}))
 
 
 def rename_field(error: KvrelayError, names: Mapping[str, str]) -> None:

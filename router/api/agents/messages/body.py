@@ -98,6 +98,7 @@ class ClientTool(BaseModel):
     description: str | None = None
     input_schema: Schema
     strict: bool | None = None
+    defer_loading: bool | None = None
 
 
 class MessagesToolChoice(BaseModel):

@@ -8,6 +8,7 @@ from kvrelay.router.api.agents.blocks import BlockFormatter
 from kvrelay.router.api.agents.chat_translation import rename_field, to_chat_body
 from kvrelay.router.api.agents.conversation import OMITTED_MEDIA, Conversation
 from kvrelay.router.api.agents.messages import body as api
+from kvrelay.router.api.agents.messages.deferred_tools import ChatWithDeferredTools, DeferredTools
 from kvrelay.router.api.agents.messages.reply import MessageEncoder
 from kvrelay.router.api.agents.packed_thoughts import unpack_thoughts
 from kvrelay.router.api.replies import Json, ReplyFormat
@@ -49,8 +50,10 @@ class MessagesDialect:
             f"tools.{index}.function.parameters": f"tools.{index}.input_schema"
             for index in range(len(body.tools or []))
         }
-        messages = _chat_messages(body)
-        return to_chat_body(
+        deferred = DeferredTools(body.tools or [])
+        messages = _chat_messages(body, deferred)
+        chat = to_chat_body(
+            ChatWithDeferredTools,
             body,
             messages=messages,
             continue_final_message=_ends_in_a_partial_answer(messages) or None,
@@ -61,6 +64,8 @@ class MessagesDialect:
             **_tool_fields(body),
             **_output_fields(body),
         )
+        chat.defer(deferred)
+        return chat
 
     def rename_field(self, error: KvrelayError) -> None:
         rename_field(error, self._field_names)
@@ -74,21 +79,23 @@ class MessagesDialect:
         return BlockFormatter(encoder, usage, streams=options.streams, shown_stops=self._stops)
 
 
-def _chat_messages(body: api.CountTokensBody) -> list[Json]:
+def _chat_messages(body: api.CountTokensBody, deferred: DeferredTools) -> list[Json]:
     conversation = Conversation()
     for part in body.system or []:
         conversation.add_text("system", _BILLING_LINE.sub("", part.text))
     for message in body.messages:
         # Templates expect results right after their calls, so a message's results go first.
         for block in sorted(message.content, key=lambda block: block.type != "tool_result"):
-            _add_block(conversation, message.role, block)
+            _add_block(conversation, message.role, block, deferred)
     messages = conversation.messages()
     if messages[-1:] == [{"role": "assistant", "content": ""}]:
         messages.pop()
     return messages
 
 
-def _add_block(conversation: Conversation, role: str, block: api.ContentBlock) -> None:
+def _add_block(
+    conversation: Conversation, role: str, block: api.ContentBlock, deferred: DeferredTools
+) -> None:
     match block:
         case api.TextBlock():
             conversation.add_text(role, block.text)
@@ -97,17 +104,18 @@ def _add_block(conversation: Conversation, role: str, block: api.ContentBlock) -
         case api.ToolUseBlock():
             conversation.add_call(block.id, block.name, block.input)
         case api.ToolResultBlock():
-            texts = list(map(_result_text, block.content or []))
+            texts = [_result_text(part, deferred) for part in block.content or []]
             failure = ["The tool failed."] if block.is_error else []
             conversation.add_result(block.tool_use_id, failure + texts)
+        case api.ToolChangeBlock(type="tool_addition"):
+            conversation.add_text(role, deferred.reveal(block.tool.name))
         case api.ToolChangeBlock():
-            when = "now" if block.type == "tool_addition" else "no longer"
-            conversation.add_text(role, f"You can {when} call the tool {block.tool.name}.")
+            conversation.add_text(role, f"You can no longer call the tool {block.tool.name}.")
 
 
-def _result_text(part: api.ResultPart) -> str:
+def _result_text(part: api.ResultPart, deferred: DeferredTools) -> str:
     if isinstance(part, api.ToolReferenceBlock):
-        return f"You can now call the tool {part.tool_name}."
+        return deferred.reveal(part.tool_name)
     return part.text if isinstance(part, api.TextBlock) else OMITTED_MEDIA
 
 

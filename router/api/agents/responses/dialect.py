@@ -30,7 +30,7 @@ _FIELD_NAMES = {
     "response_format": "text.format.schema",
 }
 # The fields of a request that its response repeats, with their defaults.
-_REPEATED_FIELDS = {
+_REPEATED_FIELDS: Json = {
     "instructions": None,
     "max_output_tokens": None,
     "metadata": {},
@@ -71,6 +71,7 @@ class ResponsesDialect:
         for item in body.input:
             _add_item(conversation, item)
         return to_chat_body(
+            ChatBody,
             body,
             messages=conversation.messages(),
             max_tokens=body.max_output_tokens,

@@ -54,7 +54,8 @@ class ResponseEncoder:
         return b"".join(self._event(name, response=self._unstarted) for name in names)
 
     def open_block(self, block: Block) -> bytes:
-        item = self._item(block) | {"status": "in_progress"}
+        item = self._item(block)
+        item["status"] = "in_progress"
         if block.kind == "call":
             return self._event("output_item.added", output_index=block.index, item=item)
         item.pop("encrypted_content", None)

@@ -15,7 +15,8 @@ from tests.support.cued_model import call, cued_model
 from tests.support.programs import Cluster, run, wait_for
 
 KEY = "a-key-for-these-tests"
-CONTEXT = 2048
+CONTEXT = 3072
+MAX_REQUESTS = 4
 QUESTION = "When is high tide?"
 THOUGHT = "The tables for Cork would tell me that, so I ask for them."
 # The note is long, because a stream holds back a short call until the call is complete.
@@ -23,12 +24,12 @@ ARGUMENTS = {"port": "Cork", "note": f"to the minute — {' '.join(map(str, rang
 RESULT = "High water at 14:05"
 SECOND_THOUGHT, ANSWER = "That settles it.", "It is at five past two. END Mind the rocks."
 SCRIPT = [
+    (["Only think"], "<think>Easy.</think>"),  # Then a grammar must write the answer.
     ([QUESTION], f"<think>{THOUGHT}</think>Let me look.{call('tide', **ARGUMENTS)}"),
     (
         [f"<think>{THOUGHT}</think>Let me look.", "to the minute", f"tool\n{RESULT}"],
         f"<think>{SECOND_THOUGHT}</think>{ANSWER}",
     ),
-    (["Only think"], "<think>Easy.</think>"),  # Then a grammar must write the answer.
     (["Patch it"], call("files__patch", input="+one\n-two") + call("tide", port="Oban")),
 ]
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}, "note": {"type": "string"}}}
@@ -188,6 +189,7 @@ def cluster(model):
     with Cluster(model, enable_fault_injection=True) as cluster:
         cluster.decodes = [cluster.worker("decode") for _ in range(3)]
         settings = {"served_model_name": "tiny", "api_key": KEY, "failover_timeout": 0.5}
+        settings["max_concurrent_requests"] = MAX_REQUESTS
         cluster.api = cluster.route([], cluster.decodes, **settings)
         cluster.api.wait_until_ready()
         yield cluster
@@ -325,6 +327,18 @@ def test_count_tokens_gives_the_prompts_size_even_beyond_the_context(api):
     assert count(QUESTION + "." * CONTEXT) == count(QUESTION) + CONTEXT
 
 
+def test_a_deferred_tool_can_be_called_and_leaves_the_prefix_cached(api):
+    search = {"name": "search", "description": "Finds tools. " * 40, "input_schema": {}}
+    user = asking(MessagesUser, api, "Only think" + "." * 500)
+    first = user.turn(False, tools=[search], extra_headers=ON_FIRST)
+    user.add_result("a", [{"type": "tool_reference", "tool_name": "tide"}] * 3)
+    user.history.append({"role": "user", "content": QUESTION})
+    tools = [{**user.tool, "defer_loading": True}, search]
+    second = user.turn(False, tools=tools, extra_headers=ON_FIRST)
+    assert second.blocks[-1] == ("call", "tide", json.dumps(ARGUMENTS))
+    assert second.cached_tokens > 0.9 * first.prompt_tokens
+
+
 def test_a_changing_billing_line_keeps_the_prefix_cached(api):
     for nonce in ("a1", "b22"):
         system = f"x-anthropic-billing-header: cch={nonce};\n{'Be brief. ' * 90}"
@@ -362,6 +376,16 @@ def test_every_refusal_has_the_shape_of_its_api(api, kind):
         (post(prompt="." * CONTEXT), 400, "invalid_request_error", f"{CONTEXT} tokens"),
     ]:
         assert words in message_of(kind, response, status, anthropic_type)
+
+
+def test_a_full_router_refuses_in_the_shape_of_each_api(api):
+    api.pace("decode-0", 0.05)
+    with api.stream("Hi", 1000, n=MAX_REQUESTS, headers=ON_FIRST):
+        for kind in USERS.values():
+            response = api.http.post(kind.path, json=kind.body("Hi"))
+            assert "max-concurrent" in message_of(kind, response, 429, "rate_limit_error")
+            assert response.headers["retry-after"] == "1"
+    api.clear_faults("decode-0")
 
 
 def test_a_prompt_that_is_too_long_gets_the_words_that_each_apis_agents_look_for(api):

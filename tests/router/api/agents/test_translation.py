@@ -115,6 +115,17 @@ def test_a_failed_result_says_so_and_goes_before_the_text_beside_it():
     assert turns(chat) == [("tool", "The tool failed.\n\nNo port"), ("user", "Retry.")]
 
 
+def test_a_deferred_tool_is_described_once_where_it_is_first_named():
+    tide = {"name": "tide", "input_schema": {"title": "Tides"}, "defer_loading": True}
+    added = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "tide"}}
+    history = [HI, {"role": "system", "content": [added, added]}]
+    chat = messages(messages=history, tools=[tide, {"name": "search", "input_schema": {}}])
+    assert [tool.function.name for tool in chat.offered_tools] == ["search"]
+    assert [function.name for function in chat.callable_functions.values()] == ["tide", "search"]
+    assert chat.messages[0].content.count("Tides") == 1
+    assert len(messages(tools=[tide]).offered_tools) == 1
+
+
 def test_the_model_continues_an_answer_that_the_client_has_begun():
     begun, empty = (messages(messages=[HI, {"role": "assistant", "content": c}]) for c in ("{", ""))
     assert (begun.continue_final_message, turns(begun)[-1]) == (True, ("assistant", "{"))
