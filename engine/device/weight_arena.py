@@ -36,14 +36,14 @@ class WeightArena:
 
     def __init__(self) -> None:
         self._slabs: list[SharedMemory] = []
-        self._total_bytes = 0
+        self._total_bytes = 0  # Since the last call to `share`.
         self._open = torch.empty(0, dtype=torch.uint8)  # The slab that is being filled.
         self._used_bytes = 0  # Of the open slab.
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         num_bytes = math.prod(shape) * dtype.itemsize
         if self._used_bytes + num_bytes > len(self._open):
-            self.finish_slab()
+            self._finish_slab()
             # Slabs grow with the model, since each of them keeps a file descriptor open.
             self._open = self._new_slab(max(num_bytes, _MIN_SLAB_BYTES, self._total_bytes // 16))
         taken = self._open[self._used_bytes : self._used_bytes + num_bytes]
@@ -53,8 +53,16 @@ class WeightArena:
             self._slabs[-1].use_huge_pages(min(self._used_bytes, len(self._open)))
         return taken.view(dtype).view(shape)
 
-    def finish_slab(self) -> None:
-        """Share the tensors that have been allocated so far, and put later ones in a new slab."""
+    def share(self) -> None:
+        """Share the tensors that have been allocated so far.
+
+        Later tensors are divided into slabs as in a new arena. So they can be shared with a process
+        that allocated other tensors before them, such as an output head.
+        """
+        self._finish_slab()
+        self._total_bytes = 0
+
+    def _finish_slab(self) -> None:
         if self._slabs and self._used_bytes:
             _deduplicate(self._slabs[-1], min(self._used_bytes, len(self._open)))
         self._open, self._used_bytes = self._open[:0], 0

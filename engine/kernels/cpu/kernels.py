@@ -51,7 +51,7 @@ class CpuKernels:
         return apply
 
     def share_weights(self) -> None:
-        self.arena.finish_slab()
+        self.arena.share()
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(x)

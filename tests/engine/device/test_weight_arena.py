@@ -16,7 +16,7 @@ import sys, torch
 from kvrelay.engine.device.weight_arena import WeightArena
 arena = WeightArena()
 arena.zeros((1000,), torch.int32).fill_(int(sys.argv[1]))
-arena.finish_slab()
+arena.share()
 print(flush=True)
 sys.stdin.read()
 """
@@ -34,7 +34,7 @@ def mapping_of(tensor):
 
 def stored(arena, value):
     tensor = arena.zeros((1000,), torch.int32).fill_(value)
-    arena.finish_slab()
+    arena.share()
     return tensor
 
 
@@ -71,7 +71,7 @@ def test_tensors_keep_their_content_across_slabs(monkeypatch, platform):
     sizes, arenas = [1, 999, 1000, 1001, 5, 3 << 20, 64, 7], [WeightArena(), WeightArena()]
     for arena in arenas:
         tensors = [arena.zeros((size,), torch.uint8).add_(size % 251) for size in sizes]
-        arena.finish_slab()
+        arena.share()
         assert [tensor.unique().item() for tensor in tensors] == [size % 251 for size in sizes]
 
 
@@ -79,13 +79,16 @@ def test_tensors_keep_their_content_across_slabs(monkeypatch, platform):
 def test_a_prefill_and_a_decode_engine_share_their_layers(tiny, monkeypatch, quantization):
     need_compiler()
     zeros, made = WeightArena.zeros, []
+    # Small slabs then grow with the model, as those of a model of several gigabytes do.
+    monkeypatch.setattr(weight_arena, "_MIN_SLAB_BYTES", 1000)
     monkeypatch.setattr(WeightArena, "zeros", lambda *args: made.append(zeros(*args)) or made[-1])
-    model = tiny(tie_word_embeddings=False)
+    model = tiny(tie_word_embeddings=False, vocab_size=8000)
     settings = {"dtype": "bfloat16", "quantization": quantization}
     prefill = make_engine(model, prefill_only=True, **settings)
     num_layer_matrices = len(made) - 1  # The first is the embedding.
     decode = make_engine(model, **settings)
     inodes = [mapping_of(tensor)[1] for tensor in made]
     assert inodes[1 : 1 + num_layer_matrices] == inodes[-num_layer_matrices:]
+    assert inodes[0] == inodes[1 + num_layer_matrices]
     del prefill
     assert len(generate(decode, [[1, 2, 3]], 2)[0]) == 2
