@@ -70,14 +70,17 @@ def test_without_checksums_auto_leaves_shm_out(tiny):
     [
         ("mooncake", "pip install '.[mooncake]'"),
         ("nixl", "pip install '.[nixl]'"),
-        ("mori", "mori is not one of auto, shm, tcp, mooncake, nixl, fake"),
+        ("mori", "pip install amd-mori"),
+        ("ascend", "pip install memfabric-hybrid"),
+        ("ucx", "ucx is not one of auto, shm, tcp, mooncake, nixl, mori, ascend, fake"),
         ("fake", "Start no prefill worker"),
     ],
 )
 def test_a_backend_that_cannot_start_says_what_to_do(tiny, backend, message):
     script = """
 import sys
-sys.modules.update(dict.fromkeys(["mooncake", "nixl_cu12", "nixl_cu13"]))
+libraries = ["mooncake", "nixl_cu12", "nixl_cu13", "mori", "memfabric_hybrid"]
+sys.modules.update(dict.fromkeys(libraries))
 from kvrelay.prefill.main import main
 main()
 """

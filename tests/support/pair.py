@@ -24,6 +24,7 @@ from kvrelay.transfer.ranks.rank_transfers import RankTransfers
 from kvrelay.transfer.room import RoomContext
 from kvrelay.worker.role import JobCall, WorkerResources
 from tests.support.needs import need_module
+from tests.support.stand_ins import STAND_INS, stand_ins
 from tests.support.toy import toy_engine
 
 TIMEOUT_S = 10
@@ -157,6 +158,8 @@ class World(contextlib.ExitStack):
     def __init__(self, backend):
         super().__init__()
         need_backend(backend)
+        if backend in STAND_INS:
+            self.network = self.enter_context(stand_ins())
         self.backend = backend
         self.now_s = 0.0
         self.control = deque()

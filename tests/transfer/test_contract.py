@@ -22,6 +22,7 @@ from kvrelay.transfer.ranks.rank_transfers import failure_of
 from kvrelay.transfer.room import RETRANSMIT_INTERVAL_S
 from tests.support.pair import BACKENDS, TIMEOUT_S, Side, World
 from tests.support.programs import wait_for
+from tests.support.stand_ins import STAND_INS
 from tests.support.toy import GROUP, PAGE
 
 SOURCES, DESTINATIONS = [9, 3, 4, 5, 20], [7, 8, 1, 30]  # Decode has the first page already.
@@ -61,7 +62,7 @@ class Rig:
         return [a == b for a, b in zip(sent, got, strict=True)]
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=BACKENDS + STAND_INS)
 def rig(request):
     with World(request.param) as world:
         yield Rig(world).open()
@@ -250,6 +251,9 @@ def test_no_write_lands_once_the_receiver_says_that_none_may(rig):
     rig.bootstrap()
     rig.receiver.clear()
     rig.world.control.clear()  # The sender never hears of it.
+    if rig.world.backend in STAND_INS:  # These have no fence, so they must never say it.
+        assert (rig.receiver.start_fence(), rig.receiver.may_be_written()) == (False, True)
+        return
     if rig.receiver.may_be_written():
         assert rig.receiver.start_fence()
     assert not rig.receiver.may_be_written()

@@ -16,6 +16,15 @@ def usable_rdma_devices(root: Path = Path("/")) -> list[str]:
     return sorted(path.name for path in (root / "sys/class/infiniband").glob("*"))
 
 
+def require_rdma_devices(backend: str) -> None:
+    """Raise `ConfigError` if there is no RDMA device for `backend`, which cannot use TCP."""
+    if not usable_rdma_devices():
+        raise ConfigError(
+            f"the {backend} backend needs an RDMA card, but this process can use none (a container "
+            "needs /dev/infiniband). Without one, use --transfer-backend tcp."
+        )
+
+
 def check_named_devices(named: str | None, usable: list[str]) -> None:
     """Raise `ConfigError` if --disaggregation-ib-device names a device that is not usable.
 

@@ -1,8 +1,8 @@
 """The list of transfer backends, and the choice of which ones a worker offers, in which order.
 
 There are two kinds. In a *host* backend (shm, tcp, fake), decode itself copies the KV into its
-pool. In a *one-sided* backend (mooncake, nixl), a library lets prefill write straight into decode's
-memory. Decode then needs a *fence*: a way to stop the late writes of a failed transfer.
+pool. In a *one-sided* backend (mooncake, nixl, mori, ascend), a library lets prefill write straight
+into decode's memory. Decode then needs a *fence*: a way to stop a failed transfer's late writes.
 """
 
 import logging
@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from kvrelay.common.config.settings import BACKEND_ENTRY_POINTS, WorkerSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.transfer.backend import Backend, BackendContext
-from kvrelay.transfer.backends import mooncake, nixl
+from kvrelay.transfer.backends import ascend, mooncake, mori, nixl
 from kvrelay.transfer.backends.fake import FakeBackend
 from kvrelay.transfer.backends.rdma import check_named_devices, usable_rdma_devices
 from kvrelay.transfer.backends.shm import ShmBackend
@@ -29,11 +29,13 @@ _BUILT_IN: dict[str, BackendFactory] = {
     "tcp": TcpBackend,
     "mooncake": mooncake.start,
     "nixl": nixl.start,
+    "mori": mori.start,
+    "ascend": ascend.start,
     "fake": FakeBackend,
 }
 # The backends in which the receiver does the final copy, through host memory.
 HOST_BACKENDS = {"shm", "tcp", "fake"}
-# The Python packages that provide each one-sided backend's library. Any one of them is enough.
+# The one-sided backends that `auto` may use, and their Python packages, of which one is enough.
 _PACKAGES = {"nixl": ("nixl_cu12", "nixl_cu13"), "mooncake": ("mooncake",)}
 
 
@@ -49,10 +51,11 @@ class BackendPlan:
         """Whether the KV pool must be backed by a file descriptor.
 
         Under shm, decode reads prefill's pool through that file. Under a one-sided backend, decode
-        maps its own pool a second time, for the fence.
+        maps its own pool a second time, for the fence. MemFabric (ascend) registers whole 2 MiB
+        pages on both sides, and only such a pool starts and ends on those.
         """
         if role == "prefill":
-            return "shm" in self.factories
+            return bool(self.factories.keys() & {"shm", "ascend"})
         return bool(self.factories.keys() - HOST_BACKENDS)
 
     def start(self, context: BackendContext) -> list[Backend]:
