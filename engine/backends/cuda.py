@@ -36,6 +36,11 @@ class CudaBackend:
         check_quantized_kv(config, settings)
         if settings.kv_cache_dtype == "int8":
             return "int8"
+        if torch.version.hip:
+            raise ConfigError(
+                "--kv-cache-dtype fp8_e4m3 does not work on ROCm, because the FP8 of AMD's gfx942 "
+                "is another format (e4m3fnuz). Use --kv-cache-dtype int8."
+            )
         is_gpu = self.device.type == "cuda"
         if is_gpu and torch.cuda.get_device_capability(self.device) < _MIN_FP8_CAPABILITY:
             raise ConfigError(

@@ -55,6 +55,23 @@ def test_with_a_driver_it_installs_the_cuda_extra(script):
     assert installs(script) == ["--quiet torch==2.13.0 --editable .[cuda,dev]"]
 
 
+def test_a_rocm_build_of_torch_is_not_replaced(script):
+    (script.VENV / "lib/python3.12/site-packages/torch-2.13.0+rocm7.2.dist-info").mkdir(
+        parents=True
+    )
+    script.BIN.mkdir()
+    script.PYTHON.touch()
+    script.install()
+    assert installs(script) == ["--quiet torch==2.13.0 --editable ."]
+
+
+def test_on_macos_torch_comes_from_pypi(script):
+    script.sys.platform = "darwin"
+    script.install()
+    [command] = installs(script)
+    assert command.startswith("--quiet torch==2.13.0 --editable .")
+
+
 def test_it_installs_again_only_for_a_new_extra_or_a_changed_project(script):
     def runs_pip(*extras):
         script.log.clear()

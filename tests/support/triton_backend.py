@@ -26,14 +26,18 @@ class InterpretedBackend(CudaBackend):
         return [2]
 
 
-@contextlib.contextmanager
 def compiled_for_sm90():
-    """Triton kernels are compiled for an H100 instead of launched. Yields them by name."""
+    return compiled_for(GPUTarget("cuda", 90, 32))
+
+
+@contextlib.contextmanager
+def compiled_for(target):
+    """Triton kernels are compiled for `target` instead of launched. Yields them by name."""
     compiled, run = {}, JITFunction.run
     driver = SimpleNamespace(
-        get_current_device=lambda: 0,
+        get_current_device=lambda: target.arch,  # Triton keeps one compiler for each device.
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_target=lambda: target,
     )
 
     def compile_only(kernel, *arguments, **options):

@@ -57,7 +57,7 @@ def start_followers(plan: WorkerPlan) -> Iterator[RankGroup]:
         for join_info in rank_group.join_infos:
             environment = os.environ | {_JOIN_INFO_VARIABLE: json.dumps(asdict(join_info))}
             if gpus:
-                environment["CUDA_VISIBLE_DEVICES"] = gpus[join_info.rank]
+                environment |= dict.fromkeys(_gpu_list_variables(), gpus[join_info.rank])
             command = [sys.executable, *sys.orig_argv[1:]]
             process = stack.enter_context(subprocess.Popen(command, env=environment))
             stack.callback(process.kill)
@@ -89,5 +89,10 @@ def _gpus_of_ranks(plan: WorkerPlan) -> list[str]:
         return []
     if (count := torch.cuda.device_count()) < num_ranks:
         raise ConfigError(f"--pp-size and --tp-size need {num_ranks} GPUs, but there are {count}")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = next(filter(None, map(os.environ.get, _gpu_list_variables())), None)
     return visible.split(",") if visible else list(map(str, range(count)))
+
+
+def _gpu_list_variables() -> list[str]:
+    """The environment variables that choose a process's GPUs. The first that is set counts."""
+    return [*(["HIP_VISIBLE_DEVICES"] if torch.version.hip else []), "CUDA_VISIBLE_DEVICES"]

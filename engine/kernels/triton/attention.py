@@ -45,6 +45,8 @@ def describe_gpu(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return Gpu(4, _H100_SHARED_BYTES)
     properties: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip:  # torch's ROCm build has no `shared_memory_per_block_optin`.
+        return Gpu(properties.multi_processor_count, properties.shared_memory_per_block)
     return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 

@@ -275,7 +275,8 @@ class TritonSparseKernels(TorchSparseKernels):
                 BLOCK_HEADS,
                 _dot_size(width),
                 _dot_size(dim - width),
-                BLOCK_KEYS,
+                # A whole block of float32 latents would not fit an AMD GPU's shared memory.
+                BLOCK_KEYS // 2 if torch.version.hip else BLOCK_KEYS,
                 _precision(flat_pool),
             ),
         )

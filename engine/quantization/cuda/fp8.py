@@ -2,6 +2,9 @@
 
 `FP8` has a float32 scale for each output row, and `FP8_BLOCKS` a 16-bit scale for each block of 32
 inputs. A *code* is a weight's stored byte. `matmul.py` has the contract of the decoders.
+
+The decoders use no FP8 instruction, so they also hold on AMD's gfx942, whose own FP8 (e4m3fnuz) has
+another exponent bias.
 """
 
 # mypy: disable-error-code="untyped-decorator"

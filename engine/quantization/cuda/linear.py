@@ -39,13 +39,15 @@ def kernel_options(
     format: WeightFormat, tile: MatmulTile, dtype: torch.dtype, device: torch.device
 ) -> dict[str, object]:
     """The compile-time arguments of `quantized_matmul`."""
+    is_16_bit_on_gpu = dtype != torch.float32 and device.type == "cuda"
     return {
         "DECODE": format.decode_pair,
         "BITS": format.bits,
         "BLOCK_SCALES": format.block is not None,
         "ZERO_POINTS": format.has_zero_points,
         "BF16": dtype == torch.bfloat16,
-        "PACKED": dtype != torch.float32 and device.type == "cuda",
+        "PACKED": is_16_bit_on_gpu and not torch.version.hip,
+        "NARROW": is_16_bit_on_gpu,
         "ROWS": tile.rows,
         "OUTPUTS": tile.outputs,
         "INPUTS": tile.inputs,

@@ -78,6 +78,7 @@ def quantized_matmul(
     ZERO_POINTS: tl.constexpr,
     BF16: tl.constexpr,
     PACKED: tl.constexpr,
+    NARROW: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -123,6 +124,8 @@ def quantized_matmul(
         else:
             block_zeros = words  # The format's decoder ignores this argument.
         weights = _decode_tile(words, block_scales, block_zeros, DECODE, BF16, PACKED)
+        if NARROW:  # Without PACKED the weights are float32, but the matrix cores want 16 bits.
+            weights = weights.to(x.dtype.element_ty)
         real = real_rows[:, None] & (inputs < num_inputs - step * INPUTS)[None, :]
         activations = tl.load(x + step * INPUTS + x_at, real, 0.0).to(weights.dtype)
         sums = tl.dot(weights, activations.T, sums, input_precision="ieee")

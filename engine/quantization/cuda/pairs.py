@@ -2,7 +2,7 @@
 
 `BF16` says whether the floats are bfloat16 or float16. With `PACKED`, one PTX instruction computes
 both halves and the results are 16-bit. Without it the results are exact float32, as a float32 model
-needs. Triton's interpreter runs no PTX, so there `PACKED` is off for every dtype.
+needs. AMD's GPUs and Triton's interpreter run no PTX, so there `PACKED` is off for every dtype.
 """
 
 # mypy: disable-error-code="untyped-decorator"

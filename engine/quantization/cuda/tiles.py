@@ -40,6 +40,12 @@ TILES: dict[str, TileTable] = {
     "q4_0": _FOUR_BITS,
     "int4": _FOUR_BITS,
 }
+# For every format on AMD's GPUs, which have 64 KiB of shared memory and warps of 64 threads.
+ROCM_TILES: TileTable = {
+    16: MatmulTile(16, 64, 128, 4, 2, 608),
+    64: MatmulTile(64, 64, 64, 4, 2, 304),
+    4096: MatmulTile(128, 128, 64, 8, 2, 0),
+}
 # A float32 model multiplies without tensor cores, for exactness and not for speed.
 FLOAT32_TILES: TileTable = {16: MatmulTile(16, 64, 64, 4, 2, 264)}
 

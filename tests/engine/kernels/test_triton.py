@@ -80,9 +80,7 @@ def test_attention_with_large_heads_fits_an_h100(compiled, dtype, kv_dtype, head
     assert {"store_kv", "attend_decode", "attend_prefill"} <= set(compiled)
 
 
-@SLOW
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_the_other_kernels_compile_at_the_sizes_of_real_models(compiled, dtype, monkeypatch):
+def compile_other_kernels(dtype, monkeypatch):
     from kvrelay.engine.sampling.cuda import CudaSampler
 
     def zeros(*shape, dtype=dtype):
@@ -101,6 +99,12 @@ def test_the_other_kernels_compile_at_the_sizes_of_real_models(compiled, dtype, 
     # The kernel is compiled but not run, and the warm-up uses its output as an index.
     monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     CudaSampler(128_256, 1, torch.device("cpu"))
+
+
+@SLOW
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_the_other_kernels_compile_at_the_sizes_of_real_models(compiled, dtype, monkeypatch):
+    compile_other_kernels(dtype, monkeypatch)
     assert len(compiled) == 8
 
 

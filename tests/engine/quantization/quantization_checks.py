@@ -185,6 +185,17 @@ def checkpoint_equals_transformers(device, case):
         assert product.called
 
 
+def stored_equal_torch_with_rocms_options(dtype_name):
+    def options_on_gpu(format, tile, dtype, device):
+        return kernel_options(format, tile, dtype, torch.device("cuda"))
+
+    with (
+        mock.patch.object(torch.version, "hip", "7.2.0"),
+        mock.patch("kvrelay.engine.quantization.cuda.linear.kernel_options", options_on_gpu),
+    ):
+        stored_equal_torch("cpu", dtype_name)
+
+
 def compile_for_sm90(name, dtype_name, *most_rows):
     dtype = getattr(torch, dtype_name)
     table = FLOAT32_TILES if dtype == torch.float32 else TILES[name]
