@@ -14,6 +14,7 @@ from kvrelay.router.request.bodies import ChatBody
 from kvrelay.router.request.parser import RequestParser
 from kvrelay.router.request.schema_checks import SchemaChecker
 from kvrelay.router.workers.job import TokenUpdate
+from tests.support.marks import quick_only_for
 
 DSML = "\uff5cDSML\uff5c"
 PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
@@ -124,6 +125,8 @@ FAMILIES = {
         answer_opener="<|channel|>final<|message|>",
     ),
 }
+# As parameters. The slow formats differ from a quick one in little but their markers.
+FAMILY_NAMES = quick_only_for(FAMILIES.keys() - {"deepseek_v3", "deepseek_v31"}, FAMILIES)
 
 
 class ChatModel:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.chat_families import FAMILIES, NOW, PORT, QUESTION, TIDE, ChatModel
+from tests.support.chat_families import FAMILIES, FAMILY_NAMES, NOW, PORT, QUESTION, TIDE, ChatModel
 
 MOON, CORK = "Moon is full.", {"port": "Cork"}
 AS_JSON = {"type": "json_schema", "json_schema": {"schema": PORT}}
@@ -11,15 +11,14 @@ HERMES = FAMILIES["hermes"]
 PLAIN = "{% for m in messages %}<|role|>{{ m.content }}{% endfor %}<|role|>"
 
 
-@pytest.fixture(
-    scope="module",
-    params=[(name, has_tokens) for name in FAMILIES for has_tokens in (True, False)],
-    ids=lambda param: f"{param[0]}-{'tokens' if param[1] else 'text'}",
-)
-def model(request, tmp_path_factory):
-    name, has_tokens = request.param
-    family = FAMILIES[name]
-    markers = family.markers if has_tokens else ()
+@pytest.fixture(scope="module", params=FAMILY_NAMES)
+def family(request):
+    return FAMILIES[request.param]
+
+
+@pytest.fixture(scope="module", params=["tokens", "text"])
+def model(request, family, tmp_path_factory):
+    markers = family.markers if request.param == "tokens" else ()
     model = ChatModel(tmp_path_factory.mktemp("thinker"), family.template(), markers)
     model.family = family
     return model

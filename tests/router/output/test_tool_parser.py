@@ -15,7 +15,7 @@ from kvrelay.router.output.reasoning_parser import ReasoningParser
 from kvrelay.router.output.text_reader import TextReader
 from kvrelay.router.output.tool_formats import TOOL_FORMATS
 from kvrelay.router.output.tool_parser import MAX_HELD_ARGUMENT_CHARS, CallOptions, ToolCallParser
-from tests.support.chat_families import DSML, FAMILIES, PORT
+from tests.support.chat_families import DSML, FAMILIES, FAMILY_NAMES, PORT
 
 TYPED = {
     "properties": {
@@ -31,7 +31,7 @@ TYPED = {
 SCHEMAS = {"tide": PORT, "now": {}, "typed": TYPED}
 CORK, OBAN, NOW = ("tide", {"port": "Cork"}), ("tide", {"port": "Oban"}), ("now", {})
 JSON_CORK = '{"name": "tide", "arguments": {"port": "Cork"}}'
-every_format = pytest.mark.parametrize("name", TOOL_FORMATS)
+every_format = pytest.mark.parametrize("name", FAMILY_NAMES)
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 
 
@@ -59,7 +59,7 @@ def test_the_flags_name_every_format():
     assert set(REASONING_PARSER_NAMES) == {"auto", "none", *REASONING_FORMATS}
 
 
-@every_format
+@pytest.mark.parametrize("name", FAMILIES)
 def test_a_call_is_found_and_the_prose_before_it_is_kept(name):
     family = FAMILIES[name]
     assert read(name, family.calls("Cork")) == ("", [CORK])

@@ -245,3 +245,16 @@ def test_opening_a_model_does_not_import_transformers_even_to_add_tokens(folder)
         "assert 'transformers' not in sys.modules"
     )
     subprocess.run([sys.executable, "-P", "-c", code, folder], check=True, timeout=120)
+
+
+@pytest.mark.slow
+def test_a_router_renders_and_tokenizes_a_chat_without_importing_torch(folder):
+    code = (
+        "import sys, pathlib; from kvrelay.router.router import Router;"
+        "from kvrelay.common.model.tokenizer.auto import import_transformers_without_torch;"
+        "from kvrelay.router.request.tokenizer import Tokenizer;"
+        "import_transformers_without_torch(); t = Tokenizer(pathlib.Path(sys.argv[1]));"
+        "assert t.encode_chat(t.render_chat([{'role': 'user', 'content': 'Hi'}]));"
+        "assert 'torch' not in sys.modules; import torch"
+    )
+    subprocess.run([sys.executable, "-P", "-c", code, folder], check=True, timeout=120)

@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.router.output.tool_formats import TOOL_FORMATS
-from tests.support.chat_families import FAMILIES, NOW, QUESTION, TIDE, ChatModel
+from tests.support.chat_families import FAMILIES, FAMILY_NAMES, NOW, QUESTION, TIDE, ChatModel
 
 SCHEMA = {
     "type": "object",
@@ -24,7 +24,7 @@ SCHEMA = {
 }
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=FAMILY_NAMES)
 def model(request, tmp_path_factory):
     family = FAMILIES[request.param]
     model = ChatModel(tmp_path_factory.mktemp("tools"), family.template(), family.markers)
