@@ -233,7 +233,7 @@ class WorkerSettings:
     transfer_backend: str = setting(
         "auto",
         backend_name,
-        "shm, tcp, mooncake, nixl, mori, ascend, fake, a plug-in, or auto for the best of each pair",
+        "shm, tcp, mooncake, nixl, mori, ascend, fake, a plug-in, or auto for each pair's best",
     )
     trusted_network: bool = switch_setting(
         "let KV, ranks' tensors and Ray's messages cross the network unencrypted, and auto use "
