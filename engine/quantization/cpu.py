@@ -86,6 +86,11 @@ class CpuMethod:
                 f"those are dequantized to {dtype}. They then take as much memory and time as the "
                 "weights of an unquantized model."
             )
+        if 0 < len(quantized) < len(weights):
+            self._warn(
+                "some quantized projections are multiplied as one matrix with unquantized ones, "
+                f"as Q, K and V are, so they are dequantized to {dtype}."
+            )
         if slow or len(quantized) < len(weights) or not isinstance(kernels, CpuKernels):
             return None
         return kernels, quantized

@@ -10,6 +10,7 @@ from typing import Any
 from kvrelay.common.model.config_values import RawConfig, read_count, read_positive
 from kvrelay.common.model.gguf.header import Metadata, TensorInfo
 
+FLOAT_TYPES = ("F32", "F16", "BF16")
 _MAX_LAYERS = 4096
 # Keys that may go unread. They repeat what the tensors' shapes say, or describe experts or Mamba-2
 # layers, and the converter writes them even for a model that has no such tensors.
@@ -115,6 +116,8 @@ def commonest_type(tensors: dict[str, TensorInfo]) -> str:
 
 def _dtype(tensors: dict[str, TensorInfo]) -> str:
     """The dtype for `--dtype auto`. A quantized model gets bfloat16, which no model overflows."""
+    if any(info.type_name not in FLOAT_TYPES for info in tensors.values()):
+        return "bfloat16"
     return {"F32": "float32", "F16": "float16"}.get(commonest_type(tensors), "bfloat16")
 
 

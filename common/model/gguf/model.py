@@ -8,14 +8,12 @@ from gguf import GGMLQuantizationType, LlamaFileType, dequantize
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import ModelConfig
-from kvrelay.common.model.gguf.config import commonest_type, translate_config
+from kvrelay.common.model.gguf.config import FLOAT_TYPES, commonest_type, translate_config
 from kvrelay.common.model.gguf.header import GgufFile, Metadata, TensorInfo
 from kvrelay.common.model.gguf.parts import read_parts
 from kvrelay.common.model.gguf.tensor_names import ROPE_FACTORS, map_tensor_names
 from kvrelay.common.model.gguf.tokenizer_folder import tokenizer_folder
 from kvrelay.common.model.registry import find_family
-
-FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from kvrelay.engine.quantization.cpu import CpuMethod
 from kvrelay.engine.quantization.dense import DenseMethod
 from tests.support.blocks import random_blocks, rounded_to_8_bits
 from tests.support.engines import generate, logits_of, make_engine
-from tests.support.gguf_files import WIDE, tiny_gguf
+from tests.support.gguf_files import WIDE, tiny_gguf, write_gguf
 from tests.support.marks import quick_only_for
 from tests.support.models import Model, random_tokens
 from tests.support.needs import need_compiler
@@ -38,19 +38,20 @@ def without_dense_matrices():
 
 
 def assert_near_oracle(model, engine):
-    """Rounding the activations to 8 bits moves these random models' logits by a few percent."""
+    """Rounding the activations to 8 bits moves these random models' logits by 2% to 5%."""
     outputs, logits = logits_of(engine, PROMPTS, 5)
     expected = torch.cat([model.logits(*pair) for pair in zip(PROMPTS, outputs, strict=True)])
     found = torch.stack([row for rows in logits for row in rows])
-    assert (found - expected).norm() < 0.15 * expected.norm()
+    assert (found - expected).norm() < 0.08 * expected.norm()
 
 
-def with_rounded_weights(model, name):
+def with_rounded_weights(model, name, dtype):
+    """The model whose weights are rounded to `dtype`, and then to the format `name`."""
     rounded = Model(model.folder)
     for key, parameter in rounded.oracle.named_parameters():
         if parameter.dim() == 2:
             kind = gguf.GGMLQuantizationType[name.upper() if "proj" in key else "Q8_0"]
-            data = gguf.quantize(parameter.detach().numpy(), kind)
+            data = gguf.quantize(parameter.detach().to(dtype).float().numpy(), kind)
             parameter.data = torch.from_numpy(gguf.dequantize(data, kind))
     return rounded
 
@@ -80,10 +81,11 @@ def test_logits_have_the_same_bits_however_a_request_is_run(
 
 @pytest.mark.parametrize("name", ["q8_0", "q4_0"])
 def test_quantization_at_load_rounds_as_llama_cpp_does(tiny, name):
-    model = with_rounded_weights(tiny(**WIDE), name)
+    model = with_rounded_weights(tiny(**WIDE), name, torch.float32)
     exact = make_engine(model, quantization=name, dtype="float32")
     for prompt, output in zip(PROMPTS, generate(exact, PROMPTS, 8), strict=True):
         model.assert_greedy(prompt, output, 8)
+    model = with_rounded_weights(tiny(**WIDE), name, torch.bfloat16)
     with without_dense_matrices():  # Although this checkpoint is float32.
         assert_near_oracle(model, make_engine(model, quantization=name))
 
@@ -105,6 +107,19 @@ def test_a_format_without_a_kernel_loads_with_one_warning(
         assert_near_oracle(model, make_engine(model, **settings))
     assert caplog.text.count("cannot multiply by") == 1
     assert f"cannot multiply by {named} weights" in caplog.text
+
+
+def test_dequantizing_for_an_unquantized_part_of_a_fused_matrix_warns(tiny, tmp_path, caplog):
+    make_engine(tiny_gguf(tiny, tmp_path / "m.gguf", ["Q8_0", "F16"]))
+    assert caplog.text.count("as one matrix with unquantized ones") == 1
+
+
+def test_a_large_float32_embedding_does_not_dequantize_a_gguf(tiny, tmp_path):
+    source = tiny(**WIDE, vocab_size=2000, tie_word_embeddings=True)
+    model = write_gguf(source, tmp_path / "m.gguf", ["F32", *["Q4_0"] * 14])
+    with mock.patch.object(DenseMethod, "dense", autospec=True, side_effect=DenseMethod.dense) as f:
+        make_engine(model)
+    assert [call.args[1].shape for call in f.call_args_list] == [(2000, 256)]
 
 
 def test_what_cannot_be_quantized_is_refused(tiny, tmp_path):
