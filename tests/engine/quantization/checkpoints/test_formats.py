@@ -2,6 +2,7 @@
 
 import functools
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -12,10 +13,12 @@ from hypothesis import strategies as st
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.source import read_config
+from kvrelay.engine.kernels.cpu.kernels import CpuKernels
 from kvrelay.engine.tiers.assembly import storage_key_origin
 from kvrelay.engine.weights.safetensors_checkpoint import SafetensorsCheckpoint
 from tests.support.engines import logits_of, make_engine
-from tests.support.models import Model, random_tokens
+from tests.support.models import VOCAB_SIZE, Model, random_tokens
+from tests.support.needs import need_compiler
 from tests.support.quantized_checkpoints import (
     DOWN,
     MATRICES,
@@ -122,9 +125,16 @@ def test_float32_output_equals_transformers(quantized, case, tp_size):
 
 @pytest.mark.parametrize("case", ["awq", "gptq", "gptq_8_bits", "w8a8", "fp8 method", "mixed"])
 @pytest.mark.parametrize("tp_size", [1, 2])
-def test_the_default_path_stays_near_transformers(quantized, case, tp_size):
+def test_the_default_path_keeps_integers_and_stays_near_transformers(quantized, case, tp_size):
+    need_compiler()
     model, prompt = quantized(case), random_tokens(20, 0)
-    engine = make_engine(model, dtype="bfloat16", tp_size=tp_size)
+    with mock.patch.object(
+        CpuKernels, "linear", autospec=True, side_effect=CpuKernels.linear
+    ) as dense:
+        engine = make_engine(model, tp_size=tp_size)
+    # Only the embedding and the output head have a row for each token.
+    dense_matrices = [call for call in dense.call_args_list if len(call.args[1]) != VOCAB_SIZE]
+    assert len(dense_matrices) == tp_size * {"fp8 method": 4, "mixed": 1}.get(case, 0)
     [output], [rows] = logits_of(engine, [prompt], 4)
     expected = model.dequantized.logits(prompt, output)
     assert (torch.stack(rows) - expected).norm() < 0.05 * expected.norm()
@@ -263,6 +273,13 @@ def test_a_leftover_configuration_does_not_rename_unquantized_weights(tiny, tmp_
     )
     assert (leftover.revision, leftover.files_revision) == (plain.revision, plain.files_revision)
     assert leftover.quantization is None
+
+
+def test_only_quantized_weights_change_a_float32_checkpoints_dtype(tiny, quantized, tmp_path):
+    source, config = QuantizedModel(tiny().folder, None), PACKED["awq"].config
+    leftover = source.edited(tmp_path / "leftover", quantization_config=config)
+    assert make_engine(leftover).info.dtype == "float32"
+    assert make_engine(quantized("awq")).info.dtype == "bfloat16"
 
 
 def filled(value):
