@@ -80,7 +80,7 @@ class NodePlacer:
         workers of its role.
         """
         nodes = self._nodes_for(plan.role)
-        if plan.engine.device != "cpu":
+        if plan.engine.may_use_cuda:
             nodes = [node for node in nodes if node.num_gpus] or nodes
         # Skip nodes without CPUs, as Ray's head node often is.
         nodes = [node for node in nodes if node.num_cpus] or nodes
@@ -124,7 +124,7 @@ class NodePlacer:
         placed, num_ranks = self._placed.values(), plan.engine.num_ranks
         ranks_on_host = sum(p.engine.num_ranks for p, other in placed if other.ip == node.ip)
         gpu_worker_sizes = [
-            p.engine.num_ranks for p, n in placed if n == node and p.engine.device != "cpu"
+            p.engine.num_ranks for p, n in placed if n == node and p.engine.may_use_cuda
         ]
         on_gpu = plan.engine.device == "cuda" or (plan.engine.device == "auto" and node.num_gpus)
         ranks_per_gpu = 1
@@ -214,7 +214,7 @@ class NodePlacer:
             *(other for other, other_node in self._placed.values() if other_node == node),
         ]
         cpus = sum(self._cpus_per_rank(each, node) * each.engine.num_ranks for each in plans)
-        gpus = sum(each.engine.num_ranks for each in plans if each.engine.device != "cpu")
+        gpus = sum(each.engine.num_ranks for each in plans if each.engine.may_use_cuda)
         return cpus <= node.num_cpus and (gpus <= node.num_gpus or not node.num_gpus)
 
     def _grant(self, worker_id: str, needed: RankResources) -> None:

@@ -11,8 +11,11 @@ from kvrelay.common.model.source import ModelSource
 from kvrelay.engine.backends.base import DeviceBackend
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
-from kvrelay.engine.loading import LoadedRank, load_rank
-from kvrelay.engine.runner.torch_runner import FollowerRanks, TorchRunner
+from kvrelay.engine.loaded_rank import LoadedRank
+from kvrelay.engine.loading import load_rank
+from kvrelay.engine.mlx.choice import uses_mlx
+from kvrelay.engine.parallel.communicator import Communicator
+from kvrelay.engine.runner.torch_runner import FollowerRanks
 from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.engine.structured_output.manager import GrammarManager
@@ -22,6 +25,34 @@ from kvrelay.engine.tiers.assembly import build_mover, build_radix_cache, build_
 
 class OtherRanks(FollowerRanks, FollowerMovers, Protocol):
     """The first rank's link to the other ranks, which run the same steps and cache tier copies."""
+
+
+def load_on_device(
+    source: ModelSource,
+    settings: EngineSettings,
+    colocated_ranks: ColocatedRanks,
+    communicator: Communicator,
+    *,
+    prefill_only: bool,
+    shared_pool: bool,
+    backend: DeviceBackend | None = None,
+) -> LoadedRank:
+    """Loads one rank with the loader that `--device` calls for. See `load_rank`."""
+    if not backend and uses_mlx(source, settings):
+        from kvrelay.engine.mlx.loading import load_mlx_rank  # Only the `mlx` extra installs MLX.
+
+        return load_mlx_rank(
+            source, settings, colocated_ranks, prefill_only=prefill_only, shared_pool=shared_pool
+        )
+    return load_rank(
+        source,
+        settings,
+        colocated_ranks,
+        communicator,
+        prefill_only=prefill_only,
+        shared_pool=shared_pool,
+        backend=backend,
+    )
 
 
 def load_engine(
@@ -35,10 +66,11 @@ def load_engine(
     backend: DeviceBackend | None = None,
 ) -> Engine:
     """Loads a model and builds an engine that has one rank."""
-    rank = load_rank(
+    rank = load_on_device(
         source,
         settings,
         colocated_ranks,
+        Communicator(),
         prefill_only=prefill_only,
         shared_pool=shared_pool,
         backend=backend,
@@ -63,8 +95,7 @@ def build_engine(
     `wake` wakes the worker's loop. Other threads call it when a copy between cache tiers ends, or a
     grammar has been compiled.
     """
-    assert rank.embedding_and_head is not None
-    stage, info, max_running = rank.stage, rank.info, settings.max_running_requests
+    info, max_running = rank.info, settings.max_running_requests
     medium, residency = Medium.GPU, None
     if rank.sparsity:  # With HiSparse, the prefix cache's pages are in host memory.
         medium = Medium.CPU_PINNED
@@ -74,8 +105,7 @@ def build_engine(
 
     overlapped = should_overlap(settings, info.device, prefill_only=prefill_only)
     # A prefill worker never samples, so its sampler is sized for a single request.
-    sampler = rank.backend.sampler(info.vocab_size, 1 if prefill_only else max_running)
-    runner = TorchRunner(source.config, rank.embedding_and_head, sampler, stage, followers)
+    runner = rank.make_runner(followers, 1 if prefill_only else max_running)
 
     tiers = None
     if mover := build_mover(rank, settings):
@@ -88,8 +118,8 @@ def build_engine(
         runner,
         next(iter(rank.pools.values())),
         info,
-        stage.watchdog,
-        stage.kv.swap_stats,
+        rank.watchdog,
+        rank.swap_stats,
         GrammarManager(source.tokenizer, info.vocab_size, wake),
         lambda: mover.num_storage_failures if mover else 0,
         overlapped,

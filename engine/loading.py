@@ -1,4 +1,4 @@
-"""Loads one rank of a worker: reads its shard of the weights, makes its KV pools, and warms up.
+"""Loads one rank for torch: reads its shard of the weights, makes its KV pools, and warms up.
 
 A *rank* is one process of a worker. It has a *pool* of pages for each *cache group*, which is a set
 of layers that share a page table: full attention, sliding window or Mamba-2. With *HiSparse*, the
@@ -12,19 +12,18 @@ from functools import partial
 
 import torch
 
-from kvrelay.cache.layout import KVCacheSpec, pages_for
+from kvrelay.cache.layout import pages_for
 from kvrelay.common.config.settings import NO_COLOCATION, ColocatedRanks, EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.machine import usable_cores
 from kvrelay.common.model.config import ModelConfig
-from kvrelay.common.model.hisparse import HiSparseConfig, resolve_hisparse_config
+from kvrelay.common.model.hisparse import resolve_hisparse_config
 from kvrelay.common.model.sharding import ShardSpec, shard_for_rank
 from kvrelay.common.model.source import ModelSource
 from kvrelay.common.watchdog import Watchdog
 from kvrelay.engine.backends.base import DeviceBackend
 from kvrelay.engine.backends.choose import backend_for
 from kvrelay.engine.device.devices import choose_device
-from kvrelay.engine.engine import EngineInfo
 from kvrelay.engine.hisparse.kv_access import HiSparseKV
 from kvrelay.engine.kernels.base import Attention, AttentionInputs
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
@@ -34,6 +33,7 @@ from kvrelay.engine.layers.latent_attention import LatentAttention
 from kvrelay.engine.layers.mixer import LayerIndex
 from kvrelay.engine.layers.paged_kv import KVAccess, PagedKV, ResidentKV
 from kvrelay.engine.layers.rope import RotaryEmbedding
+from kvrelay.engine.loaded_rank import LoadedRank, describe_engine, log_pool, resolve_dtype
 from kvrelay.engine.memory.cache_groups import CacheGroupLayout
 from kvrelay.engine.memory.page_tables import DevicePageTables
 from kvrelay.engine.memory.pool import KVPool
@@ -41,14 +41,15 @@ from kvrelay.engine.memory.sizing import PoolProportions, count_device_pages, co
 from kvrelay.engine.models.base import family_layers
 from kvrelay.engine.parallel.communicator import Communicator
 from kvrelay.engine.parallel.cores import share_cores
-from kvrelay.engine.quantization.choose import linear_method, quantized_revision
+from kvrelay.engine.quantization.choose import linear_method
 from kvrelay.engine.quantization.dense import DenseMethod
 from kvrelay.engine.runner.cuda_graphs import can_capture
 from kvrelay.engine.runner.stage import PipelineStage
+from kvrelay.engine.runner.torch_runner import FollowerRanks, TorchRunner
 from kvrelay.engine.runner.warm_up import dummy_span, warm_up
+from kvrelay.engine.step import SwapStats
 from kvrelay.engine.weights.loader import WeightLoader
 from kvrelay.engine.weights.open import open_checkpoint
-from kvrelay.storage.model_fingerprint import model_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -57,20 +58,24 @@ _POOL_LABELS = {"window": "window", "recurrent": "state"}  # For the log, by cac
 
 
 @dataclass(frozen=True)
-class LoadedRank:
-    """One rank's layers and KV pools, warmed up and ready to run steps."""
+class TorchRank(LoadedRank):
+    """A rank on a CPU or on CUDA, which has been warmed up."""
 
+    config: ModelConfig
     stage: PipelineStage
     embedding_and_head: EmbeddingAndHead | None  # Only the first rank has them.
-    # The pools that the prefix cache and the transfers use, by cache group. A rank has a pool only
-    # for the groups in which it has layers. With HiSparse, the pool here is the host's.
-    pools: dict[str, KVPool]
-    num_pages: dict[str, int]  # The size of every group's pool, which is the same on all ranks.
-    num_device_pages: int  # The size of the first group's pool on the device.
-    sparsity: HiSparseConfig | None  # None without HiSparse.
-    info: EngineInfo
-    colocated_ranks: ColocatedRanks  # How many ranks share this machine and this GPU.
     backend: DeviceBackend
+
+    def make_runner(self, followers: FollowerRanks | None, num_slots: int) -> TorchRunner:
+        assert self.embedding_and_head is not None
+        sampler = self.backend.sampler(self.info.vocab_size, num_slots)
+        return TorchRunner(self.config, self.embedding_and_head, sampler, self.stage, followers)
+
+    def swap_stats(self) -> SwapStats:
+        return self.stage.kv.swap_stats()
+
+    def stop_computing(self) -> None:
+        self.stage.cores.stop_computing()
 
 
 def load_rank(
@@ -82,7 +87,7 @@ def load_rank(
     prefill_only: bool = False,
     shared_pool: bool = False,
     backend: DeviceBackend | None = None,
-) -> LoadedRank:
+) -> TorchRank:
     """Load one rank. All ranks of a worker must call this together, as they wait for each other.
 
     A `prefill_only` worker has no output head and no HiSparse. With `shared_pool`, other processes
@@ -93,7 +98,7 @@ def load_rank(
     shard = shard_for_rank(config, settings, communicator.rank)
     sparsity = None if prefill_only else resolve_hisparse_config(config, settings)
     settings = replace(settings, enable_hisparse=sparsity is not None)
-    dtype = _resolve_dtype(config, settings)
+    dtype = resolve_dtype(source, settings)
     layout = CacheGroupLayout(config, settings.page_size, backend.kv_dtype(config, settings, dtype))
     num_threads = settings.threads or max(usable_cores() // colocated_ranks.on_host, 1)
 
@@ -106,7 +111,9 @@ def load_rank(
     layers = _load_layers(loader, layout, communicator)
     loader.kernels.share_weights()
     loader.checkpoint.close()
-    info = _describe(source, settings, loader, layout, device.type, dtype)
+    info = describe_engine(
+        source, settings, loader.checkpoint, layout, device.type, dtype, kernels=loader.kernels.name
+    )
     communicator.check_same("model", f"{info.model} with weights revision {info.weights_revision}")
     logger.info(
         "loaded %s in %s on %s, with the %s kernels and %d CPU thread(s)",
@@ -122,7 +129,7 @@ def load_rank(
     num_pages = proportions.pages_by_group(num_device_pages)
     pools = {}
     for group in own_groups:
-        _log_pool(_POOL_LABELS.get(group.name, "KV"), group, num_pages[group.name])
+        log_pool(_POOL_LABELS.get(group.name, "KV"), group, num_pages[group.name])
         is_shared = shared_pool and not sparsity
         pools[group.name] = backend.pool(group, num_pages[group.name], shared=is_shared)
 
@@ -138,7 +145,7 @@ def load_rank(
         [group] = own_groups
         affordable = count_host_pages(group, settings, num_device_pages, colocated_ranks)
         num_pages[group.name] = num_host_pages = communicator.minimum("host pages", affordable)
-        _log_pool("host", group, num_host_pages)
+        log_pool("host", group, num_host_pages)
         pools[group.name] = backend.host_pool(group, num_host_pages, shared=shared_pool)
         host_kv = paged_kv(group.name, pools[group.name])
         kv = HiSparseKV(loader, sparsity, kv_by_kind[group.name], host_kv, max_running, watchdog)
@@ -155,28 +162,19 @@ def load_rank(
         stage.capture_graphs(span, max_running, context_length, backend.capture)
     watchdog.pause()
     cores.stop_computing()
-    return LoadedRank(
-        stage,
-        embedding_and_head,
+    return TorchRank(
         pools,
         num_pages,
         num_device_pages,
         sparsity,
         info,
         colocated_ranks,
+        watchdog,
+        config,
+        stage,
+        embedding_and_head,
         backend,
     )
-
-
-def _resolve_dtype(config: ModelConfig, settings: EngineSettings) -> str:
-    dtype = config.dtype if settings.dtype == "auto" else settings.dtype
-    if dtype not in ("float32", "bfloat16", "float16"):
-        raise ConfigError(f"the checkpoint's dtype {dtype} is not supported. Pass --dtype.")
-    # In float32 all quantized weights are dequantized, which only an explicit --dtype asks for.
-    is_quantized = settings.quantization or config.quantization
-    if is_quantized and dtype == "float32" and settings.dtype == "auto":
-        return "bfloat16"
-    return dtype
 
 
 def _open_weights(
@@ -215,34 +213,6 @@ def _load_layers(
         modules = family.load_layer(loader.at(f"layers.{number}"), index)
         layers.append(DecoderLayer(modules, communicator, shard.tp_rank))
     return layers
-
-
-def _describe(
-    source: ModelSource,
-    settings: EngineSettings,
-    loader: WeightLoader,
-    layout: CacheGroupLayout,
-    device_type: str,
-    dtype: str,
-) -> EngineInfo:
-    return EngineInfo(
-        model=model_fingerprint(source.config),
-        weights_revision=quantized_revision(loader.checkpoint.revision, settings.quantization),
-        files_revision=quantized_revision(loader.checkpoint.files_revision, settings.quantization),
-        vocab_size=source.config.vocab_size,
-        context_length=source.context_length,
-        device=device_type,
-        dtype=dtype,
-        kernels=loader.kernels.name,
-        groups=layout.model_groups,
-        quantization=settings.quantization or loader.checkpoint.quantization,
-    )
-
-
-def _log_pool(label: str, group: KVCacheSpec, num_pages: int) -> None:
-    is_state = group.name == "recurrent"
-    content = f"{num_pages} states" if is_state else f"{num_pages * group.page_size} tokens"
-    logger.info("the %s pool holds %s (%d MiB)", label, content, num_pages * group.page_bytes >> 20)
 
 
 def _paged_kv(

@@ -14,5 +14,5 @@ def should_overlap(settings: EngineSettings, device: str, *, prefill_only: bool)
     if settings.overlap_schedule == "on" and conflict:
         raise ConfigError(f"--overlap-schedule on does not work with {conflict}")
     # On a CPU, launching a batch also runs it to its end, so nothing could overlap.
-    is_useful = device == "cuda" and not conflict
+    is_useful = device != "cpu" and not conflict
     return {"on": True, "off": False, "auto": is_useful}[settings.overlap_schedule]

@@ -53,6 +53,13 @@ def _find_declaration(raw: RawConfig, folder: Path) -> tuple[str, Any]:
     outer, inner = raw.get(key), (raw.get("text_config") or {}).get(key)
     if outer and inner and outer != inner:
         raise ValueError(f"{key} differs from the {key} in text_config. Keep only one of them.")
+    # MLX names no method. Newer versions of mlx-lm repeat "quantization" as "quantization_config".
+    if (
+        isinstance(of_mlx := raw.get("quantization"), dict)
+        and "bits" in of_mlx
+        and "quant_method" not in of_mlx
+    ):
+        return "quantization", of_mlx | {"quant_method": "mlx"}
     if outer or inner:
         return key, outer or inner
     for name, method in QUANTIZATION_FILES.items():
@@ -152,6 +159,21 @@ def _read_compressed_scheme(weights: RawConfig, format: object) -> WeightScheme:
     )
 
 
+def _read_mlx(raw: RawConfig) -> _Schemes:
+    # A checkpoint of mixed precision has an object under the name of each module that differs.
+    by_name = {name: _read_mlx_scheme(own) for name, own in raw.items() if isinstance(own, dict)}
+    return by_name, {_EVERY_MODULE: _read_mlx_scheme(raw)}
+
+
+def _read_mlx_scheme(raw: RawConfig) -> WeightScheme:
+    _choice(raw, "mode", ["affine"], "affine")
+    bits, group_size = (
+        _choice(raw, "bits", [4, 8], 4),
+        _choice(raw, "group_size", [32, 64, 128], 64),
+    )
+    return WeightScheme("mlx", bits, group_size)
+
+
 def _read_group_size(raw: RawConfig) -> int | None:
     return None if raw.get("group_size") == -1 else read_count(raw, "group_size")
 
@@ -189,4 +211,5 @@ _READERS: dict[str, Callable[[RawConfig], _Schemes]] = {
     "fbgemm_fp8": _read_fp8,
     "awq": _read_awq,
     "gptq": _read_gptq,
+    "mlx": _read_mlx,
 }

@@ -67,12 +67,17 @@ def integer_blocks(codes: Tensor, scales: Tensor, zero_points: Tensor, bits: int
     `codes` is uint8 [outputs][inputs]. The other two are [outputs][groups], where a group is a run
     of adjacent inputs. Return None unless the groups are equal, and are whole numbers of runs.
     """
+    return offset_blocks(codes, scales, scales.float() * zero_points, bits)
+
+
+def offset_blocks(codes: Tensor, scales: Tensor, offsets: Tensor, bits: int) -> Blocks | None:
+    """Like `integer_blocks`, for the matrix `scales * codes - offsets`."""
     (outputs, inputs), groups = codes.shape, scales.shape[1]
     if inputs % (groups * RUN):
         return None
     if bits == 4:
         halves = codes.reshape(outputs, -1, 2, RUN // 2)
         codes = halves[:, :, 0] | halves[:, :, 1] << 4
-    header = torch.stack([scales.float(), scales.float() * zero_points], -1).view(torch.uint8)
+    header = torch.stack([scales.float(), offsets.float()], -1).view(torch.uint8)
     data = torch.cat([header, codes.reshape(outputs, groups, -1)], -1)
     return Blocks(f"INT{bits}", inputs // groups, data)

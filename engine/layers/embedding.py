@@ -3,7 +3,9 @@
 from torch import Tensor
 
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.model.config import ModelConfig
 from kvrelay.engine.quantization.matrix import Matrix, equal_matrices
+from kvrelay.engine.weights.base import Checkpoint
 from kvrelay.engine.weights.loader import WeightLoader
 
 
@@ -16,27 +18,15 @@ class EmbeddingAndHead:
     def __init__(self, loader: WeightLoader, *, with_head: bool) -> None:
         config, checkpoint, method = loader.config, loader.checkpoint, loader.linear_method
 
-        def read_table(name: str) -> Matrix:
-            located = f"{name}.weight", config.vocab_size, config.hidden_size
-            return checkpoint.read_quantized(*located) or checkpoint.read(*located)
-
-        declared = config.num_layers + config.num_mtp_layers
-        if f"model.layers.{declared}.input_layernorm.weight" in checkpoint:
-            raise ConfigError(
-                f"the weights have more layers than the {declared} that config.json declares. "
-                "Use the config.json that was saved with these weights."
-            )
-        embedding = method.vocabulary_linear(read_table("model.embed_tokens"))
+        check_num_layers(config, checkpoint)
+        embedding = method.vocabulary_linear(read_table(config, checkpoint, "model.embed_tokens"))
         self._look_up, self._scales = embedding.rows, config.scales
         self._norm = loader.rms_norm("norm", config.hidden_size)
         self._head = None
-        if with_head:
-            # As in transformers, a distinct `lm_head` in the weights overrules the configuration.
-            tied = config.tied_embeddings and (
-                "lm_head.weight" not in checkpoint
-                or equal_matrices(read_table("lm_head"), read_table("model.embed_tokens"))
-            )
-            self._head = embedding if tied else method.vocabulary_linear(read_table("lm_head"))
+        if with_head and has_tied_head(config, checkpoint):
+            self._head = embedding
+        elif with_head:
+            self._head = method.vocabulary_linear(read_table(config, checkpoint, "lm_head"))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return _scaled(self._look_up(token_ids), self._scales.embedding)
@@ -45,6 +35,29 @@ class EmbeddingAndHead:
         if self._head is None:
             raise RuntimeError("logits were asked of a model that was loaded without its head")
         return _scaled(self._head(self._norm(hidden)), self._scales.logits)
+
+
+def read_table(config: ModelConfig, checkpoint: Checkpoint, name: str) -> Matrix:
+    """Read the embedding or the output head, either of which has a row for each token."""
+    located = f"{name}.weight", config.vocab_size, config.hidden_size
+    return checkpoint.read_quantized(*located) or checkpoint.read(*located)
+
+
+def has_tied_head(config: ModelConfig, checkpoint: Checkpoint) -> bool:
+    """As in transformers, a distinct `lm_head` in the weights overrules the configuration."""
+    tables = (read_table(config, checkpoint, name) for name in ("lm_head", "model.embed_tokens"))
+    return config.tied_embeddings and (
+        "lm_head.weight" not in checkpoint or equal_matrices(*tables)
+    )
+
+
+def check_num_layers(config: ModelConfig, checkpoint: Checkpoint) -> None:
+    declared = config.num_layers + config.num_mtp_layers
+    if f"model.layers.{declared}.input_layernorm.weight" in checkpoint:
+        raise ConfigError(
+            f"the weights have more layers than the {declared} that config.json declares. "
+            "Use the config.json that was saved with these weights."
+        )
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:

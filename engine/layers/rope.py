@@ -13,14 +13,14 @@ class RotaryEmbedding:
     def __init__(self, parameters: dict[str, Any], head_dim: int, device: torch.device) -> None:
         exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
         frequencies = 1.0 / parameters["rope_theta"] ** exponents  # Radians per position.
-        self._frequencies = (frequencies * _frequency_scale(parameters, frequencies)).to(device)
-        self._magnitude = _magnitude(parameters)
+        self.frequencies = (frequencies * _frequency_scale(parameters, frequencies)).to(device)
+        self.magnitude = _magnitude(parameters)
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Return cos and sin, each float32 [rows][head_dim / 2]."""
         # Float32 cosines may differ in their last bit with a token's place in the batch.
-        angles = (positions[:, None] * self._frequencies).double()
-        return (angles.cos() * self._magnitude).float(), (angles.sin() * self._magnitude).float()
+        angles = (positions[:, None] * self.frequencies).double()
+        return (angles.cos() * self.magnitude).float(), (angles.sin() * self.magnitude).float()
 
 
 def _frequency_scale(rope: dict[str, Any], frequencies: Tensor) -> Tensor | float:

@@ -25,3 +25,10 @@ class ModelRunner(Protocol):
 
     def release(self, slots: list[int]) -> None:
         """Forgets the finished requests in `slots`, when there is no next step to name them."""
+
+
+class DeviceRunner(ModelRunner, Protocol):
+    """A `ModelRunner` whose launched steps may write to pages after `launch` has returned."""
+
+    def synchronize(self) -> None:
+        """Waits until no launched step can still read or write a page."""

@@ -20,7 +20,7 @@ from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.machine import available_memory_bytes
 from kvrelay.engine.engine import EngineInfo
-from kvrelay.engine.loading import LoadedRank
+from kvrelay.engine.loaded_rank import LoadedRank
 from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.tiers.rank_mover import RankMover
 from kvrelay.engine.tiers.storage_io import StorageIO

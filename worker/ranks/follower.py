@@ -14,6 +14,7 @@ import psutil
 from kvrelay.common.config.settings import WorkerPlan
 from kvrelay.common.errors import ConfigError, KvrelayError, RankLostError
 from kvrelay.common.net.addresses import split_address
+from kvrelay.engine.loading import TorchRank
 from kvrelay.engine.step import Step
 from kvrelay.engine.tiers.assembly import build_mover
 from kvrelay.proto.worker_pb2 import FaultRequest
@@ -64,6 +65,7 @@ class FollowerRank:
         except KvrelayError as error:
             self._link.send(link.RankFailure(str(error)))
             raise
+        assert isinstance(rank.loaded, TorchRank), "only torch runs a worker as several ranks"
         self._stage = rank.loaded.stage
         self._health = self._measure_health
         rank.loop.ended.add_done_callback(self._report_crash)

@@ -6,7 +6,7 @@ from kvrelay.common.config.settings import LOOPBACK, WorkerPlan
 from kvrelay.common.model.source import open_model
 from kvrelay.common.net.addresses import WILDCARDS, advertisable_host, is_loopback, listen
 from kvrelay.engine.device.devices import choose_device
-from kvrelay.engine.loading import load_rank
+from kvrelay.engine.factory import load_on_device
 from kvrelay.engine.parallel.communicator import (
     Communicator,
     DistributedCommunicator,
@@ -54,7 +54,7 @@ class WorkerRank:
             communicator = DistributedCommunicator(
                 number, plan.engine, store, host_between_ranks(plan), device
             )
-        self.loaded = loaded = load_rank(
+        self.loaded = loaded = load_on_device(
             self.source,
             plan.engine,
             plan.colocated_ranks,
@@ -62,7 +62,7 @@ class WorkerRank:
             prefill_only=not capabilities.can_decode,
             shared_pool=capabilities.shared_pool,
         )
-        self.loop = loop = WorkerLoop(loaded.stage.watchdog, loaded.stage.cores.stop_computing)
+        self.loop = loop = WorkerLoop(loaded.watchdog, loaded.stop_computing)
         side, secret = capabilities.transfer_side, plan.access.cluster_secret
         contexts = [
             BackendContext(side, pool, host, advertised, plan.worker, loop.wake, secret)

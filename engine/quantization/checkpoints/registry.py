@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import QuantizationConfig, WeightScheme
-from kvrelay.engine.quantization.checkpoints import awq, compressed_integers, fp8, gptq
+from kvrelay.engine.quantization.checkpoints import awq, compressed_integers, fp8, gptq, mlx_affine
 from kvrelay.engine.quantization.checkpoints.module import StoredModule
 from kvrelay.engine.quantization.matrix import QuantizedMatrix
 
@@ -25,6 +25,7 @@ _READERS: dict[str, Callable[[StoredModule], QuantizedMatrix]] = {
     "awq": awq.read_matrix,
     "gptq": gptq.read_matrix,
     "gptq_v2": gptq.read_matrix,
+    "mlx": mlx_affine.read_matrix,
 }
 # A module is quantized if it has one of these tensors.
 _PACKED_WEIGHTS = frozenset({"qweight", "weight_packed"})
