@@ -180,9 +180,9 @@ class _OpenPart(WatchedFile):
         return data
 
     def _read_into(self, buffer: memoryview, position: int) -> None:
-        while buffer:  # One call reads at most 2 GiB.
+        while buffer:  # macOS refuses a call that asks for 2 GiB or more.
             try:
-                count = os.preadv(self.file.fileno(), [buffer], position)
+                count = os.preadv(self.file.fileno(), [buffer[: 1 << 30]], position)
             except OSError as error:
                 raise self.read_error(error) from error
             if not count:
