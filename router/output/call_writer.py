@@ -1,7 +1,8 @@
 """Turns the calls that a tool format reads into deltas, once each call is known to be good.
 
 To *announce* a call is to emit its first delta, which carries its id and name. A stream cannot take
-an announced call back.
+an announced call back. So a call is announced when it ends, unless a grammar rules out a malformed
+call.
 """
 
 import json
@@ -31,19 +32,14 @@ def to_json(value: Any) -> str:
 class CallWriter:
     """Takes one choice's calls. For each call, a format calls `begin` once, then `write`."""
 
-    def __init__(
-        self, schemas: Schemas, new_id: Callable[[], str], held_chars: float, is_constrained: bool
-    ) -> None:
-        """A call is announced when it ends, or when its arguments exceed `held_chars`."""
+    def __init__(self, schemas: Schemas, new_id: Callable[[], str], is_constrained: bool) -> None:
         self.is_constrained = is_constrained  # Whether a grammar holds the calls to their schemas.
         self.num_calls = 0
         self.name = ""  # Of the call that is being read.
         self.is_announced = False
         self._schemas = schemas
         self._new_id = new_id
-        self._held_chars = held_chars
         self._arguments: list[str] = []
-        self._num_chars = 0
         self._deltas: list[ToolCallDelta] = []
 
     @property
@@ -63,9 +59,8 @@ class CallWriter:
     def write(self, text: str) -> None:
         """Add to the JSON of the call's arguments."""
         self._arguments.append(text)
-        self._num_chars += len(text)
         if not self.is_announced:
-            if self._num_chars > self._held_chars:
+            if self.is_constrained:
                 self.announce()
         elif self._deltas:
             self._deltas[-1].arguments += text
@@ -85,7 +80,7 @@ class CallWriter:
 
     def reset(self) -> None:
         """Get ready for the next call."""
-        self.name, self.is_announced, self._arguments, self._num_chars = "", False, [], 0
+        self.name, self.is_announced, self._arguments = "", False, []
 
     def pop_deltas(self) -> list[ToolCallDelta]:
         deltas, self._deltas = self._deltas, []

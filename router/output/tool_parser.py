@@ -4,7 +4,6 @@ The *opener* and the *closer* are the markers around a block of calls, such as `
 `</tool_call>`. *Prose* is any text that is not a call.
 """
 
-import math
 from dataclasses import dataclass
 
 from kvrelay.router.output.call_writer import CallWriter, Schemas
@@ -18,10 +17,6 @@ from kvrelay.router.output.text_reader import (
 )
 from kvrelay.router.output.tool_formats.base import ToolFormat
 
-# A stream holds a call back until the call is known to be well-formed, or until its arguments are
-# longer than this. A client can then show the progress of a long call, such as one that writes a
-# file.
-MAX_HELD_ARGUMENT_CHARS = 256
 # A malformed call is read again as prose, because it may have run into a good call. To keep the
 # time linear, the total that is read again may be at most this many times the text so far.
 _MAX_REREADS = 8
@@ -33,7 +28,6 @@ class CallOptions:
 
     schemas: Schemas  # Of the functions that may be called.
     parallel: bool = True  # Whether a reply may have several calls.
-    streams: bool = False
     is_constrained: bool = False  # A grammar holds each call to its schema.
     is_forced: bool = False  # The grammar allows only calls, so the answer has no prose.
 
@@ -49,12 +43,7 @@ class ToolCallParser:
         self.has_whole_calls = False  # There is a call, and the last call's arguments are complete.
         self._format = tool_format
         self._options = options
-        held_chars = MAX_HELD_ARGUMENT_CHARS if options.streams else math.inf
-        if options.is_constrained:
-            held_chars = 0
-        self._calls = CallWriter(
-            options.schemas, tool_format.new_id, held_chars, options.is_constrained
-        )
+        self._calls = CallWriter(options.schemas, tool_format.new_id, options.is_constrained)
         self._reader = TextReader()
         self._prose = TextCollector()
         self._is_cut_short = False

@@ -50,7 +50,6 @@ class ChatOutputPlanner:
         options = CallOptions(
             {function.name: function.parameters or {} for function in functions},
             parallel=body.parallel_tool_calls is not False,
-            streams=bool(body.stream),
             is_constrained=bool(constrained_functions(body)),
             is_forced=body.must_call,
         )

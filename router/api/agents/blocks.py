@@ -4,6 +4,7 @@ A *block* is one run of thoughts, one run of text or one tool call. The Messages
 content block, and the Responses API an output item. Only one block is open at a time.
 """
 
+import time
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -11,9 +12,12 @@ import msgspec
 
 from kvrelay.common.errors import KvrelayError
 from kvrelay.router.api.replies import Json
+from kvrelay.router.output.call_writer import is_json
 from kvrelay.router.output.delta import Delta, Usage
 
 BlockKind = Literal["thoughts", "text", "call"]
+# No event shows the tokens of a call that is held back, and agents give up on a silent stream.
+MAX_SILENCE_S = 5.0
 
 
 @dataclass
@@ -51,6 +55,8 @@ class BlockEncoder(Protocol):
 
     def close_block(self, block: Block) -> bytes: ...
 
+    def keep_alive(self) -> bytes: ...
+
     def end(self, blocks: list[Block], ending: Ending) -> bytes: ...
 
     def fail(self, error: KvrelayError) -> bytes: ...
@@ -77,6 +83,7 @@ class BlockFormatter:
         self._blocks: list[Block] = []  # The last one is open.
         self._ending = Ending("", None)
         self._has_started = False
+        self._last_event_s = time.monotonic()
         self._events: list[bytes] = []
         self._blanks: list[str] = []  # Whitespace, which opens no block until other text follows.
         # What came while a call was open. It waits, because a closed call could not grow again.
@@ -92,7 +99,11 @@ class BlockFormatter:
     def chunk(self, index: int, delta: Delta) -> bytes:
         self._events = [self._start()]
         self._add(delta)
-        return b"".join(self._events)
+        events, now_s = b"".join(self._events), time.monotonic()
+        if not events and now_s - self._last_event_s < MAX_SILENCE_S:
+            return b""
+        self._last_event_s = now_s
+        return events or self._encoder.keep_alive()
 
     def stream_end(self) -> bytes:
         return self._encoder.end(self._blocks, self._ending)
@@ -170,13 +181,5 @@ class BlockFormatter:
     def _close(self, *, is_cut_off: bool) -> None:
         if self._blocks:
             block = self._blocks[-1]
-            block.is_incomplete = not _is_json(block.text) if block.kind == "call" else is_cut_off
+            block.is_incomplete = not is_json(block.text) if block.kind == "call" else is_cut_off
             self._events.append(self._encoder.close_block(block))
-
-
-def _is_json(text: str) -> bool:
-    try:
-        msgspec.json.decode(text, type=msgspec.Raw)
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    return True

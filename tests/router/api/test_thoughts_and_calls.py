@@ -10,7 +10,7 @@ from tests.support.cued_model import call, cued_model
 from tests.support.programs import Cluster
 
 THOUGHT = f"The moon is full, so springs. Perhaps {call('tide', port='Oban')} No, further south."
-BERTH = "Cork, berth " + " ".join(map(str, range(100, 220)))  # Long enough to be streamed.
+BERTH = "Cork, berth " + " ".join(map(str, range(100, 220)))  # Long enough to kill a worker in.
 SCRIPT = [
     (["High water?"], f"<think>{THOUGHT}</think>\n\n{call('tide', port=BERTH)}"),
     (["further south", "4.1"], "<think>Round that down.</think>About 4 m."),
@@ -101,8 +101,16 @@ def test_the_flags_reach_the_router(cluster):
     assert message == {"role": "assistant", "content": SCRIPT[0][1]}
 
 
+def in_a_thought(deltas):
+    return "reasoning" in deltas[-1]
+
+
+def in_a_held_call(deltas):
+    return deltas[-8:] == [{"content": ""}] * 8
+
+
 def chat_while_killing(cluster, deaths, **fields):
-    """Kill the stream's worker at the first delta with each of the fields in `deaths`, in turn."""
+    """Kill the stream's worker once at each of `deaths`, which test the deltas so far."""
     count = len(deaths)
     workers = [cluster.worker("decode", enable_fault_injection=True) for _ in range(count + 1)]
     api = cluster.route([], workers, served_model_name="m").wait_until_ready()
@@ -111,8 +119,11 @@ def chat_while_killing(cluster, deaths, **fields):
         api.wait_for_state(name, "ready")
         api.pace(name, 0.03)
 
+    deltas = []
+
     def kill_the_worker(delta):
-        if deaths and delta.get(deaths[0]):
+        deltas.append(delta)
+        if deaths and deaths[0](deltas):
             [busy] = [name for name, each in api.workers().items() if each["load"]["requests"]]
             programs[busy].kill()
             deaths.pop(0)
@@ -122,8 +133,9 @@ def chat_while_killing(cluster, deaths, **fields):
     return reply
 
 
+@pytest.mark.slow
 def test_workers_killed_in_a_thought_and_in_a_call_change_nothing(cluster, api):
-    message, reason, usage = chat_while_killing(cluster, ["reasoning", "tool_calls"])
+    message, reason, usage = chat_while_killing(cluster, [in_a_thought, in_a_held_call])
     assert_calls_for_cork(message, reason)
     undisturbed = chat(api, True)[2]
     assert usage.completion_tokens == undisturbed.completion_tokens
@@ -132,5 +144,5 @@ def test_workers_killed_in_a_thought_and_in_a_call_change_nothing(cluster, api):
 
 @pytest.mark.slow
 def test_a_grammar_still_waits_for_the_end_of_the_thoughts_after_a_failover(cluster):
-    message, *_ = chat_while_killing(cluster, ["reasoning"], **IN_JSON)
+    message, *_ = chat_while_killing(cluster, [in_a_thought], **IN_JSON)
     assert (message["reasoning"], message["content"]) == (THOUGHT, '{"port": "Cobh"}')

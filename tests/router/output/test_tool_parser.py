@@ -14,7 +14,7 @@ from kvrelay.router.output.reasoning_formats.base import Phase, Reasoning
 from kvrelay.router.output.reasoning_parser import ReasoningParser
 from kvrelay.router.output.text_reader import TextReader
 from kvrelay.router.output.tool_formats import TOOL_FORMATS
-from kvrelay.router.output.tool_parser import MAX_HELD_ARGUMENT_CHARS, CallOptions, ToolCallParser
+from kvrelay.router.output.tool_parser import CallOptions, ToolCallParser
 from tests.support.chat_families import DSML, FAMILIES, FAMILY_NAMES, PORT
 
 TYPED = {
@@ -50,7 +50,7 @@ def parse(name, pieces, is_cut_short=False, **options):
 def read(name, text):
     """Like `parse`, with arguments as objects. Whole and streamed replies must agree."""
     prose, calls = parse(name, [text])
-    assert parse(name, text, streams=True) == (prose, calls)
+    assert parse(name, text) == (prose, calls)
     return prose, [(function, json.loads(arguments)) for function, arguments in calls]
 
 
@@ -184,23 +184,10 @@ def test_a_call_that_a_limit_cuts_short_is_returned_as_far_as_it_got(name):
 
 @every_format
 @pytest.mark.parametrize("is_constrained", [False, True])
-def test_long_arguments_stream_and_short_ones_wait_unless_a_grammar_holds(name, is_constrained):
-    def num_pieces(port):
-        options = CallOptions(SCHEMAS, streams=True, is_constrained=is_constrained)
-        parser = ToolCallParser(TOOL_FORMATS[name], options)
-        return sum(len(parser.add(character)[1]) for character in FAMILIES[name].calls(port))
-
-    assert (num_pieces("Cork") > 1) == is_constrained
-    assert num_pieces("k" * (MAX_HELD_ARGUMENT_CHARS + 100)) > 100
-
-
-def test_a_long_streamed_call_that_turns_out_malformed_is_not_finished():
-    good = FAMILIES["hermes"].calls("k" * 2 * MAX_HELD_ARGUMENT_CHARS)
-    bad = good.replace('k"', 'k"k"')
-    assert parse("hermes", bad) == (bad, [])
-    parser = ToolCallParser(TOOL_FORMATS["hermes"], CallOptions(SCHEMAS, streams=True))
-    prose, [call] = parser.add(bad, is_last=True)
-    assert (prose, parser.has_whole_calls, call.arguments[-2:]) == (bad, False, 'k"')
+def test_arguments_stream_only_if_a_grammar_holds_them(name, is_constrained):
+    parser = ToolCallParser(TOOL_FORMATS[name], CallOptions(SCHEMAS, is_constrained=is_constrained))
+    num_pieces = sum(len(parser.add(each)[1]) for each in FAMILIES[name].calls("k" * 300))
+    assert num_pieces > 300 if is_constrained else num_pieces == 1
 
 
 JSON_VALUES = st.recursive(
@@ -236,19 +223,16 @@ def chunked_texts(draw, *samples):
 
 @every_format
 @seeded
-@given(data=st.data(), streams=st.booleans(), is_cut_short=st.booleans(), parallel=st.booleans())
-def test_any_split_gives_the_same_calls_and_no_text_is_lost(
-    name, data, streams, is_cut_short, parallel
-):
-    family, long_port = FAMILIES[name], "k" * MAX_HELD_ARGUMENT_CHARS
-    call = family.calls("Cork")
-    samples = call, call[: call.index("Cork")], family.calls(long_port)
+@given(data=st.data(), is_cut_short=st.booleans(), parallel=st.booleans())
+def test_any_split_gives_the_same_calls_and_no_text_is_lost(name, data, is_cut_short, parallel):
+    call = FAMILIES[name].calls("Cork")
+    samples = call, call[: call.index("Cork")]
     text, chunks = data.draw(chunked_texts(*samples))
-    options = {"streams": streams, "is_cut_short": is_cut_short, "parallel": parallel}
+    options = {"is_cut_short": is_cut_short, "parallel": parallel}
     prose, calls = parse(name, [text], **options)
     assert (prose, calls) == parse(name, chunks, **options) == parse(name, text, **options)
     assert calls or prose == text
-    if not (streams or is_cut_short):
+    if not is_cut_short:
         assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
 
 
@@ -302,8 +286,7 @@ def test_the_work_for_each_character_stays_flat_as_calls_grow_tenfold(name, kind
         "blank lines": lambda count: "a" + "\n" * 10 * count + start + " " * 10 * count,
     }
     short, long = (
-        work_to_parse(lambda chunks: parse(name, chunks, streams=True), texts[kind](count))
-        for count in (40, 400)
+        work_to_parse(lambda chunks: parse(name, chunks), texts[kind](count)) for count in (40, 400)
     )
     assert long < 1.3 * short
 

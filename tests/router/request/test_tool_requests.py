@@ -114,6 +114,13 @@ def test_a_forced_json_value_may_hold_the_formats_own_end_tags(tmp_path):
         assert model.says(form.write_call("f", arguments), **fields) == ("", "", [arguments])
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_call_that_turns_out_malformed_is_no_call(hermes, stream):
+    calls = FAMILIES["hermes"].calls
+    bad = calls("k" * 500 + '"k')
+    assert hermes.says(f"{bad}\n{calls('Cork')}", stream=stream) == ("", bad, [{"port": "Cork"}])
+
+
 def test_python_booleans_are_allowed_where_the_model_was_trained_on_them(tmp_path):
     model = ChatModel(tmp_path, FAMILIES["qwen3_coder"].template())
     fields = forcing({"properties": {"deep": {"type": "boolean"}}})

@@ -15,7 +15,6 @@ _DELTAS = {
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-_PING = named_event({"type": "ping"})
 
 
 class MessageEncoder:
@@ -47,7 +46,7 @@ class MessageEncoder:
 
     def extend_block(self, block: Block, piece: str) -> bytes:
         if block.kind == "thoughts" and not self._shows_thoughts:
-            return _PING  # A client gives up on a stream that stays silent.
+            return b""
         kind, key = _DELTAS[block.kind]
         return _block_event("delta", block, delta={"type": kind, key: piece})
 
@@ -56,6 +55,9 @@ class MessageEncoder:
             return _block_event("stop", block)
         signature = {"type": "signature_delta", "signature": self._content(block)["signature"]}
         return _block_event("delta", block, delta=signature) + _block_event("stop", block)
+
+    def keep_alive(self) -> bytes:
+        return named_event({"type": "ping"})
 
     def end(self, blocks: list[Block], ending: Ending) -> bytes:
         last = {"type": "message_delta", "delta": self._stop(ending), "usage": self._usage_json()}

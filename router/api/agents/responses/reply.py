@@ -90,6 +90,9 @@ class ResponseEncoder:
             done += self._part_event("content_part.done", block, part=item["content"][0])
         return done + self._event("output_item.done", output_index=block.index, item=item)
 
+    def keep_alive(self) -> bytes:
+        return self._event("in_progress", response=self._unstarted)
+
     def end(self, blocks: list[Block], ending: Ending) -> bytes:
         response = self.whole(blocks, ending)
         return self._event(response["status"], response=response)

@@ -1,6 +1,7 @@
 """The Responses and Messages APIs, through real processes and the official clients."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -17,9 +18,10 @@ from tests.support.programs import Cluster, run, wait_for
 KEY = "a-key-for-these-tests"
 CONTEXT = 3072
 MAX_REQUESTS = 4
+PACE_S = 0.05  # For each token of a stream that a test interrupts.
 QUESTION = "When is high tide?"
 THOUGHT = "The tables for Cork would tell me that, so I ask for them."
-# The note is long, because a stream holds back a short call until the call is complete.
+# The note is long, so that there is time to kill a worker in the middle of the call.
 ARGUMENTS = {"port": "Cork", "note": f"to the minute — {' '.join(map(str, range(100, 190)))}"}
 RESULT = "High water at 14:05"
 SECOND_THOUGHT, ANSWER = "That settles it.", "It is at five past two. END Mind the rocks."
@@ -53,7 +55,7 @@ class Turn:
 class ResponsesUser:
     path, limit_field = "/v1/responses", "max_output_tokens"
     ended, called, cut_off = "completed", "completed", "max_output_tokens"
-    in_thought, in_call = "response.reasoning_text.delta", "response.function_call_arguments.delta"
+    in_thought, in_text = "response.reasoning_text.delta", "response.output_text.delta"
     tool = {"type": "function", "name": "tide", "parameters": SCHEMA}  # noqa: RUF012
     error = openai.APIError
 
@@ -117,7 +119,7 @@ class ResponsesUser:
 class MessagesUser:
     path, limit_field = "/v1/messages", "max_tokens"
     ended, called, cut_off = "end_turn", "tool_use", "max_tokens"
-    in_thought, in_call = "thinking", "input_json"
+    in_thought, in_text = "thinking", "text"
     tool = {"name": "tide", "input_schema": SCHEMA}  # noqa: RUF012
     error = anthropic.APIStatusError
 
@@ -446,7 +448,7 @@ def interrupt_streams(api, worker_id, moment, interrupt):
 
     Returns a future for each turn.
     """
-    api.pace(worker_id, 0.05)
+    api.pace(worker_id, PACE_S)
     options = {"extra_headers": {"x-kvrelay-prefer": worker_id}}
     seen = {kind: [] for kind in USERS.values()}
     with ThreadPoolExecutor(len(seen)) as threads:
@@ -461,8 +463,14 @@ def test_a_killed_worker_changes_nothing_until_it_is_the_last(cluster):
     """Last in this file, since the workers stay dead."""
     api, kills = cluster.api, [worker.kill for worker in cluster.decodes]
     expected = [asking(kind, api).turn(True) for kind in USERS.values()]
-    for number, moment in enumerate(["in_thought", "in_call"]):
-        turns = interrupt_streams(api, f"decode-{number}", moment, kills[number])
+
+    def kill_in_the_call():
+        """A call has no event until it ends. This one starts 3 tokens into the text, and has 90."""
+        time.sleep(10 * PACE_S)
+        kills[1]()
+
+    for number, moment in enumerate([("in_thought", kills[0]), ("in_text", kill_in_the_call)]):
+        turns = interrupt_streams(api, f"decode-{number}", *moment)
         assert [turn.result() for turn in turns] == expected
         assert api.failovers() == 2 * (number + 1)
     turns = interrupt_streams(api, "decode-2", "in_thought", kills[2])

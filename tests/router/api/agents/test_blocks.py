@@ -1,6 +1,7 @@
 """Any run of deltas becomes a well-formed stream of blocks, in both APIs."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -102,6 +103,18 @@ def test_a_call_is_incomplete_only_if_its_arguments_are():
     calls = [ToolCallDelta(0, '{"a": "b', "call_1", "f"), ToolCallDelta(1, "{}", "call_2", "f")]
     whole = formatter("responses").whole_choice(0, Delta("", calls=calls, finish_reason="length"))
     assert [item["status"] for item in json.loads(whole)["output"]] == ["incomplete", "completed"]
+
+
+@pytest.mark.parametrize(
+    ("api", "sign_of_life"), [("responses", "response.in_progress"), ("messages", "ping")]
+)
+def test_a_stream_is_kept_alive_while_a_call_is_held_back(api, sign_of_life, monkeypatch):
+    seconds = iter([0, 0, 4, 6, 7, 12])
+    clock = SimpleNamespace(monotonic=lambda: next(seconds))
+    monkeypatch.setattr("kvrelay.router.api.agents.blocks.time", clock)
+    reply = formatter(api)
+    _, *chunks = (events_of(reply.chunk(0, Delta("", [1]))) for _ in range(5))
+    assert [[event["type"] for event in chunk] for chunk in chunks] == [[], [sign_of_life]] * 2
 
 
 def test_an_answer_keeps_its_leading_blanks():
