@@ -56,7 +56,8 @@ def load_mlx_lm(source: ModelSource, args: argparse.Namespace) -> Measure:
 
 
 def median_rates(measure: Measure, vocab_size: int, args: argparse.Namespace) -> dict[str, float]:
-    rates, dice = {}, random.Random(0)
+    rates: dict[str, float] = {}
+    dice = random.Random(0)
     for batch in args.batches:
         _warm_up, *rounds = (
             measure([dice.choices(range(vocab_size), k=args.prompt_tokens) for _ in range(batch)])

@@ -14,7 +14,7 @@ import mlx.core as mx
 import torch
 from torch import Tensor
 
-from kvrelay.cache.layout import NO_PAGE, KVCacheSpec, pages_for
+from kvrelay.cache.layout import NO_PAGE, KVCacheSpec
 from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.mlx.arrays import HostCopy, to_mlx
 from kvrelay.engine.step import RequestSpan, Step
@@ -27,16 +27,17 @@ def _first_visible(group: KVCacheSpec, position: int) -> int:
     return max(position + 1 - group.window, 0) if group.window else 0
 
 
-def _locate(group: KVCacheSpec, span: RequestSpan, start: int, stop: int) -> tuple[Tensor, Tensor]:
-    """The page, and the place in that page, of each of a request's tokens `start:stop`."""
-    table = span.aux_groups[group.name] if group.window else span.pages
-    first_page = start // group.page_size
-    pages = table[first_page : pages_for(stop, group.page_size)]
+def _locate(group: KVCacheSpec, tokens: list[tuple[RequestSpan, range]]) -> tuple[Tensor, Tensor]:
+    """The page, and the place in that page, of the requests' tokens at the given positions."""
+    pages: list[int] = []
+    places: list[int] = []
+    for span, positions in tokens:
+        table = span.aux_groups[group.name] if group.window else span.pages
+        pages += [table[at // group.page_size] for at in positions]
+        places += [at % group.page_size for at in positions]
     if NO_PAGE in pages:
-        raise RuntimeError(f"request {span.request_id} lacks a page of its window")
-    positions = torch.arange(start, stop)
-    own_pages = torch.tensor(pages, dtype=torch.int64)[positions // group.page_size - first_page]
-    return own_pages, positions % group.page_size
+        raise RuntimeError("a request lacks a page of its window")
+    return torch.tensor(pages, dtype=torch.int64), torch.tensor(places, dtype=torch.int64)
 
 
 def _by_token(pool: HostPool) -> tuple[Tensor, Tensor]:
@@ -56,7 +57,7 @@ class GroupCopy:
         """Read from the pool what `span` attends to."""
         self._group = group = pool.group
         self._first = _first_visible(group, span.start)  # The position of the arrays' first token.
-        pages, places = _locate(group, span, self._first, span.start)
+        pages, places = _locate(group, [(span, range(self._first, span.start))])
         keys, values = _by_token(pool)
 
         def read(layer: int, half: Tensor) -> mx.array:
@@ -155,8 +156,8 @@ class NewKV:
 
     def save(self) -> None:
         """Wait for the KV, and write it into the spans' pages."""
-        located = [_locate(self._pool.group, span, span.start, span.stop) for span in self._spans]
-        pages, places = (torch.cat(column) for column in zip(*located, strict=True))
+        tokens = [(span, range(span.start, span.stop)) for span in self._spans]
+        pages, places = _locate(self._pool.group, tokens)
         self._pool.prepare(int(pages.max()))
         (keys, values), rows = _by_token(self._pool), self.rows.read()
         keys[pages, places], values[pages, places] = rows[:, 0::2], rows[:, 1::2]

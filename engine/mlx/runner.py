@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import mlx.core as mx
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -166,7 +167,9 @@ class MlxRunner:
             own_ids = input_ids[row : row + positions.size]
             hidden.append(self._model.forward(own_ids, positions, attention))
             new_kv += attention.new_kv()
-            mx.async_eval([kv.rows.pending for kv in new_kv], attention.copy_arrays())
+            mx.async_eval([kv.rows.pending for kv in new_kv])
+            if not any(span.samples for span in part):  # No logits will compute the last layer.
+                mx.async_eval(attention.copy_arrays())
             row += positions.size
         return mx.concatenate(hidden), new_kv
 
@@ -196,7 +199,7 @@ class MlxRunner:
         rows, indices = list(states), [launched.sampling[row] for row in states]
         tokens: list[int] = []
         if launched.argmax is not None:
-            best = memoryview(launched.argmax).tolist()
+            best = np.array(launched.argmax).tolist()
             tokens = [best[row] for row in rows]
         elif launched.logits and states:
             sampled = self._sampler.sample(launched.logits.read()[rows], list(states.values()))
