@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvrelay.router.api.body_reader import LARGE_BODY_BYTES
-from kvrelay.router.request import limits
+from kvrelay.router.request.body import limits
 
 CONTEXT = 131_072
 TOKEN = 1000  # The id of an ordinary token. Any would do.

@@ -18,7 +18,7 @@ from kvrelay.router.api.replies import Json
 from kvrelay.router.dispatch.explain import explain_routing
 from kvrelay.router.dispatch.worker_selector import WorkerSelector
 from kvrelay.router.observability.worker_report import describe_worker
-from kvrelay.router.request.bodies import ChatBody, CompletionBody, JsonBody
+from kvrelay.router.request.body.bodies import ChatBody, CompletionBody, JsonBody
 from kvrelay.router.request.parser import RequestParser
 from kvrelay.router.routing.prompt import HashedPrompt
 from kvrelay.router.workers.base import FaultSpec

@@ -12,7 +12,7 @@ from kvrelay.router.api.body_reader import BodyReader
 from kvrelay.router.api.completions import CompletionHandler
 from kvrelay.router.api.models import check_model_name
 from kvrelay.router.dispatch.dispatcher import Dispatcher
-from kvrelay.router.request.prompt_encoder import PromptEncoder
+from kvrelay.router.request.prompt.encoder import PromptEncoder
 
 
 def agent_routes(

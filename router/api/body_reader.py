@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 
 from kvrelay.common.errors import OverloadedError
 from kvrelay.router.api.errors import HttpError
-from kvrelay.router.request.limits import MAX_BODY_BYTES
+from kvrelay.router.request.body.limits import MAX_BODY_BYTES
 
 MEDIUM_BODY_BYTES = 16 << 10
 LARGE_BODY_BYTES = 128 << 10

@@ -19,10 +19,10 @@ from kvrelay.router.dispatch.dispatcher import Dispatcher
 from kvrelay.router.observability.request_trace import RequestTrace
 from kvrelay.router.observability.telemetry import Telemetry
 from kvrelay.router.output.delta import Usage
-from kvrelay.router.request.bodies import AnyBody, ChatBody, CompletionBody
+from kvrelay.router.request.body.bodies import AnyBody, ChatBody, CompletionBody
+from kvrelay.router.request.grammar.schema_checks import SchemaChecker
 from kvrelay.router.request.parsed import ParsedRequest, ReplyOptions
 from kvrelay.router.request.parser import RequestParser
-from kvrelay.router.request.schema_checks import SchemaChecker
 
 _VALID_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 

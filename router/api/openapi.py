@@ -13,7 +13,12 @@ from pydantic.json_schema import models_json_schema
 
 from kvrelay.router.api.agents.messages.body import CountTokensBody, MessagesBody
 from kvrelay.router.api.agents.responses.body import ResponsesBody
-from kvrelay.router.request.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from kvrelay.router.request.body.bodies import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
 
 JsonObject = dict[str, Any]
 

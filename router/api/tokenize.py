@@ -9,8 +9,8 @@ from fastapi import APIRouter, Request, Response
 from kvrelay.router.api.body_reader import BodyReader
 from kvrelay.router.api.models import check_model_name
 from kvrelay.router.dispatch.dispatcher import Dispatcher
-from kvrelay.router.request.bodies import ChatBody, DetokenizeBody, TokenizeBody, field_error
-from kvrelay.router.request.prompt_encoder import PromptEncoder
+from kvrelay.router.request.body.bodies import ChatBody, DetokenizeBody, TokenizeBody, field_error
+from kvrelay.router.request.prompt.encoder import PromptEncoder
 
 
 def tokenize_routes(

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 from kvrelay.router.output.reasoning_formats.base import Phase, Reasoning, ReasoningFormat
 from kvrelay.router.output.tool_parser import CallOptions, ToolCallParser
-from kvrelay.router.request.bodies import ChatBody
-from kvrelay.router.request.chat_template.probe import TemplateTraits
-from kvrelay.router.request.grammars import constrained_functions, constrains_answer
-from kvrelay.router.request.tokenizer import Tokenizer
+from kvrelay.router.request.body.bodies import ChatBody
+from kvrelay.router.request.grammar.builder import constrained_functions, constrains_answer
+from kvrelay.router.request.prompt.template_probe import TemplateTraits
+from kvrelay.router.request.prompt.tokenizer import Tokenizer
 
 _PROMPT_END_TOKENS = 48  # Enough for the longest opener and some newlines, at one byte per token.
 

@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.files import read_json
-from kvrelay.router.request.bodies import SamplingFields
+from kvrelay.router.request.body.bodies import SamplingFields
 
 
 class ModelDefaults(SamplingFields):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from kvrelay.router.output.choice_output import ChoiceOutput
 from kvrelay.router.output.echo import PromptEcho
 from kvrelay.router.output.logprobs import LogprobsFormat
-from kvrelay.router.request.schema_checks import SchemaRule
+from kvrelay.router.request.grammar.schema_checks import SchemaRule
 from kvrelay.router.routing.prompt import HashedPrompt
 from kvrelay.router.workers.job import Job
 

@@ -15,8 +15,8 @@ from kvrelay.router.output.logprobs import ChatLogprobs, CompletionLogprobs, Log
 from kvrelay.router.output.reasoning_formats.base import Reasoning
 from kvrelay.router.output.reasoning_parser import ReasoningParser
 from kvrelay.router.output.stop_strings import StopStrings
-from kvrelay.router.request import limits
-from kvrelay.router.request.bodies import (
+from kvrelay.router.request.body import limits
+from kvrelay.router.request.body.bodies import (
     AnyBody,
     ChatBody,
     CompletionBody,
@@ -24,13 +24,13 @@ from kvrelay.router.request.bodies import (
     field_error,
 )
 from kvrelay.router.request.chat_output import ChatOutputPlanner
-from kvrelay.router.request.chat_prompt import ChatPromptRenderer
-from kvrelay.router.request.chat_template.probe import probe_template
-from kvrelay.router.request.grammars import GrammarBuilder
+from kvrelay.router.request.grammar.builder import GrammarBuilder
 from kvrelay.router.request.model_defaults import ModelDefaults
 from kvrelay.router.request.parsed import Choice, ParsedRequest, PromptChoices, ReplyOptions
-from kvrelay.router.request.prompt_encoder import EncodedPrompt, PromptEncoder
-from kvrelay.router.request.tokenizer import Tokenizer
+from kvrelay.router.request.prompt.chat_prompt import ChatPromptRenderer
+from kvrelay.router.request.prompt.encoder import EncodedPrompt, PromptEncoder
+from kvrelay.router.request.prompt.template_probe import probe_template
+from kvrelay.router.request.prompt.tokenizer import Tokenizer
 from kvrelay.router.routing.prompt import HashedPrompt
 from kvrelay.router.workers.job import Job, JobParams
 

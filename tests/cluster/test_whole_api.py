@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from kvrelay.router.process import allow_files
-from kvrelay.router.request import limits
+from kvrelay.router.request.body import limits
 from tests.support.models import EOS, VOCAB_SIZE, byte_tokenizer, random_tokens
 from tests.support.programs import Cluster, chunks_of, patched, run, tokens_of, wait_for
 

@@ -10,9 +10,9 @@ from llguidance import LLMatcher, LLTokenizer
 
 from kvrelay.common.model.source import ModelSource
 from kvrelay.router.output.delta import DeltaAccumulator
-from kvrelay.router.request.bodies import ChatBody
+from kvrelay.router.request.body.bodies import ChatBody
+from kvrelay.router.request.grammar.schema_checks import SchemaChecker
 from kvrelay.router.request.parser import RequestParser
-from kvrelay.router.request.schema_checks import SchemaChecker
 from kvrelay.router.workers.job import TokenUpdate
 from tests.support.marks import quick_only_for
 

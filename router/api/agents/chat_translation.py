@@ -7,7 +7,7 @@ from msgspec.json import encode
 
 from kvrelay.common.errors import InvalidRequestError, KvrelayError
 from kvrelay.router.api.agents.fields import AgentBody
-from kvrelay.router.request.bodies import ChatBody
+from kvrelay.router.request.body.bodies import ChatBody
 
 Chat = TypeVar("Chat", bound=ChatBody)
 

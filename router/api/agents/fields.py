@@ -4,7 +4,7 @@ from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
-from kvrelay.router.request.bodies import JsonBody, field_error
+from kvrelay.router.request.body.bodies import JsonBody, field_error
 
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # Validation ends at the first bad item.

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from kvrelay.common.terminal import printable
-from kvrelay.router.request.limits import MAX_BODY_BYTES
+from kvrelay.router.request.body.limits import MAX_BODY_BYTES
 from tests.support.models import EOS, VOCAB_SIZE, byte_tokenizer, random_tokens
 from tests.support.programs import Cluster, only_error, run, wait_for
 

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.model.source import open_model
-from kvrelay.router.request.bodies import CompletionBody
+from kvrelay.router.request.body.bodies import CompletionBody
 from kvrelay.router.request.parser import RequestParser
 from kvrelay.router.workers.job import TokenLogprob, TokenUpdate
 from tests.support.models import byte_tokenizer

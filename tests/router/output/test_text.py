@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from kvrelay.common.errors import ConfigError
 from kvrelay.router.output.detokenizer import Detokenizer
 from kvrelay.router.output.stop_strings import StopStrings
-from kvrelay.router.request.bodies import ChatBody
-from kvrelay.router.request.tokenizer import Tokenizer
+from kvrelay.router.request.body.bodies import ChatBody
+from kvrelay.router.request.prompt.tokenizer import Tokenizer
 from tests.support.models import byte_tokenizer
 
 BYTES = byte_tokenizer()

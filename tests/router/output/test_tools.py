@@ -10,8 +10,8 @@ from kvrelay.common.errors import ConfigError, InvalidRequestError
 from kvrelay.common.model.source import ModelSource
 from kvrelay.router.output.delta import DeltaAccumulator
 from kvrelay.router.output.tool_formats import HERMES, LLAMA, MISTRAL
-from kvrelay.router.request.bodies import ChatBody, CompletionBody
-from kvrelay.router.request.grammar_rules.json_schemas import MAX_BLANKS
+from kvrelay.router.request.body.bodies import ChatBody, CompletionBody
+from kvrelay.router.request.grammar.json_schemas import MAX_BLANKS
 from kvrelay.router.request.parser import RequestParser
 from kvrelay.router.workers.job import TokenLogprob, TokenUpdate
 from tests.support.models import EOS, TEMPLATE, byte_tokenizer

@@ -16,7 +16,8 @@ from kvrelay.common import grammar_trial
 from kvrelay.common.errors import InvalidRequestError, OverloadedError
 from kvrelay.common.grammar_trial import GrammarTrials
 from kvrelay.router.api import body_reader as intake
-from kvrelay.router.request import limits, schema_checks
+from kvrelay.router.request.body import limits
+from kvrelay.router.request.grammar import schema_checks
 from tests.support.programs import wait_for
 
 TEXT = st.text('[]{}"\\,:é', max_size=6)

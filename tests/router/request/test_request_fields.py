@@ -10,10 +10,10 @@ from tokenizers import processors
 
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.model.source import ModelSource
-from kvrelay.router.request import constraints
-from kvrelay.router.request.bodies import ChatBody, CompletionBody
+from kvrelay.router.request.body import constraints
+from kvrelay.router.request.body.bodies import ChatBody, CompletionBody
+from kvrelay.router.request.grammar.schema_checks import SchemaChecker
 from kvrelay.router.request.parser import RequestParser
-from kvrelay.router.request.schema_checks import SchemaChecker
 from tests.support.chat_families import FAMILIES, ChatModel
 from tests.support.models import EOS, byte_tokenizer
 

@@ -9,11 +9,11 @@ from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.model.source import ModelSource
 from kvrelay.router.api.replies import ReplyFormatter
 from kvrelay.router.output.delta import Delta, Usage
-from kvrelay.router.request import limits
-from kvrelay.router.request.bodies import ChatBody, CompletionBody
+from kvrelay.router.request.body import limits
+from kvrelay.router.request.body.bodies import ChatBody, CompletionBody
 from kvrelay.router.request.parsed import ReplyOptions
 from kvrelay.router.request.parser import RequestParser
-from kvrelay.router.request.tokenizer import Tokenizer
+from kvrelay.router.request.prompt.tokenizer import Tokenizer
 from tests.support.models import byte_tokenizer
 
 CONTEXT = 131_072

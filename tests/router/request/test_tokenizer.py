@@ -17,8 +17,8 @@ from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.errors import ConfigError, InvalidRequestError
 from kvrelay.common.model.source import open_model
 from kvrelay.engine.structured_output.manager import GrammarManager
-from kvrelay.router.request.bodies import ChatBody
-from kvrelay.router.request.tokenizer import Tokenizer
+from kvrelay.router.request.body.bodies import ChatBody
+from kvrelay.router.request.prompt.tokenizer import Tokenizer
 from tests.support.models import EOS, TEMPLATE, byte_tokenizer
 
 MESSAGES = [{"role": "user", "content": "The tide at  Cork: 4 m é"}]
@@ -252,7 +252,7 @@ def test_a_router_renders_and_tokenizes_a_chat_without_importing_torch(folder):
     code = (
         "import sys, pathlib; from kvrelay.router.router import Router;"
         "from kvrelay.common.model.tokenizer.auto import import_transformers_without_torch;"
-        "from kvrelay.router.request.tokenizer import Tokenizer;"
+        "from kvrelay.router.request.prompt.tokenizer import Tokenizer;"
         "import_transformers_without_torch(); t = Tokenizer(pathlib.Path(sys.argv[1]));"
         "assert t.encode_chat(t.render_chat([{'role': 'user', 'content': 'Hi'}]));"
         "assert 'torch' not in sys.modules; import torch"

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from kvrelay.router.api.agents.fields import AgentBody, Items, by_type, or_one_string
-from kvrelay.router.request import limits
-from kvrelay.router.request.bodies import Stops
-from kvrelay.router.request.chat_fields import Schema, ToolName
+from kvrelay.router.request.body import limits
+from kvrelay.router.request.body.bodies import Stops
+from kvrelay.router.request.body.chat_fields import Schema, ToolName
 
 
 class TextBlock(BaseModel):

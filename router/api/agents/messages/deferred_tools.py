@@ -6,8 +6,8 @@ A deferred tool therefore stays out of the list, and is described where the clie
 
 from kvrelay.router.api.agents.messages.body import ClientTool
 from kvrelay.router.output.call_writer import to_json
-from kvrelay.router.request.bodies import ChatBody
-from kvrelay.router.request.chat_fields import Function, Tool
+from kvrelay.router.request.body.bodies import ChatBody
+from kvrelay.router.request.body.chat_fields import Function, Tool
 
 
 class DeferredTools:

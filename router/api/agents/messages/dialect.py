@@ -13,7 +13,7 @@ from kvrelay.router.api.agents.messages.reply import MessageEncoder
 from kvrelay.router.api.agents.packed_thoughts import unpack_thoughts
 from kvrelay.router.api.replies import Json, ReplyFormat
 from kvrelay.router.output.delta import Usage
-from kvrelay.router.request.bodies import ChatBody, field_error
+from kvrelay.router.request.body.bodies import ChatBody, field_error
 from kvrelay.router.request.parsed import ReplyOptions
 
 # Claude Code starts its system prompt with this line, which changes between requests. In the

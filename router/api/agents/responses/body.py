@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
 from kvrelay.router.api.agents.fields import AgentBody, Items, by_type, or_one_string
 from kvrelay.router.api.agents.responses.tools import OfferedTool, ToolChoice
-from kvrelay.router.request import limits
-from kvrelay.router.request.chat_fields import Schema
+from kvrelay.router.request.body import limits
+from kvrelay.router.request.body.chat_fields import Schema
 
 STATELESS = 'this server stores nothing. Send "store": false, and the whole conversation as input.'
 

@@ -20,7 +20,7 @@ from kvrelay.router.api.agents.responses.tools import (
 )
 from kvrelay.router.api.replies import Json, ReplyFormat
 from kvrelay.router.output.delta import Usage
-from kvrelay.router.request.bodies import ChatBody, field_error
+from kvrelay.router.request.body.bodies import ChatBody, field_error
 from kvrelay.router.request.parsed import ReplyOptions
 
 _FIELD_NAMES = {

@@ -12,8 +12,8 @@ from pydantic import BaseModel, BeforeValidator
 
 from kvrelay.router.api.agents.fields import Items, by_type
 from kvrelay.router.api.replies import Json
-from kvrelay.router.request.bodies import field_error
-from kvrelay.router.request.chat_fields import Schema, ToolName
+from kvrelay.router.request.body.bodies import field_error
+from kvrelay.router.request.body.chat_fields import Schema, ToolName
 
 CUSTOM_ARGUMENT = "input"
 

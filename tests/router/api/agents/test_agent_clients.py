@@ -11,7 +11,7 @@ import openai
 import pydantic
 import pytest
 
-from kvrelay.router.request.limits import MAX_BODY_BYTES
+from kvrelay.router.request.body.limits import MAX_BODY_BYTES
 from tests.support.cued_model import call, cued_model
 from tests.support.programs import Cluster, run, wait_for
 

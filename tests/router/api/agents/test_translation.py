@@ -10,7 +10,7 @@ from kvrelay.router.api.agents.conversation import OMITTED_MEDIA
 from kvrelay.router.api.agents.messages.body import MessagesBody
 from kvrelay.router.api.agents.messages.dialect import MessagesDialect
 from kvrelay.router.api.agents.responses.dialect import ResponsesDialect
-from kvrelay.router.request.limits import MAX_SCHEMA_BYTES, MAX_TOOLS
+from kvrelay.router.request.body.limits import MAX_SCHEMA_BYTES, MAX_TOOLS
 
 HI = {"role": "user", "content": "Hi"}
 HUGE_SCHEMA = {"type": "object", "description": "x" * MAX_SCHEMA_BYTES}

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import pydantic_core
 
 from kvrelay.common.errors import ContextLengthError, InvalidRequestError
-from kvrelay.router.request import limits
-from kvrelay.router.request.bodies import AnyBody, ChatBody, field_error
-from kvrelay.router.request.chat_prompt import ChatPromptRenderer
-from kvrelay.router.request.tokenizer import Tokenizer
+from kvrelay.router.request.body import limits
+from kvrelay.router.request.body.bodies import AnyBody, ChatBody, field_error
+from kvrelay.router.request.prompt.chat_prompt import ChatPromptRenderer
+from kvrelay.router.request.prompt.tokenizer import Tokenizer
 
 _COUNTED_SLICE_BYTES = 1 << 15
 # Cutting a text into slices adds a few tokens at each cut. This margin is far more than that.

@@ -1,7 +1,7 @@
 """vLLM's, SGLang's and llama.cpp's fields for structured output, beside OpenAI's `response_format`.
 
 Each field gives one *constraint* on the answer: a JSON schema, a regex, a list of choices, or a
-grammar. `grammars.py` makes the constraint a rule of the request's grammar.
+grammar. grammar/builder.py makes the constraint a rule of the request's grammar.
 """
 
 import json
@@ -15,7 +15,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from pydantic import BaseModel, Field
 
 from kvrelay.common.errors import InvalidRequestError
-from kvrelay.router.request.limits import MAX_GBNF_RULES, MAX_SCHEMA_BYTES, check_structure
+from kvrelay.router.request.body.limits import MAX_GBNF_RULES, MAX_SCHEMA_BYTES, check_structure
 
 Kind = Literal["json", "regex", "choice", "grammar"]
 JsonOrText = dict[str, Any] | str

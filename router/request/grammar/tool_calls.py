@@ -7,12 +7,12 @@ from typing import Any
 
 from kvrelay.router.output.parameter_types import ANNOTATIONS, is_written_unquoted
 from kvrelay.router.output.tool_formats.base import ParameterSyntax, ToolFormat
-from kvrelay.router.request.bodies import field_error
-from kvrelay.router.request.chat_fields import Function, Schema
-from kvrelay.router.request.grammar_rules.json_schemas import schema_rule
-from kvrelay.router.request.grammar_rules.lark_rules import LarkRules
-from kvrelay.router.request.limits import MAX_SCHEMA_BYTES
-from kvrelay.router.request.schema_checks import SchemaRule
+from kvrelay.router.request.body.bodies import field_error
+from kvrelay.router.request.body.chat_fields import Function, Schema
+from kvrelay.router.request.body.limits import MAX_SCHEMA_BYTES
+from kvrelay.router.request.grammar.json_schemas import schema_rule
+from kvrelay.router.request.grammar.lark_rules import LarkRules
+from kvrelay.router.request.grammar.schema_checks import SchemaRule
 
 _DEFINITIONS = ("$defs", "definitions")
 _PLAIN_KEYWORDS = {"type", "properties", "required", "$schema", *_DEFINITIONS, *ANNOTATIONS}

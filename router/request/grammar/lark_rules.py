@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from llguidance import LLTokenizer
 
-from kvrelay.router.request.tokenizer import Tokenizer
+from kvrelay.router.request.prompt.tokenizer import Tokenizer
 
 ANY_TEXT = "(?s:.*)"
 

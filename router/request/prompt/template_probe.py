@@ -11,8 +11,8 @@ from kvrelay.router.output.reasoning_formats.tags import THINK
 from kvrelay.router.output.tool_formats import TOOL_FORMATS
 from kvrelay.router.output.tool_formats.base import ToolFormat
 from kvrelay.router.output.tool_formats.hermes import HERMES
-from kvrelay.router.request.chat_fields import THOUGHT_FIELDS
-from kvrelay.router.request.tokenizer import Tokenizer
+from kvrelay.router.request.body.chat_fields import THOUGHT_FIELDS
+from kvrelay.router.request.prompt.tokenizer import Tokenizer
 
 _USER = {"role": "user", "content": "x"}
 _THOUGHT = "probe_thought"

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from kvrelay.router.request.limits import MAX_SCHEMA_BYTES, MAX_TOOLS, JsonSize, TooDeepError
+from kvrelay.router.request.body.limits import MAX_SCHEMA_BYTES, MAX_TOOLS, JsonSize, TooDeepError
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 Schema = dict[str, Any]

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvrelay.router.output.call_writer import to_json
 from kvrelay.router.output.tool_formats.base import ToolFormat
-from kvrelay.router.request.chat_fields import THOUGHT_FIELDS
+from kvrelay.router.request.body.chat_fields import THOUGHT_FIELDS
 
 Message = dict[str, Any]
 

@@ -14,7 +14,7 @@ from kvrelay.common.model.files import read_json, read_text
 from kvrelay.common.model.tokenizer.auto import load_auto_tokenizer
 from kvrelay.router.output.detokenizer import Detokenizer
 from kvrelay.router.output.vocabulary import Vocabulary
-from kvrelay.router.request.control_tokens import ControlTokens
+from kvrelay.router.request.prompt.control_tokens import ControlTokens
 
 
 class Tokenizer:

@@ -6,13 +6,13 @@ A grammar binds only the answer: a model that thinks may write any thoughts firs
 
 from kvrelay.router.output.reasoning_formats.base import Phase, Reasoning
 from kvrelay.router.output.tool_formats.base import ToolFormat
-from kvrelay.router.request.bodies import ChatBody, GenerationBody, field_error
-from kvrelay.router.request.chat_fields import AllowedToolsChoice, Function, NamedTool
-from kvrelay.router.request.grammar_rules.json_schemas import schema_rule
-from kvrelay.router.request.grammar_rules.lark_rules import LarkRules, regex_for
-from kvrelay.router.request.grammar_rules.tool_calls import CallRules
-from kvrelay.router.request.schema_checks import SchemaRule
-from kvrelay.router.request.tokenizer import Tokenizer
+from kvrelay.router.request.body.bodies import ChatBody, GenerationBody, field_error
+from kvrelay.router.request.body.chat_fields import AllowedToolsChoice, Function, NamedTool
+from kvrelay.router.request.grammar.json_schemas import schema_rule
+from kvrelay.router.request.grammar.lark_rules import LarkRules, regex_for
+from kvrelay.router.request.grammar.schema_checks import SchemaRule
+from kvrelay.router.request.grammar.tool_calls import CallRules
+from kvrelay.router.request.prompt.tokenizer import Tokenizer
 
 
 class GrammarBuilder:

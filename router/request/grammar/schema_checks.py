@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.common.errors import OverloadedError
 from kvrelay.common.grammar_trial import TOO_HARD, GrammarTrials
-from kvrelay.router.request.bodies import field_error
+from kvrelay.router.request.body.bodies import field_error
 
 _MAX_CACHED_OUTCOMES = 4096
 _TIMEOUT_S = 30  # This includes the wait behind other requests' schemas.

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from kvrelay.router.request.chat_fields import Schema
-from kvrelay.router.request.schema_checks import SchemaRule
+from kvrelay.router.request.body.chat_fields import Schema
+from kvrelay.router.request.grammar.schema_checks import SchemaRule
 
 # The most whitespace characters in a row, outside JSON strings. Without a limit, a small model may
 # write whitespace until it runs out of tokens.

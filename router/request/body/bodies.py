@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from kvrelay.common.errors import InvalidRequestError
-from kvrelay.router.request import limits
-from kvrelay.router.request.chat_fields import (
+from kvrelay.router.request.body import limits
+from kvrelay.router.request.body.chat_fields import (
     AllowedToolsChoice,
     Function,
     Message,
@@ -18,7 +18,7 @@ from kvrelay.router.request.chat_fields import (
     ResponseFormat,
     Tool,
 )
-from kvrelay.router.request.constraints import ConstraintFields
+from kvrelay.router.request.body.constraints import ConstraintFields
 
 # Unsupported fields that would change the answer, so they must not be ignored silently. Each is
 # listed with the values at which it has no effect, which are accepted.

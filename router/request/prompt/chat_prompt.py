@@ -4,10 +4,10 @@ from typing import Any
 
 from kvrelay.router.output.call_writer import to_json
 from kvrelay.router.output.reasoning_formats.gpt_oss import GPT_OSS_CHANNELS
-from kvrelay.router.request.bodies import ChatBody
-from kvrelay.router.request.chat_template import history
-from kvrelay.router.request.chat_template.probe import TemplateTraits
-from kvrelay.router.request.tokenizer import Tokenizer
+from kvrelay.router.request.body.bodies import ChatBody
+from kvrelay.router.request.prompt import history
+from kvrelay.router.request.prompt.template_probe import TemplateTraits
+from kvrelay.router.request.prompt.tokenizer import Tokenizer
 
 Messages = list[dict[str, Any]]
 

@@ -1,0 +1,1 @@
+"""The fields that clients may send, and their limits. Start at `bodies.py`."""

@@ -1,0 +1,1 @@
+"""From a request's constraints and tools to a grammar for llguidance. Start at `builder.py`."""
