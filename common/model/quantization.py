@@ -22,7 +22,7 @@ _Schemes = tuple[dict[str, WeightScheme], dict[str, WeightScheme]]
 
 _EVERY_MODULE = ""  # A pattern that matches any name.
 _COMPRESSED_FORMATS = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized"
-# The modules that compressed-tensors means by a torch class among a group's targets.
+# A compressed-tensors target may be a torch class. These patterns match each class's modules.
 _PATTERNS_OF_CLASSES = {"Linear": r"(?!.*embed_tokens$)", "Embedding": r".*embed_tokens$"}
 
 
@@ -134,7 +134,8 @@ def _read_compressed_tensors(raw: RawConfig) -> _Schemes:
 
 
 def _read_compressed_scheme(weights: RawConfig, format: object) -> WeightScheme:
-    # Under "mixed-precision", a group need not name its format. The tensors then show it.
+    # Under "mixed-precision", a config group need not name its format. The reader tells packed
+    # weights from unpacked ones by the tensors' names.
     _choice({"format": format}, "format", [*_COMPRESSED_FORMATS, "mixed-precision"])
     is_float = _choice(weights, "type", ["int", "float"], "int") == "float"
     bits = _choice(weights, "num_bits", [8] if is_float else [4, 8], 8)
@@ -187,7 +188,7 @@ def _read_block(block: object) -> tuple[int, int]:
 
 
 def _choice(raw: RawConfig, key: str, supported: Collection[Any], default: object = None) -> Any:
-    """Read a value that must be one of `supported`. Text may be in either case."""
+    """Read a value that must be one of `supported`. Strings are case-insensitive."""
     value = default if raw.get(key) is None else raw[key]
     if value is None:
         raise ValueError(f"{key} is missing")

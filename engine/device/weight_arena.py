@@ -1,7 +1,7 @@
-"""Host memory for repacked weights, of which the workers of one machine keep a single copy.
+"""Host memory for the CPU kernels' weights, of which a machine's workers keep a single copy.
 
 Each process repacks its own weights into *slabs* of shared memory. When a slab is full, the process
-labels it with a hash of its content, and looks for an older slab with that hash in the account's
+labels it with a hash of its content, and looks for an older slab with that hash in the same user's
 other processes. If one exists, the process maps it in place of its own. So no worker waits for
 another, and a worker only ever shares bytes that equal those it has loaded itself.
 """
@@ -44,7 +44,7 @@ class WeightArena:
         num_bytes = math.prod(shape) * dtype.itemsize
         if self._used_bytes + num_bytes > len(self._open):
             self._finish_slab()
-            # Slabs grow with the model, since each of them keeps a file descriptor open.
+            # A larger model gets larger slabs, since each slab keeps a file descriptor open.
             self._open = self._new_slab(max(num_bytes, _MIN_SLAB_BYTES, self._total_bytes // 16))
         taken = self._open[self._used_bytes : self._used_bytes + num_bytes]
         self._used_bytes += num_bytes + -num_bytes % _ALIGNMENT
@@ -54,10 +54,10 @@ class WeightArena:
         return taken.view(dtype).view(shape)
 
     def share(self) -> None:
-        """Share the tensors that have been allocated so far.
+        """Finish the open slab, so that all tensors so far can be shared with other processes.
 
-        Later tensors are divided into slabs as in a new arena. So they can be shared with a process
-        that allocated other tensors before them, such as an output head.
+        Later tensors start a new slab, as in a new arena. So two workers cut their layers into
+        equal slabs even if only one of the workers loaded an output head before the layers.
         """
         self._finish_slab()
         self._total_bytes = 0
@@ -80,7 +80,7 @@ def _deduplicate(slab: SharedMemory, used_bytes: int) -> None:
     oldest_ns, label_at = time.monotonic_ns(), file_bytes - _LABEL.size
     os.pwrite(slab.fd, _LABEL.pack(digest, oldest_ns), label_at)
     for fd in _open_slabs():
-        # Any account can give a memfd this name, so only our own account's labels are trusted.
+        # Any user can name a memfd `_NAME`, so only this user's labels are trusted.
         if (status := os.fstat(fd)).st_uid == os.geteuid() and status.st_size == file_bytes:
             other_digest, labeled_ns = _LABEL.unpack(os.pread(fd, _LABEL.size, label_at))
             if other_digest == digest and labeled_ns < oldest_ns:
@@ -90,7 +90,7 @@ def _deduplicate(slab: SharedMemory, used_bytes: int) -> None:
 
 
 def _open_slabs() -> Iterator[int]:
-    """Yield a read-only file descriptor of each slab that a process of this account has open."""
+    """Yield a read-only file descriptor of each slab that a process of this user has open."""
     for process in Path("/proc").glob("[0-9]*"):
         links = []
         with contextlib.suppress(OSError):  # The process has ended, or does not show its files.
@@ -100,7 +100,7 @@ def _open_slabs() -> Iterator[int]:
             try:
                 if link.readlink().name != f"memfd:{_NAME} (deleted)":
                     continue
-                # If the process has just reused the number for a pipe, this must not wait.
+                # The process may just have reused the descriptor for a pipe: do not block.
                 fd = os.open(link, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
             except OSError:
                 continue

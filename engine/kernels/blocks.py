@@ -1,15 +1,16 @@
 """The quantized formats that the CPU kernels multiply by.
 
-A *block* is a run of adjacent weights of one output, stored together with their scales. A *code* is
-one weight's stored bits.
+A *code* is one weight's stored bits. A *run* is 32 adjacent weights of one output, which the
+kernels multiply by 32 activations that share a scale. A *block* is one or more adjacent runs,
+stored together with their scales.
 
 Q4_0, Q5_0, Q8_0, Q4_K, Q5_K and Q6_K have exactly the bytes of GGUF's blocks of those names. INT4
-and INT8 hold the integer formats of safetensors checkpoints, such as AWQ. A block of those two is:
+and INT8 hold the integer formats of safetensors checkpoints, such as AWQ. An INT4 or INT8 block is:
 
     float32 scale, float32 offset, then the codes;  weight = scale * code - offset
 
 INT8's codes are unsigned bytes. INT4's codes are packed as in Q4_0: each run of 32 weights takes 16
-bytes, with the first 16 weights in the low halves of the bytes and the others in the high halves.
+bytes, with the first 16 weights in the low nibbles and the others in the high nibbles.
 """
 
 import math
@@ -20,6 +21,7 @@ from torch import Tensor
 
 RUN = 32  # Every block is a whole number of runs of this many weights.
 GGUF_FORMATS = ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
+# `with_format` in cpu/csrc/quantized/matrix.h numbers the formats in this order.
 FORMATS = (*GGUF_FORMATS, "INT4", "INT8")
 _INTEGER_HEADER_BYTES = 8
 # To divide a matrix among ranks, INT4 and INT8 blocks are cut to at most this many inputs.
@@ -64,8 +66,8 @@ class Blocks:
 def integer_blocks(codes: Tensor, scales: Tensor, zero_points: Tensor, bits: int) -> Blocks | None:
     """Pack the matrix `scales * (codes - zero_points)` as INT4 or INT8.
 
-    `codes` is uint8 [outputs][inputs]. The other two are [outputs][groups], where a group is a run
-    of adjacent inputs. Return None unless the groups are equal, and are whole numbers of runs.
+    `codes` is uint8 [outputs][inputs]. `scales` and `zero_points` are [outputs][groups], where a
+    group is adjacent inputs. Return None unless all groups have one size, a multiple of `RUN`.
     """
     return offset_blocks(codes, scales, scales.float() * zero_points, bits)
 

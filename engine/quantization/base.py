@@ -12,14 +12,14 @@ from kvrelay.engine.quantization.matrix import Matrix
 class LinearMethod(Protocol):
     """Turns a checkpoint's matrices into `Linear` layers. `WeightLoader` calls it for each layer.
 
-    A matrix is [outputs][inputs], and may be dense or quantized.
+    A matrix is [outputs][inputs], and may be dense (an unquantized tensor) or quantized.
     """
 
     def linear(self, weights: Sequence[Matrix], bias: Tensor | None) -> Linear:
-        """Return one `Linear` that puts the outputs of all `weights` side by side."""
+        """Fuse `weights`, such as Q, K and V, into one `Linear` that concatenates their outputs."""
 
     def row_parallel_linear(self, weight: Matrix, own: range, bias: Tensor | None) -> Linear:
-        """Return a `Linear` for the columns of `weight` that a tensor-parallel rank `own`s.
+        """Return a `Linear` for the input columns `own`, which are one TP rank's shard of `weight`.
 
         The method gets the whole matrix, since a format may need whole rows to find its scales.
         """

@@ -38,6 +38,7 @@ class CpuMethod:
         if not (found := self._for_kernels([weight])):
             return self._dense.row_parallel_linear(weight, own, bias)
         kernels, [matrix] = found
+        # Widen this rank's columns to whole blocks.
         covered = next(_chunks(matrix)).covering(own)
         chunks = (chunk.take_columns(covered) for chunk in _chunks(matrix))
         linear = QuantizedLinear(kernels, [PackedMatrix(kernels, matrix.shape[0], chunks)], bias)
@@ -47,6 +48,7 @@ class CpuMethod:
 
     def vocabulary_linear(self, weight: Matrix) -> Linear:
         # The output head is the matrix that loses most accuracy at 4 bits, so it always gets 8.
+        # The embedding gets 8 bits too, since many models tie the two.
         return self._linear([self._quantize(weight, self._format_name and "Q8_0")], None)
 
     def _linear(self, weights: Sequence[Matrix], bias: Tensor | None) -> Linear:
@@ -73,8 +75,9 @@ class CpuMethod:
         """Return the kernels and `weights`, if the integer kernels can multiply by all of them."""
         kernels, dtype = self._dense.kernels, self._dense.dtype
         quantized = [weight for weight in weights if not isinstance(weight, Tensor)]
-        if self._dense.is_exact:
+        if self._dense.is_exact:  # --dtype float32 asks for exact, dequantized weights.
             return None
+        # The matrices that have no kernel. Converting one row is enough to find out.
         slow = [
             matrix
             for matrix in quantized
@@ -109,8 +112,8 @@ class _PaddedLinear:
     """
 
     linear: Linear
-    before: int
-    after: int
+    before: int  # The other ranks' columns in the first block.
+    after: int  # The other ranks' columns in the last block.
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.linear(F.pad(x, (self.before, self.after)), residual)

@@ -23,7 +23,7 @@ class QuantizedMatrix(Protocol):
     def shape(self) -> tuple[int, int]: ...
 
     def take_rows(self, rows: range) -> "QuantizedMatrix":
-        """Return the matrix of only these outputs. This should not copy the weights."""
+        """Return the matrix of only the outputs `rows`, without copying the weights."""
 
     def dequantize(self) -> Tensor:
         """Return the exact float32 weights. Callers go through `row_chunks`, to save memory."""
@@ -43,7 +43,7 @@ def take_rows(matrix: Matrix, rows: range) -> Matrix:
 
 
 def row_chunks(matrix: Matrix) -> Iterator[range]:
-    """Divide the rows of `matrix` into runs that are small enough to convert to float32."""
+    """Divide the rows of `matrix` into chunks that are small enough to convert to float32."""
     outputs, inputs = matrix.shape
     step = max(_WEIGHTS_AT_ONCE // inputs, 1)
     return (range(first, min(first + step, outputs)) for first in range(0, outputs, step))

@@ -1,4 +1,4 @@
-"""Small steps on a CPU, as recordings: one call into C++ in place of hundreds.
+"""Replays small CPU steps with one call into C++ in place of hundreds, like a CUDA graph.
 
 A *row* is one token that a step computes.
 """
@@ -12,9 +12,10 @@ from kvrelay.engine.kernels.cpu.kernels import CpuAttention, CpuKernels
 from kvrelay.engine.kernels.cpu.recording import Recording
 from kvrelay.engine.layers.mixer import StepCaches
 
-# A recording keeps every layer's activations. With more rows, Python's share of a step is small.
+# A recording keeps every layer's activations. With more rows, Python's overhead matters little.
 _MAX_ROWS = 4
-# A replay sends no heartbeat and cannot give up cores to other ranks, so it has to be short.
+# A replay sends the watchdog no heartbeat and cannot yield cores to other ranks, so it must be
+# short. This bounds the step's time on the slowest CPU, as `PipelineStage` estimates it.
 _MAX_WORST_CASE_S = 1.0
 
 
@@ -28,7 +29,7 @@ class _RecordedStep:
 
 
 class LayerReplay:
-    """Records a stage's layers once for each small number of rows, and replays them afterwards.
+    """Records a pipeline stage's layers once for each small number of rows, and replays them.
 
     Layers that compute anything with torch, as Gemma's do, keep running in Python.
     """
@@ -50,7 +51,7 @@ class LayerReplay:
     def run(
         self, layers: Callable[[Tensor, StepCaches], Tensor], x: Tensor, caches: StepCaches
     ) -> Tensor:
-        """Return `layers(x, caches)`. `layers` must do the same work at every call."""
+        """Return `layers(x, caches)`. `layers` must call the same kernels every time."""
         attention = _plain_attention(caches)
         if step := self._steps.get(x.shape[0]):
             step.x.copy_(x)

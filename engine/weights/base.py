@@ -20,7 +20,7 @@ class Checkpoint(Protocol):
 
     @property
     def revision(self) -> str:
-        """A hash of the tensors, however they are split into files. Peers compare it."""
+        """A hash of the tensors, however they are split into files. Workers compare it to pair."""
 
     @property
     def files_revision(self) -> str:

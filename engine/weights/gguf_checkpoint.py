@@ -20,7 +20,7 @@ from kvrelay.engine.weights.gguf_matrix import GgufMatrix
 from kvrelay.engine.weights.watched_file import WatchedFile, close_unchanged
 from kvrelay.storage.weights_revision import file_hash, files_revision
 
-_BLOCK_BYTES = 1 << 18  # One read stays in the CPU's cache while two hashes consume it.
+_BLOCK_BYTES = 1 << 18  # The size of one read, which stays in the CPU's cache for both hashes.
 _FILES_AT_ONCE = 4
 _CPU = torch.device("cpu")
 _FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -142,7 +142,7 @@ def _find_damage(stored: str, type_name: str, data: Tensor) -> str | None:
 
 
 class _OpenPart(WatchedFile):
-    """One open GGUF file, and the hashes of its tensors."""
+    """One open GGUF file (a model that is not split has one part), and its tensors' hashes."""
 
     def __init__(self, file: GgufFile) -> None:
         super().__init__(file.path)

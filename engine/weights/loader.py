@@ -53,7 +53,7 @@ class WeightLoader:
         return self.checkpoint.read(full_name, *shape, part=part, as_float32=as_float32)
 
     def matrix(self, name: str, outputs: int, inputs: int, rows: range | None = None) -> Matrix:
-        """Read the weight of the projection `name`, or its `rows`. Quantized weights stay so."""
+        """Read the weight of the projection `name`, or only its `rows`, without dequantizing."""
         quantized = self.checkpoint.read_quantized(f"{self.prefix}.{name}.weight", outputs, inputs)
         if quantized is None:
             return self.read(f"{name}.weight", outputs, inputs, rows=rows)
@@ -74,7 +74,7 @@ class WeightLoader:
         return weight + 1 if self.zero_centered_norms else weight
 
     def column_parallel(self, num_inputs: int, *projections: Projection) -> Linear:
-        """Fuse projections of one input into one layer, which has only this rank's outputs."""
+        """Fuse projections that share an input into one layer, with only this rank's outputs."""
         weights = [self.matrix(name, size, num_inputs, own) for name, size, own in projections]
         bias = None
         if any(self.has_bias(projection.name) for projection in projections):

@@ -24,8 +24,8 @@ from kvrelay.engine.quantization.matrix import QuantizedMatrix, to_dense
 from kvrelay.engine.weights.watched_file import WatchedFile, close_unchanged
 from kvrelay.storage.weights_revision import file_hash, files_revision
 
-# The size of one read. It stays in the CPU's cache while the file's hash and the tensor's hash
-# consume it.
+# The size of one read, whose bytes stay in the CPU's cache while they are hashed twice: for the
+# file and for the tensor.
 _BLOCK_BYTES = 1 << 18
 _FILES_AT_ONCE = 4
 

@@ -1,6 +1,8 @@
 """Translates a GGUF file's metadata into the `config.json` that transformers would have.
 
-A key that no function here reads is refused, because it may change what the model computes.
+A file is refused if it sets a key of its architecture ("llama.*") that no function here reads,
+because the key may change what the model computes. *The converter* is llama.cpp's
+convert_hf_to_gguf.py.
 """
 
 from collections import Counter
@@ -115,7 +117,7 @@ def commonest_type(tensors: dict[str, TensorInfo]) -> str:
 
 
 def _dtype(tensors: dict[str, TensorInfo]) -> str:
-    """The dtype for `--dtype auto`. A quantized model gets bfloat16, which no model overflows."""
+    """The dtype for `--dtype auto`. A quantized model gets bfloat16, as float16 may overflow."""
     if any(info.type_name not in FLOAT_TYPES for info in tensors.values()):
         return "bfloat16"
     return {"F32": "float32", "F16": "float16"}.get(commonest_type(tensors), "bfloat16")
@@ -162,7 +164,7 @@ def _decoder(model_type: str, keys: _Keys, config: RawConfig) -> RawConfig:
 
 
 def _llama(keys: _Keys, config: RawConfig) -> RawConfig:
-    """llama.cpp files Mistral under "llama" too. Mistral is Llama with a sliding window."""
+    """Mistral's files have the architecture "llama" too. Mistral is Llama with a sliding window."""
     if window := keys.get("attention.sliding_window"):
         return _decoder("mistral", keys, config) | {"sliding_window": window}
     return _decoder("llama", keys, config)
@@ -174,7 +176,7 @@ def _gemma3(keys: _Keys, config: RawConfig) -> RawConfig:
     if not isinstance(has_window, list):
         period = keys.count("attention.sliding_window_pattern", 6)
         has_window = [number % period for number in range(1, num_layers + 1)]
-    # The file does not store the scale of the queries. llama.cpp also infers it from the size.
+    # The file lacks `query_pre_attn_scalar`. As in llama.cpp, the number of layers decides it.
     is_27b = num_layers == _GEMMA3_27B_LAYERS
     scalar = (
         config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
@@ -215,13 +217,14 @@ def _granite(keys: _Keys, config: RawConfig) -> RawConfig:
         "attention_multiplier": keys.positive("attention.scale", config["head_dim"] ** -0.5),
         "residual_multiplier": keys.positive("residual_scale", 1),
         "logits_scaling": keys.positive("logit_scale", 1),
-        "mamba_n_heads": 1,  # Unused, but the default need not divide this model's width.
+        "mamba_n_heads": 1,  # Unused, but must divide the model's width, which the default may not.
     }
 
 
 def _granite_hybrid(keys: _Keys, config: RawConfig) -> RawConfig:
     return _granite(keys, config) | {
-        "mamba_n_heads": keys.count("ssm.time_step_rank"),  # llama.cpp keeps the heads there.
+        # For Mamba-2, llama.cpp stores the number of heads under this key.
+        "mamba_n_heads": keys.count("ssm.time_step_rank"),
         "mamba_n_groups": keys.count("ssm.group_count"),
         "mamba_d_state": keys.count("ssm.state_size"),
         "mamba_d_conv": keys.count("ssm.conv_kernel"),

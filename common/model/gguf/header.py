@@ -1,7 +1,7 @@
 """Parses the header of one GGUF file: its metadata, and where each tensor is.
 
 The `gguf` package supplies the format's constants, but its `GGUFReader` is not used. That reader
-takes many seconds over a vocabulary, and runs without end if an array's length is corrupt.
+takes many seconds to parse a vocabulary, and runs without end if an array's length is corrupt.
 The reader in transformers imports torch, which the router must not load.
 """
 

@@ -1,6 +1,7 @@
 """Finds and downloads the GGUF files of a Hugging Face name such as `maker/model:Q4_K_M`.
 
-The *tag* after the colon is the end of a file's name, without ".gguf" and without a part's number.
+The *tag* after the colon is a piece of a file's name, usually the quantization at its end.
+`_matching` has the rules. A *part* is one file of a split model.
 """
 
 import re
@@ -41,7 +42,8 @@ def find_on_hub(model: str, revision: str | None) -> tuple[Path, str]:
     if missing := [name for name in parts if name not in names]:
         raise ConfigError(f"{repository} lacks {missing[0]}, one of the model's {len(parts)} parts")
     with hub_errors_as_config_errors(model):
-        # The client records which commit a branch names only if it is asked for the branch.
+        # Ask for the first part by `revision`, so that huggingface_hub caches which commit a
+        # branch names. A later start needs that record to work offline.
         first = Path(hub.hf_hub_download(repository, parts[0], revision=revision))
         commit = first.parents[parts[0].count("/")].name
         for name in parts[1:]:
@@ -70,7 +72,7 @@ def _list_tags(names: Iterable[str]) -> list[str]:
 
 
 def _first_parts(names: Iterable[str]) -> list[str]:
-    """The first file of each GGUF model. Image encoders and importance matrices are no models."""
+    """The first file of each GGUF model. Image encoders and importance matrices are left out."""
     return sorted(
         {
             part_names(name)[0]
@@ -82,7 +84,11 @@ def _first_parts(names: Iterable[str]) -> list[str]:
 
 
 def _matching(tag: str, first_parts: list[str]) -> list[str]:
-    """The models that `tag` names, by the first of these rules that any model meets."""
+    """The models that `tag` names, by the first rule that any model meets.
+
+    In order, the tag may be a file's full name, a model's whole name, the end of that name, or a
+    piece from its start or middle.
+    """
     if named := [name for name in first_parts if tag in part_names(name)]:
         return named[:1]
     text = re.escape(tag)

@@ -23,7 +23,7 @@ class GgufModel:
     files: tuple[GgufFile, ...]
     architecture: str  # llama.cpp's name for the family.
     config: ModelConfig
-    # For each tensor by transformers' name, the stored tensors whose rows it consists of.
+    # Maps a tensor's name in transformers to the GGUF tensors whose rows make up that tensor.
     stored_names: dict[str, list[str]]
     quantization: str | None  # Such as "Q4_K_M", or None if no tensor is quantized.
     folder: Path  # Holds the rebuilt tokenizer files and generation_config.json.

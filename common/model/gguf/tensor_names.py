@@ -67,7 +67,7 @@ LAYER_TENSORS = {
 def map_tensor_names(
     architecture: str, num_layers: int, stored_names: Iterable[str]
 ) -> dict[str, list[str]]:
-    """For each of transformers' tensors, list the stored tensors whose rows it consists of.
+    """Map each tensor's name in transformers to the GGUF tensors whose rows make it up.
 
     Only Granite's fused gate and up projection consists of two. Raise `ValueError` for a tensor
     that no layer would read, since the model would give wrong output without that tensor.

@@ -25,8 +25,8 @@ _SPECIAL_ID_KEYS = {
     "sep_token": "seperator_token_id",  # The format has this spelling.
 }
 _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-# A file has room for only a few stop tokens, so llama.cpp also knows stop tokens by their text.
-# The second group counts only as control tokens, since it is ordinary text in some vocabularies.
+# GGUF has keys for only a few stop tokens, so llama.cpp also knows stop tokens by their text.
+# `_CONTROL_STOPS` are ordinary text in some vocabularies, so they stop only if typed as CONTROL.
 _ALWAYS_STOPS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
 _CONTROL_STOPS = {"<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>"}  # noqa: RUF001
 # From the keys under "general.sampling." to those of generation_config.json.
@@ -170,8 +170,8 @@ def _merges_from_scores(vocabulary: _Vocabulary, ids: dict[str, int]) -> list[li
             f"the vocabulary has {len(vocabulary.tokens)} tokens but {len(scores)} scores"
         )
     normal = [token for token, at in ids.items() if vocabulary.types[at] == TokenType.NORMAL]
-    # A file converted from tokenizer.json has equal scores. Its ids are in the order of the lost
-    # scores, except that runs of spaces had the lowest.
+    # In a file converted from tokenizer.json, all scores are equal. The ids then give the original
+    # order of merges, except that tokens of only spaces were merged last.
     normal.sort(key=lambda token: (-scores[ids[token]], not token.strip(_SPACE)))
     return [
         [token[:cut], token[cut:]]

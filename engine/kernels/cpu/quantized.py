@@ -37,6 +37,7 @@ class PackedMatrix:
 
     def _allocate(self, kernels: CpuKernels, num_outputs: int, chunk: Blocks) -> None:
         _, num_blocks, block_bytes = chunk.data.shape
+        # A *strip* holds the weights of as many adjacent outputs as a SIMD vector has lanes.
         per_strip = kernels.library.kv_strip_outputs()
         shape = -(-num_outputs // per_strip), num_blocks, block_bytes * per_strip
         self.strips = kernels.arena.zeros(shape, torch.uint8)
@@ -50,7 +51,7 @@ class PackedMatrix:
 
 
 class QuantizedLinear:
-    """A `Linear` that puts the outputs of several quantized matrices side by side."""
+    """A `Linear` that concatenates the outputs of quantized matrices, such as Q, K and V."""
 
     def __init__(
         self, kernels: CpuKernels, matrices: Sequence[PackedMatrix], bias: Tensor | None
@@ -78,6 +79,7 @@ class QuantizedLinear:
         return out
 
     def rows(self, indices: Tensor) -> Tensor:
+        """Dequantize the rows `indices` of the only matrix, as an embedding lookup does."""
         [matrix], kernels = self._matrices, self._kernels
         wanted = indices.tolist()
         if not all(0 <= index < self._outputs for index in wanted):

@@ -1,6 +1,7 @@
 """Records the calls that Python makes to the C++ kernels, so that one call can repeat them all.
 
-A recording is to a CPU what a CUDA graph is to a GPU.
+A recording is to a CPU what a CUDA graph is to a GPU. `runner/cpu_replay.py` makes and replays
+the recordings.
 """
 
 import ctypes
@@ -22,7 +23,7 @@ _KERNELS = (
 _MAX_ARGUMENTS = 8
 _CALL = struct.Struct("q" + "8s" * _MAX_ARGUMENTS)  # Mirrors `RecordedCall` in replay.cpp.
 _ALLOCATIONS = (torch.empty, torch.empty_like)
-# The torch functions that read only a tensor's description, and none of its items.
+# The torch functions that read only a tensor's metadata, so a replay can skip them.
 _QUERIES = (Tensor.data_ptr, Tensor.is_contiguous, Tensor.shape.__get__, Tensor.dtype.__get__)  # type: ignore[attr-defined]
 
 
@@ -41,6 +42,7 @@ class Recording:
             kernels.library = self._library
         # False if the function also computed with torch, or with a kernel that cannot be replayed.
         self.is_complete = recorder.is_complete
+        # The calls hold raw addresses, so the tensors must stay allocated.
         self._tensors, self._num_calls = recorder.tensors, len(recorder.calls)
         self._calls = b"".join(recorder.calls)
 
@@ -51,7 +53,7 @@ class Recording:
 
 
 class _Recorder(TorchFunctionMode):
-    """Watches torch's functions and the library's kernels while they run."""
+    """Logs kernel calls and allocations. Any other torch work makes the recording incomplete."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
         super().__init__()

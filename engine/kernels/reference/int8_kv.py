@@ -1,11 +1,11 @@
 """The int8 KV format, in plain torch. The C++ and Triton kernels write and read the same bytes.
 
 Each K or V *vector*, which is one token of one head, is stored as int8 *codes* and one float32
-*scale* that multiplies them. A block of the pool holds K's codes as [dim][token], V's codes as
-[token][dim], the keys' scales, and the values' scales.
+*scale* that multiplies them. A *block* is one head's KV in one layer of one page. A block holds K's
+codes as [dim][token], V's codes as [token][dim], the keys' scales, and the values' scales.
 
-A few channels of a key are often far larger than the rest, and would decide the scale alone. So a
-key is stored after a Walsh-Hadamard transform, which spreads each channel over all of them.
+A few channels of a key are often far larger than the rest, and would alone set the scale. So a
+key is stored after a Walsh-Hadamard transform, which spreads those outliers over the channels.
 """
 
 import torch
@@ -54,7 +54,10 @@ class Int8Pages:
         self.key_scales, self.value_scales = scales.view(torch.float32).transpose(1, 2).chunk(2, 1)
 
     def write(self, pages: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Quantize and store tokens. `slots` are the tokens' offsets within their `pages`."""
         keys = hadamard(keys)
+        # A key or value that is not finite is stored as a NaN key and a zero value. Then only the
+        # queries that attend to that token give NaN.
         overflows = ~(keys.isfinite() & values.isfinite()).all(-1)
         self.key_codes[pages, slots], scales = quantize(keys.masked_fill(overflows[..., None], 0))
         self.key_scales[pages, slots] = scales.masked_fill(overflows, torch.nan)
@@ -64,6 +67,7 @@ class Int8Pages:
         self.value_scales[pages, slots] = scales.masked_fill(overflows, 0)
 
     def read(self, pages: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the float32 keys and values of `pages`, with the keys' transform undone."""
         keys = self.key_codes[pages] * self.key_scales[pages, ..., None]
         values = self.value_codes[pages] * self.value_scales[pages, ..., None]
         return hadamard(keys / hadamard_size(keys.shape[-1])), values

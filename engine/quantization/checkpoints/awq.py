@@ -1,4 +1,4 @@
-"""AWQ in its GEMM layout: 4-bit codes, with a scale and a zero point for each group of inputs.
+"""AWQ in its GEMM layout: 4-bit weights, with a scale and a zero point for each group of inputs.
 
 The tensors are transposed, so `qweight` is [inputs][words]. An int32 word of `qweight` or `qzeros`
 holds eight adjacent outputs: first the four even ones, and then the four odd ones.

@@ -58,7 +58,7 @@ def _read_zero_points(module: StoredModule) -> Tensor:
         signed = module.read(_ZERO_POINTS, [torch.int8], *module.grid_shapes)
         _check_range(module, _ZERO_POINTS, signed)
         zero_points = _unsigned(module.for_each_output(signed), bits)
-    # Older versions of compressed-tensors store the zeros of a symmetric matrix too.
+    # Older versions of compressed-tensors store a symmetric matrix's zero points, which are 0.
     if not module.scheme.has_zero_points and (zero_points != middle).any():
         raise module.error(_ZERO_POINTS, "is not zero, but config.json says it is symmetric")
     return zero_points

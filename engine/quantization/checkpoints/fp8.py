@@ -1,6 +1,7 @@
-"""FP8: a weight is an e4m3 float, times a scale for the matrix, its output, its group or its block.
+"""FP8: a weight is an e4m3 float times a scale.
 
-The methods "fp8", "fbgemm_fp8" and "compressed-tensors" store the same tensors.
+A checkpoint has one scale for each matrix, output channel, group of inputs, or 2-D block. The
+`quant_method`s "fp8", "fbgemm_fp8" and "compressed-tensors" store the same tensors.
 """
 
 from dataclasses import dataclass, replace
@@ -35,7 +36,7 @@ class Fp8Matrix:
         return None
 
     def scales_of_blocks(self, block: int) -> Tensor:
-        """Return [outputs][runs of `block` inputs]. Each run must lie within one group."""
+        """Return a scale for every `block` inputs of each output. No block may span two groups."""
         return self.scales[:, torch.arange(0, self.shape[1], block) // self.group_size]
 
 

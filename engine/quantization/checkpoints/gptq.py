@@ -21,8 +21,8 @@ def read_matrix(module: StoredModule) -> IntegerMatrix:
         "qzeros", [torch.int32], (module.num_groups, module.words_for(outputs))
     )
     if module.scheme.layout == "gptq":
-        # GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next one.
-        # Adding to whole words undoes that, as GPTQModel does when transformers loads the file.
+        # The GPTQModel library subtracts the 1s from whole int32 words, so a zero point of 0
+        # borrows from its neighbor. Adding to whole words undoes that, as GPTQModel's loader does.
         zero_words = zero_words + _ONE_IN_EACH_CODE[bits]
     return IntegerMatrix(
         f"gptq int{bits}",

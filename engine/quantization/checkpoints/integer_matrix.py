@@ -1,4 +1,4 @@
-"""`IntegerMatrix`, the `QuantizedMatrix` of every integer format in safetensors."""
+"""`IntegerMatrix`, the `QuantizedMatrix` of AWQ, GPTQ and compressed-tensors' integers."""
 
 import math
 from collections.abc import Callable
@@ -22,11 +22,11 @@ class IntegerMatrix:
     bits: int
     rows: range  # The outputs of the stored matrix that this matrix consists of.
     inputs: int
-    unpack: Callable[[range], Tensor]  # Maps stored outputs to their uint8 [outputs][inputs].
+    unpack: Callable[[range], Tensor]  # Maps stored outputs to uint8 codes [outputs][inputs].
     scales: Tensor  # float32 [stored outputs][groups]
     zero_points: Tensor  # uint8 [stored outputs][groups]
     group_size: int
-    # Each input's group, in a matrix that was quantized in activation order. Otherwise None.
+    # Each input's group, if the groups are scattered (GPTQ's `desc_act`). Otherwise None.
     group_indices: Tensor | None = None
 
     @property
@@ -47,18 +47,18 @@ class IntegerMatrix:
         return self.codes().float().sub_(zero_points).mul_(scales)
 
     def blocks(self) -> Blocks | None:
-        # If the last group is short, every group is cut into blocks of a size that divides it.
+        # If the last group is short, use a block size that divides both it and the full groups.
         block = math.gcd(self.group_size, self.inputs)
         if block % RUN or not self.has_blocks_of(block):
             return None
         return integer_blocks(self.codes(), *self.scales_and_zero_points(block), self.bits)
 
     def has_blocks_of(self, block: int) -> bool:
-        """Whether each run of `block` inputs lies within one group."""
+        """Whether a row divides into blocks of `block` inputs that each lie within one group."""
         return self.group_indices is None and self.group_size % block == self.inputs % block == 0
 
     def scales_and_zero_points(self, block: int) -> tuple[Tensor, Tensor]:
-        """Return both as [outputs][runs of `block` inputs], for a matrix that `has_blocks_of`."""
+        """Return each block's scale and zero point, as [outputs][blocks]. Needs `has_blocks_of`."""
         return self._of_groups(torch.arange(0, self.inputs, block) // self.group_size)
 
     def _of_groups(self, groups: Tensor) -> tuple[Tensor, Tensor]:

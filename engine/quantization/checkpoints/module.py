@@ -10,8 +10,8 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import WeightScheme
 
 _SCALE_DTYPES = torch.float32, torch.float16, torch.bfloat16, torch.float8_e8m0fnu
-# A module may have these beside its weights. The loader reads the bias, and the others are for
-# quantizing activations, which stay unquantized.
+# A module may have these beside its weights. `WeightLoader` reads the bias. The others are a
+# checkpoint's parameters for quantizing activations, which kvrelay ignores.
 _OTHER_TENSORS = frozenset(
     {
         "bias",
@@ -79,7 +79,7 @@ class StoredModule:
 
     @property
     def grid_shapes(self) -> list[tuple[int, ...]]:
-        """The shapes of a tensor with one item for each group, block, output or whole matrix."""
+        """The shapes allowed for a *grid*, which is a tensor of scales or of zero points."""
         if self.scheme.group_size:
             return [(-(-self.outputs // self.scheme.block_rows), self.num_groups)]
         return [(self.outputs, 1), (self.outputs,), (1, 1), (1,), ()]

@@ -1,7 +1,7 @@
 """Finds the quantized modules of a safetensors checkpoint, and reads each with its format's reader.
 
 To add a format, write its reader and add it to `_READERS`. Then let `common/model/quantization.py`
-make a `WeightScheme` with that layout.
+make a `WeightScheme` whose `layout` is the reader's key.
 """
 
 import hashlib
@@ -27,15 +27,16 @@ _READERS: dict[str, Callable[[StoredModule], QuantizedMatrix]] = {
     "gptq_v2": gptq.read_matrix,
     "mlx": mlx_affine.read_matrix,
 }
-# A module is quantized if it has one of these tensors.
+# A module is quantized if it has a tensor from either set.
 _PACKED_WEIGHTS = frozenset({"qweight", "weight_packed"})
 _SCALES = frozenset({"scales", "weight_scale", "weight_scale_inv"})
 
 
 class QuantizedModules:
-    """A checkpoint's quantized matrices, by the names that their weights would have unquantized.
+    """A checkpoint's quantized matrices, for `SafetensorsCheckpoint` to read.
 
-    `tensor_names` are the names that `read_tensor` takes, which have no "language_model." in them.
+    A matrix is named "MODULE.weight", as if it were unquantized. `tensor_names` are the names that
+    `read_tensor` takes, which lack a multimodal checkpoint's "language_model.".
     """
 
     def __init__(
@@ -72,9 +73,9 @@ class QuantizedModules:
         return _READERS[scheme.layout](stored)
 
     def revised(self, revision: str) -> str:
-        """Mix the schemes into a hash of the weights, since they decide what the bytes mean.
+        """Mix each module's `WeightScheme` into `revision`, a hash of the weights.
 
-        The hash of unquantized weights stays as it is.
+        The schemes decide what the bytes mean. An unquantized checkpoint's hash stays as it is.
         """
         if self.method is None:
             return revision
@@ -84,7 +85,8 @@ class QuantizedModules:
 
 
 def _scheme_of(module: str, config: QuantizationConfig) -> WeightScheme | None:
-    # A multimodal configuration has either of the names that transformers has given the module.
+    # A multimodal config.json has "language_model" before or after "model", depending on the
+    # version of transformers that wrote the file.
     names = module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)
     for name in names:
         if name in config.by_name:
