@@ -212,6 +212,17 @@ class EngineSettings:
         "prepare the next batch while one runs: on, off, or auto for on with CUDA or MLX",
     )
     disable_cuda_graph: bool = switch_setting("launch each kernel of a decode step on its own")
+    speculative_algorithm: str = setting(
+        "auto",
+        one_of("auto", "off", "ngram", "draft_model"),
+        "what guesses the next tokens: ngram, draft_model, off, or auto for ngram where it works",
+    )
+    speculative_num_draft_tokens: int = setting(
+        7, number(int, 1, 32), "the most draft tokens that a step verifies for one request"
+    )
+    speculative_draft_model_path: str | None = setting(
+        None, os.path.expanduser, "a small model with the same tokenizer, which drafts tokens"
+    )
 
     @property
     def num_ranks(self) -> int:
