@@ -33,8 +33,7 @@ from kvrelay.engine.kernels.cpu import kernels as cpu
 from kvrelay.engine.kernels.cpu.library import load_library
 from kvrelay.engine.kernels.cpu.quantized import PackedMatrix, QuantizedLinear
 from kvrelay.engine.memory.pool import HostPool
-from kvrelay.engine.sampling import cpu as cpu_sampler
-from kvrelay.engine.sampling.draw import sample
+from kvrelay.engine.sampling.cpu_kernel import draw_for
 from kvrelay.engine.sampling.params import SamplingParams
 from kvrelay.engine.scheduler.request import Request
 
@@ -49,16 +48,16 @@ KERNELS = {
     "kv_rms_norm": "RMSNorm",
     "kv_silu_mul": "SiLU",
     "kv_replay": "Replayed layers",  # A small step runs all the kernels above in this one call.
+    "kv_sample": "Sampler",
 }
-STEP_PARTS = [*dict.fromkeys(KERNELS.values()), "Sampler"]
+STEP_PARTS = [*dict.fromkeys(KERNELS.values())]
 
 
 class Stopwatch:
-    """A timer that wraps the C++ kernels and the sampler, and adds up the time inside each."""
+    """A timer that wraps the C++ kernels, and adds up the time inside each."""
 
     def __init__(self) -> None:
         self._spent_s: defaultdict[str, float] = defaultdict(float)
-        self.sample = self._timed("Sampler", sample)
 
     def load_library(self, path: Path) -> CDLL:
         library = load_library(path)
@@ -172,9 +171,7 @@ def attention_cases(
         yield KernelCase(name, run, calls, *amounts, limits.float_operations)
 
 
-def small_cases(
-    kernels: Kernels, config: ModelConfig, limits: Limits, watch: Stopwatch
-) -> Iterator[KernelCase]:
+def small_cases(kernels: Kernels, config: ModelConfig, limits: Limits) -> Iterator[KernelCase]:
     def case(name: str, calls: int, num_floats: int, *call: Any) -> KernelCase:
         def work() -> None:
             for _ in range(calls):
@@ -194,7 +191,7 @@ def small_cases(
     for name, temperature, top_p in (("greedy", 0, 1), ("at random", 1, 1), ("top-p", 0.7, 0.9)):
         params = [SamplingParams(1, temperature, top_p=top_p)] * 16
         name = f"Sampler, 16 rows, {name}"
-        yield case(name, 5, logits.numel(), watch.sample, logits, params, [0] * 16)
+        yield case(name, 5, logits.numel(), draw_for(kernels), logits, params, [0] * 16)
 
 
 def distance(case: KernelCase, limits: Limits, watch: Stopwatch, rounds: int) -> list[str]:
@@ -261,10 +258,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=count, default=5, help="the median round is reported")
     args, watch = parser.parse_args(), Stopwatch()
     source = open_model(ModelSettings(MODEL))
-    with (
-        mock.patch.object(cpu, "load_library", watch.load_library),
-        mock.patch.object(cpu_sampler, "sample", watch.sample),
-    ):
+    with mock.patch.object(cpu, "load_library", watch.load_library):
         kernels, config = new_kernels(), source.config
         limits = measure_limits(kernels.name, args.memory_mb << 20, args.rounds)
         print(
@@ -282,7 +276,7 @@ def main() -> None:
                 for name in ("bf16", *GGUF_FORMATS)
             ),
             attention_cases(kernels, config, limits, args.context),
-            small_cases(kernels, config, limits, watch),
+            small_cases(kernels, config, limits),
         )
         rows = [distance(case, limits, watch, args.rounds) for cases in groups for case in cases]
         print_table(["Kernel", "µs a call", "Rate", "Bound by", "Of that limit"], rows)

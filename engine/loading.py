@@ -25,7 +25,7 @@ from kvrelay.engine.backends.base import DeviceBackend
 from kvrelay.engine.backends.choose import backend_for
 from kvrelay.engine.device.devices import choose_device
 from kvrelay.engine.hisparse.kv_access import HiSparseKV
-from kvrelay.engine.kernels.base import Attention, AttentionInputs
+from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
 from kvrelay.engine.layers.decoder import DecoderLayer
 from kvrelay.engine.layers.embedding import EmbeddingAndHead
@@ -65,10 +65,11 @@ class TorchRank(LoadedRank):
     stage: PipelineStage
     embedding_and_head: EmbeddingAndHead | None  # Only the first rank has them.
     backend: DeviceBackend
+    kernels: Kernels
 
     def make_runner(self, followers: FollowerRanks | None, num_slots: int) -> TorchRunner:
         assert self.embedding_and_head is not None
-        sampler = self.backend.sampler(self.info.vocab_size, num_slots)
+        sampler = self.backend.sampler(self.kernels, self.info.vocab_size, num_slots)
         return TorchRunner(self.config, self.embedding_and_head, sampler, self.stage, followers)
 
     def swap_stats(self) -> SwapStats:
@@ -174,6 +175,7 @@ def load_rank(
         stage,
         embedding_and_head,
         backend,
+        loader.kernels,
     )
 
 

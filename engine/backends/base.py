@@ -38,8 +38,8 @@ class DeviceBackend(Protocol):
         HiSparse keeps all KV in this pool, and only the KV that steps attend to on the device.
         """
 
-    def sampler(self, vocab_size: int, num_slots: int) -> Sampler:
-        """A sampler for up to `num_slots` running requests."""
+    def sampler(self, kernels: Kernels, vocab_size: int, num_slots: int) -> Sampler:
+        """A sampler for up to `num_slots` running requests. `kernels` are the model's."""
 
     def warm_up_rows(self, max_rows: int) -> list[int]:
         """The prefill lengths, in tokens, to run at start-up so that nothing compiles later."""

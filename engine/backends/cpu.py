@@ -11,6 +11,7 @@ from kvrelay.engine.kernels.base import Kernels
 from kvrelay.engine.kernels.choose import cpu_kernels
 from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.sampling.cpu import CpuSampler
+from kvrelay.engine.sampling.cpu_kernel import draw_for
 
 
 class CpuBackend:
@@ -42,8 +43,8 @@ class CpuBackend:
     def host_pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> HostPool:
         return HostPool(group, num_pages, shared=shared)
 
-    def sampler(self, vocab_size: int, num_slots: int) -> CpuSampler:
-        return CpuSampler()
+    def sampler(self, kernels: Kernels, vocab_size: int, num_slots: int) -> CpuSampler:
+        return CpuSampler(draw_for(kernels))
 
     def warm_up_rows(self, max_rows: int) -> list[int]:
         return [2]

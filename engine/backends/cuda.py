@@ -9,6 +9,7 @@ from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import ModelConfig
 from kvrelay.engine.backends.kv_dtype import check_quantized_kv
+from kvrelay.engine.kernels.base import Kernels
 from kvrelay.engine.kernels.triton.kernels import TritonKernels
 from kvrelay.engine.memory.pool import DevicePool, KVPool, PinnedPool
 from kvrelay.engine.runner.cuda_graphs import GraphCapture, capture_on_cuda
@@ -55,7 +56,7 @@ class CudaBackend:
     def host_pool(self, group: KVCacheSpec, num_pages: int, *, shared: bool) -> KVPool:
         return PinnedPool(group, num_pages, self.device, shared=shared)
 
-    def sampler(self, vocab_size: int, num_slots: int) -> CudaSampler:
+    def sampler(self, kernels: Kernels, vocab_size: int, num_slots: int) -> CudaSampler:
         return CudaSampler(vocab_size, num_slots, self.device)
 
     def warm_up_rows(self, max_rows: int) -> list[int]:

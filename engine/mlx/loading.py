@@ -10,6 +10,7 @@ from kvrelay.common.config.settings import ColocatedRanks, EngineSettings
 from kvrelay.common.model.sharding import shard_for_rank
 from kvrelay.common.model.source import ModelSource
 from kvrelay.common.watchdog import Watchdog
+from kvrelay.engine.kernels.choose import cpu_kernels
 from kvrelay.engine.loaded_rank import LoadedRank, describe_engine, log_pool, resolve_dtype
 from kvrelay.engine.memory.cache_groups import CacheGroupLayout
 from kvrelay.engine.memory.pool import HostPool
@@ -19,6 +20,7 @@ from kvrelay.engine.mlx.model import MlxModel
 from kvrelay.engine.mlx.runner import MlxRunner
 from kvrelay.engine.runner.torch_runner import FollowerRanks
 from kvrelay.engine.sampling.cpu import CpuSampler
+from kvrelay.engine.sampling.cpu_kernel import draw_for
 from kvrelay.engine.weights.open import open_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -51,7 +53,9 @@ def load_mlx_rank(
     settings = replace(settings, chunked_prefill_size=settings.chunk_size("mlx"))
     shard = shard_for_rank(config, settings, 0)
     mx.set_cache_limit(_MAX_FREED_BYTES)
-    torch.set_num_threads(settings.threads or 1)  # torch only copies KV and samples.
+    num_threads = settings.threads or 1  # The CPU only copies KV and samples.
+    sampler = CpuSampler(draw_for(cpu_kernels("auto", num_threads)))
+    torch.set_num_threads(num_threads)
 
     checkpoint = open_checkpoint(source, getattr(torch, dtype), _HOST)
     model = MlxModel(config, checkpoint, getattr(torch, dtype), with_head=not prefill_only)
@@ -84,5 +88,5 @@ def load_mlx_rank(
         info=info,
         colocated_ranks=colocated_ranks,
         watchdog=watchdog,
-        runner=MlxRunner(config, model, layers, CpuSampler(), watchdog),
+        runner=MlxRunner(config, model, layers, sampler, watchdog),
     )

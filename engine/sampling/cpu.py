@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvrelay.engine.sampling.draw import sample
+from kvrelay.engine.sampling.draw import Draw, sample
 from kvrelay.engine.sampling.logprobs import gather_logprobs, log_probabilities
 from kvrelay.engine.sampling.masks import apply_masks
 from kvrelay.engine.sampling.params import Logprob, SamplingState
@@ -29,9 +29,10 @@ class CpuTokens:
 
 
 class CpuSampler:
-    """Samples a batch row by row. Logprobs are taken before penalties and masks apply."""
+    """Samples a batch with `draw`. Logprobs are taken before penalties and masks apply."""
 
-    def __init__(self) -> None:
+    def __init__(self, draw: Draw = sample) -> None:
+        self._draw = draw
         self._penalties = CpuPenalties()
 
     def sample(self, logits: Tensor, requests: list[SamplingState]) -> CpuTokens:
@@ -45,7 +46,7 @@ class CpuSampler:
         unpenalized = {n: log_probabilities(logits[rows]) for n, rows in rows_by_count.items()}
         logits = self._penalties.apply(logits, requests)
         apply_masks(logits, requests)
-        tokens = sample(logits, all_params, [len(request.tokens) for request in requests])
+        tokens = self._draw(logits, all_params, [len(request.tokens) for request in requests])
         logprobs: dict[int, Logprob] = {}
         for count, rows in rows_by_count.items():
             found = gather_logprobs(unpenalized[count], [tokens[row] for row in rows], count)

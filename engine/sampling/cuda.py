@@ -3,7 +3,7 @@
 A step launches as many kernels for 128 requests as for one, and copies to the host once.
 
 A *row* is a request's index in one batch. Its *slot* is an index that stays the same while the
-request runs. *Noise* is the uniform random number that picks a token.
+request runs. `noise.py` defines the *noise*, which picks a token.
 """
 
 import math
@@ -18,9 +18,10 @@ from torch import Tensor
 
 from kvrelay.engine.device.copies import upload, upload_int32
 from kvrelay.engine.kernels.triton import sampling_kernels as kernels
-from kvrelay.engine.sampling.draw import noise, temperature_of
+from kvrelay.engine.sampling.draw import temperature_of
 from kvrelay.engine.sampling.logprobs import log_probabilities
 from kvrelay.engine.sampling.masks import allowed_by_grammar, premature_stop_tokens
+from kvrelay.engine.sampling.noise import noise_keys
 from kvrelay.engine.sampling.params import NO_TOKEN, Logprob, SamplingParams, SamplingState
 from kvrelay.engine.sampling.penalties import repetition_factor
 
@@ -94,11 +95,7 @@ class CudaSampler:
         self._num_counted: dict[int, int] = {}
         self._no_masks = torch.zeros(1, dtype=torch.uint8, device=device)
         block = min(max(triton.next_power_of_2(vocab_size), 32), _TOKENS_AT_ONCE)
-        self._tiles = {
-            "BLOCK": block,
-            "NUM_BLOCKS": max(triton.next_power_of_2(triton.cdiv(vocab_size, block)), 2),
-            "num_warps": max(block // 256, 1),
-        }
+        self._tiles = {"BLOCK": block, "num_warps": max(block // 256, 1)}
         self._warm_up()
 
     def sample(self, logits: Tensor, requests: list[SamplingState]) -> CudaTokens:
@@ -118,7 +115,7 @@ class CudaSampler:
         parameters = self._parameters[layout.slots]
         if layout.noise_sources:
             keys = [(seed, choice, len(tokens)) for seed, choice, tokens in layout.noise_sources]
-            parameters[layout.random_rows, kernels.NOISE.value] = noise(keys)
+            parameters[layout.random_rows, kernels.NOISE_KEY.value :] = noise_keys(keys)
         masks = self._no_masks
         if rows := layout.masked_rows:
             parameters[rows, kernels.MASK_ROW.value] = range(len(rows))
@@ -156,8 +153,9 @@ class CudaSampler:
                 prompt_indices.append(slot * self._vocab_size + prompt)
             top_k = params.top_k if params.top_k < self._vocab_size else 0
             filters = temperature_of(params), top_k, params.top_p, params.min_p
-            # In the order of the kernel's columns. `sample` sets the last two: mask row and noise.
-            self._parameters[slot] = (*filters, *penalties, slot if has_penalties else -1, -1, 0)
+            # In the order of the kernel's columns. `sample` sets the mask's row and the noise key.
+            counts_row = slot if has_penalties else -1
+            self._parameters[slot] = (*filters, *penalties, counts_row, -1, 0, 0, 0)
         if penalized_slots:
             self._counts.index_fill_(0, upload(np.array(penalized_slots), self._device), 0)
             indices = upload(np.concatenate(prompt_indices), self._device)

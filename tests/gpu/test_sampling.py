@@ -13,6 +13,7 @@ from kvrelay.engine.sampling.cpu import CpuSampler
 from kvrelay.engine.sampling.params import NO_TOKEN, SamplingParams, SamplingState
 from tests.support.sampling import (
     assert_each_row_gets_only_what_it_asked_for,
+    assert_extreme_noise_is_exact,
     sample_now,
     states_of,
     varied_rows,
@@ -45,14 +46,24 @@ def test_a_seed_draws_the_same_token_as_on_a_cpu_and_never_a_forbidden_one(gpu):
 
 @pytest.mark.slow
 def test_draws_from_a_large_vocabulary_differ_from_a_cpus_only_by_rounding(gpu):
-    """Rounding moves the cut or the drawn point by about 1e-6, and some tokens are that narrow."""
+    """Rounding changes a token only if two tokens all but tie, or if one is at top-p's cut."""
     count, vocab_size = gpu.size((400, 128_256), (4, 9000))
     logits, all_params = varied_rows(count, vocab_size)
     requests = states_of([0] * 7, all_params)
     tokens, _ = sample_now(cuda_sampler(gpu, vocab_size, count), logits.to(gpu.device), requests)
-    apart = abs(np.subtract(tokens, sample_now(CpuSampler(), logits, requests)[0]))
-    assert (apart > 0).sum() <= count // 50
-    assert apart.max() <= 20
+    differs = np.not_equal(tokens, sample_now(CpuSampler(), logits, requests)[0])
+    assert differs.sum() <= count // 200
+
+
+def test_the_smallest_and_the_largest_noise_are_exact(gpu, monkeypatch):
+    from kvrelay.engine.sampling import cuda
+
+    sampler = cuda_sampler(gpu, 2, 2)
+
+    def draw(logits, all_params):
+        return sample_now(sampler, logits.to(gpu.device), states_of([0], all_params))[0]
+
+    assert_extreme_noise_is_exact(draw, cuda, monkeypatch)
 
 
 def test_penalties_bias_and_masks_follow_the_cpus_as_requests_come_and_go(gpu):

@@ -118,6 +118,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "kv_scan": [None, *[c_void_p] * 5],
     "kv_store": [None, c_void_p, c_void_p, c_int64, c_void_p],
     "kv_attend": [None, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_void_p],
+    "kv_sample": [None, *[c_void_p] * 5, c_int64, c_int64],
     "kv_replay": [None, c_void_p, c_int64],
     "kv_score_pages": [None, *[c_void_p] * 4, *[c_int64] * 2],
     "kv_top": [None, *[c_void_p] * 4, *[c_int64] * 3],

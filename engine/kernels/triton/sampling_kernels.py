@@ -4,7 +4,7 @@ One program takes one row of logits, so a token never depends on the rest of the
 follows `sampling/draw.py`, the CPU's sampler, but applies top-k and top-p without a sort.
 
 A token's *weight* is its probability divided by the largest probability. A *threshold* is the
-smallest weight that the filters keep. A row's *noise* is the uniform random number for its draw.
+smallest weight that the filters keep. `sampling/noise.py` defines a token's *noise*.
 """
 
 # mypy: disable-error-code="untyped-decorator"
@@ -22,8 +22,8 @@ FREQUENCY = tl.constexpr(5)
 PRESENCE = tl.constexpr(6)
 COUNTS_ROW = tl.constexpr(7)  # The row of `counts`, or -1 for a request without penalties.
 MASK_ROW = tl.constexpr(8)  # The row of `masks`, or -1 for a request without a grammar.
-NOISE = tl.constexpr(9)
-NUM_PARAMETERS = tl.constexpr(10)
+NOISE_KEY = tl.constexpr(9)  # The first of three columns, each with a 32-bit word.
+NUM_PARAMETERS = tl.constexpr(12)
 
 # A token's entry in `counts` is IN_PROMPT if the prompt has the token, plus PER_OUTPUT for each
 # time that the token has been generated.
@@ -118,37 +118,48 @@ def sum_of_largest(
 
 
 @triton.jit
-def first_past(amounts: tl.tensor, point: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """The first index at which the running sum passes `point`, and never one whose amount is 0."""
-    indices = tl.arange(0, SIZE)
-    last = tl.max(tl.where(amounts > 0, indices, 0))
-    return tl.min(tl.where((tl.cumsum(amounts, 0) > point) & (amounts > 0), indices, last))
+def mix(words: tl.tensor) -> tl.tensor:
+    """MurmurHash3's finalizer, on uint32s."""
+    words = (words ^ (words >> 16)) * 0x85EBCA6B
+    words = (words ^ (words >> 13)) * 0xC2B2AE35
+    return words ^ (words >> 16)
+
+
+@triton.jit
+def token_noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """The noise of each of `tokens`, in float32, since most GPUs are slow at float64.
+
+    The noise is -log(1 - u) for a uniform number u. Subtracting in float32 would lose the digits of
+    a u near 0 or 1. So a small u goes through a series, and 1 - u comes from the complement of the
+    bits of u.
+    """
+    high = mix(tokens.to(tl.uint32) + tl.load(key).to(tl.int64).to(tl.uint32))
+    high = mix(high ^ tl.load(key + 1).to(tl.int64).to(tl.uint32))
+    low = mix(high ^ tl.load(key + 2).to(tl.int64).to(tl.uint32)) >> 12
+    fraction = (low.to(tl.float32) + 0.5) * 2.0**-20
+    u = (high.to(tl.float32) + fraction) * 2.0**-32
+    complement = ((high ^ 0xFFFFFFFF).to(tl.float32) + (1 - fraction)) * 2.0**-32
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5 + u * (1 / 6))))))
+    return tl.where(u < 0.1, series, -tl.log(complement))
 
 
 @triton.jit
 def draw(
     weights: tl.tensor,
     threshold: tl.tensor,
-    noise: tl.tensor,
+    key: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
-    NUM_BLOCKS: tl.constexpr,
 ) -> tl.tensor:
-    """The token at the fraction `noise` of the cumulative weights that are `threshold` or more."""
-    blocks, block_sums = tl.arange(0, NUM_BLOCKS), tl.zeros([NUM_BLOCKS], tl.float64)
+    """Of the tokens that reach `threshold`, the one with the largest weight over its noise."""
+    best, best_tokens = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
     for start in tl.range(0, VOCAB, BLOCK, num_stages=3):
         tokens = start + tl.arange(0, BLOCK)
         x = tl.load(weights + tokens, tokens < VOCAB, 0.0)
-        kept = tl.where(x >= threshold, x, 0.0).to(tl.float64)
-        block_sums = tl.where(blocks == start // BLOCK, tl.sum(kept), block_sums)
-    point = noise * tl.sum(block_sums)
-    block = first_past(block_sums, point, NUM_BLOCKS)
-    point -= tl.sum(tl.where(blocks < block, block_sums, 0.0))
-    in_block = block * BLOCK + tl.arange(0, BLOCK)
-    last = tl.load(weights + in_block, in_block < VOCAB, 0.0)
-    return block * BLOCK + first_past(
-        tl.where(last >= threshold, last, 0.0).to(tl.float64), point, BLOCK
-    )
+        ratios = tl.where(x >= threshold, x, 0.0) / token_noise(key, tokens)
+        best_tokens = tl.where(ratios > best, tokens, best_tokens)
+        best = tl.maximum(ratios, best)
+    return tl.min(tl.where(best == tl.max(best), best_tokens, VOCAB))
 
 
 @triton.jit
@@ -161,7 +172,6 @@ def sample(
     NO_TOKEN: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
-    NUM_BLOCKS: tl.constexpr,
 ) -> None:
     """Sets `out[row]` from the float32 logits in `all_scores`, which it uses as scratch space.
 
@@ -196,5 +206,5 @@ def sample(
             threshold = tl.maximum(
                 threshold, find_threshold(scores, top_p * total, True, VOCAB, BLOCK)
             )
-        token = draw(scores, threshold, tl.load(parameters + NOISE), VOCAB, BLOCK, NUM_BLOCKS)
+        token = draw(scores, threshold, parameters + NOISE_KEY, VOCAB, BLOCK)
     tl.store(out + row, token)
