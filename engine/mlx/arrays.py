@@ -15,10 +15,14 @@ def to_mlx(tensor: Tensor) -> mx.array:
     A pending computation belongs to the thread that made it, and the thread that loads the weights
     need not be the one that runs the steps.
     """
-    dtype = getattr(mx, str(tensor.dtype).removeprefix("torch."))
-    array = mx.array(tensor.contiguous().view(torch.uint8).numpy()).view(dtype)
-    mx.eval(array)
+    mx.eval(array := to_mlx_without_waiting(tensor))
     return array
+
+
+def to_mlx_without_waiting(tensor: Tensor) -> mx.array:
+    """Return a copy of `tensor` for this thread, without waiting for the step that is running."""
+    dtype = getattr(mx, str(tensor.dtype).removeprefix("torch."))
+    return mx.array(tensor.contiguous().view(torch.uint8).numpy()).view(dtype)
 
 
 class HostCopy:

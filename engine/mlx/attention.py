@@ -8,7 +8,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from kvrelay.engine.memory.pool import HostPool
-from kvrelay.engine.mlx.kv_copies import KVCopies, NewKV
+from kvrelay.engine.mlx.kv_copies import GroupCopy, NewKV
 from kvrelay.engine.step import Step
 
 
@@ -23,14 +23,16 @@ class LayerCache(NamedTuple):
 class StepAttention:
     """The `Attend` function of `MlxModel.forward` for some spans. It collects their new KV."""
 
-    def __init__(self, layers: list[LayerCache], copies: KVCopies, spans: Step) -> None:
-        self._layers, self._spans = layers, spans
-        self._copies = [copies.prepare(span) for span in spans]
+    def __init__(
+        self, layers: list[LayerCache], copies: list[dict[str, GroupCopy]], spans: Step
+    ) -> None:
+        self._layers, self._copies, self._spans = layers, copies, spans
         self._new: dict[HostPool, list[mx.array]] = {layer.pool: [] for layer in layers}
 
     def __call__(self, layer: int, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
         pool, index, window = self._layers[layer]
-        if keys.dtype == mx.float16:
+        # Marking costs a dozen kernels. A wider dtype needs it only where a row has earlier rows.
+        if keys.dtype == mx.float16 or keys.shape[0] > len(self._spans):
             keys, values = _mark_overflow(keys, values)
         self._new[pool] += keys, values
         by_head = [rows.transpose(1, 0, 2)[None] for rows in (queries, keys, values)]

@@ -5,21 +5,32 @@ array could not be a pool, because an update may move the array. MLX's fused att
 request's keys side by side. So each running request has a *copy* of its KV in MLX, which is read
 from the pools when the request first runs. A step's new KV goes into the copy and the pools.
 
+A *lender* is a running request that shares pages with a request that has no copy yet. The new copy
+takes the shared tokens from the lender's copy, which MLX does much faster than the host could.
+
 A *span* is one request's tokens in a step, and a *row* is one of those tokens.
 """
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 
 import mlx.core as mx
 import torch
 from torch import Tensor
 
-from kvrelay.cache.layout import NO_PAGE, KVCacheSpec
+from kvrelay.cache.layout import NO_PAGE, KVCacheSpec, pages_for
 from kvrelay.engine.memory.pool import HostPool
-from kvrelay.engine.mlx.arrays import HostCopy, to_mlx
+from kvrelay.engine.mlx.arrays import HostCopy, to_mlx_without_waiting
 from kvrelay.engine.step import RequestSpan, Step
 
-_SPARE_TOKENS = 256  # A copy that must grow gains this much room for later steps.
+# A copy gets room for a quarter more tokens than it holds, within these bounds, for later steps.
+_MIN_SPARE_TOKENS, _MAX_SPARE_TOKENS = 16, 256
+
+_LayerArrays = list[list[mx.array]]  # By layer: keys and values, [1][kv head][token][head_dim].
+
+
+def _capacity(num_tokens: int) -> int:
+    return num_tokens + min(max(num_tokens // 4, _MIN_SPARE_TOKENS), _MAX_SPARE_TOKENS)
 
 
 def _first_visible(group: KVCacheSpec, position: int) -> int:
@@ -27,17 +38,28 @@ def _first_visible(group: KVCacheSpec, position: int) -> int:
     return max(position + 1 - group.window, 0) if group.window else 0
 
 
-def _locate(group: KVCacheSpec, tokens: list[tuple[RequestSpan, range]]) -> tuple[Tensor, Tensor]:
-    """The page, and the place in that page, of the requests' tokens at the given positions."""
-    pages: list[int] = []
-    places: list[int] = []
-    for span, positions in tokens:
-        table = span.aux_groups[group.name] if group.window else span.pages
-        pages += [table[at // group.page_size] for at in positions]
-        places += [at % group.page_size for at in positions]
-    if NO_PAGE in pages:
+def _pages_at(group: KVCacheSpec, span: RequestSpan, indices: Iterable[int]) -> list[int]:
+    """The pages at `indices` of the request's page table."""
+    table = span.aux_groups[group.name] if group.window else span.pages
+    if NO_PAGE in (pages := [table[index] for index in indices]):
         raise RuntimeError("a request lacks a page of its window")
-    return torch.tensor(pages, dtype=torch.int64), torch.tensor(places, dtype=torch.int64)
+    return pages
+
+
+def _count_shared_pages(one: RequestSpan, other: RequestSpan, page_size: int) -> int:
+    """The leading pages that two spans of one step have in common, and that both have computed."""
+    counts = range(1, min(one.start, other.start) // page_size + 1)
+    return bisect_left(counts, True, key=lambda count: one.pages[:count] != other.pages[:count])
+
+
+def _read_pages(pool: HostPool, pages: list[int], layer: int) -> list[mx.array]:
+    """One layer's keys and values in whole pages. The host only gathers, and MLX transposes."""
+    heads, size, dim = pool.group.num_kv_heads, pool.group.page_size, pool.group.head_dim
+    gathered = pool.tensor[:, :, layer].index_select(0, torch.tensor(pages))
+    blocks = to_mlx_without_waiting(gathered)  # [page][kv head][K, V][page_size * head_dim]
+    keys = blocks[:, :, 0].reshape(-1, heads, dim, size).transpose(1, 0, 3, 2)
+    values = blocks[:, :, 1].transpose(1, 0, 2)
+    return [half.reshape(1, heads, -1, dim) for half in (keys, values)]
 
 
 def _by_token(pool: HostPool) -> tuple[Tensor, Tensor]:
@@ -53,23 +75,29 @@ def _by_token(pool: HostPool) -> tuple[Tensor, Tensor]:
 class GroupCopy:
     """One request's KV in the layers of one cache group."""
 
-    def __init__(self, pool: HostPool, span: RequestSpan) -> None:
-        """Read from the pool what `span` attends to."""
+    def __init__(self, pool: HostPool, span: RequestSpan, lent: _LayerArrays | None) -> None:
+        """Take what `span` attends to from `lent`, if given, and the rest from the pool."""
         self._group = group = pool.group
-        self._first = _first_visible(group, span.start)  # The position of the arrays' first token.
-        pages, places = _locate(group, [(span, range(self._first, span.start))])
-        keys, values = _by_token(pool)
+        size = group.page_size
+        # The position of the arrays' first token.
+        self._first = _first_visible(group, span.start) // size * size
+        first_unlent = self._first + (lent[0][0].shape[2] if lent else 0)
+        pages = _pages_at(group, span, range(first_unlent // size, pages_for(span.start, size)))
+        num_spare = _capacity(span.stop - self._first) - (span.start - self._first)
+        shape = 1, group.num_kv_heads, num_spare, group.head_dim
+        spare = mx.zeros(shape, getattr(mx, group.dtype))
+        self.arrays: _LayerArrays = []
+        for layer in range(group.num_layers):
+            pieces = [lent[layer]] if lent else []
+            if pages:
+                read = _read_pages(pool, pages, layer)
+                pieces.append([half[:, :, : span.start - first_unlent] for half in read])
+            halves = zip(*pieces, [spare, spare], strict=True)
+            self.arrays.append([mx.concatenate(list(half), axis=2) for half in halves])
 
-        def read(layer: int, half: Tensor) -> mx.array:
-            if not len(pages):
-                shape = 1, group.num_kv_heads, 0, group.head_dim
-                return mx.zeros(shape, getattr(mx, group.dtype))
-            return to_mlx(half[pages, places, layer].transpose(0, 1)[None])
-
-        # For each layer, the keys and the values, each [1][kv head][token][head_dim].
-        self.arrays = [
-            [read(layer, keys), read(layer, values)] for layer in range(group.num_layers)
-        ]
+    def lend(self, num_tokens: int) -> _LayerArrays:
+        """The KV of the request's first tokens. Only a group without a window still has those."""
+        return [[half[:, :, :num_tokens] for half in kv] for kv in self.arrays]
 
     def make_room(self, span: RequestSpan) -> None:
         """Grow to hold the span's rows. Growing also drops the tokens that have left the window."""
@@ -77,7 +105,8 @@ class GroupCopy:
             return
         first = _first_visible(self._group, span.start)
         kept = slice(first - self._first, span.start - self._first)
-        padding = [(0, 0), (0, 0), (0, span.num_rows + _SPARE_TOKENS), (0, 0)]
+        num_spare = _capacity(span.stop - first) - (span.start - first)
+        padding = [(0, 0), (0, 0), (0, num_spare), (0, 0)]
         self.arrays = [[mx.pad(half[:, :, kept], padding) for half in kv] for kv in self.arrays]
         self._first = first
 
@@ -94,8 +123,8 @@ class KVCopies:
     """The running requests' copies, which together hold no more tokens than the pools do.
 
     Requests that share a prefix share its pages but not its copy, so a step's copies may not all
-    fit. The runner then runs the step in the parts that `split` gives, and calls `keep_only`
-    between the parts. A dropped copy is read from the pools again.
+    fit. The runner then runs the step in the parts that `split` gives, and each part may
+    drop the other requests' copies. A dropped copy is made again when its request next runs.
     """
 
     def __init__(self, pools: dict[str, HostPool]) -> None:
@@ -121,23 +150,43 @@ class KVCopies:
         after = self._bytes_by_slot | {span.slot: self._bytes_for(span) for span in part}
         return sum(after.values()) <= self._max_bytes
 
-    def keep_only(self, part: Step) -> None:
-        """Drop all other requests' copies. The pools must have all of their KV by now."""
-        self.release(list(self._by_slot.keys() - {span.slot for span in part}))
-
     def release(self, slots: list[int]) -> None:
         for slot in slots:
             self._by_slot.pop(slot, None)
             self._bytes_by_slot.pop(slot, None)
 
-    def prepare(self, span: RequestSpan) -> dict[str, GroupCopy]:
-        """Return the request's copy of each cache group, with room for the span's rows."""
-        if span.slot not in self._by_slot:
-            self._by_slot[span.slot] = {n: GroupCopy(p, span) for n, p in self._pools.items()}
-        self._bytes_by_slot[span.slot] = self._bytes_for(span)
-        for copy in self._by_slot[span.slot].values():
-            copy.make_room(span)
-        return self._by_slot[span.slot]
+    def prepare(self, part: Step, step: Step) -> list[dict[str, GroupCopy]]:
+        """Return each span's copy of each cache group, with room for the span's rows.
+
+        Unless `has_room_for(part)`, this drops the copies of all requests outside `part`. The pools
+        must then have all of their KV.
+        """
+        new = [(span, self._borrow(span, step)) for span in part if span.slot not in self._by_slot]
+        if not self.has_room_for(part):
+            self.release(list(self._by_slot.keys() - {span.slot for span in part}))
+        for span, lent in new:
+            self._by_slot[span.slot] = {
+                name: GroupCopy(pool, span, lent.get(name)) for name, pool in self._pools.items()
+            }
+        for span in part:
+            self._bytes_by_slot[span.slot] = self._bytes_for(span)
+            for copy in self._by_slot[span.slot].values():
+                copy.make_room(span)
+        return [self._by_slot[span.slot] for span in part]
+
+    def _borrow(self, span: RequestSpan, step: Step) -> dict[str, _LayerArrays]:
+        """By cache group, the longest prefix of the span's request that a lender has.
+
+        Only the step's own requests may lend. The runner's page table of any other request may be
+        out of date, and name a page that now holds other tokens.
+        """
+        if not (pool := self._pools.get("full")):
+            return {}
+        size = pool.group.page_size
+        lenders = (other for other in step if other.slot in self._by_slot)
+        offers = ((_count_shared_pages(span, other, size), other.slot) for other in lenders)
+        num_pages, slot = max(offers, default=(0, 0))
+        return {"full": self._by_slot[slot]["full"].lend(num_pages * size)} if num_pages else {}
 
     def _bytes_for(self, span: RequestSpan) -> int:
         return sum(
@@ -156,8 +205,14 @@ class NewKV:
 
     def save(self) -> None:
         """Wait for the KV, and write it into the spans' pages."""
-        tokens = [(span, range(span.start, span.stop)) for span in self._spans]
-        pages, places = _locate(self._pool.group, tokens)
-        self._pool.prepare(int(pages.max()))
+        group = self._pool.group
+        page_list: list[int] = []
+        place_list: list[int] = []
+        for span in self._spans:
+            positions = range(span.start, span.stop)
+            page_list += _pages_at(group, span, (at // group.page_size for at in positions))
+            place_list += [at % group.page_size for at in positions]
+        self._pool.prepare(max(page_list))
+        pages, places = torch.tensor(page_list), torch.tensor(place_list)
         (keys, values), rows = _by_token(self._pool), self.rows.read()
         keys[pages, places], values[pages, places] = rows[:, 0::2], rows[:, 1::2]

@@ -157,13 +157,12 @@ class MlxRunner:
         new_kv: list[NewKV] = []
         row = 0
         for part in self._copies.split(step):
-            if not self._copies.has_room_for(part):
+            if not self._copies.has_room_for(part):  # `prepare` will drop the other copies.
                 self._save_launched()
                 _save(new_kv)
                 mx.eval(hidden)  # A pending output would keep the dropped copies in memory.
-                self._copies.keep_only(part)
             positions = mx.array([at for span in part for at in range(span.start, span.stop)])
-            attention = StepAttention(self._layers, self._copies, part)
+            attention = StepAttention(self._layers, self._copies.prepare(part, step), part)
             own_ids = input_ids[row : row + positions.size]
             hidden.append(self._model.forward(own_ids, positions, attention))
             new_kv += attention.new_kv()

@@ -13,6 +13,7 @@ from kvrelay.engine.sampling.params import SamplingParams
 from kvrelay.engine.scheduler import scheduler
 from kvrelay.engine.scheduler.batch import ForwardMode, classify
 from kvrelay.engine.scheduler.request import Request
+from kvrelay.engine.step import RequestSpan
 from tests.support.engines import generate, make_engine
 from tests.support.marks import quick_only_for
 from tests.support.models import VOCAB_SIZE, random_tokens, retrained
@@ -109,8 +110,8 @@ def test_copies_of_a_shared_prefix_hold_no_more_than_the_pool(tiny, overlap):
     copies, peaks = engine.runner._copies, []
     prepare = copies.prepare
 
-    def counted(span):
-        prepared = prepare(span)
+    def counted(part, step):
+        prepared = prepare(part, step)
         peaks.append(len(copies._by_slot))
         return prepared
 
@@ -118,6 +119,50 @@ def test_copies_of_a_shared_prefix_hold_no_more_than_the_pool(tiny, overlap):
     assert_greedy(tiny(), engine, [[*prefix, last] for last in range(5)], 8)
     assert engine.scheduler.totals.retractions == 0
     assert max(peaks) == 160 // 64
+
+
+@LOOPS
+def test_a_shared_prefix_is_not_read_from_the_pool_again_at_every_step(tiny, overlap, monkeypatch):
+    from kvrelay.engine.mlx import kv_copies
+
+    engine, prefix = on_mlx(tiny(), overlap, max_total_tokens=160), random_tokens(64, "shared")
+    read_pages, num_read = kv_copies._read_pages, []
+
+    def counted(pool, pages, layer):
+        num_read.append(len(pages))
+        return read_pages(pool, pages, layer)
+
+    monkeypatch.setattr(kv_copies, "_read_pages", counted)
+    assert_greedy(tiny(), engine, [[*prefix, last] for last in range(5)], 8)
+    assert len(num_read) > 5 * 6, "the copies fitted, so none was made again"
+    assert num_read.count(1) > 0.8 * len(num_read)
+
+
+def test_only_a_request_in_the_step_lends_its_copy(tiny):
+    """A request outside the step may have lost its page to another request with other tokens."""
+    from kvrelay.engine.mlx.kv_copies import KVCopies
+
+    pool = on_mlx(tiny()).memory
+    copies = KVCopies({"full": pool})
+    idle, new, third = (RequestSpan("", 16, 17, [0, 1 + n], True, {}, n) for n in range(3))
+    copies.prepare([idle], [idle])
+    pool.tensor[0] = 1
+    [own] = copies.prepare([new], [new])
+    assert (own["full"].arrays[0][0][:, :, :16] == 1).all()
+    pool.tensor[0] = 2
+    [lent] = copies.prepare([third], [new, third])
+    assert (lent["full"].arrays[0][0][:, :, :16] == 1).all()
+
+
+def test_the_copies_of_many_short_requests_take_little_spare_room(tiny):
+    engine = on_mlx(tiny(), max_total_tokens=512)
+    for token in range(16):
+        engine.scheduler.add(Request("", [token], 1, SamplingParams(8)))
+    engine.scheduler.start_queued_requests()
+    engine.run_batch()
+    copies = [each["full"] for each in engine.runner._copies._by_slot.values()]
+    assert len(copies) == 16
+    assert sum(a.nbytes for c in copies for kv in c.arrays for a in kv) <= engine.memory.num_bytes
 
 
 def test_greedy_steps_are_chained_without_reading_a_token(tiny, monkeypatch):
@@ -148,13 +193,11 @@ def test_sampling_and_logprobs_equal_the_cpus(tiny, overlap):
 
     served = serve(on_mlx(tiny(), overlap))
     assert served[-1].finish_reason == "stop"
-    assert len(served[1].last_logprob.top_ids) == 3
+    assert len(served[1].new_logprobs[0].top_ids) == 3
     assert len(served[-1].prompt_logprobs) == len(PROMPTS[-1]) - 1
     for own, expected in zip(served, serve(make_engine(tiny())), strict=True):
         assert own.output_ids == expected.output_ids
-        found, wanted = (
-            filter(None, [r.last_logprob, *r.prompt_logprobs]) for r in (own, expected)
-        )
+        found, wanted = ([*r.new_logprobs, *r.prompt_logprobs] for r in (own, expected))
         for one, other in zip(found, wanted, strict=True):
             assert one.top_ids == other.top_ids
             assert one.logprob == pytest.approx(other.logprob, abs=1e-3)
@@ -179,12 +222,13 @@ def test_16_bit_kv_has_the_models_dtype_and_comes_back_from_the_pool(tiny, dtype
     assert engine.scheduler.totals.hit_tokens == 32
 
 
-def test_nan_ends_only_its_own_request_and_spoils_no_earlier_page(tiny, tmp_path):
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_nan_ends_only_its_own_request_and_spoils_no_earlier_page(tiny, tmp_path, dtype):
     model = retrained(tiny(), tmp_path / "model")
     tensors = load_file(path := model.folder / "model.safetensors", backend="pread")
     tensors["model.embed_tokens.weight"][0] = torch.inf
     save_file(tensors, path)
-    engine, prefix = on_mlx(model, dtype="float16", chunked_prefill_size=64), PROMPTS[3]
+    engine, prefix = on_mlx(model, dtype=dtype, chunked_prefill_size=64), PROMPTS[3]
     spoiled, other = run(
         engine, *(Request("", p, len(p), SamplingParams(4)) for p in ([*prefix, 0, 5], [5, 6]))
     )
