@@ -10,7 +10,7 @@ from contextlib import aclosing
 from statistics import mean
 from typing import Any
 
-from benchmarks.harness import KVRELAY, MODEL, print_table, running
+from benchmarks.harness import KVRELAY, MODEL, NO_SPECULATION, print_table, running
 from kvrelay.drills.endpoint import EndpointClient
 from kvrelay.drills.load.synthetic import TOKEN_IDS
 
@@ -57,7 +57,10 @@ async def converse(url: str, num_chats: int, turns: int, seed: int) -> tuple[flo
 def compare(num_chats: int, turns: int) -> list[str]:
     total = num_chats * (FIRST_TOKENS + turns * (TURN_TOKENS + OUTPUT_TOKENS))
     shape = ["--prefill", 2, "--decode", 2, "--max-total-tokens", int(POOL_SHARE * total)]
-    commands = [[KVRELAY, "serve", MODEL, *shape, "--policy", policy] for policy in POLICIES]
+    commands = [
+        [KVRELAY, "serve", MODEL, *NO_SPECULATION, *shape, "--policy", policy]
+        for policy in POLICIES
+    ]
     with running(commands[0], "/ready") as one, running(commands[1], "/ready") as other:
         # The second round finds the caches full of the first's chats.
         rounds = [

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.harness import KVRELAY, MODEL, print_table, running
+from benchmarks.harness import KVRELAY, MODEL, NO_SPECULATION, print_table, running
 from kvrelay.common.machine import cache_folder
 
 TORCH = "torch==2.13.0"
@@ -146,7 +146,14 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=4, help="of guidellm, on each route")
     count = parser.parse_args().requests
     programs = install()
-    serve: list[object] = [KVRELAY, "serve", MODEL, "--max-local-prefill-tokens", 0]
+    serve: list[object] = [
+        KVRELAY,
+        "serve",
+        MODEL,
+        *NO_SPECULATION,
+        "--max-local-prefill-tokens",
+        0,
+    ]
     with running(serve, "/ready") as server, tempfile.TemporaryDirectory() as name:
         rows = [
             run_guidellm(programs, server.url, Path(name), route, count)

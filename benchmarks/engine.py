@@ -23,7 +23,13 @@ CONTEXT, STEPS = 1024, 32
 
 
 def new_engine() -> Engine:
-    settings = EngineSettings(device="cpu", dtype="bfloat16", threads=1, max_total_tokens=32768)
+    settings = EngineSettings(
+        speculative_algorithm="off",
+        device="cpu",
+        dtype="bfloat16",
+        threads=1,
+        max_total_tokens=32768,
+    )
     return load_engine(open_model(ModelSettings(MODEL)), settings)
 
 

@@ -10,7 +10,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-from benchmarks.harness import KVRELAY, MODEL, print_table, running
+from benchmarks.harness import KVRELAY, MODEL, NO_SPECULATION, print_table, running
 from kvrelay.drills.endpoint import EndpointClient
 from kvrelay.drills.load.synthetic import TOKEN_IDS, RequestTiming, send_and_time
 
@@ -71,7 +71,15 @@ async def measure(url: str) -> list[list[str]]:
 
 
 def main() -> None:
-    command: list[object] = [KVRELAY, "serve", MODEL, "--decode", 2, "--enable-fault-injection"]
+    command: list[object] = [
+        KVRELAY,
+        "serve",
+        MODEL,
+        *NO_SPECULATION,
+        "--decode",
+        2,
+        "--enable-fault-injection",
+    ]
     with running(command, "/ready") as server:
         rows = asyncio.run(measure(server.url))
     headings = ["The worker is", "Longest pause, s", "Recomputing alone, s", "Difference, s"]

@@ -9,7 +9,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.harness import KVRELAY, MODEL, new_parser, print_table, running
+from benchmarks.harness import KVRELAY, MODEL, NO_SPECULATION, new_parser, print_table, running
 from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.model.files import weight_files
 from kvrelay.common.model.source import open_model
@@ -61,7 +61,7 @@ def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("model", nargs="?", default=MODEL, help="a hub name, a folder or a GGUF")
     source = open_model(ModelSettings(parser.parse_args().model))
-    command: list[object] = [KVRELAY, "serve", source.name, "--device", "cpu"]
+    command: list[object] = [KVRELAY, "serve", source.name, *NO_SPECULATION, "--device", "cpu"]
     with running(command, "/ready"):
         pass  # Puts the model and the kernels on disk.
     with running(command, "/ready") as server:

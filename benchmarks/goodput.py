@@ -19,7 +19,15 @@ import openai
 from benchmarks.goodput_client import GoodputClient
 from benchmarks.goodput_report import GoodputResults, SettingResult, Trial, load, plot, report, save
 from benchmarks.goodput_rules import Workload, grid, highest_rate, is_good, p99, pauses_s
-from benchmarks.harness import KVRELAY, MODEL, describe_machine, new_parser, running, word_ids
+from benchmarks.harness import (
+    KVRELAY,
+    MODEL,
+    NO_SPECULATION,
+    describe_machine,
+    new_parser,
+    running,
+    word_ids,
+)
 from benchmarks.llama_cpp import add_peer_flags, read_peer
 from kvrelay.common.config.flags import flag_type
 from kvrelay.common.config.settings import COUNT, number
@@ -48,7 +56,7 @@ def server_of(setting: ServerSetting, args: argparse.Namespace) -> tuple[list[ob
         flags = ["-b", setting.chunk, "-ub", setting.chunk, "-np", slots, "-c", slots * context]
         flags += ["--no-cache-prompt", "--cache-ram", 0]
         return read_peer(args).command("llama-server", "on", usable_cores(), *flags), "/health"
-    command: list[object] = [KVRELAY, "serve", MODEL, "--device", "cpu"]
+    command: list[object] = [KVRELAY, "serve", MODEL, *NO_SPECULATION, "--device", "cpu"]
     if setting.family == "colocated":
         command += ["--prefill", 0, "--chunked-prefill-size", setting.chunk]
     return command, "/ready"

@@ -83,6 +83,7 @@ def measure(variant: str, folder: Path, args: argparse.Namespace) -> list[float]
     most = max(args.batches)
     longest = args.context + output_tokens(most, args) + 32
     settings = EngineSettings(
+        speculative_algorithm="off",
         device=args.device,
         max_total_tokens=2 * max(most * longest, args.prompts * (args.prompt_tokens + 32)),
         max_running_requests=max(most, args.prompts),

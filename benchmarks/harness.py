@@ -22,6 +22,8 @@ from kvrelay.common.net.addresses import listen
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KVRELAY = Path(sys.executable).with_name("kvrelay")
+# A model repeats itself on random prompts, so speculative decoding would flatter the results.
+NO_SPECULATION = ("--speculative-algorithm", "off")
 _START_TIMEOUT_S = 300
 _STOP_TIMEOUT_S = 60
 

@@ -11,7 +11,7 @@ import torch
 import xxhash
 from safetensors import safe_open
 
-from benchmarks.harness import KVRELAY, new_parser, print_table, running
+from benchmarks.harness import KVRELAY, NO_SPECULATION, new_parser, print_table, running
 from kvrelay.common.model.files import fetch_weights, find_model, weight_files
 from kvrelay.engine.weights.safetensors_checkpoint import SafetensorsCheckpoint
 
@@ -47,7 +47,7 @@ def main() -> None:
     )
     model = parser.parse_args().model
     fetch_weights(model, folder := find_model(model, None))
-    command: list[object] = [KVRELAY, "serve", folder, "--device", "cpu"]
+    command: list[object] = [KVRELAY, "serve", folder, *NO_SPECULATION, "--device", "cpu"]
     with running(command, "/ready"):
         pass  # Builds the kernels, and brings the weights into the page cache.
     with running(command, "/ready") as server:

@@ -43,6 +43,7 @@ class HiSparseBench:
             "device": "cpu",
             "threads": threads,
             "max_total_tokens": POOL_TOKENS,
+            "speculative_algorithm": "off",
         }
         sparse = EngineSettings(
             enable_hisparse=True,

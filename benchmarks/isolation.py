@@ -25,7 +25,15 @@ import psutil
 import torch
 
 from benchmarks.costly_requests import CONTEXT, TOKEN, CostlyRequest, cases, with_schema
-from benchmarks.harness import KVRELAY, MODEL, Server, new_parser, print_table, running
+from benchmarks.harness import (
+    KVRELAY,
+    MODEL,
+    NO_SPECULATION,
+    Server,
+    new_parser,
+    print_table,
+    running,
+)
 from benchmarks.random_llama import SHAPES, write_model
 from kvrelay.common.config.flags import flag_type
 from kvrelay.common.config.settings import COUNT
@@ -274,7 +282,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_long_model(Path(folder))
         flags = ["--enable-fault-injection", "--max-total-tokens", 2 * CONTEXT]
-        with running([KVRELAY, "serve", folder, *flags], "/ready") as server:
+        with running([KVRELAY, "serve", folder, *NO_SPECULATION, *flags], "/ready") as server:
             asyncio.run(measure(server, args))
 
 

@@ -221,7 +221,9 @@ def shares(name: str, engine: Engine, watch: Stopwatch, steps: int) -> list[str]
 def step_rows(source: ModelSource, watch: Stopwatch, args: argparse.Namespace) -> list[list[str]]:
     context, room = args.step_context, args.step_context + 2 * args.steps + 64
     pool_tokens = 17 * (context + room)
-    settings = EngineSettings(device="cpu", threads=1, max_total_tokens=pool_tokens)
+    settings = EngineSettings(
+        speculative_algorithm="off", device="cpu", threads=1, max_total_tokens=pool_tokens
+    )
     engine, requests = load_engine(source, settings), list[Request]()
 
     def add(count: int) -> None:

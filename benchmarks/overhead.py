@@ -10,7 +10,15 @@ from statistics import median
 
 import uvloop
 
-from benchmarks.harness import KVRELAY, MODEL, new_parser, print_table, running, word_ids
+from benchmarks.harness import (
+    KVRELAY,
+    MODEL,
+    NO_SPECULATION,
+    new_parser,
+    print_table,
+    running,
+    word_ids,
+)
 from benchmarks.light_client import open_stream
 from benchmarks.stepping import joint_rate, run_together
 from kvrelay.common.config.flags import flag_type
@@ -60,9 +68,20 @@ def main() -> None:
     pool_tokens = 2 * args.streams * (args.input_tokens + args.output_tokens) + 1024
     # With a fixed number of threads, the idle bare engine takes no cores from the servers.
     threads = args.threads or usable_cores()
-    settings = EngineSettings(device="cpu", threads=threads, max_total_tokens=pool_tokens)
+    settings = EngineSettings(
+        speculative_algorithm="off", device="cpu", threads=threads, max_total_tokens=pool_tokens
+    )
     engine = load_engine(open_model(ModelSettings(MODEL)), settings)
-    serve = [KVRELAY, "serve", MODEL, "--device", "cpu", "--max-total-tokens", pool_tokens]
+    serve = [
+        KVRELAY,
+        "serve",
+        MODEL,
+        *NO_SPECULATION,
+        "--device",
+        "cpu",
+        "--max-total-tokens",
+        pool_tokens,
+    ]
     serve += ["--threads", args.threads] if args.threads else []
     rng, words = random.Random(0), word_ids()
     params, rounds = SamplingParams(args.output_tokens, args.temperature), []

@@ -6,7 +6,7 @@ from statistics import median
 
 import httpx
 
-from benchmarks.harness import KVRELAY, MODEL, print_table, running
+from benchmarks.harness import KVRELAY, MODEL, NO_SPECULATION, print_table, running
 from kvrelay.drills.load.synthetic import TOKEN_IDS
 
 LENGTHS = (2048, 4096)
@@ -21,7 +21,17 @@ def ttft_s(url: str, num_tokens: int) -> float:
 
 
 def main() -> None:
-    serve = [KVRELAY, "serve", MODEL, "--device", "cpu", "--threads", 1, "--prefill-pp-size"]
+    serve = [
+        KVRELAY,
+        "serve",
+        MODEL,
+        *NO_SPECULATION,
+        "--device",
+        "cpu",
+        "--threads",
+        1,
+        "--prefill-pp-size",
+    ]
     rows = []
     with running([*serve, 1], "/ready") as one, running([*serve, 2], "/ready") as two:
         for length in LENGTHS:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, aclosing
 from statistics import median
 
-from benchmarks.harness import KVRELAY, print_table, running
+from benchmarks.harness import KVRELAY, NO_SPECULATION, print_table, running
 from benchmarks.llama_cpp import FLASH_ATTENTION, LlamaCpp, parse_arguments
 from kvrelay.common.machine import usable_cores
 from kvrelay.drills.endpoint import EndpointClient
@@ -81,7 +81,19 @@ def rates_by_server(
 
 def main() -> None:
     peer, rounds = parse_arguments(__doc__)
-    serve, rows = [KVRELAY, "serve", peer.gguf, "--device", "cpu", "--max-total-tokens", 8192], []
+    serve, rows = (
+        [
+            KVRELAY,
+            "serve",
+            peer.gguf,
+            *NO_SPECULATION,
+            "--device",
+            "cpu",
+            "--max-total-tokens",
+            8192,
+        ],
+        [],
+    )
     with running([*serve, "--prefill", 0], "/ready") as alone, running(serve, "/ready") as split:
         for name, (load, rate) in LOADS.items():
             *ours, theirs = rates_by_server([alone.url, split.url], peer, load, rate, rounds)

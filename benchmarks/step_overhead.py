@@ -47,6 +47,7 @@ def _launch_nothing(kernel: JITFunction, *arguments: Tensor, **options: object) 
 def step_seconds(folder: Path, params: SamplingParams, args: argparse.Namespace) -> float:
     """The mean time of a decode step. A median would miss the few steps that allocate pages."""
     settings = EngineSettings(
+        speculative_algorithm="off",
         max_total_tokens=args.streams * (args.context + params.max_new_tokens + 32),
         max_running_requests=args.streams,
         chunked_prefill_size=args.streams * args.context,

@@ -11,12 +11,12 @@ from statistics import median
 import httpx
 
 from benchmarks import chats
-from benchmarks.harness import KVRELAY, MODEL, new_parser, print_table, running
+from benchmarks.harness import KVRELAY, MODEL, NO_SPECULATION, new_parser, print_table, running
 from kvrelay.drills.endpoint import EndpointClient
 from kvrelay.drills.load.synthetic import TOKEN_IDS
 
 PREFIX_TOKENS, NEW_TOKENS = 2048, 8
-SERVE = [KVRELAY, "serve", MODEL]
+SERVE = [KVRELAY, "serve", MODEL, *NO_SPECULATION]
 
 
 def tokens(count: int, seed: object) -> list[int]:

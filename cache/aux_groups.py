@@ -135,6 +135,11 @@ class AuxGroupCache:
             range(max(first - self.lookback_pages, 0), first + len(digests) - self.lookback_pages),
         )
 
+    def shrink(self, table: PageTable, num_pages: int) -> None:
+        pages = table.aux_groups[self.name]
+        self._free_own([page for page in pages[num_pages:] if page != NO_PAGE])
+        del pages[num_pages:]
+
     def release(self, table: PageTable) -> None:
         self._free_own(self._take_own(table))
         self._unlock(

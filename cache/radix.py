@@ -104,6 +104,14 @@ class RadixCache(BasePrefixCache):
         self._num_held += missing
         return True
 
+    def shrink(self, table: PageTable, num_pages: int) -> None:
+        """Free the table's pages from index `num_pages` on, in every group. None may be shared."""
+        assert num_pages >= table.num_shared
+        self._free_own(table.pages[num_pages:])
+        del table.pages[num_pages:]
+        for aux in self.aux_groups:
+            aux.shrink(table, num_pages)
+
     def max_step_end(self, table: PageTable, start: int, stop: int) -> int:
         """The furthest token, up to `stop`, at which a step that begins at `start` may end.
 

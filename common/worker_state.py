@@ -62,6 +62,8 @@ class WorkerTotals:
     storage_failures: int = 0  # Failed calls to the store, and damaged stored pages.
     # Pages that came from a prefill worker, by cache group.
     received_pages: dict[str, int] = field(default_factory=dict)
+    draft_tokens: int = 0  # Tokens that speculative decoding guessed, and a step verified.
+    accepted_tokens: int = 0  # The draft tokens that were right, each of which saved a step.
 
 
 @dataclass(frozen=True)

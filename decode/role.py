@@ -267,18 +267,18 @@ class DecodeRole:
                 # The grammar may end the stream, so the token is sent once the grammar has read it.
                 self._records.set_phase(record, DecodePhase.AWAITING_MASK)
             elif entry.samples:
-                self._send_token(record)
+                self._send_tokens(record)
 
     def _update_masks(self) -> bool:
         """Updates some grammar masks, and sends their streams' tokens. True if there were any."""
         updated = update_masks(self._records.in_phase(DecodePhase.AWAITING_MASK))
         for record in updated:
             self._records.set_phase(record, DecodePhase.SCHEDULED)
-            self._send_token(record)
+            self._send_tokens(record)
         return bool(updated)
 
-    def _send_token(self, record: DecodeRecord) -> None:
-        record.output.send_token()
+    def _send_tokens(self, record: DecodeRecord) -> None:
+        record.output.send_tokens()
         if record.request.finish_reason:
             self._remove(record)
 

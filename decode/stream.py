@@ -22,6 +22,7 @@ class OutputStream:
         self._report = report
         self._next_update = pb.Update()  # Collects the fields that go out with the next token.
         self._queued_since_s: float | None = None
+        self._num_sent = len(request.tokens)  # The router has the tokens that came with the job.
 
     def send_acceptance(self) -> None:
         request = self._request
@@ -50,20 +51,25 @@ class OutputStream:
         self._next_update.tokens.prompt_logprobs.extend(_to_messages(self._request.prompt_logprobs))
         self._request.prompt_logprobs.clear()
 
-    def send_token(self) -> None:
-        """Sends the request's newest token, or the error with which the request has ended."""
+    def send_tokens(self) -> None:
+        """Sends the tokens of the request's latest step, and then any error that has ended it."""
         request = self._request
-        if request.finish_reason == "error":
+        token_ids, self._num_sent = request.tokens[self._num_sent :], len(request.tokens)
+        has_failed = request.finish_reason == "error"
+        if has_failed and request.matcher and request.matcher.error:
+            token_ids = token_ids[:-1]  # The token at which the grammar failed.
+        for index, token in enumerate(token_ids):
+            update, self._next_update = self._next_update, pb.Update()
+            tokens = update.tokens
+            tokens.token_ids.append(token)
+            if index == len(token_ids) - 1 and not has_failed:
+                tokens.finish_reason = request.finish_reason
+            tokens.cached_tokens = request.num_cached_tokens or 0
+            if request.new_logprobs:
+                tokens.logprobs.extend(_to_messages([request.new_logprobs[index]]))
+            self._report(update)
+        if has_failed:
             self._report(self._failure())
-            return
-        update, self._next_update = self._next_update, pb.Update()
-        tokens = update.tokens
-        tokens.token_ids.append(request.tokens[-1])
-        tokens.finish_reason = request.finish_reason
-        tokens.cached_tokens = request.num_cached_tokens or 0
-        if request.last_logprob:
-            tokens.logprobs.extend(_to_messages([request.last_logprob]))
-        self._report(update)
 
     def _failure(self) -> KvrelayError:
         if (matcher := self._request.matcher) and matcher.error:

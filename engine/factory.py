@@ -18,6 +18,8 @@ from kvrelay.engine.parallel.communicator import Communicator
 from kvrelay.engine.runner.torch_runner import FollowerRanks
 from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager
 from kvrelay.engine.scheduler.scheduler import Scheduler
+from kvrelay.engine.speculation.choose import choose_drafter
+from kvrelay.engine.speculation.speculator import Speculator
 from kvrelay.engine.structured_output.manager import GrammarManager
 from kvrelay.engine.tiers.all_ranks_mover import AllRanksMover
 from kvrelay.engine.tiers.assembly import build_mover, build_radix_cache, build_tiers
@@ -113,8 +115,13 @@ def build_engine(
         tiers = build_tiers(rank, settings, cache, all_ranks)
     kv_cache = KVCacheManager(cache, residency, tiers, runner.synchronize)
     chunk_size = settings.chunk_size(info.device)
+    speculator = None
+    if not prefill_only and (
+        drafter := choose_drafter(source, settings, info, overlapped=overlapped)
+    ):
+        speculator = Speculator(drafter, settings.speculative_num_draft_tokens, info.vocab_size)
     return Engine(
-        Scheduler(kv_cache, chunk_size, max_running, settings.pp_size),
+        Scheduler(kv_cache, chunk_size, max_running, settings.pp_size, speculator),
         runner,
         next(iter(rank.pools.values())),
         info,

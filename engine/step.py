@@ -46,7 +46,7 @@ class RequestSpan:
     stop: int
     # Page table of the full-attention cache group. Placeholder ids if the model has no such group.
     pages: list[int]
-    samples: bool = False  # Whether the last row needs logits.
+    samples: bool = False  # Whether the last row before any draft tokens needs logits.
     # Page tables of the auxiliary (sliding-window and Mamba) cache groups, by name, with `NO_PAGE`
     # where a page is not kept. The Mamba layers read their state from the page of token `start -
     # 1`, and leave the new state in the page of token `stop - 1`.
@@ -55,6 +55,7 @@ class RequestSpan:
     needs_prompt_logprobs: bool = False  # Whether every row needs logits.
     staging: StagingPages | None = None  # Under HiSparse, for a prefill.
     hot_buffer: HotBuffer | None = None  # Under HiSparse, for a span that is not a prefill.
+    num_draft_tokens: int = 0  # How many of the last rows are draft tokens. Each needs logits too.
 
     @property
     def num_rows(self) -> int:

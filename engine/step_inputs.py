@@ -62,7 +62,10 @@ def _describe(step: Step) -> list[NDArray[np.int64]]:
     stops = np.array([span.stop for span in step])
     slots = np.array([span.slot for span in step])
     first_logits = np.array(
-        [s.start if s.needs_prompt_logprobs else s.stop - s.samples for s in step]
+        [
+            s.start if s.needs_prompt_logprobs else s.stop - s.samples - s.num_draft_tokens
+            for s in step
+        ]
     )
     row_counts = stops - starts
     query_starts = np.concatenate([[0], row_counts.cumsum()])

@@ -770,6 +770,8 @@ class Totals(_message.Message):
     WRITTEN_TOKENS_FIELD_NUMBER: _builtins.int
     STORAGE_FAILURES_FIELD_NUMBER: _builtins.int
     RECEIVED_PAGES_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     prefill_tokens: _builtins.int
     """Prompt tokens computed on this worker."""
     failed_transfers: _builtins.int
@@ -789,6 +791,10 @@ class Totals(_message.Message):
     """Time in steps that had work to do."""
     storage_failures: _builtins.int
     """Failed calls to the store, and damaged stored pages."""
+    draft_tokens: _builtins.int
+    """Draft tokens that were verified."""
+    accepted_tokens: _builtins.int
+    """The draft tokens that were right."""
     @_builtins.property
     def received_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Tokens whose KV came from prefill, by backend."""
@@ -822,10 +828,12 @@ class Totals(_message.Message):
         written_tokens: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         storage_failures: _builtins.int = ...,
         received_pages: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        draft_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy_s", b"busy_s", "checksum_mismatches", b"checksum_mismatches", "failed_transfers", b"failed_transfers", "handed_back", b"handed_back", "hisparse_hit_bytes", b"hisparse_hit_bytes", "hisparse_swapped_bytes", b"hisparse_swapped_bytes", "hit_tokens", b"hit_tokens", "prefill_tokens", b"prefill_tokens", "quarantined_pages", b"quarantined_pages", "received_pages", b"received_pages", "received_tokens", b"received_tokens", "retractions", b"retractions", "storage_failures", b"storage_failures", "written_tokens", b"written_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "busy_s", b"busy_s", "checksum_mismatches", b"checksum_mismatches", "draft_tokens", b"draft_tokens", "failed_transfers", b"failed_transfers", "handed_back", b"handed_back", "hisparse_hit_bytes", b"hisparse_hit_bytes", "hisparse_swapped_bytes", b"hisparse_swapped_bytes", "hit_tokens", b"hit_tokens", "prefill_tokens", b"prefill_tokens", "quarantined_pages", b"quarantined_pages", "received_pages", b"received_pages", "received_tokens", b"received_tokens", "retractions", b"retractions", "storage_failures", b"storage_failures", "written_tokens", b"written_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

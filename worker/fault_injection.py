@@ -74,6 +74,16 @@ class FaultInjector:
         if fault := self._faults.fire("step", request_ids):
             self._faults.sleep(fault.delay_s)
 
+    def on_draft_tokens(self, counts: Iterable[tuple[str, int]]) -> None:
+        """Fires the `step` point for the steps that drafts replace, given each request's count.
+
+        A fault that skips or delays steps therefore counts tokens, with or without speculation.
+        """
+        left = [(request_id, count) for request_id, count in counts if count > 0]
+        if left:
+            self.before_step([request_id for request_id, _ in left])
+            self.on_draft_tokens((request_id, count - 1) for request_id, count in left)
+
     def _kill(self, fault: Fault) -> None:
         logger.warning("an injected fault kills this worker")
         os.kill(os.getpid(), signal.SIGKILL)
@@ -104,13 +114,19 @@ class FaultInjectingRunner:
     def __init__(self, runner: ModelRunner, injector: FaultInjector) -> None:
         self._runner = runner
         self._injector = injector
+        self._verifying: list[str] = []  # The launched step's request ids, if it has drafts.
 
     def launch(self, scheduled: SchedulerOutput) -> None:
         self._injector.before_step(scheduled.request_ids)
+        self._verifying = scheduled.request_ids if scheduled.drafts else []
         self._runner.launch(scheduled)
 
     def collect(self) -> ModelRunnerOutput | None:
-        return self._runner.collect()
+        output = self._runner.collect()
+        if output and self._verifying:
+            num_accepted = [len(tokens) - 1 for tokens in output.sampled_token_ids]
+            self._injector.on_draft_tokens(zip(self._verifying, num_accepted, strict=True))
+        return output
 
     def release(self, slots: list[int]) -> None:
         self._runner.release(slots)

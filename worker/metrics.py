@@ -51,6 +51,8 @@ _COUNTERS: list[tuple[str, str, MetricReader, str]] = [
     ("checksum_mismatches", "Corrupt KV chunks", lambda s: s.totals.checksum_mismatches, ""),
     ("retractions", "Streams that lost their memory", lambda s: s.totals.retractions, ""),
     ("handed_back", "Requests that HiSparse sent back", lambda s: s.totals.handed_back, ""),
+    ("draft_tokens", "Draft tokens verified", lambda s: s.totals.draft_tokens, ""),
+    ("accepted_tokens", "Draft tokens accepted", lambda s: s.totals.accepted_tokens, ""),
     ("hisparse_hit_bytes", "Selected KV on device", lambda s: s.totals.hisparse_hit_bytes, ""),
     ("hisparse_swapped_bytes", "KV swapped in", lambda s: s.totals.hisparse_swapped_bytes, ""),
 ]

@@ -81,6 +81,8 @@ class StateReporter:
                 retractions=scheduler.totals.retractions,
                 busy_s=busy_s,
                 handed_back=scheduler.totals.handed_back,
+                draft_tokens=scheduler.totals.draft_tokens,
+                accepted_tokens=scheduler.totals.accepted_tokens,
                 hit_tokens=self._hit_tokens_by_tier(),
                 written_tokens=self._kv_cache.tiers.written_tokens,
                 quarantined_pages=transfers.quarantine.total_pages,

@@ -139,7 +139,13 @@ def _show_weights(workers: list[Json]) -> None:
 
 
 def _show_notes(worker: Json) -> None:
-    """Print a worker's HiSparse figures, warning and last error, if it has them."""
+    """Print a worker's speculation and HiSparse figures, warning and last error, if it has them."""
+    if drafted := worker["totals"].get("draft_tokens"):  # An older router reports none.
+        accepted = worker["totals"]["accepted_tokens"]
+        print(
+            f"{worker['id']}: accepted {accepted} of {drafted} draft tokens "
+            f"({accepted / drafted:.0%})"
+        )
     if sparse := worker["hisparse"]:
         hit, swapped = (worker["totals"][f"hisparse_{kind}_bytes"] for kind in ("hit", "swapped"))
         print(

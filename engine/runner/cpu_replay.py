@@ -13,7 +13,7 @@ from kvrelay.engine.kernels.cpu.recording import Recording
 from kvrelay.engine.layers.mixer import StepCaches
 
 # A recording keeps every layer's activations. With more rows, Python's overhead matters little.
-_MAX_ROWS = 4
+_MAX_ROWS = 8
 # A replay sends the watchdog no heartbeat and cannot yield cores to other ranks, so it must be
 # short. This bounds the step's time on the slowest CPU, as `PipelineStage` estimates it.
 _MAX_WORST_CASE_S = 1.0

@@ -94,15 +94,30 @@ class DecodeGraphs:
         self._replays.clear()
 
     def can_run(self, step: Step, num_rows: int) -> bool:
-        """Whether a graph can run the step: one sampled row for each request, and not too many."""
-        return len(step) == num_rows <= self._sizes[-1] and all(span.samples for span in step)
+        """Whether a graph can run the step: every row is sampled, and there are not too many."""
+        return num_rows <= self._sizes[-1] and num_rows == sum(
+            [span.samples + span.num_draft_tokens for span in step]
+        )
 
     def replay(self, step: Step, x: Tensor) -> Tensor:
         """Runs the step on the hidden states `x`, with the smallest graph that has enough rows."""
-        count = len(step)
+        count = len(x)
+        if count > len(step):
+            step = [single for span in step for single in _single_rows(span)]
         at = bisect_left(self._sizes, count)
         self._inputs[at].refill(step + step[-1:] * (self._sizes[at] - count))
         self._hidden[at][:count] = x
         if count < self._sizes[at]:
             self._hidden[at][count:] = x[-1]
         return self._replays[at]()[:count].clone()  # The next replay overwrites the graph's output.
+
+
+def _single_rows(span: RequestSpan) -> Step:
+    """A span with draft tokens as one decode for each row, all on the request's page table.
+
+    A layer stores every row's KV before any row attends, so each row sees the rows before it.
+    """
+    return [
+        RequestSpan(span.request_id, at, at + 1, span.pages, True, span.aux_groups, span.slot)
+        for at in range(span.start, span.stop)
+    ]

@@ -65,6 +65,9 @@ def describe_step(scheduled: SchedulerOutput, requests: list[RequestState]) -> S
             *columns, scheduled.slots, requests, strict=True
         )
     ]
+    if scheduled.drafts:
+        for span in step:
+            span.num_draft_tokens = len(scheduled.drafts.get(span.slot, ()))
     if scheduled.hisparse_pages or scheduled.num_prompt_logprobs:
         for span in step:
             span.needs_prompt_logprobs = span.slot in scheduled.num_prompt_logprobs

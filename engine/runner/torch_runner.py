@@ -31,6 +31,7 @@ from kvrelay.engine.device.copies import (
 from kvrelay.engine.layers.embedding import EmbeddingAndHead
 from kvrelay.engine.runner.request_states import RequestState, RequestStates, describe_step
 from kvrelay.engine.runner.stage import PipelineStage
+from kvrelay.engine.runner.verification import sample_and_verify
 from kvrelay.engine.sampling.base import SampledTokens, Sampler
 from kvrelay.engine.sampling.logprobs import prompt_logprobs
 from kvrelay.engine.sampling.params import NO_TOKEN, Logprob
@@ -57,6 +58,7 @@ class _LaunchedStep:
     # By slot, for requests that want prompt logprobs: how many the scheduler has already.
     num_prompt_logprobs: dict[int, int]
     hidden: Tensor | None  # The rows that need logits. None until another rank has sent them.
+    drafts: dict[int, list[int]]  # By slot.
     # The rest is set when the step's sampling is queued.
     wait_for_sampling: Callable[[], None] | None = None
     sampled: SampledTokens | None = None
@@ -95,7 +97,7 @@ class TorchRunner:
         step = describe_step(scheduled, requests)
         if self._followers:
             self._followers.announce(step)
-        embedded = self._embedding_and_head.embed(self._input_ids(step, requests))
+        embedded = self._embedding_and_head.embed(self._input_ids(step, requests, scheduled.drafts))
         hidden = stage.launch(step, embedded)
         self._launched.append(
             _LaunchedStep(
@@ -103,6 +105,7 @@ class TorchRunner:
                 requests,
                 scheduled.num_prompt_logprobs,
                 hidden if stage.has_final_hidden_states else None,
+                scheduled.drafts,
             )
         )
 
@@ -114,6 +117,8 @@ class TorchRunner:
             if (data := self._followers.pop_result()) is None:
                 return None
             oldest.hidden = self._stage.unpack(data)
+        if oldest.drafts:
+            return self._verify(self._launched.popleft())
         wait_for_sampling = self._queue_sampling(oldest)
         wait_for_sampling()
         self._launched.popleft()
@@ -136,7 +141,23 @@ class TorchRunner:
             self._stage.watchdog.heartbeat(next_within_s=self._stage.queued_work_worst_case_s())
             wait_for_queued_work(self._stage.device)
 
-    def _input_ids(self, step: Step, requests: list[RequestState]) -> Tensor:
+    def _verify(self, launched: _LaunchedStep) -> ModelRunnerOutput:
+        """Samples a step that has drafts. No other step is in flight, so no request has ended."""
+        hidden = self._rows_to_sample(launched)
+        states, drafts = [], []
+        for span, request in zip(launched.step, launched.requests, strict=True):
+            if span.samples:  # These spans come first, so an index among them is one in the step.
+                assert request.sampling_state
+                states.append(request.sampling_state)
+                drafts.append(launched.drafts.get(span.slot, []))
+        logits = self._embedding_and_head.logits(hidden)
+        token_ids, logprobs = sample_and_verify(self._sampler, logits, states, drafts)
+        token_ids += [[]] * (len(launched.step) - len(states))
+        return ModelRunnerOutput(token_ids, logprobs, launched.prompt_logprobs)
+
+    def _input_ids(
+        self, step: Step, requests: list[RequestState], drafts: dict[int, list[int]]
+    ) -> Tensor:
         """Returns the step's input tokens, as int32 [rows].
 
         Tokens that the previous step is still sampling are filled in on the device. If that step
@@ -152,6 +173,8 @@ class TorchRunner:
         for span, request in zip(step, requests, strict=True):
             if span.stop <= len(request.tokens):
                 token_ids += request.tokens[span.start : span.stop]
+            elif span.num_draft_tokens:
+                token_ids += [request.tokens[span.start], *drafts[span.slot]]
             else:
                 pending[len(token_ids)] = request
                 token_ids.append(0)
@@ -168,17 +191,10 @@ class TorchRunner:
 
     def _queue_sampling(self, launched: _LaunchedStep) -> Callable[[], None]:
         """Queues the step's sampling, if not yet queued. Returns a function that waits for it."""
-        stage, hidden = self._stage, launched.hidden
-        assert hidden is not None
-        lm_head_worst_case_s = stage.worst_case_s(len(hidden) * self._lm_head_flops_per_row)
-        stage.watchdog.heartbeat(
-            next_within_s=lm_head_worst_case_s + stage.queued_work_worst_case_s()
-        )
         if launched.wait_for_sampling:
+            self._heartbeat_for_sampling(launched)
             return launched.wait_for_sampling
-        if launched.num_prompt_logprobs:
-            hidden = self._take_prompt_logprobs(launched, hidden)
-        # `hidden` now has one row for each span that samples.
+        stage, hidden = self._stage, self._rows_to_sample(launched)  # One row for each span.
         indices = [index for index, span in enumerate(launched.step) if span.samples]
         # A request that has finished since the step was launched has lost its `sampling_state`.
         states = [
@@ -198,13 +214,28 @@ class TorchRunner:
         launched.wait_for_sampling = make_queue_waiter(stage.device)
         return launched.wait_for_sampling
 
+    def _heartbeat_for_sampling(self, launched: _LaunchedStep) -> None:
+        assert launched.hidden is not None
+        stage, flops = self._stage, len(launched.hidden) * self._lm_head_flops_per_row
+        stage.watchdog.heartbeat(
+            next_within_s=stage.worst_case_s(flops) + stage.queued_work_worst_case_s()
+        )
+
+    def _rows_to_sample(self, launched: _LaunchedStep) -> Tensor:
+        """The hidden states of the spans that sample. Also computes any prompt logprobs."""
+        assert launched.hidden is not None
+        self._heartbeat_for_sampling(launched)
+        if launched.num_prompt_logprobs:
+            return self._take_prompt_logprobs(launched, launched.hidden)
+        return launched.hidden
+
     def _take_prompt_logprobs(self, launched: _LaunchedStep, hidden: Tensor) -> Tensor:
         """Computes the step's prompt logprobs. Returns the other rows of `hidden`, which sample.
 
-        `hidden` has one row for each span that samples, and then every row of the prefills whose
+        `hidden` has the rows of the spans that sample, and then every row of the prefills whose
         prompts need logprobs.
         """
-        row = num_sampling = sum(span.samples for span in launched.step)
+        row = num_sampling = sum(span.samples + span.num_draft_tokens for span in launched.step)
         for index, span in enumerate(launched.step):
             if not span.needs_prompt_logprobs:
                 continue

@@ -33,7 +33,10 @@ class SamplingParams:
 
 
 class GrammarMask(Protocol):
-    """What a grammar allows as the next token of one output. A sampler only reads it."""
+    """What a grammar allows as the next token of one output.
+
+    A sampler only reads the mask. The runner advances it over the draft tokens that it accepts.
+    """
 
     @property
     def allowed(self) -> NDArray[np.bool_]:
@@ -42,6 +45,17 @@ class GrammarMask(Protocol):
     @property
     def accepts(self) -> bool:
         """Whether the output may end here."""
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether no token can follow, because the grammar is complete or has failed."""
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether a recent mask took long to compute."""
+
+    def advance(self, tokens: list[int]) -> None:
+        """Reads new output tokens, and computes the mask for the token after them."""
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)

@@ -17,9 +17,12 @@ class ForwardMode(Enum):
     REPLAY = auto()
     CONTINUATION = auto()  # Computes the last known token, which prefill leaves out, and samples.
     DECODE = auto()  # Computes the token that the step before sampled, and samples.
+    # Like DECODE, but also computes the request's draft tokens, and samples after each one that
+    # turns out to be right.
+    VERIFY = auto()
 
 
-SAMPLING_MODES = (ForwardMode.DECODE, ForwardMode.CONTINUATION)
+SAMPLING_MODES = (ForwardMode.DECODE, ForwardMode.CONTINUATION, ForwardMode.VERIFY)
 # The commonest phase comes first. A dict would be slower, because hashing an enum runs Python code.
 _MODE_OF_PHASE = (
     (Phase.DECODING, ForwardMode.DECODE),
@@ -32,9 +35,11 @@ _MODE_OF_PHASE = (
 def classify(request: Request) -> ForwardMode:
     """The mode of the request's next step.
 
-    The mode follows from the request's phase and never from a number of tokens: the last chunk of
+    The mode follows from the request's state and never from a number of tokens: the last chunk of
     a prompt may be one token long, and is still a prefill.
     """
+    if request.draft:
+        return ForwardMode.VERIFY
     for phase, mode in _MODE_OF_PHASE:
         if request.phase is phase:
             return mode

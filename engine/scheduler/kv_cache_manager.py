@@ -216,6 +216,17 @@ class KVCacheManager:
             return Shortage.HOT_BUFFER
         return None
 
+    def grow_for_draft(self, request: Request, num_tokens: int) -> int:
+        """Makes room for up to `num_tokens` after the launched ones, and returns for how many."""
+        if not self.grow(request, request.num_launched + num_tokens):
+            return num_tokens
+        self.free_draft_pages(request)
+        return min(num_tokens, -request.num_launched % self.page_size)
+
+    def free_draft_pages(self, request: Request) -> None:
+        """Takes back the pages after the launched tokens, so that no draft holds one for long."""
+        self.cache.shrink(request.table, pages_for(request.num_launched, self.page_size))
+
     def cache_computed(self, request: Request) -> None:
         """Inserts the request's newly completed pages into the prefix cache.
 

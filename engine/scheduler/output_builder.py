@@ -56,6 +56,7 @@ class SchedulerOutputBuilder:
                 for scheduled in batch
                 if scheduled.needs_prompt_logprobs
             },
+            drafts={slots[request]: request.draft for request in requests if request.draft},
         )
 
 

@@ -57,6 +57,8 @@ class SchedulerOutput:
     hisparse_pages: dict[int, StagingPages | HotBuffer]  # By slot. Empty without HiSparse.
     # By slot, for prefills whose prompt needs logprobs: how many of them the scheduler has already.
     num_prompt_logprobs: dict[int, int]
+    # By slot, for requests in the VERIFY mode: the draft tokens, which are the last before `stop`.
+    drafts: dict[int, list[int]] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -64,6 +66,7 @@ class ModelRunnerOutput:
     """The results of one step. The scheduler ignores those of requests that have finished since."""
 
     # For each request of the step, in order: its new tokens, or none if its mode does not sample.
+    # In the VERIFY mode, all but the last of them are accepted draft tokens.
     sampled_token_ids: list[list[int]]
     # These hold only the requests that asked for logprobs, by their index in the step.
     logprobs: dict[int, list[Logprob]] = field(default_factory=dict)  # One for each new token.

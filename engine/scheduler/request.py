@@ -71,11 +71,14 @@ class Request:
     # Whether the request's grammar has yet to read the newest token. Until then that token is not
     # sent to the client, and the request joins no step.
     awaits_mask: bool = False
+    # A guess at the tokens after `tokens`, from when a step is planned until it has verified them.
+    draft: list[int] = field(default_factory=list)
 
     # Results.
     num_cached_tokens: int | None = None  # Prompt tokens that no worker had to compute.
     finish_reason: str = ""  # Once the output has ended: "stop", "length" or "error".
-    last_logprob: Logprob | None = None  # Of the newest token, if `top_logprobs` is set.
+    # Of each token that the latest step sampled, if `top_logprobs` is set.
+    new_logprobs: list[Logprob] = field(default_factory=list)
     # Those that the role has not yet sent on.
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     # How many have been computed in all. A retraction does not reset this.
@@ -152,6 +155,7 @@ class Request:
         """Adds a sampled token, and sets `finish_reason` if the token ends the output."""
         params = self.sampling_params
         assert params is not None
+        self.awaits_mask = False  # The runner gave the grammar any earlier token of this step.
         if token == NO_TOKEN:
             self.finish_reason = "error"
             return

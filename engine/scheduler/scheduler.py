@@ -19,11 +19,12 @@ from kvrelay.engine.scheduler.batch import (
     classify,
 )
 from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager, Shortage
-from kvrelay.engine.scheduler.masks import update_masks_in_batches
+from kvrelay.engine.scheduler.masks import matcher_of, update_masks_in_batches
 from kvrelay.engine.scheduler.output_builder import SchedulerOutputBuilder
 from kvrelay.engine.scheduler.outputs import ModelRunnerOutput, SchedulerOutput
 from kvrelay.engine.scheduler.policy import FairSharePolicy, WaitReason
 from kvrelay.engine.scheduler.request import Phase, Request
+from kvrelay.engine.speculation.speculator import Speculator
 
 # A *stream* is a request in one of these phases: it has been admitted to decoding. The commonest
 # phase comes first, because each step looks up every running request in this tuple.
@@ -43,6 +44,8 @@ class SchedulerTotals:
     fetched_tokens: Counter[str] = field(default_factory=Counter)
     retractions: int = 0
     handed_back: int = 0
+    draft_tokens: int = 0  # Draft tokens that steps have verified.
+    accepted_tokens: int = 0  # The draft tokens that were right, each of which saved a step.
 
 
 class Scheduler:
@@ -58,9 +61,18 @@ class Scheduler:
     """
 
     def __init__(
-        self, kv_cache: KVCacheManager, chunk_size: int, max_running: int, num_stages: int = 1
+        self,
+        kv_cache: KVCacheManager,
+        chunk_size: int,
+        max_running: int,
+        num_stages: int = 1,
+        speculator: Speculator | None = None,
     ) -> None:
-        """`num_stages` counts the pipeline stages, each of which can work on its own step."""
+        """`num_stages` counts the pipeline stages, each of which can work on its own step.
+
+        With a `speculator`, each step must complete before the next one is scheduled.
+        """
+        self.speculator = speculator
         self.kv_cache = kv_cache
         self.chunk_size = chunk_size
         self.num_stages = num_stages
@@ -136,6 +148,8 @@ class Scheduler:
         """
         if not (batch := self._next_batch(reclaim, ahead=ahead)):
             return None
+        if self.speculator:
+            self._add_drafts(batch, self.speculator)
         self.in_flight.append(batch)
         return self._output_builder.build(batch)
 
@@ -151,7 +165,7 @@ class Scheduler:
         batch, completed = self.in_flight.popleft(), []
         for index, logprobs in output.logprobs.items():
             if not batch[index].is_stale:
-                batch[index].request.last_logprob = logprobs[-1]
+                batch[index].request.new_logprobs = logprobs
         for index, logprobs in output.prompt_logprobs.items():
             if not batch[index].is_stale:
                 batch[index].request.prompt_logprobs += logprobs
@@ -165,13 +179,19 @@ class Scheduler:
             completed.append(scheduled)
             request.num_computed = scheduled.stop
             if scheduled.samples:
+                if request.draft:
+                    self._drop_rejected_tokens(scheduled, num_accepted=len(token_ids) - 1)
                 for token in token_ids:
                     request.append_output(token)
                     if request.finish_reason:
                         self.remove(request)
                         break
-                if request.awaits_mask and request.num_launched > request.num_computed:
-                    need_masks_now.append(request)
+                if request.awaits_mask:
+                    if request.num_launched > request.num_computed:
+                        need_masks_now.append(request)
+                    elif scheduled.mode is ForwardMode.VERIFY and matcher_of(request).has_ended:
+                        request.finish_mask_update()  # The runner gave the grammar the last token.
+                        self.remove(request)
                 if has_aux_groups and not request.finish_reason:
                     # This also unlocks the window and state pages that the stream has left behind.
                     self.kv_cache.cache_computed(request)
@@ -183,7 +203,20 @@ class Scheduler:
                 self._end_prefill_if_complete(request)
         if need_masks_now:
             self._update_masks(need_masks_now)
+        if self.speculator:
+            rows = [scheduled.stop - scheduled.start for scheduled in batch if scheduled.samples]
+            has_prefill = len(rows) < len(batch)
+            self.speculator.record(len(rows), sum(rows) - len(rows), has_prefill=has_prefill)
         return completed
+
+    def _drop_rejected_tokens(self, scheduled: ScheduledRequest, num_accepted: int) -> None:
+        """Ends a verification. KV after `num_computed` is never cached, and gets overwritten."""
+        request = scheduled.request
+        self.totals.draft_tokens += len(request.draft)
+        self.totals.accepted_tokens += num_accepted
+        request.draft = []
+        request.num_computed = request.num_launched = scheduled.start + 1 + num_accepted
+        self.kv_cache.free_draft_pages(request)
 
     def _update_masks(self, requests: list[Request]) -> None:
         for batch in update_masks_in_batches(requests):
@@ -289,6 +322,30 @@ class Scheduler:
                 budget -= stop - start
         # Making room for a prefill may have retracted a request that is already in the batch.
         return [scheduled for scheduled in batch if not scheduled.is_stale]
+
+    def _add_drafts(self, batch: Batch, speculator: Speculator) -> None:
+        """Turns some of the batch's decodes into verifications.
+
+        Drafts come last and take only the pages that are left, so they never cause a retraction.
+        """
+        decodes = [
+            scheduled
+            for scheduled in batch
+            if scheduled.mode is _DECODE
+            and not (scheduled.request.matcher and scheduled.request.matcher.is_slow)
+        ]
+        num_streams = sum([scheduled.samples for scheduled in batch])
+        drafts = speculator.plan([scheduled.request for scheduled in decodes], num_streams)
+        if not any(drafts):
+            return
+        for scheduled, draft in zip(decodes, drafts, strict=True):
+            if draft:
+                request = scheduled.request
+                request.draft = draft[: self.kv_cache.grow_for_draft(request, len(draft))]
+                scheduled.mode = classify(request)
+                scheduled.stop = request.num_launched = scheduled.stop + len(request.draft)
+        # CUDA's decode kernel takes the leading requests that have one row. Prefills stay last.
+        batch.sort(key=lambda scheduled: (not scheduled.samples, bool(scheduled.request.draft)))
 
     def _ready_streams(self, reclaim: Callable[[], bool], *, ahead: bool) -> list[Request]:
         """The streams that take part in the next step. Each has room for one more token."""
@@ -400,6 +457,9 @@ class Scheduler:
     def _end_epoch(self, request: Request) -> None:
         """Makes the request's part of every step in flight stale, and has the runner forget it."""
         request.epoch += 1
+        request.draft = []
+        if self.speculator:
+            self.speculator.release(request)
         self._output_builder.free_slot(request)
 
     def _in_phase(self, *phases: Phase) -> list[Request]:

@@ -46,6 +46,10 @@ class GrammarMatcher:
     def is_slow(self) -> bool:
         return self.recent_cost_s > _SLOW_MASK_S
 
+    @property
+    def has_ended(self) -> bool:
+        return self.is_complete or bool(self.error)
+
     def advance(self, tokens: list[int]) -> None:
         """Reads new output tokens, and computes the mask for the token after them."""
         started_s = time.thread_time()

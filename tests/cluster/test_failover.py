@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.engines import generate, make_engine
 from tests.support.marks import slow
 from tests.support.models import byte_tokenizer, random_tokens
 from tests.support.programs import Cluster, chunks_of, run, state_of, tokens_of, wait_for
@@ -101,6 +102,28 @@ def test_a_stream_moves_with_its_seed_penalties_half_a_character_and_half_a_stop
             wait_for(lambda: api.workers()["decode-0"]["faults_fired"], "the cut")
             pool.program("decode-0").kill()
             assert (moved.result(), api.failovers()) == (expected, failovers + 1)
+
+
+def test_a_stream_moves_between_workers_that_both_accept_drafts(api, pool, tiny):
+    # The bias leaves two likely tokens, one of them rare, so that the text repeats itself.
+    prompt, bias = random_tokens(40, "drafts"), {97: 100, 98: 96}
+    plain = make_engine(tiny(max_position_embeddings=60_000), speculative_algorithm="off")
+    how = {"temperature": 2, "seed": 7}
+    (expected,) = generate(plain, [prompt], 300, logit_bias=tuple(bias.items()), **how)
+    assert set(expected) == set(bias)
+
+    def accepted(name):
+        return api.workers()[name]["totals"]["accepted_tokens"]
+
+    before, failovers = {name: accepted(name) for name in DECODES}, api.failovers()
+    with ThreadPoolExecutor() as threads:
+        api.arm("decode-0", "step", "delay", skip=150, delay_s=300)
+        moved = threads.submit(streamed, api, prompt, 300, logit_bias=bias, **SAMPLED | how)
+        wait_for(lambda: api.workers()["decode-0"]["faults_fired"], "the cut")
+        wait_for(lambda: accepted("decode-0") > before["decode-0"], "drafts before the cut")
+        pool.program("decode-0").kill()
+        assert (moved.result()[1], api.failovers()) == (expected, failovers + 1)
+    wait_for(lambda: accepted("decode-1") > before["decode-1"], "drafts after the cut")
 
 
 @pytest.mark.slow

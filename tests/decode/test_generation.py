@@ -24,6 +24,7 @@ from kvrelay.engine.structured_output.manager import GrammarManager
 from kvrelay.engine.structured_output.matcher import GrammarMatcher, mask_batches
 from kvrelay.proto.worker_pb2 import Handoff, Job, JobSamplingParams, LogprobEntry, Tokens, Update
 from kvrelay.worker.role import JobCall
+from tests.support.drafters import CHANCES, draft_eagerly
 from tests.support.engines import make_engine
 from tests.support.models import (
     AUX_GROUP_MODELS,
@@ -372,6 +373,29 @@ def test_a_request_does_not_wait_for_a_whole_batch_with_the_same_grammar(worker,
     assert outputs.index(earlier) == 1
 
 
+@pytest.mark.parametrize("kind", CHANCES)
+def test_drafts_change_no_update_of_a_stream_with_a_grammar_or_a_stop(world, tiny, kind):
+    worker = Worker(world, tiny(), speculative_algorithm="off")
+    how = [
+        {"grammar": RECORD, "top_logprobs": 2},
+        {"grammar": regex("[a-z]{11}")},  # The grammar ends the output, within a draft.
+        {"grammar": regex("[a-c]+"), "stop_token_ids": [EOS], "min_tokens": 12},
+        {"grammar": regex("[0-9]+"), "frequency_penalty": 1},
+        {"stop_token_ids": range(40), "min_tokens": 5, "top_logprobs": 0},
+    ]
+
+    def run():
+        replies = [worker.submit(60, temperature=1, seed=i, **each) for i, each in enumerate(how)]
+        worker.finish()
+        reasons = [[update.tokens.finish_reason for update in reply] for reply in replies]
+        return [reply.tokens for reply in replies], [r.of("logprobs") for r in replies], reasons
+
+    expected = run()
+    draft_eagerly(worker.engine, expected[0], kind)
+    assert run() == expected
+    assert (worker.scheduler.totals.accepted_tokens > 0) == (kind != "wrong")
+
+
 def test_the_vocabulary_is_indexed_before_any_stream_could_be_paused(world, tiny, monkeypatch):
     worker = Worker(world, tiny())
     monkeypatch.delattr(grammar_trial, "LLTokenizer")
@@ -402,7 +426,7 @@ def test_costly_masks_delay_only_their_own_streams(world, tiny, monkeypatch, ove
         costly.clear()
         worker.role.step()
         assert len(costly) <= 2
-        assert [len(other.tokens) for other in others] == lengths
+        assert all(len(o.tokens) >= least for o, least in zip(others, lengths, strict=True))
     assert [reply.tokens for reply in replies] == expected[:-1]
     assert {reply[-1].tokens.finish_reason for reply in replies} == {"stop"}
     for other in others:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import defaultdict
+from functools import partialmethod
 from types import SimpleNamespace
 from unittest import mock
 
@@ -43,9 +44,8 @@ def generate(engine, prompts, length, earlier=(), **how):
 @contextlib.contextmanager
 def tapped_logits(tap):
     """Calls `tap(seed, position, logits)` for each row that is sampled from."""
-    queue_sampling = TorchRunner._queue_sampling
 
-    def with_tap(runner, launched):
+    def with_tap(runner, method, launched):
         sampler = runner._sampler
 
         def sample(logits, requests):
@@ -54,9 +54,13 @@ def tapped_logits(tap):
             return sampler.sample(logits, requests)
 
         with mock.patch.object(runner, "_sampler", SimpleNamespace(sample=sample)):
-            return queue_sampling(runner, launched)
+            return method(runner, launched)
 
-    with mock.patch.object(TorchRunner, "_queue_sampling", with_tap):
+    tapped = {
+        name: partialmethod(with_tap, getattr(TorchRunner, name))
+        for name in ("_queue_sampling", "_verify")
+    }
+    with mock.patch.multiple(TorchRunner, **tapped):
         yield
 
 

@@ -103,6 +103,8 @@ class FollowerRank:
     def _run_step(self, step: Step) -> None:
         if injector := self._rank.fault_injector:
             injector.before_step(span.request_id for span in step)
+            # Only the first rank learns which draft tokens are accepted, so all of them count here.
+            injector.on_draft_tokens((span.request_id, span.num_draft_tokens) for span in step)
         hidden = self._stage.run(step)
         if any(span.hot_buffer for span in step):
             # Report HiSparse's counters now, so that rank 0 has them before the step's tokens.
