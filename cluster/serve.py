@@ -20,6 +20,7 @@ from kvrelay.common.config.exposure import check_ray_version, check_router, chec
 from kvrelay.common.config.overlap import should_overlap
 from kvrelay.common.config.settings import ClusterSettings, RouterPlan, WorkerPlan
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.model.draft import open_draft_model
 from kvrelay.common.model.hisparse import resolve_hisparse_config
 from kvrelay.common.model.sharding import shard_for_rank
 from kvrelay.common.model.source import ModelSource, open_model
@@ -71,6 +72,7 @@ def serve(
         source = open_model(router_plan.model)
         for plan in plans:
             _check_plan(plan, source)
+        plans = [_locate_draft_model(plan, source, cluster) for plan in plans]
         import_transformers_without_torch()
         router = Router(source, router_plan)  # With --routers, only its registry is used.
         if not cluster.multi_node:
@@ -119,6 +121,18 @@ def _check_plan(plan: WorkerPlan, source: ModelSource) -> None:
             check_location(location)
         except ValueError as error:
             raise ConfigError(f"--storage-cache: {error}") from error
+
+
+def _locate_draft_model(
+    plan: WorkerPlan, source: ModelSource, cluster: ClusterSettings
+) -> WorkerPlan:
+    """Check a decode worker's draft model, and name it so that Ray's processes find it."""
+    draft = open_draft_model(source, plan.engine) if plan.role == "decode" else None
+    if draft is None or (cluster.multi_node and draft.commit):  # Each node downloads for itself.
+        return plan
+    draft.fetch_weights()
+    # Ray's processes may have another working folder, and another hub cache.
+    return replace(plan, engine=replace(plan.engine, speculative_draft_model_path=str(draft.path)))
 
 
 async def _run_with_local_router(

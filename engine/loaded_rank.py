@@ -7,7 +7,7 @@ of a worker. It has a *pool* of pages for each *cache group*: layers that share 
 import logging
 from abc import ABC, abstractmethod
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -23,6 +23,7 @@ from kvrelay.engine.memory.pool import KVPool
 from kvrelay.engine.quantization.choose import quantized_revision
 from kvrelay.engine.runner.base import DeviceRunner
 from kvrelay.engine.runner.torch_runner import FollowerRanks
+from kvrelay.engine.speculation.base import Drafter
 from kvrelay.engine.step import SwapStats
 from kvrelay.engine.weights.base import Checkpoint
 from kvrelay.engine.weights.open import open_checkpoint
@@ -44,6 +45,8 @@ class LoadedRank(ABC):
     info: EngineInfo
     colocated_ranks: ColocatedRanks  # How many ranks share this machine and this GPU.
     watchdog: Watchdog
+    # On a decode worker's first rank, with --speculative-draft-model-path.
+    draft_model: Drafter | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def make_runner(self, followers: FollowerRanks | None, num_slots: int) -> DeviceRunner:

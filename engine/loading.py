@@ -6,17 +6,16 @@ KV lives in a second pool in host memory, and the device pool holds only what st
 """
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
-from kvrelay.cache.layout import pages_for
 from kvrelay.common.config.settings import NO_COLOCATION, ColocatedRanks, EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.machine import usable_cores
 from kvrelay.common.model.config import ModelConfig
+from kvrelay.common.model.draft import open_draft_model
 from kvrelay.common.model.hisparse import resolve_hisparse_config
 from kvrelay.common.model.sharding import ShardSpec, shard_for_rank
 from kvrelay.common.model.source import ModelSource
@@ -24,24 +23,17 @@ from kvrelay.common.watchdog import Watchdog
 from kvrelay.engine.backends.base import DeviceBackend
 from kvrelay.engine.backends.choose import backend_for
 from kvrelay.engine.device.devices import choose_device
+from kvrelay.engine.draft_loading import DraftWeights
 from kvrelay.engine.hisparse.kv_access import HiSparseKV
-from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
-from kvrelay.engine.kernels.cpu.kernels import CpuKernels
-from kvrelay.engine.layers.decoder import DecoderLayer
+from kvrelay.engine.kernels.base import Kernels
 from kvrelay.engine.layers.embedding import EmbeddingAndHead
-from kvrelay.engine.layers.latent_attention import LatentAttention
-from kvrelay.engine.layers.mixer import LayerIndex
-from kvrelay.engine.layers.paged_kv import KVAccess, PagedKV, ResidentKV
-from kvrelay.engine.layers.rope import RotaryEmbedding
+from kvrelay.engine.layers.paged_kv import KVAccess, ResidentKV
 from kvrelay.engine.loaded_rank import LoadedRank, describe_engine, log_pool, resolve_dtype
 from kvrelay.engine.memory.cache_groups import CacheGroupLayout
-from kvrelay.engine.memory.page_tables import DevicePageTables
-from kvrelay.engine.memory.pool import KVPool
 from kvrelay.engine.memory.sizing import PoolProportions, count_device_pages, count_host_pages
-from kvrelay.engine.models.base import family_layers
+from kvrelay.engine.model_parts import load_layers, paged_kv, weight_loader
 from kvrelay.engine.parallel.communicator import Communicator
 from kvrelay.engine.parallel.cores import share_cores
-from kvrelay.engine.quantization.choose import linear_method
 from kvrelay.engine.quantization.dense import DenseMethod
 from kvrelay.engine.runner.cuda_graphs import can_capture
 from kvrelay.engine.runner.stage import PipelineStage
@@ -91,8 +83,8 @@ def load_rank(
 ) -> TorchRank:
     """Load one rank. All ranks of a worker must call this together, as they wait for each other.
 
-    A `prefill_only` worker has no output head and no HiSparse. With `shared_pool`, other processes
-    can map the pools. Without a `backend`, `settings.device` chooses one.
+    A `prefill_only` worker has no output head, HiSparse or draft model. With `shared_pool`, other
+    processes can map the pools. Without a `backend`, `settings.device` chooses one.
     """
     backend = backend or backend_for(choose_device(settings.device))
     config, device = source.config, backend.device
@@ -102,6 +94,8 @@ def load_rank(
     dtype = resolve_dtype(source, settings)
     layout = CacheGroupLayout(config, settings.page_size, backend.kv_dtype(config, settings, dtype))
     num_threads = settings.threads or max(usable_cores() // colocated_ranks.on_host, 1)
+    may_draft = communicator.rank == 0 and not prefill_only
+    draft_source = open_draft_model(source, settings) if may_draft else None
 
     # Read the weights.
     loader = _open_weights(source, settings, shard, backend, dtype, num_threads)
@@ -109,9 +103,12 @@ def load_rank(
     if communicator.rank == 0:
         embedding_and_head = EmbeddingAndHead(loader, with_head=not prefill_only)
         loader.kernels.share_weights()  # So that the layers are shared whichever role has a head.
-    layers = _load_layers(loader, layout, communicator)
+    layers = load_layers(loader, layout, communicator)
     loader.kernels.share_weights()
     loader.checkpoint.close()
+    draft = None
+    if draft_source:
+        draft = DraftWeights(draft_source, source, settings, backend, loader.kernels)
     info = describe_engine(
         source, settings, loader.checkpoint, layout, device.type, dtype, kernels=loader.kernels.name
     )
@@ -125,7 +122,8 @@ def load_rank(
     # size that any rank can afford.
     own_groups = layout.rank_groups(shard)
     proportions = PoolProportions(layout.model_groups, settings, device)
-    affordable = count_device_pages(proportions, own_groups, colocated_ranks)
+    draft_page_bytes = draft.page_bytes if draft else 0
+    affordable = count_device_pages(proportions, own_groups, colocated_ranks, draft_page_bytes)
     num_device_pages = communicator.minimum("device pages", affordable)
     num_pages = proportions.pages_by_group(num_device_pages)
     pools = {}
@@ -136,10 +134,10 @@ def load_rank(
 
     # Connect the attention layers to the pools.
     max_running, context_length = settings.max_running_requests, source.context_length
-    paged_kv = partial(_paged_kv, loader, max_running, context_length)
+    connect = partial(paged_kv, loader, max_running, context_length)
     kinds = dict.fromkeys(config.layer_kinds[shard.layers.start : shard.layers.stop])
     kinds.pop("recurrent", None)
-    kv_by_kind = {kind: paged_kv(kind, pools[layout.group_name(kind)]) for kind in kinds}
+    kv_by_kind = {kind: connect(kind, pools[layout.group_name(kind)]) for kind in kinds}
     kv: KVAccess = ResidentKV(kv_by_kind)
     watchdog = Watchdog()
     if sparsity:
@@ -148,7 +146,7 @@ def load_rank(
         num_pages[group.name] = num_host_pages = communicator.minimum("host pages", affordable)
         log_pool("host", group, num_host_pages)
         pools[group.name] = backend.host_pool(group, num_host_pages, shared=shared_pool)
-        host_kv = paged_kv(group.name, pools[group.name])
+        host_kv = connect(group.name, pools[group.name])
         kv = HiSparseKV(loader, sparsity, kv_by_kind[group.name], host_kv, max_running, watchdog)
 
     # Run a few steps, so that nothing is compiled or captured while the worker serves.
@@ -161,6 +159,7 @@ def load_rank(
     if backend.capture and not prefill_only and can_capture(config, settings):
         span = dummy_span(info.groups, 1)
         stage.capture_graphs(span, max_running, context_length, backend.capture)
+    draft_model = draft.make_drafter(num_device_pages, watchdog, cores) if draft else None
     watchdog.pause()
     cores.stop_computing()
     return TorchRank(
@@ -176,6 +175,7 @@ def load_rank(
         embedding_and_head,
         backend,
         loader.kernels,
+        draft_model=draft_model,
     )
 
 
@@ -194,38 +194,7 @@ def _open_weights(
             f"{source.name} is already quantized, as {checkpoint.quantization}. "
             "Leave out --quantization, which is for 16-bit checkpoints."
         )
-    kernels, family = backend.kernels(settings, dtype, num_threads), family_layers(source.config)
-    # The C++ kernels keep activations in float32, whatever the weights' dtype.
-    if family.float16_error and dtype == "float16" and not isinstance(kernels, CpuKernels):
-        raise ConfigError(family.float16_error)
-    method = linear_method(
-        settings.quantization, DenseMethod(kernels, getattr(torch, dtype), backend.device)
+    dense = DenseMethod(
+        backend.kernels(settings, dtype, num_threads), getattr(torch, dtype), backend.device
     )
-    return WeightLoader(
-        source.config, shard, checkpoint, kernels, method, family.zero_centered_norms
-    )
-
-
-def _load_layers(
-    loader: WeightLoader, layout: CacheGroupLayout, communicator: Communicator
-) -> list[DecoderLayer]:
-    family, shard, layers = family_layers(loader.config), loader.shard, []
-    for number in shard.layers:
-        index = LayerIndex(number, layout.index_in_pool(number, shard))
-        modules = family.load_layer(loader.at(f"layers.{number}"), index)
-        layers.append(DecoderLayer(modules, communicator, shard.tp_rank))
-    return layers
-
-
-def _paged_kv(
-    loader: WeightLoader, num_slots: int, context_length: int, layer_kind: str, pool: KVPool
-) -> PagedKV:
-    """Set up the page tables, the RoPE and the attention kernel for one kind of layer."""
-    config, kernels, device = loader.config, loader.kernels, pool.tensor.device
-    window_rope = config.window_rope if layer_kind == "window" else None
-    rope = RotaryEmbedding(window_rope or config.rope, config.head_dim, device)
-    tables = DevicePageTables(num_slots, pages_for(context_length, pool.group.page_size), device)
-    attention: Callable[[AttentionInputs], Attention] = kernels.attention
-    if config.latent:
-        attention = partial(LatentAttention, config.latent, kernels.sparse)
-    return PagedKV(pool, tables, len(loader.shard.heads), rope, attention)
+    return weight_loader(source.config, shard, checkpoint, dense, settings.quantization)

@@ -68,17 +68,22 @@ class PoolProportions:
 
 
 def count_device_pages(
-    proportions: PoolProportions, rank_groups: list[KVCacheSpec], colocated_ranks: ColocatedRanks
+    proportions: PoolProportions,
+    rank_groups: list[KVCacheSpec],
+    colocated_ranks: ColocatedRanks,
+    draft_page_bytes: int = 0,
 ) -> int:
     """Return the pages for the first group, such that all of this rank's pools fit in memory.
 
-    `rank_groups` has the rank's part of each cache group.
+    `rank_groups` has the rank's part of each cache group. A draft model's pool has as many pages as
+    the first group's, each of `draft_page_bytes`.
     """
     settings, device = proportions.settings, proportions.device
 
     def total_bytes(first_pages: int) -> int:
         pages = proportions.pages_by_group(first_pages)
-        return sum(pages[group.name] * group.page_bytes for group in rank_groups)
+        own_bytes = sum(pages[group.name] * group.page_bytes for group in rank_groups)
+        return own_bytes + first_pages * draft_page_bytes
 
     if device.type == "cpu":
         free, budget = _host_memory(colocated_ranks)

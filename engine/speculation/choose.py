@@ -13,7 +13,12 @@ logger = logging.getLogger(__name__)
 
 
 def choose_drafter(
-    source: ModelSource, settings: EngineSettings, info: EngineInfo, *, overlapped: bool
+    source: ModelSource,
+    settings: EngineSettings,
+    info: EngineInfo,
+    draft_model: Drafter | None,
+    *,
+    overlapped: bool,
 ) -> Drafter | None:
     """The worker's drafter, or None. Raises if the flags ask for one that cannot work."""
     algorithm = _named_algorithm(settings)
@@ -24,7 +29,7 @@ def choose_drafter(
             raise ConfigError(f"speculative decoding ({algorithm}) does not work with {conflict}")
         logger.info("speculative decoding is off: it does not work with %s", conflict)
         return None
-    return NgramDrafter()
+    return draft_model or NgramDrafter()
 
 
 def _named_algorithm(settings: EngineSettings) -> str:

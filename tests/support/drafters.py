@@ -3,6 +3,7 @@
 import random
 
 from kvrelay.engine.speculation.speculator import Speculator
+from tests.support.engines import make_engine
 from tests.support.models import VOCAB_SIZE
 
 CHANCES = {"right": 1.0, "wrong": 0.0, "random": 0.7}
@@ -41,3 +42,11 @@ def draft_eagerly(engine, outputs, kind, max_tokens=7, seed=0):
     drafter = KnowingDrafter(outputs, CHANCES[kind], seed)
     engine.scheduler.speculator = EagerSpeculator(drafter, max_tokens, VOCAB_SIZE)
     return drafter
+
+
+def drafting_engine(model, draft, max_draft_tokens=7, **settings):
+    """An engine that always asks the model `draft` for its longest drafts, and its drafter."""
+    engine = make_engine(model, speculative_draft_model_path=str(draft.folder), **settings)
+    drafter = engine.scheduler.speculator._drafter
+    engine.scheduler.speculator = EagerSpeculator(drafter, max_draft_tokens, engine.info.vocab_size)
+    return engine, drafter

@@ -146,7 +146,7 @@ def model_equals_transformers(device, name, family):
         model = TinyModels(Path(folder))(family, intermediate_size=192, num_hidden_layers=2)
         settings = {"quantization": name, "dtype": "float32"}
         if device == "cpu":
-            with mock.patch("kvrelay.engine.loading.linear_method", interpreted):
+            with mock.patch("kvrelay.engine.model_parts.linear_method", interpreted):
                 engine = make_engine(model, cpu_kernels="torch", **settings)
         else:
             engine = make_engine(model, device="cuda", chunked_prefill_size=32, **settings)
@@ -176,7 +176,7 @@ def checkpoint_equals_transformers(device, case):
     ):
         model = packed_model(TinyModels(Path(folder)), Path(folder), case)
         if device == "cpu":
-            with mock.patch("kvrelay.engine.loading.linear_method", cuda_linear_method):
+            with mock.patch("kvrelay.engine.model_parts.linear_method", cuda_linear_method):
                 engine = make_engine(model, cpu_kernels="torch", dtype="float32")
         else:
             engine = make_engine(model, device="cuda", dtype="float32")

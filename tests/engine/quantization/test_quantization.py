@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kvrelay.common.config.settings import EngineSettings
-from kvrelay.engine import loading
+from kvrelay.engine import model_parts
 from kvrelay.engine.quantization.matrix import to_dense
 from kvrelay.engine.tiers.assembly import storage_key_origin
 from tests.support.engines import make_engine
@@ -137,7 +137,7 @@ def test_other_matrices_are_dequantized_with_one_warning(checks, name, caplog):
 
 def test_each_format_has_its_own_identity_and_stored_pages(tiny, monkeypatch):
     # The names do not depend on the products, so a CPU's unquantized ones can stand in.
-    monkeypatch.setattr(loading, "linear_method", lambda _, dense: dense)
+    monkeypatch.setattr(model_parts, "linear_method", lambda _, dense: dense)
     infos = [make_engine(tiny(), quantization=name).info for name in [None, *NAMES]]
     assert len({info.identity for info in infos}) == 4
     assert len({storage_key_origin(info, EngineSettings()) for info in infos}) == 4
