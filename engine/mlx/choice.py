@@ -26,6 +26,10 @@ def uses_mlx(source: ModelSource, settings: EngineSettings) -> bool:
     if obstacle := _find_obstacle(source, settings):
         logger.info("running on the CPU, because --device mlx %s", obstacle)
         return False
+    algorithm, draft_model = settings.speculative_algorithm, settings.speculative_draft_model_path
+    if algorithm != "off" and (algorithm != "auto" or draft_model):
+        logger.info("running on the CPU, because --device mlx has no speculative decoding")
+        return False
     if not find_spec("mlx"):
         logger.info("running on the CPU. To use this Mac's GPU, run: ./run setup mlx")
         return False

@@ -13,6 +13,7 @@ from kvrelay.engine.weights.gguf_checkpoint import _OpenPart
 from tests.support import as_macos
 from tests.support.gguf_files import write_gguf
 from tests.support.models import random_tokens
+from tests.support.needs import need_module
 from tests.support.programs import environment, run, served
 
 
@@ -62,4 +63,16 @@ def test_serve_hands_off_over_tcp_and_gives_the_models_tokens(tiny, macos, tmp_p
             assert "memfd:kvrelay" not in Path(f"/proc/{process.pid}/maps").read_text()
         api.assert_clean()
         assert "Traceback" not in server.log
+    assert server.process.returncode == 0
+
+
+@pytest.mark.slow
+def test_by_default_both_roles_run_on_mlx_and_pair(tiny, macos):
+    need_module("mlx", "mlx")
+    with served(tiny().folder, "--device", "auto", env=macos) as (server, api):
+        prompt = random_tokens(100, 0)
+        tiny().assert_greedy(prompt, api.generate(prompt), 8)
+        assert api.total("decode-0", "received_tokens") == {"tcp": 99}
+        assert server.log.count("in float32 on MLX") == 2
+        api.assert_clean()
     assert server.process.returncode == 0

@@ -57,6 +57,8 @@ def package_of(module_globals):
 
 def import_without_linux(name, globals=None, locals=None, fromlist=(), level=0):
     module = real_import(name, globals, locals, fromlist, level)
+    if name == "platform" and (globals or {}).get("__name__") == "kvrelay.engine.mlx.choice":
+        return types.SimpleNamespace(system=lambda: "Darwin", machine=lambda: "arm64")
     return WithoutLinux(name) if name in MODULES and package_of(globals) == "kvrelay" else module
 
 

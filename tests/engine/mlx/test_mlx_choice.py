@@ -33,6 +33,13 @@ def test_auto_means_mlx_only_on_apple_silicon(tiny, source, monkeypatch):
     assert make_engine(tiny(), device="auto").info.device == "mlx"
 
 
+def test_auto_means_the_cpu_if_a_flag_asks_for_speculation(source, monkeypatch):
+    pretend(monkeypatch, "Darwin", "arm64")
+    assert choice.uses_mlx(source, EngineSettings(speculative_algorithm="off"))
+    for flags in {"speculative_algorithm": "ngram"}, {"speculative_draft_model_path": "small"}:
+        assert not choice.uses_mlx(source, EngineSettings(**flags))
+
+
 def test_without_the_extra_auto_means_the_cpu_and_mlx_names_the_cure(source, monkeypatch):
     pretend(monkeypatch, "Darwin", "arm64")
     monkeypatch.setattr(choice, "find_spec", lambda name: None)

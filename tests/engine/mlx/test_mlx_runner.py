@@ -1,5 +1,6 @@
 """The MLX runner alone, against transformers and against the CPU's runner."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -163,6 +164,33 @@ def test_the_copies_of_many_short_requests_take_little_spare_room(tiny):
     copies = [each["full"] for each in engine.runner._copies._by_slot.values()]
     assert len(copies) == 16
     assert sum(a.nbytes for c in copies for kv in c.arrays for a in kv) <= engine.memory.num_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_no_mix_of_arrivals_aborts_and_cache_hits_changes_a_token(tiny, seed):
+    dice, model = random.Random(seed), tiny(**MODELS[["llama", "mistral", "two groups"][seed % 3]])
+    sizes = {"page_size": dice.choice([4, 16]), "chunked_prefill_size": dice.choice([7, 16, 40])}
+    engine = on_mlx(model, "on" if seed % 4 else "off", max_total_tokens=128, **sizes)
+    requests, aborted = [], set()
+    while engine.run_batch() is not None or len(requests) < 16 or engine.scheduler.waiting:
+        if len(requests) < 16 and dice.random() < 0.7:
+            prefix = random_tokens(50, dice.randrange(2))[: dice.choice([1, 17, 33, 48, 50])]
+            prompt = prefix + random_tokens(dice.randrange(3), len(requests))
+            wants = dice.choice([{}, {}, {}, {"top_logprobs": 1}, {"prompt_logprobs": 1}])
+            params = SamplingParams(dice.randrange(1, 40), **wants)
+            requests.append(Request("", prompt, len(prompt), params))
+            engine.scheduler.add(requests[-1])
+        live = [r for r in requests if not r.finish_reason and r not in aborted]
+        if live and dice.random() < 0.03:
+            aborted.add(victim := dice.choice(live))
+            engine.scheduler.remove(victim)
+        engine.scheduler.start_queued_requests()
+    for request in set(requests) - aborted:
+        prompt, length = request.tokens[: request.num_prompt_tokens], len(request.output_ids)
+        assert request.finish_reason == "length"
+        model.assert_greedy(prompt, request.output_ids, length)
+    assert not engine.runner._copies._by_slot
 
 
 def test_greedy_steps_are_chained_without_reading_a_token(tiny, monkeypatch):
