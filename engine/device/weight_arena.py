@@ -35,7 +35,10 @@ class WeightArena:
     """
 
     def __init__(self) -> None:
-        self._slabs: list[SharedMemory] = []
+        self._slabs: list[SharedMemory] = []  # Kept so that other processes can find them.
+        self._open_shared: SharedMemory | None = (
+            None  # The open slab's memory, unless it is private.
+        )
         self._total_bytes = 0  # Since the last call to `share`.
         self._open = torch.empty(0, dtype=torch.uint8)  # The slab that is being filled.
         self._used_bytes = 0  # Of the open slab.
@@ -49,8 +52,8 @@ class WeightArena:
         taken = self._open[self._used_bytes : self._used_bytes + num_bytes]
         self._used_bytes += num_bytes + -num_bytes % _ALIGNMENT
         self._total_bytes += num_bytes
-        if self._slabs:
-            self._slabs[-1].use_huge_pages(min(self._used_bytes, len(self._open)))
+        if self._open_shared:
+            self._open_shared.use_huge_pages(min(self._used_bytes, len(self._open)))
         return taken.view(dtype).view(shape)
 
     def share(self) -> None:
@@ -63,15 +66,17 @@ class WeightArena:
         self._total_bytes = 0
 
     def _finish_slab(self) -> None:
-        if self._slabs and self._used_bytes:
-            _deduplicate(self._slabs[-1], min(self._used_bytes, len(self._open)))
-        self._open, self._used_bytes = self._open[:0], 0
+        if self._open_shared:
+            _deduplicate(self._open_shared, min(self._used_bytes, len(self._open)))
+        self._open, self._open_shared, self._used_bytes = self._open[:0], None, 0
 
     def _new_slab(self, num_bytes: int) -> Tensor:
-        if sys.platform != "linux":
-            return torch.frombuffer(map_private(num_bytes), dtype=torch.uint8)
-        self._slabs.append(slab := SharedMemory(num_bytes + _LABEL.size, _NAME))
-        return torch.frombuffer(slab.bytes, dtype=torch.uint8)[:num_bytes]
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # `ulimit -f` also limits the size of a memfd.
+                self._open_shared = slab = SharedMemory(num_bytes + _LABEL.size, _NAME)
+                self._slabs.append(slab)
+                return torch.frombuffer(slab.bytes, dtype=torch.uint8)[:num_bytes]
+        return torch.frombuffer(map_private(num_bytes), dtype=torch.uint8)
 
 
 def _deduplicate(slab: SharedMemory, used_bytes: int) -> None:

@@ -20,7 +20,7 @@ from kvrelay.engine.weights.gguf_matrix import GgufMatrix
 from kvrelay.engine.weights.watched_file import WatchedFile, close_unchanged
 from kvrelay.storage.weights_revision import file_hash, files_revision
 
-_BLOCK_BYTES = 1 << 18  # The size of one read, which stays in the CPU's cache for both hashes.
+_READ_BYTES = 1 << 18  # The size of one read, which stays in the CPU's cache for both hashes.
 _FILES_AT_ONCE = 4
 _CPU = torch.device("cpu")
 _FLOAT_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -152,11 +152,11 @@ class _OpenPart(WatchedFile):
 
     def scan(self) -> str:
         """Hash each tensor in one pass over the file. Return the digest of the whole file."""
-        file_digest, block = file_hash(), memoryview(bytearray(_BLOCK_BYTES))
+        file_digest, block = file_hash(), memoryview(bytearray(_READ_BYTES))
 
         def hash_span(start: int, end: int) -> str:
             digest = xxhash.xxh3_128()
-            for at in range(start, end, _BLOCK_BYTES):
+            for at in range(start, end, _READ_BYTES):
                 self._read_into(data := block[: end - at], at)
                 file_digest.update(data)
                 digest.update(data)

@@ -70,7 +70,11 @@ class WeightLoader:
 
     def norm_weight(self, name: str, width: int) -> Tensor:
         """Read the float32 factors by which an RMSNorm multiplies its output."""
-        weight = self.read(f"{name}.weight", width).to(torch.float32, copy=True)
+        # The 16-bit dtype of a quantized model is not that of its file, whose norms may be finer.
+        is_exact = self.checkpoint.quantization is not None
+        weight = self.read(f"{name}.weight", width, as_float32=is_exact).to(
+            torch.float32, copy=True
+        )
         return weight + 1 if self.zero_centered_norms else weight
 
     def column_parallel(self, num_inputs: int, *projections: Projection) -> Linear:

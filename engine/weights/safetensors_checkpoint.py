@@ -26,7 +26,7 @@ from kvrelay.storage.weights_revision import file_hash, files_revision
 
 # The size of one read, whose bytes stay in the CPU's cache while they are hashed twice: for the
 # file and for the tensor.
-_BLOCK_BYTES = 1 << 18
+_READ_BYTES = 1 << 18
 _FILES_AT_ONCE = 4
 
 
@@ -63,8 +63,8 @@ class SafetensorsCheckpoint:
         # same however they are split into files. `files_revision` hashes the files, and goes into
         # the keys of pages in the storage tier.
         revision = hashlib.sha256(json.dumps(sorted(described)).encode()).hexdigest()[:16]
-        self.revision = self._quantized.revised(revision)
-        self.files_revision = self._quantized.revised(files_revision(file_digests))
+        self.revision = self._quantized.revision_with_schemes(revision)
+        self.files_revision = self._quantized.revision_with_schemes(files_revision(file_digests))
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors or name in self._quantized
@@ -163,7 +163,7 @@ class _WeightFile(WatchedFile):
         self._handles.close()
 
     def _scan(self, file: BufferedReader) -> str:
-        file_digest, block = file_hash(), memoryview(bytearray(_BLOCK_BYTES))
+        file_digest, block = file_hash(), memoryview(bytearray(_READ_BYTES))
         file_digest.update(length := file.read(8))
         file_digest.update(
             header_json := file.read(
@@ -175,7 +175,7 @@ class _WeightFile(WatchedFile):
         # safetensors has checked that the tensors fill the rest of the file, without gaps.
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             (start, end), tensor_digest = entry["data_offsets"], xxhash.xxh3_128()
-            for at in range(start, end, _BLOCK_BYTES):
+            for at in range(start, end, _READ_BYTES):
                 if file.readinto(data := block[: end - at]) < len(data):
                     raise EOFError
                 file_digest.update(data)

@@ -80,7 +80,11 @@ def _read_vocabulary(metadata: Metadata) -> _Vocabulary:
             "llama (SentencePiece)"
         )
     tokens = _list_of(str, keys, "tokens")
-    types = _list_of(int, keys, "token_type") if "token_type" in keys else [1] * len(tokens)
+    types = (
+        _list_of(int, keys, "token_type")
+        if "token_type" in keys
+        else [TokenType.NORMAL] * len(tokens)
+    )
     if len(types) != len(tokens):
         raise ValueError(f"the vocabulary has {len(tokens)} tokens but {len(types)} token types")
     keys = _SENTENCEPIECE_IDS | keys if kind == "llama" else keys

@@ -72,7 +72,7 @@ class QuantizedModules:
         stored = StoredModule(module, outputs, inputs, scheme, tensors, self._read_tensor)
         return _READERS[scheme.layout](stored)
 
-    def revised(self, revision: str) -> str:
+    def revision_with_schemes(self, revision: str) -> str:
         """Mix each module's `WeightScheme` into `revision`, a hash of the weights.
 
         The schemes decide what the bytes mean. An unquantized checkpoint's hash stays as it is.

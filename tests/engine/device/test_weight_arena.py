@@ -1,4 +1,5 @@
 import os
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -62,6 +63,16 @@ def test_another_accounts_slab_is_not_trusted(monkeypatch):
     assert mapping_of(stored(second, 7)) != ("r--s", mapping_of(theirs)[1])
     for fd in slabs:
         os.close(fd)
+
+
+def test_weights_stay_private_where_files_may_only_be_small():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (32 << 20, limits[1]))
+    try:
+        tensor = stored(WeightArena(), 7)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (mapping_of(tensor), tensor.unique().item()) == (("rw-p", 0), 7)
 
 
 @pytest.mark.parametrize("platform", ["linux", "darwin"])

@@ -10,8 +10,9 @@ constexpr int kRun = 32;
 struct ActivationRun {
   uint32_t codes[kRun / 4];  // Four signed bytes each. An activation is its code times `scale`.
   float scale;
-  // The products subtract a constant from every weight of a run by way of these sums, which are all
-  // negated. `sum` adds the activations. The others add the codes, as one lane of `PartialSums`.
+  // Negated sums, with which the kernel applies a format's offset and zero point once for each run. `sum` is
+  // minus the sum of the rounded activations. The other two are minus the sums of the codes, of the whole
+  // run and of each half, laid out as one lane of `PartialSums`.
   float sum;
   uint32_t code_sum, half_code_sums[2];
 };

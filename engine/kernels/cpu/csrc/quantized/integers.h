@@ -6,10 +6,11 @@
 
 template <int CodeBits>
 struct Integers : FormatDefaults {
-  // The stored formats have no zero point. Centering the codes keeps a run's sums small.
+  // The stored formats have no zero point. Centering the codes keeps a run's sums small, and `adjust`
+  // changes the offset to make up for it.
   static constexpr int kBits = CodeBits, kZeroPoint = 1 << (kBits - 1), kRuns = 0;
   static constexpr bool kHasOffsets = true;
-  static bool is_half(int64_t) { return false; }
+  static bool is_float16(int64_t) { return false; }
 
   static void adjust(uint8_t* bytes) {
     float offset = read_as<float>(bytes + 4) - kZeroPoint * read_as<float>(bytes);

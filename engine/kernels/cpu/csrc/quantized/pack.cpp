@@ -13,8 +13,8 @@ void pack_row(const PackedMatrix& matrix, int64_t output, const uint8_t* blocks)
   for (int64_t b = 0; b < matrix.blocks; ++b, to += size * kLanes) {
     std::memcpy(block, blocks + b * size, size);
     Format::adjust(block);
-    for (int64_t at = 0; at < size; at += Format::is_half(at) ? 2 : 4) {
-      if (Format::is_half(at)) std::memcpy(to + at * kLanes + 2 * lane, block + at, 2);
+    for (int64_t at = 0; at < size; at += Format::is_float16(at) ? 2 : 4) {
+      if (Format::is_float16(at)) std::memcpy(to + at * kLanes + 2 * lane, block + at, 2);
       else std::memcpy(to + at * kLanes + 4 * lane, block + at, 4);
     }
   }

@@ -5,10 +5,10 @@
 
 struct Q4_0 : FormatDefaults {
   static constexpr int kBits = 4, kZeroPoint = 8, kRuns = 1;
-  static bool is_half(int64_t at) { return at == 0; }
+  static bool is_float16(int64_t at) { return at == 0; }
 
   PackedBlock block;
   KV_INLINE void read(PackedBlock next) { block = next; }
   KV_INLINE Bits codes(int, int word) const { return split_nibbles(block, 2, word); }
-  KV_INLINE Vec scale(int) const { return block.halves(0); }
+  KV_INLINE Vec scale(int) const { return block.float16s(0); }
 };

@@ -6,7 +6,7 @@
 
 struct Q5_0 : FormatDefaults {
   static constexpr int kBits = 5, kZeroPoint = 16, kRuns = 1;
-  static bool is_half(int64_t at) { return at == 0; }
+  static bool is_float16(int64_t at) { return at == 0; }
 
   // GGUF keeps the fifth bit of weight i in bit i. Move it to byte i % 4, where `codes` needs it.
   static void adjust(uint8_t* bytes) {
@@ -20,5 +20,5 @@ struct Q5_0 : FormatDefaults {
   KV_INLINE Bits codes(int, int word) const {
     return split_nibbles(block, 6, word) | byte_bits<1, 4>(block.words(2), word);
   }
-  KV_INLINE Vec scale(int) const { return block.halves(0); }
+  KV_INLINE Vec scale(int) const { return block.float16s(0); }
 };

@@ -1,4 +1,4 @@
-// GGUF's Q5_K: a block of Q4_K with 32 more bytes before its codes. Bit r of byte i of those is the
+// GGUF's Q5_K: a block of Q4_K with 32 more bytes before its codes. Bit r of extra byte i is the
 // fifth bit of the code of weight i in run r.
 #pragma once
 

@@ -5,7 +5,7 @@
 
 struct Q8_0 : FormatDefaults {
   static constexpr int kBits = 8, kZeroPoint = 128, kRuns = 1;
-  static bool is_half(int64_t at) { return at == 0; }
+  static bool is_float16(int64_t at) { return at == 0; }
 
   static void adjust(uint8_t* bytes) {
     for (int i = 0; i < 32; ++i) bytes[2 + i] += kZeroPoint;
@@ -14,5 +14,5 @@ struct Q8_0 : FormatDefaults {
   PackedBlock block;
   KV_INLINE void read(PackedBlock next) { block = next; }
   KV_INLINE Bits codes(int, int word) const { return block.words(2 + 4 * word); }
-  KV_INLINE Vec scale(int) const { return block.halves(0); }
+  KV_INLINE Vec scale(int) const { return block.float16s(0); }
 };
