@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def to_mlx(tensor: Tensor) -> mx.array:
-    """Return a copy of `tensor`, with nothing left to compute.
+    """Return a copy of `tensor` that is already evaluated, so that any thread may use it.
 
     A pending computation belongs to the thread that made it, and the thread that loads the weights
     need not be the one that runs the steps.

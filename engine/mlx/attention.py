@@ -31,7 +31,8 @@ class StepAttention:
 
     def __call__(self, layer: int, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
         pool, index, window = self._layers[layer]
-        # Marking costs a dozen kernels. A wider dtype needs it only where a row has earlier rows.
+        # `_mark_overflow` costs a dozen kernels. Dtypes with a wider range than float16 need it
+        # only if a span has several rows, where a later row's NaN could reach an earlier row.
         if keys.dtype == mx.float16 or keys.shape[0] > len(self._spans):
             keys, values = _mark_overflow(keys, values)
         self._new[pool] += keys, values
@@ -65,7 +66,7 @@ class StepAttention:
 def _mark_overflow(keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
     """Where a head's K or V has overflowed, make K NaN and V zeros, as `Attention.store` does.
 
-    Exactly the tokens that attend to that token then become NaN, and the earlier ones stay right.
+    Only the tokens that attend to the overflowed token become NaN. Earlier tokens stay correct.
     """
     is_finite = (mx.isfinite(keys) & mx.isfinite(values)).all(axis=-1, keepdims=True)
     return mx.where(is_finite, keys, float("nan")), mx.where(is_finite, values, 0)

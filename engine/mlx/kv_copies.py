@@ -96,7 +96,7 @@ class GroupCopy:
             self.arrays.append([mx.concatenate(list(half), axis=2) for half in halves])
 
     def lend(self, num_tokens: int) -> _LayerArrays:
-        """The KV of the request's first tokens. Only a group without a window still has those."""
+        """The KV of the request's first tokens. Only for a group without a sliding window."""
         return [[half[:, :, :num_tokens] for half in kv] for kv in self.arrays]
 
     def make_room(self, span: RequestSpan) -> None:
@@ -120,7 +120,7 @@ class GroupCopy:
 
 
 class KVCopies:
-    """The running requests' copies, which together hold no more tokens than the pools do.
+    """The running requests' copies, which hold no more tokens than the pools, plus spare room.
 
     Requests that share a prefix share its pages but not its copy, so a step's copies may not all
     fit. The runner then runs the step in the parts that `split` gives, and each part may
@@ -134,7 +134,7 @@ class KVCopies:
         self._bytes_by_slot: dict[int, int] = {}
 
     def split(self, step: Step) -> Iterator[Step]:
-        """Divide a step into runs of spans whose copies fit together. Usually there is one run."""
+        """Divide a step into parts whose copies fit together. Usually there is one part."""
         part: Step = []
         num_bytes = 0
         for span in step:
@@ -158,8 +158,8 @@ class KVCopies:
     def prepare(self, part: Step, step: Step) -> list[dict[str, GroupCopy]]:
         """Return each span's copy of each cache group, with room for the span's rows.
 
-        Unless `has_room_for(part)`, this drops the copies of all requests outside `part`. The pools
-        must then have all of their KV.
+        Unless `has_room_for(part)`, this drops the copies of all requests outside `part`. The
+        caller must first save those requests' new KV to the pools.
         """
         new = [(span, self._borrow(span, step)) for span in part if span.slot not in self._by_slot]
         if not self.has_room_for(part):

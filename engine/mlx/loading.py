@@ -67,6 +67,7 @@ def load_mlx_rank(
 
     groups = layout.rank_groups(shard)
     proportions = PoolProportions(layout.model_groups, settings, _HOST)
+    # The page count of the first cache group. The other groups are sized from that count.
     num_first_pages = count_device_pages(proportions, groups, colocated_ranks)
     num_pages = proportions.pages_by_group(num_first_pages)
     pools = {}

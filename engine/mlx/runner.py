@@ -2,8 +2,8 @@
 
 MLX's arrays are lazy. `launch` builds a step's computation and starts it with `mx.async_eval`, and
 `collect` waits for the result. The *overlapped loop* (--overlap-schedule) launches a step before it
-collects the previous one. If all requests of the previous step are plainly greedy, the steps are
-*chained*: the new step's input is the previous step's argmax, which may not have been computed yet.
+collects the previous one. If all requests of the previous step need only an argmax, the steps
+are *chained*: the new step's input is that argmax, which may not have been computed yet.
 Any other step's logits go to the CPU's sampler, and the next launch waits for those tokens.
 
 A *span* is one request's tokens in a step, and a *row* is one of those tokens. Only the scheduler's
@@ -167,7 +167,7 @@ class MlxRunner:
             hidden.append(self._model.forward(own_ids, positions, attention))
             new_kv += attention.new_kv()
             mx.async_eval([kv.rows.pending for kv in new_kv])
-            if not any(span.samples for span in part):  # No logits will compute the last layer.
+            if not any(span.samples for span in part):  # No logits will evaluate the copies.
                 mx.async_eval(attention.copy_arrays())
             row += positions.size
         return mx.concatenate(hidden), new_kv
@@ -244,7 +244,7 @@ def _save(new_kv: list[NewKV]) -> None:
 
 
 def _is_plainly_greedy(state: SamplingState) -> bool:
-    """Whether the request needs only the largest logit: it sets no parameter but those below."""
+    """Whether the request needs only the largest logit: no penalty, bias, grammar or logprobs."""
     params = state.params
     without_harmless = replace(
         params,

@@ -30,12 +30,15 @@ def to_json(value: Any) -> str:
 
 
 class CallWriter:
-    """Takes one choice's calls. For each call, a format calls `begin` once, then `write`."""
+    """Collects one choice's tool calls as deltas, for `ToolCallParser`.
+
+    For each call, the format's `read_call` calls `begin` once, and then `write`.
+    """
 
     def __init__(self, schemas: Schemas, new_id: Callable[[], str], is_constrained: bool) -> None:
         self.is_constrained = is_constrained  # Whether a grammar holds the calls to their schemas.
         self.num_calls = 0
-        self.name = ""  # Of the call that is being read.
+        self.name = ""  # The function's name in the call that is being read.
         self.is_announced = False
         self._schemas = schemas
         self._new_id = new_id
@@ -52,6 +55,7 @@ class CallWriter:
         return arguments.lstrip().startswith("{") and is_json(arguments)
 
     def begin(self, name: object) -> None:
+        """Start a call. Raise `UnexpectedTextError` unless the function `name` may be called."""
         if not isinstance(name, str) or name not in self._schemas:
             raise UnexpectedTextError
         self.name = name

@@ -14,7 +14,7 @@ from kvrelay.router.workers.job import TokenUpdate
 
 @dataclass
 class ChoiceOutput:
-    """The state of one choice's text. It outlives a failover, so the text just continues.
+    """The state of one choice's text. The state outlives a failover, so the text continues.
 
     The thoughts are taken out first, so the stop strings and the tool parser see only the answer.
     """
@@ -26,7 +26,7 @@ class ChoiceOutput:
     logprobs_format: LogprobsFormat | None
     reasoning_parser: ReasoningParser | None
     tool_parser: ToolCallParser | None
-    # Special tokens' texts, by id. A stop string may name such a token even if it is not shown.
+    # Special tokens' texts, by id. A stop string may name such a token even if it is hidden.
     special_texts: Mapping[int, str]
     offset: int = 0  # The length of the text so far in characters, including any echoed prompt.
     # With max_tokens 0 the worker still makes one token, which the client must not see.
@@ -66,7 +66,7 @@ class ChoiceOutput:
     def _answer_of(self, token: int) -> str:
         """Take a token, and return the text of the answer that can be shown now."""
         self.offset += len(piece := self.detokenizer.add(token))
-        is_hidden = not piece and token in self.special_texts
+        is_hidden = not piece and token in self.special_texts  # The decoder skipped the token.
         if reasoning := self.reasoning_parser:
             piece = reasoning.add(piece)
             is_hidden = is_hidden and not reasoning.is_thinking

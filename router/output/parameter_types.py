@@ -29,8 +29,8 @@ def parameter_schema(arguments_schema: Mapping[str, Any], name: str) -> Any:
 def is_written_unquoted(schema: Any) -> bool:
     """Whether a grammar lets the model write this parameter as plain text, and not as JSON.
 
-    That holds for any string, and for a choice among words. Only JSON's grammar can enforce the
-    other keywords of a string.
+    True for an unrestricted string, and for an `enum` of strings without `<`. Other keywords, such
+    as `pattern`, can be enforced only on a string that is written as JSON.
     """
     if not isinstance(schema, dict) or schema.get("type") != "string":
         return False

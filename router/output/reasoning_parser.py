@@ -13,7 +13,7 @@ class ReasoningParser:
         self._reading = reasoning.format.read_reply(reasoning, self._reader, self._parts)
         self._is_rest_answer = False
         self._num_thought_tokens = 0
-        self._num_undecided_tokens = 0  # These may turn out to be the opener of the thoughts.
+        self._num_undecided_tokens = 0  # Tokens that may yet spell an opener, such as `<think>`.
 
     @property
     def is_thinking(self) -> bool:
@@ -41,6 +41,6 @@ class ReasoningParser:
         return answer
 
     def pop_thoughts(self) -> tuple[str, int]:
-        """Return the thoughts since the last call, and their tokens' number, markers included."""
+        """Return the thoughts since the last call, and their token count, markers included."""
         num_tokens, self._num_thought_tokens = self._num_thought_tokens, 0
         return self._parts.thoughts.pop(), num_tokens

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 class StopStrings:
-    """A filter on one choice's text. It holds back an ending that may begin a stop string."""
+    """A filter on one choice's text. It holds back trailing text that may begin a stop."""
 
     def __init__(self, stops: Sequence[str], *, shows_stop: bool = False) -> None:
         """With `shows_stop`, the text ends after the stop string instead of before it."""
@@ -14,7 +14,7 @@ class StopStrings:
         self._stops = sorted(stop for stop in stops if stop)
         self._first_chars = frozenset(stop[0] for stop in self._stops)
         self._held = ""
-        self._hidden: set[int] = set()  # Positions in the held text that special tokens fill.
+        self._hidden: set[int] = set()  # Positions in `_held` of the text from `add_hidden`.
 
     def add(self, text: str, *, may_stop: bool = True) -> str:
         """Take more text, and return what can be shown now.

@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
+# A parser in progress. It yields while it waits for more text, and then returns its result.
 Reading = Generator[None, None, _Result]
 Sink = Callable[[str], None]  # Takes a text in pieces.
 
@@ -26,7 +27,11 @@ class TextEndedError(UnexpectedTextError):
 
 
 class TextReader:
-    """A position in a growing text. Text that has been read is kept only after a `mark`."""
+    """A position in a growing text. Text that has been read is kept only after a `mark`.
+
+    To *read* text is to move the position past it. The `copy_*` methods also give that text to a
+    `Sink` as it arrives.
+    """
 
     def __init__(self) -> None:
         self.position = 0  # In characters, from the start of the whole text.
@@ -70,7 +75,7 @@ class TextReader:
         return self.take(len(self._buffer) - self._at)
 
     def next_character(self) -> Reading[str]:
-        """Return the next character, which must exist. Read nothing."""
+        """Return the next character without reading it, or raise `TextEndedError`."""
         while self._at == len(self._buffer):
             if self._has_ended:
                 raise TextEndedError

@@ -17,8 +17,8 @@ from kvrelay.router.output.text_reader import (
 )
 from kvrelay.router.output.tool_formats.base import ToolFormat
 
-# A malformed call is read again as prose, because it may have run into a good call. To keep the
-# time linear, the total that is read again may be at most this many times the text so far.
+# A malformed call is read again as prose, because its text may include the start of a valid call.
+# To keep the time linear, the text that is read again is at most this many times the text so far.
 _MAX_REREADS = 8
 
 
@@ -26,7 +26,7 @@ _MAX_REREADS = 8
 class CallOptions:
     """What one request says about the calls in its replies."""
 
-    schemas: Schemas  # Of the functions that may be called.
+    schemas: Schemas  # The argument schemas of the functions that may be called.
     parallel: bool = True  # Whether a reply may have several calls.
     is_constrained: bool = False  # A grammar holds each call to its schema.
     is_forced: bool = False  # The grammar allows only calls, so the answer has no prose.
@@ -66,7 +66,7 @@ class ToolCallParser:
     def _read_answer(self) -> Reading[None]:
         form, reader = self._format, self._reader
         starts: tuple[str, ...] = (form.opener,) if form.opener else ()
-        with_bare_calls = starts
+        with_bare_calls = starts  # A *bare* call is one that no opener precedes.
         if form.bare_start and not self._options.is_constrained:
             with_bare_calls += (form.bare_start,)
         if form.may_omit_opener:
@@ -109,7 +109,8 @@ class ToolCallParser:
             is_good = calls.has_whole_arguments
         except UnexpectedTextError as error:
             is_cut_short = self._is_cut_short and isinstance(error, TextEndedError)
-            # A client that has been sent all of the arguments will make the call.
+            # Only the markup after the arguments is bad. A client that has been sent all of the
+            # arguments will make the call anyway, so count the call as good.
             is_good = calls.is_announced and calls.has_whole_arguments
         text = self._reader.unmark()
         is_call = is_good or (is_cut_short and bool(calls.name))
@@ -117,7 +118,7 @@ class ToolCallParser:
             calls.announce()
             self._prose.drop_newlines()
         if not is_good and (is_call or self._options.is_forced):
-            yield from self._reader.copy_until((), lambda _: None)  # Drop half a marker.
+            yield from self._reader.copy_until((), lambda _: None)  # Discard the rest of the text.
         elif not is_good:
             self._pass_on_as_prose(text)
         if calls.is_announced:
@@ -128,7 +129,7 @@ class ToolCallParser:
     def _pass_on_as_prose(self, text: str) -> None:
         self._num_reread_chars += len(text)
         if self._num_reread_chars <= _MAX_REREADS * self._reader.position:
-            # Keep the first character, so that the same call is not tried again.
+            # Emit the first character as prose, so that the same call is not tried again.
             self._reader.unread(text[1:])
             text = text[:1]
         self._prose.write(text)

@@ -10,7 +10,7 @@ from kvrelay.common.errors import InvalidRequestError
 class Vocabulary:
     """A model's tokens as bytes, if llguidance can read its tokenizer.
 
-    If llguidance cannot, only requests with logprobs or a grammar are refused.
+    If llguidance cannot read the tokenizer, only requests with logprobs or a grammar are refused.
     """
 
     def __init__(self, tokenizer_json: str, size: int, eos_token_id: int) -> None:

@@ -32,14 +32,14 @@ class ChatOutputPlanner:
         return self._decoders[has_thoughts, has_calls]
 
     def reasoning(self, body: ChatBody, prompt_ids: Sequence[int]) -> Reasoning | None:
-        """How the replies may think, or None if all of their text is the answer."""
+        """The settings for parsing thoughts, or None if all of the replies' text is the answer."""
         if not (form := self._traits.reasoning_format):
             return None
         phase = self._first_phase(form, body, prompt_ids)
         if phase is Phase.ANSWER and not form.answer_opener:
             return None
-        is_bound = body.must_call or constrains_answer(body)
-        if phase is Phase.UNDECIDED and is_bound and not self._traits.is_known_to_think:
+        has_grammar = body.must_call or constrains_answer(body)
+        if phase is Phase.UNDECIDED and has_grammar and not self._traits.is_known_to_think:
             return None
         return Reasoning(form, phase, answer_is_verbatim=body.has_constraint)
 
@@ -58,7 +58,7 @@ class ChatOutputPlanner:
     def _first_phase(
         self, form: ReasoningFormat, body: ChatBody, prompt_ids: Sequence[int]
     ) -> Phase:
-        """Where the prompt leaves the model. A tag in an earlier message does not count."""
+        """The phase at the reply's first token. A tag in an earlier message does not count."""
         if body.continue_final_message and (begun := body.messages[-1].content.strip()):
             is_open = begun.startswith(form.opener) and form.closer not in begun
             return Phase.THOUGHTS if is_open else Phase.ANSWER

@@ -103,14 +103,14 @@ class RequestParser:
         """Return the jobs' `max_new_tokens` and `output_limit`.
 
         A request is refused if its `max_new_tokens` does not fit. `output_limit` is a softer cap,
-        which a worker may lower to what fits. None and 0, respectively, mean no limit.
+        which a worker may lower to what fits. No limit is None for the first, 0 for the second.
         """
         min_tokens = body.min_tokens or 0
         if body.token_limit is not None:
             return (None, body.token_limit) if may_shrink else (max(body.token_limit, 1), 0)
-        if body.n_predict is not None:  # It is negative, which asks for no limit.
+        if body.n_predict is not None:  # Here `n_predict` is negative, which means no limit.
             return None, 0
-        if self._defaults.max_new_tokens:  # Only a budget: the client never asked for that many.
+        if self._defaults.max_new_tokens:  # The model's default is soft: no client asked for it.
             return None, max(self._defaults.max_new_tokens, min_tokens)
         if isinstance(body, CompletionBody):
             return max(_DEFAULT_COMPLETION_TOKENS, min_tokens), 0

@@ -3,9 +3,10 @@
 kvrelay does not compute on an NPU, so both pools are in host memory, and MemFabric moves the KV
 over the host's RDMA card. MemFabric needs the NPU's driver even for that.
 
-The backend has no *fence* (safety/address_windows.py), because MemFabric's `unregister_memory` does
-nothing. So a failed room's pages stay quarantined until the sender confirms that its writes are
-over.
+The backend has no *fence*, a way for decode to block a sender's late writes
+(transfer/safety/address_windows.py), because MemFabric's `unregister_memory` does nothing. So
+decode does not reuse the pages of a failed *room* (one handoff attempt) until the sender confirms
+that its writes ended.
 """
 
 import logging
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 class AscendLibrary:
-    """The `Library` adapter for MemFabric. It turns the engine's error codes into `OSError`."""
+    """The `one_sided.Library` for MemFabric. It turns MemFabric's error codes into `OSError`."""
 
     def __init__(self, context: BackendContext) -> None:
         try:
@@ -39,8 +40,8 @@ class AscendLibrary:
         host = socket.gethostbyname(host)
         self._num_bytes = context.memory.num_bytes
         self._engine = TransferEngine()
-        # Each receiver serves a directory of its memory at its own session's address, on a port
-        # that MemFabric picks. MemFabric reads only the scheme of the directory's URL.
+        # There is no central store: each receiver lists its registered memory at its own session's
+        # address, on a port that MemFabric picks. MemFabric reads only the scheme of `store_url`.
         code = self._engine.initialize(
             store_url=f"tcp://{host}:0",
             session_id=f"{host}:0",
@@ -67,7 +68,7 @@ class AscendLibrary:
 
     def write(self, endpoint: bytes, copies: list[CopyRange]) -> None:
         # The call takes no timeout. If it stalls, the sender's own deadline fails the room.
-        columns = map(list, zip(*copies, strict=True))
+        columns = map(list, zip(*copies, strict=True))  # Sources, destinations and lengths.
         _check("write", self._engine.batch_transfer_sync_write(endpoint.decode(), *columns))
 
     def close(self) -> None:

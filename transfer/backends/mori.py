@@ -1,8 +1,9 @@
 """The `mori` backend, on AMD's MoRI-IO over RDMA. It has never run on the hardware.
 
-The backend has no *fence* (safety/address_windows.py). Some versions of MoRI leave the RDMA
-registration in place when memory is deregistered, and a card could then still write to the pool.
-So a failed room's pages stay quarantined until the sender confirms that its writes are over.
+The backend has no *fence*, a way for decode to block a sender's late writes
+(transfer/safety/address_windows.py). Some versions of MoRI leave the RDMA registration in place
+when memory is deregistered, and a card could then still write to the pool. So decode does not reuse
+the pages of a failed *room* (one handoff attempt) until the sender confirms that its writes ended.
 """
 
 import logging
@@ -28,11 +29,11 @@ logger = logging.getLogger(__name__)
 ROCM_DEVICE_FILE = Path("/dev/kfd")
 _MAX_BATCH = 256  # Copies in flight to one receiver, which must fit a card's send queue.
 _MAX_PEERS = 1024  # Beyond this many receivers, the one that was written to longest ago is dropped.
-_FAILED_STATUSES_KEPT = 1 << 16
+_FAILED_STATUSES_KEPT = 1 << 16  # Status objects of failed writes that are kept from being freed.
 
 
 class MoriLibrary:
-    """The `Library` adapter for MoRI, which addresses memory by a descriptor and an offset."""
+    """The `one_sided.Library` for MoRI, which addresses memory by a descriptor and an offset."""
 
     def __init__(self, context: BackendContext) -> None:
         try:
@@ -56,10 +57,10 @@ class MoriLibrary:
         self._peers_lock = threading.Lock()
         # MoRI holds a raw pointer to a write's status, and may set it after `write` has given up.
         self._failed_statuses: deque[Any] = deque(maxlen=_FAILED_STATUSES_KEPT)
-        # The key is new at each start, so that no peer takes a restarted worker for the old one.
         config = self._io.IOEngineConfig(host=context.advertised_host, port=0)
+        # The engine's key is new at each start, so peers can tell a restarted worker from the old.
         self._engine = self._io.IOEngine(f"kvrelay-{uuid.uuid4().hex}", config)
-        # The handshake announces each write, so nobody would collect MoRI's own notifications.
+        # kvrelay's `Chunk` message announces each write, so nobody would read MoRI's notifications.
         rdma = self._io.RdmaBackendConfig(num_worker_threads=1, enable_notification=False)
         self._engine.create_backend(self._io.BackendType.RDMA, rdma)
 

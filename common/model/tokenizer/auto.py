@@ -42,7 +42,7 @@ def import_transformers_without_torch() -> None:
 def load_auto_tokenizer(folder: Path, tokenizer_json: str = "") -> Any:
     """Return the `TokenizersBackend` of the model in `folder`. The model's own code is never run.
 
-    `tokenizer_json` stands for the folder's tokenizer.json, if that has been read already.
+    `tokenizer_json`, if given, is used as the text of the folder's tokenizer.json.
     """
     with tempfile.TemporaryDirectory(prefix="kvrelay-tokenizer-") as copy:
         _copy_as_utf8(folder, Path(copy), tokenizer_json)

@@ -22,9 +22,9 @@ def read_tokenizer_definition(folder: Path) -> str:
     """Return the text of the definition, or "" if the folder has no tokenizer."""
     if (path := folder / "tokenizer.json").exists():
         text = read_text(path)
-        return _ask_transformers(folder) if _lacks_tokens(text, folder) else text
+        return _export_with_transformers(folder) if _lacks_tokens(text, folder) else text
     has_vocabulary = any((folder / name).exists() for name in ("tokenizer.model", "vocab.json"))
-    return _ask_transformers(folder) if has_vocabulary else ""
+    return _export_with_transformers(folder) if has_vocabulary else ""
 
 
 def _lacks_tokens(tokenizer_json: str, folder: Path) -> bool:
@@ -49,17 +49,19 @@ def _declared_tokens(folder: Path) -> Iterator[tuple[str, bool]]:
             if not isinstance(value, str | list | dict):  # Such as `"add_bos_token": true`.
                 continue
             if key == "added_tokens_decoder":
-                yield from ((each["content"], each.get("special", False)) for each in _all(value))
+                yield from (
+                    (each["content"], each.get("special", False)) for each in _as_list(value)
+                )
             elif key.endswith(("_token", "_special_tokens")):
-                for token in _all([value] if key.endswith("_token") else value):
+                for token in _as_list([value] if key.endswith("_token") else value):
                     yield token if isinstance(token, str) else token["content"], True
 
 
-def _all(tokens: Any) -> list[Any]:
+def _as_list(tokens: Any) -> list[Any]:
     return list(tokens.values() if isinstance(tokens, dict) else tokens)
 
 
-def _ask_transformers(folder: Path) -> str:
+def _export_with_transformers(folder: Path) -> str:
     command = [sys.executable, "-P", "-m", f"{__package__}.auto", str(folder)]
     try:
         child = subprocess.run(command, capture_output=True, timeout=_TIMEOUT_S, encoding="utf-8")

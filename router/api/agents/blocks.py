@@ -16,7 +16,8 @@ from kvrelay.router.output.call_writer import is_json
 from kvrelay.router.output.delta import Delta, Usage
 
 BlockKind = Literal["thoughts", "text", "call"]
-# No event shows the tokens of a call that is held back, and agents give up on a silent stream.
+# After this long without an event, the next delta sends a keep-alive. A call that is held back
+# until it is complete makes no events, and agents give up on a silent stream.
 MAX_SILENCE_S = 5.0
 
 
@@ -27,7 +28,7 @@ class Block:
     kind: BlockKind
     index: int  # Its position in the reply.
     call_id: str = ""
-    name: str = ""  # Of the called function.
+    name: str = ""  # The called function's name.
     pieces: list[str] = field(default_factory=list)  # Of the text, or of a call's arguments.
     is_incomplete: bool = False  # A limit cut the block off, or a call's arguments are not JSON.
 
@@ -45,7 +46,10 @@ class Ending:
 
 
 class BlockEncoder(Protocol):
-    """One API's JSON for one reply. Each method but `whole` returns server-sent events."""
+    """Writes one reply in one API's JSON, for `BlockFormatter`.
+
+    `whole` returns a reply that is not streamed. The other methods return server-sent events.
+    """
 
     def start(self) -> bytes: ...
 
@@ -75,7 +79,10 @@ class BlockFormatter:
     def __init__(
         self, encoder: BlockEncoder, usage: Usage, *, streams: bool, shown_stops: list[str]
     ) -> None:
-        """If one of `shown_stops` ends the text, it is removed and reported in the `Ending`."""
+        """`shown_stops` are stop strings that the deltas still include.
+
+        If one ends the text, that string is removed and reported in the `Ending`.
+        """
         self.usage = usage
         self.streams = streams
         self._encoder = encoder
@@ -86,7 +93,8 @@ class BlockFormatter:
         self._last_event_s = time.monotonic()
         self._events: list[bytes] = []
         self._blanks: list[str] = []  # Whitespace, which opens no block until other text follows.
-        # What came while a call was open. It waits, because a closed call could not grow again.
+        # Text and thoughts that arrived while a call's block was open. They wait, because a new
+        # block would close the call, which may still get more arguments.
         self._after_call: list[tuple[BlockKind, str]] = []
 
     def whole_choice(self, index: int, delta: Delta) -> bytes:

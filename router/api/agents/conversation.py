@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-# Shown in place of an image or a file that a tool returned. A refusal would end the agent's
+# Shown in place of an image or a file that a tool returned. A 400 would end the agent's
 # session, because the result stays in the history of every later request.
 OMITTED_MEDIA = "[An image or a file was left out here. You can read only text.]"
 
@@ -14,7 +14,7 @@ class _Turn:
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
-    call_id: str = ""  # Of the call whose result a "tool" turn holds.
+    call_id: str = ""  # The id of the call whose result a "tool" turn holds.
 
     def as_message(self) -> dict[str, Any]:
         message: dict[str, Any] = {"role": self.role, "content": _join(self.texts)}
@@ -41,7 +41,7 @@ class Conversation:
 
         Many templates allow a system message only at the start, and moving later system text there
         would change the cached prefix. So that text joins the user's message or the tool result
-        before it.
+        before it, or starts a user's message after the assistant's.
         """
         if role == "system":
             if not text:

@@ -14,7 +14,7 @@ _CHAT_ONLY = {"n": 1, "logprobs": False, "top_logprobs": 0, "return_token_ids": 
 
 
 class AgentBody(JsonBody):
-    """The fields that both APIs share. A field that neither API has goes to the chat request."""
+    """The fields that both APIs share. Undeclared fields go on to the chat request."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 

@@ -22,9 +22,8 @@ class ReplyParts:
         self.phase = phase
         self.thoughts = TextCollector()
         self.answer: list[str] = []
-        self.has_thought = (
-            False  # Whether the model has thought since the parser last cleared this.
-        )
+        # Whether the phase was `THOUGHTS` at any time during the current `ReasoningParser.add`.
+        self.has_thought = False
 
     def begin_thoughts(self) -> None:
         self.phase, self.has_thought = Phase.THOUGHTS, True
@@ -37,7 +36,7 @@ class ReasoningFormat:
     opener: str
     closer: str
     markers: tuple[str, ...]  # The parts of the format's text that may be special tokens.
-    # Sorts the text into the parts. When it returns, all the rest of the text is the answer.
+    # Sorts the text into `ReplyParts`. Once this parser returns, all further text is the answer.
     read_reply: Callable[["Reasoning", TextReader, ReplyParts], Reading[None]]
     after_thoughts: str = ""
     answer_opener: str = ""  # Comes before an answer that is text, but not before a tool call.
@@ -45,9 +44,9 @@ class ReasoningFormat:
 
 @dataclass(frozen=True)
 class Reasoning:
-    """How the replies to one request may think."""
+    """One request's settings for parsing thoughts, shared by its parsers and its grammar."""
 
     format: ReasoningFormat
-    first_phase: Phase  # Where the prompt leaves the model.
+    first_phase: Phase  # The phase at the reply's first token, judged from the prompt's end.
     # Whether newlines after the thoughts belong to the answer, as they do if a regex must match it.
     answer_is_verbatim: bool = False

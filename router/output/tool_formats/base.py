@@ -17,7 +17,8 @@ NAME_CHARACTERS = re.compile(r"[A-Za-z0-9_.:/-]*")
 class ParameterSyntax:
     """How a format writes arguments one by one, with strings unescaped, instead of as JSON.
 
-    In the two heads, `%s` stands for the parameter's name.
+    A *head* is the text before a value, and a *tail* the text after it. In a head, `%s` stands for
+    the parameter's name.
     """
 
     string_head: str
@@ -44,8 +45,8 @@ class ParameterSyntax:
 class ToolFormat:
     """A block of calls is `opener prefix CALL separator CALL ... suffix closer`.
 
-    Each CALL is `head ARGUMENTS tail`. A grammar allows exactly this text. `read_call` also takes
-    the variations that models write when no grammar holds them.
+    Each CALL is `head ARGUMENTS tail`. A grammar allows exactly this text. `read_call` also accepts
+    the variations that models write without a grammar.
     """
 
     opener: str = ""  # Without an opener, a call is recognized only at the start of the answer.
@@ -61,11 +62,12 @@ class ToolFormat:
     # Reads one call, after the opener or the previous call. Raises `UnexpectedTextError`.
     read_call: Callable[[TextReader, CallWriter], Reading[None]]
     call_start: str = ""  # How a further call in the same block begins.
-    bare_start: str = ""  # Text that is distinct enough to begin a call after a malformed one.
-    may_omit_opener: bool = False  # `bare_start` begins a call anywhere.
+    bare_start: str = ""  # After a malformed call, this text begins a call without an opener.
+    may_omit_opener: bool = False  # `bare_start` begins a call even with no malformed call before.
     ends_the_reply: bool = False  # Whatever the model writes after a call is dropped.
 
-    # Part of what a chat template of this format writes for the call `probe(x=1)`, less whitespace.
+    # Identifies the format for request/prompt/template_probe.py: part of what the chat template
+    # writes for a sample call `probe(x=...)`, with all whitespace removed.
     probe: str
     has_short_ids: bool = False  # The chat template takes only ids of nine letters and digits.
 

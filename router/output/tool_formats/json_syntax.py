@@ -52,7 +52,7 @@ def read_value(reader: TextReader) -> Reading[Any]:
 
 
 def copy_value(reader: TextReader, sink: Sink) -> Reading[None]:
-    """Copy one value. Give up at the first character that JSON allows only in strings."""
+    """Copy one JSON value unvalidated. Raise at a character that cannot occur outside strings."""
     yield from reader.skip_whitespace()
     if not (yield from reader.peek('"', "{", "[")):
         sink((yield from reader.read_word(SCALAR_CHARACTERS)))

@@ -1,4 +1,4 @@
-"""Mistral's two formats. The same function reads both, and a grammar forces the template's own.
+"""Mistral's two formats. One function reads both, but a grammar allows only the template's.
 
 [TOOL_CALLS]NAME[ARGS]{...}[TOOL_CALLS]NAME[CALL_ID]ID[ARGS]{...}
 [TOOL_CALLS][{"name": NAME, "arguments": {...}}, ...]
@@ -19,7 +19,7 @@ def _read_call(reader: TextReader, call: CallWriter) -> Reading[None]:
         return
     call.begin((yield from reader.read_word(NAME_CHARACTERS)))
     if (yield from reader.accept("[CALL_ID]")):
-        yield from reader.read_word(NAME_CHARACTERS)  # A model's ids are not unique.
+        yield from reader.read_word(NAME_CHARACTERS)  # Skip the model's id: it may not be unique.
     if not (yield from reader.peek("{")):
         yield from reader.expect("[ARGS]")
     yield from copy_value(reader, call.write)

@@ -58,7 +58,7 @@ def _read_parameter(reader: TextReader, call: CallWriter) -> Reading[None]:
 
 
 def _as_json(text: str, types: set[str]) -> str:
-    """The JSON for a value. The value is a string if it is no JSON of another allowed type."""
+    """The JSON for a value. It is a string, unless `text` is JSON of another allowed type."""
     value = _PYTHON_WORDS.get(text.strip(), text.strip())
     if is_json(value):
         kind = "string" if value[0] == '"' else _TYPES_BY_FIRST_CHARACTER.get(value[0], "number")

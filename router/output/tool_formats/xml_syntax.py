@@ -59,7 +59,10 @@ class XmlTags:
         return "".join(pieces)
 
     def _copy_value(self, reader: TextReader, call: CallWriter, sink: Sink) -> Reading[None]:
-        """An end tag counts only before another tag of the call, because a value may be XML."""
+        """Copy a parameter's value to `sink`, and read its end tag.
+
+        An end tag counts only before another tag of the call, because a value may itself be XML.
+        """
         ends = self.parameter_ends + (() if call.is_constrained else self.missing_end_signs)
         while found := (yield from reader.copy_until(ends, sink)):
             if found in self.missing_end_signs:

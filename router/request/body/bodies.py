@@ -107,9 +107,9 @@ class SamplingFields(BaseModel):
 
 
 class GenerationBody(JsonBody, SamplingFields, ConstraintFields):
-    """The fields that completions and chat share. Null means the default. Others are ignored."""
+    """The fields that completions and chat share. Null means the default."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow")  # Unknown fields are ignored, unless `_UNSUPPORTED`.
 
     model: str | None = None
     n: int | None = Field(None, ge=1, le=limits.MAX_N)
@@ -135,7 +135,7 @@ class GenerationBody(JsonBody, SamplingFields, ConstraintFields):
     return_token_ids: bool | None = None
     cache_salt: str | None = Field(None, max_length=1024)
 
-    # llama.cpp's and SGLang's names for fields above, which win if a request has both names.
+    # llama.cpp's and SGLang's names for fields above. If a request has both, the field above wins.
     n_predict: int | None = Field(None, ge=-2, lt=2**31)  # Below 0 means no limit.
     max_new_tokens: TokenCount | None = None
     min_new_tokens: TokenCount | None = None

@@ -58,7 +58,7 @@ class AllowedTools(BaseModel):
 
 
 class AllowedToolsChoice(BaseModel):
-    """A `tool_choice` that allows only some tools. The prompt, and so its cache, keeps them all."""
+    """A `tool_choice` that allows only some tools. The prompt lists all, so it stays cached."""
 
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools

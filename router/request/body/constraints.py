@@ -131,9 +131,9 @@ def _from_gbnf(text: str) -> str:
         lark = gbnf_to_lark(text)
     except Exception as error:  # The converter has no narrower class.
         raise ValueError(f"is not a valid GBNF grammar: {error}") from None
-    # Each terminal takes as much text as it can, so `WORD "s"` could never end. That cannot happen
-    # within one terminal, and a grammar without recursion can be one. The converter has written the
-    # names of terminals in upper case.
+    # llguidance's lexer is greedy, so in `WORD "s"` the terminal WORD would swallow the "s". Parts
+    # of a single terminal do not have that problem, so make the whole grammar one terminal if it
+    # has no recursion. The converter has then put every name in upper case, but for these two.
     if re.findall(r"\b[a-z_]\w*", _LARK_LITERAL_OR_COMMENT.sub("", lark)) == [
         "llguidance",
         "start",

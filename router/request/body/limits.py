@@ -9,7 +9,7 @@ from kvrelay.common.errors import InvalidRequestError
 MAX_BODY_BYTES = 16 << 20
 MAX_JSON_DEPTH = 64
 # A JSON parser holds the GIL throughout, and its time depends on these counts more than on bytes.
-MAX_JSON_VALUES = 1 << 20
+MAX_JSON_VALUES = 1 << 20  # Also the limit on a batch's prompt tokens.
 MAX_JSON_NODES = 1 << 17  # Objects, arrays and keys, which cost the most.
 # Tokenizing takes about 90 bytes of memory for each byte of text. So a prompt may have this
 # many bytes for each token of the context length. Prose has 4 to 8.
@@ -17,7 +17,7 @@ MAX_PROMPT_BYTES_PER_TOKEN = 12
 MAX_PROMPT_BYTES_AT_LEAST = 1 << 20  # The limit on a prompt's bytes is never lower than this.
 # Prompt tokens times `n`: each choice is sent to a worker with its own copy.
 MAX_COPIED_TOKENS = 1 << 23
-MAX_ECHO_CHARS = 1 << 22
+MAX_ECHO_CHARS = 1 << 22  # Echoed characters, times `n`.
 MAX_ECHO_SCORED_TOKENS = 1 << 18  # Echoed tokens with logprobs, times `n`.
 MAX_N = 128
 MAX_CHOICES = 1024  # Prompts times `n`.
@@ -31,8 +31,8 @@ MAX_TOP_LOGPROBS = 20
 # top 20.
 MAX_HELD_LOGPROBS = 3 << 20
 MAX_SCHEMA_BYTES = 64 << 10
-MAX_GBNF_RULES = 512  # Converting a grammar takes time in the square of this number.
-MAX_GRAMMAR_BYTES = 16 << 20
+MAX_GBNF_RULES = 512  # Converting GBNF to Lark takes time quadratic in the number of rules.
+MAX_GRAMMAR_BYTES = 16 << 20  # The grammar's size times the number of choices.
 MAX_TOOLS = 128
 
 _SLICE_BYTES = 1 << 17

@@ -27,7 +27,7 @@ class GrammarBuilder:
     ) -> tuple[str, list[SchemaRule]]:
         """Return the grammar, or "" if the output is unconstrained, and the JSON schemas in it.
 
-        The schemas have not been compiled yet: that is for `SchemaChecker`.
+        The schemas have not been compiled yet. `SchemaChecker` does that later.
         """
         answer = _answer_rule(body)
         functions = constrained_functions(body) if isinstance(body, ChatBody) else {}
@@ -40,6 +40,7 @@ class GrammarBuilder:
         tokens = self._tokenizer.vocabulary.require(param)
         markers = self._format.markers + (reasoning.format.markers if reasoning else ())
         rules = LarkRules(self._tokenizer, tokens, markers)
+        # The header comes before a text answer. Only gpt-oss has one: its `final` channel.
         has_header = reasoning and reasoning.first_phase is not Phase.ANSWER
         header = rules.literal(reasoning.format.answer_opener) if reasoning and has_header else ""
         start = f"{header} {rules.rule(answer.text)}" if answer else ""
@@ -64,7 +65,7 @@ class GrammarBuilder:
     def _prose_or_calls(
         self, rules: LarkRules, after_opener: str, reasoning: Reasoning | None
     ) -> str:
-        """An answer that may say anything, but whose calls must be valid."""
+        """The Lark for an answer that may say anything, but whose calls must be valid."""
         opener = self._format.opener
         # Prose must not begin like thoughts, or the greedy lexer would read the thoughts as prose.
         starts = [regex_for(reasoning.format.opener)] if reasoning else []
@@ -75,15 +76,22 @@ class GrammarBuilder:
         return f"{rules.text_without(opener, excluded)} | {before_calls} {after_opener}"
 
     def _thoughts(self, rules: LarkRules, reasoning: Reasoning) -> str:
-        """All that may come before the answer. Thoughts may hold special tokens, as in a draft."""
+        """The Lark for all that may come before the answer.
+
+        Thoughts may hold the tool format's special tokens, since a model may sketch a call there.
+        """
         if reasoning.first_phase is Phase.ANSWER:
             return ""
         form, tokenizer = reasoning.format, self._tokenizer
         thoughts = rules.text_through(form.closer)
-        drafted = {rules.special_ids.get(marker) for marker in self._format.markers}
-        drafted -= {None, *map(tokenizer.added_token_id, form.markers), *tokenizer.eos_token_ids}
-        if drafted:
-            special = " | ".join(f"<[{token}]>" for token in sorted(filter(None, drafted)))
+        call_tokens = {rules.special_ids.get(marker) for marker in self._format.markers}
+        call_tokens -= {
+            None,
+            *map(tokenizer.added_token_id, form.markers),
+            *tokenizer.eos_token_ids,
+        }
+        if call_tokens:
+            special = " | ".join(f"<[{token}]>" for token in sorted(filter(None, call_tokens)))
             thoughts = f"({rules.text_without(form.closer)} ({special}))* {thoughts}"
         thoughts += f" {rules.literal(form.after_thoughts)}"
         if not (form.answer_opener or reasoning.answer_is_verbatim):
@@ -101,13 +109,13 @@ def constrains_answer(body: GenerationBody) -> bool:
 def constrained_functions(body: ChatBody) -> dict[int, Function]:
     """The functions that the grammar allows, by index in `tools`. Empty for no constraint."""
     functions = body.callable_functions
-    is_bound = (
+    needs_grammar = (
         body.must_call
         or constrains_answer(body)
         or isinstance(body.tool_choice, AllowedToolsChoice)
         or any(function.strict for function in functions.values())
     )
-    return functions if is_bound else {}
+    return functions if needs_grammar else {}
 
 
 def _answer_rule(body: GenerationBody) -> SchemaRule | None:

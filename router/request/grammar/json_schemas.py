@@ -18,10 +18,11 @@ _KEYWORDS_WITH_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "def
 
 
 def schema_rule(param: str, schema: Schema, *, is_strict: bool) -> SchemaRule:
-    """`param` is the request's field. Unless `is_strict`, what cannot be enforced is passed over.
+    """`param` is the request's field. Unless `is_strict`, what cannot be enforced is ignored.
 
-    llguidance itself passes over unknown keywords, but not a regex that it cannot compile. The
-    usual ones are dropped here. For any other, the rule has a fallback with no regex at all.
+    llguidance itself can ignore unknown keywords, but fails on a regex that it cannot compile. So
+    regexes with known unsupported syntax are dropped here. In case another regex fails to compile,
+    the rule has a fallback with no regex at all.
     """
     if is_strict:
         return SchemaRule(param, _lark(schema, is_lenient=False))

@@ -20,7 +20,7 @@ def regex_for(text: str) -> str:
 
 
 class LarkRules:
-    """The rules of one grammar. Each method returns a Lark expression, and adds the rules in it."""
+    """The rules of one grammar. Methods return a Lark expression and define its rules."""
 
     def __init__(self, tokenizer: Tokenizer, tokens: LLTokenizer, markers: Iterable[str]) -> None:
         """`markers` are the texts that must be written as a special token, if the model has one."""
@@ -44,6 +44,7 @@ class LarkRules:
         return self._names.setdefault(("", body), f"TEXT_{len(self._names)}")
 
     def literal(self, text: str) -> str:
+        """Exactly `text`, with each special token in it written as `<[id]>`."""
         return " ".join(
             f"<[{self.special_ids[part]}]>" if part in self.special_ids else json.dumps(part)
             for part in self._special.split(text)

@@ -19,7 +19,7 @@ from kvrelay.router.request.body.bodies import field_error
 
 _MAX_CACHED_OUTCOMES = 4096
 _TIMEOUT_S = 30  # This includes the wait behind other requests' schemas.
-_QUICK_CPU_S = 0.1  # A usual schema takes a millisecond.
+_QUICK_CPU_S = 0.1  # The first queue's CPU limit. A typical schema takes a millisecond.
 
 
 @dataclass

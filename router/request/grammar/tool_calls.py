@@ -31,7 +31,7 @@ class CallRules:
         self._format = tool_format
 
     def after_opener(self, functions: Mapping[int, Function], *, just_one: bool) -> str:
-        """All of a block that follows the opener. `functions` are by their index in `tools`."""
+        """The Lark for a block after its opener. `functions` is keyed by index in `tools`."""
         form, literal = self._format, self._rules.spelled_out
         call = self._rules.rule(" | ".join(self._call(*each) for each in functions.items()))
         more = "" if just_one or form.separator is None else f"({literal(form.separator)} {call})*"
@@ -45,8 +45,9 @@ class CallRules:
             arguments = self._parameters(form.parameters, schema, param, is_strict)
         else:
             arguments = self._json(param, schema, is_strict)
-        # Without an opener, a call may begin like an answer in JSON. With an empty separator, a
-        # further call may begin like the closer.
+        # Spell the head out by character if other text may begin like it, since the lexer is
+        # greedy. Without an opener, a call may begin like an answer in JSON. With an empty
+        # separator, a further call may begin like the closer.
         is_distinct = form.opener and form.separator != ""
         head = (literal if is_distinct else self._rules.spelled_out)(form.head % function.name)
         return f"{head} {arguments} {literal(form.tail)}"
@@ -60,7 +61,8 @@ class CallRules:
     ) -> str:
         """The listed parameters in their order, of which the optional ones may be left out."""
         literal, properties = self._rules.literal, schema["properties"]
-        # From the last parameter back, `rest` is the rule for one or more of those seen so far.
+        # Build the rules from the last parameter to the first. `rest` matches one or more of the
+        # parameters after the current one, and `is_rest_optional` says that none is required.
         rest, is_rest_optional = "", True
         for name in reversed(sorted(properties) if syntax.is_sorted else properties):
             own = properties[name]
@@ -96,7 +98,7 @@ def _arguments_schema(function: Function, param: str) -> Schema:
     if schema["type"] != "object":
         raise field_error(param, "must be of type 'object'")
     if schema.keys() <= _PLAIN_KEYWORDS and _lists_its_required_properties(schema):
-        # By default JSON Schema allows other properties, but a function takes no invented ones.
+        # By default JSON Schema allows other properties, but a model must not invent any.
         schema["additionalProperties"] = False
     return schema
 

@@ -65,7 +65,7 @@ class ChatPromptRenderer:
         )
 
     def _add_tool_instructions(self, messages: Messages, tools: list[dict[str, Any]]) -> Messages:
-        """Describe the tools in the system message, or without that role in the first message."""
+        """Describe the tools in the system message, or else in the first message's text."""
         if not tools:
             return messages
         example = self._traits.tool_format.write_call("the_function", {"an_argument": "its value"})
@@ -80,7 +80,7 @@ class ChatPromptRenderer:
 
 
 def _template_variables(body: ChatBody) -> dict[str, Any]:
-    """`chat_template_kwargs`, over the variables that `reasoning_effort` stands for."""
+    """The variables that `reasoning_effort` implies, overridden by `chat_template_kwargs`."""
     given: dict[str, Any] = body.chat_template_kwargs or {}
     if not (effort := body.reasoning_effort):
         return given

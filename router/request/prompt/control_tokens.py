@@ -26,7 +26,7 @@ from kvrelay.router.output.tool_formats import deepseek_v3
 _ESCAPE = "\ufdd0"
 _FIRST_PRIVATE_USE = 0xF0000
 # A model writes these markers itself, and system prompts tell it to. They open no turn, so they
-# stay tokens in the content and the thoughts of those two roles.
+# stay tokens in the content and the thoughts of system and assistant messages.
 _OUTPUT_MARKERS = frozenset(
     ("<think>", "</think>", "<tool_call>", "</tool_call>", *deepseek_v3.MARKERS)
 )
@@ -82,10 +82,11 @@ class ControlTokens:
 
 
 class _RenamingEncoder:
-    """Encodes with a twin of the tokenizer, in which each control token has a secret name.
+    """Encodes with the *twin*: a copy of the tokenizer whose control tokens have random names.
 
-    The template's control tokens are renamed, and the placeholders get their text back. The twin
-    does not know that text as a token, so one call tokenizes the whole prompt.
+    In the rendered prompt, the template's control tokens get those names, and each placeholder gets
+    its original text back. To the twin that text is not a token, so one call can tokenize the whole
+    prompt.
     """
 
     def __init__(
@@ -105,8 +106,8 @@ class _RenamingEncoder:
             twin_tokens[token_id] = token
         twin.add_tokens(list(twin_tokens.values()))
         self._original_ids = {twin.token_to_id(t.content): at for at, t in twin_tokens.items()}
-        # A vocabulary may be able to build a special token from its characters. Only the token for
-        # unknown text is meant to come about in that way.
+        # The base vocabulary may still produce a special token's id from plain text. `encode`
+        # refuses such a *forged* token, except the unknown token, which plain text may produce.
         unknown = getattr(original.model, "unk_token", None) or "<unk>"
         specials = {token.content for token in added.values() if token.special} - {unknown}
         self._forged_ids = set(map(original.model.token_to_id, specials))

@@ -1,4 +1,4 @@
-"""Rewrites a conversation so that a chat template accepts whatever the router has returned."""
+"""Rewrites a conversation's earlier calls, results and thoughts to fit a chat template."""
 
 from itertools import groupby
 from typing import Any
@@ -84,7 +84,10 @@ def thoughts_as_parts(messages: list[Message]) -> None:
 
 
 def preambles_as_thoughts(messages: list[Message]) -> None:
-    """Join the text before a call to the thoughts. gpt-oss's template refuses to take both."""
+    """Move the text before a call (its *preamble*) into the thoughts, for gpt-oss's template.
+
+    That template refuses a message that has calls, thoughts and text together.
+    """
     for message in messages:
         if message.get("tool_calls") and message.get("reasoning") and message["content"]:
             joined = f"{message['reasoning']}\n{message['content']}"

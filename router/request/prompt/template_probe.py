@@ -16,7 +16,7 @@ from kvrelay.router.request.prompt.tokenizer import Tokenizer
 
 _USER = {"role": "user", "content": "x"}
 _THOUGHT = "probe_thought"
-_ARGUMENT = 7310598
+_ARGUMENT = 7310598  # An arbitrary value to look for in the rendered sample call.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class TemplateTraits:
 def probe_template(
     tokenizer: Tokenizer, tool_call_parser: str = "auto", reasoning_parser: str = "auto"
 ) -> TemplateTraits:
-    """The two names are the values of --tool-call-parser and --reasoning-parser."""
+    """Detect the template's traits. --tool-call-parser and --reasoning-parser override formats."""
     arguments = {"x": _ARGUMENT}
     with_object = _render_call(tokenizer, arguments)
     with_call = with_object or _render_call(tokenizer, to_json(arguments))
@@ -68,7 +68,7 @@ def probe_template(
 
 
 def _detect_reasoning_format(tokenizer: Tokenizer, with_call: str) -> ReasoningFormat | None:
-    """The format whose markers the template writes. Failing that, the one that has tokens."""
+    """The format whose markers the template writes, or else whose markers are added tokens."""
     samples = with_call + "".join(
         _render(tokenizer, [_USER], {"enable_thinking": on, "thinking": on}) for on in (True, False)
     )

@@ -64,7 +64,7 @@ class Tokenizer:
         return list(encodings[0].ids)
 
     def encode_chat(self, rendered: str, *, add_special_tokens: bool = False) -> list[int]:
-        """Tokenize a result of `render_chat`. Only the template's own control tokens are tokens."""
+        """Tokenize a result of `render_chat`. Control tokens in messages stay plain text."""
         return self._controls.encode(rendered, add_special_tokens=add_special_tokens)
 
     def token_name(self, token: int) -> str:
@@ -80,7 +80,7 @@ class Tokenizer:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
 
     def decode_long(self, token_ids: list[int]) -> str:
-        """Like `decode_all`, but releases the GIL, which costs more than a few tokens do."""
+        """Like `decode_all`, but releases the GIL. That overhead pays off only for long lists."""
         return str(self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0])
 
     def decoder_showing(self, markers: Collection[str]) -> Callable[[list[int]], str]:

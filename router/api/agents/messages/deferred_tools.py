@@ -14,7 +14,10 @@ class DeferredTools:
     """The deferred tools of one request."""
 
     def __init__(self, tools: list[ClientTool]) -> None:
-        """If every tool is deferred, none is: only the list tells a model how to write a call."""
+        """If every tool has `defer_loading`, the flag is ignored.
+
+        A template teaches the model the call format only when the prompt lists at least one tool.
+        """
         deferred = {tool.name: tool for tool in tools if tool.defer_loading}
         self._not_described = deferred if len(deferred) < len(tools) else {}
         self.names = frozenset(self._not_described)

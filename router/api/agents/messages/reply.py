@@ -116,7 +116,7 @@ def _block_event(step: str, block: Block, **fields: Json) -> bytes:
 
 
 def _input(arguments: str) -> Json:
-    """A call's arguments as an object. Of a call that was cut off, those that are complete."""
+    """A call's arguments as an object. If the call was cut off, only the complete ones."""
     try:
         parsed = pydantic_core.from_json(arguments, allow_partial=True)
     except ValueError:

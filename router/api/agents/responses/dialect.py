@@ -47,7 +47,7 @@ _REPEATED_FIELDS: Json = {
 class ResponsesDialect:
     """The `Dialect` of one request to /v1/responses."""
 
-    token_limit_may_shrink = True
+    token_limit_may_shrink = True  # A `max_output_tokens` that does not fit is lowered.
 
     def __init__(self) -> None:
         self._field_names: dict[str, str] = {}

@@ -29,13 +29,16 @@ class ResponseEncoder:
         *,
         packs_thoughts: bool,
     ) -> None:
-        """The response repeats `fields`. With `packs_thoughts` it has `encrypted_content`."""
+        """`fields` are the request's fields that the response repeats.
+
+        With `packs_thoughts`, each reasoning item also has `encrypted_content`.
+        """
         self._request_id = request_id
         self._usage = usage
         self._tools = tools
         self._packs_thoughts = packs_thoughts
         self._sequence_numbers = itertools.count()
-        self._unstarted = {
+        self._empty_response = {
             "id": f"resp_{request_id}",
             "object": "response",
             "created_at": int(time.time()),
@@ -51,7 +54,7 @@ class ResponseEncoder:
 
     def start(self) -> bytes:
         names = "created", "in_progress"
-        return b"".join(self._event(name, response=self._unstarted) for name in names)
+        return b"".join(self._event(name, response=self._empty_response) for name in names)
 
     def open_block(self, block: Block) -> bytes:
         item = self._item(block)
@@ -91,25 +94,25 @@ class ResponseEncoder:
         return done + self._event("output_item.done", output_index=block.index, item=item)
 
     def keep_alive(self) -> bytes:
-        return self._event("in_progress", response=self._unstarted)
+        return self._event("in_progress", response=self._empty_response)
 
     def end(self, blocks: list[Block], ending: Ending) -> bytes:
         response = self.whole(blocks, ending)
         return self._event(response["status"], response=response)
 
     def fail(self, error: KvrelayError) -> bytes:
-        """Two events: OpenAI's packages raise at the first, and Codex reads only the second."""
+        """Two events: OpenAI's SDKs raise at `error`; Codex reads only `response.failed`."""
         body = error_body(error)
         code = _FAILURE_CODES.get(http_status(error), "server_error")
         cause = {"code": code, "message": str(error)}
         number = next(self._sequence_numbers)
         event = {"type": "error", "sequence_number": number, **cause, "param": None, **body}
-        response = self._unstarted | {"status": "failed", "error": cause}
+        response = self._empty_response | {"status": "failed", "error": cause}
         return named_event(event) + self._event("failed", response=response)
 
     def whole(self, blocks: list[Block], ending: Ending) -> Json:
         is_cut_off, usage = ending.finish_reason == "length", self._usage
-        return self._unstarted | {
+        return self._empty_response | {
             "status": "incomplete" if is_cut_off else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
             "output": list(map(self._item, blocks)),

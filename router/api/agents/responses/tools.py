@@ -148,7 +148,7 @@ def flatten_tools(tools: list[OfferedTool]) -> Iterator[ToolEntry]:
 
 
 def custom_input(arguments: str) -> str:
-    """The text in a custom tool's arguments. If the model wrote no such text, all that it wrote."""
+    """The `input` string in a custom tool's JSON arguments, or else the raw arguments."""
     try:
         parsed: Any = pydantic_core.from_json(arguments, allow_partial="trailing-strings")
     except ValueError:
