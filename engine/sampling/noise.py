@@ -44,4 +44,4 @@ def _mix(words: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """MurmurHash3's 32-bit finalizer, in which each input bit affects every output bit."""
     words = (words ^ words >> 16) * np.uint32(0x85EBCA6B)
     words = (words ^ words >> 13) * np.uint32(0xC2B2AE35)
-    return words ^ words >> 16
+    return words ^ words >> np.uint32(16)

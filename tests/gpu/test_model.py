@@ -62,6 +62,7 @@ def test_overlap_changes_no_token_under_stops_penalties_and_retraction(gpu, mode
     prompts = [random_tokens(n, "overlap") for n in gpu.size((1, 16, 34, 70, 90), (12, 13))]
     pool_tokens, length = gpu.size((416, 150), (48, 7))
     params = {"temperature": 0.8, "frequency_penalty": 0.7, "stop_token_ids": frozenset([9])}
+    params["min_tokens"] = length * 4 // 5  # The pool overflows whichever tokens are drawn.
     sizes = {"max_total_tokens": pool_tokens, "chunked_prefill_size": 32}
     plain, overlapped = (
         gpu.engine(model_of(name), overlap_schedule=mode, **sizes) for mode in ("off", "on")

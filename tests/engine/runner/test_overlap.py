@@ -28,6 +28,7 @@ class CpuBackendWithGraphs(CpuBackend):
 def test_overlap_changes_no_token_under_stops_penalties_and_retraction(tiny, name):
     sizes = {"max_total_tokens": 416, "chunked_prefill_size": 32}
     how = {"temperature": 0.8, "frequency_penalty": 0.7, "stop_token_ids": frozenset([9])}
+    how["seed"] = 2  # Some outputs then stop early, and the others still overflow the pool.
     plain, overlapped = (
         make_engine(tiny(**MODELS[name]), overlap_schedule=mode, **sizes) for mode in ("off", "on")
     )
