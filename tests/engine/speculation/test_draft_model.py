@@ -17,7 +17,6 @@ from tests.engine.speculation.test_verification import OFF, random_jobs, run
 from tests.support.drafters import drafting_engine
 from tests.support.engines import generate, make_engine
 from tests.support.gguf_files import WIDE, write_gguf
-from tests.support.marks import slow
 from tests.support.models import AUX_GROUP_MODELS, VOCAB_SIZE, Model, random_tokens, swap_tokens
 from tests.support.programs import environment
 
@@ -201,7 +200,7 @@ def test_the_vocabularies_may_be_padded_to_different_sizes(tiny, sizes):
     assert totals.draft_tokens > 20
 
 
-@slow
+@pytest.mark.slow
 def test_a_quantized_gguf_file_drafts_for_a_safetensors_model(tiny, tmp_path):
     model = tiny(**WIDE)
     totals = assert_same_output(model, write_gguf(model, tmp_path / "draft.gguf", "Q8_0"))
@@ -236,7 +235,7 @@ def test_the_draft_model_computes_on_the_targets_threads_and_replays_its_steps(t
     assert 1 in draft._replay._steps
 
 
-@slow
+@pytest.mark.slow
 def test_the_cuda_backend_runs_a_draft_model(tiny):
     """Triton reads TRITON_INTERPRET on import, so the check runs in a process of its own."""
     command = [sys.executable, "-m", "tests.engine.speculation.cuda_draft_check", tiny().folder]
