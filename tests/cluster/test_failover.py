@@ -124,6 +124,8 @@ def test_a_stream_moves_between_workers_that_both_accept_drafts(api, pool, tiny)
         pool.program("decode-0").kill()
         assert (moved.result()[1], api.failovers()) == (expected, failovers + 1)
     wait_for(lambda: accepted("decode-1") > before["decode-1"], "drafts after the cut")
+    status = run("kvrelay", "status", "--url", api.url).stdout
+    assert f"decode-1: accepted {accepted('decode-1')} of " in status
 
 
 @pytest.mark.slow

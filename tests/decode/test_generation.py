@@ -6,6 +6,7 @@ import re
 import shutil
 import threading
 import time
+from collections import defaultdict
 from unittest import mock
 
 import pytest
@@ -18,6 +19,7 @@ from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.errors import GrammarError, InvalidRequestError, KvrelayError, OverloadedError
 from kvrelay.common.model.source import open_model
 from kvrelay.decode.grammars import TIMEOUT_S
+from kvrelay.engine.sampling.cpu import CpuSampler
 from kvrelay.engine.structured_output import batch
 from kvrelay.engine.structured_output.compiler import GrammarCompiler
 from kvrelay.engine.structured_output.manager import GrammarManager
@@ -394,6 +396,36 @@ def test_drafts_change_no_update_of_a_stream_with_a_grammar_or_a_stop(world, tin
     draft_eagerly(worker.engine, expected[0], kind)
     assert run() == expected
     assert (worker.scheduler.totals.accepted_tokens > 0) == (kind != "wrong")
+
+
+@pytest.mark.parametrize("failure", ["grammar", "logits"])
+def test_a_failure_within_a_draft_comes_after_the_same_tokens(world, tiny, monkeypatch, failure):
+    worker, how = Worker(world, tiny(), speculative_algorithm="off"), {"grammar": regex("[a-z]+")}
+    whole = worker.run(20, **how).tokens
+    advance, sample, read = GrammarMatcher.advance, CpuSampler.sample, defaultdict(list)
+
+    def advance_or_fail(matcher, tokens):
+        advance(matcher, tokens)
+        read[matcher] += tokens
+        if failure == "grammar" and len(read[matcher]) == 5:
+            matcher.error = "too complex"
+
+    def sample_or_fail(sampler, logits, requests):
+        if failure == "logits" and len(requests[0].tokens) == len(PROMPT) + 4:
+            logits.fill_(math.nan)
+        return sample(sampler, logits, requests)
+
+    monkeypatch.setattr(GrammarMatcher, "advance", advance_or_fail)
+    monkeypatch.setattr(CpuSampler, "sample", sample_or_fail)
+    plain = worker.run(20, **how)
+    draft_eagerly(worker.engine, [whole], "right")
+    drafted = worker.run(20, **how)
+    assert drafted.tokens == plain.tokens == whole[:4]
+    assert isinstance(drafted[-1], KvrelayError)
+    assert repr(drafted[-1]) == repr(plain[-1])
+    first, second = read.values()
+    assert first == second
+    assert worker.scheduler.totals.accepted_tokens == 3
 
 
 def test_the_vocabulary_is_indexed_before_any_stream_could_be_paused(world, tiny, monkeypatch):
