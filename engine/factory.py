@@ -117,7 +117,9 @@ def build_engine(
     chunk_size = settings.chunk_size(info.device)
     speculator = None
     if not prefill_only and (
-        drafter := choose_drafter(source, settings, info, rank.draft_model, overlapped=overlapped)
+        drafter := choose_drafter(
+            source, settings, info.device, rank.draft_model, overlapped=overlapped
+        )
     ):
         speculator = Speculator(drafter, settings.speculative_num_draft_tokens, info.vocab_size)
     return Engine(

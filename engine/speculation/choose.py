@@ -5,7 +5,6 @@ import logging
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.source import ModelSource
-from kvrelay.engine.engine import EngineInfo
 from kvrelay.engine.speculation.base import Drafter
 from kvrelay.engine.speculation.ngram import NgramDrafter
 
@@ -15,7 +14,7 @@ logger = logging.getLogger(__name__)
 def choose_drafter(
     source: ModelSource,
     settings: EngineSettings,
-    info: EngineInfo,
+    device: str,
     draft_model: Drafter | None,
     *,
     overlapped: bool,
@@ -24,7 +23,7 @@ def choose_drafter(
     algorithm = _named_algorithm(settings)
     if algorithm == "off":
         return None
-    if conflict := _conflict(source, settings, info, overlapped=overlapped):
+    if conflict := _conflict(source, settings, device, overlapped=overlapped):
         if algorithm != "auto":
             raise ConfigError(f"speculative decoding ({algorithm}) does not work with {conflict}")
         logger.info("speculative decoding is off: it does not work with %s", conflict)
@@ -45,7 +44,7 @@ def _named_algorithm(settings: EngineSettings) -> str:
 
 
 def _conflict(
-    source: ModelSource, settings: EngineSettings, info: EngineInfo, *, overlapped: bool
+    source: ModelSource, settings: EngineSettings, device: str, *, overlapped: bool
 ) -> str | None:
     """What keeps this worker from verifying drafts, if anything."""
     if settings.pp_size > 1:
@@ -54,7 +53,7 @@ def _conflict(
         return "--enable-hisparse, which selects KV for one new token at a time"
     if source.config.mamba:
         return "recurrent layers, whose state cannot go back to before a rejected token"
-    if info.device == "mlx":
+    if device == "mlx":
         return "--device mlx, whose runner samples one token for each request"
     if overlapped:
         return (
