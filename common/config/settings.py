@@ -214,8 +214,8 @@ class EngineSettings:
     disable_cuda_graph: bool = switch_setting("launch each kernel of a decode step on its own")
     speculative_algorithm: str = setting(
         "auto",
-        one_of("auto", "off", "ngram", "draft_model"),
-        "what guesses the next tokens: ngram, draft_model, off, or auto for ngram where it works",
+        one_of("auto", "off", "ngram", "standalone"),
+        "what drafts tokens: ngram, standalone (a draft model), off, or auto for ngram if it works",
     )
     speculative_num_draft_tokens: int = setting(
         7, number(int, 1, 32), "the most draft tokens that a step verifies for one request"

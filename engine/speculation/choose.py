@@ -32,15 +32,15 @@ def choose_drafter(
 
 
 def _named_algorithm(settings: EngineSettings) -> str:
-    """`--speculative-algorithm`, except that a draft model's path turns `auto` to `draft_model`."""
+    """`--speculative-algorithm`, except that a draft model's path turns `auto` to `standalone`."""
     algorithm, path = settings.speculative_algorithm, settings.speculative_draft_model_path
-    if algorithm == "draft_model" and not path:
+    if algorithm == "standalone" and not path:
         raise ConfigError(
-            "--speculative-algorithm draft_model needs --speculative-draft-model-path"
+            "--speculative-algorithm standalone needs --speculative-draft-model-path"
         )
     if algorithm == "ngram" and path:
         raise ConfigError("--speculative-algorithm ngram takes no --speculative-draft-model-path")
-    return "draft_model" if algorithm == "auto" and path else algorithm
+    return "standalone" if algorithm == "auto" and path else algorithm
 
 
 def _conflict(
