@@ -1,8 +1,12 @@
-"""Compares `kvrelay serve` and `llama-server` on the same GGUF file, through HTTP on all cores."""
+"""Compares `kvrelay serve` and `llama-server` on the same GGUF file, through HTTP on all cores.
+
+Only one server runs at a time. Even an idle cluster takes enough CPU to slow the other server down.
+"""
 
 import asyncio
 from collections.abc import Callable
-from contextlib import ExitStack, aclosing
+from contextlib import aclosing
+from pathlib import Path
 from statistics import median
 
 from benchmarks.harness import KVRELAY, NO_SPECULATION, print_table, running
@@ -40,7 +44,6 @@ def _load(requests: int, inputs: int, outputs: int, seed: int | None = None) -> 
 
 LOADS: dict[str, tuple[LoadSettings, Rate]] = {
     "Prefill, 512 tokens": (_load(1, 512, 1), input_rate),
-    "Prefill, 2,048 tokens": (_load(1, 2048, 1), input_rate),
     "One stream, context 32": (_load(1, 32, 64), stream_rate),
     # With a seed, later rounds find this prompt cached. Its prefill is not timed.
     "One stream, context 4,096": (_load(1, 4096, 64, seed=0), stream_rate),
@@ -59,48 +62,43 @@ async def measure(url: str, load: LoadSettings, rate: Rate) -> float:
     return rate(timings)
 
 
-def rates_by_server(
-    our_urls: list[str], peer: LlamaCpp, load: LoadSettings, rate: Rate, rounds: int
-) -> list[float]:
-    """The median rate of each of our servers, and then llama-server's at its best setting."""
-    slots = load.num_requests
-    shape = ["-np", slots, "-c", slots * (load.input_tokens + 256), "--cache-ram", 0]
-    with ExitStack() as stack:
-        commands = [
-            peer.command("llama-server", flash, usable_cores(), *shape) for flash in FLASH_ATTENTION
-        ]
-        urls = our_urls + [stack.enter_context(running(c, "/health")).url for c in commands]
-        for url in urls:
-            asyncio.run(measure(url, WARM_UP, total_rate))
-        # Taking turns spreads the machine's noise over all servers.
-        results = [[asyncio.run(measure(url, load, rate)) for url in urls] for _ in range(rounds)]
-    print([[round(figure, 1) for figure in result] for result in results], flush=True)
-    medians = list(map(median, zip(*results, strict=True)))
-    return [*medians[: len(our_urls)], max(medians[len(our_urls) :])]
+def median_rate(label: str, url: str, name: str, rounds: int) -> float:
+    asyncio.run(measure(url, WARM_UP, total_rate))
+    rates = [asyncio.run(measure(url, *LOADS[name])) for _ in range(rounds)]
+    print(f"{label}. {name}: {[round(rate, 1) for rate in rates]}", flush=True)
+    return median(rates)
+
+
+def our_rates(gguf: Path, num_prefill: int, rounds: int) -> dict[str, float]:
+    flags = ["--device", "cpu", "--max-total-tokens", 8192, "--prefill", num_prefill]
+    with running([KVRELAY, "serve", gguf, *flags, *NO_SPECULATION], "/ready") as server:
+        label = f"kvrelay --prefill {num_prefill}"
+        return {name: median_rate(label, server.url, name, rounds) for name in LOADS}
+
+
+def peer_rate(peer: LlamaCpp, flash: str, name: str, rounds: int) -> float:
+    """Start a llama-server that is sized for the load `name`, and measure it."""
+    load, _ = LOADS[name]
+    shape = ["-np", load.num_requests, "-c", load.num_requests * (load.input_tokens + 256)]
+    command = peer.command("llama-server", flash, usable_cores(), *shape, "--cache-ram", 0)
+    with running(command, "/health") as server:
+        return median_rate(f"llama-server -fa {flash}", server.url, name, rounds)
 
 
 def main() -> None:
     peer, rounds = parse_arguments(__doc__)
-    serve, rows = (
-        [
-            KVRELAY,
-            "serve",
-            peer.gguf,
-            *NO_SPECULATION,
-            "--device",
-            "cpu",
-            "--max-total-tokens",
-            8192,
-        ],
-        [],
-    )
-    with running([*serve, "--prefill", 0], "/ready") as alone, running(serve, "/ready") as split:
-        for name, (load, rate) in LOADS.items():
-            *ours, theirs = rates_by_server([alone.url, split.url], peer, load, rate, rounds)
-            rows.append([name, f"{theirs:.1f}", *(f"{x:.1f} ({x / theirs:.2f}x)" for x in ours)])
-    print_table(
-        ["Tokens per second", "llama-server", "kvrelay, one worker", "kvrelay, split"], rows
-    )
+    alone = our_rates(peer.gguf, 0, rounds)
+    theirs = {
+        name: max(peer_rate(peer, flash, name, rounds) for flash in FLASH_ATTENTION)
+        for name in LOADS
+    }
+    split = our_rates(peer.gguf, 1, rounds)
+    rows = [
+        [name, f"{best:.1f}", *(f"{o[name]:.1f} ({o[name] / best:.2f}x)" for o in (alone, split))]
+        for name, best in theirs.items()
+    ]
+    headings = ["Tokens per second", "llama-server", "kvrelay, one worker", "kvrelay, split"]
+    print_table(headings, rows)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Compares speculative decoding in `kvrelay serve` and `llama-server`, through HTTP on all cores.
 
-Every server gets each prompt once, so none can draft from its own earlier answer. The servers take
-turns, which spreads the machine's noise over all of them.
+Every server gets each prompt once, so none can draft from its own earlier answer. kvrelay's servers
+run side by side and take turns, so that small differences among them show. Each llama-server then
+runs alone, because even idle clusters would slow it down.
 """
 
 import asyncio
@@ -161,16 +162,26 @@ def faster_flash_attention(peer: LlamaCpp, tokenizer: Tokenizer) -> str:
 
 
 @contextmanager
-def all_servers(peer: LlamaCpp, draft: Path, flash: str) -> Iterator[dict[str, str]]:
-    """Start every server, and yield their URLs by name."""
+def our_servers(gguf: Path, draft: Path) -> Iterator[dict[str, str]]:
+    """Start kvrelay in each mode, and yield the URLs by name."""
     ours: dict[str, list[object]] = {
         OFF: ["--speculative-algorithm", "off"],
         DEFAULT: [],
         "kvrelay, draft model": ["--speculative-draft-model-path", draft],
     }
+    serve = [KVRELAY, "serve", gguf, "--device", "cpu", "--prefill", 0]
+    with ExitStack() as stack:
+        urls = {}
+        for name, mode in ours.items():
+            command = [*serve, "--max-total-tokens", 4096, *mode]
+            urls[name] = stack.enter_context(running(command, "/ready")).url
+        yield urls
+
+
+def peer_modes(draft: Path) -> dict[str, list[object]]:
     simple = ["--spec-type", "ngram-simple", "--spec-ngram-simple-size-n"]
     with_draft = ["--spec-type", "draft-simple", "-md", draft, "--spec-draft-n-max"]
-    theirs: dict[str, list[object]] = {
+    return {
         "plain": [],
         "ngram-simple, 3 and 12": [*simple, 3, "--spec-ngram-simple-size-m", 12],
         "ngram-map-k": ["--spec-type", "ngram-map-k"],
@@ -178,23 +189,16 @@ def all_servers(peer: LlamaCpp, draft: Path, flash: str) -> Iterator[dict[str, s
         "draft model, 3": [*with_draft, 3],
         "draft model, up to 8": [*with_draft, 8, "--spec-draft-p-min", 0.6],
     }
-    serve = [KVRELAY, "serve", peer.gguf, "--device", "cpu", "--prefill", 0]
-    with ExitStack() as stack:
-        urls = {}
-        for name, mode in ours.items():
-            command = [*serve, "--max-total-tokens", 4096, *mode]
-            urls[name] = stack.enter_context(running(command, "/ready")).url
-        for name, mode in theirs.items():
-            server = running(peer_command(peer, flash, *mode), "/health")
-            urls[f"llama-server, {name}"] = stack.enter_context(server).url
-        yield urls
 
 
 def measure(
     urls: dict[str, str], load: Workload, num_rounds: int, tokenizer: Tokenizer
 ) -> dict[str, Totals]:
     """Run a workload on its servers. Exit if speculation changes a reply of kvrelay's."""
-    totals, names = defaultdict[str, Totals](Totals), list(load.servers or urls)
+    totals, names = (
+        defaultdict[str, Totals](Totals),
+        [n for n in urls if n in (load.servers or urls)],
+    )
     for prompts in load.rounds[:num_rounds]:
         texts = {
             name: asyncio.run(run_round(name, urls[name], load, prompts, totals[name], tokenizer))
@@ -235,11 +239,21 @@ def main() -> None:
     tokenizer = Tokenizer.from_str(open_model(ModelSettings(str(peer.gguf))).tokenizer)
     flash = faster_flash_attention(peer, tokenizer)
     print(f"llama-server runs with flash attention {flash}", flush=True)
-    with all_servers(peer, args.draft_gguf, flash) as urls:
+    results: dict[str, dict[str, Totals]] = {load.name: {} for load in WORKLOADS}
+
+    def measure_all(urls: dict[str, str]) -> None:
         for name, url in urls.items():
             warm_up(name, url, tokenizer)
         for load in WORKLOADS:
-            report(load, measure(urls, load, args.rounds, tokenizer))
+            results[load.name] |= measure(urls, load, args.rounds, tokenizer)
+
+    with our_servers(peer.gguf, args.draft_gguf) as urls:
+        measure_all(urls)
+    for name, mode in peer_modes(args.draft_gguf).items():
+        with running(peer_command(peer, flash, *mode), "/health") as server:
+            measure_all({f"llama-server, {name}": server.url})
+    for load in WORKLOADS:
+        report(load, results[load.name])
     print("kvrelay's replies were the same in every mode.")
 
 
