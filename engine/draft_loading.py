@@ -1,6 +1,7 @@
-"""Loads the draft model of speculative decoding, whole, on a decode worker's first rank.
+"""Loads the draft model of speculative decoding on a decode worker's first rank.
 
-The draft model uses the kernels of the *target*, the served model, and so on a CPU its threads.
+The draft model is not sharded. It shares the kernels of the *target*, the served model, and on a
+CPU also the target's thread pool.
 """
 
 import logging
@@ -38,7 +39,10 @@ _MIN_CHUNK_SIZE = 32
 
 
 class DraftWeights:
-    """A draft model whose weights are loaded. Its KV pool comes once the free memory is known."""
+    """A draft model whose weights are loaded, but which has no KV pool yet.
+
+    `loading.py` calls `make_drafter` once it knows how many pages fit in the free memory.
+    """
 
     def __init__(
         self,

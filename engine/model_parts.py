@@ -1,4 +1,4 @@
-"""The steps of loading that the served model and a draft model share."""
+"""Builds a model's weight loader, layers and paged KV, for `loading.py` and `draft_loading.py`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -34,7 +34,7 @@ def weight_loader(
     dense: DenseMethod,
     quantization: str | None,
 ) -> WeightLoader:
-    """A loader for the kernels, dtype and device of `dense`, which applies `quantization`."""
+    """A loader that applies `quantization`, and uses the kernels, dtype and device of `dense`."""
     kernels, family = dense.kernels, family_layers(config)
     # The C++ kernels keep activations in float32, whatever the weights' dtype.
     if (

@@ -31,7 +31,7 @@ def _check_same_vocabulary(target: ModelSource, draft: ModelSource) -> None:
     ours, theirs = _tokens_by_id(target), _tokens_by_id(draft)
     problem = f"{draft.name} has another vocabulary than {target.name}"
     advice = "Name a smaller model of the same family."
-    # Without a tokenizer, only the size of a model's embedding tells anything.
+    # Without a tokenizer, a model's vocabulary size comes from its configuration.
     sizes = len(theirs) or draft.config.vocab_size, len(ours) or target.config.vocab_size
     if abs(sizes[0] - sizes[1]) > _MAX_UNSHARED_TOKENS:
         raise ConfigError(f"{problem}: it has {sizes[0]} tokens, not {sizes[1]}. {advice}")

@@ -113,7 +113,7 @@ class DecodeGraphs:
 
 
 def _single_rows(span: RequestSpan) -> Step:
-    """A span with draft tokens as one decode for each row, all on the request's page table.
+    """Splits a span with draft tokens into spans of one row, which share its page table.
 
     A layer stores every row's KV before any row attends, so each row sees the rows before it.
     """

@@ -17,8 +17,8 @@ from kvrelay.engine.step import Step
 class TorchDraftRunner:
     """Embeds tokens, runs all layers of the draft model, and samples.
 
-    Its tokens are those of the *target*, the served model, whose vocabulary may be padded to
-    another size. `sampler` is for the target's size.
+    Token ids, in and out, are those of the *target*, the served model, whose vocabulary may be
+    padded to another size than the draft model's. `sampler` must be made for the target's size.
     """
 
     def __init__(
@@ -39,13 +39,14 @@ class TorchDraftRunner:
     @torch.inference_mode()
     def run(self, step: Step, token_ids: list[int], sampled: list[SamplingState]) -> list[int]:
         stage = self._stage
-        # A token that only the target has is read as another, which at worst spoils a guess.
+        # An id beyond the draft model's vocabulary is clamped, which at worst spoils a draft.
         known = upload_int32([min(token, self._last_token) for token in token_ids], stage.device)
         hidden = stage.launch(step, self._embedding_and_head.embed(known))
         lm_head_worst_case_s = stage.worst_case_s(len(sampled) * self._lm_head_flops_per_row)
         stage.watchdog.heartbeat(lm_head_worst_case_s + stage.queued_work_worst_case_s())
         if not sampled:
-            wait_for_queued_work(stage.device)  # Or its time would count as the next draft's.
+            # Without this wait, the queued prefill would be timed as part of the next draft.
+            wait_for_queued_work(stage.device)
             return []
         logits = self._embedding_and_head.logits(hidden)
         if self._missing_tokens:  # A negative padding cuts columns off.

@@ -146,7 +146,7 @@ class TorchRunner:
         hidden = self._rows_to_sample(launched)
         states, drafts = [], []
         for span, request in zip(launched.step, launched.requests, strict=True):
-            if span.samples:  # These spans come first, so an index among them is one in the step.
+            if span.samples:  # These spans come first, so `states` and the step share indices.
                 assert request.sampling_state
                 states.append(request.sampling_state)
                 drafts.append(launched.drafts.get(span.slot, []))
@@ -194,7 +194,7 @@ class TorchRunner:
         if launched.wait_for_sampling:
             self._heartbeat_for_sampling(launched)
             return launched.wait_for_sampling
-        stage, hidden = self._stage, self._rows_to_sample(launched)  # One row for each span.
+        stage, hidden = self._stage, self._rows_to_sample(launched)  # A row per sampling span.
         indices = [index for index, span in enumerate(launched.step) if span.samples]
         # A request that has finished since the step was launched has lost its `sampling_state`.
         states = [

@@ -2,8 +2,9 @@
 
 A request with a draft has a row of logits for its newest token, and one for each draft token. The
 rows are sampled in order by the usual sampler, and a request goes on to its next row only if the
-sampled token equals the draft token of that row. So the sampler, the penalties and the grammar see
-exactly what they would see without drafts, and never see a rejected token.
+sampled token equals the draft token from which that next row was computed. So the sampler, the
+penalties and the grammar see exactly what they would see without drafts, and never see a rejected
+token.
 """
 
 from itertools import accumulate
@@ -20,8 +21,9 @@ def sample_and_verify(
 ) -> tuple[list[list[int]], dict[int, list[Logprob]]]:
     """Returns each request's new tokens, and by index the logprobs of those that want them.
 
-    The tokens are also appended to the requests. A grammar reads each of them but the last, and
-    reads the last too if that token ends the grammar as an accepted draft token.
+    The tokens are also appended to each request's `tokens`. A request's grammar is advanced over
+    every new token but the last, which is left to the scheduler. The exception is a last token that
+    matched the draft and ended the grammar: the grammar has been advanced over that token too.
     """
     first_rows = [0, *accumulate(len(draft) + 1 for draft in drafts)]
     new_tokens: list[list[int]] = [[] for _ in requests]
@@ -42,7 +44,9 @@ def sample_and_verify(
             if drafts[index][depth : depth + 1] != [token]:
                 continue
             if grammar := requests[index].grammar_mask:
-                if has_slow_grammar:  # Leave further masks to the worker's loop and its budget.
+                # After one slow mask, requests with a grammar accept no more draft tokens in this
+                # step. The worker's loop computes their next masks, within its time budget.
+                if has_slow_grammar:
                     continue
                 grammar.advance([token])
                 has_slow_grammar = grammar.is_slow

@@ -30,7 +30,7 @@ def temperature_of(params: SamplingParams) -> float:
 def sample(logits: Tensor, all_params: list[SamplingParams], positions: list[int]) -> list[int]:
     """One token for each row of `logits`. `positions` are those of the new tokens.
 
-    A row that holds NaN or infinity gives `NO_TOKEN`.
+    A row gives `NO_TOKEN` if it holds NaN, or if its largest logit is infinite.
     """
     tokens: list[int] = logits.numpy().argmax(-1).tolist()  # Far faster than torch's argmax.
     finite = logits[range(len(tokens)), tokens].isfinite().tolist()  # argmax stops at a NaN.

@@ -22,7 +22,7 @@ _SOURCE = struct.Struct("<3Q")
 
 
 def noise_keys(sources: Iterable[tuple[int, int, int]]) -> NDArray[np.uint32]:
-    """For each (seed, choice index, position), a row of three words: the key of the noise there."""
+    """For each (seed, choice index, position), a `key` for `token_noise`: three 32-bit words."""
     digests = [sha256(packed).digest()[:12] for packed in starmap(_SOURCE.pack, sources)]
     return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 3)
 
@@ -30,8 +30,9 @@ def noise_keys(sources: Iterable[tuple[int, int, int]]) -> NDArray[np.uint32]:
 def token_noise(key: NDArray[np.uint32], tokens: NDArray[np.uint32]) -> NDArray[np.float64]:
     """The noise of each of `tokens`, which lies between 1e-16 and 37.
 
-    A token of probability p is drawn only if its noise is about as small as p. With a uniform
-    number of 32 bits, the errors would add up over the many unlikely tokens, so 52 bits are used.
+    The noise is -log(1 - u), for a uniform number u that is hashed from `key` and the token's id.
+    A token of probability p is drawn only if its noise is about as small as p. If u had 32 bits,
+    its rounding errors would add up over the many unlikely tokens, so u has 52 bits.
     """
     high = _mix(_mix(tokens + key[0]) ^ key[1])
     low = _mix(high ^ key[2]) >> 12

@@ -31,8 +31,9 @@ class Drafter(Protocol):
     def catch_up(self, requests: Sequence[DraftRequest]) -> None:
         """Does a bounded amount of work towards drafting for `requests`, such as reading prompts.
 
-        It is called before `propose`, with the streams that may get a draft. Its time is not
-        counted as a cost of drafting, so the tokens of the latest steps are for `propose` to read.
+        The `Speculator` calls this before `propose`, with the same requests, and does not count the
+        time as a cost of drafting. So leave the few tokens of the latest steps for `propose` to
+        read: that work recurs at every step, and must be counted.
         """
 
     def propose(self, requests: Sequence[DraftRequest], limits: Sequence[int]) -> list[list[int]]:

@@ -1,8 +1,9 @@
 """The drafter that runs a second, smaller model. This module does not import torch.
 
 The *target* is the model that is served. The draft model samples with the request's parameters and
-noise, so it picks the target's token far more often than an independent sample would. The draft
-model keeps its own KV of each request, and a request's *lag* is the tokens that this KV lacks.
+random numbers (`sampling/noise.py`), so it picks the target's token far more often than an
+independent sample would. The draft model keeps its own KV of each request. To *read* tokens is to
+compute that KV for them, and a request's *lag* is the number of its tokens that are still unread.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,8 @@ from kvrelay.engine.speculation.base import DraftRequest
 from kvrelay.engine.step import RequestSpan, Step
 
 _MAX_LAG = 8  # `propose` itself reads up to this many new tokens of a request.
-_STEPS_SAVED_PER_TOKEN = 0.25  # A modest guess at what drafts save, in steps of the target.
+# A low estimate of the target's steps that drafts save for each output token.
+_STEPS_SAVED_PER_TOKEN = 0.25
 # An output is expected to go on for as long as it has run so far, and this many tokens more.
 _MIN_EXPECTED_TOKENS = 32
 
@@ -68,9 +70,9 @@ class _Sequence:
 class DraftModelDrafter:
     """A `Drafter` that decodes ahead with a draft model, all requests in one batch.
 
-    A request gets no drafts while its tokens do not fit in the draft model's pool. It gets none for
-    good once it has outgrown that pool or the draft model's context, or has made the model's logits
-    NaN.
+    A request waits for its first draft until its tokens fit in the draft model's KV pool. The
+    drafter gives up on a request, until `release`, if the request then outgrows that pool or the
+    draft model's context, or makes the draft model's logits NaN.
     """
 
     def __init__(self, runner: DraftRunner, limits: DraftLimits) -> None:
@@ -128,7 +130,7 @@ class DraftModelDrafter:
             self._free_pages += reversed(sequence.pages)
 
     def _admit(self, request: DraftRequest) -> _Sequence | None:
-        """Gives a request a slot and pages, if they are free and reading its tokens will pay."""
+        """Gives a request a slot and pages, if they are free and `_repays` approves."""
         num_tokens, limits = len(request.tokens), self.limits
         if (
             request in self._given_up
@@ -141,7 +143,7 @@ class DraftModelDrafter:
         return self._follow(request)
 
     def _repays(self, request: DraftRequest, lag: int) -> bool:
-        """Whether drafts for the rest of the output would save more than reading `lag` costs."""
+        """Whether drafts for the rest of the output would repay the time to read `lag` tokens."""
         assert request.sampling_params
         num_tokens = len(request.tokens)
         num_outputs = num_tokens - request.num_prompt_tokens
@@ -153,7 +155,10 @@ class DraftModelDrafter:
         return lag / self.limits.chunk_size <= expected * _STEPS_SAVED_PER_TOKEN
 
     def _follow(self, request: DraftRequest) -> _Sequence | None:
-        """The request's sequence, with its newest tokens and pages for them, or None."""
+        """Adds the request's new tokens to its sequence, takes pages for them, and returns it.
+
+        Returns None if the request has no sequence, or has outgrown the pool or the context.
+        """
         if (sequence := self._sequences.get(request)) is None:
             return None
         sequence.follow(request.tokens)
@@ -189,11 +194,14 @@ class DraftModelDrafter:
         )
 
     def _run(self, stops: dict[_Sequence, int], sampled: list[SamplingState]) -> list[int]:
-        """Computes each sequence up to its stop. Either all of them sample, or none does."""
+        """Computes each sequence's KV up to the position in `stops`, in one step.
+
+        `sampled` has a state for every sequence, or is empty. Returns a token for each state.
+        """
         step, token_ids = [], []
         for sequence, stop in stops.items():
             start, pages = sequence.num_computed, sequence.pages
-            # Sliding-window layers keep every page too, so that they can go back any distance.
+            # Sliding-window layers keep every page too, so that any draft can be rolled back.
             span = RequestSpan("draft", start, stop, pages, bool(sampled), {"window": pages})
             span.slot, sequence.num_computed = sequence.slot, stop
             step.append(span)

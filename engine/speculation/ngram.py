@@ -1,4 +1,8 @@
-"""The n-gram drafter: guesses that a request goes on as it did after the same tokens before."""
+"""The n-gram drafter, also known as prompt lookup.
+
+The drafter finds an earlier occurrence of a request's last tokens, and proposes what followed it.
+A match's *distance* is the number of tokens by which it precedes those last tokens.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -8,7 +12,7 @@ from kvrelay.engine.speculation.base import DraftRequest
 _TOKEN_BYTES = array("i").itemsize
 _MIN_MATCH = 2  # The fewest last tokens that must have occurred before, for a draft to be made.
 _MATCH_LENGTHS = (_MIN_MATCH, 3, 4, 6, 10, 16)  # The lengths that are searched for, in turn.
-_RECENT_TOKENS = 4096  # These tokens are searched at every step.
+_RECENT_TOKENS = 4096  # This many of the newest tokens are searched at every step.
 # A longer history is searched in windows of this many tokens, one window at each step.
 _WINDOW_TOKENS = 16384
 _COPIED_PER_STEP = 32768  # The most prompt tokens that `catch_up` reads, over all requests.
@@ -52,7 +56,7 @@ class _History:
 
     @property
     def lag(self) -> int:
-        """The request's tokens that have not been read."""
+        """The number of the request's tokens that are not yet copied into `_bytes`."""
         return len(self._tokens) - len(self._bytes) // _TOKEN_BYTES
 
     def read(self, limit: int) -> int:
@@ -70,7 +74,7 @@ class _History:
             return []
         self._distance = distance
         start = len(self._tokens) - distance
-        # A source that runs into the draft itself is a loop, which goes on repeating.
+        # If fewer than `limit` tokens follow the match, the text is a loop, so repeat those tokens.
         return (self._tokens[start : start + limit] * -(-limit // distance))[:limit]
 
     def _find_distance(self) -> int:
@@ -89,7 +93,7 @@ class _History:
         return best[0] if best[1] else 0
 
     def _match_length(self, distance: int) -> int:
-        """The most last tokens, among `_MATCH_LENGTHS`, that equal those `distance` before them."""
+        """The longest of `_MATCH_LENGTHS` for which the last tokens match at `distance`, or 0."""
         tokens = self._tokens
         for count in reversed(_MATCH_LENGTHS if distance else ()):
             if tokens[-count:] == tokens[-count - distance : -distance]:

@@ -1,20 +1,24 @@
-"""Measures what one more draft token costs, from the times of the steps that a worker runs."""
+"""Measures what one more draft token costs, from the times of the steps that a worker runs.
+
+A *row* is one token that a step computes. A *sample* is one measurement of the cost, and a *probe*
+is a step that drafts more or less than usual, so that a sample can be taken.
+"""
 
 import math
 from collections import defaultdict, deque
 from statistics import median
 from typing import NamedTuple
 
-_FIRST_GUESS = 0.15
+_FIRST_GUESS = 0.15  # The row cost that is assumed until there are `_MIN_SAMPLES`.
 _LEAST_COST = 0.03  # A row is never free, even if the clock's noise hides its cost.
 _MIN_SAMPLES, _MAX_SAMPLES = 3, 9
-# After this many steps without a sample, one step drafts differently in order to give one. The
-# first number applies until there are `_MIN_SAMPLES`.
+# After this many steps without a sample, the next step is a probe. The first number applies until
+# there are `_MIN_SAMPLES`.
 _FIRST_PROBE_STEPS, _PROBE_STEPS = 2, 64
 
 
 class TimedStep(NamedTuple):
-    """A step without prefill."""
+    """The size and the duration of a step that computed no prompt tokens."""
 
     num_streams: int
     num_draft_tokens: int
@@ -36,7 +40,11 @@ class RowCost:
         self._last = TimedStep(0, 0, 0.0)
 
     def for_next_step(self, num_streams: int) -> float:
-        """The cost to plan with. Now and then it is too high or too low, to get a new sample."""
+        """The row cost with which to plan the next step.
+
+        For a probe the cost is false on purpose: infinite after a step with drafts, so that the
+        probe has none, and low after a step without.
+        """
         size = num_streams.bit_length()
         samples = self._samples[size]
         is_known = len(samples) >= _MIN_SAMPLES
@@ -47,6 +55,11 @@ class RowCost:
         return math.inf if self._last.num_draft_tokens else min(cost, _FIRST_GUESS)
 
     def record(self, step: TimedStep) -> None:
+        """Takes a sample if this step and the previous one can be compared.
+
+        The two need the same number of streams, and one needs at least twice the other's draft
+        tokens.
+        """
         last, self._last = self._last, step
         size = step.num_streams.bit_length()
         few, many = sorted((last, step))

@@ -1,4 +1,7 @@
-"""Decides how many draft tokens each stream gets, from its acceptance and the cost of a row."""
+"""Decides how many draft tokens each stream gets, from acceptance rates and `RowCost`.
+
+A *stream* is a request that is decoding.
+"""
 
 import time
 from collections import defaultdict
@@ -22,7 +25,7 @@ class _Acceptance:
 
     @property
     def rate(self) -> float:
-        """A low estimate of the chance that a draft token is right, if those before it are."""
+        """A low estimate of the chance that a draft token is right, if the earlier ones are."""
         return self.right / (self.right + self.wrong + 0.5)
 
     def record(self, draft: list[int], sampled: list[int]) -> None:
@@ -33,6 +36,8 @@ class _Acceptance:
 
 def best_draft_length(acceptance_rate: float, row_cost: float, limit: int) -> int:
     """The draft length, up to `limit`, that gives the most tokens per second."""
+    # A step's expected tokens; its time, where a step without drafts takes 1; and the chance that
+    # one more draft token is accepted. That token is added only if it raises tokens / duration.
     tokens, duration, chance = 1.0, 1.0, acceptance_rate
     for length in range(limit):
         if chance * duration <= row_cost * tokens:
@@ -44,9 +49,9 @@ def best_draft_length(acceptance_rate: float, row_cost: float, limit: int) -> in
 class Speculator:
     """Gets each step's drafts from a `Drafter`. The scheduler calls `plan`, and then `record`.
 
-    A stream whose drafts do not pay gets a *trial* instead: a draft of one token, which no step
-    verifies and which is only compared with the stream's next token. So drafting resumes when the
-    text becomes predictable again.
+    A stream whose best draft length is 0 gets a *trial* now and then: a draft of one token, which
+    no step verifies and which is only compared with the stream's next token. So drafting resumes
+    when the text becomes predictable again.
     """
 
     def __init__(
@@ -87,7 +92,7 @@ class Speculator:
         return [self._usable(r, drafts[r][: lengths[r]]) if r in drafts else [] for r in requests]
 
     def record(self, num_streams: int, num_draft_tokens: int, *, has_prefill: bool) -> None:
-        """Learns from the planned step, once its tokens are in the requests."""
+        """Updates the row cost and acceptance rates. Call once the requests have the new tokens."""
         seconds = self._clock() - self._planned_at_s
         self._trial_debt_s -= seconds * _TRIAL_TIME_SHARE
         if not has_prefill:
@@ -110,7 +115,7 @@ class Speculator:
         return best_draft_length(self._acceptance[request].rate, row_cost, limit)
 
     def _usable(self, request: DraftRequest, draft: list[int]) -> list[int]:
-        """The draft up to its first token that would end the output, or that the model lacks."""
+        """The draft, cut before its first stop token or token outside the model's vocabulary."""
         assert request.sampling_params
         stops = request.sampling_params.stop_token_ids
         return list(takewhile(lambda t: 0 <= t < self._vocab_size and t not in stops, draft))
