@@ -43,13 +43,15 @@ KEYS = {"api": "key-of-clients", "admin": "key-of-admins", "metrics": "key-of-sc
 ADMIN = [
     *("POST /workers", "DELETE /workers/x", "POST /workers/x/drain", "POST /workers/x/faults"),
     *("DELETE /workers/x/faults", "GET /holdings", "POST /explain", "POST /scale"),
-    *("POST /flush_cache", "GET /no/such/route"),
+    "POST /flush_cache",
 ]
 API = ["POST /v1/completions", "POST /v1/chat/completions", "GET /v1/models", "GET /v1/models/x"]
+API += ["POST /v1/responses", "POST /v1/messages", "POST /tokenize", "POST /detokenize"]
 OPENED_BY = {
     **dict.fromkeys(ADMIN, "admin"),
     **dict.fromkeys(API, "api"),
     "GET /cluster": "api admin",
+    "GET /no/such/route": "api admin",  # Either key gets a 404.
     "GET /metrics": "api admin metrics",
     **dict.fromkeys(["GET /health", "GET /ready"], "api admin metrics wrong none"),
 }

@@ -19,12 +19,12 @@ struct QuantizedWeights {  // Mirrored in library.py.
 namespace {
 
 constexpr int64_t kBytesAhead = 3072;  // How far past a block to prefetch when all rows fit in one tile.
-constexpr int64_t kRowsToUnpack = 32;  // With this many rows, decoding the weights only once pays off.
+constexpr int64_t kRowsToUnpack = 32;  // With this many rows, unpacking the weights only once pays off.
 constexpr int64_t kTasksPerThread = 4;
 
 thread_local std::vector<char> unpacked_buffer;
 
-// Decodes `packed` into `unpacked_buffer`.
+// Unpacks `packed` into `unpacked_buffer`.
 template <class Format>
 Strips unpack(const Strips& packed) {
   using Run = typename Unpacked<Format>::Run;
@@ -59,11 +59,11 @@ struct Product {
     Strips strips{{}, matrix.blocks, matrix.block_runs, matrix.block_bytes * kLanes};
     // Each tile of rows prefetches its share of the next strips, which keeps the memory bus busy throughout.
     Prefetch ahead{{}, ceil_div(matrix.strip_bytes(), runs * ceil_div(rows, kRows))};
-    const int64_t distance = rows > kRows ? matrix.strip_bytes() : kBytesAhead + (Format::kRuns ? strips.block_stride : 0);
+    const int64_t bytes_ahead = rows > kRows ? matrix.strip_bytes() : kBytesAhead + (Format::kRuns ? strips.block_stride : 0);
     for (int64_t first = section * part / parts; first < section * (part + 1) / parts; ++first) {
       for (int s = 0; s < kStrips; ++s) {
         strips.starts[s] = matrix.strip(std::min(first + s * section, matrix.num_strips() - 1));
-        ahead.starts[s] = strips.starts[s] + distance;
+        ahead.starts[s] = strips.starts[s] + bytes_ahead;
       }
       const Strips unpacked = unpacks ? unpack<Format>(strips) : strips;
       for (int64_t row = 0; row < rows; row += kRows) {

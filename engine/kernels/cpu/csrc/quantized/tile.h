@@ -1,11 +1,12 @@
 // The inner loop of the quantized product. A *tile* is up to kRows rows of x by kStrips strips of the
-// weights. A row is one token.
+// weights. A row is one token. block.h defines strips, and kernels/blocks.py defines runs and codes. A
+// *word* is four codes, one in each byte.
 #pragma once
 
 #include "activations.h"
 #include "block.h"
 
-constexpr int kRows = 8, kStrips = kRegisters == 32 ? 2 : 1;
+constexpr int kRows = 8, kStrips = kRegisters == 32 ? 2 : 1;  // The size of a full tile.
 
 // The weights of a tile.
 struct Strips {
@@ -90,7 +91,7 @@ __attribute__((noinline)) void tile(const Strips& strips, const ActivationRun* x
   };
   for (int64_t block = 0; block < strips.blocks; ++block) {
     KV_UNROLL for (int s = 0; s < kStrips; ++s) weights[s].read({strips.starts[s] + block * strips.block_stride});
-    if constexpr (Rows == 1 && Format::kRuns) {  // Unrolled, decoding needs fewer instructions.
+    if constexpr (Rows == 1 && Format::kRuns) {  // Unrolling makes the shifts constants, which saves instructions.
       KV_UNROLL for (int run = 0; run < Format::kRuns; ++run) next_run(run);
     } else {
       const int runs = Format::kRuns ? Format::kRuns : strips.block_runs;

@@ -1,4 +1,4 @@
-// A strip whose codes and scales have been decoded, for products that read it many times.
+// A strip whose codes and scales have been widened to bytes and floats, for products that read it many times.
 #pragma once
 
 #include "activations.h"
@@ -17,13 +17,13 @@ struct Unpacked {
     Vec factors[kScalesPerRun + kHasOffsets];  // The scales, then the offset.
   };
 
-  const Run* run;
-  KV_INLINE void read(PackedBlock next) { run = reinterpret_cast<const Run*>(next.start); }
-  KV_INLINE Bits codes(int, int word) const { return run->codes[word]; }
-  KV_INLINE Vec scale(int index) const { return run->factors[index]; }
-  KV_INLINE Vec offset(int) const { return run->factors[kScalesPerRun]; }
+  const Run* current;
+  KV_INLINE void read(PackedBlock next) { current = reinterpret_cast<const Run*>(next.start); }
+  KV_INLINE Bits codes(int, int word) const { return current->codes[word]; }
+  KV_INLINE Vec scale(int index) const { return current->factors[index]; }
+  KV_INLINE Vec offset(int) const { return current->factors[kScalesPerRun]; }
 
-  // Decodes one block of `Format`, which has `count` runs.
+  // Unpacks one block of `Format`, which has `count` runs.
   static KV_INLINE void unpack(PackedBlock block, int count, Run* out) {
     Format format;
     format.read(block);
