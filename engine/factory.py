@@ -118,7 +118,11 @@ def build_engine(
     speculator = None
     if not prefill_only and (
         drafter := choose_drafter(
-            source, settings, info.device, rank.draft_model, overlapped=overlapped
+            source,
+            settings,
+            rank.draft_model,
+            runner_verifies=rank.verifies_drafts,
+            overlapped=overlapped,
         )
     ):
         speculator = Speculator(drafter, settings.speculative_num_draft_tokens, info.vocab_size)

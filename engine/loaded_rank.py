@@ -8,6 +8,7 @@ import logging
 from abc import ABC, abstractmethod
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import torch
 
@@ -47,6 +48,8 @@ class LoadedRank(ABC):
     watchdog: Watchdog
     # On a decode worker's first rank, with --speculative-draft-model-path.
     draft_model: Drafter | None = field(default=None, kw_only=True)
+    # Whether the rank's runner can verify draft tokens, as speculative decoding needs.
+    verifies_drafts: ClassVar[bool] = False
 
     @abstractmethod
     def make_runner(self, followers: FollowerRanks | None, num_slots: int) -> DeviceRunner:

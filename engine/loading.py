@@ -58,6 +58,7 @@ class TorchRank(LoadedRank):
     embedding_and_head: EmbeddingAndHead | None  # Only the first rank has them.
     backend: DeviceBackend
     kernels: Kernels
+    verifies_drafts = True
 
     def make_runner(self, followers: FollowerRanks | None, num_slots: int) -> TorchRunner:
         assert self.embedding_and_head is not None

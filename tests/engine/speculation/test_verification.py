@@ -1,5 +1,6 @@
 """Whatever is drafted, a real engine's tokens, logprobs and cache are those of plain decoding."""
 
+import math
 import random
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from collections import defaultdict
 import pytest
 
 from kvrelay.common.errors import ConfigError
+from kvrelay.engine.layers.embedding import EmbeddingAndHead
+from kvrelay.engine.loading import TorchRank
 from kvrelay.engine.sampling.params import SamplingParams
 from kvrelay.engine.scheduler.batch import ForwardMode
 from kvrelay.engine.scheduler.request import Request
@@ -25,6 +28,7 @@ SHAPES = {
     "int8 KV": ({}, {"kv_cache_dtype": "int8"}),
     "q8_0": ({}, {"quantization": "q8_0", "dtype": "bfloat16"}),
     "two ranks": ({}, {"tp_size": 2}),
+    "deepseek": ({"family": "deepseek_v32"}, {}),
 }
 
 
@@ -149,6 +153,14 @@ def test_where_it_cannot_work_auto_says_so_and_naming_it_is_refused(
         make_engine(tiny(**config), speculative_algorithm="ngram", **settings)
 
 
+def test_a_rank_whose_runner_cannot_verify_gets_no_drafts(tiny, monkeypatch):
+    assert make_engine(tiny()).scheduler.speculator
+    monkeypatch.setattr(TorchRank, "verifies_drafts", False)
+    assert make_engine(tiny()).scheduler.speculator is None
+    with pytest.raises(ConfigError, match="samples one token for each request"):
+        make_engine(tiny(), speculative_algorithm="ngram")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", ["llama", "gemma"])
 def test_the_cuda_backend_verifies_drafts_with_and_without_graphs(tiny, shape):
@@ -156,3 +168,30 @@ def test_the_cuda_backend_verifies_drafts_with_and_without_graphs(tiny, shape):
     module, folder = "tests.engine.speculation.cuda_check", tiny(**SHAPES[shape][0]).folder
     env = environment(TRITON_INTERPRET="1")
     subprocess.run([sys.executable, "-m", module, folder], env=env, check=True, timeout=600)
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        ({}, {}),
+        ({}, {"kv_cache_dtype": "int8"}),
+        ({}, {"cpu_kernels": "torch"}),
+        slow(AUX_GROUP_MODELS["gemma"], {}),
+        slow({"family": "deepseek_v32"}, {}),
+    ],
+)
+def test_a_rejected_token_whose_kv_is_nan_changes_nothing(tiny, monkeypatch, config, settings):
+    engine, prompts = make_engine(tiny(**config), **OFF, **settings), [random_tokens(5, 0)]
+    expected = generate(engine, prompts, 30)
+    drafter = draft_eagerly(engine, expected, "right")
+    unused = min(set(range(256)) - {*prompts[0], *expected[0]})
+    right, embed = drafter._draft, EmbeddingAndHead.embed
+
+    def embed_with_nan(self, token_ids):
+        return embed(self, token_ids).masked_fill((token_ids == unused)[:, None], math.nan)
+
+    monkeypatch.setattr(EmbeddingAndHead, "embed", embed_with_nan)
+    drafter._draft = lambda request, limit: [*right(request, 1), *[unused] * (limit - 1)]
+    assert generate(engine, prompts, 30) == expected
+    assert engine.scheduler.totals.draft_tokens > engine.scheduler.totals.accepted_tokens > 0
+    assert generate(engine, [[unused]], 3) == [[]]  # The token does make the logits NaN.
