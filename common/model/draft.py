@@ -1,7 +1,5 @@
 """Opens `--speculative-draft-model-path`, and checks that it can draft for the served model."""
 
-from tokenizers import Tokenizer
-
 from kvrelay.common.config.settings import EngineSettings, ModelSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.source import ModelSource, open_model
@@ -45,6 +43,8 @@ def _check_same_vocabulary(target: ModelSource, draft: ModelSource) -> None:
 def _tokens_by_id(source: ModelSource) -> dict[int, str]:
     if not source.tokenizer:
         return {}
+    from tokenizers import Tokenizer  # Imported late, since the engine must run without it.
+
     try:
         tokenizer = Tokenizer.from_str(source.tokenizer)
     except Exception as error:  # The library raises no narrower type.

@@ -241,7 +241,7 @@ spec:
           startupProbe:
             httpGet: {path: /health, port: api, scheme: HTTPS}
             periodSeconds: 5
-            failureThreshold: 60
+            failureThreshold: 360
           readinessProbe:
             httpGet: {path: /ready, port: api, scheme: HTTPS}
             periodSeconds: 5

@@ -155,19 +155,24 @@ def test_the_zmq_sockets_answer_only_those_with_the_secret(site):
             made.connect(f"tcp://{address}")
             return made
 
+        def send(socket, *frames):
+            """A socket whose handshake has already been refused has nowhere to queue a message."""
+            with contextlib.suppress(zmq.Again):
+                socket.send_multipart(frames, zmq.NOBLOCK)
+
         readers = {}
         for secret in secrets:
             readers[secret, "events"] = connect(zmq.SUB, secret, state.events.address)
             readers[secret, "events"].subscribe(b"")
             readers[secret, "replay"] = connect(zmq.DEALER, secret, state.events.replay_address)
-            readers[secret, "replay"].send_multipart([b"", bytes(8)])
+            send(readers[secret, "replay"], b"", bytes(8))
             inbox = readers[secret, "handoff"] = stack.enter_context(context.socket(zmq.PULL))
             secure_zmq_socket(inbox, SECRET, is_server=True)
             back = f"127.0.0.1:{inbox.bind_to_random_port('tcp://127.0.0.1')}"
             beat = RoomMessage(
                 to_incarnation=state.peer.incarnation, from_address=back, heartbeat=Heartbeat()
             )
-            connect(zmq.PUSH, secret, state.peer.address).send(beat.SerializeToString())
+            send(connect(zmq.PUSH, secret, state.peer.address), beat.SerializeToString())
         for seed in range(200):
             site.api.generate(random_tokens(20, seed), 1)
             heard |= {name for name, reader in readers.items() if reader.poll(1)}
