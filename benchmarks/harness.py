@@ -37,13 +37,18 @@ class Server:
     start_up_s: float
 
 
-@contextlib.contextmanager
-def running(command: list[object], ready_path: str) -> Iterator[Server]:
-    """Starts `command` with a `--port`, and yields once `ready_path` answers 200."""
+def free_port() -> int:
     with listen(LOOPBACK) as probe:
-        port = probe.getsockname()[1]
+        port: int = probe.getsockname()[1]
+    return port
+
+
+@contextlib.contextmanager
+def running(command: list[object], ready_path: str, port_flag: str = "--port") -> Iterator[Server]:
+    """Starts `command` with an HTTP port, and yields once `ready_path` answers 200."""
+    port = free_port()
     url, started_s = f"http://{LOOPBACK}:{port}", time.perf_counter()
-    arguments = [str(part) for part in (*command, "--port", port)]
+    arguments = [str(part) for part in (*command, port_flag, port)]
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(arguments, stdout=log, stderr=log) as process,

@@ -62,7 +62,10 @@ class Stopwatch:
     def load_library(self, path: Path) -> CDLL:
         library = load_library(path)
         for symbol, name in KERNELS.items():
-            setattr(library, symbol, self._timed(name, getattr(library, symbol)))
+            kernel = getattr(library, symbol)
+            timed: Any = self._timed(name, kernel)
+            timed.argtypes = kernel.argtypes  # A recording reads these.
+            setattr(library, symbol, timed)
         return library
 
     def during(self, work: Callable[[], object]) -> dict[str, float]:

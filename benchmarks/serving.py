@@ -1,16 +1,18 @@
-"""Compares `kvrelay serve` and `llama-server` on the same GGUF file, through HTTP on all cores.
+"""Compares kvrelay and `llama-server` on the same GGUF file, through HTTP on all cores.
 
-Only one server runs at a time. Even an idle cluster takes enough CPU to slow the other server down.
+The servers take turns, which spreads the machine's noise over both. kvrelay runs as one worker and
+a router, without Ray, whose idle processes would slow llama-server down during its turns.
 """
 
 import asyncio
-from collections.abc import Callable
-from contextlib import aclosing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, aclosing, contextmanager
 from pathlib import Path
 from statistics import median
 
-from benchmarks.harness import KVRELAY, NO_SPECULATION, print_table, running
+from benchmarks.harness import KVRELAY, NO_SPECULATION, free_port, print_table, running
 from benchmarks.llama_cpp import FLASH_ATTENTION, LlamaCpp, parse_arguments
+from kvrelay.common.config.settings import LOOPBACK
 from kvrelay.common.machine import usable_cores
 from kvrelay.drills.endpoint import EndpointClient
 from kvrelay.drills.load.synthetic import LoadSettings, RequestTiming, apply_load
@@ -62,43 +64,42 @@ async def measure(url: str, load: LoadSettings, rate: Rate) -> float:
     return rate(timings)
 
 
-def median_rate(label: str, url: str, name: str, rounds: int) -> float:
-    asyncio.run(measure(url, WARM_UP, total_rate))
-    rates = [asyncio.run(measure(url, *LOADS[name])) for _ in range(rounds)]
-    print(f"{label}. {name}: {[round(rate, 1) for rate in rates]}", flush=True)
-    return median(rates)
+@contextmanager
+def our_server(gguf: Path) -> Iterator[str]:
+    """Start a decode worker, which also computes the prompts, and a router. Yield the URL."""
+    port, flags = free_port(), ["--device", "cpu", "--max-total-tokens", 8192, *NO_SPECULATION]
+    worker = [KVRELAY.with_name("kvrelay-decode"), gguf, "--port", port, *flags]
+    router = [KVRELAY.with_name("kvrelay-router"), gguf, "--decode", f"{LOOPBACK}:{port}"]
+    with running(worker, "/ready", "--metrics-port"), running(router, "/ready") as server:
+        yield server.url
 
 
-def our_rates(gguf: Path, num_prefill: int, rounds: int) -> dict[str, float]:
-    flags = ["--device", "cpu", "--max-total-tokens", 8192, "--prefill", num_prefill]
-    with running([KVRELAY, "serve", gguf, *flags, *NO_SPECULATION], "/ready") as server:
-        label = f"kvrelay --prefill {num_prefill}"
-        return {name: median_rate(label, server.url, name, rounds) for name in LOADS}
-
-
-def peer_rate(peer: LlamaCpp, flash: str, name: str, rounds: int) -> float:
-    """Start a llama-server that is sized for the load `name`, and measure it."""
-    load, _ = LOADS[name]
+def compare(our_url: str, peer: LlamaCpp, name: str, rounds: int) -> tuple[float, float]:
+    """The median rates on the load `name`: kvrelay's, and llama-server's at its best setting."""
+    load, rate = LOADS[name]
     shape = ["-np", load.num_requests, "-c", load.num_requests * (load.input_tokens + 256)]
-    command = peer.command("llama-server", flash, usable_cores(), *shape, "--cache-ram", 0)
-    with running(command, "/health") as server:
-        return median_rate(f"llama-server -fa {flash}", server.url, name, rounds)
+    urls = [our_url]
+    with ExitStack() as stack:
+        for flash in FLASH_ATTENTION:
+            command = peer.command("llama-server", flash, usable_cores(), *shape, "--cache-ram", 0)
+            urls.append(stack.enter_context(running(command, "/health")).url)
+        for url in urls:
+            asyncio.run(measure(url, WARM_UP, total_rate))
+        results = [[asyncio.run(measure(url, load, rate)) for url in urls] for _ in range(rounds)]
+    print(name, [[round(figure, 1) for figure in result] for result in results], flush=True)
+    ours, *by_flash = map(median, zip(*results, strict=True))
+    return ours, max(by_flash)
 
 
 def main() -> None:
     peer, rounds = parse_arguments(__doc__)
-    alone = our_rates(peer.gguf, 0, rounds)
-    theirs = {
-        name: max(peer_rate(peer, flash, name, rounds) for flash in FLASH_ATTENTION)
-        for name in LOADS
-    }
-    split = our_rates(peer.gguf, 1, rounds)
+    with our_server(peer.gguf) as url:
+        rates = {name: compare(url, peer, name, rounds) for name in LOADS}
     rows = [
-        [name, f"{best:.1f}", *(f"{o[name]:.1f} ({o[name] / best:.2f}x)" for o in (alone, split))]
-        for name, best in theirs.items()
+        [name, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}x"]
+        for name, (ours, theirs) in rates.items()
     ]
-    headings = ["Tokens per second", "llama-server", "kvrelay, one worker", "kvrelay, split"]
-    print_table(headings, rows)
+    print_table(["Tokens per second", "kvrelay", "llama-server", "Ratio"], rows)
 
 
 if __name__ == "__main__":
