@@ -6,7 +6,12 @@ from typing import Protocol
 from kvrelay.cache.events import KVCacheEventRecorder, Medium
 from kvrelay.cache.tier_moves import FollowerMovers
 from kvrelay.common.config.overlap import should_overlap
-from kvrelay.common.config.settings import NO_COLOCATION, ColocatedRanks, EngineSettings
+from kvrelay.common.config.settings import (
+    NO_COLOCATION,
+    ColocatedRanks,
+    EngineSettings,
+    LatencyTargets,
+)
 from kvrelay.common.model.source import ModelSource
 from kvrelay.engine.backends.base import DeviceBackend
 from kvrelay.engine.engine import Engine
@@ -91,6 +96,7 @@ def build_engine(
     record_events: bool,
     prefill_only: bool = False,
     wake: Callable[[], None] = lambda: None,
+    targets: LatencyTargets | None = None,
 ) -> Engine:
     """Builds the engine on a worker's first rank. `followers` are the other ranks, if any.
 

@@ -39,6 +39,12 @@ class Job(_message.Message):
     LOAD_TOKENS_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
     ACCEPTED_BEFORE_FIELD_NUMBER: _builtins.int
+    TEAM_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    WAITED_S_FIELD_NUMBER: _builtins.int
+    TTFT_TARGET_S_FIELD_NUMBER: _builtins.int
+    ITL_TARGET_S_FIELD_NUMBER: _builtins.int
+    LOCAL_PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     incarnation: _builtins.str
     """The worker process that the router means. A worker that has restarted since refuses the job."""
@@ -57,6 +63,17 @@ class Job(_message.Message):
     """Workers have accepted the job's request before. A full queue does not refuse the job, and
     decode does not revoke its reservation.
     """
+    team: _builtins.str
+    """The team whose key sent the request, or empty. Teams get equal shares of a busy worker."""
+    priority: _builtins.int
+    """Lower goes first."""
+    waited_s: _builtins.float
+    """How long ago the request reached the router."""
+    ttft_target_s: _builtins.float
+    """The router's latency targets, which a worker uses unless it has its own. 0 means none."""
+    itl_target_s: _builtins.float
+    local_prefill_tokens: _builtins.int
+    """The router asks decode to compute the prompt itself, if it lacks at most this many tokens."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -85,10 +102,16 @@ class Job(_message.Message):
         load_tokens: _builtins.int = ...,
         group: _builtins.int = ...,
         accepted_before: _builtins.bool = ...,
+        team: _builtins.str = ...,
+        priority: _builtins.int = ...,
+        waited_s: _builtins.float = ...,
+        ttft_target_s: _builtins.float = ...,
+        itl_target_s: _builtins.float = ...,
+        local_prefill_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff", "sampling_params", b"sampling_params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_before", b"accepted_before", "cache_salt", b"cache_salt", "group", b"group", "handoff", b"handoff", "incarnation", b"incarnation", "load_tokens", b"load_tokens", "output_ids", b"output_ids", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "router", b"router", "sampling_params", b"sampling_params"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_before", b"accepted_before", "cache_salt", b"cache_salt", "group", b"group", "handoff", b"handoff", "incarnation", b"incarnation", "itl_target_s", b"itl_target_s", "load_tokens", b"load_tokens", "local_prefill_tokens", b"local_prefill_tokens", "output_ids", b"output_ids", "priority", b"priority", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "router", b"router", "sampling_params", b"sampling_params", "team", b"team", "ttft_target_s", b"ttft_target_s", "waited_s", b"waited_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -526,6 +549,7 @@ class State(_message.Message):
     OTHER_PAGES_FIELD_NUMBER: _builtins.int
     PENDING_WRITES_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
+    PACING_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     version: _builtins.str
     """Of the kvrelay package."""
@@ -593,6 +617,8 @@ class State(_message.Message):
     def other_pages(self) -> _containers.MessageMap[_builtins.str, Global___PoolPages]:
         """The other pools: "host", "window" and so on."""
 
+    @_builtins.property
+    def pacing(self) -> Global___Pacing: ...
     def __init__(
         self,
         *,
@@ -625,14 +651,92 @@ class State(_message.Message):
         other_pages: _abc.Mapping[_builtins.str, Global___PoolPages] | None = ...,
         pending_writes: _builtins.int = ...,
         vocabulary: _builtins.str = ...,
+        pacing: Global___Pacing | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "hisparse", b"hisparse", "pages", b"pages", "peer", b"peer", "totals", b"totals"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "hisparse", b"hisparse", "pacing", b"pacing", "pages", b"pages", "peer", b"peer", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "local_prefill_tokens", b"local_prefill_tokens", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "other_pages", b"other_pages", "overdue_s", b"overdue_s", "pages", b"pages", "peer", b"peer", "pending_writes", b"pending_writes", "pids", b"pids", "pp_size", b"pp_size", "quarantine_s", b"quarantine_s", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "vocabulary", b"vocabulary", "waiting", b"waiting", "wake_up_port", b"wake_up_port", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "local_prefill_tokens", b"local_prefill_tokens", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "other_pages", b"other_pages", "overdue_s", b"overdue_s", "pacing", b"pacing", "pages", b"pages", "peer", b"peer", "pending_writes", b"pending_writes", "pids", b"pids", "pp_size", b"pp_size", "quarantine_s", b"quarantine_s", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "vocabulary", b"vocabulary", "waiting", b"waiting", "wake_up_port", b"wake_up_port", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___State: _TypeAlias = State  # noqa: Y015
+
+@_typing.final
+class Pacing(_message.Message):
+    """The times by which a worker sizes its steps, and from which routers predict a request's latency."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COSTS_FIELD_NUMBER: _builtins.int
+    TTFT_TARGET_S_FIELD_NUMBER: _builtins.int
+    ITL_TARGET_S_FIELD_NUMBER: _builtins.int
+    CHUNK_SIZE_FIELD_NUMBER: _builtins.int
+    CHUNK_SIZE_IS_FIXED_FIELD_NUMBER: _builtins.int
+    LOCAL_PREFILL_IS_FIXED_FIELD_NUMBER: _builtins.int
+    SHARED_CORES_FIELD_NUMBER: _builtins.int
+    ttft_target_s: _builtins.float
+    itl_target_s: _builtins.float
+    chunk_size: _builtins.int
+    """The most prompt tokens in a step."""
+    chunk_size_is_fixed: _builtins.bool
+    """The worker was given --chunked-prefill-size."""
+    local_prefill_is_fixed: _builtins.bool
+    """The worker was given --max-local-prefill-tokens."""
+    shared_cores: _builtins.str
+    """Equal on workers that divide one machine's cores among themselves, and empty on other workers."""
+    @_builtins.property
+    def costs(self) -> Global___StepCosts: ...
+    def __init__(
+        self,
+        *,
+        costs: Global___StepCosts | None = ...,
+        ttft_target_s: _builtins.float = ...,
+        itl_target_s: _builtins.float = ...,
+        chunk_size: _builtins.int = ...,
+        chunk_size_is_fixed: _builtins.bool = ...,
+        local_prefill_is_fixed: _builtins.bool = ...,
+        shared_cores: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["costs", b"costs"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_size", b"chunk_size", "chunk_size_is_fixed", b"chunk_size_is_fixed", "costs", b"costs", "itl_target_s", b"itl_target_s", "local_prefill_is_fixed", b"local_prefill_is_fixed", "shared_cores", b"shared_cores", "ttft_target_s", b"ttft_target_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pacing: _TypeAlias = Pacing  # noqa: Y015
+
+@_typing.final
+class StepCosts(_message.Message):
+    """What a step costs, in seconds. common/step_costs.py describes the fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_S_FIELD_NUMBER: _builtins.int
+    STREAM_S_FIELD_NUMBER: _builtins.int
+    CONTEXT_TOKEN_S_FIELD_NUMBER: _builtins.int
+    PREFILL_TOKEN_S_FIELD_NUMBER: _builtins.int
+    ATTENTION_S_FIELD_NUMBER: _builtins.int
+    step_s: _builtins.float
+    stream_s: _builtins.float
+    context_token_s: _builtins.float
+    prefill_token_s: _builtins.float
+    attention_s: _builtins.float
+    def __init__(
+        self,
+        *,
+        step_s: _builtins.float = ...,
+        stream_s: _builtins.float = ...,
+        context_token_s: _builtins.float = ...,
+        prefill_token_s: _builtins.float = ...,
+        attention_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_s", b"attention_s", "context_token_s", b"context_token_s", "prefill_token_s", b"prefill_token_s", "step_s", b"step_s", "stream_s", b"stream_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepCosts: _TypeAlias = StepCosts  # noqa: Y015
 
 @_typing.final
 class PoolPages(_message.Message):

@@ -17,6 +17,7 @@ from kvrelay.common.config.flags import (
 from kvrelay.common.config.settings import (
     AccessSettings,
     HttpSettings,
+    LatencyTargets,
     ModelSettings,
     RouterSettings,
 )
@@ -43,7 +44,7 @@ def _run() -> None:
             metavar="HOST:PORT",
             help=f"a {role} worker, or a DNS name of several; may be repeated",
         )
-    add_flags(parser, HttpSettings, ModelSettings, RouterSettings, AccessSettings)
+    add_flags(parser, HttpSettings, ModelSettings, RouterSettings, AccessSettings, LatencyTargets)
     resolve_model_argument(args := parser.parse_args())
     plan = read_router_plan(args)
     plan = replace(plan, access=plan.access.with_secret(machine_secret))

@@ -17,6 +17,7 @@ from kvrelay.common.config.settings import (
     AccessSettings,
     ColocatedRanks,
     EngineSettings,
+    LatencyTargets,
     ListenSettings,
     ModelSettings,
     ProbeSettings,
@@ -39,7 +40,7 @@ def run_worker(role_class: type[Role]) -> None:
     )
     add_model_argument(parser)
     add_flags(parser, ListenSettings, ModelSettings, EngineSettings, WorkerSettings)
-    add_flags(parser, AccessSettings, ProbeSettings)
+    add_flags(parser, AccessSettings, ProbeSettings, LatencyTargets)
     resolve_model_argument(args := parser.parse_args())
     engine = read_flags(args, EngineSettings)
     plan = WorkerPlan(
@@ -53,6 +54,7 @@ def run_worker(role_class: type[Role]) -> None:
         ColocatedRanks(on_host=engine.num_ranks + 1),
         read_flags(args, AccessSettings).with_secret(machine_secret),
         read_flags(args, ProbeSettings),
+        targets=read_flags(args, LatencyTargets),
     )
     if join_info := own_join_info():
         run_follower(plan, join_info)

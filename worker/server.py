@@ -164,6 +164,7 @@ class WorkerServer:
             record_events=record_events,
             prefill_only=not rank.capabilities.can_decode,
             wake=rank.loop.wake,
+            targets=self._plan.targets,
         )
         if rank.fault_injector:
             runner = FaultInjectingRunner(engine.runner, rank.fault_injector)

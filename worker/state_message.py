@@ -5,10 +5,12 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from kvrelay.common.step_costs import StepCosts
 from kvrelay.common.worker_state import (
     HiSparseUsage,
     KVEventEndpoints,
     PoolUsage,
+    WorkerPacing,
     WorkerState,
     WorkerTotals,
 )
@@ -46,6 +48,9 @@ def state_from_message(message: State) -> WorkerState:
         rooms=message.rooms,
         other_load_tokens=message.other_load_tokens,
         totals=WorkerTotals(**_fields(message.totals)),
+        pacing=WorkerPacing(
+            **_fields(message.pacing) | {"costs": StepCosts(**_fields(message.pacing.costs))}
+        ),
         rss_bytes=message.rss_bytes,
         pages=PoolUsage(**_fields(message.pages)),
         other_pages={

@@ -16,6 +16,7 @@ from kvrelay.common.config.settings import (
     ClusterSettings,
     EngineSettings,
     HttpSettings,
+    LatencyTargets,
     ModelSettings,
     RouterSettings,
     WorkerPlan,
@@ -27,7 +28,7 @@ def add_arguments(parser: FlagParser) -> None:
     add_model_argument(parser)
     add_role_flags(parser, default_count=1)
     add_flags(parser, HttpSettings, ModelSettings, RouterSettings, AccessSettings, ClusterSettings)
-    add_flags(parser, EngineSettings, WorkerSettings)
+    add_flags(parser, LatencyTargets, EngineSettings, WorkerSettings)
     parser.epilog = (
         "Put prefill- or decode- before a flag from --device on to set it for that role alone, "
         "as in --decode-max-total-tokens."
@@ -49,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
             router_plan.model,
             read_flags(args, EngineSettings, role),
             read_flags(args, WorkerSettings, role),
+            targets=router_plan.targets,
         )
         for role in counts
     ]

@@ -16,6 +16,7 @@ from kvrelay.common.config.config_file import DeclaredFlag, apply_config_file
 from kvrelay.common.config.settings import (
     AccessSettings,
     HttpSettings,
+    LatencyTargets,
     ModelSettings,
     RouterPlan,
     RouterSettings,
@@ -196,9 +197,8 @@ def read_flags(args: argparse.Namespace, group: type[T], role: str | None = None
 
 def read_router_plan(args: argparse.Namespace) -> RouterPlan:
     model, http = read_flags(args, ModelSettings), read_flags(args, HttpSettings)
-    return RouterPlan(
-        model, http, read_flags(args, RouterSettings), read_flags(args, AccessSettings)
-    )
+    router, access = read_flags(args, RouterSettings), read_flags(args, AccessSettings)
+    return RouterPlan(model, http, router, access, read_flags(args, LatencyTargets))
 
 
 def write_flags(args: argparse.Namespace, *groups: type) -> list[str]:

@@ -171,7 +171,7 @@ class EngineSettings:
         0.85, number(float, 0.01, 1), "share of a GPU for the weights and pools of its workers"
     )
     chunked_prefill_size: int | None = setting(
-        None, COUNT, "prompt tokens per step (default: 256 on CPU, 4096 on CUDA, 2048 on MLX)"
+        None, COUNT, "a fixed number of prompt tokens per step (default: what fits --itl-target)"
     )
     max_running_requests: int = setting(128, COUNT, "requests that may hold pages on a worker")
     pp_size: int = setting(1, number(int, 1, 256), "pipeline stages of a worker")
@@ -238,6 +238,20 @@ class EngineSettings:
 
 
 @dataclass(frozen=True)
+class LatencyTargets:
+    """The latencies that routers and workers aim for. A request that meets both is *good*."""
+
+    ttft_target_s: float | None = setting(
+        None, number(float, 1e-3, 3600), "seconds to the first token (default: from step costs)"
+    )
+    itl_target_s: float | None = setting(
+        None,
+        number(float, 1e-3, 3600),
+        "longest gap between a stream's tokens, in seconds (default: from step costs)",
+    )
+
+
+@dataclass(frozen=True)
 class WorkerSettings:
     """How a worker queues requests, transfers KV (a handoff) and publishes KV events."""
 
@@ -257,7 +271,8 @@ class WorkerSettings:
     max_local_prefill_tokens: int | None = setting(
         None,
         number(int, 0),
-        "decode computes up to this many missing tokens itself (default: 256 on CUDA, else 32)",
+        "decode computes just the prompts with up to this many uncached tokens (default: the "
+        "router chooses by predicted times)",
     )
     advertise_host: str | None = setting(
         None, str, "address at which other workers reach this one (default: where it listens)"
@@ -277,9 +292,9 @@ class WorkerSettings:
     )
 
     def local_prefill_limit(self, device: str) -> int:
-        """The most uncached prompt tokens that a decode worker computes without a prefill worker.
+        """The uncached prompt tokens that a decode worker computes without being asked to.
 
-        At the default, computing them stalls the worker's running requests for about a step or two.
+        At the default, computing them takes about as long as a handoff would.
         """
         given = self.max_local_prefill_tokens
         return {"cpu": 32, "cuda": 256, "mlx": 32}[device] if given is None else given
@@ -330,6 +345,9 @@ class RouterSettings:
         60.0, number(float, 0), "seconds that a request waits for a decode worker to come back"
     )
     api_key: str | None = secret_setting("KVRELAY_API_KEY", "key of the OpenAI API")
+    api_keys_file: str | None = setting(
+        None, os.path.expanduser, "YAML with each team's key and limits; read again when it changes"
+    )
     admin_key: str | None = secret_setting(
         "KVRELAY_ADMIN_KEY", "key of the admin routes; without one, only this host may call them"
     )
@@ -410,6 +428,21 @@ class ClusterSettings:
 
 
 @dataclass(frozen=True)
+class AutoscaleSettings:
+    """Whether `kvrelay serve` sizes the cluster to its load, and within which bounds."""
+
+    autoscale: bool = switch_setting(
+        "switch workers' roles, and add and remove workers, to meet the latency targets"
+    )
+    min_workers: int | None = setting(
+        None, number(int, 1, 1024), "fewest workers under --autoscale (default: 1)"
+    )
+    max_workers: int | None = setting(
+        None, number(int, 1, 1024), "most workers under --autoscale (default: as many as at start)"
+    )
+
+
+@dataclass(frozen=True)
 class ColocatedRanks:
     """How many ranks, this one included, share this rank's host and its GPU.
 
@@ -437,6 +470,7 @@ class WorkerPlan:
     access: AccessSettings = AccessSettings()
     probes: ProbeSettings = ProbeSettings()
     spans_nodes: bool = False  # The worker's ranks may run on several machines.
+    targets: LatencyTargets = LatencyTargets()
 
 
 @dataclass(frozen=True)
@@ -447,3 +481,4 @@ class RouterPlan:
     http: HttpSettings = HttpSettings()
     router: RouterSettings = RouterSettings()
     access: AccessSettings = AccessSettings()
+    targets: LatencyTargets = LatencyTargets()

@@ -211,6 +211,12 @@ def _job_message(job: Job) -> pb.Job:
         cache_salt=job.cache_salt,
         group=job.group,
         accepted_before=job.accepted_before,
+        team=job.team,
+        priority=job.priority,
+        waited_s=job.waited_s,
+        ttft_target_s=job.targets.ttft_target_s,
+        itl_target_s=job.targets.itl_target_s,
+        local_prefill_tokens=job.local_prefill_tokens,
         sampling_params=pb.JobSamplingParams(
             max_new_tokens=params.max_new_tokens,
             earlier_output_limit=job.output_limit,

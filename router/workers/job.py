@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvrelay.common.config.settings import LatencyTargets
+
 
 @dataclass(frozen=True)
 class JobParams:
@@ -51,6 +53,13 @@ class Job:
     # Workers have accepted an earlier attempt of this job, or another job of its API request. So a
     # full queue must not refuse the job.
     accepted_before: bool = False
+    team: str = ""  # The team whose key sent the request. Teams get equal shares of a busy worker.
+    priority: int = 0  # Lower goes first.
+    # The dispatcher sets the next three fields for each attempt.
+    waited_s: float = 0.0  # How long ago the request reached the router.
+    targets: LatencyTargets = field(default_factory=LatencyTargets)  # The router's flags.
+    # Asks the decode worker to compute the prompt itself, if it lacks at most this many tokens.
+    local_prefill_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,39 @@
+"""How long a worker's steps take, as a formula.
+
+A *step* is one run of the model on one batch. It computes one token of each *stream*, which is a
+request that is generating, and some *chunks* of prompts. Each worker fits these costs to its own
+steps (engine/scheduler/cost_estimator.py), and reports them to its routers.
+"""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """Five costs in seconds, whose sum over a batch is the time of a step. 0 means not measured."""
+
+    step_s: float = 0.0  # For each step, whatever it computes: mostly the reading of the weights.
+    stream_s: float = 0.0  # For each stream.
+    context_token_s: float = 0.0  # For each token of KV that the streams read.
+    prefill_token_s: float = 0.0  # For each prompt token that is computed.
+    attention_s: float = 0.0  # For each pair of a computed prompt token and an earlier token.
+
+    def decode_step_s(self, num_streams: int, context_tokens: float) -> float:
+        """The time of a step without chunks. `context_tokens` is summed over the streams."""
+        return self.step_s + self.stream_s * num_streams + self.context_token_s * context_tokens
+
+    def prefill_s(self, start: int, stop: int) -> float:
+        """The time that a prompt's tokens from position `start` up to `stop` add to steps."""
+        return self.prefill_token_s * (stop - start) + self.attention_s * num_pairs(start, stop)
+
+    def prefill_tokens_within(self, start: int, time_s: float) -> float:
+        """The inverse of `prefill_s`: how many tokens from position `start` add `time_s`."""
+        first_token_s = self.prefill_token_s + self.attention_s * start
+        root = math.sqrt(first_token_s**2 + 2 * self.attention_s * max(time_s, 0))
+        return 2 * max(time_s, 0) / (first_token_s + root) if first_token_s + root else math.inf
+
+
+def num_pairs(start: int, stop: int) -> float:
+    """The pairs of tokens that attention scores for a chunk from position `start` up to `stop`."""
+    return (stop**2 - start**2) / 2
