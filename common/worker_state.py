@@ -87,7 +87,7 @@ class KVEventEndpoints:
 class WorkerPacing:
     """The times by which a worker sizes its steps, and from which routers predict latencies."""
 
-    costs: StepCosts = StepCosts()  # As the worker has measured them.
+    costs: StepCosts = field(default_factory=StepCosts)  # As the worker has measured them.
     # The targets in force: those of the flags, or else the defaults that follow from `costs`.
     ttft_target_s: float = 0.0
     itl_target_s: float = 0.0
