@@ -70,6 +70,7 @@ class Router:
             chat_template_file=settings.chat_template,
             tool_call_parser=settings.tool_call_parser,
             reasoning_parser=settings.reasoning_parser,
+            targets=plan.targets,
         )
         completions = CompletionHandler(
             name, body_reader, parser, dispatcher, telemetry, self._shutting_down

@@ -7,6 +7,7 @@ import secrets
 from dataclasses import replace
 from functools import partial
 
+from kvrelay.common.config.settings import LatencyTargets
 from kvrelay.common.model.source import ModelSource
 from kvrelay.router.output.choice_output import ChoiceOutput
 from kvrelay.router.output.detokenizer import Detokenizer
@@ -47,7 +48,10 @@ class RequestParser:
         chat_template_file: str | None = None,
         tool_call_parser: str = "auto",
         reasoning_parser: str = "auto",
+        targets: LatencyTargets | None = None,
     ) -> None:
+        """Every job carries `targets`, the router's --ttft-target and --itl-target."""
+        self._targets = targets or LatencyTargets()
         vocab_size, self._context_length = source.config.vocab_size, source.context_length
         tokenizer = Tokenizer(source.folder, vocab_size, source.tokenizer, chat_template_file)
         self._tokenizer = tokenizer
@@ -90,6 +94,8 @@ class RequestParser:
                     choice_index=choice_index,
                     cache_salt=cache_salt,
                     output_limit=output_limit,
+                    priority=body.priority or 0,
+                    targets=self._targets,
                 )
                 output = self._choice_output(body, job, options.logprobs_format, echo, reasoning)
                 choices.append(Choice(index, job, output))

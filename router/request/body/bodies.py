@@ -134,6 +134,7 @@ class GenerationBody(JsonBody, SamplingFields, ConstraintFields):
     truncation_side: Literal["left", "right"] | None = None
     return_token_ids: bool | None = None
     cache_salt: str | None = Field(None, max_length=1024)
+    priority: int | None = Field(None, ge=-limits.MAX_PRIORITY, le=limits.MAX_PRIORITY)
 
     # llama.cpp's and SGLang's names for fields above. If a request has both, the field above wins.
     n_predict: int | None = Field(None, ge=-2, lt=2**31)  # Below 0 means no limit.

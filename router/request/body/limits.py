@@ -34,6 +34,7 @@ MAX_SCHEMA_BYTES = 64 << 10
 MAX_GBNF_RULES = 512  # Converting GBNF to Lark takes time quadratic in the number of rules.
 MAX_GRAMMAR_BYTES = 16 << 20  # The grammar's size times the number of choices.
 MAX_TOOLS = 128
+MAX_PRIORITY = 2**31 - 1  # The lowest `priority` is the negative of this.
 
 _SLICE_BYTES = 1 << 17
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"[]{},:'))

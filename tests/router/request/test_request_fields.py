@@ -8,6 +8,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import processors
 
+from kvrelay.common.config.settings import LatencyTargets
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.model.source import ModelSource
 from kvrelay.router.request.body import constraints
@@ -18,6 +19,7 @@ from tests.support.chat_families import FAMILIES, ChatModel
 from tests.support.models import EOS, byte_tokenizer
 
 BOS, CONTEXT = 257, 64
+TARGETS = LatencyTargets(2.0, 0.25)
 TOKENIZER = byte_tokenizer()
 TOKENS = LLTokenizer(TOKENIZER.to_str(), eos_token=EOS)
 
@@ -31,7 +33,8 @@ def parse(tmp_path_factory):
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"eos_token": "<|end|>", "chat_template": "{{ messages[0].content }}"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    parser = RequestParser(ModelSource("m", folder, SimpleNamespace(vocab_size=259), CONTEXT))
+    source = ModelSource("m", folder, SimpleNamespace(vocab_size=259), CONTEXT)
+    parser = RequestParser(source, targets=TARGETS)
     checker = SchemaChecker()
 
     def parse(chat=None, **fields):
@@ -64,6 +67,15 @@ def test_add_special_tokens_decides_whether_bos_is_added(job):
 def test_a_chat_cannot_hold_control_tokens_but_a_completion_can(job):
     assert EOS not in job("a<|end|>").prompt_ids
     assert EOS in job(prompt="a<|end|>", add_special_tokens=False).prompt_ids
+
+
+def test_every_job_has_the_requests_priority_and_the_routers_targets(parse, job):
+    jobs = [choice.job for choice in parse("a", n=2, priority=-3).choices]
+    assert [(each.priority, each.targets) for each in jobs] == [(-3, TARGETS)] * 2
+    assert (job().priority, job(priority=None).priority) == (0, 0)
+    for value in (2**31, -(2**31), 0.5, "high"):
+        with pytest.raises(InvalidRequestError, match="priority"):
+            job(priority=value)
 
 
 def test_a_seed_of_minus_one_is_random(job):

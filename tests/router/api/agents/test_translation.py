@@ -142,8 +142,14 @@ def test_effort_and_the_thinking_switch_reach_the_chat():
 @pytest.mark.parametrize("api", [responses, messages])
 def test_the_fields_of_chat_work_or_are_refused_as_in_chat(api):
     fields = {"cache_salt": "team", "seed": 3, "top_k": 5, "temperature": 0.5, "top_p": 0.9}
+    fields["priority"] = -2
     assert api(**fields).model_dump(include=set(fields)) == fields
-    for name, value in {"n": 2, "top_logprobs": 1, "use_beam_search": True}.items():
+    for name, value in {
+        "n": 2,
+        "top_logprobs": 1,
+        "use_beam_search": True,
+        "priority": 0.5,
+    }.items():
         with pytest.raises(InvalidRequestError, match=name):
             api(**{name: value})
 
