@@ -2,7 +2,7 @@
 
 A *step* is one run of the model on one batch. It computes one token of each *stream*, which is a
 request that is generating, and some *chunks* of prompts. Each worker fits these costs to its own
-steps (engine/scheduler/cost_estimator.py), and reports them to its routers.
+steps (see engine/scheduler/policy/), and reports them to its routers.
 """
 
 import math
@@ -19,7 +19,16 @@ class StepCosts:
     prefill_token_s: float = 0.0  # For each prompt token that is computed.
     attention_s: float = 0.0  # For each pair of a computed prompt token and an earlier token.
 
-    def decode_step_s(self, num_streams: int, context_tokens: float) -> float:
+    @property
+    def has_prefill(self) -> bool:
+        """Whether the worker has measured what prompts cost."""
+        return bool(self.prefill_token_s or self.attention_s)
+
+    def times(self, factor: float) -> "StepCosts":
+        """The costs on a machine that is `factor` times as slow."""
+        return StepCosts(*[cost_s * factor for cost_s in vars(self).values()])
+
+    def decode_step_s(self, num_streams: float, context_tokens: float) -> float:
         """The time of a step without chunks. `context_tokens` is summed over the streams."""
         return self.step_s + self.stream_s * num_streams + self.context_token_s * context_tokens
 

@@ -12,7 +12,7 @@ layers. A *tier* is a level of the prefix cache: the device, host memory or a sh
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from kvrelay.common.step_costs import StepCosts
+from kvrelay.common.pacing import WorkerPacing
 
 
 @dataclass(frozen=True)
@@ -84,21 +84,6 @@ class KVEventEndpoints:
 
 
 @dataclass(frozen=True)
-class WorkerPacing:
-    """The times by which a worker sizes its steps, and from which routers predict latencies."""
-
-    costs: StepCosts = field(default_factory=StepCosts)  # As the worker has measured them.
-    # The targets in force: those of the flags, or else the defaults that follow from `costs`.
-    ttft_target_s: float = 0.0
-    itl_target_s: float = 0.0
-    chunk_size: int = 0  # The most prompt tokens in a step.
-    chunk_size_is_fixed: bool = False  # The worker was given --chunked-prefill-size.
-    local_prefill_is_fixed: bool = False  # The worker was given --max-local-prefill-tokens.
-    # Equal on workers that divide one machine's cores among themselves, and empty on other workers.
-    shared_cores: str = ""
-
-
-@dataclass(frozen=True)
 class WorkerState:
     """One worker's answer to a poll."""
 
@@ -142,7 +127,7 @@ class WorkerState:
     rooms: int = 0  # Handoffs in progress. A room is one attempt at a handoff, as in SGLang.
     other_load_tokens: int = 0  # The load from routers other than the one that polled.
     totals: WorkerTotals = field(default_factory=WorkerTotals)
-    pacing: WorkerPacing = WorkerPacing()
+    pacing: WorkerPacing = field(default_factory=WorkerPacing)
 
     # Memory and cache.
     rss_bytes: int = 0

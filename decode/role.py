@@ -34,7 +34,8 @@ class DecodeRole:
     """The `Role` that generates tokens. It moves each request through the `DecodePhase`s.
 
     A request's KV either comes from a prefill worker, or is computed here if little of it is
-    missing from the prefix cache. The calls for a request come in this order:
+    missing from the prefix cache or if the router asks for that. The calls for a request come in
+    this order:
 
     - KV from prefill: `send_acceptance`, the invitation arrives, `Scheduler.add` queues the
       request, `start_queued_requests` reserves its pages, the KV arrives, `Scheduler.admit`.
@@ -128,14 +129,12 @@ class DecodeRole:
         request, kv_cache = record.request, self._kv_cache
         handoff = self._offered_handoff(record)
         num_missing = kv_cache.num_missing_tokens(request)
+        max_local = max(self._max_local_prefill_tokens, record.call.job.local_prefill_tokens)
         queue = chain(self._scheduler.waiting, [request])
         if (
             handoff
             and num_missing
-            and (
-                num_missing > self._max_local_prefill_tokens
-                or not kv_cache.device_has_room_for(queue)
-            )
+            and (num_missing > max_local or not kv_cache.device_has_room_for(queue))
         ):
             record.transfer = self._transfer_manager.open_receiver(
                 handoff.room, handoff.peer, request.id

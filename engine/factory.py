@@ -22,6 +22,7 @@ from kvrelay.engine.mlx.choice import uses_mlx
 from kvrelay.engine.parallel.communicator import Communicator
 from kvrelay.engine.runner.torch_runner import FollowerRanks
 from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager
+from kvrelay.engine.scheduler.policy.pacer import Pacer
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.engine.speculation.choose import choose_drafter
 from kvrelay.engine.speculation.speculator import Speculator
@@ -120,7 +121,12 @@ def build_engine(
         all_ranks = AllRanksMover(mover, followers, settings.num_ranks, runner.synchronize, wake)
         tiers = build_tiers(rank, settings, cache, all_ranks)
     kv_cache = KVCacheManager(cache, residency, tiers, runner.synchronize)
-    chunk_size = settings.chunk_size(info.device)
+    pacer = Pacer(
+        settings.chunk_size(info.device),
+        chunk_size_is_fixed=settings.chunked_prefill_size is not None,
+        targets=targets,
+        num_stages=settings.pp_size,
+    )
     speculator = None
     if not prefill_only and (
         drafter := choose_drafter(
@@ -133,7 +139,7 @@ def build_engine(
     ):
         speculator = Speculator(drafter, settings.speculative_num_draft_tokens, info.vocab_size)
     return Engine(
-        Scheduler(kv_cache, chunk_size, max_running, settings.pp_size, speculator),
+        Scheduler(kv_cache, pacer, max_running, settings.pp_size, speculator),
         runner,
         next(iter(rank.pools.values())),
         info,

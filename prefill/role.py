@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from kvrelay.common.errors import HandedBackError, InvalidRequestError, KvrelayError
-from kvrelay.engine.scheduler.policy import FairQueue
+from kvrelay.engine.scheduler.policy.fair_queue import FairQueue
 from kvrelay.engine.scheduler.request import Phase, Request
 from kvrelay.proto import worker_pb2 as pb
 from kvrelay.transfer.ranks.transfer import Transfer
@@ -78,6 +78,7 @@ class PrefillRole:
         now_s = self._update_idle_time()
         self._records[call] = PrefillRecord(call, request, transfer, now_s, self._total_idle_s)
         self._invitation_queue.append(request)
+        self._scheduler.expect(request)
         call.report(pb.Update(accepted=pb.Accepted()))
 
     def cancel(self, call: JobCall) -> None:
@@ -126,18 +127,19 @@ class PrefillRole:
                     self._end(record, self._transfer_manager.record_failure(record.transfer))
 
     def _invite_next(self) -> None:
-        """Sends invitations, one for each API request in turn, until there is enough work ahead.
+        """Invites the most urgent requests until there is enough work ahead of the next one.
 
-        The work ahead is the prompt tokens that the scheduler has yet to compute, plus those of
-        some unanswered invitations. A recent invitation holds back only the requests that go to the
-        same decode worker. One that is older than `_ANSWER_WAIT_S` holds back only the requests
-        that go to the same decode worker and also belong to the same API request.
+        Equally urgent API requests take turns. The work ahead of a request is the prompt tokens
+        that the scheduler would compute first, plus those of some unanswered invitations. A recent
+        invitation holds back only the requests that go to the same decode worker. One that is older
+        than `_ANSWER_WAIT_S` holds back only the requests that go to the same decode worker and
+        also belong to the same API request.
         """
-        lookahead = _LOOKAHEAD_CHUNKS * self._scheduler.chunk_size
-        backlog = self._scheduler.prefill_backlog()
-        backlog += sum(request.prefill_length for request in self._scheduler.waiting)
-        if not self._invitation_queue or backlog >= lookahead:
+        if not self._invitation_queue:
             return
+        scheduler, policy = self._scheduler, self._scheduler.policy
+        lookahead = _LOOKAHEAD_CHUNKS * scheduler.pacer.chunk_size
+        scheduled = [*scheduler.started, *scheduler.waiting]
         now_s = self._update_idle_time()
         records = {record.request: record for record in self._records.values()}
         # The tokens of unanswered invitations, keyed by the id of the decode worker's process (its
@@ -151,7 +153,10 @@ class PrefillRole:
                     recent[decode] += request.prefill_length
                 else:
                     overdue[decode, request.group] += request.prefill_length
-        for request in self._invitation_queue.in_turns():
+        for request in policy.by_urgency(self._invitation_queue.in_turns()):
+            ahead = policy.ahead_of(request, scheduled)
+            if (backlog := sum(r.prefill_length - r.num_launched for r in ahead)) >= lookahead:
+                return
             record = records[request]
             decode = record.transfer.peer.incarnation
             if backlog + recent[decode] + overdue[decode, request.group] < lookahead:

@@ -674,6 +674,8 @@ class Pacing(_message.Message):
     CHUNK_SIZE_IS_FIXED_FIELD_NUMBER: _builtins.int
     LOCAL_PREFILL_IS_FIXED_FIELD_NUMBER: _builtins.int
     SHARED_CORES_FIELD_NUMBER: _builtins.int
+    STREAMS_S_FIELD_NUMBER: _builtins.int
+    CHUNKS_S_FIELD_NUMBER: _builtins.int
     ttft_target_s: _builtins.float
     itl_target_s: _builtins.float
     chunk_size: _builtins.int
@@ -684,6 +686,10 @@ class Pacing(_message.Message):
     """The worker was given --max-local-prefill-tokens."""
     shared_cores: _builtins.str
     """Equal on workers that divide one machine's cores among themselves, and empty on other workers."""
+    streams_s: _builtins.float
+    """The time of a step of the running streams alone."""
+    chunks_s: _builtins.float
+    """The time that chunks of prompts may add to that step."""
     @_builtins.property
     def costs(self) -> Global___StepCosts: ...
     def __init__(
@@ -696,10 +702,12 @@ class Pacing(_message.Message):
         chunk_size_is_fixed: _builtins.bool = ...,
         local_prefill_is_fixed: _builtins.bool = ...,
         shared_cores: _builtins.str = ...,
+        streams_s: _builtins.float = ...,
+        chunks_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["costs", b"costs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_size", b"chunk_size", "chunk_size_is_fixed", b"chunk_size_is_fixed", "costs", b"costs", "itl_target_s", b"itl_target_s", "local_prefill_is_fixed", b"local_prefill_is_fixed", "shared_cores", b"shared_cores", "ttft_target_s", b"ttft_target_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_size", b"chunk_size", "chunk_size_is_fixed", b"chunk_size_is_fixed", "chunks_s", b"chunks_s", "costs", b"costs", "itl_target_s", b"itl_target_s", "local_prefill_is_fixed", b"local_prefill_is_fixed", "shared_cores", b"shared_cores", "streams_s", b"streams_s", "ttft_target_s", b"ttft_target_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
@@ -15,6 +15,7 @@ from kvrelay.proto import worker_pb2 as pb
 from kvrelay.transfer.room import RETRANSMIT_INTERVAL_S
 from kvrelay.transfer.safety.quarantine import Quarantine
 from kvrelay.worker.loop import WorkerLoop
+from kvrelay.worker.queue_limit import QueueLimit
 from kvrelay.worker.role import JobCall, Role, WorkerResources
 from kvrelay.worker.state import StateReporter
 
@@ -63,11 +64,9 @@ class WorkerCore:
         self._cache = self._scheduler.kv_cache.cache
         self._tiers = self._scheduler.kv_cache.tiers
         self._transfer_manager = resources.transfer_manager
-        self._max_queued_requests = resources.settings.max_queued_requests
+        self._queue_limit = QueueLimit(resources.settings.max_queued_requests, self._scheduler)
         self.restart_needed: Future[str] = Future()  # Its result is the reason.
         self._busy_s = 0.0
-        # The jobs of each API request. A job stays here until the router's gRPC call has ended.
-        self._calls_by_group: dict[Hashable, set[JobCall]] = {}
         self._deferred: list[Callable[[], object]] = []
         self._publish()
 
@@ -178,35 +177,16 @@ class WorkerCore:
 
     def _submit(self, call: JobCall) -> None:
         try:
-            # A full queue refuses only new API requests. It still takes a retried job (`accepted`),
-            # and a further job of an API request that already has one here.
-            if not (call.job.accepted_before or _group_of(call) in self._calls_by_group):
-                self._check_queue_has_room()
+            self._queue_limit.check(call, self._num_waiting_jobs())
             self._role.submit(call)
         except KvrelayError as error:
             call.report(error)
         else:
-            self._calls_by_group.setdefault(_group_of(call), set()).add(call)
+            self._queue_limit.add(call)
 
     def _cancel(self, call: JobCall) -> None:
         self._role.cancel(call)
-        if calls := self._calls_by_group.get(group := _group_of(call)):
-            calls.discard(call)
-            if not calls:
-                del self._calls_by_group[group]
-
-    def _check_queue_has_room(self) -> None:
-        """Raises `OverloadedError` if `--max-queued-requests` API requests are waiting.
-
-        An API request is waiting while none of its jobs runs. It counts once, however many jobs it
-        has.
-        """
-        if self._num_waiting_jobs() < self._max_queued_requests:
-            return
-        running_groups = {request.group for request in self._scheduler.started}
-        num_waiting = len(self._calls_by_group) - len(running_groups)
-        if num_waiting >= self._max_queued_requests:
-            raise OverloadedError(f"{num_waiting} requests are waiting (--max-queued-requests)")
+        self._queue_limit.remove(call)
 
     def _num_waiting_jobs(self) -> int:
         return len(self._role) - len(self._scheduler.started)
@@ -219,8 +199,3 @@ class WorkerCore:
         actions, self._deferred = self._deferred, []
         for action in actions:
             action()
-
-
-def _group_of(call: JobCall) -> Hashable:
-    """A key that all the jobs of one API request share."""
-    return call.job.group or call

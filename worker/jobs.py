@@ -6,6 +6,7 @@ A *job* is one choice of an API request, as the router sends it to a worker.
 import math
 from collections.abc import Iterable
 
+from kvrelay.common.config.settings import LatencyTargets
 from kvrelay.common.errors import ContextLengthError, InvalidRequestError
 from kvrelay.common.net.rpc import CHANNEL_OPTIONS
 from kvrelay.engine.engine import Engine
@@ -116,7 +117,20 @@ def _base_request(job: Job, engine: Engine) -> Request:
         raise InvalidRequestError("the prompt is empty")
     _check_tokens("token id", tokens, engine.info.vocab_size)
     salt, group = job.cache_salt or None, job.group or object()
-    return Request(job.request_id, tokens, len(job.prompt_ids), None, salt, group=group)
+    scheduler = engine.scheduler
+    router_targets = LatencyTargets(job.ttft_target_s or None, job.itl_target_s or None)
+    scheduler.pacer.follow_router(router_targets)
+    return Request(
+        job.request_id,
+        tokens,
+        len(job.prompt_ids),
+        None,
+        salt,
+        group=group,
+        team=job.team,
+        priority=job.priority,
+        arrival_s=scheduler.clock() - job.waited_s,
+    )
 
 
 def _length_limits(engine: Engine) -> dict[str, int]:

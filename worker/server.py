@@ -19,7 +19,8 @@ from kvrelay.common.net.addresses import WILDCARDS, join_address, listen
 from kvrelay.common.net.rpc import SERVER_OPTIONS, add_server_port
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.factory import build_engine
-from kvrelay.proto.worker_pb2 import KVEventStream, State
+from kvrelay.engine.parallel.cores import shared_cores_id
+from kvrelay.proto.worker_pb2 import KVEventStream, Pacing, State
 from kvrelay.proto.worker_pb2_grpc import add_WorkerServicer_to_server
 from kvrelay.transfer.backends import fake
 from kvrelay.transfer.manager import KVTransferManager
@@ -180,6 +181,10 @@ class WorkerServer:
             pp_size=plan.engine.pp_size,
             tp_size=plan.engine.tp_size,
             local_prefill_tokens=plan.worker.local_prefill_limit(info.device),
+            pacing=Pacing(
+                local_prefill_is_fixed=plan.worker.max_local_prefill_tokens is not None,
+                shared_cores=shared_cores_id(plan.engine) if info.device == "cpu" else "",
+            ),
             peer=resources.transfer_manager.me,
             vocabulary=rank.source.vocabulary_digest if rank.capabilities.can_decode else "",
             kernels=info.kernels,

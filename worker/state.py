@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 
 import psutil
 
@@ -46,6 +47,7 @@ class StateReporter:
             faults_fired.update(health.faults_fired)
         state = pb.State(
             faults_fired=faults_fired,
+            pacing=pb.Pacing(**asdict(self._scheduler.pacer.pacing)),
             overdue_s=max([engine.watchdog.overdue_s(), *(r.overdue_s for r in self._followers)]),
             rss_bytes=self._process.memory_info().rss + sum(h.rss_bytes for h in healths),
             totals=pb.Totals(

@@ -5,12 +5,12 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from kvrelay.common.pacing import WorkerPacing
 from kvrelay.common.step_costs import StepCosts
 from kvrelay.common.worker_state import (
     HiSparseUsage,
     KVEventEndpoints,
     PoolUsage,
-    WorkerPacing,
     WorkerState,
     WorkerTotals,
 )

@@ -20,7 +20,8 @@ from kvrelay.drills.simulator.workers import (
     SimulatedPrefillWorker,
     SimulatedRequest,
 )
-from kvrelay.engine.scheduler.policy import FairSharePolicy
+from kvrelay.engine.scheduler.policy.fair_share import FairSharePolicy
+from kvrelay.engine.scheduler.policy.pacer import Pacer
 from kvrelay.router.routing.load import LoadClaim
 from kvrelay.router.routing.policies import POLICIES
 from kvrelay.router.routing.prompt import HashedPrompt
@@ -85,7 +86,7 @@ def simulate(
         return [SimulatedCache(f"{role}-{n}", role, num_blocks) for n in range(count)]
 
     def new_policy(cache: SimulatedCache) -> FairSharePolicy[SimulatedJob]:
-        return FairSharePolicy(chunk_size, cache.num_blocks, BLOCK_TOKENS)
+        return FairSharePolicy(Pacer(chunk_size), cache.num_blocks, BLOCK_TOKENS)
 
     def hand_off(request: SimulatedRequest) -> None:
         if decodes:

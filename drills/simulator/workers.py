@@ -17,7 +17,7 @@ from kvrelay.drills.load.traces import BLOCK_TOKENS, TraceRequest
 from kvrelay.drills.simulator.cache import SimulatedCache
 from kvrelay.drills.simulator.clock import VirtualClock
 from kvrelay.drills.simulator.costs import CostModel
-from kvrelay.engine.scheduler.policy import FairSharePolicy, WaitReason
+from kvrelay.engine.scheduler.policy.fair_share import FairSharePolicy, WaitReason
 from kvrelay.router.routing.load import LoadClaim
 
 

@@ -9,8 +9,10 @@ threads are those of the C++ thread pool, as opposed to the thread that calls a 
 import contextlib
 import logging
 import os
+import socket
 import sys
 import threading
+import zlib
 from pathlib import Path
 
 from kvrelay.common.config.settings import ColocatedRanks, EngineSettings
@@ -150,6 +152,12 @@ def share_cores(
         num_in_step=min(settings.tp_size, colocated_ranks.on_host),
         layout=layout if should_pin else [],
     )
+
+
+def shared_cores_id(settings: EngineSettings) -> str:
+    """A name that is equal for workers that divide the same cores. Empty with `--threads`."""
+    cores = str(physical_cores()).encode()
+    return "" if settings.threads else f"{socket.gethostname()}:{zlib.crc32(cores):08x}"
 
 
 def physical_cores(root: Path = Path("/")) -> list[list[int]]:

@@ -7,6 +7,7 @@ sparse attention is *lossy*, decoding gives different KV than a prefill would. A
 then *replays* its outputs: it recomputes them with the same sparse attention.
 """
 
+import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -60,12 +61,16 @@ class Request:
     matcher: GrammarMatcher | None = None
     # Equal for all choices and prompts of one API request. The policy shares the worker by group.
     group: Hashable = field(default_factory=object)
+    team: str = ""  # The team whose API key sent the request.
+    priority: int = 0  # Lower goes first.
+    arrival_s: float = field(default_factory=time.monotonic)  # When it reached its router.
 
     # The scheduler's state.
     phase: Phase = Phase.WAITING
     table: PageTable = field(default_factory=PageTable)
     num_computed: int = 0  # Leading tokens whose KV is in the table's pages.
     num_launched: int = 0  # The computed tokens, and those in steps that have not completed.
+    expected_hit: int = 0  # The leading tokens that were cached when the request was queued.
     last_turn: int = 0  # Under pipeline parallelism, orders the streams by their last step.
     epoch: int = 0  # Goes up at each retraction and at the end. Steps of earlier epochs are stale.
     # Whether the request's grammar has yet to read the newest token. Until then that token is not
@@ -107,6 +112,17 @@ class Request:
     @property
     def output_ids(self) -> list[int]:
         return self.tokens[self.num_prompt_tokens :]
+
+    @property
+    def has_output(self) -> bool:
+        return len(self.tokens) > self.num_prompt_tokens
+
+    @property
+    def prompt_left(self) -> tuple[int, int]:
+        """The start and the stop of the tokens that this worker has yet to schedule for prefill."""
+        stop = self.prefill_length
+        start = self.expected_hit if self.phase is Phase.WAITING else self.num_launched
+        return stop if self.remote_prefill else min(start, stop), stop
 
     @property
     def num_tokens_left(self) -> int:

@@ -6,6 +6,7 @@ stream a *hot buffer* on the device. If its sparse attention is lossy, a resumed
 its earlier outputs: it recomputes their KV with the same sparse attention.
 """
 
+import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,8 +23,10 @@ from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager, Shortage
 from kvrelay.engine.scheduler.masks import matcher_of, update_masks_in_batches
 from kvrelay.engine.scheduler.output_builder import SchedulerOutputBuilder
 from kvrelay.engine.scheduler.outputs import ModelRunnerOutput, SchedulerOutput
-from kvrelay.engine.scheduler.policy import FairSharePolicy, WaitReason
+from kvrelay.engine.scheduler.policy.fair_share import FairSharePolicy, WaitReason
+from kvrelay.engine.scheduler.policy.pacer import ChunkBudget, Pacer
 from kvrelay.engine.scheduler.request import Phase, Request
+from kvrelay.engine.scheduler.step_timer import StepTimer
 from kvrelay.engine.speculation.speculator import Speculator
 
 # A *stream* is a request in one of these phases: it has been admitted to decoding. The commonest
@@ -63,10 +66,11 @@ class Scheduler:
     def __init__(
         self,
         kv_cache: KVCacheManager,
-        chunk_size: int,
+        pacer: Pacer,
         max_running: int,
         num_stages: int = 1,
         speculator: Speculator | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`num_stages` counts the pipeline stages, each of which can work on its own step.
 
@@ -74,13 +78,15 @@ class Scheduler:
         """
         self.speculator = speculator
         self.kv_cache = kv_cache
-        self.chunk_size = chunk_size
+        self.pacer = pacer
+        self.clock = clock
+        self._timer = StepTimer(pacer, clock)
         self.num_stages = num_stages
         self._uses_hisparse = kv_cache.residency.cache_is_on_host
         self._max_running = max_running
         self._turns = count(1)
         max_pages = kv_cache.cache.max_tokens // kv_cache.page_size
-        self.policy = FairSharePolicy[Request](chunk_size, max_pages, kv_cache.page_size)
+        self.policy = FairSharePolicy[Request](pacer, max_pages, kv_cache.page_size, clock)
         self.waiting = self.policy.waiting
         self.started: list[Request] = []  # The requests that hold pages, oldest first.
         self.in_flight: deque[Batch] = deque()  # Steps that have not completed, oldest first.
@@ -89,8 +95,16 @@ class Scheduler:
         self.handed_back_requests: list[tuple[Request, str]] = []
         self.totals = SchedulerTotals()
 
+    def expect(self, request: Request) -> None:
+        """Lets the policy rank a request that will be queued later. `remove` undoes this."""
+        if not request.remote_prefill:
+            num_missing = self.kv_cache.num_missing_tokens(request)
+            request.expected_hit = request.prefill_length - num_missing
+        self.policy.ranking.add(request)
+
     def add(self, request: Request) -> None:
         """Queues a new request."""
+        self.expect(request)
         self.policy.add(request)
         if not request.remote_prefill:
             self.kv_cache.start_storage_lookup(request)
@@ -146,10 +160,13 @@ class Scheduler:
         it has freed pages, or if some are about to come back. A stream that still lacks a page then
         skips this step. With `ahead`, a stream may go on from a token that is still being sampled.
         """
-        if not (batch := self._next_batch(reclaim, ahead=ahead)):
+        batch, budget = self._next_batch(reclaim, ahead=ahead)
+        if not batch:
+            self._timer.note_no_step()
             return None
+        self._timer.note_launch()
         if self.speculator:
-            self._add_drafts(batch, self.speculator)
+            self._add_drafts(batch, self.speculator, budget)
         self.in_flight.append(batch)
         return self._output_builder.build(batch)
 
@@ -163,6 +180,7 @@ class Scheduler:
         Returns the step's batch, without the requests that ended or were retracted while it ran.
         """
         batch, completed = self.in_flight.popleft(), []
+        self._timer.note_completion(batch)
         for index, logprobs in output.logprobs.items():
             if not batch[index].is_stale:
                 batch[index].request.new_logprobs = logprobs
@@ -231,10 +249,9 @@ class Scheduler:
         else:
             self.policy.remove(request)
         request.phase = Phase.DONE
-
-    def prefill_backlog(self) -> int:
-        """The tokens of started requests that this worker has yet to schedule for prefill."""
-        return sum(r.prefill_length - r.num_launched for r in self._in_phase(Phase.PREFILLING))
+        if not self.started:
+            self.pacer.set_streams(0, 0)
+            self._timer.note_no_step()
 
     def num_pages_for_first_waiting(self) -> int:
         """The pages that the first waiting request needs to start, or 0 if no request waits."""
@@ -258,9 +275,10 @@ class Scheduler:
         kv_cache = self.kv_cache
         if reason := kv_cache.fetch_prefix(request, self.started):
             return reason
-        if not request.remote_prefill and self._must_wait_for_earlier_prefills(request):
+        prefills_ahead = self.policy.ahead_of(request, self._in_phase(Phase.PREFILLING))
+        if not request.remote_prefill and self._must_wait_for(prefills_ahead, request):
             return WaitReason.NOT_YET
-        if len(self.started) >= self._max_running:
+        if len(self.started) >= self._max_running or not self._keeps_gaps(request, prefills_ahead):
             return WaitReason.NO_SLOT
         if not (
             request.remote_prefill
@@ -281,52 +299,82 @@ class Scheduler:
         self.started.append(request)
         if request.remote_prefill:
             request.phase = Phase.RECEIVING
+            self.policy.note_prompt_finished(request)
         else:
             request.phase = Phase.PREFILLING
             self._end_prefill_if_complete(request)
         return None
 
-    def _must_wait_for_earlier_prefills(self, request: Request) -> bool:
-        """Whether earlier prefills fill the next step, or are about to cache this one's prefix.
+    def _must_wait_for(self, prefills_ahead: list[Request], request: Request) -> bool:
+        """Whether `prefills_ahead` fill the next step, or are about to cache the request's prefix.
 
         A request that started too early would miss the pages that earlier ones will cache.
         """
-        return self.prefill_backlog() >= self.policy.token_budget() or any(
-            self.kv_cache.will_cache_prefix_of(earlier, request)
-            for earlier in self._in_phase(Phase.PREFILLING)
+        if not prefills_ahead:
+            return False
+        budget = self.pacer.chunk_budget()
+        for earlier in prefills_ahead:
+            start, stop = earlier.prompt_left
+            if budget.max_stop(start) <= stop:
+                return True
+            budget.spend(start, stop)
+        return any(self.kv_cache.will_cache_prefix_of(each, request) for each in prefills_ahead)
+
+    def _keeps_gaps(self, request: Request, prefills_ahead: list[Request]) -> bool:
+        """Whether the streams would stay within --itl-target once the request is one of them."""
+        if not request.sampling_params:
+            return True
+        streams = [*self._in_phase(*_STREAM_PHASES, Phase.RECEIVING), *prefills_ahead, request]
+        return self.pacer.has_room_for(
+            len(streams),
+            sum([len(stream.tokens) for stream in streams]),
+            is_late=self.policy.ranking.urgency(request).is_late,
         )
 
     # Planning a step.
 
-    def _next_batch(self, reclaim: Callable[[], bool], *, ahead: bool) -> Batch:
-        """One token of each stream that is ready, then prefill up to the token budget."""
-        batch, budget = [], self.policy.token_budget()
-        for request in self._ready_streams(reclaim, ahead=ahead):
+    def _next_batch(
+        self, reclaim: Callable[[], bool], *, ahead: bool
+    ) -> tuple[Batch, ChunkBudget | None]:
+        """One token of each stream that is ready, then chunks of the most urgent prompts.
+
+        Also returns what is left of the budget for chunks, if the step could have any.
+        """
+        batch: Batch = []
+        budget: ChunkBudget | None = None
+        streams = self._ready_streams(reclaim, ahead=ahead)
+        # A stream that sits out this step, as for its grammar's mask, waits for the step too.
+        paced = streams or self._in_phase(*_STREAM_PHASES)
+        self.pacer.set_streams(len(paced), sum([request.num_launched for request in paced]))
+        for request in streams:
             start = request.num_launched
             if request.phase is not _REPLAYING:
                 batch.append(self._schedule_tokens(request, start + 1))
-            elif budget:
-                replay_stop = self.kv_cache.residency.replay_stop(start)
-                # A replay leaves the last token to the step that samples.
-                stop = min(len(request.tokens) - 1, replay_stop, start + budget)
+                continue
+            budget = budget or self.pacer.chunk_budget()
+            replay_stop = self.kv_cache.residency.replay_stop(start)
+            # A replay leaves the last token to the step that samples.
+            if start < (stop := min(len(request.tokens) - 1, replay_stop, budget.max_stop(start))):
                 batch.append(self._schedule_tokens(request, stop))
-                budget -= stop - start
+                budget.spend(start, stop)
         if not (prefilling := self._in_phase(Phase.PREFILLING)):
-            return batch
-        for request in prefilling:
+            return batch, budget
+        budget = budget or self.pacer.chunk_budget()
+        for request in self.policy.by_urgency(prefilling):
             start = request.num_launched
-            stop = min(request.prefill_length, start + budget)
+            stop = min(request.prefill_length, budget.max_stop(start))
             stop = self.kv_cache.max_chunk_stop(request, stop)
             if start < stop and self._make_room(request, stop, reclaim):
                 batch.append(self._schedule_tokens(request, stop))
-                budget -= stop - start
+                budget.spend(start, stop)
         # Making room for a prefill may have retracted a request that is already in the batch.
-        return [scheduled for scheduled in batch if not scheduled.is_stale]
+        return [scheduled for scheduled in batch if not scheduled.is_stale], budget
 
-    def _add_drafts(self, batch: Batch, speculator: Speculator) -> None:
+    def _add_drafts(self, batch: Batch, speculator: Speculator, budget: ChunkBudget | None) -> None:
         """Turns some of the batch's decodes into verifications.
 
         Drafts come last and take only the pages that are left, so they never cause a retraction.
+        They also take only the time that chunks have left in `budget`.
         """
         decodes = [
             scheduled
@@ -338,10 +386,14 @@ class Scheduler:
         drafts = speculator.plan([scheduled.request for scheduled in decodes], num_streams)
         if not any(drafts):
             return
+        budget = budget or self.pacer.chunk_budget()
+        budget.num_tokens = sum(map(len, drafts))  # The chunk size does not limit drafts.
         for scheduled, draft in zip(decodes, drafts, strict=True):
-            if draft:
+            start = scheduled.stop
+            if length := min(len(draft), budget.max_stop(start) - start):
                 request = scheduled.request
-                request.draft = draft[: self.kv_cache.grow_for_draft(request, len(draft))]
+                budget.spend(start, start + length)
+                request.draft = draft[: self.kv_cache.grow_for_draft(request, length)]
                 scheduled.mode = classify(request)
                 scheduled.stop = request.num_launched = scheduled.stop + len(request.draft)
         # CUDA's decode kernel takes the leading requests that have one row. Prefills stay last.
@@ -410,6 +462,7 @@ class Scheduler:
     def _end_prefill_if_complete(self, request: Request) -> None:
         if request.num_computed < request.prefill_length:
             return
+        self.policy.note_prompt_finished(request)
         if request.sampling_params:
             self.admit(request)
         else:
@@ -438,6 +491,7 @@ class Scheduler:
     def _retract(self, request: Request) -> None:
         self._free(request)
         request.phase = Phase.WAITING
+        self.expect(request)
         self.policy.add_retracted(request)
         self.totals.retractions += 1
 

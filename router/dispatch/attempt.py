@@ -8,6 +8,7 @@ workers that have accepted the job.
 
 import asyncio
 import secrets
+import time
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -43,6 +44,7 @@ async def run_attempt(job: Job, route: AttemptRoute, trace: RequestTrace) -> Job
         stack.callback(_withdraw_claims, unstarted)
 
         def start(pick: ClaimedWorker, job: Job, handoff: JobHandoff | None) -> RunningJob:
+            job.waited_s = time.monotonic() - trace.start_s
             running = pick.worker.run(job, pick.claim, handoff)
             unstarted.remove(pick)
             stack.callback(running.close)
@@ -51,6 +53,10 @@ async def run_attempt(job: Job, route: AttemptRoute, trace: RequestTrace) -> Job
         # Start on the decode worker first. Only that worker knows whether it needs a handoff, and
         # it must know the room before the prefill worker's first message about the room arrives.
         offer = JobHandoff(room, prefill.worker.state.handoff_peer) if prefill else None
+        job.local_prefill_tokens = route.prompt.num_tokens if route.prefers_local else 0
+        _queue_prompt(decode if route.prefers_local or not prefill else prefill, route, job)
+        if prefill and route.prefers_local:
+            prefill.claim.resize(0)  # The handoff is on offer only in case decode has no room.
         decoding = start(decode, job, offer)
         accepted = await decoding.read()
         assert isinstance(accepted, JobAccepted)
@@ -58,6 +64,7 @@ async def run_attempt(job: Job, route: AttemptRoute, trace: RequestTrace) -> Job
         first_token, decode_load_tokens = _read_in_task(decoding, stack), decode.claim.tokens
         warning, prefill_idle_s = decode.worker.state.warning, 0.0
         if prefill and accepted.awaits_handoff:
+            _queue_prompt(prefill, route, job)
             prefill_job = replace(job, output_ids=[]) if accepted.replays_outputs else job
             prefilling = start(prefill, prefill_job, JobHandoff(room, decode_peer))
             trace.enter("prefill_queue", prefill.worker.id)
@@ -68,12 +75,14 @@ async def run_attempt(job: Job, route: AttemptRoute, trace: RequestTrace) -> Job
         else:
             if prefill:
                 prefill.claim.withdraw()
+            _queue_prompt(decode, route, job)
             prefill_load_tokens = _LOCAL_PREFILL_WEIGHT * decode.claim.missing_tokens
             decode.claim.resize(decode_load_tokens + prefill_load_tokens)
             trace.enter("decode_queue", decode.worker.id)
             yield JobPlacement(decode.worker.id, None, warning)
         update = await first_token
         assert isinstance(update, TokenUpdate)
+        decode.claim.note_prompt_progress(0, time.monotonic())
         # While the decode worker has no free pages, the prefill worker sits idle and starts no
         # handoff for later requests. So that idle time also counts as a wait for decode's pages.
         trace.note_first_token(decode.worker.id, max(update.queued_s, prefill_idle_s))
@@ -85,6 +94,13 @@ async def run_attempt(job: Job, route: AttemptRoute, trace: RequestTrace) -> Job
                 return
             update = await decoding.read()
             assert isinstance(update, TokenUpdate)
+
+
+def _queue_prompt(computer: ClaimedWorker, route: AttemptRoute, job: Job) -> None:
+    """Count the prompt in the queue of the worker that is to compute it, and in no other's."""
+    for pick in route.picks:
+        pick.claim.unqueue_prompt()
+    computer.claim.queue_prompt(job.priority, time.monotonic())
 
 
 async def _follow_prefill(
@@ -100,6 +116,7 @@ async def _follow_prefill(
     idle_s = 0.0
     while isinstance(progress := await _read_prefill(prefilling, first_token), PrefillProgress):
         prefill.claim.resize(progress.tokens_to_go)
+        prefill.claim.note_prompt_progress(progress.tokens_to_go, time.monotonic())
         trace.enter("prefill", prefill.worker.id, after_s=progress.queued_s)
         idle_s = progress.idle_s
         if not progress.tokens_to_go:

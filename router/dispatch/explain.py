@@ -18,7 +18,8 @@ def explain_routing(
     chosen = [selector.choose(decodes, prompt)] if decodes else []
     prefills = registry.pairing.prefills_for(chosen[0]) if chosen else []
     if prefills and _needs_handoff(chosen[0], prompt):
-        chosen.append(selector.choose(prefills, prompt))
+        prefill = selector.choose(prefills, prompt)
+        chosen += [] if selector.prefers_local(chosen[0], prefill, prompt) else [prefill]
     cost_of: dict[WorkerHandle, float] = {}
     for candidates in filter(None, (decodes, prefills)):
         cost_of |= zip(candidates, costs([each.load for each in candidates], prompt), strict=True)
@@ -44,6 +45,6 @@ def _cached_tokens_by_tier(worker: WorkerHandle, prompt: HashedPrompt) -> dict[s
 
 
 def _needs_handoff(decode: WorkerHandle, prompt: HashedPrompt) -> bool:
-    """Predict whether the decode worker would ask for a prefill worker."""
+    """Predict whether the decode worker would ask for a prefill worker, unless told not to."""
     cached_tokens = sum(_cached_tokens_by_tier(decode, prompt).values())
     return prompt.num_tokens - cached_tokens > decode.state.local_prefill_tokens

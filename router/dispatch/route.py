@@ -43,6 +43,7 @@ class AttemptRoute:
     prompt: HashedPrompt
     decode: ClaimedWorker
     prefill: ClaimedWorker | None
+    prefers_local: bool = False  # The router asks the decode worker to compute the prompt itself.
 
     @property
     def picks(self) -> list[ClaimedWorker]:

@@ -5,14 +5,16 @@ to count the job in the worker's load. A request's *pin* records the model of it
 worker, and keeps the request on workers with that model.
 """
 
+import time
 from random import Random
 
 from kvrelay.common.config.settings import RouterSettings
 from kvrelay.common.errors import KvrelayError, OverloadedError, UnavailableError
 from kvrelay.router.dispatch.failover import FailoverState, GaveUpError
 from kvrelay.router.dispatch.route import AttemptRoute, ClaimedWorker, RoutingHints
-from kvrelay.router.routing.load import LoadClaim
+from kvrelay.router.routing.load import LoadClaim, WorkerLoad
 from kvrelay.router.routing.policies import POLICIES
+from kvrelay.router.routing.prefill_choice import prefers_local_prefill
 from kvrelay.router.routing.prompt import HashedPrompt
 from kvrelay.router.workers.handle import WorkerHandle
 from kvrelay.router.workers.job import Job
@@ -48,26 +50,43 @@ class WorkerSelector:
         elif needs_prompt_logprobs:  # Decode must compute the whole prompt, whatever is cached.
             prompt = HashedPrompt(prompt.num_tokens, lambda hashing: ())
 
-        def claim_one(workers: list[WorkerHandle]) -> ClaimedWorker:
+        def pick(workers: list[WorkerHandle]) -> tuple[WorkerHandle, list[WorkerLoad]]:
+            """One of `workers`, and the loads of the candidates that it was picked from."""
             workers = [w for w in workers if w.id not in failover.failed_on] or workers
             # Asking for a worker by name is for tests, so it needs --enable-fault-injection.
             named = [w for w in workers if w.id in hints.preferred and w.state.accepts_faults]
             warm = [w for w in workers if w.id in hints.warm and prompt.hashes(w.load.hashing)]
-            worker = self.choose(named or warm or workers, prompt)
-            return ClaimedWorker(worker, LoadClaim(worker.load, prompt, [w.load for w in workers]))
+            return self.choose(named or warm or workers, prompt), [w.load for w in workers]
 
-        decode = claim_one(decodes)
-        pin.bind(job, decode.worker.state)
-        if needs_prompt_logprobs or not failover.may_hand_off:
-            return AttemptRoute(prompt, decode, None)
-        prefills = pairing.prefills_for(decode.worker, must_pair=failover.needs_prefill)
-        if willing := [worker for worker in prefills if worker.id not in failover.refusals]:
-            return AttemptRoute(prompt, decode, claim_one(willing))
-        # Every prefill worker has refused a new request.
-        if prefills and not failover.accepted_before:
-            decode.claim.withdraw()
-            raise _refusal_to_report([failover.refusals[worker.id] for worker in prefills])
-        return AttemptRoute(prompt, decode, None)
+        def claim(worker: WorkerHandle, candidates: list[WorkerLoad]) -> ClaimedWorker:
+            return ClaimedWorker(worker, LoadClaim(worker.load, prompt, candidates))
+
+        decode, decode_loads = pick(decodes)
+        pin.bind(job, decode.state)
+        prefills = []
+        if failover.may_hand_off and not needs_prompt_logprobs:
+            prefills = pairing.prefills_for(decode, must_pair=failover.needs_prefill)
+        if not (willing := [worker for worker in prefills if worker.id not in failover.refusals]):
+            if prefills and not failover.accepted_before:  # All have refused a new request.
+                raise _refusal_to_report([failover.refusals[worker.id] for worker in prefills])
+            return AttemptRoute(prompt, claim(decode, decode_loads), None)
+        prefill, prefill_loads = pick(willing)
+        is_local = (
+            not failover.needs_prefill
+            and not (prefill.id in hints.preferred and prefill.state.accepts_faults)
+            and self.prefers_local(decode, prefill, prompt, job.priority)
+        )
+        claims = claim(decode, decode_loads), claim(prefill, prefill_loads)
+        return AttemptRoute(prompt, *claims, prefers_local=is_local)
+
+    def prefers_local(
+        self, decode: WorkerHandle, prefill: WorkerHandle, prompt: HashedPrompt, priority: int = 0
+    ) -> bool:
+        """Whether to ask `decode` to compute a prompt that `prefill` could compute."""
+        # A HiSparse worker's device pool is sized for streams, and has little room for prompts.
+        return not decode.state.hisparse and prefers_local_prefill(
+            decode.load, prefill.load, prompt, priority, time.monotonic()
+        )
 
     def choose(self, workers: list[WorkerHandle], prompt: HashedPrompt) -> WorkerHandle:
         """The policy's choice among workers of one role. This claims no load."""

@@ -7,8 +7,10 @@ its cache's size. A cache with a higher turnover than the others evicts its page
 from dataclasses import dataclass, field
 from itertools import count
 
+from kvrelay.common.pacing import WorkerPacing
 from kvrelay.router.routing.kv_index import TIER_CREDITS, KVIndex
 from kvrelay.router.routing.prompt import HashedPrompt, PageHashing
+from kvrelay.router.routing.prompt_queue import PromptQueue, QueuedPrompt
 
 # A stream's fixed cost in a decode step equals that of about this many tokens of context.
 STREAM_TOKENS = 512
@@ -38,6 +40,8 @@ class WorkerLoad:
     # How many times over this router's cache misses have filled the worker's cache.
     # None until the worker has been a candidate.
     turnover: float | None = None
+    pacing: WorkerPacing = field(default_factory=WorkerPacing)  # As the worker last reported it.
+    prompt_queue: PromptQueue = field(default_factory=PromptQueue)
 
     @property
     def load_tokens(self) -> int:
@@ -75,6 +79,8 @@ class LoadClaim:
         self.missing_tokens = worker.missing_tokens(prompt)
         self.tokens = 0
         self._is_active = True
+        self._prompt_tokens = prompt.num_tokens
+        self._queued_prompt: QueuedPrompt | None = None
         # Remember the index itself, because a restart gives the worker a new index, in which these
         # pages were never counted.
         self._index, self._hashes = worker.index, prompt.hashes(worker.hashing)
@@ -94,10 +100,28 @@ class LoadClaim:
             self.worker.own_tokens += tokens - self.tokens
             self.tokens = tokens
 
+    def queue_prompt(self, priority: int, now_s: float) -> None:
+        """Record that this worker is to compute the prompt's missing tokens."""
+        stop = self._prompt_tokens
+        self._queued_prompt = QueuedPrompt(stop - self.missing_tokens, stop, priority, now_s)
+        self.worker.prompt_queue.add(self._queued_prompt)
+
+    def note_prompt_progress(self, tokens_to_go: int, now_s: float) -> None:
+        """Record how much of the prompt is left, if this worker computes the prompt."""
+        if self._queued_prompt:
+            self.worker.prompt_queue.note_progress(self._queued_prompt, tokens_to_go, now_s)
+
+    def unqueue_prompt(self) -> None:
+        """Undo `queue_prompt`."""
+        if self._queued_prompt:
+            self.worker.prompt_queue.remove(self._queued_prompt)
+            self._queued_prompt = None
+
     def release(self) -> None:
         """Take the load off the worker. A second call does nothing."""
         if self._is_active:
             self.resize(0)
+            self.unqueue_prompt()
             self.worker.num_requests -= 1
             self._is_active = False
 

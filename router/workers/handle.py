@@ -208,6 +208,7 @@ class WorkerHandle:
         host_pages = state.other_pages.get("host", state.pages)
         self.load.capacity_tokens = max(state.pages.total, host_pages.total) * state.page_size
         self.load.other_tokens = state.other_load_tokens
+        self.load.pacing = state.pacing
 
     def _follow_kv_events(self, state: WorkerState) -> None:
         if state.kv_events and self._context.follows_kv_events:

@@ -11,6 +11,7 @@ from kvrelay.cache.tiers import TieredCache
 from kvrelay.engine.engine import Engine, EngineInfo
 from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager
+from kvrelay.engine.scheduler.policy.pacer import Pacer
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.engine.tiers.rank_mover import RankMover
 from kvrelay.engine.tiers.storage_io import StorageIO
@@ -147,7 +148,7 @@ class Hybrid:
             lambda: self.now_s,
         )
         kv_cache = KVCacheManager(self.cache, tiers=self.tiers, synchronize=self._synchronize)
-        self.scheduler = Scheduler(kv_cache, chunk, running)
+        self.scheduler = Scheduler(kv_cache, Pacer(chunk), running)
         self.runner = HybridRunner(self.pools, self.scheduler)
         info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", tuple(groups))
         memory = next(iter(self.pools.values()))

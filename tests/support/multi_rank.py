@@ -27,6 +27,7 @@ from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
 from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.scheduler.batch import ForwardMode
 from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager
+from kvrelay.engine.scheduler.policy.pacer import Pacer
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.proto.worker_pb2 import Handoff, Job, JobSamplingParams
 from kvrelay.transfer.backends.registry import plan_backends
@@ -162,7 +163,7 @@ class ToyWorker:
         )
         self.coordinator = HiSparseCoordinator(QUEST, hot_pages, 8) if hot_pages else None
         cache = cache_of(groups, pages, aux_pages, chunk, pp)
-        self.scheduler = Scheduler(KVCacheManager(cache, self.coordinator), chunk, 8, pp)
+        self.scheduler = Scheduler(KVCacheManager(cache, self.coordinator), Pacer(chunk), 8, pp)
         self._states = CheckedStates(self.scheduler)
         info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", groups)
         engine = Engine(self.scheduler, self, first.pools[0], info)

@@ -16,6 +16,7 @@ from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.runner.request_states import RequestStates, describe_step
 from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager
 from kvrelay.engine.scheduler.outputs import ModelRunnerOutput
+from kvrelay.engine.scheduler.policy.pacer import Pacer
 from kvrelay.engine.scheduler.scheduler import Scheduler
 
 PAGE = 4
@@ -102,5 +103,5 @@ def toy_engine(num_pages=64, chunk=8, max_running=8, shared=False):
     pool = HostPool(GROUP, num_pages, shared=shared)
     cache = RadixCache(PageAllocator(num_pages), PAGE, KVCacheEventRecorder(False, PAGE))
     info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", (GROUP,))
-    scheduler = Scheduler(KVCacheManager(cache), chunk, max_running)
+    scheduler = Scheduler(KVCacheManager(cache), Pacer(chunk), max_running)
     return Engine(scheduler, ToyRunner(pool, scheduler), pool, info)

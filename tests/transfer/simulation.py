@@ -20,6 +20,7 @@ from kvrelay.common.errors import UnavailableError
 from kvrelay.engine.engine import Engine, EngineInfo
 from kvrelay.engine.memory.pool import HostPool
 from kvrelay.engine.scheduler.kv_cache_manager import KVCacheManager
+from kvrelay.engine.scheduler.policy.pacer import Pacer
 from kvrelay.engine.scheduler.scheduler import Scheduler
 from kvrelay.transfer import KVPoll, OneSidedBackend
 from kvrelay.transfer.backends.shm import ShmBackend
@@ -96,7 +97,7 @@ class Node:
         self.pools = {g.name: HostPool(g, NUM_PAGES, shared=world.mode == "shm") for g in groups}
         self.cache = cache = cache_of(groups, NUM_PAGES, NUM_PAGES, chunk)
         info = EngineInfo("toy", "1", VOCAB_SIZE, 4096, "cpu", "float16", "toy", groups)
-        scheduler = Scheduler(KVCacheManager(cache), chunk, 3)
+        scheduler = Scheduler(KVCacheManager(cache), Pacer(chunk), 3)
         self.states = CheckedStates(scheduler)
         self.engine = Engine(scheduler, self, self.pools[groups[0].name], info)
         self.alive, self.paused = True, False

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from kvrelay.engine.sampling.params import SamplingParams
-from kvrelay.engine.scheduler.policy import MAX_OVERTAKES
+from kvrelay.engine.scheduler.policy.fair_share import MAX_OVERTAKES
 from kvrelay.engine.scheduler.request import Phase, Request
 from tests.support.engines import make_engine
 from tests.support.toy import PAGE, toy_engine, toy_output

@@ -1,26 +1,29 @@
 """The scheduling policy: which waiting request starts next, and which running one gives way.
 
-The policy shares a worker among *groups*. A group is all the choices and prompts of one API
-request, so a request with `n=128` has the same claim on a busy worker as one with `n=1`.
-
-This module knows a request only as a `Schedulable`, so that the simulator can run the same policy
-as a worker's scheduler.
+The most urgent request goes first (`urgency.py`). Among equally urgent ones, the policy shares a
+worker among *groups*. A group is all the choices and prompts of one API request, so a request with
+`n=128` has the same claim on a busy worker as one with `n=1`.
 
 To *retract* a running request is to take its pages and queue it again, as in SGLang. That happens
-when pages run out, or when a waiting request *preempts* it to even out the groups. A *pass* is one
+when pages run out, or when a waiting request *preempts* it to get its share. A *pass* is one
 run of `candidates`. A request that fails to start in a pass is *blocked*, and each request that
 starts after it in that pass *overtakes* it.
 """
 
 import heapq
-from collections import Counter, OrderedDict, deque
+import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from itertools import chain, count
-from typing import Generic, Protocol, TypeVar
+from itertools import count
+from typing import Generic
 
 from kvrelay.cache.layout import pages_for
+from kvrelay.engine.scheduler.policy.fair_queue import FairQueue
+from kvrelay.engine.scheduler.policy.pacer import Pacer
+from kvrelay.engine.scheduler.policy.schedulable import RequestT
+from kvrelay.engine.scheduler.policy.urgency import Urgency, UrgencyRanking
 
 # Once this many requests have started ahead of a blocked one, the worker keeps room for it.
 MAX_OVERTAKES = 16
@@ -31,77 +34,13 @@ _MAX_FAILED_TRIES = 16
 _MAX_PREFIX_LOOKUPS = 64
 
 
-class Schedulable(Protocol):
-    """What the policy reads of a request. A request must also be hashable by its identity."""
-
-    @property
-    def group(self) -> Hashable:
-        """Equal for all choices and prompts of one API request."""
-
-    @property
-    def num_tokens_at_start(self) -> int:
-        """The tokens that must have pages before the request can start."""
-
-    @property
-    def num_pages(self) -> int:
-        """The pages that the request holds now."""
-
-    @property
-    def can_resume(self) -> bool:
-        """Whether the running request can give up its pages and go on later."""
-
-
-RequestT = TypeVar("RequestT", bound=Schedulable)
-
-
 class WaitReason(Enum):
     """Why a waiting request did not start."""
 
-    NO_SLOT = auto()  # As many requests are running as --max-running-requests allows.
+    # As many requests are running as --max-running-requests or --itl-target allows.
+    NO_SLOT = auto()
     NO_PAGES = auto()
     NOT_YET = auto()  # The request waits for a fetch from a lower tier, or for earlier prefills.
-
-
-class FairQueue(Generic[RequestT]):
-    """A queue in which groups take turns, and each group's requests go in order of arrival."""
-
-    def __init__(self) -> None:
-        self.groups: OrderedDict[Hashable, deque[RequestT]] = OrderedDict()  # In order of turn.
-        self._requests: set[RequestT] = set()
-
-    def __len__(self) -> int:
-        return len(self._requests)
-
-    def __contains__(self, request: RequestT) -> bool:
-        return request in self._requests
-
-    def __iter__(self) -> Iterator[RequestT]:
-        return chain.from_iterable(self.groups.values())
-
-    def in_turns(self) -> list[RequestT]:
-        """The first request of each group, then the second of each, and so on."""
-        numbered = chain.from_iterable(map(enumerate, self.groups.values()))
-        return [request for _, request in sorted(numbered, key=lambda pair: pair[0])]
-
-    def append(self, request: RequestT) -> None:
-        self.groups.setdefault(request.group, deque()).append(request)
-        self._requests.add(request)
-
-    def prepend(self, request: RequestT) -> None:
-        self.groups.setdefault(request.group, deque()).appendleft(request)
-        self.groups.move_to_end(request.group, last=False)
-        self._requests.add(request)
-
-    def remove(self, request: RequestT) -> None:
-        self._requests.remove(request)
-        self.groups[request.group].remove(request)
-        if not self.groups[request.group]:
-            del self.groups[request.group]
-
-    def take_turn(self, request: RequestT) -> None:
-        """Removes the request, and sends the rest of its group to the back."""
-        self.groups.move_to_end(request.group)
-        self.remove(request)
 
 
 @dataclass
@@ -115,48 +54,84 @@ class _WaitHistory:
     preempted_in_vain: bool = False  # Whether the request still did not fit after it preempted.
 
 
-class FairSharePolicy(Generic[RequestT]):
-    """Orders the scheduler's queue, picks whom to preempt, and gives each step its token budget.
+# A group's place in the queue: its first request's urgency, its running requests, and its turn.
+_Place = tuple[Urgency, int, int, Hashable]
 
-    The group with the fewest running requests goes first. The policy changes no request.
+
+class FairSharePolicy(Generic[RequestT]):
+    """Orders the scheduler's queue and its prompts, and picks whom to preempt.
+
+    Among equally urgent requests, the group with the fewest running requests goes first. The policy
+    changes no request.
     """
 
-    def __init__(self, chunk_size: int, num_pages: int, page_size: int) -> None:
-        """`chunk_size` is the token budget of a step, and `num_pages` the size of the pool."""
+    def __init__(
+        self,
+        pacer: Pacer,
+        num_pages: int,
+        page_size: int,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`pacer` predicts how long prompts take, and `num_pages` is the size of the pool."""
         self.waiting = FairQueue[RequestT]()
-        self._chunk_size = chunk_size
+        self.ranking = UrgencyRanking[RequestT](pacer, clock)
         self._num_pages = num_pages
         self._page_size = page_size
         self._ticks = count()
         self._started_at: dict[RequestT, int] = {}  # Each running request's start, oldest first.
         self._num_running: Counter[Hashable] = Counter()  # Only groups that run a request.
+        self._num_running_by_team: Counter[str] = Counter()
+        # The running requests that ageing has let start. No request may preempt them.
+        self._protected: set[RequestT] = set()
         self._waits: dict[RequestT, _WaitHistory] = {}
         # The requests that have failed to start in this pass.
         self._blocked: dict[RequestT, WaitReason] = {}
-
-    def token_budget(self) -> int:
-        """The prompt tokens that the next step may compute."""
-        return self._chunk_size
+        # The waiting groups in order, and the version of the ranking that the order is for. None
+        # once a request has come, started or gone.
+        self._order: tuple[int, list[_Place]] | None = None
 
     def add(self, request: RequestT) -> None:
         """Queues a new request."""
         self.waiting.append(request)
+        self.ranking.add(request)
+        self._order = None
 
     def add_retracted(self, request: RequestT) -> None:
         """Queues a retracted request. Its group goes first among those with as many running."""
         self.waiting.prepend(request)
+        self.ranking.add(request)
         self._waits[request] = _WaitHistory(next(self._ticks), was_retracted=True)
+        self._order = None
 
     def remove(self, request: RequestT) -> None:
         """Forgets a request that waits, or that has stopped running."""
         self._waits.pop(request, None)
         self._blocked.pop(request, None)
+        self._protected.discard(request)
+        self.ranking.remove(request)
+        self._order = None
         if request in self.waiting:
             self.waiting.remove(request)
         elif self._started_at.pop(request, None) is not None:
+            self._num_running_by_team -= Counter([request.team])
             self._num_running[request.group] -= 1
             if not self._num_running[request.group]:
                 del self._num_running[request.group]
+
+    def note_prompt_finished(self, request: RequestT) -> None:
+        """Records that a started request has no prompt left to compute on this worker."""
+        self.ranking.remove(request, has_finished_prompt=True)
+
+    def by_urgency(self, requests: Sequence[RequestT]) -> list[RequestT]:
+        """The requests, most urgent first. Equally urgent ones keep their order."""
+        self.ranking.refresh()
+        return sorted(requests, key=self.ranking.urgency)
+
+    def ahead_of(self, request: RequestT, others: Sequence[RequestT]) -> list[RequestT]:
+        """Those of `others`, which are further along, that are at least as urgent as `request`."""
+        urgency = self.ranking.urgency
+        own = urgency(request)
+        return [other for other in others if urgency(other) <= own]
 
     def candidates(self, num_held_pages: Callable[[RequestT], int]) -> Iterator[RequestT]:
         """The waiting requests to try in this step. Call `note_started` or `note_blocked` on each.
@@ -191,6 +166,11 @@ class FairSharePolicy(Generic[RequestT]):
         self._waits.pop(request, None)
         self._started_at[request] = next(self._ticks)
         self._num_running[request.group] += 1
+        self._num_running_by_team[request.team] += 1
+        self.ranking.charge_team(request)
+        if request is self.ranking.aged:
+            self._protected.add(request)
+        self._order = None
         for overtaken in self._blocked:
             self._waits[overtaken].overtakes += 1
 
@@ -200,54 +180,72 @@ class FairSharePolicy(Generic[RequestT]):
         wait.preempted_in_vain |= wait.has_preempted and reason is not WaitReason.NOT_YET
 
     def may_preempt(self, request: RequestT, running: RequestT) -> bool:
-        """Whether giving the place of `running` to `request` makes their groups more even."""
-        # With a lead of only 1, the two groups would merely swap their counts.
+        """Whether `request` has a better claim to the place of `running`.
+
+        It has if its priority is lower, or if the swap makes their teams or their groups more even.
+        """
+        if running in self._protected:
+            return False
+        priority, other = request.priority, running.priority
+        if request.team != running.team:  # A negative priority counts only within a team.
+            priority, other = max(priority, 0), max(other, 0)
+        if priority != other:
+            return priority < other
+        # With a lead of only 1, the two would merely swap their counts.
+        if request.team != running.team:
+            by_team = self._num_running_by_team
+            return by_team[running.team] > by_team[request.team] + 1
         return self._num_running[running.group] > self._num_running[request.group] + 1
 
     def may_preempt_any(self, request: RequestT) -> bool:
         """Whether `may_preempt` holds for `request` and at least one running request."""
-        return max(self._num_running.values(), default=0) > self._num_running[request.group] + 1
+        return any(self.may_preempt(request, running) for running in self._started_at)
 
     def choose_preempted(self, request: RequestT) -> RequestT | None:
         """The running request that must make room for the waiting `request`, if any must."""
         wait = self._wait_of(request)
-        if not self.may_preempt_any(request) or (
-            wait.preempted_in_vain and not self._is_starving(request)
-        ):
+        if wait.preempted_in_vain and not self._is_starving(request):
             return None
         victims = [r for r in self._started_at if self.may_preempt(request, r) and r.can_resume]
         wait.has_preempted |= bool(victims)
         return self.choose_retracted(victims) if victims else None
 
     def choose_retracted(self, running: Sequence[RequestT]) -> RequestT:
-        """Picks the request to retract: the youngest of the group with the most running requests.
+        """Picks the request to retract, from `running`, which is oldest first.
 
-        `running` is oldest first.
+        Background work goes first. Then goes the youngest request of the team and the group with
+        the most running requests.
         """
-        return max(reversed(running), key=lambda request: self._num_running[request.group])
+        by_team, by_group = self._num_running_by_team, self._num_running
+        return max(
+            reversed(running),
+            key=lambda r: (max(r.priority, 0), by_team[r.team], r.priority, by_group[r.group]),
+        )
 
     def _in_order(self) -> Iterator[RequestT]:
-        """Yields each group's first waiting request, from the groups with fewest running requests.
+        """Yields each group's first waiting request. A group comes up again if that one starts."""
+        groups, ranking = self.waiting.groups, self.ranking
 
-        A group that was already running comes up again for as long as its requests start.
-        """
-        groups, num_running = self.waiting.groups, self._num_running
-        for group in list(groups):
-            if group not in num_running:
-                yield groups[group][0]
-        heap = [(n, age, g) for age, (g, n) in enumerate(num_running.items()) if g in groups]
-        heapq.heapify(heap)
+        def place_of(group: Hashable, turn: int) -> _Place:
+            return ranking.urgency(groups[group][0]), self._num_running[group], turn, group
+
+        ranking.refresh()
+        if self._order is None or self._order[0] != ranking.version:
+            self._order = ranking.version, sorted(place_of(g, n) for n, g in enumerate(groups))
+        heap = self._order[1].copy()  # A sorted list is a heap.
+        later_turns = count(len(heap))
         while heap:
-            _, age, group = heapq.heappop(heap)
+            group = heapq.heappop(heap)[-1]
             yield (request := groups[group][0])
             if group in groups and request not in self.waiting:
-                heapq.heappush(heap, (num_running[group], age, group))
+                heapq.heappush(heap, place_of(group, next(later_turns)))
 
     def _ends_pass(self, blocked: RequestT, reason: WaitReason) -> bool:
         """Whether the requests behind a blocked one must wait too."""
         wait = self._waits[blocked]
         if reason is WaitReason.NO_SLOT and not self.may_preempt_any(blocked):
-            return True  # No later request can get a slot either.
+            # No later request can get a slot either, unless it is only behind because of ageing.
+            return blocked is not self.ranking.aged
         keeps_room_it_made = wait.has_preempted and not wait.preempted_in_vain
         is_due_to_resume = wait.was_retracted and self._fits_beside_older(blocked)
         return is_due_to_resume or keeps_room_it_made or self._is_starving(blocked)

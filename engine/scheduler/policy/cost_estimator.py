@@ -1,0 +1,101 @@
+"""Learns a worker's `StepCosts` from the times of the steps that it runs.
+
+Steps of about the same size form a *bucket*, and the costs are fitted to the buckets' averages.
+Thousands of decode steps therefore do not outweigh a few steps with prompts. The machine's speed
+changes faster than that, as when another worker starts to use the same cores, so a separate factor,
+the *slowdown*, follows the last few steps.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kvrelay.common.step_costs import StepCosts
+
+_MAX_BUCKETS = 96
+# A bucket keeps the quickest of its first steps, since those may fill caches or compile kernels.
+_FIRST_STEPS = 3
+_BUCKET_RATE = 0.1  # The weight of a new step in its bucket's averages.
+_SLOWDOWN_RATE = 0.3  # The weight of a new step in the slowdown.
+_MAX_SURPRISE = 2.0  # A step counts as at most this many times slower or faster than expected.
+_STEPS_PER_FIT = 32
+# Keeps the fit stable while the steps so far cannot tell two of the costs apart.
+_RIDGE = 1e-4
+
+
+class StepSize(NamedTuple):
+    """What a step computes. The fields are in the order of the costs per unit in `StepCosts`."""
+
+    num_streams: float
+    context_tokens: float  # Summed over the streams.
+    prefill_tokens: float = 0  # Of prompts and drafts.
+    num_pairs: float = 0  # Of a token of `prefill_tokens` and an earlier token.
+
+    def time_s(self, costs: StepCosts) -> float:
+        streams_s = costs.decode_step_s(self.num_streams, self.context_tokens)
+        chunks_s = costs.prefill_token_s * self.prefill_tokens + costs.attention_s * self.num_pairs
+        return streams_s + chunks_s
+
+
+@dataclass(slots=True)
+class _Bucket:
+    size: StepSize  # Of the latest step.
+    time_s: float  # The average time for that size, at a slowdown of 1.
+    num_steps: int = 1
+
+
+class CostEstimator:
+    """Fits `StepCosts` to a worker's steps. The `Pacer` calls `record` after each step."""
+
+    def __init__(self, costs: StepCosts | None = None) -> None:
+        """`costs` are in force until the first step. The simulator gives them, and records none."""
+        self._fit = costs or StepCosts()
+        self._slowdown = 1.0
+        self._buckets: dict[tuple[int, ...], _Bucket] = {}  # The least recently used comes first.
+        self._steps_since_fit = 0
+
+    @property
+    def costs(self) -> StepCosts:
+        return self._fit.times(self._slowdown)
+
+    def record(self, size: StepSize, time_s: float) -> None:
+        if time_s <= 0:
+            return
+        key = tuple([int(amount).bit_length() for amount in size])
+        if bucket := self._buckets.pop(key, None):
+            self._update(bucket, size, time_s / self._slowdown)
+        elif len(self._buckets) == _MAX_BUCKETS:
+            del self._buckets[next(iter(self._buckets))]
+        self._buckets[key] = bucket = bucket or _Bucket(size, time_s / self._slowdown)
+        self._steps_since_fit += 1
+        if bucket.num_steps <= _FIRST_STEPS or self._steps_since_fit >= _STEPS_PER_FIT:
+            self._fit, self._steps_since_fit = _fit_costs(list(self._buckets.values())), 0
+
+    def _update(self, bucket: _Bucket, size: StepSize, time_s: float) -> None:
+        # Sizes in one bucket differ up to twofold, so first scale its time to this step's size.
+        expected_s = bucket.time_s * size.time_s(self._fit) / bucket.size.time_s(self._fit)
+        bucket.size, bucket.num_steps = size, bucket.num_steps + 1
+        if bucket.num_steps <= _FIRST_STEPS:
+            bucket.time_s = min(expected_s, time_s)
+            return
+        surprise = min(max(time_s / expected_s, 1 / _MAX_SURPRISE), _MAX_SURPRISE)
+        bucket.time_s = expected_s * surprise**_BUCKET_RATE
+        self._slowdown *= surprise**_SLOWDOWN_RATE
+
+
+def _fit_costs(buckets: list[_Bucket]) -> StepCosts:
+    """The costs, none below 0, with the least relative error over the buckets."""
+    weights = np.array([min(bucket.num_steps, _FIRST_STEPS) / _FIRST_STEPS for bucket in buckets])
+    rates = np.array([(1, *bucket.size) for bucket in buckets], dtype=float)
+    rates *= (weights / [bucket.time_s for bucket in buckets])[:, None]
+    norms = np.linalg.norm(rates, axis=0)
+    costs, is_used = np.zeros(len(norms)), norms > 0
+    while True:
+        scaled = rates[:, is_used] / norms[is_used]
+        gram = scaled.T @ scaled + _RIDGE * np.eye(scaled.shape[1])
+        solution = np.linalg.solve(gram, scaled.T @ weights)
+        if solution.min() >= 0:
+            costs[is_used] = solution / norms[is_used]
+            return StepCosts(*costs.tolist())
+        is_used[np.flatnonzero(is_used)[solution.argmin()]] = False  # Fix that cost at 0.

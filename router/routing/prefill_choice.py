@@ -1,0 +1,68 @@
+"""Chooses who computes a prompt: a prefill worker (*remote*), or the decode worker (*local*).
+
+A decode worker fits a local prompt between its streams' tokens, in chunks that keep the gap target.
+So either choice can meet that target, and the choice rests on the predicted time to first token.
+"""
+
+from dataclasses import replace
+
+from kvrelay.common.pacing import WorkerPacing
+from kvrelay.router.routing.load import WorkerLoad
+from kvrelay.router.routing.prompt import HashedPrompt
+
+# A prediction is *safe* if it is within this share of the TTFT target.
+_SAFE_SHARE = 0.5
+# On shared cores, a prefill worker may slow the streams for this share of the TTFT target.
+_BRIEF_SHARE = 0.1
+# A decode worker takes a prompt that it would compute with this share of a prefill worker's work,
+# because it has cached more of the prompt.
+_CHEAPER_SHARE = 0.25
+
+
+def prefers_local_prefill(
+    decode: WorkerLoad, prefill: WorkerLoad, prompt: HashedPrompt, priority: int, now_s: float
+) -> bool:
+    """Whether `decode` should compute the prompt itself, although `prefill` could do it.
+
+    Call this before the prompt is counted in either worker's load.
+    """
+    if decode.pacing.local_prefill_is_fixed or not prefill.pacing.costs.has_prefill:
+        return False
+    pacing, stop = _with_prefill_costs(decode.pacing, prefill.pacing), prompt.num_tokens
+    local, remote = ((stop - each.missing_tokens(prompt), stop) for each in (decode, prefill))
+    if not _keeps_gap_target(pacing, *local):
+        return False
+    target_s = pacing.ttft_target_s
+    local_wait_s = decode.prompt_queue.wait_s(pacing, priority, target_s, now_s)
+    local_s = local_wait_s + pacing.prompt_s(*local)
+    remote_s = prefill.prompt_queue.wait_s(prefill.pacing, priority, target_s, now_s)
+    remote_s += prefill.pacing.prompt_s(*remote) + prefill.pacing.prompt_s(0, prefill.other_tokens)
+    if pacing.shared_cores and pacing.shared_cores == prefill.pacing.shared_cores:
+        # The prefill worker adds no compute: while it runs, the decode worker has half the cores.
+        # One queue on all the cores then meets more deadlines than two queues on half of them each.
+        if local_wait_s or 4 * pacing.streams_s > pacing.itl_target_s:
+            return True
+        return remote_s > target_s * (_BRIEF_SHARE if pacing.streams_s else _SAFE_SHARE)
+    if remote_s > target_s * _SAFE_SHARE:
+        return local_s < remote_s
+    local_work_s, remote_work_s = pacing.costs.prefill_s(*local), pacing.costs.prefill_s(*remote)
+    return local_s <= remote_s and local_work_s < _CHEAPER_SHARE * remote_work_s
+
+
+def _with_prefill_costs(decode: WorkerPacing, prefill: WorkerPacing) -> WorkerPacing:
+    """A decode worker's pacing, with the prefill worker's costs if it has computed no prompt."""
+    if decode.costs.has_prefill:
+        return decode
+    costs = replace(
+        decode.costs,
+        prefill_token_s=prefill.costs.prefill_token_s,
+        attention_s=prefill.costs.attention_s,
+    )
+    return replace(decode, costs=costs)
+
+
+def _keeps_gap_target(pacing: WorkerPacing, start: int, stop: int) -> bool:
+    """Whether the prompt's chunks would keep the gap target. A fixed chunk size may not."""
+    if not (pacing.chunk_size_is_fixed and pacing.streams_s):
+        return True
+    return pacing.costs.prefill_s(max(stop - pacing.chunk_size, start), stop) <= pacing.chunks_s

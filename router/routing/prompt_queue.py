@@ -1,0 +1,56 @@
+"""The prompts that a router has sent to one worker, and that the worker has yet to compute."""
+
+from dataclasses import dataclass
+
+from kvrelay.common.pacing import WorkerPacing
+
+
+@dataclass(eq=False)
+class QueuedPrompt:
+    """One prompt on a worker. The tokens from position `start` up to `stop` are left."""
+
+    start: int
+    stop: int
+    priority: int
+    sent_s: float
+
+
+class PromptQueue:
+    """A router's view of one worker's prompts, from which it predicts a new prompt's wait."""
+
+    def __init__(self) -> None:
+        self._prompts: dict[QueuedPrompt, None] = {}  # An ordered set, oldest first.
+        self._known_at_s = 0.0  # When the tokens that are left were last known exactly.
+
+    def __len__(self) -> int:
+        return len(self._prompts)
+
+    def add(self, prompt: QueuedPrompt) -> None:
+        if not self._prompts:
+            self._known_at_s = prompt.sent_s
+        self._prompts[prompt] = None
+
+    def note_progress(self, prompt: QueuedPrompt, tokens_to_go: int, now_s: float) -> None:
+        """Record a worker's report on a prompt. With no tokens to go, the prompt is removed."""
+        if prompt in self._prompts:
+            prompt.start, self._known_at_s = max(prompt.stop - tokens_to_go, 0), now_s
+            if not tokens_to_go:
+                self.remove(prompt)
+
+    def remove(self, prompt: QueuedPrompt) -> None:
+        """Forget a prompt. A second call does nothing."""
+        self._prompts.pop(prompt, None)
+
+    def wait_s(self, pacing: WorkerPacing, priority: int, target_s: float, now_s: float) -> float:
+        """How long a new prompt would wait for those that the worker would compute first.
+
+        Those are the prompts of the same or a lower priority that can still meet the TTFT target.
+        """
+        work_s = 0.0
+        for prompt in reversed(self._prompts):
+            if now_s - prompt.sent_s > target_s:
+                break
+            if prompt.priority <= priority:
+                work_s += pacing.prompt_s(prompt.start, prompt.stop)
+        # A decode worker reports no progress within a prompt, so subtract the time that has passed.
+        return max(work_s - (now_s - self._known_at_s), work_s / 4)
