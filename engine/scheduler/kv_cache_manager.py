@@ -15,7 +15,7 @@ from kvrelay.cache.base import PageTable
 from kvrelay.cache.layout import pages_for
 from kvrelay.cache.radix import RadixCache
 from kvrelay.cache.tiers import TieredCache, TokenPrefix
-from kvrelay.engine.scheduler.policy import WaitReason
+from kvrelay.engine.scheduler.policy.fair_share import WaitReason
 from kvrelay.engine.scheduler.request import Phase, Request
 from kvrelay.engine.scheduler.residency import Residency
 
