@@ -5,6 +5,7 @@
     api/            HTTP routes, keys, and the formats of replies
     dispatch/       runs a request's jobs on workers, with failover
     request/        from a request's body to its jobs
+    teams/          the keys of --api-keys-file, and the limits on what enters the router
     output/         from tokens to text, logprobs and tool calls
     observability/  metrics, traces and reports on workers
     workers/        the `Worker` protocol, and which workers exist and are healthy

@@ -11,6 +11,7 @@ import psutil
 import uvicorn
 from starlette.types import ASGIApp
 
+from kvrelay.common.config.exposure import has_api_key
 from kvrelay.common.config.settings import RouterPlan
 from kvrelay.common.errors import UnavailableError
 from kvrelay.common.model.source import ModelSource
@@ -18,19 +19,26 @@ from kvrelay.common.net.addresses import join_address
 from kvrelay.common.net.http import EmbeddedHttpServer
 from kvrelay.router.api.admin import AdminRoutes
 from kvrelay.router.api.agent_routes import agent_routes
-from kvrelay.router.api.app import build_app, monitoring_routes
+from kvrelay.router.api.app import build_app, cluster_routes, monitoring_routes
 from kvrelay.router.api.body_reader import BodyReader
 from kvrelay.router.api.browser_guard import BrowserGuard
 from kvrelay.router.api.completions import CompletionHandler
+from kvrelay.router.api.controller_routes import ControllerRoutes
 from kvrelay.router.api.key_guard import KeyGuard
+from kvrelay.router.api.metrics_route import metrics_route
 from kvrelay.router.api.models import model_routes
 from kvrelay.router.api.tokenize import tokenize_routes
 from kvrelay.router.dispatch.dispatcher import Dispatcher
 from kvrelay.router.dispatch.worker_selector import WorkerSelector
 from kvrelay.router.observability.cluster_metrics import ClusterCollector
+from kvrelay.router.observability.cluster_report import ClusterReport
 from kvrelay.router.observability.telemetry import Telemetry
+from kvrelay.router.observability.wanted_workers import WantedWorkers
 from kvrelay.router.process import drop_stalled_readers, prepare_process
 from kvrelay.router.request.parser import RequestParser
+from kvrelay.router.status_page.routes import status_page_routes
+from kvrelay.router.teams.admission import Admission
+from kvrelay.router.teams.directory import TeamDirectory
 from kvrelay.router.workers.discovery import WorkerDiscovery
 from kvrelay.router.workers.registry import WorkerRegistry
 from kvrelay.storage.model_fingerprint import model_fingerprint
@@ -49,6 +57,7 @@ class Router:
         self.model_name = name = settings.served_model_name or source.name
         self._drain_timeout_s = plan.http.drain_timeout_s
         self._shutting_down = asyncio.Event()
+        self._teams = teams = TeamDirectory(plan)
         self.registry = registry = WorkerRegistry(
             model_fingerprint(source.config),
             settings.hang_timeout_s,
@@ -59,11 +68,13 @@ class Router:
         )
         self.discovery = WorkerDiscovery(registry)
         selector = WorkerSelector(registry, settings)
-        dispatcher = Dispatcher(registry, selector, settings.max_concurrent_requests)
+        dispatcher = Dispatcher(registry, selector)
         self._counters = dispatcher.counters
-        self._telemetry = telemetry = Telemetry(
-            name, settings, ClusterCollector(name, registry, dispatcher.counters)
-        )
+        admission = Admission(settings.max_concurrent_requests, dispatcher.counters)
+        self.cluster_report = report = ClusterReport(name, registry, plan.targets, self._describe)
+        self.wanted_workers = WantedWorkers(registry, plan.targets)
+        collectors = ClusterCollector(name, registry, dispatcher.counters), self.wanted_workers
+        self._telemetry = telemetry = Telemetry(name, settings, collectors, report.recent_requests)
         body_reader = BodyReader()
         parser = RequestParser(
             source,
@@ -73,25 +84,28 @@ class Router:
             targets=plan.targets,
         )
         completions = CompletionHandler(
-            name, body_reader, parser, dispatcher, telemetry, self._shutting_down
+            name, body_reader, parser, admission, dispatcher, telemetry, self._shutting_down
         )
         self.admin = AdminRoutes(
             registry, self.discovery, selector, body_reader, parser, settings.admin_key
         )
+        self.controller_routes = controller = ControllerRoutes()
+        report.add_section("rollout", lambda: controller.describe()["rollout"])
+        report.add_section("autoscale", lambda: controller.describe()["autoscale"])
+        admin_routes = self.admin.routes()  # Routes that are included here get the admin check.
+        admin_routes.include_router(controller.routes())
         route_groups = [
             completions.routes(),
-            agent_routes(name, completions, body_reader, parser.encoder, dispatcher),
-            tokenize_routes(name, body_reader, parser.encoder, dispatcher),
+            agent_routes(name, completions, body_reader, parser.encoder, admission),
+            tokenize_routes(name, body_reader, parser.encoder, admission),
             model_routes(name, source.context_length),
-            monitoring_routes(
-                registry,
-                self._describe,
-                telemetry.render_metrics,
-                has_api_key=bool(settings.api_key),
-            ),
-            self.admin.routes(),
+            metrics_route(telemetry, teams),
+            cluster_routes(report),
+            monitoring_routes(registry, has_api_key=has_api_key(settings)),
+            status_page_routes(),
+            admin_routes,
         ]
-        app = KeyGuard(build_app(route_groups), settings, plan.access.metrics_key)
+        app = KeyGuard(build_app(route_groups), plan, teams)
         self._server = _http_server(BrowserGuard(app, plan), plan)
 
     async def serve(self, listener: socket.socket) -> None:
@@ -101,7 +115,14 @@ class Router:
         scheme = "https" if self.settings.ssl_certfile else "http"
         url = f"{scheme}://{join_address(*listener.getsockname()[:2])}"
         logger.info("listening on %s", url)
-        background = self.registry.watch(), self.discovery.watch(), self._log_when_ready(url)
+        watchers = (
+            self.registry,
+            self.discovery,
+            self._teams,
+            self.cluster_report,
+            self.wanted_workers,
+        )
+        background = [*(each.watch() for each in watchers), self._log_when_ready(url)]
         tasks = [asyncio.create_task(each) for each in background]
         try:
             await self._server.serve([listener])

@@ -3,7 +3,7 @@
 A worker exports its own metrics, and a router exports those of all its workers.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from statistics import mean
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -72,6 +72,17 @@ def worker_metrics(workers: Sequence[tuple[str, WorkerState]]) -> Iterator[Metri
                 for key, number in value.items() if isinstance(value, Mapping) else [("", value)]:
                     family.add_metric([state.role, address, key], number)
             yield family
+
+
+def with_model_name(model: str, families: Iterable[Metric]) -> Iterator[Metric]:
+    """Add the label `model_name`, as vLLM spells it, to every sample of kvrelay's own metrics."""
+    for family in families:
+        if family.name.startswith("kvrelay_"):
+            family.samples = [
+                sample._replace(labels={**sample.labels, "model_name": model})
+                for sample in family.samples
+            ]
+        yield family
 
 
 def gateway_metrics(

@@ -15,6 +15,11 @@ logger = logging.getLogger(__name__)
 _FIRST_RAY_WITH_TOKENS = 2, 52
 
 
+def has_api_key(settings: RouterSettings) -> bool:
+    """Whether the router's clients need a key. A keys file that is in force always has a key."""
+    return bool(settings.api_key) or settings.api_keys_file is not None
+
+
 def check_router(host: str, settings: RouterSettings, access: AccessSettings) -> None:
     """Check the router's keys and certificate. Beyond loopback, require an API key and TLS."""
     if settings.api_key and settings.api_key == settings.admin_key:
@@ -32,8 +37,9 @@ def check_router(host: str, settings: RouterSettings, access: AccessSettings) ->
             ) from error
     if is_loopback(resolve(host)):
         return
-    if not settings.api_key:
-        _refuse_or_warn(access, f"anyone who reaches {host} could use the model", "--api-key")
+    if not has_api_key(settings):
+        remedy = "--api-key or --api-keys-file"
+        _refuse_or_warn(access, f"anyone who reaches {host} could use the model", remedy)
     if not settings.ssl_certfile and not settings.allow_plaintext:
         remedy = "--ssl-certfile, or --allow-plaintext behind a proxy that has TLS"
         _refuse_or_warn(access, f"keys and prompts would reach {host} unencrypted", remedy)

@@ -10,9 +10,10 @@ from kvrelay.router.api.agents.responses.body import STATELESS
 from kvrelay.router.api.agents.responses.dialect import ResponsesDialect
 from kvrelay.router.api.body_reader import BodyReader
 from kvrelay.router.api.completions import CompletionHandler
+from kvrelay.router.api.key_guard import team_of
 from kvrelay.router.api.models import check_model_name
-from kvrelay.router.dispatch.dispatcher import Dispatcher
 from kvrelay.router.request.prompt.encoder import PromptEncoder
+from kvrelay.router.teams.admission import Admission
 
 
 def agent_routes(
@@ -20,7 +21,7 @@ def agent_routes(
     completions: CompletionHandler,
     body_reader: BodyReader,
     encoder: PromptEncoder,
-    dispatcher: Dispatcher,
+    admission: Admission,
 ) -> APIRouter:
     routes = APIRouter()
 
@@ -46,7 +47,7 @@ def agent_routes(
             return len(encoder.tokenize_chat(body))
 
         try:
-            with dispatcher.reserve():
+            with admission.reserve(team_of(request)):
                 count = await body_reader.read_and_parse(request, count_in_thread)
         except KvrelayError as error:
             dialect.rename_field(error)

@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from kvrelay.common.config.exposure import has_api_key
 from kvrelay.common.config.settings import RouterPlan
 from kvrelay.common.net.addresses import host_without_port, is_loopback
 from kvrelay.common.net.hosts_and_origins import is_own_host
@@ -24,7 +25,7 @@ class BrowserGuard:
 
     def __init__(self, app: ASGIApp, plan: RouterPlan) -> None:
         self._app = app
-        self._has_api_key = bool(plan.router.api_key)
+        self._has_api_key = has_api_key(plan.router)
         self._hosts = {host_without_port(plan.http.host), *plan.router.allowed_hosts}
         self._origins = plan.router.allowed_origins
         self._with_cors = CORSMiddleware(

@@ -6,19 +6,19 @@ output.
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from kvrelay.common.errors import KvrelayError, UnavailableError
-from kvrelay.router.api.errors import error_response, http_status
+from kvrelay.router.api.errors import error_response, http_status, team_limit_of
 from kvrelay.router.api.replies import ReplyFormat
-from kvrelay.router.dispatch.route import JobPlacement, OnAccepted
+from kvrelay.router.dispatch.choice_runner import ChoiceRunner
+from kvrelay.router.dispatch.route import JobPlacement
 from kvrelay.router.observability.request_trace import RequestTrace
 from kvrelay.router.observability.telemetry import CLIENT_LEFT, Telemetry
-from kvrelay.router.output.delta import Delta, DeltaAccumulator, OnDelta
+from kvrelay.router.output.delta import Delta, DeltaAccumulator
 
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache"}
 
@@ -33,15 +33,14 @@ class CompletionResponse(Response):
 
     def __init__(
         self,
-        run_choices: Callable[[OnAccepted, OnDelta], Awaitable[None]],
+        runner: ChoiceRunner,
         formatter: ReplyFormat,
         shutting_down: asyncio.Event,
         trace: RequestTrace,
         telemetry: Telemetry,
     ) -> None:
-        """`run_choices` is the request's `ChoiceRunner.run`."""
         super().__init__()
-        self._run_choices = run_choices
+        self._runner = runner
         self._formatter = formatter
         self._shutting_down = shutting_down
         self._trace = trace
@@ -73,7 +72,7 @@ class CompletionResponse(Response):
             unsent = generating.result()
             self._record(200)
         except KvrelayError as error:
-            self._record(http_status(error))
+            self._record(http_status(error), team_limit_of(error))
             if not self._stream_has_begun:
                 await error_response(error, self._extra_headers)(scope, receive, send)
                 return
@@ -90,7 +89,7 @@ class CompletionResponse(Response):
             if delta.finish_reason:
                 finished[index] = self._formatter.whole_choice(index, unfinished.pop(index).whole())
 
-        await self._run_choices(self._add_worker_headers, accumulate)
+        await self._runner.run(self._add_worker_headers, accumulate)
         return self._formatter.whole([finished[index] for index in sorted(finished)])
 
     async def _stream(self, send: Send) -> list[bytes]:
@@ -106,7 +105,7 @@ class CompletionResponse(Response):
             body = chunk(index, delta)
             await send({"type": "http.response.body", "body": body, "more_body": True})
 
-        await self._run_choices(begin, send_chunk)
+        await self._runner.run(begin, send_chunk)
         return [self._formatter.stream_end()]
 
     async def _finish(self, send: Send, pieces: list[bytes]) -> None:
@@ -132,10 +131,6 @@ class CompletionResponse(Response):
         if placement.warning:
             self._extra_headers["x-kvrelay-warning"] = placement.warning
 
-    def _record(self, status: int) -> None:
-        """Report the request to telemetry. A failure before the first token counts no tokens."""
-        usage = self._formatter.usage
-        output = usage.completion_tokens
-        tokens = {"prompt": usage.prompt_tokens, "cached": usage.cached_tokens, "output": output}
-        was_served = output or status == 200
-        self._telemetry.record_request(self._trace, status, tokens if was_served else {})
+    def _record(self, status: int, team_limit: str = "") -> None:
+        team, tokens = self._runner.team.name, self._runner.counted_tokens()
+        self._telemetry.record_request(self._trace, team, status, tokens, team_limit)

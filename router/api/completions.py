@@ -11,7 +11,8 @@ from fastapi.responses import Response
 from kvrelay.common.errors import KvrelayError
 from kvrelay.router.api.body_reader import BodyReader
 from kvrelay.router.api.completion_response import CompletionResponse
-from kvrelay.router.api.errors import error_response, http_status
+from kvrelay.router.api.errors import error_response, http_status, team_limit_of
+from kvrelay.router.api.key_guard import team_of
 from kvrelay.router.api.models import check_model_name
 from kvrelay.router.api.replies import ReplyFormat, ReplyFormatter
 from kvrelay.router.dispatch.choice_runner import ChoiceRunner
@@ -23,6 +24,7 @@ from kvrelay.router.request.body.bodies import AnyBody, ChatBody, CompletionBody
 from kvrelay.router.request.grammar.schema_checks import SchemaChecker
 from kvrelay.router.request.parsed import ParsedRequest, ReplyOptions
 from kvrelay.router.request.parser import RequestParser
+from kvrelay.router.teams.admission import Admission
 
 _VALID_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
@@ -72,6 +74,7 @@ class CompletionHandler:
         model_name: str,
         body_reader: BodyReader,
         parser: RequestParser,
+        admission: Admission,
         dispatcher: Dispatcher,
         telemetry: Telemetry,
         shutting_down: asyncio.Event,
@@ -81,6 +84,7 @@ class CompletionHandler:
         self._body_reader = body_reader
         self._parser = parser
         self._schema_checker = SchemaChecker()
+        self._admission = admission
         self._dispatcher = dispatcher
         self._telemetry = telemetry
         self._shutting_down = shutting_down
@@ -102,12 +106,12 @@ class CompletionHandler:
         given_id = request.headers.get("x-request-id", "")
         request_id = given_id if _VALID_REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex
         trace = RequestTrace(request_id, request.headers.get("traceparent", ""))
-        hashings = self._dispatcher.page_hashings()
+        team, hashings = team_of(request), self._dispatcher.page_hashings()
 
         def parse_in_thread(data: bytes) -> ParsedRequest:
             body = dialect.read_body(data)
             check_model_name(body.model or self._model_name, self._model_name)
-            parsed = self._parser.parse(request_id, body, dialect.token_limit_may_shrink)
+            parsed = self._parser.parse(request_id, body, dialect.token_limit_may_shrink, team)
             # Hash the prompts' pages now, in this thread. `hashes` caches its result, so routing
             # will not have to compute the hashes on the event loop.
             for prompt in parsed.prompts:
@@ -116,15 +120,19 @@ class CompletionHandler:
             return parsed
 
         try:
-            with self._dispatcher.reserve():
+            with self._admission.reserve(team):
                 parsed = await self._body_reader.read_and_parse(request, parse_in_thread)
                 parsed.use_fallbacks(await self._schema_checker.check(parsed.schemas))
         except KvrelayError as error:
             dialect.rename_field(error)
-            self._telemetry.record_request(trace, http_status(error), {})
+            self._telemetry.record_request(
+                trace, team.name, http_status(error), {}, team_limit_of(error)
+            )
             return error_response(error, {"x-request-id": request_id})
         preferred_workers = request.headers.get("x-kvrelay-prefer", "").split(",")
-        runner = ChoiceRunner(parsed, self._dispatcher, self._telemetry, trace, preferred_workers)
+        runner = ChoiceRunner(
+            parsed, self._admission, self._dispatcher, self._telemetry, trace, preferred_workers
+        )
         options = parsed.reply_options
         reply = dialect.reply_format(request_id, self._model_name, options, runner.usage)
-        return CompletionResponse(runner.run, reply, self._shutting_down, trace, self._telemetry)
+        return CompletionResponse(runner, reply, self._shutting_down, trace, self._telemetry)

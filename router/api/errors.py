@@ -7,6 +7,7 @@ from starlette.types import Receive, Scope, Send
 
 from kvrelay.common.errors import InvalidRequestError, KvrelayError, NotFoundError, OverloadedError
 from kvrelay.router.dispatch.failover import WorkerKillerError
+from kvrelay.router.teams.admission import TeamLimitError
 
 _ANTHROPIC_PREFIX = "/v1/messages/"
 _ANTHROPIC_TYPES = {
@@ -37,15 +38,21 @@ def http_status(error: KvrelayError) -> int:
     return 429 if isinstance(error, OverloadedError) else 503
 
 
+def team_limit_of(error: KvrelayError) -> str:
+    """The team's own limit that caused `error`, or "" if the error has another cause."""
+    return error.limit if isinstance(error, TeamLimitError) else ""
+
+
 def error_body(error: KvrelayError) -> dict[str, Any]:
     status = http_status(error)
     kind = "invalid_request_error" if status < 500 else "server_error"
+    code = "rate_limit_exceeded" if isinstance(error, TeamLimitError) else None
     return {
         "error": {
             "message": str(error),
             "type": "rate_limit_error" if status == 429 else kind,
             "param": error.param if isinstance(error, InvalidRequestError) else None,
-            "code": error.code if isinstance(error, InvalidRequestError) else None,
+            "code": error.code if isinstance(error, InvalidRequestError) else code,
         }
     }
 
@@ -78,6 +85,8 @@ class _ErrorResponse(Response):
 def error_response(error: KvrelayError, headers: dict[str, str] | None = None) -> Response:
     status = http_status(error)
     retry = {"retry-after": "1"} if status in (429, 503) else {}
-    if isinstance(error, WorkerKillerError):
+    if isinstance(error, TeamLimitError):
+        retry = {"retry-after": str(error.retry_after_s)}
+    elif isinstance(error, WorkerKillerError):
         retry = {"x-should-retry": "false"}  # Otherwise OpenAI's clients retry a 503 twice.
     return _ErrorResponse(error, {**(headers or {}), **retry})

@@ -7,14 +7,15 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from kvrelay.router.api.body_reader import BodyReader
+from kvrelay.router.api.key_guard import team_of
 from kvrelay.router.api.models import check_model_name
-from kvrelay.router.dispatch.dispatcher import Dispatcher
 from kvrelay.router.request.body.bodies import ChatBody, DetokenizeBody, TokenizeBody, field_error
 from kvrelay.router.request.prompt.encoder import PromptEncoder
+from kvrelay.router.teams.admission import Admission
 
 
 def tokenize_routes(
-    model_name: str, body_reader: BodyReader, encoder: PromptEncoder, dispatcher: Dispatcher
+    model_name: str, body_reader: BodyReader, encoder: PromptEncoder, admission: Admission
 ) -> APIRouter:
     routes = APIRouter()
 
@@ -40,7 +41,7 @@ def tokenize_routes(
         return {"prompt": encoder.detokenize(body.tokens)}
 
     async def answer(request: Request, convert: Callable[[bytes], dict[str, Any]]) -> Response:
-        with dispatcher.reserve():
+        with admission.reserve(team_of(request)):
             reply = await body_reader.read_and_parse(
                 request, lambda data: msgspec.json.encode(convert(data))
             )

@@ -7,7 +7,7 @@ is the next piece of a choice's output.
 import asyncio
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import aclosing
 
 from kvrelay.router.dispatch.attempt import JobEvents
@@ -17,6 +17,7 @@ from kvrelay.router.observability.request_trace import RequestTrace
 from kvrelay.router.observability.telemetry import Telemetry
 from kvrelay.router.output.delta import Delta, OnDelta, Usage
 from kvrelay.router.request.parsed import Choice, ParsedRequest, PromptChoices
+from kvrelay.router.teams.admission import Admission
 from kvrelay.router.workers.model_pin import ModelPin
 
 # The most jobs that one request starts in one iteration of the event loop. Routing a job and
@@ -34,6 +35,7 @@ class ChoiceRunner:
     def __init__(
         self,
         request: ParsedRequest,
+        admission: Admission,
         dispatcher: Dispatcher,
         telemetry: Telemetry,
         trace: RequestTrace,
@@ -41,7 +43,9 @@ class ChoiceRunner:
     ) -> None:
         """`trace` records the stages of the request's first choice only."""
         self.usage = Usage(sum(len(each.choices[0].job.prompt_ids) for each in request.prompts))
+        self.team = request.team
         self._request = request
+        self._admission = admission
         self._dispatcher = dispatcher
         self._telemetry = telemetry
         self._trace = trace
@@ -53,19 +57,24 @@ class ChoiceRunner:
         self._all_accepted = asyncio.Event()
         self._starts = asyncio.Semaphore(MAX_STARTS_PER_TURN)
         self._has_token = False
+        self._failed = False
+        self._charge_tokens: Callable[[int], None]  # To the team. `run` sets it.
         # Workers schedule the jobs with one group id as one request, for fairness. The id is
         # random, because clients choose the request's id and may reuse it.
         job_group = secrets.randbits(63) + 1
         for prompt in request.prompts:
             for choice in prompt.choices:
                 choice.job.group = job_group
+        trace.priority = request.prompts[0].choices[0].job.priority
 
     async def run(self, on_accepted: OnAccepted, on_delta: OnDelta) -> None:
         """Run until every choice has finished. A failure cancels the other choices and is raised.
 
         `on_accepted` is called once, when workers have accepted every prompt, before any delta.
         """
-        with self._dispatcher.reserve(self._request.num_choices):
+        admission, prompt_tokens = self._admission, self.usage.prompt_tokens
+        with admission.reserve(self.team, self._request.num_choices):
+            self._charge_tokens = admission.charge_prompts(self.team, prompt_tokens)
             try:
                 async with self._tasks:
                     for prompt in self._request.prompts:
@@ -73,7 +82,21 @@ class ChoiceRunner:
                             self._run_first_choice(prompt, on_accepted, on_delta)
                         )
             except ExceptionGroup as failures:
+                self._failed = True
                 raise failures.exceptions[0] from None
+            finally:
+                if not self.counted_tokens():
+                    self._charge_tokens(-prompt_tokens)
+
+    def counted_tokens(self) -> dict[str, int]:
+        """The tokens that count as the team's usage, however the request ended.
+
+        None count if no worker accepted the request, or if it failed before its first token.
+        """
+        if not self._has_token and (self._failed or not self._placements):
+            return {}
+        usage, output = self.usage, self.usage.completion_tokens
+        return {"prompt": usage.prompt_tokens, "cached": usage.cached_tokens, "output": output}
 
     async def _wait_for_turn(self) -> None:
         """Spread the starts of a large request's jobs over many iterations of the event loop."""
@@ -100,7 +123,8 @@ class ChoiceRunner:
             assert not isinstance(first, JobPlacement)
             if not self._has_token:
                 self._has_token = True
-                self._telemetry.first_token.observe(time.monotonic() - self._trace.start_s)
+                self._trace.ttft_s = time.monotonic() - self._trace.start_s
+                self._telemetry.first_token.labels(self.team.name).observe(self._trace.ttft_s)
             self.usage.cached_tokens += first.cached_tokens
             await self._all_accepted.wait()
             echo = None
@@ -135,17 +159,21 @@ class ChoiceRunner:
         A token is read only once the previous token is delivered, so a slow client causes
         backpressure instead of a growing buffer here.
         """
-        index, to_delta, usage = choice.index, choice.output.add, self.usage
+        index, to_delta, trace = choice.index, choice.output.add, self._trace
         observe_gap, last_s = self._telemetry.token_gap.observe, time.monotonic()
         while not delta.finish_reason:
-            usage.completion_tokens += len(delta.token_ids)
-            usage.reasoning_tokens += delta.num_reasoning_tokens
+            self._count(delta)
             await on_delta(index, delta)
             update = await anext(events)
             assert not isinstance(update, JobPlacement)
-            observe_gap((now_s := time.monotonic()) - last_s)
+            observe_gap(gap_s := (now_s := time.monotonic()) - last_s)
+            trace.longest_gap_s = max(trace.longest_gap_s, gap_s)
             delta, last_s = to_delta(update), now_s
         await events.aclose()  # Cancel the job: a worker knows nothing of stop strings.
-        usage.completion_tokens += len(delta.token_ids)
-        usage.reasoning_tokens += delta.num_reasoning_tokens
+        self._count(delta)
         await on_delta(index, delta)
+
+    def _count(self, delta: Delta) -> None:
+        self.usage.completion_tokens += len(delta.token_ids)
+        self.usage.reasoning_tokens += delta.num_reasoning_tokens
+        self._charge_tokens(len(delta.token_ids))

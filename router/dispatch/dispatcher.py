@@ -7,15 +7,13 @@ at most one prefill worker, which sends the prompt's KV to the decode worker in 
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, aclosing, contextmanager
+from contextlib import AsyncExitStack, aclosing
 
 from kvrelay.common.errors import (
     HandedBackError,
     InvalidRequestError,
     KVTransferError,
     NeedsPrefillError,
-    OverloadedError,
     UnavailableError,
 )
 from kvrelay.router.dispatch.attempt import JobEvents, run_attempt
@@ -33,37 +31,14 @@ logger = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    """Runs all of a router's jobs, and limits how many requests the router holds at once."""
+    """Runs all of a router's jobs."""
 
-    def __init__(
-        self, registry: WorkerRegistry, selector: WorkerSelector, max_requests: int
-    ) -> None:
+    def __init__(self, registry: WorkerRegistry, selector: WorkerSelector) -> None:
         self.counters = DispatchCounters()
         self._registry = registry
         self._selector = selector
-        self._max_requests = max_requests
         # Jobs that are suspected of killing workers take turns: see `DEATHS_BEFORE_ISOLATION`.
         self._isolation = asyncio.Lock()
-
-    @contextmanager
-    def reserve(self, num_choices: int = 1) -> Iterator[None]:
-        """Hold a place under --max-concurrent-requests for each choice, or raise."""
-        counters = self.counters
-        if num_choices > self._max_requests:
-            raise InvalidRequestError(
-                f"{num_choices} choices can never fit in the router, whose "
-                f"--max-concurrent-requests is {self._max_requests}. Lower n, or split the batch.",
-                "n",
-            )
-        if counters.in_flight + num_choices > self._max_requests:
-            raise OverloadedError(
-                f"{counters.in_flight} requests are in the router (--max-concurrent-requests)"
-            )
-        counters.in_flight += num_choices
-        try:
-            yield
-        finally:
-            counters.in_flight -= num_choices
 
     def page_hashings(self) -> set[PageHashing]:
         """The distinct page sizes and id formats with which the workers hash a prompt's pages."""

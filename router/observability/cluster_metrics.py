@@ -28,6 +28,12 @@ class ClusterCollector:
             yield CounterMetricFamily(f"kvrelay_{name}", _HELP_OF_TOTALS[name], total)
         in_flight = self._counters.in_flight
         yield GaugeMetricFamily("kvrelay_requests_in_flight", "In this router", in_flight)
+        by_team = GaugeMetricFamily(
+            "kvrelay_team_requests_in_flight", "Of each team that has any", labels=["team"]
+        )
+        for team, count in self._counters.in_flight_by_team.items():
+            by_team.add_metric([team], count)
+        yield by_team
         yield from self._health_metrics()
         states = {w.address or "": w.state for w in self._registry.workers if w.is_up}
         yield from worker_metrics(list(states.items()))

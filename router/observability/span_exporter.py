@@ -34,7 +34,7 @@ class SpanExporter:
         self._tracer = self._provider.get_tracer("kvrelay")
 
     def export(
-        self, request: RequestTrace, end_s: float, status: int, tokens: dict[str, int]
+        self, request: RequestTrace, team: str, end_s: float, status: int, tokens: dict[str, int]
     ) -> None:
         from opentelemetry import propagate, trace
 
@@ -56,6 +56,7 @@ class SpanExporter:
         root.set_attributes(
             {"gen_ai.request.model": self._model, "http.response.status_code": status}
         )
+        root.set_attribute("kvrelay.team", team)
         root.set_attributes({f"kvrelay.{kind}_tokens": count for kind, count in tokens.items()})
         if status >= 500:
             root.set_status(trace.StatusCode.ERROR)

@@ -10,6 +10,7 @@ from kvrelay.router.output.echo import PromptEcho
 from kvrelay.router.output.logprobs import LogprobsFormat
 from kvrelay.router.request.grammar.schema_checks import SchemaRule
 from kvrelay.router.routing.prompt import HashedPrompt
+from kvrelay.router.teams.team import Team
 from kvrelay.router.workers.job import Job
 
 
@@ -50,6 +51,7 @@ class ParsedRequest:
     prompts: list[PromptChoices]
     reply_options: ReplyOptions
     schemas: list[SchemaRule]  # The JSON schemas in the jobs' grammar, for `SchemaChecker`.
+    team: Team
 
     @property
     def num_choices(self) -> int:

@@ -33,6 +33,7 @@ from kvrelay.router.request.prompt.encoder import EncodedPrompt, PromptEncoder
 from kvrelay.router.request.prompt.template_probe import probe_template
 from kvrelay.router.request.prompt.tokenizer import Tokenizer
 from kvrelay.router.routing.prompt import HashedPrompt
+from kvrelay.router.teams.team import DEFAULT_TEAM, Team
 from kvrelay.router.workers.job import Job, JobParams
 
 _DEFAULT_COMPLETION_TOKENS = 16  # As at OpenAI. A chat's default is the rest of the context.
@@ -62,7 +63,9 @@ class RequestParser:
         self._grammars = GrammarBuilder(tokenizer, traits.tool_format)
         self._chat_output = ChatOutputPlanner(tokenizer, traits)
 
-    def parse(self, request_id: str, body: AnyBody, may_shrink: bool = False) -> ParsedRequest:
+    def parse(
+        self, request_id: str, body: AnyBody, may_shrink: bool = False, team: Team = DEFAULT_TEAM
+    ) -> ParsedRequest:
         """Build the request's jobs, or raise `InvalidRequestError`.
 
         Tokenizing a long prompt is slow, so call this in a thread. With `may_shrink`, a token limit
@@ -81,7 +84,7 @@ class RequestParser:
         _check_job_sizes(params, lengths, n)
         echoes = [self._echo(body, prompt) if body.echoes else None for prompt in prompts]
         _check_echo_sizes([echo for echo in echoes if echo], n)
-        cache_salt = body.cache_salt or ""
+        cache_salt = team.cache_salt(body.cache_salt or "")
         parsed: list[PromptChoices] = []
         for prompt, echo in zip(prompts, echoes, strict=True):
             choices = []
@@ -94,6 +97,7 @@ class RequestParser:
                     choice_index=choice_index,
                     cache_salt=cache_salt,
                     output_limit=output_limit,
+                    team=team.name,
                     priority=body.priority or 0,
                     targets=self._targets,
                 )
@@ -103,7 +107,7 @@ class RequestParser:
                 choices[0].job.prompt_logprobs = params.top_logprobs
             hashed = HashedPrompt.of(prompt.token_ids, cache_salt)
             parsed.append(PromptChoices(hashed, choices, echo))
-        return ParsedRequest(parsed, options, schemas)
+        return ParsedRequest(parsed, options, schemas, team)
 
     def _output_limits(self, body: AnyBody, may_shrink: bool) -> tuple[int | None, int]:
         """Return the jobs' `max_new_tokens` and `output_limit`.

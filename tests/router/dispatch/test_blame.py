@@ -73,7 +73,7 @@ async def cluster(scripts, hang_timeout_s=30, **settings):
         async with asyncio.timeout(120):
             await until(lambda: all(worker.client.is_up for worker in workers))
             routing = WorkerSelector(registry, RouterSettings(**settings))
-            yield Dispatcher(registry, routing, 10_000), workers
+            yield Dispatcher(registry, routing), workers
 
 
 async def until(condition):

@@ -9,8 +9,11 @@ import pytest
 
 from kvrelay.router.dispatch.choice_runner import MAX_STARTS_PER_TURN, ChoiceRunner
 from kvrelay.router.dispatch.route import JobPlacement
+from kvrelay.router.observability.counters import DispatchCounters
 from kvrelay.router.observability.request_trace import RequestTrace
 from kvrelay.router.output.delta import Delta
+from kvrelay.router.teams.admission import Admission
+from kvrelay.router.teams.team import DEFAULT_TEAM
 from kvrelay.router.workers.job import Job, TokenUpdate
 
 
@@ -33,8 +36,9 @@ def test_only_a_few_jobs_start_in_each_turn_of_the_event_loop(num_prompts, n):
 
     async def main():
         nonlocal turn
-        parsed = SimpleNamespace(prompts=prompts, num_choices=256)
-        request = ChoiceRunner(parsed, mock.MagicMock(run=run_job), mock.Mock(), RequestTrace(), ())
+        parsed = SimpleNamespace(prompts=prompts, num_choices=256, team=DEFAULT_TEAM)
+        admission, dispatcher = Admission(256, DispatchCounters()), mock.Mock(run=run_job)
+        request = ChoiceRunner(parsed, admission, dispatcher, mock.Mock(), RequestTrace(), ())
         running = asyncio.create_task(request.run(mock.AsyncMock(), deliver))
         while not running.done():
             turn += 1

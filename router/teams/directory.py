@@ -1,0 +1,115 @@
+"""The teams and keys that are in force, which follow `--api-keys-file` as the file changes."""
+
+import asyncio
+import hashlib
+import logging
+from pathlib import Path
+
+from kvrelay.common.config.settings import RouterPlan
+from kvrelay.common.errors import ConfigError, InvalidRequestError
+from kvrelay.router.teams.keys_file import parse_keys_file, read_keys_file
+from kvrelay.router.teams.team import DEFAULT_TEAM, Team
+
+logger = logging.getLogger(__name__)
+
+POLL_INTERVAL_S = 0.5
+
+
+class TeamDirectory:
+    """Finds a key's team. Without `--api-keys-file`, the directory has only `DEFAULT_TEAM`."""
+
+    def __init__(self, plan: RouterPlan) -> None:
+        """Read the file for the first time. Raises `ConfigError` if the file is broken."""
+        settings = plan.router
+        self._other_secrets = {
+            "--api-key": settings.api_key,
+            "--admin-key": settings.admin_key,
+            "--metrics-key": plan.access.metrics_key,
+            "--cluster-secret": plan.access.cluster_secret,
+        }
+        self._path = None if settings.api_keys_file is None else Path(settings.api_keys_file)
+        self._teams_by_key: dict[str, Team] = {}
+        # The time of a look-up by digest says nothing about how much of a guessed key is right.
+        self._teams_by_digest: dict[bytes, Team] = {}
+        self.file_is_broken = False  # The keys in force are those of an earlier version.
+        # What the last poll read, and the last contents that were accepted or refused. Each is
+        # the file's bytes, or the text of the error from reading the file.
+        self._last_read: bytes | str = b""
+        if self._path:
+            self._last_read = data = read_keys_file(self._path)
+            self._use(parse_keys_file(self._path, data, self._other_secrets))
+        self._last_judged = self._last_read
+
+    @property
+    def has_file(self) -> bool:
+        return self._path is not None
+
+    @property
+    def teams(self) -> dict[str, Team]:
+        """Every team that can send a request now, by name."""
+        teams = {team.name: team for team in self._teams_by_key.values()}
+        if not self._path or self._other_secrets["--api-key"]:
+            teams[DEFAULT_TEAM.name] = DEFAULT_TEAM
+        return teams
+
+    def team_with_key(self, key: bytes) -> Team | None:
+        """The team in the file that has `key`."""
+        return self._teams_by_digest.get(hashlib.sha256(key).digest())
+
+    def team_named(self, name: str | None) -> Team:
+        """The team that an operator's request names in its field `team`, which may be left out."""
+        teams = self.teams
+        if (team := teams.get(name or DEFAULT_TEAM.name)) is None:
+            cause = "must name one of the teams, because each has its own cached pages"
+            raise InvalidRequestError(f"team: {cause}: {', '.join(teams):.1000}", "team")
+        return team
+
+    async def watch(self) -> None:
+        """Follow the file's changes until cancelled."""
+        while self._path:
+            await asyncio.sleep(POLL_INTERVAL_S)
+            await asyncio.to_thread(self.poll)
+
+    def poll(self) -> None:
+        """Read the file, and act on a change once two polls in a row have read the same.
+
+        The second poll keeps out a file that is being written, whose first part may be valid.
+        """
+        assert self._path
+        contents: bytes | str
+        try:
+            contents = read_keys_file(self._path)
+        except ConfigError as error:
+            contents = str(error)
+        is_settled, self._last_read = contents == self._last_read, contents
+        if not is_settled or contents == self._last_judged:
+            return
+        self._last_judged = contents
+        try:
+            if isinstance(contents, str):
+                raise ConfigError(contents)
+            teams_by_key = parse_keys_file(self._path, contents, self._other_secrets)
+            self._refuse_cut_keys(teams_by_key)
+        except ConfigError as error:
+            self.file_is_broken = True
+            logger.error("the old API keys stay in force: %s", error)
+        else:
+            self._use(teams_by_key)
+
+    def _refuse_cut_keys(self, teams_by_key: dict[str, Team]) -> None:
+        """Raise if the file ends in the middle of a key, as after a write to a full disk.
+
+        Such a file is valid YAML, and what is left of the key may be easy to guess.
+        """
+        last_key, lost_keys = list(teams_by_key)[-1], self._teams_by_key.keys() - teams_by_key
+        if last_key not in self._teams_by_key and any(k.startswith(last_key) for k in lost_keys):
+            raise ConfigError(f"{self._path} seems cut short: its last key is part of an old key")
+
+    def _use(self, teams_by_key: dict[str, Team]) -> None:
+        """Put new keys in force. The event loop may read either dict meanwhile, so replace both."""
+        self._teams_by_key, self.file_is_broken = teams_by_key, False
+        self._teams_by_digest = {
+            hashlib.sha256(key.encode()).digest(): team for key, team in teams_by_key.items()
+        }
+        num_teams = len(set(teams_by_key.values()))
+        logger.info("read the API keys of %d team(s) from %s", num_teams, self._path)

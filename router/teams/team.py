@@ -1,0 +1,30 @@
+"""A team: the clients that share an API key, limits and cached pages."""
+
+from dataclasses import dataclass
+
+_SALT_PREFIX = "kvrelay-team:"
+
+
+@dataclass(frozen=True)
+class Team:
+    """One entry of `--api-keys-file`, without its keys. A limit of None is no limit."""
+
+    name: str
+    max_concurrent_requests: int | None = None
+    tokens_per_minute: int | None = None
+    # Teams share cached pages only if their namespaces are equal. A namespace has no "/".
+    cache_namespace: str = ""
+
+    def cache_salt(self, client_salt: str) -> str:
+        """The salt of a request that this team sent with the `cache_salt` `client_salt`.
+
+        No client salt gives a salt of another namespace. That also holds in the empty namespace,
+        so a router without the file cannot reach a team's pages in shared workers or storage.
+        """
+        if not self.cache_namespace and not client_salt.startswith(_SALT_PREFIX):
+            return client_salt
+        return f"{_SALT_PREFIX}{self.cache_namespace}/{client_salt}"
+
+
+# The team of a request that has `--api-key`, or that needs no key.
+DEFAULT_TEAM = Team("default")
