@@ -1,10 +1,9 @@
-"""Show each worker of a running cluster, and where its requests spend their time."""
+"""Show each worker of a running cluster, the last minute's requests, and which role is short."""
 
 import argparse
 import json
 import sys
 import time
-from collections import deque
 from typing import Any
 
 from kvrelay.cli.options import add_admin, add_json, call_router
@@ -14,22 +13,16 @@ from kvrelay.common.config.settings import number
 from kvrelay.common.errors import UnavailableError
 
 Json = dict[str, Any]
-_WINDOW_S = 30
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
-# `advice` names a stage only if its wait exceeds both this share of the TTFT and `_NOTABLE_S`.
-_NOTABLE_SHARE = 0.25
-_NOTABLE_S = 0.05
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_admin(parser)
     add_json(parser)
-    parser.add_argument(
-        "--watch", action="store_true", help=f"go on, showing the last {_WINDOW_S} s"
-    )
+    parser.add_argument("--watch", action="store_true", help="go on, until interrupted")
     parser.add_argument(
         "--interval",
-        type=flag_type(number(float, 0.1, _WINDOW_S)),
+        type=flag_type(number(float, 0.1, 30)),
         default=2,
         metavar="S",
         help="between the updates of --watch (default: 2)",
@@ -40,89 +33,96 @@ def run(args: argparse.Namespace) -> None:
     if args.watch:
         return _watch(args)
     cluster = call_router(args, "GET", "/cluster", timeout_s=15)
-    return print(json.dumps(cluster, indent=2)) if args.json else _show(cluster, None, 0)
-
-
-def advice(mean_s: dict[str, float], num_preempted: int) -> str:
-    """Say which role is short of workers, given a request's mean time in each stage.
-
-    `num_preempted` counts the requests that workers retracted or returned to the router.
-    """
-    waits_s = {stage: mean_s[stage] for stage in ("prefill_queue", "decode_queue", "transfer")}
-    worst = max(waits_s, key=waits_s.__getitem__)
-    notable_s = max(_NOTABLE_SHARE * (sum(waits_s.values()) + mean_s["prefill"]), _NOTABLE_S)
-    if waits_s[worst] > notable_s:
-        return {
-            "prefill_queue": "Requests wait for prefill: add prefill workers.",
-            "decode_queue": "Requests wait for pages or a slot on decode: add decode workers.",
-            "transfer": "KV is slow to land: check the transfer backend, and decode's step time.",
-        }[worst]
-    if num_preempted:
-        return "Streams run out of KV memory: add decode workers."
-    return "No role is short. If tokens come too slowly, more decode workers make batches smaller."
+    return print(json.dumps(cluster, indent=2)) if args.json else _show(cluster)
 
 
 def _watch(args: argparse.Namespace) -> None:
-    history: deque[tuple[float, Json]] = deque(maxlen=int(_WINDOW_S / args.interval))
+    has_answered = False
     while True:
         try:
-            cluster, now_s = call_router(args, "GET", "/cluster", timeout_s=15), time.monotonic()
+            cluster = call_router(args, "GET", "/cluster", timeout_s=15)
         except UnavailableError as error:
-            if not history:
+            if not has_answered:
                 raise
             print(error, file=sys.stderr)  # Keep watching: the router may be restarting.
         else:
+            has_answered = True
             if args.json:
                 print(json.dumps(cluster))
             else:
                 print(_CLEAR_SCREEN if sys.stdout.isatty() else "\n", end="")
-                then_s, earlier = history[0] if history else (now_s, None)
-                _show(cluster, earlier, now_s - then_s)
-            history.append((now_s, cluster))
+                _show(cluster)
         sys.stdout.flush()
         time.sleep(args.interval)
 
 
-def _show(cluster: Json, earlier: Json | None, elapsed_s: float) -> None:
-    """Print a `GET /cluster` reply. Times cover the span since `earlier`, or since the start."""
-    # Key the earlier totals by `incarnation`, the random id of one start of a worker, because a
-    # restart resets the totals.
-    before = {w["incarnation"]: w["totals"] for w in (earlier or {}).get("workers", [])}
-
-    def growth(worker: Json, total: str) -> Any:
-        return worker["totals"][total] - before.get(worker["incarnation"], {}).get(total, 0)
-
-    headings = ["worker", "state", "running", "waiting", "held", "cached", "free", "prefilled"]
-    rows = []
-    for worker in cluster["workers"]:
-        pages, totals = worker["pages"], worker["totals"]
-        cells = [worker[name] for name in ("id", "state", "running", "waiting")]
-        cells += [pages["held"], pages["cached"], pages["free"], totals["prefill_tokens"]]
-        received = ", ".join(f"{n} {backend}" for backend, n in totals["received_tokens"].items())
-        busy = [f"{min(growth(worker, 'busy_s') / elapsed_s, 1):.0%}"] if earlier else []
-        rows.append([*cells, received or "0", *busy])
-    print_table([*headings, "received", *["busy"] * bool(earlier)], rows)
-    print("held, cached and free count pages; prefilled and received, tokens")
+def _show(cluster: Json) -> None:
+    """Print a `GET /cluster` reply."""
+    _show_workers(cluster["workers"], cluster.get("busy", {}))
     _show_weights(cluster["workers"])
     for worker in cluster["workers"]:
         _show_notes(worker)
+    if rollout := cluster.get("rollout"):
+        _show_rollout(rollout)
+    if autoscale := cluster.get("autoscale"):
+        _show_autoscale(autoscale)
+    if verdict := cluster.get("verdict"):  # During an upgrade, an older router reports none.
+        print()
+        _show_recent(cluster["recent"], cluster["targets"])
+        print(verdict["text"])
 
-    now, then = cluster["router"]["stages"], earlier and earlier["router"]["stages"]
-    # A count that fell means that the router has restarted.
-    if not then or then["requests"] > now["requests"]:
-        then = {"requests": 0, "seconds": dict.fromkeys(now["seconds"], 0)}
-    if count := now["requests"] - then["requests"]:
-        mean_s = {
-            stage: (s - then["seconds"][stage]) / count for stage, s in now["seconds"].items()
-        }
-        print(f"\nmean time of {count} requests" + (f" in {elapsed_s:.0f} s" if earlier else ""))
-        print_table(
-            [s.replace("_", " ") for s in mean_s], [[f"{s:.3f} s" for s in mean_s.values()]]
+
+def _show_workers(workers: list[Json], busy: dict[str, float]) -> None:
+    headings = ["worker", "state", "running", "waiting", "held", "cached", "free", "prefilled"]
+    rows = []
+    for worker in workers:
+        pages, totals, busy_share = worker["pages"], worker["totals"], busy.get(worker["id"])
+        cells = [worker[name] for name in ("id", "state", "running", "waiting")]
+        cells += [pages["held"], pages["cached"], pages["free"], totals["prefill_tokens"]]
+        received = ", ".join(f"{n} {backend}" for backend, n in totals["received_tokens"].items())
+        rows.append([*cells, received or "0", None if busy_share is None else f"{busy_share:.0%}"])
+    print_table([*headings, "received", "busy"], rows)
+    print("held, cached and free count pages; prefilled and received, tokens")
+
+
+def _show_recent(recent: Json, targets: Json) -> None:
+    """Print the latencies and the stage times of the last minute's requests."""
+    rows = [
+        [name, *(_seconds(latency[key]) for key in ("p50", "p90", "max")), _seconds(target_s)]
+        for name, latency, target_s in (
+            ("TTFT", recent["ttft_s"], targets["ttft_s"]),
+            ("longest gap", recent["longest_gap_s"], targets["itl_s"]),
         )
-        num_preempted = sum(
-            growth(w, k) for w in cluster["workers"] for k in ("retractions", "handed_back")
-        )
-        print(advice(mean_s, num_preempted))
+        if latency
+    ]
+    if rows:
+        print_table(["last minute", "p50", "p90", "max", "target"], rows)
+    if judged := recent["judged"]:
+        print(f"{recent['good']} of {judged} requests met both targets\n")
+    if count := recent["requests"]:
+        mean_s = recent["mean_stage_s"]
+        print(f"mean time of {count} requests in {recent['window_s']:.0f} s")
+        print_table([s.replace("_", " ") for s in mean_s], [list(map(_seconds, mean_s.values()))])
+    else:
+        print("no request was served in the last minute")
+
+
+def _seconds(seconds: float | None) -> str | None:
+    return None if seconds is None else f"{seconds:.3f} s"
+
+
+def _show_rollout(rollout: Json) -> None:
+    progress = f"{rollout['replaced']} of {rollout['total']} workers replaced"
+    cause = f": {rollout['error']}" if rollout["error"] else ""
+    print(f"rollout of {rollout['model']}: {rollout['state']}, {progress}{cause}")
+
+
+def _show_autoscale(autoscale: Json) -> None:
+    wanted = " and ".join(f"{count} {role}" for role, count in autoscale["wanted"].items())
+    print(f"the autoscaler wants {wanted} workers")
+    for decision in autoscale["decisions"][-1:]:
+        clock = time.strftime("%H:%M:%S", time.localtime(decision["time"]))
+        print(f"its last decision, at {clock}: {decision['action']} ({decision['reason']})")
 
 
 def _show_weights(workers: list[Json]) -> None:

@@ -1,15 +1,15 @@
-"""Builds the FastAPI app, and holds the routes for monitoring: probes, metrics and /cluster."""
+"""Builds the FastAPI app, and holds the routes for monitoring: the probes and /cluster."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from kvrelay.common.errors import KvrelayError, UnavailableError
 from kvrelay.router.api.errors import HttpError, error_response
-from kvrelay.router.observability.worker_report import describe_worker
+from kvrelay.router.observability.cluster_report import ClusterReport
 from kvrelay.router.workers.registry import WorkerRegistry
 
 
@@ -31,14 +31,8 @@ def build_app(route_groups: Iterable[APIRouter]) -> FastAPI:
     return app
 
 
-def monitoring_routes(
-    registry: WorkerRegistry,
-    describe_router: Callable[[], dict[str, Any]],
-    render_metrics: Callable[[], bytes],
-    *,
-    has_api_key: bool,
-) -> APIRouter:
-    """Build the routes /health, /ready, /metrics and /cluster.
+def monitoring_routes(registry: WorkerRegistry, *, has_api_key: bool) -> APIRouter:
+    """Build the routes /health and /ready.
 
     /ready needs no key. So if the router has an API key, /ready hides why the router is not ready.
     """
@@ -56,14 +50,25 @@ def monitoring_routes(
             raise (UnavailableError("not ready; see /cluster") if has_api_key else error) from None
         return {"status": "ready"}
 
-    @routes.api_route("/metrics", methods=["GET", "HEAD"])
-    async def metrics() -> Response:
-        return Response(render_metrics(), media_type=CONTENT_TYPE_LATEST)
+    return routes
+
+
+def cluster_routes(report: ClusterReport) -> APIRouter:
+    """Build the routes /cluster and /cluster/summary."""
+    routes = APIRouter()
 
     @routes.api_route("/cluster", methods=["GET", "HEAD"])
-    async def cluster() -> dict[str, Any]:
-        await registry.refresh()
-        workers = list(map(describe_worker, registry.workers))
-        return {"workers": workers, "router": describe_router()}
+    async def cluster() -> Response:
+        return _live_json(await report.describe())
+
+    @routes.api_route("/cluster/summary", methods=["GET", "HEAD"])
+    async def summary() -> Response:
+        return _live_json(report.summarize())
 
     return routes
+
+
+def _live_json(content: object) -> Response:
+    """Encode with msgspec, because FastAPI's encoder takes milliseconds for a large cluster."""
+    headers = {"cache-control": "no-store"}
+    return Response(msgspec.json.encode(content), headers=headers, media_type="application/json")

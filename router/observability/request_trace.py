@@ -23,6 +23,10 @@ class RequestTrace:
         self.request_id = request_id
         self.traceparent = traceparent
         self.start_s = time.monotonic()
+        # `ChoiceRunner` sets these three, for the record of the last minute.
+        self.priority = 0
+        self.ttft_s: float | None = None  # Until the first token of any choice.
+        self.longest_gap_s = 0.0  # Between two tokens of any one choice.
         self._starts: list[StageStart] = []
 
     @property

@@ -24,6 +24,7 @@ def describe_worker(worker: WorkerHandle) -> dict[str, Any]:
         "pp_size": state.pp_size or None,
         "tp_size": state.tp_size or None,
         "incarnation": state.incarnation or None,
+        "engine": "kvrelay" if worker.has_joined else None,
         "version": state.version or None,
         "kernels": state.kernels or None,
         "weights_revision": state.weights_revision or None,
@@ -32,7 +33,7 @@ def describe_worker(worker: WorkerHandle) -> dict[str, Any]:
         "kv_cache_dtype": _kv_cache_dtype(state),
         "page_size": state.page_size or None,
         "restarts": worker.num_restarts,
-        "last_error": worker.last_error or worker.mismatch or state.last_error or None,
+        "last_error": _last_error(worker),
         "warning": state.warning or None,
         "fault_injection": state.accepts_faults,
         "faults_fired": dict(state.faults_fired),
@@ -61,7 +62,30 @@ def describe_worker(worker: WorkerHandle) -> dict[str, Any]:
         "pending_writes": state.pending_writes,
         "hisparse": asdict(state.hisparse) if state.hisparse else None,
         "totals": asdict(state.totals),
+        "pacing": asdict(state.pacing),
     }
+
+
+def summarize_worker(worker: WorkerHandle) -> dict[str, Any]:
+    """The part of `describe_worker` that the status page shows, which is much cheaper to build."""
+    state = worker.state
+    return {
+        "id": worker.id,
+        "role": worker.role,
+        "state": worker.status,
+        "address": worker.address,
+        "weights_revision": state.weights_revision or None,
+        "restarts": worker.num_restarts,
+        "last_error": _last_error(worker),
+        "warning": state.warning or None,
+        "running": state.running,
+        "waiting": state.waiting,
+        "pages": vars(state.pages),
+    }
+
+
+def _last_error(worker: WorkerHandle) -> str | None:
+    return worker.last_error or worker.mismatch or worker.state.last_error or None
 
 
 def _kv_cache_dtype(state: WorkerState) -> str | None:
