@@ -1,0 +1,69 @@
+"""Turns a cluster's `Demand` into the number of workers that each role needs."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from kvrelay.router.sizing.demand import Demand
+
+_STREAMS_SHARE = 0.5  # Streams should fill at most this share of the gap target.
+_MEMORY_SHARE = 0.8  # Streams should hold at most this share of a worker's pages or slots.
+# Arrivals come in bursts, so a load of `n` workers gets this many times `sqrt(n)` spare workers.
+_SPARE = 0.5
+_CATCH_UP_S = 60.0  # A queue should be gone within this time.
+
+
+class ClusterSize(NamedTuple):
+    """A number of workers for each role. With no prefill worker, the cluster is *colocated*."""
+
+    prefill: int
+    decode: int
+
+    @property
+    def total(self) -> int:
+        return self.prefill + self.decode
+
+    def __str__(self) -> str:
+        return f"{self.prefill} prefill and {self.decode} decode"
+
+
+@dataclass(frozen=True)
+class Need:
+    """The workers that prompts and streams need, in fractions and with room for bursts."""
+
+    prompts: float
+    streams: float
+
+    @classmethod
+    def of(cls, demand: Demand) -> Self:
+        prompts = demand.prompts + demand.queued_s / _CATCH_UP_S
+        # Fewer decode workers have longer steps with more streams each, and so pay a step's fixed
+        # cost less often. The gap target and the workers' memory both limit that.
+        streams_s = max(_STREAMS_SHARE * demand.itl_target_s - demand.step_s, demand.step_s / 4)
+        fixed_by_gap = demand.streams * demand.step_s / streams_s if streams_s else 0.0
+        streams = demand.streams + max(fixed_by_gap, demand.full_steps / _MEMORY_SHARE)
+        factor = 1 + _SPARE / math.sqrt(max(prompts + streams, 1))
+        return cls(prompts * factor, streams * factor)
+
+    @property
+    def size(self) -> ClusterSize:
+        """The cluster that is wanted, with no bounds. It has at least one decode worker."""
+        return self.split(max(math.ceil(self.prompts + self.streams), 1))
+
+    def split(self, total: int) -> ClusterSize:
+        """The best roles for `total` workers."""
+        prefill = math.floor(self.ideal_prefill(total))
+        return ClusterSize(prefill, total - prefill)
+
+    def ideal_prefill(self, total: int) -> float:
+        """How many of `total` workers should be prefill workers, before rounding down.
+
+        A decode worker can compute prompts, but a prefill worker cannot generate. So a worker that
+        is in doubt, or that is spare, serves better as a decode worker.
+        """
+        share = self.prompts / max(self.prompts + self.streams, total)
+        return min(share * total, total - 1)
+
+    @property
+    def reason(self) -> str:
+        return f"prompts need {self.prompts:.1f} workers and streams need {self.streams:.1f}"
