@@ -3,11 +3,13 @@
 from importlib.metadata import version
 
 from kvrelay.cli.commands import (
+    batch,
     bench,
     chat,
     drain,
     drill,
     flush_cache,
+    rollout,
     scale,
     serve,
     simulate,
@@ -16,12 +18,19 @@ from kvrelay.cli.commands import (
 from kvrelay.common.config.flags import FlagParser
 from kvrelay.common.program import run_program
 
+# In the order in which `kvrelay --help` lists them.
+_COMMANDS = (
+    *(serve, chat, batch),
+    *(status, scale, rollout, drain, flush_cache),
+    *(bench, simulate, drill),
+)
+
 
 def _run() -> None:
     parser = FlagParser(prog="kvrelay", description="Disaggregated LLM serving.")
     parser.add_argument("--version", action="version", version=version("kvrelay"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=FlagParser)
-    for module in (serve, chat, status, scale, drain, flush_cache, bench, simulate, drill):
+    for module in _COMMANDS:
         name = module.__name__.rpartition(".")[2].replace("_", "-")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -89,6 +89,7 @@ class WorkerState:
 
     # Identity.
     role: str = ""  # "prefill" or "decode".
+    started_as: str = ""  # The role that the worker's command names. `role` differs after a switch.
     incarnation: str = ""  # A random id that changes each time the worker starts.
     version: str = ""  # The version of the kvrelay package.
     pids: tuple[int, ...] = ()  # The process id of each rank.

@@ -21,6 +21,7 @@ def state_from_message(message: State) -> WorkerState:
     spec, has = message.peer.spec, message.HasField
     return WorkerState(
         role=message.role,
+        started_as=message.started_as,
         incarnation=message.peer.incarnation,
         version=message.version,
         pids=tuple(message.pids),

@@ -16,6 +16,8 @@ from kvrelay.engine.scheduler.request import Request
 
 def make_engine(model, *, prefill_only=False, backend=None, **settings):
     settings = {"device": "cpu", "max_total_tokens": 4096, "threads": 1, **settings}
+    # With a fixed chunk size, the steps do not depend on how busy the test machine is.
+    settings.setdefault("chunked_prefill_size", EngineSettings().chunk_size(_kind(settings)))
     source = open_model(ModelSettings(str(model.folder)))
     settings = EngineSettings(**settings)
     if settings.num_ranks > 1:
@@ -23,6 +25,10 @@ def make_engine(model, *, prefill_only=False, backend=None, **settings):
 
         return ThreadedRanks(source, settings).engine
     return load_engine(source, settings, prefill_only=prefill_only, backend=backend)
+
+
+def _kind(settings):
+    return settings["device"] if settings["device"] in ("cuda", "mlx") else "cpu"
 
 
 def generate(engine, prompts, length, earlier=(), **how):

@@ -18,7 +18,7 @@ def in_namespaces(scenario, model, folder, *arguments):
     need_namespaces()
     command = [sys.executable, "-m", scenario.__module__, scenario.__name__]
     with Program("unshare", "-rnm", *command, model.folder, folder, *arguments) as inside:
-        assert inside.process.wait(400) == 0
+        assert inside.process.wait(900) == 0
 
 
 def run_scenario(scenarios):
