@@ -72,7 +72,7 @@ class Router:
         self._counters = dispatcher.counters
         admission = Admission(settings.max_concurrent_requests, dispatcher.counters)
         self.cluster_report = report = ClusterReport(name, registry, plan.targets, self._describe)
-        self.wanted_workers = WantedWorkers(registry, plan.targets)
+        self.wanted_workers = WantedWorkers(registry)
         collectors = ClusterCollector(name, registry, dispatcher.counters), self.wanted_workers
         self._telemetry = telemetry = Telemetry(name, settings, collectors, report.recent_requests)
         body_reader = BodyReader()

@@ -28,6 +28,7 @@ class TeamDirectory:
             "--cluster-secret": plan.access.cluster_secret,
         }
         self._path = None if settings.api_keys_file is None else Path(settings.api_keys_file)
+        self._data_in_force = b""
         self._teams_by_key: dict[str, Team] = {}
         # The time of a look-up by digest says nothing about how much of a guessed key is right.
         self._teams_by_digest: dict[bytes, Team] = {}
@@ -37,7 +38,7 @@ class TeamDirectory:
         self._last_read: bytes | str = b""
         if self._path:
             self._last_read = data = read_keys_file(self._path)
-            self._use(parse_keys_file(self._path, data, self._other_secrets))
+            self._use(data, parse_keys_file(self._path, data, self._other_secrets))
         self._last_judged = self._last_read
 
     @property
@@ -89,25 +90,29 @@ class TeamDirectory:
             if isinstance(contents, str):
                 raise ConfigError(contents)
             teams_by_key = parse_keys_file(self._path, contents, self._other_secrets)
-            self._refuse_cut_keys(teams_by_key)
+            self._refuse_cut_file(contents, teams_by_key)
         except ConfigError as error:
             self.file_is_broken = True
             logger.error("the old API keys stay in force: %s", error)
         else:
-            self._use(teams_by_key)
+            self._use(contents, teams_by_key)
 
-    def _refuse_cut_keys(self, teams_by_key: dict[str, Team]) -> None:
-        """Raise if the file ends in the middle of a key, as after a write to a full disk.
+    def _refuse_cut_file(self, data: bytes, teams_by_key: dict[str, Team]) -> None:
+        """Raise if the file ends within one of its old lines or keys, as when its disk fills up.
 
-        Such a file is valid YAML, and what is left of the key may be easy to guess.
+        Such a file may be valid YAML, and what is left of a key may be easy to guess.
         """
+        old, new = self._data_in_force.replace(b"\0", b""), data.replace(b"\0", b"")  # For UTF-16.
+        if new.endswith(b"\n"):
+            return
+        ends_within_line = old.startswith(new) and old[len(new) : len(new) + 1] not in b"\r\n"
         last_key, lost_keys = list(teams_by_key)[-1], self._teams_by_key.keys() - teams_by_key
-        if last_key not in self._teams_by_key and any(k.startswith(last_key) for k in lost_keys):
-            raise ConfigError(f"{self._path} seems cut short: its last key is part of an old key")
+        if ends_within_line or any(key.startswith(last_key) for key in lost_keys):
+            raise ConfigError(f"{self._path} seems cut short. If it is whole, add a final newline")
 
-    def _use(self, teams_by_key: dict[str, Team]) -> None:
+    def _use(self, data: bytes, teams_by_key: dict[str, Team]) -> None:
         """Put new keys in force. The event loop may read either dict meanwhile, so replace both."""
-        self._teams_by_key, self.file_is_broken = teams_by_key, False
+        self._data_in_force, self._teams_by_key, self.file_is_broken = data, teams_by_key, False
         self._teams_by_digest = {
             hashlib.sha256(key.encode()).digest(): team for key, team in teams_by_key.items()
         }
