@@ -29,6 +29,7 @@ workers:
     resource: rdma/hca_shared_devices_a
 prefill:
   replicas: 4
+  maxSurge: 0 # No GPU is spare, so an upgrade stops an old pod before it starts a new one.
   gpus: 1
   flags:
     chunked-prefill-size: 8192
@@ -39,6 +40,7 @@ prefill:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 decode:
   replicas: 2
+  maxSurge: 0
   gpus: 2
   flags:
     tp-size: 2

@@ -2,6 +2,7 @@
 # This file is the output of:
 #   helm template kvrelay deploy/helm/kvrelay --set secrets.existingSecret=kvrelay,secrets.tlsSecret=kvrelay-tls
 ---
+# Source: kvrelay/templates/network.yaml
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -19,6 +20,7 @@ spec:
         - podSelector:
             matchLabels: {kvrelay/release: "kvrelay"}
 ---
+# Source: kvrelay/templates/network.yaml
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -35,7 +37,9 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: 8000}]
+
 ---
+# Source: kvrelay/templates/disruption.yaml
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
@@ -52,6 +56,7 @@ spec:
       kvrelay/release: "kvrelay"
       kvrelay/role: router
 ---
+# Source: kvrelay/templates/disruption.yaml
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
@@ -68,6 +73,7 @@ spec:
       kvrelay/release: "kvrelay"
       kvrelay/role: prefill
 ---
+# Source: kvrelay/templates/disruption.yaml
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
@@ -83,7 +89,9 @@ spec:
     matchLabels:
       kvrelay/release: "kvrelay"
       kvrelay/role: decode
+
 ---
+# Source: kvrelay/templates/router.yaml
 apiVersion: v1
 kind: Service
 metadata:
@@ -100,8 +108,9 @@ spec:
     kvrelay/release: "kvrelay"
     kvrelay/role: router
   ports:
-    - {name: api, port: 8000, targetPort: 8000}
+    - {name: api, port: 8000, targetPort: 8000, appProtocol: https}
 ---
+# Source: kvrelay/templates/workers.yaml
 apiVersion: v1
 kind: Service
 metadata:
@@ -118,6 +127,7 @@ spec:
   ports:
     - {name: grpc, port: 9000}
 ---
+# Source: kvrelay/templates/workers.yaml
 apiVersion: v1
 kind: Service
 metadata:
@@ -133,7 +143,9 @@ spec:
     kvrelay/role: decode
   ports:
     - {name: grpc, port: 9000}
+
 ---
+# Source: kvrelay/templates/router.yaml
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -144,6 +156,8 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   replicas: 2
+  strategy:
+    rollingUpdate: {maxSurge: "100%", maxUnavailable: 0}
   progressDeadlineSeconds: 2400
   selector:
     matchLabels:
@@ -152,10 +166,10 @@ spec:
   template:
     metadata:
       labels:
+        app.kubernetes.io/instance: kvrelay
         app.kubernetes.io/name: kvrelay
-        app.kubernetes.io/instance: "kvrelay"
-        app.kubernetes.io/version: "0.1.0"
-        kvrelay/release: "kvrelay"
+        app.kubernetes.io/version: 0.1.0
+        kvrelay/release: kvrelay
         kvrelay/role: router
     spec:
       automountServiceAccountToken: false
@@ -169,13 +183,13 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
-        - maxSkew: 1
+        - labelSelector:
+            matchLabels:
+              kvrelay/release: kvrelay
+              kvrelay/role: router
+          maxSkew: 1
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              kvrelay/release: "kvrelay"
-              kvrelay/role: router
       volumes:
         - {name: home, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
@@ -202,21 +216,21 @@ spec:
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: "kvrelay", key: hf-token, optional: true}
+            - name: KVRELAY_ADMIN_KEY
+              valueFrom:
+                secretKeyRef: {name: "kvrelay", key: admin-key}
+            - name: KVRELAY_API_KEY
+              valueFrom:
+                secretKeyRef: {name: "kvrelay", key: api-key}
             - name: KVRELAY_CLUSTER_SECRET
               valueFrom:
                 secretKeyRef: {name: "kvrelay", key: cluster-secret}
             - name: KVRELAY_METRICS_KEY
               valueFrom:
                 secretKeyRef: {name: "kvrelay", key: metrics-key}
-            - name: KVRELAY_API_KEY
-              valueFrom:
-                secretKeyRef: {name: "kvrelay", key: api-key}
-            - name: KVRELAY_ADMIN_KEY
-              valueFrom:
-                secretKeyRef: {name: "kvrelay", key: admin-key}
-            - name: HF_TOKEN
-              valueFrom:
-                secretKeyRef: {name: "kvrelay", key: hf-token, optional: true}
           volumeMounts:
             - {name: home, mountPath: /home/kvrelay}
             - {name: tmp, mountPath: /tmp}
@@ -250,7 +264,9 @@ spec:
             httpGet: {path: /health, port: api, scheme: HTTPS}
             periodSeconds: 10
             timeoutSeconds: 5
+
 ---
+# Source: kvrelay/templates/workers.yaml
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -261,7 +277,10 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   replicas: 1
-  progressDeadlineSeconds: 2400
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  minReadySeconds: 60 # An old worker stays until routers have found its successor in DNS.
+  progressDeadlineSeconds: 2460
   selector:
     matchLabels:
       kvrelay/release: "kvrelay"
@@ -269,10 +288,10 @@ spec:
   template:
     metadata:
       labels:
+        app.kubernetes.io/instance: kvrelay
         app.kubernetes.io/name: kvrelay
-        app.kubernetes.io/instance: "kvrelay"
-        app.kubernetes.io/version: "0.1.0"
-        kvrelay/release: "kvrelay"
+        app.kubernetes.io/version: 0.1.0
+        kvrelay/release: kvrelay
         kvrelay/role: prefill
     spec:
       automountServiceAccountToken: false
@@ -286,13 +305,13 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
-        - maxSkew: 1
+        - labelSelector:
+            matchLabels:
+              kvrelay/release: kvrelay
+              kvrelay/role: prefill
+          maxSkew: 1
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              kvrelay/release: "kvrelay"
-              kvrelay/role: prefill
       volumes:
         - {name: home, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
@@ -320,15 +339,15 @@ spec:
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: "kvrelay", key: hf-token, optional: true}
             - name: KVRELAY_CLUSTER_SECRET
               valueFrom:
                 secretKeyRef: {name: "kvrelay", key: cluster-secret}
             - name: KVRELAY_METRICS_KEY
               valueFrom:
                 secretKeyRef: {name: "kvrelay", key: metrics-key}
-            - name: HF_TOKEN
-              valueFrom:
-                secretKeyRef: {name: "kvrelay", key: hf-token, optional: true}
           volumeMounts:
             - {name: home, mountPath: /home/kvrelay}
             - {name: tmp, mountPath: /tmp}
@@ -359,6 +378,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 12
 ---
+# Source: kvrelay/templates/workers.yaml
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -369,7 +389,10 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   replicas: 1
-  progressDeadlineSeconds: 2400
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  minReadySeconds: 60 # An old worker stays until routers have found its successor in DNS.
+  progressDeadlineSeconds: 2460
   selector:
     matchLabels:
       kvrelay/release: "kvrelay"
@@ -377,10 +400,10 @@ spec:
   template:
     metadata:
       labels:
+        app.kubernetes.io/instance: kvrelay
         app.kubernetes.io/name: kvrelay
-        app.kubernetes.io/instance: "kvrelay"
-        app.kubernetes.io/version: "0.1.0"
-        kvrelay/release: "kvrelay"
+        app.kubernetes.io/version: 0.1.0
+        kvrelay/release: kvrelay
         kvrelay/role: decode
     spec:
       automountServiceAccountToken: false
@@ -394,13 +417,13 @@ spec:
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
-        - maxSkew: 1
+        - labelSelector:
+            matchLabels:
+              kvrelay/release: kvrelay
+              kvrelay/role: decode
+          maxSkew: 1
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels:
-              kvrelay/release: "kvrelay"
-              kvrelay/role: decode
       volumes:
         - {name: home, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
@@ -428,15 +451,15 @@ spec:
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: "kvrelay", key: hf-token, optional: true}
             - name: KVRELAY_CLUSTER_SECRET
               valueFrom:
                 secretKeyRef: {name: "kvrelay", key: cluster-secret}
             - name: KVRELAY_METRICS_KEY
               valueFrom:
                 secretKeyRef: {name: "kvrelay", key: metrics-key}
-            - name: HF_TOKEN
-              valueFrom:
-                secretKeyRef: {name: "kvrelay", key: hf-token, optional: true}
           volumeMounts:
             - {name: home, mountPath: /home/kvrelay}
             - {name: tmp, mountPath: /tmp}

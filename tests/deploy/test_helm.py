@@ -5,7 +5,6 @@ import json
 import os
 import re
 import ssl
-import subprocess
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,6 +15,8 @@ import yaml
 from kvrelay.cli.commands import serve
 from kvrelay.common.config.flags import FlagParser, read_flags, resolve_model_argument
 from kvrelay.common.config.settings import EngineSettings, WorkerSettings
+from tests.deploy import generated_files
+from tests.deploy.control_plane import ControlPlane
 from tests.support.models import random_tokens
 from tests.support.namespaces import (
     add_network,
@@ -25,18 +26,19 @@ from tests.support.namespaces import (
     run_scenario,
 )
 from tests.support.pair import need_backend
-from tests.support.programs import BIN, ROOT, Api, Program, wait_for
-from tests.support.tools import CHART, free_port, helm, need_tool, render, self_signed
+from tests.support.programs import BIN, Api, Program, wait_for
+from tests.support.tools import CHART, helm, render
 
 GPU_NODE = ["--values", CHART.parent / "values-8-gpu.yaml"]
+EVERY_OPTION = ["--values", Path(__file__).with_name("every_option.yaml")]
 KUBERAY = "mode=kuberay,workers.flags.trusted-network=true"
 RAY_CRDS = Path(os.environ.get("KVRELAY_KUBERAY_CRDS", "unset")) / "ray.io_rayjobs.yaml"
 
 
-def any_fields(group, kind):
+def any_fields(group, kind, version="v1"):
     """Stands in for a schema that we do not have. Names and labels are still checked."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    versions = [{"name": "v1", "served": True, "storage": True, "schema": schema}]
+    versions = [{"name": version, "served": True, "storage": True, "schema": schema}]
     names = {"kind": kind, "plural": f"{kind.lower()}s"}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -47,45 +49,13 @@ def any_fields(group, kind):
 
 
 @pytest.fixture(scope="module")
-def dry_run(tmp_path_factory):
-    for name in ("etcd", "kube-apiserver", "kubectl"):
-        need_tool(name)
-    folder, port = tmp_path_factory.mktemp("kubernetes"), free_port()
-    store, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-    certificate, key = self_signed(folder)
-    (folder / "tokens").write_text("token,admin,1,system:masters\n")
-    etcd = [f"--listen-client-urls={store}", f"--advertise-client-urls={store}"]
-    etcd += [f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"]
-    server = [f"--etcd-servers={store}", f"--secure-port={port}", "--token-auth-file=tokens"]
-    server += ["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"]
-    server += [f"--tls-cert-file={certificate}", f"--tls-private-key-file={key}"]
-    server += [f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"]
-    server += ["--service-account-issuer=test", "--service-cluster-ip-range=10.0.0.0/24"]
-    client = [
-        "kubectl",
-        f"--server=https://127.0.0.1:{port}",
-        "--token=token",
-        "--cache-dir",
-        folder,
-    ]
-    client += ["--kubeconfig", os.devnull, "--certificate-authority", certificate]
-
-    def kubectl(*arguments, given=()):
-        listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": given})
-        return subprocess.run(
-            [*client, *arguments], input=listed, capture_output=True, text=True, timeout=120
-        )
-
-    with (
-        Program("etcd", *etcd, f"--initial-cluster=default={peer}", cwd=folder),
-        Program("kube-apiserver", *server, "--endpoint-reconciler-type=none", cwd=folder) as api,
-    ):
-        wait_for(
-            lambda: kubectl("get", "namespace", "default").returncode == 0, "the server", 120, 0.5
-        )
+def control_plane(tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("kubernetes")) as control_plane:
+        kubectl = control_plane.kubectl
         kinds = [
             any_fields("monitoring.coreos.com", k) for k in ("ServiceMonitor", "PrometheusRule")
         ]
+        kinds.append(any_fields("keda.sh", "ScaledObject", "v1alpha1"))
         if RAY_CRDS.exists():
             kubectl("create", "-f", RAY_CRDS).check_returncode()
         else:
@@ -98,8 +68,13 @@ def dry_run(tmp_path_factory):
         kubectl(
             "label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted"
         ).check_returncode()
-        yield lambda objects: kubectl("create", "--dry-run=server", "-f", "-", given=objects)
-        api.kill()
+        yield control_plane
+
+
+@pytest.fixture
+def dry_run(control_plane):
+    command = "create", "--dry-run=server", "-f", "-"
+    return lambda objects: control_plane.kubectl(*command, given=objects)
 
 
 def ray_pods(objects):
@@ -111,7 +86,9 @@ def ray_pods(objects):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("values", [[], GPU_NODE], ids=["defaults", "8 GPUs"])
+@pytest.mark.parametrize(
+    "values", [[], GPU_NODE, EVERY_OPTION], ids=["defaults", "8 GPUs", "every option"]
+)
 @pytest.mark.parametrize("mode", ["roles", "kuberay"])
 def test_it_passes_lint_and_a_server_side_dry_run(dry_run, mode, values):
     values = [*values, "--set", KUBERAY if mode == "kuberay" else f"mode={mode}"]
@@ -124,7 +101,7 @@ def test_it_passes_lint_and_a_server_side_dry_run(dry_run, mode, values):
     assert result.returncode == 0, result.stderr
     # The restricted Pod Security level has nothing against it, but what RDMA needs.
     assert all("IPC_LOCK" in line for line in result.stderr.splitlines()), result.stderr
-    assert bool(result.stderr) == (len(values) > 2)
+    assert bool(result.stderr) == (GPU_NODE[1] in values)
 
 
 @pytest.mark.slow
@@ -143,6 +120,14 @@ def test_the_server_would_refuse_a_broken_chart(dry_run):
         (f"{KUBERAY},decode.flags.trusted-network=false", "unencrypted"),
         ("router.flags.api-key=k", "api-key"),
         ("decode.gpus=2", "pp-size times tp-size is 1"),
+        ("decode.maxSurge=0%", "maxSurge"),
+        ("decode.podLabels.kvrelay/role=x", "labels that start with kvrelay/"),
+        ("ingress.enabled=true,ingress.hosts[0].host=a.test", "Set ingress.tls"),
+        ("ingress.enabled=true,ingress.allowPlaintext=true", "ingress.hosts is empty"),
+        ("autoscaling.enabled=true", "autoscaling.prometheusUrl"),
+        ("autoscaling.enabled=true,autoscaling.prometheusUrl=http://p", "serviceMonitor=true"),
+        (f"{KUBERAY},autoscaling.enabled=true,autoscaling.decode.minReplicas=5", "at least that"),
+        (f"{KUBERAY},rayVersion=2.51.1", "from 2.52.0 on"),
     ],
 )
 def test_wrong_values_are_refused(setting, message):
@@ -151,9 +136,25 @@ def test_wrong_values_are_refused(setting, message):
 
 
 def test_the_plain_manifests_are_the_charts():
-    plain = yaml.safe_load_all((ROOT / "deploy/kubernetes/kvrelay.yaml").read_text())
-    secrets = "secrets.existingSecret=kvrelay,secrets.tlsSecret=kvrelay-tls"
-    assert list(filter(None, plain)) == render("--set", secrets)
+    texts = generated_files.MANIFESTS_FILE.read_text(), generated_files.manifests_text()
+    kept, rendered = (list(filter(None, yaml.safe_load_all(text))) for text in texts)
+    assert kept == rendered, f"run `{generated_files.COMMAND}`"
+
+
+@pytest.mark.slow
+def test_an_upgrade_leaves_the_number_of_pods_to_the_autoscaler(control_plane):
+    def replicas():
+        return control_plane.deployments()["scaled-kvrelay-decode"]["spec"]["replicas"]
+
+    control_plane.helm("install", "scaled", CHART, "--set", "decode.replicas=3")
+    on = (
+        "autoscaling.enabled=true,autoscaling.prometheusUrl=http://p,monitoring.serviceMonitor=true"
+    )
+    control_plane.helm("upgrade", "scaled", CHART, "--reuse-values", "--set", on)
+    assert replicas() == 3
+    control_plane.kubectl("scale", "deployment/scaled-kvrelay-decode", "--replicas=4")
+    control_plane.helm("upgrade", "scaled", CHART, "--reuse-values", "--set", "revision=other")
+    assert replicas() == 4
 
 
 def test_the_kuberay_mode_turns_rays_memory_monitor_off_in_every_pod():

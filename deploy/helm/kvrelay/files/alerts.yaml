@@ -49,8 +49,15 @@ groups:
           summary: "The router at {{ $labels.instance }} cannot be scraped."
           runbook_url: docs/monitoring.md#kvrelayrouterdown
       - alert: KvrelayRequestsFailing
-        expr: sum by (job, status) (increase(kvrelay_requests_total{status=~"429|5.."}[5m])) > 0
+        expr: sum by (job, status) (increase(kvrelay_requests_total{status=~"429|5..", team_limit=""}[5m])) > 0
         labels: {severity: critical}
         annotations:
           summary: "Clients are getting the status {{ $labels.status }}."
           runbook_url: docs/monitoring.md#kvrelayrequestsfailing
+      - alert: KvrelayApiKeysFileBroken
+        expr: max by (job) (kvrelay_api_keys_file_broken) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The file of API keys is broken, so its last good version is still in force.
+          runbook_url: docs/monitoring.md#kvrelayapikeysfilebroken

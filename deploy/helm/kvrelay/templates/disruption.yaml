@@ -10,7 +10,7 @@ spec:
   {{- if eq $.Values.mode "roles" }}
   maxUnavailable: 1
   {{- else }}
-  minAvailable: {{ sub (get $.Values $role).replicas 1 | max 0 }} # maxUnavailable needs an owner with a replica count, which Ray's pods lack.
+  minAvailable: {{ sub (include "kvrelay.replicas" (list $ $role) | fromJson).min 1 | max 0 }} # maxUnavailable needs an owner with a replica count, which Ray's pods lack.
   {{- end }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:

@@ -1,15 +1,8 @@
 {{- if eq .Values.mode "kuberay" }}
-{{- $config := dict "model" .Values.model "multi-node" true "routers" .Values.router.replicas "drain-timeout" .Values.drainSeconds }}
-{{- with .Values.revision }}{{ $_ := set $config "revision" . }}{{ end }}
-{{- $config = mergeOverwrite $config (include "kvrelay.flags" (list . "router") | fromJson) }}
-{{- range $role := list "prefill" "decode" }}
-  {{- if ne "true" (get (include "kvrelay.flags" (list $ $role) | fromJson) "trusted-network" | toString) }}
-    {{- fail "The kuberay mode has no TLS for Ray, so the cluster secret and the API keys would cross the pod network unencrypted. Use mode=roles; or, if you trust that network with them and with the KV, set workers.flags.trusted-network=true." }}
-  {{- end }}
-  {{- $_ := set $config $role (get $.Values $role).replicas }}
-  {{- range $name, $value := include "kvrelay.flags" (list $ $role) | fromJson }}
-    {{- $_ := set $config (has $name (list "context-length") | ternary $name (print $role "-" $name)) $value }}
-  {{- end }}
+{{- $config := include "kvrelay.serveConfig" . | fromJson }}
+{{- $rayVersion := .Values.rayVersion | default "2.61.0" }}
+{{- if semverCompare "<2.52.0" $rayVersion }}
+  {{- fail (printf "rayVersion is %s, but Ray has token authentication only from 2.52.0 on. Build the image with a newer Ray." $rayVersion) }}
 {{- end }}
 apiVersion: v1
 kind: ConfigMap
@@ -30,28 +23,40 @@ spec:
   shutdownAfterJobFinishes: true
   backoffLimit: 1000 # If Ray's head or the job's driver is lost, KubeRay starts the whole cluster again.
   rayClusterSpec:
-    rayVersion: "2.52.0" # The oldest Ray with token authentication. KubeRay checks this field, not the image.
+    rayVersion: {{ quote $rayVersion }}
     authOptions: {mode: token} # Without a token, whoever reaches Ray could run code beside the workers.
+    {{- if $config.autoscale }}
+    enableInTreeAutoscaling: true # Ray's autoscaler adds the pods that `kvrelay serve --autoscale` asks for.
+    autoscalerOptions:
+      idleTimeoutSeconds: {{ dig "scaleDownSeconds" 300 (.Values.autoscaling | default dict) }}
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities: {drop: [ALL]}
+    {{- end }}
     headGroupSpec:
       rayStartParams: {num-cpus: "0", num-gpus: "0", dashboard-host: 0.0.0.0, disable-usage-stats: "true"}
       template:
-        metadata:
-          labels: {{- include "kvrelay.selector" (list . "head") | nindent 12 }}
+        metadata: {{- include "kvrelay.podMetadata" (list . "head") | nindent 10 }}
         spec:
           {{- include "kvrelay.pod" (list . "head") | nindent 10 }}
           containers:
             - {{ include "kvrelay.container" (list . "head") | indent 14 | trim }}
     workerGroupSpecs:
       {{- range $role := list "router" "prefill" "decode" }}
+      {{- $replicas := include "kvrelay.replicas" (list $ $role) | fromJson }}
       - groupName: {{ $role }}
-        replicas: {{ (get $.Values $role).replicas }}
+        replicas: {{ $replicas.start }}
+        {{- if or ($.Values.autoscaling).enabled (and $config.autoscale (eq $role "router")) }}
+        minReplicas: {{ $replicas.min }}
+        maxReplicas: {{ $replicas.max }}
+        {{- else }}
         minReplicas: 0
         maxReplicas: 256
+        {{- end }}
         rayStartParams:
           resources: {{ dict (print "kvrelay-" $role) 1 | toJson | squote | quote }}
         template:
-          metadata:
-            labels: {{- include "kvrelay.selector" (list $ $role) | nindent 14 }}
+          metadata: {{- include "kvrelay.podMetadata" (list $ $role) | nindent 12 }}
           spec:
             {{- include "kvrelay.pod" (list $ $role) | nindent 12 }}
             containers:

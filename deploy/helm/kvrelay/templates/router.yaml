@@ -11,7 +11,7 @@ spec:
   type: {{ .Values.service.type }}
   selector: {{- include "kvrelay.selector" $of | nindent 4 }}
   ports:
-    - {name: api, port: {{ .Values.service.port }}, targetPort: 8000}
+    - {name: api, port: {{ .Values.service.port }}, targetPort: 8000, appProtocol: {{ lower $scheme }}}
 {{- if eq .Values.mode "roles" }}
 ---
 apiVersion: apps/v1
@@ -21,18 +21,11 @@ metadata:
   labels: {{- include "kvrelay.labels" . | nindent 4 }}
 spec:
   replicas: {{ .Values.router.replicas }}
-  progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
+  {{- include "kvrelay.rollingUpdate" $of | nindent 2 }}
   selector:
     matchLabels: {{- include "kvrelay.selector" $of | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- include "kvrelay.labels" . | nindent 8 }}
-        {{- include "kvrelay.selector" $of | nindent 8 }}
-      {{- with .Values.secrets.tlsNames }}
-      annotations: # Restarts the routers when the names change: a router reads its certificate only at start.
-        kvrelay/tls-names: {{ join " " . | quote }}
-      {{- end }}
+    metadata: {{- include "kvrelay.podMetadata" $of | nindent 6 }}
     spec:
       {{- include "kvrelay.pod" $of | nindent 6 }}
       containers:

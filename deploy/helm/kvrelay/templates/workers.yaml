@@ -8,19 +8,19 @@ metadata:
   name: {{ include "kvrelay.name" $ }}-{{ $role }}
   labels: {{- include "kvrelay.labels" $ | nindent 4 }}
 spec:
+  {{- if not (and ($.Values.autoscaling).enabled (get $.Values $role).replicas) }}
   replicas: {{ (get $.Values $role).replicas }}
-  {{- if (get $.Values $role).gpus }}
-  strategy: # Stop an old pod before starting a new one, because there may be no spare GPU.
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  {{- else }}
+  {{- /* Keep the running count. Dropping the field would reset it to 1 when autoscaling is turned on. */}}
+  {{- with (lookup "apps/v1" "Deployment" $.Release.Namespace (print (include "kvrelay.name" $) "-" $role)).spec }}
+  replicas: {{ max .replicas 1 }}
   {{- end }}
-  progressDeadlineSeconds: {{ add $.Values.startupSeconds 600 }}
+  {{- end }}
+  {{- include "kvrelay.rollingUpdate" $of | nindent 2 }}
   selector:
     matchLabels: {{- include "kvrelay.selector" $of | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- include "kvrelay.labels" $ | nindent 8 }}
-        {{- include "kvrelay.selector" $of | nindent 8 }}
+    metadata: {{- include "kvrelay.podMetadata" $of | nindent 6 }}
     spec:
       {{- include "kvrelay.pod" $of | nindent 6 }}
       containers:
