@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -134,10 +135,12 @@ def check_router(url: str) -> list[str]:
         lines = client.get("/metrics").text.splitlines()
         workers = client.get("/cluster").json()["workers"]
     counts = [line.split() for line in lines if line.startswith("kvrelay_requests_total{")]
-    by_status = {name.split('"')[1]: int(float(count)) for name, count in counts}
+    by_status = Counter[str]()
+    for name, count in counts:
+        by_status[name.partition('status="')[2][:3]] += int(float(count))
     moved = sum(sum(worker["totals"]["received_tokens"].values()) for worker in workers)
     if sum(by_status.values()) != by_status["200"] or not moved:
-        sys.exit(f"the router answered {by_status}, and the KV of {moved} tokens was moved")
+        sys.exit(f"the router answered {dict(by_status)}, and the KV of {moved} tokens was moved")
     return ["router", "all", f"{by_status['200']} requests, all 200; KV of {moved} tokens moved"]
 
 

@@ -14,7 +14,7 @@ from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.model.files import weight_files
 from kvrelay.common.model.source import open_model
 from kvrelay.drills.endpoint import EndpointClient
-from kvrelay.drills.load.synthetic import LoadSettings, apply_load, summarize
+from kvrelay.drills.load.synthetic import LoadSettings, apply_load
 
 POOL_TOKENS = 8192
 IDLE_S = 30
@@ -29,7 +29,8 @@ async def load_and_list_workers(url: str) -> Any:
     async with aclosing(EndpointClient(url)) as endpoint:
         model = await endpoint.model_name()
         for load in LOADS:
-            if errors := summarize(await apply_load(endpoint, model, load), load)["errors"]:
+            timings = await apply_load(endpoint, model, load)
+            if errors := [timing.error for timing in timings if timing.error]:
                 raise SystemExit(errors[0])
         return (await endpoint.get("/cluster"))["workers"]
 

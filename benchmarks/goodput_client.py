@@ -1,149 +1,130 @@
-"""The client that sends the loads of benchmarks/goodput.py, through the `openai` package.
-
-A *lone* request has the server to itself. In the *overlap*, a long prompt arrives while streams are
-decoding. A request is *good* if it meets the workload's latency limits.
-"""
+"""Sends the trials of benchmarks/workloads.py to a server, and probes the server's speed."""
 
 import asyncio
+import gc
 import random
 import time
-from dataclasses import replace
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
 
-import openai
+from benchmarks.light_client import RecordedStream, open_stream
+from benchmarks.workloads import PROBE_PROMPT_TOKENS, PROBE_STREAMS, Arrival, MachineSpeed
+from kvrelay.drills.load.goodput import Targets
 
-from benchmarks.goodput_rules import ReplyTiming, Workload, allowed_failures, has_failed, is_good
+_POLL_S = 0.1
+_PROBE_REPEATS = 5
+_NO_TARGETS = Targets(300, 300)  # So long that only a server that hangs misses them.
 
-_HEAD_START = 4  # Tokens that each stream has when the overlap's prompt is sent.
-# A request is assumed to be alone if the next one arrives later than this many times a lone
-# request's duration.
-_LONE_MARGIN = 1.25
-_POLL_S = 0.25
-_DISCONNECT_WAIT_S = 1.5  # llama-server looks for closed connections once a second.
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the client saw of one request. An unfinished request's times are lower bounds."""
+
+    ttft_s: float
+    longest_gap_s: float
+    finished: bool
+    error: str = ""
+
+    def is_good(self, targets: Targets) -> bool:
+        return self.finished and targets.are_met(self.ttft_s, self.longest_gap_s)
+
+
+@dataclass(frozen=True)
+class _SentRequest:
+    arrival: Arrival
+    due_s: float  # A request is timed from when it was due, so a late send counts as waiting.
+    stream: RecordedStream
+
+    def latencies_s(self) -> tuple[float, float]:
+        """The TTFT and the longest gap, counting the present wait of a stream that is open."""
+        times_s = self.stream.event_times_s
+        if not times_s or not self.stream.closed.is_set():
+            times_s = [*times_s, time.perf_counter()]
+        return times_s[0] - self.due_s, max((b - a for a, b in pairwise(times_s)), default=0.0)
+
+    def is_decided(self, targets: Targets) -> bool:
+        return self.stream.closed.is_set() or not targets.are_met(*self.latencies_s())
+
+    def outcome(self) -> Outcome:
+        if not self.stream.closed.is_set():
+            return Outcome(*self.latencies_s(), finished=False)
+        if failure := self.stream.failure():
+            return Outcome(*self.latencies_s(), finished=False, error=failure)
+        usage = self.stream.chunks()[-1][1]["usage"]
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        done = usage["prompt_tokens"] - cached, usage["completion_tokens"]
+        if done != (self.arrival.input_tokens, self.arrival.output_tokens):
+            raise SystemExit(f"the server computed {done} tokens in and out for {self.arrival}")
+        return Outcome(*self.latencies_s(), finished=True)
 
 
 class GoodputClient:
-    """A client of one server, with a method for each load. Every prompt is new and random."""
+    """A client of one server. Every prompt is new and random, so none is cached."""
 
-    def __init__(
-        self, api: openai.AsyncOpenAI, model: str, work: Workload, words: list[int], seed: int
-    ) -> None:
-        self._api, self._model, self._work = api, model, work
-        self._words, self._rng = words, random.Random(seed)
+    def __init__(self, url: str, words: list[int]) -> None:
+        self.url, self._words = url, words
 
-    async def send(self, timing: ReplyTiming, input_tokens: int, output_tokens: int) -> None:
-        """Send a new prompt, and fill in `timing` as the reply arrives."""
-        prompt = self._rng.choices(self._words, k=input_tokens)
-        sent_s, usage = time.perf_counter(), None
-        try:
-            stream = await self._api.completions.create(
-                model=self._model,
-                prompt=prompt,
-                max_tokens=output_tokens,
-                temperature=0,
-                stream=True,
-                stream_options={"include_usage": True},
-                extra_body={"ignore_eos": True},
-            )
-            async with stream:
-                async for chunk in stream:
-                    if any(choice.text or not choice.finish_reason for choice in chunk.choices):
-                        timing.arrivals_s.append(time.perf_counter() - sent_s)
-                    usage = chunk.usage or usage
-        except openai.APIError as error:
-            timing.error = str(error)
-            return
-        counts = usage and (usage.prompt_tokens, usage.completion_tokens)
-        if counts != (input_tokens, output_tokens):
-            timing.error = f"{counts} tokens in and out, not {input_tokens, output_tokens}"
-        elif not timing.arrivals_s:
-            timing.error = "the reply has no text"
-        else:
-            timing.tokens = output_tokens
+    def run_trial(self, arrivals: list[Arrival], targets: Targets) -> list[Outcome]:
+        """Send every request at its time, and return the outcome of each.
 
-    async def warm_up(self) -> None:
-        """Send a short request, which ends only once the server has dropped all earlier work."""
-        await self.send(timing := ReplyTiming(), min(self._work.input_tokens, 48), 4)
-        _check(timing)
-
-    async def lone(self) -> ReplyTiming:
-        await self.send(timing := ReplyTiming(), self._work.input_tokens, self._work.output_tokens)
-        _check(timing)
-        if len(timing.arrivals_s) < 0.9 * timing.tokens:
-            raise RuntimeError(
-                f"{timing.tokens} tokens came in {len(timing.arrivals_s)} chunks, "
-                "so the gaps between chunks are not those between tokens"
-            )
-        return timing
-
-    async def overlap(self) -> tuple[ReplyTiming, list[ReplyTiming]]:
-        """Send a prompt while streams run. Return its timing, and theirs from that moment on."""
-        work, streams = self._work, [ReplyTiming() for _ in range(self._work.streams)]
-        lengths = work.stream_input_tokens, work.output_tokens + _HEAD_START
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self.send(stream, *lengths)) for stream in streams]
-            while any(len(stream.arrivals_s) < _HEAD_START for stream in streams):
-                if any(task.done() for task in tasks):
-                    break
-                await asyncio.sleep(0.01)
-            first_indices = [len(stream.arrivals_s) - 1 for stream in streams]
-            await self.send(prompt := ReplyTiming(), work.input_tokens, 2)
-        for timing, first in zip(streams, first_indices, strict=True):
-            del timing.arrivals_s[:first]
-            _check(timing)
-            if len(timing.arrivals_s) < 2:
-                raise RuntimeError("a stream ended before the prompt came. Ask for longer outputs.")
-        _check(prompt)
-        return prompt, streams
-
-    async def poisson(
-        self, pauses_s: list[float], lone: ReplyTiming | None
-    ) -> tuple[bool, list[ReplyTiming]]:
-        """Send requests `pauses_s` apart. Return whether enough were good, and their timings.
-
-        Stops as soon as too many have failed. When the server is idle, the next request is sent at
-        once, since waiting would change nothing. If `lone` is given, a request that would have the
-        server to itself is not sent, and gets that timing.
+        A request that has missed a target keeps running, because it is load for the others. Such
+        requests are cancelled only when no request is left that could still be good.
         """
-        work, allowed = self._work, allowed_failures(len(pauses_s))
-        timings: list[ReplyTiming] = []
-        running: dict[asyncio.Task[None], tuple[ReplyTiming, float]] = {}
-        failures, due_s = 0, 0.0
+        return asyncio.run(self._send(arrivals, targets))[0]
 
-        def too_many_failed() -> bool:
-            now_s = time.perf_counter()
-            doomed = sum(
-                has_failed(timing, now_s - at_s, work) for timing, at_s in running.values()
-            )
-            return failures + doomed > allowed
+    def complete(self, arrivals: list[Arrival]) -> list[list[float]]:
+        """Run requests to their ends. Return the times of each one's events, since it was due."""
+        outcomes, sent = asyncio.run(self._send(arrivals, _NO_TARGETS))
+        for outcome in outcomes:
+            if not outcome.finished:
+                raise SystemExit(f"a request failed: {outcome.error or 'the server hangs'}")
+        return [[time_s - each.due_s for time_s in each.stream.event_times_s] for each in sent]
 
+    def warm_up(self) -> None:
+        """Run prompts and streams of several sizes, alone and together."""
+        self.complete([Arrival(0, PROBE_PROMPT_TOKENS, 8)])
+        self.complete([Arrival(n / 10, 32 << n % 5, 32) for n in range(8)])
+
+    def probe_speed(self) -> MachineSpeed:
+        def prompt_s() -> float:
+            return self.complete([Arrival(0, PROBE_PROMPT_TOKENS, 1)])[0][0]
+
+        def step_s(num_streams: int) -> float:
+            streams = self.complete([Arrival(0, 48, 64)] * num_streams)
+            return median(b - a for times_s in streams for a, b in pairwise(times_s))
+
+        repeats = [(prompt_s(), step_s(1), step_s(PROBE_STREAMS)) for _ in range(_PROBE_REPEATS)]
+        return MachineSpeed(*map(median, zip(*repeats, strict=True)))
+
+    async def _send(
+        self, arrivals: list[Arrival], targets: Targets
+    ) -> tuple[list[Outcome], list[_SentRequest]]:
+        bodies = [self._body(arrival) for arrival in arrivals]
+        sent: list[_SentRequest] = []
+        gc.disable()  # A collection in this client would look like a gap in the server's output.
         try:
-            for pause_s in pauses_s:
-                if not running:
-                    if lone and pause_s > _LONE_MARGIN * lone.arrivals_s[-1]:
-                        timings.append(replace(lone, assumed=True))
-                        continue
-                    due_s = time.perf_counter()
-                timings.append(timing := ReplyTiming())
-                sending = self.send(timing, work.input_tokens, work.output_tokens)
-                running[asyncio.create_task(sending)] = timing, time.perf_counter()
-                due_s += pause_s
-                while running and (left_s := due_s - time.perf_counter()) > 0:
-                    done, _ = await asyncio.wait(running, timeout=min(left_s, _POLL_S))
-                    for task in done:
-                        task.result()
-                        failures += not is_good(running.pop(task)[0], work)
-                    if too_many_failed():
-                        return False, timings
-            return True, timings
+            start_s = time.perf_counter()
+            for arrival, body in zip(arrivals, bodies, strict=True):
+                due_s = start_s + arrival.time_s
+                await asyncio.sleep(due_s - time.perf_counter())
+                sent.append(_SentRequest(arrival, due_s, await open_stream(self.url, body)))
+            undecided = sent
+            while undecided := [each for each in undecided if not each.is_decided(targets)]:
+                await asyncio.sleep(_POLL_S)
+            return [each.outcome() for each in sent], sent
         finally:
-            if running:
-                for task in running:
-                    task.cancel()
-                await asyncio.wait(running)
-                await asyncio.sleep(_DISCONNECT_WAIT_S)
-                await self.warm_up()
+            gc.enable()
+            for each in sent:
+                each.stream.cancel()
+            for each in sent:
+                await each.stream.closed.wait()
 
-
-def _check(timing: ReplyTiming) -> None:
-    if timing.error:
-        raise RuntimeError(timing.error)
+    def _body(self, arrival: Arrival) -> dict[str, object]:
+        return {
+            "prompt": random.choices(self._words, k=arrival.input_tokens),
+            "max_tokens": arrival.output_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream_options": {"include_usage": True},
+        }

@@ -1,188 +1,159 @@
-"""The results of benchmarks/goodput.py: their JSON file, their table and their plot.
+"""The results of benchmarks/goodput.py: their JSON file, their tables and their plot."""
 
-A *lone* request has the server to itself. In the *overlap*, a long prompt arrives while streams are
-decoding. The classes' field names are the keys of the file.
-"""
-
-import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import mean
 
 import msgspec
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
 
-from benchmarks.goodput_rules import ReplyTiming, Workload, is_good, p99
+from benchmarks.goodput_client import Outcome
 from benchmarks.tables import print_markdown
+from benchmarks.workloads import WORKLOADS, MachineSpeed
+from kvrelay.cli.output_files import write_atomically
 
-FAMILIES = {
-    "split": "kvrelay, split",
-    "colocated": "kvrelay --prefill 0",
-    "llama": "llama-server",
-}
+_FAMILIES = ("tuned", "split", "colocated", "llama")
+_BASELINES = {"Best fixed kvrelay": ("split", "colocated"), "Best llama-server": ("llama",)}
 
 
-@dataclass
+@dataclass(frozen=True)
+class TrialKey:
+    """What a trial measures. `load` is the rate of arrivals over the machine's capacity."""
+
+    server: str
+    workload: str
+    load: float
+    seed: int
+
+
+@dataclass(frozen=True)
 class Trial:
-    """One run of Poisson arrivals at one rate, within the search for a setting's goodput."""
-
-    rate: float  # Requests per second.
-    held: bool  # Enough requests met the latency limits.
-    requests: list[ReplyTiming]
+    key: TrialKey
+    outcomes: list[Outcome]
 
 
 @dataclass
-class SettingResult:
-    """Everything that was measured for one server configuration."""
-
-    family: str
-    chunk: int | None  # Prompt tokens per step. None for the server's default.
-    lone: ReplyTiming  # The last try of the lone request.
-    prompt: ReplyTiming  # The overlap's prompt.
-    streams: list[ReplyTiming]  # The overlap's streams, from the prompt's arrival on.
-    trials: list[Trial]
-
-    @property
-    def name(self) -> str:
-        return FAMILIES[self.family] + (f", chunks of {self.chunk:,}" if self.chunk else "")
-
-    @property
-    def goodput(self) -> float:
-        return max((trial.rate for trial in self.trials if trial.held), default=0)
-
-    @property
-    def gap_s(self) -> float:
-        """The p99 gap between tokens of the overlap's worst stream."""
-        return max(p99(stream.gaps_s) for stream in self.streams)
-
-
-@dataclass
-class GoodputResults:
-    """The contents of the results file: every setting's result, for one machine and workload."""
+class Results:
+    """The contents of the results file. All trials share one machine, speed and window."""
 
     machine: str
-    work: Workload
-    settings: dict[str, SettingResult]
+    speed: MachineSpeed
+    window_s: float
+    trials: list[Trial] = field(default_factory=list)
 
-    def of(self, family: str) -> list[SettingResult]:
-        members = [result for result in self.settings.values() if result.family == family]
-        return sorted(members, key=lambda result: result.chunk or 0)
+    def add(self, trial: Trial) -> None:
+        self.trials = [*(old for old in self.trials if old.key != trial.key), trial]
+
+    def servers(self) -> list[str]:
+        names = {trial.key.server for trial in self.trials}
+        return sorted(names, key=lambda name: (_FAMILIES.index(_family(name)), len(name), name))
+
+    def loads(self, workload: str) -> list[float]:
+        return sorted({trial.key.load for trial in self.trials if trial.key.workload == workload})
+
+    def goodputs(self, server: str, workload: str, load: float) -> dict[int, float]:
+        """Good requests per second of the arrival window, by seed."""
+        return {
+            trial.key.seed: sum(each.is_good(self.speed.targets) for each in trial.outcomes)
+            / self.window_s
+            for trial in self.trials
+            if trial.key == TrialKey(server, workload, load, trial.key.seed)
+        }
 
 
-def load(path: Path) -> GoodputResults:
+def load_results(path: Path) -> Results:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=GoodputResults)
+        return msgspec.json.decode(path.read_bytes(), type=Results)
     except (OSError, msgspec.DecodeError) as error:
-        raise SystemExit(f"cannot read results from {path}: {error}") from error
+        raise SystemExit(f"cannot read {path}: {error}. Name another --out.") from error
 
 
-def save(results: GoodputResults, path: Path) -> None:
-    (partial := path.with_suffix(".partial")).write_bytes(msgspec.json.encode(results))
-    partial.replace(path)
+def save_results(results: Results, path: Path) -> None:
+    write_atomically(path, msgspec.json.encode(results))
 
 
-def describe_goodput(result: SettingResult, work: Workload) -> str:
-    if not is_good(result.lone, work):
-        return "0: a lone request misses"
-    if not result.trials:
-        return "not searched"
-    if not result.goodput:
-        return f"under {min(trial.rate for trial in result.trials):.3g}"
-    all_held = all(trial.held for trial in result.trials)
-    return f"{result.goodput:.3g}" + (" or more" if all_held else "")
+def compare(results: Results, families: tuple[str, ...], workload: str, loads: list[float]) -> str:
+    """The tuned server's goodput over that of the strongest server in `families`.
+
+    Each server is credited with its best load among `loads`. Two servers are compared only on the
+    seeds that both have run.
+    """
+
+    def at_best_load(server: str) -> dict[int, float]:
+        by_load = (results.goodputs(server, workload, load) for load in loads)
+        return max(by_load, key=lambda by_seed: mean(by_seed.values() or [-1]))
+
+    ours, shares = at_best_load("tuned"), []
+    for server in (name for name in results.servers() if _family(name) in families):
+        theirs = at_best_load(server)
+        if pairs := [(ours[seed], theirs[seed]) for seed in ours.keys() & theirs.keys()]:
+            our_sum, their_sum = map(sum, zip(*pairs, strict=True))
+            shares.append((their_sum / (our_sum + their_sum or 1), server, pairs))
+    if not shares:
+        return "not measured"
+    share, server, pairs = max(shares)
+    if not share:
+        return "none had a good request"
+    by_seed = [our / their if their else float("inf") for our, their in pairs]
+    return f"{(1 - share) / share:.2f}x ({min(by_seed):.2f} to {max(by_seed):.2f}), {server}"
 
 
-def goodput_ratio(ours: SettingResult, baselines: list[SettingResult], work: Workload) -> str:
-    eligible = [baseline for baseline in baselines if is_good(baseline.lone, work)]
-    if not eligible:
-        return "undefined: at no setting does even a lone request meet both limits"
-    if any(is_good(result.lone, work) and not result.trials for result in (ours, *eligible)):
-        return "not searched"
-    best = max(eligible, key=lambda baseline: baseline.goodput)
-    if not best.goodput:
-        return "undefined: no setting holds even the lowest rate that was tried"
-    figures = f"{describe_goodput(ours, work)} against {describe_goodput(best, work)}"
-    return f"{ours.goodput / best.goodput:.2f}x ({figures}, for {best.name})"
-
-
-def gap_ratio(ours: SettingResult, baselines: list[SettingResult], work: Workload) -> str:
-    eligible = [baseline for baseline in baselines if baseline.prompt.ttft_s <= work.ttft_limit_s]
-    if not eligible:
-        return "undefined: no setting meets the TTFT limit in the overlap"
-    best = min(eligible, key=lambda baseline: baseline.gap_s)
-    figures = f"{ours.gap_s * 1e3:.0f} ms against {best.gap_s * 1e3:.0f} ms"
-    late = ", but split misses the TTFT limit" if ours.prompt.ttft_s > work.ttft_limit_s else ""
-    return f"{best.gap_s / ours.gap_s:.2f}x ({figures}, for {best.name}){late}"
-
-
-def report(results: GoodputResults) -> None:
-    work, ordered = results.work, [r for family in FAMILIES for r in results.of(family)]
+def print_report(results: Results) -> None:
+    speed, targets = results.speed, results.speed.targets
+    cells = [(workload, load) for workload in WORKLOADS for load in results.loads(workload)]
     rows = [
-        [
-            result.name,
-            describe_goodput(result, work),
-            f"{result.lone.ttft_s:.2f} s",
-            f"{p99(result.lone.gaps_s) * 1e3:.0f} ms",
-            f"{result.prompt.ttft_s:.2f} s",
-            f"{result.gap_s * 1e3:.0f} ms",
-            f"{max(max(stream.gaps_s) for stream in result.streams) * 1e3:.0f} ms",
-        ]
-        for result in ordered
+        ["Offered", *(f"{load * speed.capacity(workload):.2f}" for workload, load in cells)],
+        *(
+            [server, *(_spread(results.goodputs(server, *cell)) for cell in cells)]
+            for server in results.servers()
+        ),
     ]
-    headings = ["Setting", "Goodput, requests per second", "Lone TTFT", "Lone p99 gap"]
-    print_markdown(results.machine, [*headings, "Overlap: TTFT", "p99 gap", "Longest gap"], rows)
-    print(
-        f"\nIn the overlap, a prompt of {work.input_tokens:,} tokens arrives while {work.streams} "
-        f"streams with prompts of {work.stream_input_tokens:,} run. Gaps are the worst stream's."
+    title = (
+        f"{results.machine}. Goodput: requests per second of a {results.window_s:.1f} s window "
+        f"with TTFT within {targets.ttft_s} s and every gap within {targets.itl_s * 1e3:.0f} ms. "
+        "The mean of the seeds, and their range."
     )
-    timings = [timing for r in ordered for trial in r.trials for timing in trial.requests]
-    if assumed := sum(timing.assumed for timing in timings):
-        print(
-            f"{assumed} of the searches' {len(timings)} requests would have been alone. "
-            "They were not sent, and count as their setting's lone request."
-        )
-    for error in sorted({timing.error for timing in timings} - {""}):
-        print(f"A request failed with: {error}")
-    for ours in results.of("split"):
-        for family, targets in (
-            ("llama", (" (target 2x)", " (target 5x)")),
-            ("colocated", ("", "")),
-        ):
-            if baselines := results.of(family):
-                print(f"\nSplit against {FAMILIES[family]}:")
-                print(f"- Higher goodput{targets[0]}: {goodput_ratio(ours, baselines, work)}")
-                print(f"- Lower p99 gap{targets[1]}: {gap_ratio(ours, baselines, work)}")
+    print_markdown(title, ["Server", *(f"{name}, {load}x" for name, load in cells)], rows)
+    rows = []
+    for workload in filter(results.loads, WORKLOADS):
+        loads = results.loads(workload)
+        choices = {f"{load}x": [load] for load in loads} | {"each server's best": loads}
+        for label, among in choices.items():
+            ratios = (compare(results, group, workload, among) for group in _BASELINES.values())
+            rows.append([workload, label, *ratios])
+    title = "The tuned server's goodput over its strongest rival's, and the range over the seeds."
+    print_markdown(title, ["Workload", "Load", *_BASELINES], rows)
+    for trial in results.trials:
+        if errors := [outcome.error for outcome in trial.outcomes if outcome.error]:
+            print(f"{len(errors)} requests failed in {trial.key}: {errors[0]!r}")
 
 
-def plot(results: GoodputResults, path: Path) -> None:
-    work, figure = results.work, Figure(figsize=(11, 4.5), layout="constrained")
-    frontier, goodput = figure.subplots(1, 2)
-    for number, (family, label) in enumerate(FAMILIES.items()):
-        if not (members := results.of(family)):
-            continue
-        colour, chunks = f"C{number}", [result.chunk or 0 for result in members]
-        points = [(result.prompt.ttft_s, result.gap_s * 1e3) for result in members]
-        frontier.plot(*zip(*points, strict=True), "o-", color=colour, label=label)
-        rates = [r.goodput if r.trials or not is_good(r.lone, work) else math.nan for r in members]
-        if family == "split":
-            goodput.axhline(rates[0], color=colour)
-            continue
-        goodput.plot(chunks, rates, "o-", color=colour)
-        for chunk, point in zip(chunks, points, strict=True):
-            frontier.annotate(
-                str(chunk), point, (5, 4), textcoords="offset points", color=colour, size="small"
-            )
-    frontier.axvline(work.ttft_limit_s, color="grey", linestyle=":", label="The limits")
-    frontier.axhline(work.gap_limit_s * 1e3, color="grey", linestyle=":")
-    frontier.set(title="A prompt arrives while streams run", yscale="log")
-    frontier.set(xlabel="The prompt's TTFT (s)", ylabel="The streams' p99 gap (ms)")
-    frontier.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    frontier.yaxis.set_major_formatter("{x:,.0f}")
-    frontier.yaxis.set_minor_formatter("")
-    frontier.legend(fontsize="small")
-    sizes = sorted({result.chunk for result in results.settings.values() if result.chunk})
-    goodput.set_xscale("log", base=2)
-    goodput.set_xticks(sizes, list(map(str, sizes)))
-    goodput.set(title="Goodput", xlabel="Prompt tokens in a chunk", ylabel="Requests per second")
+def plot(results: Results, path: Path) -> None:
+    """Draw a panel for each workload and load, with a bar for each server and a dot per seed."""
+    workloads, servers = list(filter(results.loads, WORKLOADS)), results.servers()
+    loads = sorted({trial.key.load for trial in results.trials})
+    size = 1.5 + 3.2 * len(workloads), 0.6 + (0.9 + 0.22 * len(servers)) * len(loads)
+    figure = Figure(figsize=size, layout="constrained")
+    panels = figure.subplots(len(loads), len(workloads), sharex="col", sharey=True, squeeze=False)
+    for load, row in zip(loads, panels, strict=True):
+        for workload, panel in zip(workloads, row, strict=True):
+            for position, server in enumerate(servers):
+                if values := list(results.goodputs(server, workload, load).values()):
+                    panel.barh(position, mean(values), color=f"C{_FAMILIES.index(_family(server))}")
+                    panel.plot(values, [position] * len(values), "k.", markersize=4)
+            panel.axvline(load * results.speed.capacity(workload), color="grey", linestyle=":")
+            panel.set_title(f"{workload}, at {load}x capacity", size="medium")
+    panels[0][0].set_yticks(range(len(servers)), servers)
+    panels[0][0].invert_yaxis()
+    figure.supxlabel("Good requests per second. Dots: seeds. Dotted line: offered", size="medium")
     figure.suptitle(results.machine, size="small")
     figure.savefig(path, dpi=100)
+
+
+def _family(server: str) -> str:
+    return server.partition("-")[0]
+
+
+def _spread(by_seed: dict[int, float]) -> str:
+    values = by_seed.values()
+    return f"{mean(values):.2f} ({min(values):.1f} to {max(values):.1f})" if values else ""

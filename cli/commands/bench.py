@@ -6,12 +6,15 @@ import json
 from contextlib import aclosing
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from kvrelay.cli.options import add_json, add_url
+from kvrelay.cli.options import add_admin, add_json
 from kvrelay.cli.output_files import check_writable, write_atomically
-from kvrelay.common.config.flags import add_flags, read_flags
+from kvrelay.common.config.flags import add_flags, flag_type, read_flags
+from kvrelay.common.config.settings import number
 from kvrelay.common.errors import ConfigError, KvrelayError
 from kvrelay.drills.endpoint import EndpointClient
+from kvrelay.drills.load.goodput import Targets
 from kvrelay.drills.load.replay import ReplaySettings, replay
 from kvrelay.drills.load.synthetic import LoadSettings, RequestTiming, apply_load, summarize
 from kvrelay.drills.load.traces import read_trace
@@ -20,7 +23,7 @@ from kvrelay.drills.simulator.costs import CostModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_url(parser)
+    add_admin(parser)
     add_json(parser)
     parser.add_argument("--model", help="its name in the API (default: the first that is listed)")
     mode = parser.add_mutually_exclusive_group()
@@ -37,6 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="write the costs for `kvrelay simulate`, from prompts of up to --input-tokens (1024)",
     )
     add_flags(parser, LoadSettings, ReplaySettings)
+    for names, default_s, what in (
+        (("--ttft-target", "--ttft-limit"), 8.0, "time to its first token"),
+        (("--itl-target", "--gap-limit"), 0.1, "longest gap between two tokens"),
+    ):
+        parser.add_argument(
+            *names,
+            type=flag_type(number(float, 0)),
+            default=default_s,
+            metavar="SECONDS",
+            help=f"the most for a good request's {what} (default: {default_s})",
+        )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -51,24 +65,35 @@ def run(args: argparse.Namespace) -> None:
         print(costs)
         return
     load = read_flags(args, LoadSettings)
-    report = summarize(asyncio.run(_send_load(args, load)), load)
+    targets = Targets(args.ttft_target, args.itl_target)
+    report = summarize(asyncio.run(_send_load(args, load)), targets)
     if args.json:
         print(json.dumps(report, indent=2))
     else:
-        print(f"{'requests':<20}{report['requests']} in {report['duration_s']:.1f} s")
-        for label, key in (("input", "input_tokens_per_s"), ("output", "output_tokens_per_s")):
-            print(f"{label:<20}{report[key]:.1f} tokens/s")
-        print(f"{'cached':<20}{report['hit_rate']:.1%} of the input")
-        for label, key in (("TTFT", "ttft_s"), ("inter-token latency", "inter_token_latency_s")):
-            print(
-                f"{label:<20}" + "  ".join(f"{k} {v * 1e3:.1f} ms" for k, v in report[key].items())
-            )
-        print(
-            f"{'goodput':<20}{report['goodput_per_s']:.2f} requests/s ({report['good_requests']} "
-            f"had TTFT within {load.ttft_limit_s:g} s and a p99 gap within {load.gap_limit_s:g} s)"
-        )
+        _print_report(report)
     if report["failed"]:
         raise KvrelayError(f"{report['failed']} requests failed: {report['errors'][0]}")
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    def milliseconds(key: str) -> str:
+        return "  ".join(f"{name} {value * 1e3:.1f} ms" for name, value in report[key].items())
+
+    lines = {
+        "requests": f"{report['requests']} in {report['duration_s']:.1f} s",
+        "input": f"{report['input_tokens_per_s']:.1f} tokens/s",
+        "output": f"{report['output_tokens_per_s']:.1f} tokens/s",
+        "cached": f"{report['hit_rate']:.1%} of the input",
+        "TTFT": milliseconds("ttft_s"),
+        "inter-token latency": milliseconds("inter_token_latency_s"),
+        "longest gap": milliseconds("longest_gap_s"),
+        "attainment": f"{report['attainment']:.1%} ({report['missed_ttft_target']} missed the TTFT "
+        f"target, {report['missed_itl_target']} missed the gap target, {report['failed']} failed)",
+        "goodput": f"{report['goodput_per_s']:.2f} requests/s ({report['good_requests']} had TTFT "
+        f"within {report['ttft_target_s']:g} s and every gap within {report['itl_target_s']:g} s)",
+    }
+    for label, text in lines.items():
+        print(f"{label:<20}{text}")
 
 
 async def _send_load(args: argparse.Namespace, load: LoadSettings) -> list[RequestTiming]:
@@ -81,6 +106,7 @@ async def _send_load(args: argparse.Namespace, load: LoadSettings) -> list[Reque
 
 
 async def _calibrate(args: argparse.Namespace) -> CostModel:
-    async with aclosing(EndpointClient(args.url, api_key=args.api_key)) as endpoint:
+    client = EndpointClient(args.url, admin_key=args.admin_key, api_key=args.api_key)
+    async with aclosing(client) as endpoint:
         model = args.model or await endpoint.model_name()
         return await calibrate(endpoint, model, args.input_tokens or 1024)

@@ -12,13 +12,14 @@ import numpy as np
 from kvrelay.common.config.settings import COUNT, number, setting
 from kvrelay.common.errors import KvrelayError
 from kvrelay.drills.endpoint import EndpointClient
+from kvrelay.drills.load.goodput import Targets
 
 TOKEN_IDS = range(10, 250)  # Ids that every vocabulary has, and that are rarely special tokens.
 
 
 @dataclass(frozen=True)
 class LoadSettings:
-    """The load that `kvrelay bench` sends, and the latency limits that define its goodput."""
+    """The load that `kvrelay bench` sends."""
 
     num_requests: int = setting(16, COUNT, "requests to send")
     input_tokens: int = setting(256, COUNT, "random token ids in each prompt")
@@ -29,8 +30,6 @@ class LoadSettings:
     concurrency: int | None = setting(
         None, COUNT, "most requests in flight (default: 4, or no limit with --rate)"
     )
-    ttft_limit_s: float = setting(8.0, number(float, 0), "goodput: most seconds to the first token")
-    gap_limit_s: float = setting(0.1, number(float, 0), "goodput: most seconds for the p99 gap")
     seed: int | None = setting(
         None, number(int, 0), "of prompts and arrivals (default: new, so that nothing is cached)"
     )
@@ -54,6 +53,10 @@ class RequestTiming:
     @property
     def gaps_s(self) -> list[float]:
         return [later - earlier for earlier, later in pairwise(self.arrivals_s)]
+
+    @property
+    def longest_gap_s(self) -> float:
+        return max(self.gaps_s, default=0.0)
 
 
 async def apply_load(
@@ -106,17 +109,13 @@ async def send_and_time(
         timing.error = str(error)
 
 
-def summarize(timings: list[RequestTiming], load: LoadSettings) -> dict[str, Any]:
-    """Compute the report of `kvrelay bench`: throughput, latencies and goodput."""
+def summarize(timings: list[RequestTiming], targets: Targets) -> dict[str, Any]:
+    """Compute the report of `kvrelay bench`. A request that failed counts as not good."""
     done = [timing for timing in timings if not timing.error]
     if not done:
         raise KvrelayError(f"every request failed: {timings[0].error}")
     duration_s = max(t.arrivals_s[-1] for t in done) - min(t.start_s for t in timings)
-    num_good = sum(
-        timing.ttft_s <= load.ttft_limit_s
-        and _mean_and_percentiles(timing.gaps_s)["p99"] <= load.gap_limit_s
-        for timing in done
-    )
+    num_good = sum(targets.are_met(timing.ttft_s, timing.longest_gap_s) for timing in done)
     input_tokens = sum(timing.input_tokens for timing in done)
     return {
         "requests": len(timings),
@@ -130,7 +129,13 @@ def summarize(timings: list[RequestTiming], load: LoadSettings) -> dict[str, Any
         "inter_token_latency_s": _mean_and_percentiles(
             [gap for timing in done for gap in timing.gaps_s]
         ),
+        "longest_gap_s": _mean_and_percentiles([timing.longest_gap_s for timing in done]),
+        "ttft_target_s": targets.ttft_s,
+        "itl_target_s": targets.itl_s,
+        "missed_ttft_target": sum(timing.ttft_s > targets.ttft_s for timing in done),
+        "missed_itl_target": sum(timing.longest_gap_s > targets.itl_s for timing in done),
         "good_requests": num_good,
+        "attainment": num_good / len(timings),
         "goodput_per_s": num_good / duration_s,
     }
 
@@ -138,4 +143,4 @@ def summarize(timings: list[RequestTiming], load: LoadSettings) -> dict[str, Any
 def _mean_and_percentiles(values: list[float]) -> dict[str, float]:
     values = values or [0.0]
     percentiles = {f"p{percent}": float(np.percentile(values, percent)) for percent in (50, 90, 99)}
-    return {"mean": float(np.mean(values)), **percentiles}
+    return {"mean": float(np.mean(values)), **percentiles, "max": max(values)}
