@@ -57,6 +57,12 @@ class EndpointClient:
             await _raise_for_status(response)
             return response.json()
 
+    async def post(self, path: str, body: dict[str, Any]) -> httpx.Response:
+        """Send a request with a JSON body, and return the reply whatever its status."""
+        data, headers = json.dumps(body), self._headers(path)
+        with self._user_facing_errors():
+            return await self._client.post(path, content=data, headers=headers)
+
     async def model_name(self) -> str:
         """The name of the first model that the server lists."""
         models = await self.get("/v1/models")
