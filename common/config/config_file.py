@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 
 import yaml
 
+from kvrelay.common.config.vllm_flags import advice_for
 from kvrelay.common.errors import ConfigError
 
 # A switch that is off maps to None, which is also the value of a flag that was not given.
@@ -43,6 +44,8 @@ def apply_config_file(path: Path, flags: Iterable[DeclaredFlag], args: argparse.
             if key not in flags_by_key:
                 # In `api-key:VALUE`, YAML takes the value as part of the key. Do not show it.
                 key = re.split(r"[^\w-]", key)[0]
+                if advice := advice_for(key, flags_by_key, ""):
+                    raise ValueError(f"no such key. That is vLLM's spelling: {advice}")
                 close = difflib.get_close_matches(key, flags_by_key, 1, 0.5)
                 raise ValueError(f"no such key{f'. Did you mean {close[0]}?' if close else ''}")
             if key in lines_by_key:

@@ -8,7 +8,8 @@ given can be filled from the config file, the environment or the field's default
 import argparse
 import dataclasses
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -21,6 +22,7 @@ from kvrelay.common.config.settings import (
     RouterPlan,
     RouterSettings,
 )
+from kvrelay.common.config.vllm_flags import advice_for
 from kvrelay.common.errors import ConfigError
 
 T = TypeVar("T")
@@ -48,6 +50,28 @@ class FlagParser(argparse.ArgumentParser):
         is_list = options.get("action") in ("append", "extend", ExtendList)
         self.declared_flags.append(DeclaredFlag(action, is_list))
         return action
+
+    def parse_known_args(  # type: ignore[override]
+        self, args: Iterable[str] | None = None, namespace: argparse.Namespace | None = None
+    ) -> tuple[argparse.Namespace, list[str]]:
+        """Parse as argparse does, but raise if a leftover flag is vLLM's spelling of one of ours.
+
+        argparse also calls this method on a subcommand's parser, which knows the command's flags.
+        """
+        parsed, leftovers = super().parse_known_args(None if args is None else [*args], namespace)
+        if flags := [word.partition("=")[0] for word in leftovers if word.startswith("-")]:
+            # The usage has the flags of argument groups, and `declared_flags` has the hidden ones.
+            declared = (name for flag in self.declared_flags for name in flag.action.option_strings)
+            known = set(re.findall(r"--([\w-]+)", " ".join([self.format_usage(), *declared])))
+            advice = [
+                f"{flag} is vLLM's spelling: {text}"
+                for flag in flags
+                if (text := advice_for(flag, known, "--"))
+            ]
+            if advice:
+                listed = ". ".join([f"unrecognized arguments: {' '.join(flags)}", *advice])
+                raise ConfigError(f"{listed}. See `{self.prog} --help`.")
+        return parsed or argparse.Namespace(), leftovers
 
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized"):
