@@ -9,6 +9,7 @@ from kvrelay.cli.commands import (
     drain,
     drill,
     flush_cache,
+    role,
     rollout,
     scale,
     serve,
@@ -21,7 +22,7 @@ from kvrelay.common.program import run_program
 # In the order in which `kvrelay --help` lists them.
 _COMMANDS = (
     *(serve, chat, batch),
-    *(status, scale, rollout, drain, flush_cache),
+    *(status, scale, rollout, drain, role, flush_cache),
     *(bench, simulate, drill),
 )
 
