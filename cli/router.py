@@ -42,13 +42,13 @@ def _print_workers(args: argparse.Namespace, workers: list[dict[str, Any]]) -> N
         return
     rows = [
         [
-            *(worker[name] for name in ("id", "address", "state")),
+            *(worker[name] for name in ("id", "role", "address", "state")),
             *(worker["load"][name] for name in ("requests", "tokens")),
             sum(worker["index"]["pages"].values()),
         ]
         for worker in workers
     ]
-    print_table(["worker", "address", "state", "requests", "load", "indexed pages"], rows)
+    print_table(["worker", "role", "address", "state", "requests", "load", "indexed pages"], rows)
 
 
 def _explain(args: argparse.Namespace) -> None:
@@ -88,7 +88,8 @@ def _request_to_explain(args: argparse.Namespace) -> dict[str, Any]:
             raise ConfigError(f"cannot read a JSON request from {args.request}: {error}") from error
         if not isinstance(body, dict):
             raise ConfigError(f"{args.request} must hold the JSON object of one request")
-    return {**body, "cache_salt": args.cache_salt} if args.cache_salt else dict(body)
+    given = {"cache_salt": args.cache_salt, "team": args.team}
+    return {**body, **{name: value for name, value in given.items() if value}}
 
 
 def _run_admin_command() -> None:
@@ -113,6 +114,9 @@ def _run_admin_command() -> None:
     source.add_argument("--chat", metavar="MESSAGE", help="a user's message")
     source.add_argument("--request", metavar="FILE", help="a request's JSON body; - is stdin")
     explain.add_argument("--cache-salt", metavar="SALT")
+    explain.add_argument(
+        "--team", metavar="NAME", help="look at the cached pages of this team of --api-keys-file"
+    )
     for command, run in (
         (listing, _list_workers),
         (add, _add_worker),

@@ -22,7 +22,7 @@ from kvrelay.engine.engine import EngineInfo
 from kvrelay.engine.memory.cache_groups import CacheGroupLayout
 from kvrelay.engine.memory.pool import KVPool
 from kvrelay.engine.quantization.choose import quantized_revision
-from kvrelay.engine.runner.base import DeviceRunner
+from kvrelay.engine.runner.base import DeviceRunner, ModelRunner
 from kvrelay.engine.runner.torch_runner import FollowerRanks
 from kvrelay.engine.speculation.base import Drafter
 from kvrelay.engine.step import SwapStats
@@ -54,6 +54,30 @@ class LoadedRank(ABC):
     @abstractmethod
     def make_runner(self, followers: FollowerRanks | None, num_slots: int) -> DeviceRunner:
         """On a worker's first rank: the runner, with a sampler for `num_slots` requests."""
+
+    # The next five are for a worker's first rank, if it was loaded with `prefill_only` and is to
+    # switch to decode. `decode_parts.py` calls them.
+
+    @property
+    @abstractmethod
+    def has_head(self) -> bool:
+        """Whether the output head is loaded. A head that is tied to the embedding always is."""
+
+    @abstractmethod
+    def open_checkpoint(self, source: ModelSource) -> Checkpoint:
+        """Open the weight files again, for `load_head`. For any thread."""
+
+    @abstractmethod
+    def load_head(self, checkpoint: Checkpoint) -> None: ...
+
+    def resize_sampler(self, runner: ModelRunner, num_slots: int) -> None:  # noqa: B027
+        """Let the runner from `make_runner` sample for `num_slots` requests."""
+
+    def load_draft_model(
+        self, draft: ModelSource, target: ModelSource, settings: EngineSettings
+    ) -> Drafter:
+        """Load a draft model into the memory that is left. Only if `verifies_drafts`."""
+        raise NotImplementedError
 
     def swap_stats(self) -> SwapStats:
         """The bytes of KV that HiSparse has so far found on the device, and swapped in to it."""

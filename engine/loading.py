@@ -30,16 +30,24 @@ from kvrelay.engine.layers.embedding import EmbeddingAndHead
 from kvrelay.engine.layers.paged_kv import KVAccess, ResidentKV
 from kvrelay.engine.loaded_rank import LoadedRank, describe_engine, log_pool, resolve_dtype
 from kvrelay.engine.memory.cache_groups import CacheGroupLayout
-from kvrelay.engine.memory.sizing import PoolProportions, count_device_pages, count_host_pages
+from kvrelay.engine.memory.sizing import (
+    PoolProportions,
+    count_device_pages,
+    count_host_pages,
+    count_spare_pages,
+)
 from kvrelay.engine.model_parts import load_layers, paged_kv, weight_loader
 from kvrelay.engine.parallel.communicator import Communicator
 from kvrelay.engine.parallel.cores import share_cores
 from kvrelay.engine.quantization.dense import DenseMethod
+from kvrelay.engine.runner.base import ModelRunner
 from kvrelay.engine.runner.cuda_graphs import can_capture
 from kvrelay.engine.runner.stage import PipelineStage
 from kvrelay.engine.runner.torch_runner import FollowerRanks, TorchRunner
 from kvrelay.engine.runner.warm_up import dummy_span, warm_up
+from kvrelay.engine.speculation.base import Drafter
 from kvrelay.engine.step import SwapStats
+from kvrelay.engine.weights.base import Checkpoint
 from kvrelay.engine.weights.loader import WeightLoader
 from kvrelay.engine.weights.open import open_checkpoint
 
@@ -65,6 +73,32 @@ class TorchRank(LoadedRank):
         sampler = self.backend.sampler(self.kernels, self.info.vocab_size, num_slots)
         return TorchRunner(self.config, self.embedding_and_head, sampler, self.stage, followers)
 
+    @property
+    def has_head(self) -> bool:
+        return self.embedding_and_head is not None and self.embedding_and_head.has_head
+
+    def open_checkpoint(self, source: ModelSource) -> Checkpoint:
+        return open_checkpoint(source, getattr(torch, self.info.dtype), self.backend.device)
+
+    def load_head(self, checkpoint: Checkpoint) -> None:
+        assert self.embedding_and_head is not None
+        self.embedding_and_head.load_head(checkpoint)
+        self.kernels.share_weights()
+
+    def resize_sampler(self, runner: ModelRunner, num_slots: int) -> None:
+        assert isinstance(runner, TorchRunner)
+        runner.replace_sampler(self.backend.sampler(self.kernels, self.info.vocab_size, num_slots))
+
+    def load_draft_model(
+        self, draft: ModelSource, target: ModelSource, settings: EngineSettings
+    ) -> Drafter:
+        weights = DraftWeights(draft, target, settings, self.backend, self.kernels)
+        affordable = count_spare_pages(
+            weights.page_bytes, self.backend.device, self.colocated_ranks
+        )
+        num_pages = min(affordable, self.num_device_pages)
+        return weights.make_drafter(num_pages, self.watchdog, self.stage.cores)
+
     def swap_stats(self) -> SwapStats:
         return self.stage.kv.swap_stats()
 
@@ -84,8 +118,8 @@ def load_rank(
 ) -> TorchRank:
     """Load one rank. All ranks of a worker must call this together, as they wait for each other.
 
-    A `prefill_only` worker has no output head, HiSparse or draft model. With `shared_pool`, other
-    processes can map the pools. Without a `backend`, `settings.device` chooses one.
+    A `prefill_only` worker has no HiSparse, draft model or untied output head. With `shared_pool`,
+    other processes can map the pools. Without a `backend`, `settings.device` chooses one.
     """
     backend = backend or backend_for(choose_device(settings.device))
     config, device = source.config, backend.device
@@ -157,7 +191,9 @@ def load_rank(
     )
     max_rows = min(settings.chunk_size(device.type) + max_running, context_length)
     warm_up(stage, info.groups, backend.warm_up_rows(max_rows), hisparse=sparsity is not None)
-    if backend.capture and not prefill_only and can_capture(config, settings):
+    # A prefill worker replays no graph, but may switch to decode. A capture writes to page 0, so it
+    # must come before that page holds any cached KV.
+    if backend.capture and can_capture(config, settings):
         span = dummy_span(info.groups, 1)
         stage.capture_graphs(span, max_running, context_length, backend.capture)
     draft_model = draft.make_drafter(num_device_pages, watchdog, cores) if draft else None

@@ -45,6 +45,7 @@ class Job(_message.Message):
     TTFT_TARGET_S_FIELD_NUMBER: _builtins.int
     ITL_TARGET_S_FIELD_NUMBER: _builtins.int
     LOCAL_PREFILL_TOKENS_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     incarnation: _builtins.str
     """The worker process that the router means. A worker that has restarted since refuses the job."""
@@ -74,6 +75,8 @@ class Job(_message.Message):
     itl_target_s: _builtins.float
     local_prefill_tokens: _builtins.int
     """The router asks decode to compute the prompt itself, if it lacks at most this many tokens."""
+    role: _builtins.str
+    """The role that the router means. A worker that has switched since hands the job back."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -108,10 +111,11 @@ class Job(_message.Message):
         ttft_target_s: _builtins.float = ...,
         itl_target_s: _builtins.float = ...,
         local_prefill_tokens: _builtins.int = ...,
+        role: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff", "sampling_params", b"sampling_params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_before", b"accepted_before", "cache_salt", b"cache_salt", "group", b"group", "handoff", b"handoff", "incarnation", b"incarnation", "itl_target_s", b"itl_target_s", "load_tokens", b"load_tokens", "local_prefill_tokens", b"local_prefill_tokens", "output_ids", b"output_ids", "priority", b"priority", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "router", b"router", "sampling_params", b"sampling_params", "team", b"team", "ttft_target_s", b"ttft_target_s", "waited_s", b"waited_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_before", b"accepted_before", "cache_salt", b"cache_salt", "group", b"group", "handoff", b"handoff", "incarnation", b"incarnation", "itl_target_s", b"itl_target_s", "load_tokens", b"load_tokens", "local_prefill_tokens", b"local_prefill_tokens", "output_ids", b"output_ids", "priority", b"priority", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "role", b"role", "router", b"router", "sampling_params", b"sampling_params", "team", b"team", "ttft_target_s", b"ttft_target_s", "waited_s", b"waited_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -550,6 +554,7 @@ class State(_message.Message):
     PENDING_WRITES_FIELD_NUMBER: _builtins.int
     VOCABULARY_FIELD_NUMBER: _builtins.int
     PACING_FIELD_NUMBER: _builtins.int
+    STARTED_AS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     version: _builtins.str
     """Of the kvrelay package."""
@@ -587,6 +592,8 @@ class State(_message.Message):
     """A digest of the vocabulary that grammars are matched against. Empty on a prefill worker, and
     on a worker without a tokenizer.
     """
+    started_as: _builtins.str
+    """The role that the worker's command names. `role` differs after a switch."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """By rank."""
@@ -652,10 +659,11 @@ class State(_message.Message):
         pending_writes: _builtins.int = ...,
         vocabulary: _builtins.str = ...,
         pacing: Global___Pacing | None = ...,
+        started_as: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["events", b"events", "hisparse", b"hisparse", "pacing", b"pacing", "pages", b"pages", "peer", b"peer", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "local_prefill_tokens", b"local_prefill_tokens", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "other_pages", b"other_pages", "overdue_s", b"overdue_s", "pacing", b"pacing", "pages", b"pages", "peer", b"peer", "pending_writes", b"pending_writes", "pids", b"pids", "pp_size", b"pp_size", "quarantine_s", b"quarantine_s", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "vocabulary", b"vocabulary", "waiting", b"waiting", "wake_up_port", b"wake_up_port", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "draining", b"draining", "events", b"events", "faults_fired", b"faults_fired", "hisparse", b"hisparse", "kernels", b"kernels", "last_error", b"last_error", "local_prefill_tokens", b"local_prefill_tokens", "next_event", b"next_event", "other_load_tokens", b"other_load_tokens", "other_pages", b"other_pages", "overdue_s", b"overdue_s", "pacing", b"pacing", "pages", b"pages", "peer", b"peer", "pending_writes", b"pending_writes", "pids", b"pids", "pp_size", b"pp_size", "quarantine_s", b"quarantine_s", "role", b"role", "rooms", b"rooms", "rss_bytes", b"rss_bytes", "running", b"running", "started_as", b"started_as", "totals", b"totals", "tp_size", b"tp_size", "version", b"version", "vocabulary", b"vocabulary", "waiting", b"waiting", "wake_up_port", b"wake_up_port", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1191,6 +1199,49 @@ class DrainReply(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DrainReply: _TypeAlias = DrainReply  # noqa: Y015
+
+@_typing.final
+class RoleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLE_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    VOCABULARY_FIELD_NUMBER: _builtins.int
+    role: _builtins.str
+    """"prefill" or "decode"."""
+    incarnation: _builtins.str
+    """As in `Job`."""
+    vocabulary: _builtins.str
+    """The router's digest of its vocabulary. A worker with another one refuses to become decode."""
+    def __init__(
+        self,
+        *,
+        role: _builtins.str = ...,
+        incarnation: _builtins.str = ...,
+        vocabulary: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["incarnation", b"incarnation", "role", b"role", "vocabulary", b"vocabulary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RoleRequest: _TypeAlias = RoleRequest  # noqa: Y015
+
+@_typing.final
+class RoleReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RoleReply: _TypeAlias = RoleReply  # noqa: Y015
 
 @_typing.final
 class FaultRequest(_message.Message):

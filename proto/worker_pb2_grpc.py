@@ -64,6 +64,11 @@ class WorkerStub:
                 request_serializer=kvrelay_dot_proto_dot_worker__pb2.DrainRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_proto_dot_worker__pb2.DrainReply.FromString,
                 _registered_method=True)
+        self.SwitchRole = channel.unary_unary(
+                '/kvrelay.Worker/SwitchRole',
+                request_serializer=kvrelay_dot_proto_dot_worker__pb2.RoleRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_proto_dot_worker__pb2.RoleReply.FromString,
+                _registered_method=True)
         self.ArmFault = channel.unary_unary(
                 '/kvrelay.Worker/ArmFault',
                 request_serializer=kvrelay_dot_proto_dot_worker__pb2.FaultRequest.SerializeToString,
@@ -132,6 +137,14 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SwitchRole(self, request, context):
+        """Hands all jobs back to their routers, and takes the other role. Replies once `State` shows the
+        new role. After INVALID_ARGUMENT, the worker still has its old role and all its jobs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ArmFault(self, request, context):
         """Refused unless the worker was started with --enable-fault-injection.
         """
@@ -177,6 +190,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=kvrelay_dot_proto_dot_worker__pb2.DrainRequest.FromString,
                     response_serializer=kvrelay_dot_proto_dot_worker__pb2.DrainReply.SerializeToString,
+            ),
+            'SwitchRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.SwitchRole,
+                    request_deserializer=kvrelay_dot_proto_dot_worker__pb2.RoleRequest.FromString,
+                    response_serializer=kvrelay_dot_proto_dot_worker__pb2.RoleReply.SerializeToString,
             ),
             'ArmFault': grpc.unary_unary_rpc_method_handler(
                     servicer.ArmFault,
@@ -351,6 +369,33 @@ class Worker:
             '/kvrelay.Worker/Drain',
             kvrelay_dot_proto_dot_worker__pb2.DrainRequest.SerializeToString,
             kvrelay_dot_proto_dot_worker__pb2.DrainReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SwitchRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.Worker/SwitchRole',
+            kvrelay_dot_proto_dot_worker__pb2.RoleRequest.SerializeToString,
+            kvrelay_dot_proto_dot_worker__pb2.RoleReply.FromString,
             options,
             channel_credentials,
             insecure,

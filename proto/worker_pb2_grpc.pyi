@@ -58,6 +58,10 @@ class WorkerStub:
     """Drops the cached pages that no request holds, from the device and host tiers."""
     Drain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainReply]
     """Refuses new jobs, and at a deadline hands the unfinished ones back to their routers."""
+    SwitchRole: _grpc.UnaryUnaryMultiCallable[_worker_pb2.RoleRequest, _worker_pb2.RoleReply]
+    """Hands all jobs back to their routers, and takes the other role. Replies once `State` shows the
+    new role. After INVALID_ARGUMENT, the worker still has its old role and all its jobs.
+    """
     ArmFault: _grpc.UnaryUnaryMultiCallable[_worker_pb2.FaultRequest, _worker_pb2.FaultReply]
     """Refused unless the worker was started with --enable-fault-injection."""
     ClearFaults: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ClearFaultsRequest, _worker_pb2.FaultReply]
@@ -89,6 +93,10 @@ class WorkerAsyncStub(WorkerStub):
     """Drops the cached pages that no request holds, from the device and host tiers."""
     Drain: _aio.UnaryUnaryMultiCallable[_worker_pb2.DrainRequest, _worker_pb2.DrainReply]  # type: ignore[assignment]
     """Refuses new jobs, and at a deadline hands the unfinished ones back to their routers."""
+    SwitchRole: _aio.UnaryUnaryMultiCallable[_worker_pb2.RoleRequest, _worker_pb2.RoleReply]  # type: ignore[assignment]
+    """Hands all jobs back to their routers, and takes the other role. Replies once `State` shows the
+    new role. After INVALID_ARGUMENT, the worker still has its old role and all its jobs.
+    """
     ArmFault: _aio.UnaryUnaryMultiCallable[_worker_pb2.FaultRequest, _worker_pb2.FaultReply]  # type: ignore[assignment]
     """Refused unless the worker was started with --enable-fault-injection."""
     ClearFaults: _aio.UnaryUnaryMultiCallable[_worker_pb2.ClearFaultsRequest, _worker_pb2.FaultReply]  # type: ignore[assignment]
@@ -153,6 +161,16 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.DrainReply, _abc.Awaitable[_worker_pb2.DrainReply]]:
         """Refuses new jobs, and at a deadline hands the unfinished ones back to their routers."""
+
+    @_abc_1.abstractmethod
+    def SwitchRole(
+        self,
+        request: _worker_pb2.RoleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.RoleReply, _abc.Awaitable[_worker_pb2.RoleReply]]:
+        """Hands all jobs back to their routers, and takes the other role. Replies once `State` shows the
+        new role. After INVALID_ARGUMENT, the worker still has its old role and all its jobs.
+        """
 
     @_abc_1.abstractmethod
     def ArmFault(

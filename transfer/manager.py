@@ -38,10 +38,7 @@ class KVTransferManager:
         self._rank_transfers = rank_transfers
         self._lane_registry = rank_transfers.lane_registry
         self._ranks: list[TransferRank] = [rank_transfers, *(rank for rank, _ in followers)]
-        # What another worker must know to pair with this one: its ranks, KV layout and backends.
-        self.me = Peer(followers=[peer for _, peer in followers])
-        self.me.MergeFrom(self._lane_registry.me)
-        self._own_ends = lane_ends_of(self.me)
+        self.set_peers([self._lane_registry.me, *(peer for _, peer in followers)])
         self._serials = count()
         self.open_transfers: dict[int, Transfer] = {}  # By room id.
         self.quarantine = Quarantine(
@@ -66,6 +63,14 @@ class KVTransferManager:
     def num_checksum_mismatches(self) -> int:
         """The chunks that rank 0 has received with a wrong checksum. Followers report their own."""
         return self._rank_transfers.num_checksum_mismatches
+
+    def set_peers(self, ranks: Sequence[Peer]) -> None:
+        """Takes each rank's description in the worker's role. No transfer may be open."""
+        me = Peer(followers=ranks[1:])
+        me.MergeFrom(ranks[0])
+        # What another worker must know to pair with this one: its ranks, KV layout and backends.
+        self.me = me
+        self._own_ends = lane_ends_of(me)
 
     def open_sender(self, room: int, decode: Peer, num_tokens: int, request_id: str) -> Transfer:
         """Opens the prefill side of a room, to send the KV of `num_tokens` tokens."""

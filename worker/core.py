@@ -21,6 +21,8 @@ from kvrelay.worker.state import StateReporter
 
 T = TypeVar("T")
 
+_SWITCHING = "the worker is switching its role"
+
 
 def quarantine_restart_reason(scheduler: Scheduler, quarantine: Quarantine) -> str | None:
     """Why the worker must restart to get quarantined pages back, or None if it need not.
@@ -55,15 +57,22 @@ class WorkerCore:
         reporter: StateReporter,
         publisher: KVEventPublisher | None,
         loop: WorkerLoop,
+        vocabulary: str = "",
     ) -> None:
-        self._role = role
+        """`vocabulary` is the value for `State.vocabulary` in this role."""
+        self._transfer_manager = resources.transfer_manager
+        self._set_role(role, vocabulary)
+        self._calls: dict[JobCall, None] = {}  # The role's jobs, until `cancel`. Oldest first.
+        # During a role switch: what to run once the old role's last step has completed.
+        self._finish_switch: Callable[[], None] | None = None
+        self._loading_until_s = 0.0
         self._reporter = reporter
         self._publisher = publisher
         self._loop = loop
+        self._watchdog = resources.engine.watchdog
         self._scheduler = resources.engine.scheduler
         self._cache = self._scheduler.kv_cache.cache
         self._tiers = self._scheduler.kv_cache.tiers
-        self._transfer_manager = resources.transfer_manager
         self._queue_limit = QueueLimit(resources.settings.max_queued_requests, self._scheduler)
         self.restart_needed: Future[str] = Future()  # Its result is the reason.
         self._busy_s = 0.0
@@ -75,8 +84,15 @@ class WorkerCore:
     def state(self) -> pb.State:
         """The worker's state as of its last step. This never waits for a step in progress."""
         state = self._reporter.state()
+        state.MergeFrom(self._role_state)
         state.next_event = self.next_event
+        if time.monotonic() < self._loading_until_s:
+            state.overdue_s = 0
         return state
+
+    @property
+    def role_name(self) -> str:
+        return self._role.name
 
     @property
     def next_event(self) -> int:
@@ -115,6 +131,51 @@ class WorkerCore:
         self._queue_command(run)
         return result
 
+    def load_between_steps(self, load: Callable[[], None], max_s: float) -> Future[None]:
+        """Runs `load` on the loop's thread, which does not count as hung for the next `max_s`.
+
+        An exception goes to the future, and does not end the loop.
+        """
+        result: Future[None] = Future()
+        result.set_running_or_notify_cancel()
+
+        def run() -> None:
+            self._loading_until_s = time.monotonic() + max_s
+            try:
+                load()
+            except Exception as error:  # Running out of memory raises each library's own type.
+                result.set_exception(error)
+            else:
+                result.set_result(None)
+            self._watchdog.heartbeat()
+            self._loading_until_s = 0.0
+
+        self._queue_command(run)
+        return result
+
+    def switch_role(self, make_role: Callable[[], Role], vocabulary: str) -> Future[None]:
+        """Hands every job back, and replaces the role. The future is done once `state` shows that.
+
+        `make_role` runs on the loop's thread, when no job, transfer or step is left.
+        """
+        switched: Future[None] = Future()
+        switched.set_running_or_notify_cancel()
+
+        def start() -> None:
+            for call in self._calls:
+                call.report(HandedBackError(_SWITCHING))
+                self._role.cancel(call)
+            self._calls.clear()
+            self._finish_switch = finish
+            self._finish_switch_if_idle()
+
+        def finish() -> None:
+            self._set_role(make_role(), vocabulary)
+            self.defer(partial(switched.set_result, None))
+
+        self._queue_command(start)
+        return switched
+
     async def wait_for_offloads(self, timeout_s: float) -> None:
         """Waits up to `timeout_s` for the copies of pages to lower cache tiers to finish."""
         deadline_s = time.monotonic() + timeout_s
@@ -139,6 +200,12 @@ class WorkerCore:
         started_s = time.monotonic()
         if busy := self._role.step():
             self._busy_s += time.monotonic() - started_s
+        self._finish_switch_if_idle()
+        if self._transfer_manager.quarantine and self._role.name == "prefill":
+            # The worker quarantined these pages while it was a decode worker.
+            safe_pages = self._transfer_manager.pop_safe_pages()
+            self._scheduler.kv_cache.end_quarantine(safe_pages)
+            busy |= bool(safe_pages)  # A waiting request may fit now.
         self._publish()
         if reason := quarantine_restart_reason(self._scheduler, self._transfer_manager.quarantine):
             self.ask_for_restart(reason)
@@ -177,16 +244,35 @@ class WorkerCore:
 
     def _submit(self, call: JobCall) -> None:
         try:
+            if self._finish_switch:
+                raise HandedBackError(_SWITCHING)
+            if call.job.role not in ("", self._role.name):
+                raise HandedBackError(f"the worker is now a {self._role.name} worker")
             self._queue_limit.check(call, self._num_waiting_jobs())
             self._role.submit(call)
         except KvrelayError as error:
             call.report(error)
         else:
+            self._calls[call] = None
             self._queue_limit.add(call)
 
     def _cancel(self, call: JobCall) -> None:
         self._role.cancel(call)
+        self._calls.pop(call, None)
         self._queue_limit.remove(call)
+
+    def _set_role(self, role: Role, vocabulary: str) -> None:
+        self._role = role
+        # One message, so that another thread never reads one role with the other's backends.
+        self._role_state = pb.State(
+            role=role.name, peer=self._transfer_manager.me, vocabulary=vocabulary
+        )
+
+    def _finish_switch_if_idle(self) -> None:
+        """A pipeline or the overlapped loop may still be running steps of the handed-back jobs."""
+        if self._finish_switch and not self._scheduler.in_flight:
+            finish, self._finish_switch = self._finish_switch, None
+            finish()
 
     def _num_waiting_jobs(self) -> int:
         return len(self._role) - len(self._scheduler.started)

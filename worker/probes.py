@@ -21,7 +21,7 @@ from kvrelay.common.net.hosts_and_origins import is_own_host
 from kvrelay.common.net.http import EmbeddedHttpServer, has_bearer_key
 from kvrelay.proto.worker_pb2 import State
 from kvrelay.worker.calls import OpenCalls
-from kvrelay.worker.metrics import gateway_metrics, worker_metrics
+from kvrelay.worker.metrics import gateway_metrics, with_model_name, worker_metrics
 from kvrelay.worker.state_message import state_from_message
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class ProbeServer:
 
     def collect(self) -> Iterator[Metric]:
         state = state_from_message(self._state())
-        yield from worker_metrics([(self._address, state)])
+        yield from with_model_name(self._plan.model.model, worker_metrics([(self._address, state)]))
         yield from gateway_metrics(self._plan.model.model, [state], state.waiting, state.running)
 
     async def _health(self, request: Request) -> Response:

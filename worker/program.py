@@ -28,12 +28,15 @@ from kvrelay.common.errors import RestartNeededError
 from kvrelay.common.program import stop_signals
 from kvrelay.common.security.secret_file import machine_secret
 from kvrelay.worker.ranks.processes import own_join_info, run_follower, start_followers
-from kvrelay.worker.role import Role
+from kvrelay.worker.role import Role, role_class_named
 from kvrelay.worker.server import WorkerServer
+
+# A worker that restarts itself passes its role on in this variable, since it may have switched.
+_ROLE_VARIABLE = "KVRELAY_ROLE_BEFORE_RESTART"
 
 
 def run_worker(role_class: type[Role]) -> None:
-    """Parses the command line, and serves in this role until a stop signal comes."""
+    """Parses the command line, and serves, at first in this role, until a stop signal comes."""
     role = role_class.name
     parser = FlagParser(
         prog=f"kvrelay-{role}", description=f"One {role} worker; --port is for gRPC."
@@ -44,7 +47,7 @@ def run_worker(role_class: type[Role]) -> None:
     resolve_model_argument(args := parser.parse_args())
     engine = read_flags(args, EngineSettings)
     plan = WorkerPlan(
-        role,
+        os.environ.get(_ROLE_VARIABLE, role),
         read_flags(args, ModelSettings),
         engine,
         read_flags(args, WorkerSettings),
@@ -60,11 +63,12 @@ def run_worker(role_class: type[Role]) -> None:
         run_follower(plan, join_info)
     check_worker(plan)
     with start_followers(plan) as rank_group:
-        worker = WorkerServer(plan, role_class, rank_group)
+        worker = WorkerServer(plan, role_class_named(plan.role), rank_group, started_as=role)
         with contextlib.suppress(RestartNeededError):
             asyncio.run(_serve(worker))
             return
     # The worker needs a restart. It keeps its port, so that its routers find it again.
+    os.environ[_ROLE_VARIABLE] = worker.role_name
     os.execv(sys.executable, [*sys.orig_argv, "--port", str(worker.port)])
 
 

@@ -7,6 +7,7 @@ A role does no I/O of its own and takes its clock as an argument, so tests drive
 A *job* is one choice of an API request, as the router sends it to a worker.
 """
 
+import importlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -70,3 +71,10 @@ class Role(Protocol):
         After False, the worker's loop may sleep until a job or a message arrives, or a deadline is
         due.
         """
+
+
+def role_class_named(name: str) -> type[Role]:
+    """`PrefillRole` or `DecodeRole`. Both import this folder, so they are looked up by name."""
+    module = importlib.import_module(f"kvrelay.{name}.role")
+    role_class: type[Role] = getattr(module, f"{name.capitalize()}Role")
+    return role_class

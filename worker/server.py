@@ -17,6 +17,7 @@ from kvrelay.common.config.settings import WorkerPlan
 from kvrelay.common.errors import ConfigError, RankLostError, RestartNeededError
 from kvrelay.common.net.addresses import WILDCARDS, join_address, listen
 from kvrelay.common.net.rpc import SERVER_OPTIONS, add_server_port
+from kvrelay.engine.decode_parts import DecodeParts
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.factory import build_engine
 from kvrelay.engine.parallel.cores import shared_cores_id
@@ -31,6 +32,7 @@ from kvrelay.worker.fault_injection import FaultInjectingRunner, PageHoarder
 from kvrelay.worker.ranks.group import RankGroup
 from kvrelay.worker.ranks.rank import WorkerRank
 from kvrelay.worker.role import Role, WorkerResources
+from kvrelay.worker.role_switch import RoleSwitcher
 from kvrelay.worker.service import WorkerService
 from kvrelay.worker.state import StateReporter
 
@@ -51,7 +53,10 @@ class WorkerServer:
     The constructor loads the model. Then call `start`, `wait` and `stop`, all on one event loop.
     """
 
-    def __init__(self, plan: WorkerPlan, role_class: type[Role], rank_group: RankGroup) -> None:
+    def __init__(
+        self, plan: WorkerPlan, role_class: type[Role], rank_group: RankGroup, started_as: str = ""
+    ) -> None:
+        """`started_as` is the role that the worker's command names, if that is not the plan's."""
         self._plan, self._listen = plan, plan.listen
         self._rank_group = rank_group
         # Bind the port once now, so that a port in use raises before the slow model load.
@@ -67,22 +72,32 @@ class WorkerServer:
 
         events = plan.worker.kv_events_config or KVEventsConfig()
         publishes_events = events.publisher == "zmq"
-        engine = self._build_engine(record_events=publishes_events)
+        engine, decode_parts = self._build_engine(record_events=publishes_events)
         transfer_manager = KVTransferManager(rank.transfers, rank_group.peers())
         resources = WorkerResources(engine, transfer_manager, plan.worker)
         self._publisher: KVEventPublisher | None = None
         if publishes_events:
             self._publisher = KVEventPublisher(events, rank.host, rank.faults, plan.access)
         identity = self._describe(resources, events)
+        identity.started_as = started_as or plan.role
         reporter = StateReporter(identity, resources, rank.faults, rank_group.ranks)
 
         role = role_class(resources)
-        self._core = WorkerCore(resources, role, reporter, self._publisher, rank.loop)
+        vocabulary = rank.source.vocabulary_digest if rank.capabilities.can_decode else ""
+        self._core = WorkerCore(resources, role, reporter, self._publisher, rank.loop, vocabulary)
         self._calls = OpenCalls()
+        self._role_switcher = RoleSwitcher(
+            plan, rank, rank_group, resources, decode_parts, self._core, self._calls
+        )
         self._hoarder = PageHoarder(rank.faults, engine.scheduler)
         rank.faults.handlers["restart"] = lambda _: self._core.ask_for_restart("an injected fault")
         # A full garbage collection over all that torch has imported would pause every stream.
         gc.freeze()
+
+    @property
+    def role_name(self) -> str:
+        """The worker's role, which differs from its plan's after a switch."""
+        return self._core.role_name
 
     async def start(self) -> str:
         """Starts the loop and the servers. Returns the gRPC address that routers must use."""
@@ -93,6 +108,7 @@ class WorkerServer:
             self._rank.faults,
             self._rank_group.ranks,
             self._listen.drain_timeout_s,
+            self._role_switcher,
         )
         add_WorkerServicer_to_server(service, self._server)
         try:
@@ -155,22 +171,26 @@ class WorkerServer:
         sleep_s = self._core.step()
         return RETRANSMIT_INTERVAL_S if sleep_s is None and fault_holds_pages else sleep_s
 
-    def _build_engine(self, *, record_events: bool) -> Engine:
+    def _build_engine(self, *, record_events: bool) -> tuple[Engine, DecodeParts]:
         rank = self._rank
+        prefill_only = not rank.capabilities.can_decode
         engine = build_engine(
             rank.source,
             self._plan.engine,
             rank.loaded,
             self._rank_group,
             record_events=record_events,
-            prefill_only=not rank.capabilities.can_decode,
+            prefill_only=prefill_only,
             wake=rank.loop.wake,
             targets=self._plan.targets,
         )
+        decode_parts = DecodeParts(
+            rank.source, self._plan.engine, rank.loaded, engine, prefill_only=prefill_only
+        )
         if rank.fault_injector:
             runner = FaultInjectingRunner(engine.runner, rank.fault_injector)
-            return dataclasses.replace(engine, runner=runner)
-        return engine
+            engine = dataclasses.replace(engine, runner=runner)
+        return engine, decode_parts
 
     def _describe(self, resources: WorkerResources, events: KVEventsConfig) -> State:
         """The fields of the worker's state that never change."""
@@ -185,8 +205,6 @@ class WorkerServer:
                 local_prefill_is_fixed=plan.worker.max_local_prefill_tokens is not None,
                 shared_cores=shared_cores_id(plan.engine) if info.device == "cpu" else "",
             ),
-            peer=resources.transfer_manager.me,
-            vocabulary=rank.source.vocabulary_digest if rank.capabilities.can_decode else "",
             kernels=info.kernels,
             device=info.device,
             warning=fake.WARNING if resources.transfer_manager.is_fake else "",

@@ -18,6 +18,7 @@ from kvrelay.worker.fault_injection import arm_fault
 from kvrelay.worker.ranks.group import RemoteRank
 from kvrelay.worker.ranks.link import SetFault
 from kvrelay.worker.role import JobCall, is_last_update
+from kvrelay.worker.role_switch import RoleSwitcher
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
@@ -35,7 +36,9 @@ class WorkerService(WorkerServicer):
         faults: FaultPoints,
         followers: Sequence[RemoteRank],
         drain_timeout_s: float,
+        role_switcher: RoleSwitcher,
     ) -> None:
+        self._role_switcher = role_switcher
         self._core = core
         self._calls = calls
         self._faults = faults
@@ -105,6 +108,11 @@ class WorkerService(WorkerServicer):
             else:
                 self._calls.drain(timeout_s)
         return pb.DrainReply(timeout_s=timeout_s)
+
+    async def SwitchRole(self, request: pb.RoleRequest, context: Context) -> pb.RoleReply:
+        async with _errors_as_grpc_status(context):
+            await self._role_switcher.switch(request)
+        return pb.RoleReply()
 
     async def ArmFault(self, request: pb.FaultRequest, context: Context) -> pb.FaultReply:
         async with _errors_as_grpc_status(context):

@@ -16,17 +16,24 @@ class EmbeddingAndHead:
     """
 
     def __init__(self, loader: WeightLoader, *, with_head: bool) -> None:
+        """Without `with_head`, a head that would take memory of its own is left to `load_head`."""
         config, checkpoint, method = loader.config, loader.checkpoint, loader.linear_method
 
         check_num_layers(config, checkpoint)
         embedding = method.vocabulary_linear(read_table(config, checkpoint, "model.embed_tokens"))
         self._look_up, self._scales = embedding.rows, config.scales
         self._norm = loader.rms_norm("norm", config.hidden_size)
-        self._head = None
-        if with_head and has_tied_head(config, checkpoint):
-            self._head = embedding
-        elif with_head:
-            self._head = method.vocabulary_linear(read_table(config, checkpoint, "lm_head"))
+        self._config, self._method = config, method
+        self._head = embedding if has_tied_head(config, checkpoint) else None
+        if with_head and not self.has_head:
+            self.load_head(checkpoint)
+
+    @property
+    def has_head(self) -> bool:
+        return self._head is not None
+
+    def load_head(self, checkpoint: Checkpoint) -> None:
+        self._head = self._method.vocabulary_linear(read_table(self._config, checkpoint, "lm_head"))
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return _scaled(self._look_up(token_ids), self._scales.embedding)

@@ -122,6 +122,21 @@ def count_host_pages(
     return _count_pages(lambda n: n * group.page_bytes, group.page_size, flag, tokens, free, budget)
 
 
+def count_spare_pages(
+    page_bytes: int, device: torch.device, colocated_ranks: ColocatedRanks
+) -> int:
+    """Return the pages that a pool may have if it is added after the rank's other pools."""
+    if device.type == "cpu":
+        budget = _host_memory(colocated_ranks)[1]
+    else:
+        torch.cuda.empty_cache()
+        # The other half of the free memory is left for the activations of the steps.
+        budget = torch.cuda.mem_get_info(device)[0] / 2 / colocated_ranks.on_gpu
+    if budget < page_bytes:
+        raise ConfigError("no memory is left for another KV pool. Lower --max-total-tokens.")
+    return int(budget // page_bytes)
+
+
 def _hisparse_host_memory(colocated_ranks: ColocatedRanks) -> tuple[int, float]:
     free, budget = _host_memory(colocated_ranks)
     return free, budget * (1 - _DEVICE_SHARE_ON_CPU)

@@ -21,6 +21,7 @@ from kvrelay.engine.mlx.runner import MlxRunner
 from kvrelay.engine.runner.torch_runner import FollowerRanks
 from kvrelay.engine.sampling.cpu import CpuSampler
 from kvrelay.engine.sampling.cpu_kernel import draw_for
+from kvrelay.engine.weights.base import Checkpoint
 from kvrelay.engine.weights.open import open_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -34,10 +35,21 @@ _MAX_FREED_BYTES = 1 << 30
 class MlxRank(LoadedRank):
     """The only rank of a worker on MLX."""
 
+    model: MlxModel
     runner: MlxRunner
 
     def make_runner(self, followers: FollowerRanks | None, num_slots: int) -> MlxRunner:
         return self.runner
+
+    @property
+    def has_head(self) -> bool:
+        return self.model.has_head
+
+    def open_checkpoint(self, source: ModelSource) -> Checkpoint:
+        return open_checkpoint(source, getattr(torch, self.info.dtype), _HOST)
+
+    def load_head(self, checkpoint: Checkpoint) -> None:
+        self.model.load_head(checkpoint)
 
 
 def load_mlx_rank(
@@ -89,5 +101,6 @@ def load_mlx_rank(
         info=info,
         colocated_ranks=colocated_ranks,
         watchdog=watchdog,
+        model=model,
         runner=MlxRunner(config, model, layers, sampler, watchdog),
     )

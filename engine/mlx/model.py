@@ -33,14 +33,20 @@ class MlxModel:
         self._embedding = to_mlx_matrix(read_table(config, checkpoint, "model.embed_tokens"), dtype)
         self._layers = [_Layer(config, reader, number) for number in range(config.num_layers)]
         self._norm = reader.rms_norm("model.norm", config.hidden_size)
-        self._head = None
-        if with_head and has_tied_head(config, checkpoint):
-            self._head = self._embedding
-        elif with_head:
-            self._head = to_mlx_matrix(read_table(config, checkpoint, "lm_head"), dtype)
+        self._config, self._dtype = config, dtype
+        self._head = self._embedding if has_tied_head(config, checkpoint) else None
+        if with_head and not self.has_head:
+            self.load_head(checkpoint)
         rope = RotaryEmbedding(config.rope, config.head_dim, torch.device("cpu"))
         # MLX divides a position by what it calls `freqs`.
         self._rope_divisors, self._rope_magnitude = to_mlx(1 / rope.frequencies), rope.magnitude
+
+    @property
+    def has_head(self) -> bool:
+        return self._head is not None
+
+    def load_head(self, checkpoint: Checkpoint) -> None:
+        self._head = to_mlx_matrix(read_table(self._config, checkpoint, "lm_head"), self._dtype)
 
     def forward(self, token_ids: mx.array, positions: mx.array, attend: Attend) -> mx.array:
         """Return the hidden states of the last layer, as [rows][hidden_size]."""

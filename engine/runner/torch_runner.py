@@ -135,6 +135,10 @@ class TorchRunner:
     def release(self, slots: list[int]) -> None:
         self._requests.release(slots)
 
+    def replace_sampler(self, sampler: Sampler) -> None:
+        """Only while no request samples."""
+        self._sampler = sampler
+
     def synchronize(self) -> None:
         """Waits until no launched step can still read or write a page."""
         if self._launched:

@@ -1,4 +1,4 @@
-"""The routes for operators: add, drain and remove workers, inject faults, and explain routing."""
+"""The operators' routes: add, drain, switch and remove workers, inject faults, explain routing."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -21,10 +21,12 @@ from kvrelay.router.observability.worker_report import describe_worker
 from kvrelay.router.request.body.bodies import ChatBody, CompletionBody, JsonBody
 from kvrelay.router.request.parser import RequestParser
 from kvrelay.router.routing.prompt import HashedPrompt
+from kvrelay.router.teams.directory import TeamDirectory
 from kvrelay.router.workers.base import FaultSpec
 from kvrelay.router.workers.discovery import WorkerDiscovery
 from kvrelay.router.workers.handle import WorkerHandle
 from kvrelay.router.workers.registry import WorkerRegistry
+from kvrelay.router.workers.role_switch import switch_role
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -59,6 +61,12 @@ class DrainBody(_AdminBody):
     force: bool = False
 
 
+class RoleBody(_AdminBody):
+    """The body of `POST /workers/NAME/role`."""
+
+    role: Literal["prefill", "decode"]
+
+
 class ScaleBody(_AdminBody):
     """The body of `POST /scale`: the number of workers wanted in each role."""
 
@@ -81,9 +89,10 @@ class FaultBody(_AdminBody):
 
 
 class _ExplainBody(JsonBody):
-    """Just enough of the body of `POST /explain` to tell a chat from a completion."""
+    """Just enough of the body of `POST /explain` to tell a chat from a completion, and whose."""
 
     messages: object = None
+    team: str | None = None
 
 
 class AdminRoutes:
@@ -96,6 +105,7 @@ class AdminRoutes:
         selector: WorkerSelector,
         body_reader: BodyReader,
         parser: RequestParser,
+        teams: TeamDirectory,
         admin_key: str | None,
     ) -> None:
         # Sets a role's number of workers. Only `kvrelay serve`, which starts workers, provides it.
@@ -105,16 +115,15 @@ class AdminRoutes:
         self._selector = selector
         self._body_reader = body_reader
         self._parser = parser
+        self._teams = teams
         self._admin_key = admin_key
-        # Serializes drains and removals. Otherwise two concurrent calls could each see the other's
-        # decode worker as ready, and together leave the cluster with none.
-        self._drain_or_remove_lock = asyncio.Lock()
 
     def routes(self) -> APIRouter:
         routes = APIRouter(dependencies=[Depends(self._check_caller)])
         routes.post("/workers")(self._add_worker)
         routes.delete("/workers/{name}")(self._remove_worker)
         routes.post("/workers/{name}/drain")(self._drain)
+        routes.post("/workers/{name}/role")(self._switch_role)
         routes.post("/workers/{name}/faults")(self._arm_fault)
         routes.delete("/workers/{name}/faults")(self._clear_faults)
         routes.get("/holdings")(self._holdings)
@@ -148,7 +157,7 @@ class AdminRoutes:
         if force not in ("true", "false"):
             raise InvalidRequestError("force must be true or false", "force")
         worker = self._registry.find(name)
-        async with self._drain_or_remove_lock:
+        async with self._registry.last_decode_lock:
             if force == "false":
                 await self._refuse_last_decode(worker)
             self._registry.remove(worker)
@@ -157,12 +166,17 @@ class AdminRoutes:
 
     async def _drain(self, name: str, request: Request) -> Json:
         body, worker = DrainBody.parse(await read_body(request) or b"{}"), self._registry.find(name)
-        async with self._drain_or_remove_lock:
+        async with self._registry.last_decode_lock:
             if not (body.undo or body.force):
                 await self._refuse_last_decode(worker)
             timeout_s = await worker.connection.drain(body.timeout_s, undo=body.undo)
             await self._registry.refresh([worker])
         return {"worker": describe_worker(worker), "timeout_s": timeout_s}
+
+    async def _switch_role(self, name: str, request: Request) -> Json:
+        body, worker = RoleBody.parse(await read_body(request)), self._registry.find(name)
+        await switch_role(self._registry, worker, body.role)
+        return {"worker": describe_worker(worker)}
 
     async def _refuse_last_decode(self, worker: WorkerHandle) -> None:
         """Raise if `worker` is the only ready decode worker.
@@ -205,10 +219,11 @@ class AdminRoutes:
 
     async def _explain(self, request: Request) -> Json:
         def first_prompt(data: bytes) -> HashedPrompt:
-            body_type = CompletionBody if _ExplainBody.parse(data).messages is None else ChatBody
-            body = body_type.parse(data)
+            explained = _ExplainBody.parse(data)
+            body = (CompletionBody if explained.messages is None else ChatBody).parse(data)
             body.max_tokens = body.max_tokens or 1
-            return self._parser.parse("explain", body).prompts[0].hashed
+            team = self._teams.team_named(explained.team)
+            return self._parser.parse("explain", body, team=team).prompts[0].hashed
 
         prompt = await self._body_reader.read_and_parse(request, first_prompt)
         await self._registry.refresh()

@@ -26,6 +26,10 @@ class NoAnswerError(Exception):
         self.setup_hint = setup_hint
 
 
+class OtherProtocolError(NoAnswerError):
+    """A worker answered a poll in another protocol version, which the router does not read."""
+
+
 @dataclass(frozen=True)
 class RequestHoldings:
     """What some requests still hold on a worker. Fault tests read it to find leaks."""
@@ -78,13 +82,13 @@ class Worker(Protocol):
         """Whether a job that is sent now would reach the worker without a new connection."""
 
     def run(
-        self, job: Job, *, incarnation: str, load_tokens: int, handoff: JobHandoff | None
+        self, job: Job, *, incarnation: str, role: str, load_tokens: int, handoff: JobHandoff | None
     ) -> JobStream:
         """Send the job, with the tokens that it has produced so far. Errors come from the stream.
 
-        The worker refuses the job if `incarnation` is not its current one. `load_tokens` is this
-        router's estimate of the job's load on the worker, in tokens. The worker reports the sum to
-        other routers, so that their routing takes this router's jobs into account.
+        The worker refuses the job if `incarnation` or `role` is not its current one. `load_tokens`
+        is this router's estimate of the job's load on the worker, in tokens. The worker reports the
+        sum to other routers, so that their routing takes this router's jobs into account.
         """
 
     async def get_state(self, timeout_s: float) -> WorkerState:
@@ -104,6 +108,13 @@ class Worker(Protocol):
 
         Jobs that still run after `timeout_s` are handed back to their routers. Return `timeout_s`,
         or the worker's --drain-timeout if `timeout_s` is None.
+        """
+
+    async def switch_role(self, role: str, *, incarnation: str, vocabulary_digest: str) -> None:
+        """Make the worker hand its jobs back to their routers, and take `role`.
+
+        Raises `InvalidRequestError` if the worker refuses, and so keeps its role and its jobs. It
+        refuses to become a decode worker if it has another vocabulary than `vocabulary_digest`.
         """
 
     async def arm_fault(self, fault: FaultSpec) -> None:

@@ -21,7 +21,12 @@ from kvrelay.common.worker_state import WorkerState
 from kvrelay.proto import worker_pb2 as pb
 from kvrelay.proto.handoff_pb2 import Peer
 from kvrelay.proto.worker_pb2_grpc import WorkerStub
-from kvrelay.router.workers.base import FaultSpec, NoAnswerError, RequestHoldings
+from kvrelay.router.workers.base import (
+    FaultSpec,
+    NoAnswerError,
+    OtherProtocolError,
+    RequestHoldings,
+)
 from kvrelay.router.workers.job import (
     Job,
     JobAccepted,
@@ -37,6 +42,7 @@ from kvrelay.worker.state_message import state_from_message
 
 _STEP_TIMEOUT_S = 120  # For calls that the worker answers only after its current step.
 _QUICK_TIMEOUT_S = 10
+_SWITCH_TIMEOUT_S = 600  # A first switch to decode may hash all of a large model's weights.
 _WAKE_UP_TIMEOUT_S = 1
 # Matches gRPC's messages for a host that was never reached. Any other failure may be a failed TLS
 # handshake, which suggests a different cluster secret.
@@ -63,10 +69,10 @@ class GrpcWorker:
         return self._channel.get_state() == grpc.ChannelConnectivity.READY
 
     def run(
-        self, job: Job, *, incarnation: str, load_tokens: int, handoff: JobHandoff | None
+        self, job: Job, *, incarnation: str, role: str, load_tokens: int, handoff: JobHandoff | None
     ) -> "GrpcJobStream":
         message = _job_message(job)
-        message.incarnation = incarnation
+        message.incarnation, message.role = incarnation, role
         message.router, message.load_tokens = self._router_id, load_tokens
         if handoff:
             message.handoff.room = handoff.room
@@ -86,7 +92,7 @@ class GrpcWorker:
             )
             raise NoAnswerError(cause, setup_hint=hint) from None
         if (version := message.peer.spec.protocol_version) != PROTOCOL_VERSION:
-            raise NoAnswerError(
+            raise OtherProtocolError(
                 f"it speaks protocol version {version}, but the router speaks {PROTOCOL_VERSION}. "
                 "Run the same release of kvrelay on both."
             )
@@ -114,6 +120,10 @@ class GrpcWorker:
         request = pb.DrainRequest(timeout_s=timeout_s, undo=undo)
         reply = await self._await_reply(self._stub.Drain(request, timeout=_QUICK_TIMEOUT_S))
         return reply.timeout_s
+
+    async def switch_role(self, role: str, *, incarnation: str, vocabulary_digest: str) -> None:
+        request = pb.RoleRequest(role=role, incarnation=incarnation, vocabulary=vocabulary_digest)
+        await self._await_reply(self._stub.SwitchRole(request, timeout=_SWITCH_TIMEOUT_S))
 
     async def arm_fault(self, fault: FaultSpec) -> None:
         request = pb.FaultRequest(**asdict(fault))

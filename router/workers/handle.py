@@ -19,7 +19,7 @@ from kvrelay.router.routing.event_sequencer import KVEventSequencer
 from kvrelay.router.routing.kv_index import KVIndex
 from kvrelay.router.routing.load import LoadClaim, WorkerLoad
 from kvrelay.router.routing.prompt import PageHashing
-from kvrelay.router.workers.base import NoAnswerError, Worker
+from kvrelay.router.workers.base import NoAnswerError, OtherProtocolError, Worker
 from kvrelay.router.workers.event_subscriber import KVEventSubscriber
 from kvrelay.router.workers.job import Job, JobHandoff
 from kvrelay.router.workers.running_job import JobFailedError, Liveness, RunningJob
@@ -35,7 +35,7 @@ class HandleContext:
     hang_timeout_s: float
     # Returns why this router must not use a worker that reports this state, or None if it may.
     find_rejection: Callable[["WorkerHandle", WorkerState], str | None]
-    on_change: Callable[[], None]  # Called when a worker's status changes or it has restarted.
+    on_change: Callable[[], None]  # Called when a worker's status, role or incarnation changes.
     secret: str | None = field(default=None, repr=False)  # For the KV event sockets.
     follows_kv_events: bool = True
 
@@ -50,7 +50,9 @@ class WorkerHandle:
 
     def __init__(self, worker_id: str, role: str, context: HandleContext) -> None:
         self.id = worker_id
-        self.role = role
+        self.role = role  # As given to the router, and from then on as the worker reports it.
+        # The roles that the worker is known to have had. See `WorkerRegistry._find_rejection`.
+        self.known_roles = {role}
         self.address: str | None = None
         self.node: str | None = None  # The id of its Ray node, under `kvrelay serve`.
         self.status = "starting"
@@ -71,6 +73,7 @@ class WorkerHandle:
         self._open_jobs: dict[RunningJob, str] = {}  # Each open job, with its request id.
         self._polls: set[asyncio.Task[None]] = set()
         self._last_answer_s = 0.0
+        self._state_asked_s = 0.0  # When the poll was sent that `state` comes from.
         self._liveness = Liveness()
 
     @property
@@ -140,7 +143,11 @@ class WorkerHandle:
             raise JobFailedError(self.id, error, lost_worker=False)
         was_connected = self._connection.is_connected
         stream = self._connection.run(
-            job, incarnation=self.state.incarnation, load_tokens=claim.tokens, handoff=handoff
+            job,
+            incarnation=self.state.incarnation,
+            role=self.role,
+            load_tokens=claim.tokens,
+            handoff=handoff,
         )
         on_close = partial(self._close_job, claim, self.sequencer if self._subscriber else None)
         running = RunningJob(self.id, stream, was_connected, on_close, self._liveness)
@@ -157,10 +164,16 @@ class WorkerHandle:
         asked_s = time.monotonic()
         try:
             state = await self._connection.get_state(self._context.hang_timeout_s)
+        except OtherProtocolError as error:
+            self.rejection = str(error)
+            self.set_status("unreachable", self.rejection)
+            return
         except NoAnswerError as error:
             self._note_no_answer(error, asked_s)
             return
         self._last_answer_s = time.monotonic()
+        if state.role != self.role and asked_s < self._state_asked_s:
+            return  # A later poll has overtaken this one, which may be from before a role switch.
         self.rejection = self._context.find_rejection(self, state)
         if self.rejection:
             self.set_status("unreachable", self.rejection)
@@ -185,7 +198,12 @@ class WorkerHandle:
 
     def _apply_state(self, state: WorkerState, asked_s: float) -> None:
         has_restarted = self.state.incarnation not in ("", state.incarnation)
-        self.state = state
+        self.state, self._state_asked_s = state, asked_s
+        self.known_roles |= {state.role, state.started_as or state.role}
+        if has_switched := state.role != self.role:
+            logger.info("%s is now a %s worker", self.id, state.role)
+            self.role = self.load.role = state.role
+            self.load.turnover = None  # Turnovers are compared only within a role.
         if has_restarted:
             self.num_restarts += 1
             self._liveness = Liveness()
@@ -199,7 +217,7 @@ class WorkerHandle:
         else:
             self._liveness.healthy_s = max(self._liveness.healthy_s, asked_s)
             self.set_status("draining" if state.draining or self.leaving else "ready", None)
-        if has_restarted:
+        if has_restarted or has_switched:
             self._context.on_change()
 
     def _update_load(self, state: WorkerState) -> None:

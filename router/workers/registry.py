@@ -52,8 +52,12 @@ class WorkerRegistry:
         self.has_served = False  # Whether some decode worker has ever been able to take requests.
         self.roles_in_dns: set[str] = set()  # The roles for which discovery follows a DNS name.
         self._unresolved_names: list[str] = []
-        self._model_fingerprint = model_fingerprint
-        self._vocabulary_digest = vocabulary_digest
+        # The models that workers may have. A rollout adds the model that it brings.
+        self.model_fingerprints = {model_fingerprint}
+        self.vocabulary_digest = vocabulary_digest
+        # Held while a decode worker is drained, removed or switched. Otherwise two concurrent calls
+        # could each see the other's decode worker as ready, and together leave none.
+        self.last_decode_lock = asyncio.Lock()
         self._has_started = False  # All workers have joined, and could serve together.
         self._drain_timeout_s = drain_timeout_s
         self._context = HandleContext(
@@ -78,11 +82,17 @@ class WorkerRegistry:
         self._context = replace(self._context, follows_kv_events=False)
 
     def add(self, role: str, worker_id: str | None = None) -> WorkerHandle:
-        """Add a worker, which the caller then connects. A generated id is never reused."""
-        worker_id = worker_id or f"{role}-{self._first_number + self._num_added[role]}"
-        self.workers.append(WorkerHandle(worker_id, role, self._context))
+        """Add a worker, which the caller then connects. A generated id is never reused.
+
+        A `worker_id` comes from the cluster's controller, which may restart the worker in a role to
+        which the worker has switched unseen by this router. So that worker may have either role.
+        """
+        generated_id = f"{role}-{self._first_number + self._num_added[role]}"
+        self.workers.append(worker := WorkerHandle(worker_id or generated_id, role, self._context))
+        if worker_id:
+            worker.known_roles = {"prefill", "decode"}
         self._num_added[role] += 1
-        return self.workers[-1]
+        return worker
 
     def find(self, name: str) -> WorkerHandle:
         """The worker with this id or address. Raises `NotFoundError`."""
@@ -180,14 +190,17 @@ class WorkerRegistry:
 
     def _find_rejection(self, worker: WorkerHandle, state: WorkerState) -> str | None:
         """Why this router must not use a worker that reports `state`. None if it may."""
-        if state.role != worker.role:
+        # A worker may be given in the role that it started in, or in the one that it has switched
+        # to. A worker that has never had the given role was given to the wrong flag.
+        if not worker.known_roles & {state.role, state.started_as}:
             return f"{worker.address} is a {state.role} worker"
-        if (model := state.model_fingerprint) != self._model_fingerprint:
-            return f"it serves the model {model}, but the router has {self._model_fingerprint}"
-        if state.role == "decode" and state.vocabulary_digest not in ("", self._vocabulary_digest):
+        if (model := state.model_fingerprint) not in self.model_fingerprints:
+            expected = " or ".join(sorted(self.model_fingerprints))
+            return f"it serves the model {model}, but the router has {expected}"
+        if state.role == "decode" and state.vocabulary_digest not in ("", self.vocabulary_digest):
             return (
                 f"its tokenizer.json has the vocabulary {state.vocabulary_digest}, but the "
-                f"router's has {self._vocabulary_digest}. Start both from the same files."
+                f"router's has {self.vocabulary_digest}. Start both from the same files."
             )
         for other in self.workers:
             is_same_process = other.state.incarnation == state.incarnation
@@ -200,7 +213,14 @@ class WorkerRegistry:
         self.has_served |= bool(self.pairing.decodes)
         # A second address of a known worker will never join, so it is not waited for.
         joined = all(w.has_joined or _DUPLICATE in (w.rejection or "") for w in self.workers)
-        if joined and not self._unresolved_names and any(w.role == "decode" for w in self.workers):
+        joined &= not self._unresolved_names and any(w.role == "decode" for w in self.workers)
+        # During an upgrade, a DNS name also lists workers of another release or model. Those never
+        # join, and their routers are about to lose them, so one decode worker is enough.
+        is_upgrade = any(
+            w.role in self.roles_in_dns and w.rejection and _DUPLICATE not in w.rejection
+            for w in self.workers
+        )
+        if joined or (is_upgrade and self.pairing.decodes):
             self.all_joined.set()
         self._has_started |= self.all_joined.is_set() and bool(self.pairing.decodes)
         self._changed.set()

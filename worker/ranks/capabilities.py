@@ -1,7 +1,7 @@
 """Decides what a worker loads at start-up, from the role that it is started in.
 
-No other code in a worker branches on the role's name. The output head, the KV pools and the
-transfer backends all follow from the `Capabilities` that are chosen here.
+The output head, the KV pools and the transfer backends all follow from the `Capabilities` that are
+chosen here. A worker that switches its role loads the rest then: see worker/role_switch.py.
 """
 
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from kvrelay.transfer.backends.registry import BackendPlan, plan_backends_for_ma
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What a worker is equipped for. Each rank derives the same value from the worker's plan."""
+    """What a worker starts with. Each rank derives the same value from the worker's plan."""
 
     # Whether the worker can generate tokens. If not, it saves the memory of the output head, the
-    # sampler's buffers, HiSparse's host pool and the CUDA graphs.
+    # sampler's buffers, the draft model and HiSparse's host pool.
     can_decode: bool
     transfer_side: str  # Whether its backends send KV ("prefill") or receive KV ("decode").
     backends: BackendPlan
@@ -23,11 +23,13 @@ class Capabilities:
 
 
 def choose_capabilities(plan: WorkerPlan, *, on_gpu: bool, on_loopback: bool) -> Capabilities:
-    """The smallest set of capabilities with which the plan's role can run."""
+    """The smallest set of capabilities with which the plan's role can run, and can switch."""
     backends = plan_backends_for_machine(plan.worker, on_gpu=on_gpu, on_loopback=on_loopback)
+    # A pool cannot be made shareable later. A worker with HiSparse never switches.
+    roles = [plan.role] if plan.engine.enable_hisparse else ["prefill", "decode"]
     return Capabilities(
         can_decode=plan.role == "decode",
         transfer_side=plan.role,
         backends=backends,
-        shared_pool=backends.needs_shared_pool(plan.role),
+        shared_pool=any(map(backends.needs_shared_pool, roles)),
     )

@@ -93,6 +93,10 @@ class FollowerRank:
             self._rank.loop.enqueue_even_if_full(partial(self._start_move, message))
         elif isinstance(message, RoomCommand):
             self._rank.loop.enqueue_even_if_full(partial(self._execute, message))
+        elif isinstance(message, link.StartBackends):
+            # A library may be slow to start, and the steps must go on meanwhile.
+            start = partial(self._start_backends, message.role)
+            threading.Thread(target=start, name="kv-rank", daemon=True).start()
         elif isinstance(message, link.SetFault):
             if message.request is None:
                 self._rank.faults.clear()
@@ -118,6 +122,14 @@ class FollowerRank:
             message.move,
             lambda succeeded: self._link.send(link.MoveFinished(message.number, succeeded)),
         )
+
+    def _start_backends(self, role: str) -> None:
+        try:
+            peer = self._rank.transport.start_role(role)
+        except KvrelayError as error:
+            self._link.send(link.BackendsStarted(role, error=str(error)))
+        else:
+            self._link.send(link.BackendsStarted(role, peer.SerializeToString()))
 
     def _execute(self, command: RoomCommand) -> None:
         self._rank.transfers.execute(command)

@@ -35,7 +35,7 @@ class RemoteRank:
     """Rank 0's proxy for one follower. It implements `TransferRank`.
 
     The thread that reads the follower's link replaces `report`, `health` and `last_heard_s`. The
-    methods are for the loop's thread.
+    methods of `TransferRank` are for the loop's thread.
     """
 
     def __init__(self, number: int, pid: int, rank_link: RankLink) -> None:
@@ -46,6 +46,7 @@ class RemoteRank:
         self.health = link.RankHealth()
         self.last_heard_s = time.monotonic()
         self._commands_sent = 0
+        self._peer_by_role: dict[str, Future[Peer]] = {}  # The latest `start_role` for each role.
         # (command number, room id) of each `ClearRoom` that no report has confirmed yet.
         self._unconfirmed_clears: deque[tuple[int, int]] = deque()
 
@@ -54,6 +55,20 @@ class RemoteRank:
         """How long the follower has been stuck, or late with its heartbeat."""
         silent_s = time.monotonic() - self.last_heard_s - link.HEALTH_INTERVAL_S
         return max(self.health.overdue_s, silent_s)
+
+    def start_role(self, role: str) -> Future[Peer]:
+        """Has the follower call `RankTransport.start_role`. For any thread."""
+        self._peer_by_role[role] = peer = Future[Peer]()
+        self.link.send(link.StartBackends(role))
+        return peer
+
+    def on_backends_started(self, answer: link.BackendsStarted) -> None:
+        peer = self._peer_by_role[answer.role]
+        with contextlib.suppress(InvalidStateError):  # The wait has timed out.
+            if answer.error:
+                peer.set_exception(ConfigError(f"rank {self.number}: {answer.error}"))
+            else:
+                peer.set_result(Peer.FromString(answer.peer))
 
     def execute(self, command: RoomCommand) -> None:
         self._commands_sent += 1
@@ -184,6 +199,8 @@ class RankGroup:
                 rank.health = message
                 if message.overdue_s > RANK_TIMEOUT_S:
                     self.fail(RankLostError(f"rank {rank.number} is stuck"))
+            case link.BackendsStarted():
+                rank.on_backends_started(message)
             case link.TransferReport():
                 rank.report = message
                 self.wake()

@@ -62,6 +62,20 @@ class SetFault(_LinkMessage):
     request: bytes | None  # A serialized `FaultRequest`. None clears the faults.
 
 
+class StartBackends(_LinkMessage):
+    """To a follower: start the transfer backends of the role to which the worker will switch."""
+
+    role: str
+
+
+class BackendsStarted(_LinkMessage):
+    """From a follower: its answer to `StartBackends`."""
+
+    role: str
+    peer: bytes = b""  # The follower's description in the role, as a serialized `Peer`.
+    error: str = ""  # Why the backends could not start.
+
+
 class JoinRequest(_LinkMessage):
     """A follower's first message."""
 
@@ -114,6 +128,8 @@ LinkMessage = (
     | RunStep
     | StartMove
     | SetFault
+    | StartBackends
+    | BackendsStarted
     | RoomCommand
     | JoinRequest
     | RankFailure

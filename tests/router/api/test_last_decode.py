@@ -24,7 +24,7 @@ def send_to_admin(route, statuses):
             worker._connection = mock.AsyncMock(**{"drain.return_value": 1})
         registry.pairing.decodes = registry.workers[:1]
         (app := FastAPI()).include_router(
-            AdminRoutes(registry, None, None, None, None, None).routes()
+            AdminRoutes(registry, None, None, None, None, None, None).routes()
         )
         async with httpx.AsyncClient(
             transport=httpx.ASGITransport(app), base_url="http://localhost"

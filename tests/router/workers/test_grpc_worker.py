@@ -52,7 +52,7 @@ def sent_message(job, handoff=None):
         mock.patch.object(grpc_worker, "WorkerStub") as stub,
     ):
         worker = grpc_worker.GrpcWorker("decode-0", "unused", "router-0", None)
-    worker.run(job, incarnation="first", load_tokens=9, handoff=handoff)
+    worker.run(job, incarnation="first", role="decode", load_tokens=9, handoff=handoff)
     return stub.return_value.Run.call_args.args[0]
 
 
@@ -71,6 +71,7 @@ def test_every_field_of_a_job_reaches_the_worker():
         ),
         handoff=pb.Handoff(room=19, peer=peer),
         router="router-0",
+        role="decode",
         load_tokens=9,
         group=16,
         accepted_before=True,
