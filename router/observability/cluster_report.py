@@ -60,9 +60,10 @@ class ClusterReport:
         recent = self.recent_requests.summarize()
         activity = self._activity.summarize(self._worker_states(), time.monotonic())
         targets = self._targets_in_force()
+        down = [w.id for w in self._registry.workers if w.status in ("dead", "unreachable")]
         return {
             "model": self._model_name,
-            "verdict": judge_cluster(self._count_ready(), activity, recent),
+            "verdict": judge_cluster(self._count_ready(), down, activity, recent),
             "targets": {"ttft_s": targets.ttft_target_s, "itl_s": targets.itl_target_s},
             "recent": recent,
             "waiting": {role: queue.waiting for role, queue in activity.queues.items()},

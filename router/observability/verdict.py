@@ -1,7 +1,7 @@
 """Says in a sentence what the cluster lacks. `kvrelay status` and the status page both show it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from kvrelay.router.observability.recent_requests import RecentSummary
@@ -28,18 +28,27 @@ class Verdict:
 
 
 def judge_cluster(
-    num_ready: Mapping[str, int], activity: ActivitySummary, recent: RecentSummary
+    num_ready: Mapping[str, int],
+    down: Sequence[str],
+    activity: ActivitySummary,
+    recent: RecentSummary,
 ) -> Verdict:
     """Report the most urgent finding: an outage, then the live queues, then the last minute.
 
     `num_ready` counts the workers that take requests, for each role that the cluster should have.
+    `down` has the ids of the workers that are dead or unreachable, which the text names first.
     """
-    return (
+    verdict = (
         _find_outage(num_ready)
         or _find_long_queue(num_ready, activity)
         or _find_recent_trouble(activity, recent)
         or Verdict("ok", "No role is short.")
     )
+    if not down:
+        return verdict
+    subject = f"{down[0]} is" if len(down) == 1 else f"{len(down)} workers are"
+    level = "warning" if verdict.level == "ok" else verdict.level
+    return replace(verdict, level=level, text=f"{subject} down. {verdict.text}")
 
 
 def _find_outage(num_ready: Mapping[str, int]) -> Verdict | None:
