@@ -97,3 +97,24 @@ def test_a_failed_transfer_is_counted_though_the_cancel_comes_before_the_next_st
     client.cancel()
     world.run_until_clean()
     assert prefill.transfer_manager.failed_transfers == 1
+
+
+def test_an_urgent_prompt_is_invited_and_computed_ahead_of_background_prompts(world):
+    prefill, decode = Side(world, "prefill", chunk=8), Side(world, "decode")
+    background = [Client(prefill, decode, [seed] * 15 * PAGE, 1, priority=1) for seed in range(3)]
+    world.run_until(lambda: world.sent("chunk"))
+    chat = Client(prefill, decode, [9] * 3 * PAGE, 1)
+    world.run_until_clean()
+    entries = [entry for batch in prefill.engine.runner.batches for entry in batch]
+    finished = [e.request.priority for e in entries if e.stop == e.request.prefill_length]
+    assert finished == [0, 1, 1, 1]
+    assert all(client.tokens for client in [chat, *background])
+    assert not prefill.scheduler.policy.ranking
+
+
+def test_decode_computes_a_prompt_itself_if_the_router_asks_it_to(world):
+    prefill, decode = Side(world, "prefill"), Side(world, "decode")
+    client = Client(prefill, decode, range(60), 2, local_prefill_tokens=60)
+    world.run_until_clean()
+    assert client.tokens == toy_output(range(60), 2)
+    assert [side.scheduler.totals.prefill_tokens for side in (prefill, decode)] == [0, 59]

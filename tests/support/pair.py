@@ -119,12 +119,14 @@ class Client:
 
     rooms = count(1)
 
-    def __init__(self, prefill, decode, prompt, length):
+    def __init__(self, prefill, decode, prompt, length, **fields):
         self.reports = []
         room = next(self.rooms)
 
         def job(peer):
-            return toy_job(prompt, length, room, peer)
+            job = toy_job(prompt, length, room, peer)
+            job.MergeFrom(type(job)(**fields))
+            return job
 
         self.calls = {decode: JobCall(job(prefill), self.reports.append)}
         decode.role.submit(self.calls[decode])

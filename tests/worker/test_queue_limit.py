@@ -53,3 +53,9 @@ def test_a_full_queue_takes_accepted_work_and_has_room_again_once_requests_leave
     for call in worker.calls[2:]:
         worker.core.cancel(call)
     assert [worker.takes() for _ in range(2)] == [True, False]
+
+
+def test_a_queue_that_one_team_has_filled_takes_another_teams_share(worker):
+    assert [worker.takes(team="flood") for _ in range(4)] == [True, True, True, False]
+    assert [worker.takes(team="quiet") for _ in range(2)] == [True, False]
+    assert [worker.takes(team=team) for team in "ab"] == [True, False], "at most twice the limit"

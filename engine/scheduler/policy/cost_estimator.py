@@ -6,6 +6,7 @@ changes faster than that, as when another worker starts to use the same cores, s
 the *slowdown*, follows the last few steps.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,14 +15,17 @@ import numpy as np
 from kvrelay.common.step_costs import StepCosts
 
 _MAX_BUCKETS = 96
+# With fewer buckets, a surprising step of a new size shows a poor fit and not a slower machine.
+_MIN_BUCKETS_TO_PREDICT = 8
 # A bucket keeps the quickest of its first steps, since those may fill caches or compile kernels.
 _FIRST_STEPS = 3
-_BUCKET_RATE = 0.1  # The weight of a new step in its bucket's averages.
+_BUCKET_RATE = 0.03  # The weight of a new step in its bucket's averages.
 _SLOWDOWN_RATE = 0.3  # The weight of a new step in the slowdown.
 _MAX_SURPRISE = 2.0  # A step counts as at most this many times slower or faster than expected.
 _STEPS_PER_FIT = 32
 # Keeps the fit stable while the steps so far cannot tell two of the costs apart.
 _RIDGE = 1e-4
+_MIN_STEP_S = 1e-6  # So that no step is predicted to take no time.
 
 
 class StepSize(NamedTuple):
@@ -41,7 +45,7 @@ class StepSize(NamedTuple):
 @dataclass(slots=True)
 class _Bucket:
     size: StepSize  # Of the latest step.
-    time_s: float  # The average time for that size, at a slowdown of 1.
+    time_s: float = math.inf  # The average time for that size, at a slowdown of 1.
     num_steps: int = 1
 
 
@@ -63,25 +67,32 @@ class CostEstimator:
         if time_s <= 0:
             return
         key = tuple([int(amount).bit_length() for amount in size])
+        expected_s = size.time_s(self._fit)
         if bucket := self._buckets.pop(key, None):
-            self._update(bucket, size, time_s / self._slowdown)
-        elif len(self._buckets) == _MAX_BUCKETS:
-            del self._buckets[next(iter(self._buckets))]
-        self._buckets[key] = bucket = bucket or _Bucket(size, time_s / self._slowdown)
+            # Sizes in one bucket differ up to twofold, so scale its time to this step's size.
+            bucket.time_s *= expected_s / bucket.size.time_s(self._fit)
+            bucket.size, bucket.num_steps = size, bucket.num_steps + 1
+        else:
+            bucket = _Bucket(size)
+            if len(self._buckets) == _MAX_BUCKETS:
+                del self._buckets[next(iter(self._buckets))]
+        self._buckets[key] = bucket
+        if is_new := bucket.num_steps <= _FIRST_STEPS:
+            is_known_kind = self._fit.has_prefill or not size.prefill_tokens
+            if is_known_kind and len(self._buckets) > _MIN_BUCKETS_TO_PREDICT:
+                self._slowdown *= self._surprise(time_s, expected_s) ** _SLOWDOWN_RATE
+            bucket.time_s = min(bucket.time_s, time_s / self._slowdown)
+        else:
+            surprise = self._surprise(time_s, bucket.time_s)
+            bucket.time_s *= surprise**_BUCKET_RATE
+            self._slowdown *= surprise**_SLOWDOWN_RATE
         self._steps_since_fit += 1
-        if bucket.num_steps <= _FIRST_STEPS or self._steps_since_fit >= _STEPS_PER_FIT:
+        if is_new or self._steps_since_fit >= _STEPS_PER_FIT:
             self._fit, self._steps_since_fit = _fit_costs(list(self._buckets.values())), 0
 
-    def _update(self, bucket: _Bucket, size: StepSize, time_s: float) -> None:
-        # Sizes in one bucket differ up to twofold, so first scale its time to this step's size.
-        expected_s = bucket.time_s * size.time_s(self._fit) / bucket.size.time_s(self._fit)
-        bucket.size, bucket.num_steps = size, bucket.num_steps + 1
-        if bucket.num_steps <= _FIRST_STEPS:
-            bucket.time_s = min(expected_s, time_s)
-            return
-        surprise = min(max(time_s / expected_s, 1 / _MAX_SURPRISE), _MAX_SURPRISE)
-        bucket.time_s = expected_s * surprise**_BUCKET_RATE
-        self._slowdown *= surprise**_SLOWDOWN_RATE
+    def _surprise(self, time_s: float, expected_s: float) -> float:
+        """How many times slower a step was than `expected_s` at the current slowdown."""
+        return min(max(time_s / self._slowdown / expected_s, 1 / _MAX_SURPRISE), _MAX_SURPRISE)
 
 
 def _fit_costs(buckets: list[_Bucket]) -> StepCosts:
@@ -97,5 +108,6 @@ def _fit_costs(buckets: list[_Bucket]) -> StepCosts:
         solution = np.linalg.solve(gram, scaled.T @ weights)
         if solution.min() >= 0:
             costs[is_used] = solution / norms[is_used]
+            costs[0] = max(costs[0], _MIN_STEP_S)
             return StepCosts(*costs.tolist())
         is_used[np.flatnonzero(is_used)[solution.argmin()]] = False  # Fix that cost at 0.

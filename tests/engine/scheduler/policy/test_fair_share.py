@@ -1,6 +1,7 @@
 """One request cannot take a worker from the others, and a blocked one holds nobody back."""
 
 import random
+import time
 from collections import Counter
 
 import pytest
@@ -19,9 +20,9 @@ def add(engine, prompt, length, **fields):
     return request
 
 
-def add_choices(engine, n, prompt, length):
+def add_choices(engine, n, prompt, length, **fields):
     group = object()
-    return [add(engine, prompt, length, group=group) for _ in range(n)]
+    return [add(engine, prompt, length, group=group, **fields) for _ in range(n)]
 
 
 def step(engine, times=1):
@@ -219,7 +220,13 @@ def test_under_random_groups_kv_is_right_every_request_ends_and_the_policy_forge
             if rng.random() < 0.25:
                 prompt = rng.choices([1, 1, 2], k=rng.randint(1, min(num_pages * PAGE - 1, 60)))
                 length = rng.randint(1, min(num_pages * PAGE - len(prompt), 30))
-                requests += add_choices(engine, rng.choice([1, 1, 2, 6]), prompt, length)
+                fields = {
+                    "team": rng.choice("ab"),
+                    "priority": rng.choice([0, 0, -1, 1]),
+                    "arrival_s": time.monotonic() - rng.choice([0, 1e4]),  # On time, or late.
+                }
+                n = rng.choice([1, 1, 2, 6])
+                requests += add_choices(engine, n, prompt, length, **(fields if seed % 2 else {}))
             if requests and rng.random() < 0.05:
                 scheduler.remove(requests.pop(rng.randrange(len(requests))))
             step(engine)
@@ -228,5 +235,6 @@ def test_under_random_groups_kv_is_right_every_request_ends_and_the_policy_forge
         finish(engine, requests)
         policy = scheduler.policy
         assert not any([policy.waiting.groups, policy._waits, policy._num_running]), seed
+        assert not any([policy.ranking, policy._protected, policy._num_running_by_team]), seed
         retractions += scheduler.totals.retractions
     assert retractions > 100
