@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvrelay.common.config.settings import WorkerPlan
+from kvrelay.common.config.settings import WorkerPlan, WorkerSettings
 from kvrelay.worker.ranks.capabilities import choose_capabilities
 from tests.support.pair import Client, Side, World, make_role
 from tests.support.toy import PAGE, toy_output
@@ -25,3 +25,10 @@ def test_a_new_role_on_the_same_worker_keeps_its_prefix_cache_and_its_backends()
                 "decode", decode.engine, decode.transfer_manager, 0, lambda: world.now_s
             )
         assert decode.transfer_manager.received_tokens == {"tcp": 3 * PAGE}
+
+
+@pytest.mark.parametrize("backend", ["shm", "nixl"])
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_pool_can_be_mapped_again_if_either_role_needs_that(role, backend):
+    plan = WorkerPlan(role, None, worker=WorkerSettings(transfer_backend=backend))
+    assert choose_capabilities(plan, on_gpu=False, on_loopback=True).shared_pool
