@@ -3,6 +3,7 @@
 A *plan* is the settings with which a worker or a router starts.
 """
 
+import copy
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from itertools import count
 
 import ray
 
+from kvrelay.cluster.plans import settings_for_actors
 from kvrelay.cluster.ray_calls import call_ray
 from kvrelay.common.config.settings import (
     LOOPBACK,
@@ -25,6 +27,10 @@ from kvrelay.common.model.source import ModelSource
 _ROLES = "prefill", "decode", "router"
 # By default a rank asks for one CPU, or for less if this many ranks would not fit on its node.
 _RANKS_THAT_ALWAYS_FIT = 8
+
+
+class NoRoomError(ConfigError):
+    """Ray has no free CPUs, GPUs or node for a worker or a router."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,11 @@ class NodePlacer:
     def __init__(self, source: ModelSource, settings: ClusterSettings) -> None:
         self._source = source
         self._settings = settings
+        # The ids of the workers that a rollout is about to stop. Their successors' shares of a
+        # host's cores and memory must not be smaller because of them.
+        self.outgoing: set[str] = set()
+        # What routers open, once a rollout has replaced `source`, whose files may then be deleted.
+        self.router_model: ModelSettings | None = None
         self._placed: dict[str, tuple[WorkerPlan, RayNode]] = {}  # By worker id.
         self._granted: dict[str, RankResources] = {}  # By worker id, once it has passed `fit`.
         # By router name: its node, and its index among the routers of that host.
@@ -87,9 +98,10 @@ class NodePlacer:
         _, previous = self._placed.pop(worker_id, (None, None))
         self._granted.pop(worker_id, None)
         role_workers_on = Counter(
-            node for other, node in self._placed.values() if other.role == plan.role
+            node for other, node in self._staying() if other.role == plan.role
         )
-        workers_on = Counter(node for _, node in self._placed.values())
+        workers_on = Counter(node for _, node in self._staying())
+        slots_taken_on = Counter(n for p, n in self._placed.values() if p.role == plan.role)
 
         def order(node: RayNode) -> tuple[int, ...]:
             preferences = (
@@ -99,7 +111,7 @@ class NodePlacer:
                 workers_on[node],
                 node != self._own_node,
             )
-            is_full = self._is_full(node, plan.role, role_workers_on[node])
+            is_full = self._is_full(node, plan.role, slots_taken_on[node])
             return is_full, not self._has_room(node, plan), *preferences
 
         self._placed[worker_id] = plan, min(nodes, key=order)
@@ -108,6 +120,53 @@ class NodePlacer:
     def forget(self, worker_id: str) -> None:
         self._placed.pop(worker_id, None)
         self._granted.pop(worker_id, None)
+
+    def has_room_for(self, plan: WorkerPlan, *, without: str | None = None) -> bool:
+        """Whether one more worker could start now, or once the worker `without` has stopped."""
+        trial = copy.copy(self)
+        trial._placed, trial._granted = dict(self._placed), dict(self._granted)
+        if without:
+            trial.forget(without)
+        trial.place("trial", plan)
+        try:
+            trial.fit("trial", 0)
+        except NoRoomError:
+            return False
+        return True
+
+    def may_take_role(self, worker_id: str, role: str) -> bool:
+        """Whether the worker's node is one on which a worker of `role` may run."""
+        _, node = self._placed[worker_id]
+        num_there = sum(n == node and p.role == role for p, n in self._placed.values())
+        return node in self._nodes_for(role) and not self._is_full(node, role, num_there)
+
+    def note_role(self, worker_id: str, role: str) -> None:
+        """Count a running worker in the role to which it has switched."""
+        plan, node = self._placed[worker_id]
+        self._placed[worker_id] = replace(plan, role=role), node
+
+    def bundles_with(self, plan: WorkerPlan, count: int) -> list[dict[str, float]]:
+        """What the running workers and `count` new ones need, for Ray's autoscaler.
+
+        Each bundle must lie on one node. The list is empty if a new node could not be used.
+        """
+        if not self._settings.multi_node:
+            return []
+        # Take a new node to be like the best one that the role has now.
+        node = max(self._nodes_for(plan.role), key=lambda node: (node.num_gpus, node.num_cpus))
+        on_gpu = plan.engine.device == "cuda" or (plan.engine.device == "auto" and node.num_gpus)
+        spans_nodes = on_gpu and plan.engine.num_ranks > node.num_gpus > 0
+        cpus, node_id = self._cpus_per_rank(plan, node), None if spans_nodes else node.id
+        new = RankResources(plan.engine.num_ranks, cpus, int(bool(on_gpu)), node_id)
+        workers = [(self._placed[id_][0].role, held) for id_, held in self._granted.items()]
+        bundles = []
+        for role, ranks in [*workers, *[(plan.role, new)] * count]:
+            together = ranks.count if ranks.node else 1
+            bundle = {"CPU": ranks.cpus * together, "GPU": ranks.gpus * together}
+            mark = {f"kvrelay-{role}": 1} if role in self._marked_roles else {}
+            bundles += [bundle | mark, *[bundle] * (ranks.count // together - 1)]
+        bundles = [{name: amount for name, amount in each.items() if amount} for each in bundles]
+        return [bundle for bundle in bundles if bundle]
 
     def fit(self, worker_id: str, port: int) -> tuple[WorkerPlan, RankResources]:
         """Return a placed worker's plan, adapted to its node, and the resources to ask of Ray.
@@ -122,7 +181,9 @@ class NodePlacer:
             node, plan.role, sum(n == node and p.role == plan.role for p, n in running)
         )
         placed, num_ranks = self._placed.values(), plan.engine.num_ranks
-        ranks_on_host = sum(p.engine.num_ranks for p, other in placed if other.ip == node.ip)
+        ranks_on_host = sum(
+            p.engine.num_ranks for p, n in self._staying(worker_id) if n.ip == node.ip
+        )
         gpu_worker_sizes = [
             p.engine.num_ranks for p, n in placed if n == node and p.engine.may_use_cuda
         ]
@@ -148,7 +209,7 @@ class NodePlacer:
         self._grant(worker_id, needed)
         # With no host, each rank takes its node's address.
         listen = replace(plan.listen, host="" if self._settings.multi_node else LOOPBACK, port=port)
-        plan = replace(plan, model=self._model_for_actors(plan.model), listen=listen)
+        plan = replace(plan, listen=listen)
         colocated_ranks = ColocatedRanks(ranks_on_host, ranks_per_gpu)
         return replace(plan, colocated_ranks=colocated_ranks, spans_nodes=bool(spans_nodes)), needed
 
@@ -175,12 +236,21 @@ class NodePlacer:
         self._routers[name] = node, number
         return node, replace(
             plan,
-            model=self._model_for_actors(plan.model),
+            model=self.router_model or self.model_for_actors(plan.model),
             http=replace(plan.http, port=plan.http.port and plan.http.port + number),
             router=replace(
                 plan.router, served_model_name=plan.router.served_model_name or self._source.name
             ),
         )
+
+    def model_for_actors(self, settings: ModelSettings) -> ModelSettings:
+        """The settings with which an actor opens the model that the cluster started with."""
+        return settings_for_actors(self._source, settings, multi_node=self._settings.multi_node)
+
+    def _staying(self, including: str | None = None) -> list[tuple[WorkerPlan, RayNode]]:
+        """The placed workers that are not outgoing, and in any case the worker `including`."""
+        outgoing = self.outgoing - {including}
+        return [each for worker_id, each in self._placed.items() if worker_id not in outgoing]
 
     def _nodes_for(self, role: str) -> list[RayNode]:
         """The nodes that are marked for `role`, or else the nodes that are marked for no role."""
@@ -200,7 +270,7 @@ class NodePlacer:
         Service sends the role's traffic only to the role's own pods.
         """
         if self._is_full(node, role, num_there):
-            raise ConfigError(f"no Ray node has any kvrelay-{role} left. Add one that has.")
+            raise NoRoomError(f"no Ray node has any kvrelay-{role} left. Add one that has.")
 
     def _cpus_per_rank(self, plan: WorkerPlan, node: RayNode) -> float:
         if self._settings.cpus_per_rank is not None:
@@ -226,20 +296,12 @@ class NodePlacer:
             taken = sum(getattr(other, kind) * other.count for other in others)
             if nodes and (wanted := getattr(needed, kind) * needed.count) > total - taken + 1e-6:
                 hint = "" if self._settings.multi_node else " Other hosts count with --multi-node."
-                raise ConfigError(
+                raise NoRoomError(
                     f"it needs {wanted:g} {kind[:3].upper()}(s), but "
                     f"{'the best Ray node' if needed.node else 'Ray'} has {total:g}, of which "
                     f"other workers hold {taken:g}. Add nodes, or ask for less.{hint}"
                 )
         self._granted[worker_id] = needed
-
-    def _model_for_actors(self, settings: ModelSettings) -> ModelSettings:
-        """The model settings with which an actor opens the same files as this process."""
-        if self._settings.multi_node and self._source.commit:
-            # Each node downloads the model for itself. The commit gives every node the same files.
-            return replace(settings, revision=self._source.commit)
-        # Name the path: Ray's processes may have another HOME, and so another hub cache.
-        return replace(settings, model=str(self._source.path))
 
 
 def live_nodes() -> list[RayNode]:

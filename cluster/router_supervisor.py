@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -14,11 +13,20 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvrelay.cluster.placement import NodePlacer
 from kvrelay.cluster.ray_calls import call_ray, call_ray_later
-from kvrelay.cluster.router_actor import ClusterMember, RouterActor, RouterSyncReply
+from kvrelay.cluster.router_actor import (
+    ClusterMember,
+    ClusterView,
+    ControllerAnswer,
+    ControllerCall,
+    RouterActor,
+    RouterSyncReply,
+)
 from kvrelay.cluster.worker_actors import last_line
 from kvrelay.cluster.worker_supervisor import STABLE_AFTER_S, backoff_s
 from kvrelay.common.config.settings import RouterPlan
 from kvrelay.common.errors import ConfigError, KvrelayError
+from kvrelay.router.api.controller_routes import Controller
+from kvrelay.router.api.errors import http_status
 from kvrelay.router.workers.registry import WorkerRegistry
 
 logger = logging.getLogger(__name__)
@@ -32,7 +40,7 @@ _DRAIN_GRACE_S = 5  # Added to the drain timeout, for a router's last replies.
 class RouterSupervisor:
     """Starts and restarts the router actors, and syncs each with the controller.
 
-    A sync sends a router the list of workers, and brings back its scale requests and removals.
+    A sync sends a router the list of workers, and brings back its calls and removals.
     """
 
     def __init__(
@@ -46,11 +54,18 @@ class RouterSupervisor:
         self._actors: dict[str, Any] = {}
         # By router name: the ids of the workers that the router may still use.
         self._in_use: dict[str, set[str]] = {}
+        # By router name: the ids of the retiring workers that the router is done with.
+        self._retired: dict[str, set[str]] = {}
 
-    async def run(self, scale: Callable[[str, int], Awaitable[None]]) -> None:
+    async def run(self, controller: Controller) -> None:
         """Start the routers and keep them alive until cancelled. Raises if a first start fails."""
+        self._controller = controller
         await asyncio.gather(*map(self._start, self._names))
-        await asyncio.gather(*(self._keep_alive(name, scale) for name in self._names))
+        await asyncio.gather(*map(self._keep_alive, self._names))
+
+    def is_retired(self, worker_id: str) -> bool:
+        """Whether every running router has reported that it is done with a retiring worker."""
+        return all(worker_id in retired for retired in self._retired.values())
 
     async def wait_until_unused(self, worker_id: str) -> None:
         """Wait, for up to the drain timeout, until no router has requests on a leaving worker."""
@@ -68,9 +83,15 @@ class RouterSupervisor:
         for name in list(self._actors):
             self._kill(name)
 
-    def _members(self) -> list[ClusterMember]:
-        staying = [worker for worker in self._registry.workers if not worker.leaving]
-        return [ClusterMember(w.id, w.role, w.address, w.node, w.last_error) for w in staying]
+    def _view(self) -> ClusterView:
+        registry = self._registry
+        staying = [worker for worker in registry.workers if not worker.leaving]
+        return ClusterView(
+            [ClusterMember(w.id, w.role, w.address, w.node, w.last_error) for w in staying],
+            frozenset(registry.model_fingerprints),
+            registry.pairing.rollout,
+            self._controller.describe(),
+        )
 
     async def _start(self, name: str) -> None:
         await self._placer.refresh()
@@ -78,27 +99,23 @@ class RouterSupervisor:
         strategy = NodeAffinitySchedulingStrategy(node.id, soft=False)
         actor_class = ray.remote(RouterActor).options(num_cpus=0, scheduling_strategy=strategy)
         actor: Any = await call_ray(partial(actor_class.remote, name))
-        self._actors[name] = actor
+        self._actors[name], self._retired[name] = actor, set()
         try:
-            error = await asyncio.wait_for(
-                actor.start.remote(plan, self._members()), _START_TIMEOUT_S
-            )
+            error = await asyncio.wait_for(actor.start.remote(plan, self._view()), _START_TIMEOUT_S)
         except (RayError, TimeoutError) as failure:
             error = last_line(failure)
         if error:
             raise ConfigError(f"{name} could not start: {error}")
         logger.info("%s runs on the node at %s", name, node.ip)
 
-    async def _keep_alive(
-        self, name: str, scale: Callable[[str, int], Awaitable[None]]
-    ) -> NoReturn:
+    async def _keep_alive(self, name: str) -> NoReturn:
         failures = 0
         while True:
             began_s = time.monotonic()
             try:
                 if name not in self._actors:
                     await self._start(name)
-                await self._sync(name, scale)
+                await self._sync(name)
             except (ConfigError, RayError, TimeoutError) as error:
                 failures = 0 if time.monotonic() - began_s > STABLE_AFTER_S else failures + 1
                 logger.warning(
@@ -107,28 +124,31 @@ class RouterSupervisor:
             self._kill(name)
             await asyncio.sleep(backoff_s(failures))
 
-    async def _sync(self, name: str, scale: Callable[[str, int], Awaitable[None]]) -> NoReturn:
+    async def _sync(self, name: str) -> NoReturn:
         """Sync with one router again and again. Raises when the router fails."""
-        scale_errors: list[str | None] = []
+        answers: list[ControllerAnswer] = []
         while True:
-            members = self._members()
-            self._in_use.setdefault(name, set()).update(member.id for member in members)
-            call = self._actors[name].sync.remote(members, scale_errors)
+            view = self._view()
+            self._in_use.setdefault(name, set()).update(member.id for member in view.members)
+            call = self._actors[name].sync.remote(view, answers)
             reply: RouterSyncReply = await asyncio.wait_for(call, _SYNC_TIMEOUT_S)
-            self._in_use[name], scale_errors = reply.in_use, []
+            self._in_use[name], self._retired[name] = reply.in_use, reply.retired
             for worker in [
                 worker for worker in self._registry.workers if worker.id in reply.leaving
             ]:
                 self._registry.remove(worker)
-            for scale_request in reply.scale_requests:
-                try:
-                    await scale(*scale_request)
-                    scale_errors.append(None)
-                except KvrelayError as error:
-                    scale_errors.append(str(error))
-            await asyncio.sleep(0 if scale_errors else _SYNC_INTERVAL_S)
+            answers = [await self._answer(each) for each in reply.calls]
+            await asyncio.sleep(0 if answers else _SYNC_INTERVAL_S)
+
+    async def _answer(self, call: ControllerCall) -> ControllerAnswer:
+        try:
+            value = await getattr(self._controller, call.method)(*call.arguments)
+        except KvrelayError as error:
+            return ControllerAnswer(http_status(error), str(error))
+        return ControllerAnswer(200, value)
 
     def _kill(self, name: str) -> None:
         if name in self._actors:
             call_ray_later(partial(ray.kill, self._actors.pop(name)))
         self._in_use.pop(name, None)
+        self._retired.pop(name, None)

@@ -10,30 +10,32 @@ import signal
 import socket
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import uvloop
 
+from kvrelay.cluster.plans import check_plan, locate_draft_model
 from kvrelay.cluster.ray_calls import finish_ray_calls
 from kvrelay.cluster.ray_setup.runtime import ray_runtime
-from kvrelay.common.config.exposure import check_ray_version, check_router, check_worker
-from kvrelay.common.config.overlap import should_overlap
-from kvrelay.common.config.settings import ClusterSettings, RouterPlan, WorkerPlan
-from kvrelay.common.errors import ConfigError
-from kvrelay.common.model.draft import open_draft_model
-from kvrelay.common.model.hisparse import resolve_hisparse_config
-from kvrelay.common.model.sharding import shard_for_rank
-from kvrelay.common.model.source import ModelSource, open_model
+from kvrelay.cluster.rollout.model_check import ModelRequirements, read_router_facts
+from kvrelay.common.config.exposure import check_ray_version, check_router
+from kvrelay.common.config.settings import (
+    ClusterSettings,
+    RouterPlan,
+    WorkerPlan,
+)
+from kvrelay.common.model.source import open_model
 from kvrelay.common.model.tokenizer.auto import import_transformers_without_torch
 from kvrelay.common.net.addresses import WILDCARDS, listen
 from kvrelay.common.program import on_stop_signals, stop_signals
 from kvrelay.router.router import Router
 from kvrelay.router.workers.registry import WorkerRegistry
-from kvrelay.storage.registry import check_location
 
 # Ray must not be imported before `ray_runtime` has set its environment. So every module that
 # imports Ray is imported inside the functions below.
 if TYPE_CHECKING:
+    from kvrelay.cluster.control_plane import ControlPlan
     from kvrelay.cluster.placement import NodePlacer
 
 
@@ -42,9 +44,11 @@ def serve(
     plans: list[WorkerPlan],
     counts: dict[str, int],
     cluster: ClusterSettings,
+    autoscale_bounds: tuple[int, int] | None,
 ) -> None:
     """Run the cluster until a stop signal. `plans` and `counts` have an entry for each role.
 
+    `autoscale_bounds` are the fewest and the most workers, or None without --autoscale.
     Every check that can fail quickly runs before Ray starts, which takes seconds.
     """
     # Until the router installs its handlers, a stop signal raises KeyboardInterrupt.
@@ -71,10 +75,23 @@ def serve(
             listener = stack.enter_context(listen(router_plan.http.host, router_plan.http.port))
         source = open_model(router_plan.model)
         for plan in plans:
-            _check_plan(plan, source)
-        plans = [_locate_draft_model(plan, source, cluster) for plan in plans]
+            check_plan(plan, source)
+        model = router_plan.model
+        if model.model.startswith("~"):  # A private Ray changes HOME, and so what "~" means.
+            model = replace(model, model=str(Path(model.model).expanduser()))
+        # Workers get the router's context length, now and after a rollout.
+        with_context = replace(model, context_length=source.context_length)
+        plans = [locate_draft_model(replace(p, model=with_context), source, cluster) for p in plans]
         import_transformers_without_torch()
         router = Router(source, router_plan)  # With --routers, only its registry is used.
+        has_template_file = bool(router_plan.router.chat_template)
+        requirements = ModelRequirements(
+            read_router_facts(source, has_template_file=has_template_file),
+            source.context_length,
+            has_template_file,
+            {plan.role: plan.engine for plan in plans},
+            cluster.multi_node,
+        )
         if not cluster.multi_node:
             source.fetch_weights()
         num_ranks = sum(counts[plan.role] * plan.engine.num_ranks for plan in plans)
@@ -92,64 +109,41 @@ def serve(
             nodes = read_node_settings(multi_node=cluster.multi_node)
             check_node_settings(nodes, access, needs_tls=cluster.multi_node and not is_trusted)
         stack.callback(finish_ray_calls)
+        from kvrelay.cluster.control_plane import ControlPlan
         from kvrelay.cluster.placement import NodePlacer
         from kvrelay.cluster.ray_setup.job_stop import extend_job_stop_wait
 
         extend_job_stop_wait(router_plan.http.drain_timeout_s)
         placer = NodePlacer(source, cluster)
+        failover_timeout_s = router_plan.router.failover_timeout_s
+        control = ControlPlan(counts, model, requirements, failover_timeout_s, autoscale_bounds)
         if cluster.routers:
             uvloop.run(
                 _run_with_router_actors(
-                    router_plan, cluster.routers, router.registry, plans, counts, placer
+                    router_plan, cluster.routers, router.registry, plans, control, placer
                 )
             )
         else:
-            uvloop.run(_run_with_local_router(router, listener, plans, counts, placer))
-
-
-def _check_plan(plan: WorkerPlan, source: ModelSource) -> None:
-    """Raise now for settings that the worker would refuse only after Ray has started."""
-    check_worker(plan)
-    # The results of the next calls are unused. Each raises if the settings conflict with each other
-    # or with the model.
-    shard_for_rank(source.config, plan.engine, 0)
-    should_overlap(plan.engine, plan.engine.device, prefill_only=plan.role == "prefill")
-    if plan.role == "decode":
-        resolve_hisparse_config(source.config, plan.engine)
-    if location := plan.engine.storage_cache:
-        try:
-            check_location(location)
-        except ValueError as error:
-            raise ConfigError(f"--storage-cache: {error}") from error
-
-
-def _locate_draft_model(
-    plan: WorkerPlan, source: ModelSource, cluster: ClusterSettings
-) -> WorkerPlan:
-    """Check a decode worker's draft model, and name it so that Ray's processes find it."""
-    draft = open_draft_model(source, plan.engine) if plan.role == "decode" else None
-    if draft is None or (cluster.multi_node and draft.commit):  # Each node downloads for itself.
-        return plan
-    draft.fetch_weights()
-    # Ray's processes may have another working folder, and another hub cache.
-    return replace(plan, engine=replace(plan.engine, speculative_draft_model_path=str(draft.path)))
+            uvloop.run(_run_with_local_router(router, listener, plans, control, placer))
 
 
 async def _run_with_local_router(
     router: Router,
     listener: socket.socket,
     plans: list[WorkerPlan],
-    counts: dict[str, int],
+    control: "ControlPlan",
     placer: "NodePlacer",
 ) -> None:
     """Run the controller and a router in this process, until either of them ends."""
+    from kvrelay.cluster.control_plane import ControlPlane
     from kvrelay.cluster.controller import ClusterController
 
     controller = ClusterController(
         plans, router.registry, placer, router.settings.failover_timeout_s
     )
-    router.admin.scale_role = controller.scale
-    controlling = asyncio.create_task(controller.run(counts))
+    router.controller_routes.controller = control_plane = ControlPlane(controller, control)
+    router.admin.scale_role = control_plane.scale
+    controlling = asyncio.create_task(control_plane.run())
     controlling.add_done_callback(lambda _: router.stop())
     try:
         with on_stop_signals(router.stop):
@@ -157,7 +151,7 @@ async def _run_with_local_router(
         if not controlling.cancel():
             controlling.result()  # The controller ended first, so raise its error.
     finally:
-        controller.stop()
+        control_plane.stop()
 
 
 async def _run_with_router_actors(
@@ -165,21 +159,20 @@ async def _run_with_router_actors(
     num_routers: int,
     registry: WorkerRegistry,
     plans: list[WorkerPlan],
-    counts: dict[str, int],
+    control: "ControlPlan",
     placer: "NodePlacer",
 ) -> None:
     """Run the controller in this process and the routers as actors, until a drain or a failure."""
+    from kvrelay.cluster.control_plane import ControlPlane
     from kvrelay.cluster.controller import ClusterController
     from kvrelay.cluster.router_supervisor import RouterSupervisor
 
     registry.disable_kv_events()
     routers = RouterSupervisor(num_routers, router_plan, registry, placer)
-    unhealthy_timeout_s = router_plan.router.failover_timeout_s
-    controller = ClusterController(
-        plans, registry, placer, unhealthy_timeout_s, routers.wait_until_unused
-    )
+    controller = ClusterController(plans, registry, placer, control.failover_timeout_s, routers)
+    control_plane = ControlPlane(controller, control)
     # Start the controller first, so that the routers know at once which workers to wait for.
-    coroutines = controller.run(counts), registry.watch(), routers.run(controller.scale)
+    coroutines = control_plane.run(), registry.watch(), routers.run(control_plane)
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     drains: list[asyncio.Task[None]] = []
     ended = asyncio.Event()
@@ -197,5 +190,5 @@ async def _run_with_router_actors(
             task.result()  # Raises the error of a task that ended by itself.
     finally:
         routers.stop()
-        controller.stop()
+        control_plane.stop()
         await registry.close()

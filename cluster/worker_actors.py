@@ -8,7 +8,7 @@ from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from kvrelay.cluster.placement import RankResources, live_nodes
+from kvrelay.cluster.placement import NoRoomError, RankResources, live_nodes
 from kvrelay.cluster.rank_actor import RankActor
 from kvrelay.cluster.ray_calls import call_ray, call_ray_later
 from kvrelay.common.config.settings import WorkerPlan
@@ -50,11 +50,11 @@ class WorkerActors:
         """Create the actors and start the worker in them. Return the worker's gRPC address."""
         await call_ray(self._create)
         rank_0, *others = self._actors
-        timeout_cause = "other jobs hold the CPUs or GPUs that it needs"
+        timeout: ConfigError = NoRoomError("other jobs hold the CPUs or GPUs that it needs")
         try:
             async with asyncio.timeout(_SCHEDULING_TIMEOUT_S):
                 await self._wait_for_actors()
-            timeout_cause = f"it took over {_START_TIMEOUT_S} s"
+            timeout = ConfigError(f"it took over {_START_TIMEOUT_S} s")
             async with asyncio.timeout(_START_TIMEOUT_S):
                 calls = [
                     rank_0.open_rank_group.remote(plan),
@@ -66,7 +66,7 @@ class WorkerActors:
         except RayError as error:
             raise ConfigError(last_line(error)) from None
         except TimeoutError:
-            raise ConfigError(timeout_cause) from None
+            raise timeout from None
 
     def wait_for_restart(self) -> Any:
         """Return a future of the reason why the worker needs a restart.

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from dataclasses import replace
 from typing import NoReturn
 
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
@@ -27,7 +28,7 @@ def backoff_s(failures: int) -> float:
 
 
 class WorkerSupervisor:
-    """Starts and restarts one worker. The worker keeps its id, and its port if that is free."""
+    """Starts and restarts one worker, which keeps its id, model and role, and its port if free."""
 
     def __init__(
         self, handle: WorkerHandle, plan: WorkerPlan, placer: NodePlacer, unhealthy_timeout_s: float
@@ -53,7 +54,7 @@ class WorkerSupervisor:
             self._actors, handle.node = WorkerActors(handle.id, resources), self._node.id
             address = await self._actors.start(plan)
         except ConfigError as error:
-            raise ConfigError(f"{handle.id} could not start: {error}") from None
+            raise type(error)(f"{handle.id} could not start: {error}") from None
         self._port = split_address(address)[1]
         handle.connect(address)
 
@@ -79,8 +80,15 @@ class WorkerSupervisor:
             logger.info("restarting %s in %g s", self.handle.id, backoff_s(failures))
             await asyncio.sleep(backoff_s(failures))
             await self._placer.refresh()
+            self.follow_role()
             self._node = self._placer.place(self.handle.id, self._plan, avoid=avoid)
             self.handle.set_status("starting", cause)
+
+    def follow_role(self) -> None:
+        """Take note of a role switch. The worker keeps its other settings, as the switch did."""
+        if self.handle.role != self._plan.role:
+            self._plan = replace(self._plan, role=self.handle.role)
+            self._placer.note_role(self.handle.id, self.handle.role)
 
     def kill(self) -> None:
         if self._actors:

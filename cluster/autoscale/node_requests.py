@@ -1,0 +1,22 @@
+"""Asks Ray's autoscaler for nodes."""
+
+from functools import partial
+
+from ray.autoscaler.sdk import request_resources
+
+from kvrelay.cluster.ray_calls import call_ray_later
+
+Bundles = list[dict[str, float]]  # Each bundle is resources that must all be on one node.
+
+
+class NodeRequests:
+    """Ray keeps one request for the whole Ray cluster, so this class sends only changes."""
+
+    def __init__(self) -> None:
+        self._bundles: Bundles = []
+
+    def ask_for(self, bundles: Bundles) -> None:
+        """Ask for nodes that hold all these bundles, in use or not. `[]` withdraws the request."""
+        if bundles != self._bundles:
+            self._bundles = bundles
+            call_ray_later(partial(request_resources, bundles=bundles))
