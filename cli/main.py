@@ -9,6 +9,7 @@ from kvrelay.cli.commands import (
     drain,
     drill,
     flush_cache,
+    plan,
     role,
     rollout,
     scale,
@@ -23,7 +24,7 @@ from kvrelay.common.program import run_program
 _COMMANDS = (
     *(serve, chat, batch),
     *(status, scale, rollout, drain, role, flush_cache),
-    *(bench, simulate, drill),
+    *(bench, simulate, plan, drill),
 )
 
 
