@@ -39,7 +39,7 @@ class TeamDirectory:
         if self._path:
             self._last_read = data = read_keys_file(self._path)
             self._use(data, parse_keys_file(self._path, data, self._other_secrets))
-        self._last_judged = self._last_read
+        self._last_judged: bytes | str = self._last_read
 
     @property
     def has_file(self) -> bool:

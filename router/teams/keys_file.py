@@ -60,7 +60,7 @@ def parse_keys_file(
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = "it is not YAML. Indent with spaces, and put quotes round a key with punctuation"
         raise ConfigError(f"{path}:{line}: {cause}") from None
-    except (yaml.YAMLError, RecursionError):
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError):  # As for "\U00999999".
         raise ConfigError(f"{path} is not YAML in UTF-8 or UTF-16") from None
     if not isinstance(root, yaml.MappingNode) or not root.value:
         raise ConfigError(f"{path} names no team. Give each team's name and key, {_EXAMPLE}")

@@ -66,6 +66,8 @@ def test_a_file_means_the_same_however_it_was_saved(data):
         ("a:\n  key: *SECRET", "f:2: it is not YAML"),
         ("a:\n\tkey: SECRET", "f:2: it is not YAML"),
         ("a: {key: SECRET\0}", "f is not YAML"),
+        (r'a: {key: "SECRET\U00999999"}', "f is not YAML"),
+        (r'a: {key: "SECRET\Uffffffff"}', "f is not YAML"),
         ("a: " + "[" * 5000, "f is not YAML"),
         ("a: {key: ''}", "f:1: a key must have"),
         ("a: {key: SECRET\xa0}", "f:1: a key must have"),

@@ -181,7 +181,7 @@ def test_stored_pages_stay_with_their_team(tiny, keys_file, tmp_path):
         api.flush()
         teams = ["other", "default", "own"]
         assert [cached(api, team, prompt) for team in teams] == [0, 0, 192]
-        assert api.total("decode-0", "hit_tokens")["external"] == 192
+        assert api.total("decode-0", "hit_tokens")["storage"] == 192
 
 
 @pytest.mark.slow
