@@ -9,9 +9,11 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 
 from kvrelay.common.errors import ConfigError
+from kvrelay.drills.faults import role_drills
 from kvrelay.drills.faults import transfer_drills as transfers
 from kvrelay.drills.faults import worker_drills as workers
 from kvrelay.drills.faults.context import DrillContext, Json
+from kvrelay.drills.faults.rollout import scripts as rollouts
 
 ANY_ROLE = "any"
 
@@ -38,6 +40,7 @@ class Drill:
     takes_victim_down: bool = False  # The victim is out of service for a while.
     needs_own_cluster: bool = False  # It runs only on a cluster that `kvrelay drill` has started.
     needs_handoff: bool = False  # It needs a KV transfer, and so a ready prefill worker.
+    replaces_model: bool = False  # No drill can follow it on the same cluster.
     feature: WorkerFeature | None = None
 
     @property
@@ -135,7 +138,26 @@ DRILLS = {
             "drain and restart each worker in turn",
             takes_victim_down=True,
         ),
+        Drill(
+            role_drills.switch_roles,
+            "decode",
+            "swap its role with a prefill worker's, and back",
+            needs_handoff=True,
+        ),
         Drill(workers.lose_node, None, "kill -9 a Ray node and all on it", needs_own_cluster=True),
+        Drill(
+            rollouts.broken_rollout,
+            None,
+            "roll out a truncated checkpoint, then one with NaN",
+            needs_own_cluster=True,
+        ),
+        Drill(
+            rollouts.rollout,
+            None,
+            "roll out other weights",
+            needs_own_cluster=True,
+            replaces_model=True,
+        ),
         Drill(
             workers.kill_stage,
             ANY_ROLE,

@@ -71,6 +71,9 @@ class DrillContext:
         self.workers: dict[str, Json] = {}  # By id, as of the last `refresh`.
         self.router: Json = {}
         self.fired = False  # Whether the drill's fault was seen to happen.
+        # For each model that a request may be answered by: one reference output of each kind.
+        self.references: list[list[DrillRequest]] = []
+        self.compares_tokens = True  # False if this cluster's tokens are not reproducible.
         self._armed_workers: set[str] = set()
         self._refreshed_s = 0.0
 

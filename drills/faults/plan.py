@@ -33,7 +33,7 @@ class DrillPlan:
         if unknown := [name for name in self.targets if name not in workers]:
             raise ConfigError(f"--target {unknown[0]} is not one of {', '.join(workers)}")
         has_prefill = any(worker["role"] == "prefill" for worker in workers.values())
-        return self.named or [
+        drills = self.named or [
             drill
             for drill in DRILLS.values()
             if any(drill.applies_to(workers[name]) for name in self.targets or workers)
@@ -41,6 +41,7 @@ class DrillPlan:
             and not (self.live and drill.needs_own_cluster)
             and not (self.soak_s and (drill.role is None or drill.needs_own_cluster))
         ]
+        return sorted(drills, key=lambda drill: drill.replaces_model)
 
     def victims(self, drill: Drill, workers: dict[str, Json]) -> list[str]:
         """The workers that `drill` would inject faults into. Raises if the drill is refused."""

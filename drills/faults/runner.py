@@ -74,7 +74,10 @@ class DrillRunner:
             raise KvrelayError(f"a request failed before any fault: {error}")
 
     def _new_context(self) -> DrillContext:
-        return DrillContext(self._endpoint, self._own, self._timeout_s)
+        context = DrillContext(self._endpoint, self._own, self._timeout_s)
+        context.references = [self._references]
+        context.compares_tokens = self.comparison_note == _EXACT
+        return context
 
     async def run(self, drill: Drill, linger_until_s: float = 0) -> Json:
         """Run a drill's script and the common checks. Return the drill's entry in the report.
@@ -100,7 +103,7 @@ class DrillRunner:
             await context.traffic.finish(self._timeout_s)
             context.checks.append(DrillCheck("the fault fired", context.fired))
             context.checks += [
-                *self._judge_requests(context.traffic.requests),
+                *self._judge_requests(context),
                 await _judge_leaks(context),
             ]
         finally:
@@ -125,17 +128,19 @@ class DrillRunner:
         context.traffic.preferred = [*victims, *partners[:1]]
         return victims
 
-    def _judge_requests(self, requests: list[DrillRequest]) -> list[DrillCheck]:
+    def _judge_requests(self, context: DrillContext) -> list[DrillCheck]:
+        requests = context.traffic.requests
         # A request is "cut short" if the drill ended it on purpose.
         must_finish = [each for each in requests if not each.is_cut_short]
         lost = [
             f"{e.id}: {e.error or 'it never ended'}" for e in must_finish if e.error or not e.usage
         ]
-        wrong = [
-            f"{each.id}: {difference}"
-            for each in requests
-            if (difference := self._difference(each))
-        ]
+        wrong = []
+        for each in requests:
+            # After a rollout, an output must be wholly one model's or wholly the other's.
+            differences = [self._difference(each, model[each.kind]) for model in context.references]
+            if all(differences):
+                wrong.append(f"{each.id}: {differences[0]}")
         exact = self.comparison_note == _EXACT
         claim = "the output equals the reference" if exact else "the token counts are right"
         return [
@@ -143,9 +148,9 @@ class DrillRunner:
             DrillCheck(claim, not wrong, _first_of(wrong)),
         ]
 
-    def _difference(self, request: DrillRequest) -> str | None:
-        """How a request's output differs from its reference, or None if it does not."""
-        reference, tokens = self._references[request.kind], request.tokens
+    def _difference(self, request: DrillRequest, reference: DrillRequest) -> str | None:
+        """How a request's output differs from a reference, or None if it does not."""
+        tokens = request.tokens
         if self.comparison_note == _EXACT:
             for index, (token, expected) in enumerate(zip(tokens, reference.tokens, strict=False)):
                 if token != expected:

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.slow
 
 PROMPT = random_tokens(100, "rollout")
 FLAGS = "--device=cpu", "--max-total-tokens=2048", "--max-local-prefill-tokens=0"
+FLAGS += ("--hang-timeout=30",)
 FLAGS += "--enable-fault-injection", "--drain-timeout=1", "--speculative-algorithm=off"
 # Each rank asks for one of Ray's CPUs, which stand in for GPUs. A private Ray has one per rank.
 NO_SPARE_CPU = """
