@@ -9,6 +9,7 @@ from unittest import mock
 import yaml
 
 from kvrelay.cli.commands import serve
+from kvrelay.common.config import vllm_flags
 from kvrelay.common.config.flags import FlagParser
 from kvrelay.decode.role import DecodeRole
 from kvrelay.router import main as router_main
@@ -64,11 +65,14 @@ def flags_text():
         }
         for program in ("router", "worker", "serve")
     }
+    known = {name for flags in kinds.values() for name in flags}
+    vllm = {name: vllm_flags.advice_for(name, known, "") for name in vllm_flags._SERVER_FLAGS}
     return (
         "# The flags of kvrelay-router, of the two worker programs and of `kvrelay serve`.\n"
         "# A switch takes no value. An on-off flag takes a word that YAML reads as a boolean.\n"
-        f"# This file is written by: {COMMAND}\n{yaml.safe_dump(kinds)}"
-    )
+        "# The section vllm says what to write in place of vLLM's spellings.\n"
+        f"# This file is written by: {COMMAND}\n"
+    ) + yaml.safe_dump({**kinds, "vllm": vllm}, width=200)
 
 
 def manifests_text():

@@ -35,7 +35,7 @@ class Pod:
     def __init__(self, manifest, number, node):
         self.name, self.labels = manifest["metadata"]["name"], manifest["metadata"]["labels"]
         self.ip = f"10.77.{number}.2"
-        self.is_ready = False
+        self.has_started = self.is_ready = False
         self.deleted = threading.Event()
         self.exit_code = None
         self._spec, self._node = manifest["spec"], node
@@ -63,7 +63,7 @@ class Pod:
         while not self._passes(startup):
             if self.deleted.wait(startup["periodSeconds"]):
                 return
-        failures = 0
+        self.has_started, failures = True, 0
         while not self.deleted.wait(readiness["periodSeconds"]):
             failures = 0 if self._passes(readiness) else failures + 1
             if failures == 0 or failures >= readiness["failureThreshold"]:

@@ -38,6 +38,7 @@ def test_the_charts_list_of_flags_is_the_programs():
     [
         ("workers.flags.max-totl-tokens=9", "workers.flags.max-totl-tokens is not a flag of the"),
         ("prefill.flags.nonsense=false", "prefill.flags.nonsense is not a flag"),
+        ("workers.flags.tensor-parallel-size=2", "vLLM's spelling: use tp-size"),
         ("router.flags.tp-size=2", "Put it in workers.flags"),
         ("decode.flags.policy=random", "Put it in router.flags"),
         ("workers.flags.decode-tp-size=2", "without the role in its name"),

@@ -1,4 +1,4 @@
-"""A real Prometheus on a real cluster: the dashboard, the alerts, and `kvrelay status`."""
+"""A real Prometheus on a real cluster: the dashboard, the alerts and the autoscaler's queries."""
 
 import json
 import re
@@ -10,8 +10,8 @@ import yaml
 
 from tests.support.models import random_tokens
 from tests.support.pair import need_backend
-from tests.support.programs import BIN, ROOT, Cluster, Program, run, wait_for
-from tests.support.tools import CHART, free_port, need_tool
+from tests.support.programs import ROOT, Api, Cluster, Program, wait_for
+from tests.support.tools import CHART, free_port, need_tool, render
 
 RULES = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"][0]["rules"]
 SEEDS = count()
@@ -83,6 +83,33 @@ def test_under_load_every_dashboard_query_has_data_and_no_alert_fires(cluster):
 
 
 @pytest.mark.slow
+def test_the_autoscalers_queries_give_one_number_of_workers_each(cluster):
+    settings = (
+        "autoscaling.enabled=true,autoscaling.prometheusUrl=http://p,autoscaling.selector.job=k"
+    )
+    scalers = [each for each in render("--set", settings) if each["kind"] == "ScaledObject"]
+    assert len(scalers) == 2
+    for scaler in scalers:
+        query = scaler["spec"]["triggers"][0]["metadata"]["query"]
+        [sample] = wait_for(lambda q=query: load(cluster) and cluster.prometheus.query(q), query)
+        assert sample["value"][1].isdigit()
+
+
+@pytest.mark.slow
+def test_a_broken_keys_file_sets_off_an_alert_and_a_teams_own_limit_does_not(cluster, tmp_path):
+    (keys := tmp_path / "teams.yaml").write_text("search: {key: searching, tokens-per-minute: 50}")
+    with Cluster(cluster.model) as second:
+        api = second.route([], [cluster.decode], api_keys_file=keys, metrics_key="scraper")
+        team = Api(api.wait_until_ready().url, "searching")
+        prometheus = second.enter_context(Prometheus(tmp_path, api.url.split("//")[1]))
+        refused = 'increase(kvrelay_requests_total{team="search", status="429"}[5m]) > 0'
+        wait_for(lambda: team.post([1] * 20) and prometheus.query(refused), "a 429", 60, 0.3)
+        keys.write_text("search: [")
+        wait_for(lambda: "ApiKeysFileBroken" in prometheus.fired(), "the alert", 60, 0.3)
+        assert prometheus.fired() <= {"ApiKeysFileBroken", "RouterDown"}
+
+
+@pytest.mark.slow
 def test_the_gauges_for_gateways_follow_the_queue(cluster):
     def gauges():
         text = cluster.api.http.get("/metrics", headers={"authorization": "Bearer scraper"}).text
@@ -94,23 +121,6 @@ def test_the_gauges_for_gateways_follow_the_queue(cluster):
         wait_for(lambda: gauges()[:2] == [1, 1] and 0.68 < gauges()[2] < 0.9, "one to wait")
     cluster.api.clear_faults("decode-0")
     wait_for(lambda: gauges() == [0, 0, 0], "idleness")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("role", "step_s", "sizes"), [("prefill", 0.05, (6, 130, 2)), ("decode", 0.01, (4, 600, 30))]
-)
-def test_watching_the_status_names_the_role_that_is_short(cluster, role, step_s, sizes):
-    command = BIN / "kvrelay", "status", "--watch", "--interval", 0.5, "--url", cluster.api.url
-    with Program(*command) as watch:
-        watch.wait_for_log("busy")
-        cluster.api.pace(f"{role}-0", step_s)
-        load(cluster, *sizes)
-        cluster.api.clear_faults(f"{role}-0")
-        shown = watch.wait_for_log(rf"mean time of {sizes[0]} requests in .*\n(.*)\n.*\n(.*)\n")
-    assert shown[1].split()[:4] == ["prefill", "queue", "decode", "queue"]
-    assert shown[2].endswith(f"add {role} workers.")
-    assert "mean time of" in run("kvrelay", "status", "--url", cluster.api.url).stdout
 
 
 @pytest.mark.slow
@@ -138,6 +148,7 @@ def test_each_alert_fires_on_its_own_cause(cluster):
     expect("RequestsFailing", doing=lambda: api.post([1]))
     cluster.router.kill()
     expect("RouterDown")
+    expected.add("ApiKeysFileBroken")  # That alert has a test of its own.
     assert {f"Kvrelay{name}" for name in expected} == {rule["alert"] for rule in RULES}
 
 

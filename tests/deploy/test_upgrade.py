@@ -6,6 +6,7 @@ import shutil
 import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import count
 
 import httpx
@@ -93,7 +94,53 @@ def has_rolled_out(control_plane, node):
     )
 
 
-def upgrade_under_load(model, folder, chart, num_gpus, changes):
+@dataclass
+class Operator:
+    """Follows the procedures of docs/deploying.md."""
+
+    control_plane: ControlPlane
+    node: Node
+    chart: str
+    clients: Clients
+
+    def upgrade(self, changes):
+        self._set(changes)
+        self._wait_for_rollout()
+
+    def upgrade_routers_first(self, changes):
+        workers, old_pods = (
+            ("deployment/kvrelay-prefill", "deployment/kvrelay-decode"),
+            {*self.node.pods},
+        )
+
+        def new_pods():
+            return [pod for name, pod in list(self.node.pods.items()) if name not in old_pods]
+
+        self.control_plane.kubectl("rollout", "pause", *workers).check_returncode()
+        self._set(changes)
+        wait_for(lambda: sum(pod.has_started for pod in new_pods()) >= 2, "the new routers")
+        assert [(p.labels["kvrelay/role"], p.is_ready) for p in new_pods()] == [
+            ("router", False)
+        ] * 2
+        self.control_plane.kubectl("rollout", "resume", *workers).check_returncode()
+        self._wait_for_rollout()
+
+    def upgrade_on_prefills_gpu(self, changes):
+        self.upgrade(f"{changes},prefill.replicas=0")
+        self.upgrade("prefill.replicas=1")
+
+    def _set(self, changes):
+        options = "--reset-then-reuse-values", "--set", changes
+        self.control_plane.helm("upgrade", "kvrelay", self.chart, *options)
+
+    def _wait_for_rollout(self):
+        def is_over():
+            return self.clients.failures or has_rolled_out(self.control_plane, self.node)
+
+        wait_for(is_over, "the upgrade", 600, 1)
+
+
+def upgrade_under_load(model, folder, chart, num_gpus, procedure, changes):
     """Install, upgrade while clients send requests, and write what they got to result.json."""
     with (
         ControlPlane(folder) as control_plane,
@@ -108,13 +155,7 @@ def upgrade_under_load(model, folder, chart, num_gpus, changes):
         old_pods = list(node.pods.values())
         with Clients(node) as clients:
             wait_for(lambda: clients.outputs or clients.failures, "a first reply")
-            control_plane.helm("upgrade", "kvrelay", chart, "--reuse-values", "--set", changes)
-            wait_for(
-                lambda: clients.failures or has_rolled_out(control_plane, node),
-                "the upgrade",
-                600,
-                1,
-            )
+            getattr(Operator(control_plane, node, chart, clients), procedure)(changes)
             num_replies = len(clients.outputs)
             wait_for(lambda: clients.failures or len(clients.outputs) > num_replies + 6, "replies")
         result = {
@@ -131,7 +172,7 @@ def upgrade_under_load(model, folder, chart, num_gpus, changes):
 def upgrade(tiny, tmp_path):
     """Upgrades from the weights `tiny()` to `tiny(seed=1)`. Each worker pod asks for one GPU."""
 
-    def upgrade(*, tag="0.1.0", num_gpus=4, num_decodes=1, chart=CHART):
+    def upgrade(*, tag="0.1.0", num_gpus=4, num_decodes=1, chart=CHART, procedure="upgrade"):
         need_control_plane()
         values = {
             "model": str(tiny().folder),
@@ -142,7 +183,7 @@ def upgrade(tiny, tmp_path):
         }
         (tmp_path / "values.json").write_text(json.dumps(values))
         changes = f"model={tiny(seed=1).folder},image.tag={tag}"
-        in_namespaces(upgrade_under_load, tiny(), tmp_path, chart, num_gpus, changes)
+        in_namespaces(upgrade_under_load, tiny(), tmp_path, chart, num_gpus, procedure, changes)
         return json.loads((tmp_path / "result.json").read_text())
 
     return upgrade
@@ -160,8 +201,13 @@ def is_greedy(model: Model, index, tokens):
 @pytest.mark.timeout(1000)
 @pytest.mark.parametrize(
     "scenario",
-    [{}, {"tag": "next"}, {"tag": "next", "num_gpus": 3, "num_decodes": 2}],
-    ids=["other weights", "another protocol version", "another protocol version, no spare GPU"],
+    [
+        pytest.param({}, id="weights"),
+        pytest.param({"tag": "next"}, id="protocol"),
+        pytest.param({"tag": "next", "procedure": "upgrade_routers_first"}, id="routers-first"),
+        pytest.param({"tag": "next", "num_gpus": 3, "num_decodes": 2}, id="no-spare-gpu"),
+        pytest.param({"num_gpus": 2, "procedure": "upgrade_on_prefills_gpu"}, id="two-gpus"),
+    ],
 )
 def test_a_rolling_upgrade_drops_no_request(upgrade, tiny, scenario):
     result = upgrade(**scenario)
@@ -178,7 +224,7 @@ def test_a_rolling_upgrade_drops_no_request(upgrade, tiny, scenario):
 @pytest.mark.parametrize(
     "strategy",
     ["{}", "{rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}"],
-    ids=["Kubernetes' default", "old pod first"],
+    ids=["default-strategy", "old-pod-first"],
 )
 def test_requests_are_dropped_without_the_charts_overlap(upgrade, tmp_path, strategy):
     chart = shutil.copytree(CHART, tmp_path / "chart")

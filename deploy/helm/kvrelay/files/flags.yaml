@@ -1,5 +1,6 @@
 # The flags of kvrelay-router, of the two worker programs and of `kvrelay serve`.
 # A switch takes no value. An on-off flag takes a word that YAML reads as a boolean.
+# The section vllm says what to write in place of vLLM's spellings.
 # This file is written by: python -m tests.deploy.generated_files
 router:
   admin-key: value
@@ -188,6 +189,35 @@ serve:
   transfer-timeout: value
   trusted-network: switch
   ttft-target: value
+vllm:
+  async-scheduling: use overlap-schedule, with on or off
+  block-size: use page-size
+  data-parallel-size: start several workers, as with `kvrelay serve --prefill N --decode N`
+  disable-log-requests: 'leave it out: requests are logged only with log-requests'
+  distributed-executor-backend: use multi-node to spread over Ray's nodes
+  enable-auto-tool-choice: 'leave it out: that feature is always on'
+  enable-chunked-prefill: 'leave it out: that feature is always on'
+  enable-log-requests: use log-requests
+  enable-prefix-caching: 'leave it out: that feature is always on'
+  enforce-eager: use disable-cuda-graph
+  gpu-memory-utilization: use mem-fraction-static, which leaves out activations
+  kv-cache-memory-bytes: use max-total-tokens, in tokens
+  kv-offloading-backend: use host-cache-tokens or storage-cache
+  kv-offloading-size: use host-cache-tokens, in tokens
+  kv-transfer-config: use transfer-backend
+  max-model-len: use context-length
+  max-num-batched-tokens: use chunked-prefill-size, which counts only prompt tokens
+  max-num-seqs: use max-running-requests
+  model: give the model as the first argument, with no flag
+  num-gpu-blocks-override: use max-total-tokens, in tokens
+  pipeline-parallel-size: use pp-size
+  scheduling-policy: 'leave it out: a request''s `priority` always counts'
+  shutdown-timeout: use drain-timeout
+  spec-method: use speculative-algorithm
+  spec-model: use speculative-draft-model-path
+  spec-tokens: use speculative-num-draft-tokens
+  speculative-config: use speculative-algorithm, speculative-draft-model-path and speculative-num-draft-tokens
+  tensor-parallel-size: use tp-size
 worker:
   advertise-host: value
   allow-insecure: switch

@@ -44,12 +44,18 @@ that its program takes. The section "cluster" holds the flags that go to every p
 {{/* Fails for a flag that its section does not take, and says where the flag belongs. */}}
 {{- define "kvrelay.refuseFlag" -}}
 {{- $name := .name }}{{ $advice := "`kvrelay serve --help` lists the flags." }}
-{{- if and (not .isRouter) (or (hasKey .known.router $name) (and .onRay (hasKey .known.serve $name))) }}
+{{- if eq $name "model" }}
+  {{- $advice = "Set `model` at the top of the values." }}
+{{- else if eq $name "data-parallel-size" }}
+  {{- $advice = "Set prefill.replicas and decode.replicas." }}
+{{- else if and (not .isRouter) (or (hasKey .known.router $name) (and .onRay (hasKey .known.serve $name))) }}
   {{- $advice = "Put it in router.flags." }}
 {{- else if and .isRouter (hasKey .known.worker $name) }}
   {{- $advice = "Put it in workers.flags, prefill.flags or decode.flags." }}
 {{- else if has $name (list "autoscale" "min-workers" "max-workers") }}
   {{- $advice = "Set autoscaling.enabled and the bounds beside it." }}
+{{- else if get .known.vllm $name }}
+  {{- $advice = printf "That is vLLM's spelling: %s." (get .known.vllm $name) }}
 {{- else if regexMatch "^(prefill|decode)-" $name }}
   {{- $advice = "A flag for one role goes in prefill.flags or decode.flags, without the role in its name." }}
 {{- else if hasKey .known.serve $name }}
