@@ -87,7 +87,7 @@ class Router:
             name, body_reader, parser, admission, dispatcher, telemetry, self._shutting_down
         )
         self.admin = AdminRoutes(
-            registry, self.discovery, selector, body_reader, parser, settings.admin_key
+            registry, self.discovery, selector, body_reader, parser, teams, settings.admin_key
         )
         self.controller_routes = controller = ControllerRoutes()
         report.add_section("rollout", lambda: controller.describe()["rollout"])
