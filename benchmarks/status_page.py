@@ -20,6 +20,7 @@ from kvrelay.common.model.source import open_model
 from kvrelay.storage.model_fingerprint import model_fingerprint
 
 _REQUESTS_PER_S = 2
+_NUM_BURST_POLLS = 500
 _COUNT_POLLS = "return performance.getEntriesByName(location.href + 'cluster/summary').length"
 _COUNT_CARDS = "return document.querySelectorAll('.worker').length"
 
@@ -32,6 +33,15 @@ def core_share_under_load(router: Server, client: httpx.Client, duration_s: int)
         client.post(f"{router.url}/v1/completions", json={"prompt": "Write."}).raise_for_status()
         time.sleep(max(start_s + count / _REQUESTS_PER_S - time.monotonic(), 0))
     return (sum(process.cpu_times()[:2]) - before_s) / (time.monotonic() - start_s)
+
+
+def cpu_s_per_poll(router: Server, client: httpx.Client) -> float:
+    """Poll back to back. This has less noise than the page's cost, but also warmer CPU caches."""
+    process = psutil.Process(router.pid)
+    before_s = sum(process.cpu_times()[:2])
+    for _ in range(_NUM_BURST_POLLS):
+        client.get(f"{router.url}/cluster/summary").raise_for_status()
+    return (sum(process.cpu_times()[:2]) - before_s) / _NUM_BURST_POLLS
 
 
 def main() -> None:
@@ -64,6 +74,7 @@ def main() -> None:
                 num_polls += browser.execute_script(_COUNT_POLLS)
                 if (num_cards := browser.execute_script(_COUNT_CARDS)) != args.workers:
                     raise SystemExit(f"the page showed {num_cards} workers, not {args.workers}")
+            poll_s = cpu_s_per_poll(router, client)
     costs = [opened - closed for opened, closed in zip(open_shares, closed_shares, strict=True)]
     rows = [
         [name, f"{mean(shares):.2%}", f"{min(shares):.2%} to {max(shares):.2%}"]
@@ -75,6 +86,7 @@ def main() -> None:
     ]
     print_table([f"The router's share of a core, {args.workers} workers", "Mean", "Range"], rows)
     print(f"\nThe page polled {num_polls} times in {args.rounds * args.seconds} s.")
+    print(f"Sent back to back, a poll takes {poll_s * 1e3:.2f} ms of the router's CPU time.")
 
 
 if __name__ == "__main__":

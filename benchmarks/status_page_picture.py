@@ -2,6 +2,7 @@
 
 import io
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,12 +24,11 @@ _WIDTH = 1100
 _TIMEOUT_S = 300
 
 
-def send_requests(url: str, seed: int, until_s: float) -> None:
+def send_requests(url: str, seed: int, done: threading.Event) -> None:
     """Act as one user, who sends prompts of random words with pauses in between."""
     rng, words = random.Random(seed), word_ids()
     with httpx.Client(trust_env=False, timeout=_TIMEOUT_S) as client:
-        while time.monotonic() < until_s:
-            time.sleep(rng.uniform(0, 2))
+        while not done.wait(rng.uniform(0, 2)):
             prompt = rng.choices(words, k=rng.randint(50, 500))
             body = {"prompt": prompt, "max_tokens": rng.randint(30, 120), "ignore_eos": True}
             client.post(f"{url}/v1/completions", json=body).raise_for_status()
@@ -55,12 +55,15 @@ def main() -> None:
         ThreadPoolExecutor(args.users) as pool,
     ):
         browser.get(f"{server.url}/")
-        until_s = time.monotonic() + args.seconds + 5
-        users = [pool.submit(send_requests, server.url, n, until_s) for n in range(args.users)]
-        time.sleep(args.seconds)
-        ask_question(browser)
-        set_viewport(browser, _WIDTH)
-        picture = Image.open(io.BytesIO(browser.get_screenshot_as_png()))
+        done = threading.Event()
+        users = [pool.submit(send_requests, server.url, n, done) for n in range(args.users)]
+        try:
+            time.sleep(args.seconds)
+            ask_question(browser)
+            set_viewport(browser, _WIDTH)
+            picture = Image.open(io.BytesIO(browser.get_screenshot_as_png()))
+        finally:
+            done.set()
         for user in users:
             user.result()
     picture.quantize(256, Image.Quantize.MAXCOVERAGE).save(args.output, optimize=True)

@@ -26,6 +26,7 @@ def describe_worker(worker: WorkerHandle) -> dict[str, Any]:
         "incarnation": state.incarnation or None,
         "engine": "kvrelay" if worker.has_joined else None,
         "version": state.version or None,
+        "device": state.device or None,
         "kernels": state.kernels or None,
         "weights_revision": state.weights_revision or None,
         "dtype": state.dtype or None,
