@@ -32,7 +32,7 @@ from benchmarks.goodput_servers import (
 )
 from benchmarks.harness import describe_machine, new_parser
 from benchmarks.llama_cpp import FLASH_ATTENTION, add_peer_flags, read_peer
-from benchmarks.workloads import WORKLOADS, Arrival, arrivals
+from benchmarks.workloads import WORKLOADS, arrivals
 from kvrelay.common.config.flags import flag_type
 from kvrelay.common.config.settings import COUNT, number
 from kvrelay.drills.load.goodput import Targets
@@ -107,7 +107,7 @@ def run_trial(client: GoodputClient, key: TrialKey, results: Results) -> Trial:
     )
     if key.server.startswith("llama") and not all(each.finished for each in outcomes):
         time.sleep(_LLAMA_DISCONNECT_WAIT_S)
-    client.complete([Arrival(0, 48, 4)])  # This request ends after the cancelled ones are dropped.
+    client.wait_until_idle()
     return Trial(key, outcomes)
 
 

@@ -86,6 +86,10 @@ class GoodputClient:
         self.complete([Arrival(0, PROBE_PROMPT_TOKENS, 8)])
         self.complete([Arrival(n / 10, 32 << n % 5, 32) for n in range(8)])
 
+    def wait_until_idle(self) -> None:
+        """Run a short request, which ends after the server has dropped the cancelled ones."""
+        self.complete([Arrival(0, 48, 4)])
+
     def probe_speed(self) -> MachineSpeed:
         def prompt_s() -> float:
             return self.complete([Arrival(0, PROBE_PROMPT_TOKENS, 1)])[0][0]
