@@ -1,16 +1,24 @@
-"""A simulated worker's prefix cache, built from the real radix cache and the router's index.
+"""A simulated worker's prefix cache, in the trace's 512-token blocks.
 
-To keep a simulation fast, a 512-token block of the trace is stored as one page of one token, and
-that token is the block's id.
+A block's id stands for its whole prefix, so a list in order of last use evicts as the real radix
+cache does, in a tenth of the time. A test compares the two.
 """
 
-from kvrelay.cache.allocator import PageAllocator
-from kvrelay.cache.base import PageTable
-from kvrelay.cache.events import KVCacheEventRecorder
-from kvrelay.cache.radix import RadixCache
+from collections import OrderedDict
+from typing import NamedTuple
+
+from kvrelay.cache.events import Medium
 from kvrelay.drills.load.traces import BLOCK_TOKENS
 from kvrelay.router.routing.load import WorkerLoad
 from kvrelay.router.routing.prompt import PageHashing
+
+
+class HeldBlocks(NamedTuple):
+    """The part of a pool that one request holds."""
+
+    prompt: list[int]
+    num_spare: int  # For the output.
+    num_found: int  # The prompt's leading blocks that were cached already.
 
 
 class SimulatedCache:
@@ -20,26 +28,45 @@ class SimulatedCache:
         self.view = WorkerLoad(worker_id, role, PageHashing(BLOCK_TOKENS))
         self.view.capacity_tokens = max(num_blocks, 1) * BLOCK_TOKENS
         self.num_blocks = num_blocks
-        self._cache = RadixCache(PageAllocator(num_blocks), 1, KVCacheEventRecorder(True, 1))
+        self._stored = self.view.index.tiers[Medium.GPU]  # The router's index is always current.
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._holders: dict[int, int] = {}  # For each block that is held: by how many requests.
+        self._num_spare = 0
 
-    def hold(self, blocks: list[int], spare_blocks: int = 0) -> tuple[PageTable, int] | None:
+    @property
+    def num_held(self) -> int:
+        """The blocks that running requests hold."""
+        return len(self._holders) + self._num_spare
+
+    def hold(self, blocks: list[int], spare_blocks: int = 0) -> HeldBlocks | None:
         """Store and lock a prompt's blocks, and reserve `spare_blocks` more for its output.
 
-        Returns the page table and the number of leading blocks that were cached already, or None
-        if other requests hold too much of the pool. A prompt longer than the pool is truncated.
+        Returns None if other requests hold too much of the pool. A prompt longer than the pool is
+        truncated.
         """
-        blocks = blocks[: self.num_blocks]
-        table = self._cache.acquire(blocks, None)
-        num_found = table.num_shared
-        if not self._cache.grow(table, min(len(blocks) + spare_blocks, self.num_blocks)):
-            self._cache.release(table)
+        blocks, holders = blocks[: self.num_blocks], self._holders
+        spare_blocks = min(spare_blocks, self.num_blocks - len(blocks))
+        num_new = len(blocks) - self.num_held_blocks(blocks) + spare_blocks
+        if self.num_held + num_new > self.num_blocks:
             return None
-        self._cache.insert(table, blocks)
-        self.view.index.apply(self._cache.take_events())
-        return table, num_found
+        num_found = len(self._stored.intersection(blocks))
+        for block in blocks[:num_found]:
+            self._evictable.pop(block, None)
+            holders[block] = holders.get(block, 0) + 1
+        holders.update(dict.fromkeys(blocks[num_found:], 1))
+        self._stored.update(blocks)
+        self._num_spare += spare_blocks
+        for _ in range(self.num_held + len(self._evictable) - self.num_blocks):
+            self._stored.remove(self._evictable.popitem(last=False)[0])
+        return HeldBlocks(blocks, spare_blocks, num_found)
 
-    def release(self, table: PageTable) -> None:
-        self._cache.release(table)
+    def release(self, held: HeldBlocks) -> None:
+        self._num_spare -= held.num_spare
+        for block in reversed(held.prompt):  # So a prefix's last block is evicted first.
+            if (num_holders := self._holders.pop(block)) > 1:
+                self._holders[block] = num_holders - 1
+            else:
+                self._evictable[block] = None
 
     def touch(self, blocks: list[int]) -> int:
         """Store a prompt's blocks without holding them. Return how many were cached already.
@@ -48,9 +75,9 @@ class SimulatedCache:
         """
         held = self.hold(blocks)
         assert held is not None
-        self.release(held[0])
-        return held[1]
+        self.release(held)
+        return held.num_found
 
     def num_held_blocks(self, blocks: list[int]) -> int:
         """The length, in blocks, of the prompt's prefix that is locked by running requests."""
-        return self._cache.num_held_pages(blocks, None)
+        return len(self._holders.keys() & blocks)

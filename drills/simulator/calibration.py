@@ -1,6 +1,7 @@
 """Measures an idle cluster and fits the simulator's `CostModel` to it: `bench --calibrate`."""
 
 import asyncio
+import math
 import random
 import time
 from itertools import combinations
@@ -8,9 +9,11 @@ from statistics import mean, median
 
 import numpy as np
 
+from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError, KvrelayError
 from kvrelay.drills.endpoint import EndpointClient
 from kvrelay.drills.load.synthetic import TOKEN_IDS, RequestTiming, send_and_time
+from kvrelay.drills.load.traces import BLOCK_TOKENS
 from kvrelay.drills.simulator.costs import CostModel
 
 _REPEATS = 3
@@ -26,7 +29,8 @@ async def calibrate(endpoint: EndpointClient, model: str, longest_prompt: int) -
     """Time decode steps at several batch sizes and prefills of several lengths, and fit both."""
     if longest_prompt < _MIN_PROMPT_TOKENS:
         raise ConfigError(f"calibrating needs --input-tokens of at least {_MIN_PROMPT_TOKENS}")
-    await _check_one_decode_worker(endpoint)
+    device, blocks = await _describe_decode_worker(endpoint)
+    chunk_size = EngineSettings().chunk_size(device)
 
     async def send(prompt: list[int], max_tokens: int) -> RequestTiming:
         await send_and_time(
@@ -52,10 +56,13 @@ async def calibrate(endpoint: EndpointClient, model: str, longest_prompt: int) -
     prefills: list[Sample] = []
     for length in (longest_prompt * n // 8 for n in (1, 2, 4, 6, 8)):
         ttft_s = median([(await send(_random_prompt(length), 1)).ttft_s for _ in range(_REPEATS)])
-        first_step_s = step_s + stream_s + context_token_s * length
-        prefills.append(([1, length, length**2 / 2], max(ttft_s - first_step_s, ttft_s / 2)))
+        # Each chunk of the prompt takes a step, and the first token takes one more.
+        num_steps = math.ceil(length / chunk_size) + 1
+        steps_s = num_steps * step_s + stream_s + context_token_s * length
+        prefills.append(([1, length, length**2 / 2], max(ttft_s - steps_s, ttft_s / 2)))
     request_s, prefill_token_s, attention_s = fit(prefills)
-    return CostModel(request_s, prefill_token_s, attention_s, step_s, stream_s, context_token_s)
+    costs = request_s, prefill_token_s, attention_s, step_s, stream_s, context_token_s
+    return CostModel(*costs, device=device, blocks=blocks)
 
 
 def fit(samples: list[Sample]) -> list[float]:
@@ -86,13 +93,19 @@ def _step_s(timings: list[RequestTiming], length: int) -> float:
     return mean((times[-1] - times[0]) / (len(times) - 1) for times in together)
 
 
-async def _check_one_decode_worker(endpoint: EndpointClient) -> None:
+async def _describe_decode_worker(endpoint: EndpointClient) -> tuple[str, int]:
+    """The kind of device of the cluster's one decode worker, and its pool in 512-token blocks."""
     try:
         workers = (await endpoint.get("/cluster"))["workers"]
     except KvrelayError:
-        return  # Not a kvrelay router, so there is no list of workers to check.
-    if sum(w["role"] == "decode" and w["state"] == "ready" for w in workers) > 1:
+        workers = []  # Not a kvrelay router, so there is no list of workers.
+    decodes = [w for w in workers if w["role"] == "decode" and w["state"] == "ready"]
+    if len(decodes) > 1:
         raise ConfigError("a batch would spread over the decode workers. Calibrate with only one.")
+    if not decodes:
+        return CostModel.device, CostModel.blocks
+    pool_tokens = decodes[0]["pages"]["total"] * decodes[0]["page_size"]
+    return decodes[0]["device"].partition(":")[0], max(pool_tokens // BLOCK_TOKENS, 1)
 
 
 def _random_prompt(length: int) -> list[int]:

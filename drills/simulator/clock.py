@@ -14,7 +14,10 @@ class VirtualClock:
         self._order = count()  # Actions with equal times run in the order of their scheduling.
 
     def after(self, delay_s: float, action: Callable[[], None]) -> None:
-        heapq.heappush(self._due, (self.now_s + delay_s, next(self._order), action))
+        self.at(self.now_s + delay_s, action)
+
+    def at(self, time_s: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._due, (max(time_s, self.now_s), next(self._order), action))
 
     def run_until(self, time_s: float | None) -> None:
         """Run every action that is due by `time_s`. With None, run until no action is left."""

@@ -3,19 +3,22 @@
 import json
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, create_model
 
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.validation import validate_object
+from kvrelay.common.step_costs import StepCosts
+from kvrelay.common.validation import WholeNumber, validate_object
 
 FORMAT = 1
+DEFAULT_BLOCKS = 2000
+_MAX_FILE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
 class CostModel:
-    """Six costs in seconds, from which the simulator computes the time of each step.
+    """What the simulator knows of a worker: the five `StepCosts`, and a cost for each request.
 
     `kvrelay bench --calibrate` writes these fields as the keys of a JSON file, so a field cannot
     be renamed without a new `FORMAT`.
@@ -24,10 +27,14 @@ class CostModel:
     request_s: float  # Added to each TTFT, but keeps no worker busy: HTTP and the handoff.
     prefill_token_s: float  # For each prompt token that is computed.
     attention_s: float  # For each pair of a computed token and an earlier token.
-    step_s: float  # For each decode step.
+    step_s: float  # For each step, of a prefill worker too.
     stream_s: float  # For each stream of a decode step.
     context_token_s: float  # For each token of KV that a decode step reads.
     format: int = FORMAT
+    # A file may lack these two keys. The device sets the defaults of the chunk size and of
+    # --max-local-prefill-tokens.
+    device: str = "cuda"
+    blocks: int = DEFAULT_BLOCKS  # A worker's KV pool, in blocks of 512 tokens.
 
     @classmethod
     def assumed(cls, prefill_token_s: float) -> Self:
@@ -39,22 +46,26 @@ class CostModel:
     def read(cls, path: Path) -> Self:
         """Read a calibration file. Keys that this class lacks are ignored."""
         try:
-            given = json.loads(path.read_bytes())
+            with path.open("rb") as file:
+                given = json.loads(file.read(_MAX_FILE_BYTES))
         except (OSError, ValueError, RecursionError) as error:
             raise ConfigError(f"cannot read the costs in {path}: {error}") from error
         if not isinstance(given, dict) or given.get("format") != FORMAT:
             raise ConfigError(f"{path} is not a file of format {FORMAT} from `bench --calibrate`")
         seconds: Any = float, Field(ge=0, le=1e6, description="a number of seconds, at least 0")
-        keys = {field.name: seconds for field in fields(cls) if field.name != "format"}
+        keys = {field.name: seconds for field in fields(cls) if field.name.endswith("_s")}
+        keys["device"] = (
+            Literal["cpu", "cuda", "mlx"],
+            Field("cuda", description="cpu, cuda or mlx"),
+        )
+        blocks = Field(DEFAULT_BLOCKS, ge=1, description="a whole number, at least 1")
+        keys["blocks"] = WholeNumber, blocks
         try:
             return cls(**validate_object(create_model("Calibration", **keys), given).model_dump())
         except ValueError as error:
             raise ConfigError(f"{path}: {error}") from None
 
-    def prefill_s(self, start: int, stop: int) -> float:
-        """The time to compute a prompt's tokens from position `start` up to `stop`."""
-        num_pairs = (stop**2 - start**2) / 2
-        return self.prefill_token_s * (stop - start) + self.attention_s * num_pairs
-
-    def decode_step_s(self, num_streams: int, context_tokens: float) -> float:
-        return self.step_s + self.stream_s * num_streams + self.context_token_s * context_tokens
+    @property
+    def steps(self) -> StepCosts:
+        """The costs of steps, in the form that real workers and routers use."""
+        return StepCosts(**{field.name: getattr(self, field.name) for field in fields(StepCosts)})

@@ -1,222 +1,230 @@
-"""Prefill and decode workers that compute nothing, and take the time that a `CostModel` gives.
+"""A worker that computes nothing, and takes the time that its `StepCosts` give.
 
-Each worker runs the engine's own `FairSharePolicy`, which decides the order in which waiting
-requests start and how many prompt tokens a step computes.
+The worker does not simulate each step. It runs a `StepPlan` of many like steps as one event, and
+cuts that plan short at the end of the current step when something arrives.
 """
 
-import heapq
-from collections import deque
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from itertools import count
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
-from kvrelay.cache.base import PageTable
-from kvrelay.cache.layout import pages_for
-from kvrelay.common.config.settings import EngineSettings, WorkerSettings
-from kvrelay.drills.load.traces import BLOCK_TOKENS, TraceRequest
+from kvrelay.common.config.settings import LatencyTargets
+from kvrelay.common.pacing import WorkerPacing
+from kvrelay.common.worker_state import PoolUsage, WorkerState, WorkerTotals
+from kvrelay.drills.load.traces import BLOCK_TOKENS
 from kvrelay.drills.simulator.cache import SimulatedCache
 from kvrelay.drills.simulator.clock import VirtualClock
 from kvrelay.drills.simulator.costs import CostModel
-from kvrelay.engine.scheduler.policy.fair_share import FairSharePolicy, WaitReason
-from kvrelay.router.routing.load import LoadClaim
+from kvrelay.drills.simulator.requests import SimulatedJob, SimulatedRequest
+from kvrelay.drills.simulator.scheduler import SimulatedScheduler, StepPlan
+from kvrelay.drills.simulator.settings import SimulationSettings
+from kvrelay.engine.scheduler.policy.pacer import Pacer
+from kvrelay.router.routing.load import STREAM_TOKENS
 
 
-@dataclass(eq=False)
-class SimulatedRequest:
-    """A request of the trace on its way through the cluster, and the times measured for it."""
-
-    recorded: TraceRequest
-    arrival_s: float
-    # By role: the load that the router counts for this request on the worker that it chose.
-    claims: dict[str, LoadClaim] = field(default_factory=dict)
-    found_blocks: int = 0  # Leading 512-token blocks of the prompt that prefill had cached.
-    first_token_s: float = 0
-    last_token_s: float = 0
-
-    def end_claim(self, role: str) -> None:
-        """Tell the router that the request's work on its worker of this role is over."""
-        claim = self.claims.pop(role)
-        claim.release()
-        # From now on, the router learns of the prompt's cached pages only from KV events.
-        claim.stop_expecting_pages()
+@dataclass(eq=False, slots=True)
+class _RunningSteps:
+    plan: StepPlan
+    start_s: float
+    end_s: float
+    chunks_s: float  # The compute of the plan's chunks.
+    slowdown: int  # The number of busy workers on the same cores.
 
 
-@dataclass(eq=False)
-class SimulatedJob:
-    """A request on one worker, with what the scheduling policy reads of it (`Schedulable`)."""
-
-    request: SimulatedRequest
-    # The tokens that need pages when the job starts: the prompt, and on decode the output too.
-    num_tokens_at_start: int
-    # The policy shares fairly between groups, which are API requests. Each job here is its own.
-    group: Hashable = field(default_factory=object)
-    can_resume: bool = False  # The simulator does not retract.
-    table: PageTable = field(default_factory=PageTable)  # On decode, once the job has started.
-    num_computed: int = 0  # On prefill: the leading tokens that are cached or computed.
-
-    @property
-    def num_pages(self) -> int:
-        return len(self.table.pages)
-
-
-class SimulatedPrefillWorker:
-    """Runs steps, each of which fills the policy's token budget from one or more prompts.
-
-    A prompt's blocks enter the cache when the prompt starts, and no prompt waits for pages.
-    """
+class SimulatedWorker:
+    """A worker of either role. Its role is that of `cache.view`."""
 
     def __init__(
         self,
         cache: SimulatedCache,
-        policy: FairSharePolicy[SimulatedJob],
         costs: CostModel,
+        settings: SimulationSettings,
         clock: VirtualClock,
-        hand_off: Callable[[SimulatedRequest], None],
+        on_done: Callable[[SimulatedRequest, str], None],
+        busy_on_cores: list["SimulatedWorker"],
     ) -> None:
-        """`hand_off` is called with each request whose prefill has finished."""
-        self.cache = cache
+        """`on_done` is called with each request that this worker is done with, and its role.
+
+        `busy_on_cores` lists the workers that are computing. Workers that share cores share it.
+        """
+        self.cache, self.view = cache, cache.view
         self.computed_tokens = 0
         self.busy_s = 0.0
-        self._policy = policy
-        self._costs = costs
+        # By role: the time that the work so far would have taken if every batch had been full.
+        self.work_s = {"prefill": 0.0, "decode": 0.0}
+        self._costs = costs.steps
+        self._settings = settings
         self._clock = clock
-        self._hand_off = hand_off
-        self._batch: list[SimulatedJob] = []  # The jobs of the running step.
+        self._on_done = on_done
+        self._busy_on_cores = busy_on_cores
+        self._pacer = Pacer(
+            settings.chunk_size(costs.device),
+            chunk_size_is_fixed=settings.chunked_prefill_size is not None,
+            costs=self._costs,
+        )
+        self._pacer.follow_router(settings.targets)
+        self.scheduler = SimulatedScheduler(
+            cache, self._pacer, settings.max_running_requests, lambda: clock.now_s
+        )
+        self._running: _RunningSteps | None = None
+        self._is_between_steps = False
 
-    def submit(self, request: SimulatedRequest) -> None:
-        self._policy.add(SimulatedJob(request, request.recorded.input_tokens))
-        if not self._batch:
-            self._start_step()
+    @property
+    def pacing(self) -> WorkerPacing:
+        pacing, settings = self._pacer.pacing, self._settings
+        if settings.max_local_prefill_tokens is None and not settings.shared_cores:
+            return pacing
+        return replace(
+            pacing,
+            local_prefill_is_fixed=settings.max_local_prefill_tokens is not None,
+            shared_cores="simulated" if settings.shared_cores else "",
+        )
 
-    def _start_step(self) -> None:
-        """Continue the prompt that the last step left unfinished, then start waiting prompts."""
-        budget, step_s = self._policy.token_budget(), 0.0
-        unfinished, self._batch = self._batch, []
-        candidates = self._policy.candidates(lambda job: 0)
-        while budget and (job := unfinished.pop(0) if unfinished else next(candidates, None)):
-            if job in self._policy.waiting:
-                self._start(job)
-            start = job.num_computed
-            job.num_computed = min(start + budget, job.num_tokens_at_start)
-            budget -= job.num_computed - start
-            self.computed_tokens += job.num_computed - start
-            step_s += self._costs.prefill_s(start, job.num_computed)
-            self._batch.append(job)
-        if self._batch:
-            self.busy_s += step_s
-            self._clock.after(step_s, self._finish_step)
+    def state(self) -> WorkerState:
+        """The fields of a real worker's answer to a poll that the sizing policy reads."""
+        busy_s = self.busy_s + (self._clock.now_s - self._running.start_s if self._running else 0)
+        return WorkerState(
+            role=self.view.role,
+            page_size=BLOCK_TOKENS,
+            running=self.scheduler.num_running,
+            waiting=self.view.num_requests - self.scheduler.num_running,
+            totals=WorkerTotals(prefill_tokens=self.computed_tokens, busy_s=busy_s),
+            pacing=self.pacing,
+            pages=PoolUsage(total=self.cache.num_blocks, held=self.cache.num_held),
+        )
 
-    def _start(self, job: SimulatedJob) -> None:
-        self._policy.note_started(job)
-        job.request.found_blocks = self.cache.touch(job.request.recorded.blocks)
-        job.num_computed = min(job.request.found_blocks * BLOCK_TOKENS, job.num_tokens_at_start)
+    def submit(self, request: SimulatedRequest, *, has_remote_kv: bool = False) -> None:
+        num_missing = 0 if has_remote_kv else request.claims[self.view.role].missing_tokens
+        self.scheduler.add(request, num_missing, has_remote_kv=has_remote_kv)
+        if self._running:
+            self.stop_after_this_step()
+        elif not self._is_between_steps:
+            self._start_steps()
 
-    def _finish_step(self) -> None:
-        finished_step, self._batch = self._batch, []
-        for job in finished_step:
-            if tokens_to_go := job.num_tokens_at_start - job.num_computed:
-                # A real worker also reports its progress to the router after each chunk.
-                job.request.claims["prefill"].resize(tokens_to_go)
-                self._batch.append(job)
-            else:
-                self._policy.remove(job)
-                job.request.end_claim("prefill")
-                self._hand_off(job.request)
-        self._start_step()
+    def hand_back_all(self) -> list[SimulatedRequest]:
+        """Give up every request, as before a switch of role. The step in progress is lost."""
+        if self._running:
+            self._apply(self._cut(self._running, self._num_steps_begun(self._running) - 1))
+        self._running = None
+        requests = self.scheduler.remove_all()
+        self.view.other_tokens = 0
+        self._set_busy(is_busy=False)
+        return requests
 
+    def stop_after_this_step(self) -> None:
+        """Plan again once the step in progress has ended."""
+        running = self._running
+        if running and (num_steps := self._num_steps_begun(running)) < running.plan.num_steps:
+            self._running = self._cut(running, num_steps)
+            self._clock.at(self._running.end_s, partial(self._finish_steps, self._running))
 
-class SimulatedDecodeWorker:
-    """Decodes a batch of streams. A stream reserves the pages of its whole output when it starts.
+    def _num_steps_begun(self, running: _RunningSteps) -> int:
+        done = (self._clock.now_s - running.start_s) / (running.end_s - running.start_s or 1)
+        return min(max(math.ceil(done * running.plan.num_steps), 1), running.plan.num_steps)
 
-    The worker does not simulate each step. Steps cost the same while the batch stays the same, so
-    it jumps from one change of the batch to the next, and counts steps in fractions.
-    """
+    def _cut(self, running: _RunningSteps, num_steps: int) -> _RunningSteps:
+        """The first `num_steps` of the steps."""
+        share, chunks = num_steps / running.plan.num_steps, []
+        for chunk in running.plan.chunks if num_steps else ():
+            length = self._costs.prefill_tokens_within(chunk.start, running.chunks_s * share)
+            chunks.append(chunk._replace(stop=round(min(chunk.start + length, chunk.stop))))
+        end_s = running.start_s + (running.end_s - running.start_s) * share
+        plan, chunks_s = StepPlan(num_steps, chunks), running.chunks_s * share
+        return _RunningSteps(plan, running.start_s, end_s, chunks_s, running.slowdown)
 
-    def __init__(
-        self,
-        cache: SimulatedCache,
-        policy: FairSharePolicy[SimulatedJob],
-        costs: CostModel,
-        clock: VirtualClock,
-    ) -> None:
-        self.cache = cache
-        self._policy = policy
-        self._costs = costs
-        self._clock = clock
-        # A real worker refuses requests beyond --max-queued-requests. Here they wait in order of
-        # arrival until the policy's queue has room.
-        self._overflow: deque[SimulatedJob] = deque()
-        # A heap of the running jobs, ordered by the number of their last step, and then by when
-        # they started.
-        self._streams: list[tuple[float, int, SimulatedJob]] = []
-        self._context_tokens = 0.0  # The tokens of KV that one step reads.
-        self._step_s = 0.0  # The time of one step with the current batch.
-        self._num_steps = 0.0  # Steps that had run by `_counted_at_s`.
-        self._counted_at_s = 0.0
-        self._start_order = count()  # Breaks ties in `_streams`.
-        self._batch_version = 0  # Grows whenever the batch may have changed.
+    def _start_steps(self) -> None:
+        scheduler, self._is_between_steps = self.scheduler, True
+        slowdown = len(self._busy_on_cores) + (self not in self._busy_on_cores)
+        if self._settings.shared_cores and (itl_s := self._settings.targets.itl_target_s):
+            # A real worker measures that its steps are slower. A shorter target has that effect.
+            targets = LatencyTargets(self._settings.targets.ttft_target_s, itl_s / slowdown)
+            self._pacer.follow_router(targets)
+        plan = None
+        while not plan:
+            for job in (cached := scheduler.start_queued_jobs()):
+                self._report_progress(job)
+            plan = scheduler.plan()
+            if not cached:
+                break
+        self._is_between_steps = False
+        self._set_busy(is_busy=plan is not None)
+        if plan:
+            num_streams, now_s = len(scheduler.streams), self._clock.now_s
+            mean_context = scheduler.streams.context_tokens + num_streams * (plan.num_steps - 1) / 2
+            streams_s = self._costs.decode_step_s(num_streams, mean_context) * plan.num_steps
+            chunks_s = sum([self._costs.prefill_s(start, stop) for _, start, stop in plan.chunks])
+            end_s = now_s + (streams_s + chunks_s) * slowdown
+            self._running = _RunningSteps(plan, now_s, end_s, chunks_s, slowdown)
+            self._clock.at(end_s, partial(self._finish_steps, self._running))
 
-    def submit(self, request: SimulatedRequest) -> None:
-        num_tokens = request.recorded.input_tokens + request.recorded.output_tokens
-        pool_tokens = self.cache.num_blocks * BLOCK_TOKENS
-        self._overflow.append(SimulatedJob(request, min(num_tokens, pool_tokens)))
-        if self._streams and self._step_s:
-            self._num_steps += (self._clock.now_s - self._counted_at_s) / self._step_s
-        self._update_batch()
+    def _set_busy(self, *, is_busy: bool) -> None:
+        """Join or leave the workers that divide the cores. The others change their speed."""
+        busy = self._busy_on_cores
+        if is_busy != (self in busy):
+            (busy.append if is_busy else busy.remove)(self)
+            for worker in busy:
+                if worker is not self:
+                    worker.stop_after_this_step()
 
-    def _update_batch(self) -> None:
-        """Start the waiting jobs that fit, and schedule the end of the stream that ends first."""
-        started = self._start_queued_requests()
-        self._step_s = self._costs.decode_step_s(len(self._streams), self._context_tokens)
-        self._counted_at_s = self._clock.now_s
-        for job in started:
-            job.request.first_token_s = self._clock.now_s + self._step_s
-        self._batch_version = version = self._batch_version + 1
-        if self._streams:
-            delay_s = max(self._streams[0][0] - self._num_steps, 0) * self._step_s
-            self._clock.after(delay_s, lambda: self._finish_stream(version))
+    def _finish_steps(self, running: _RunningSteps) -> None:
+        if running is self._running:  # Otherwise the steps were cut short.
+            self._running, self._is_between_steps = None, True
+            self._apply(running)
+            self._start_steps()
 
-    def _start_queued_requests(self) -> list[SimulatedJob]:
-        policy, started = self._policy, []
-        while self._overflow and len(policy.waiting) < WorkerSettings.max_queued_requests:
-            policy.add(self._overflow.popleft())
-        for job in policy.candidates(self._num_held_blocks):
-            if reason := self._try_to_start(job):
-                policy.note_blocked(job, reason)
-            else:
-                policy.note_started(job)
-                started.append(job)
-        return started
-
-    def _try_to_start(self, job: SimulatedJob) -> WaitReason | None:
-        if len(self._streams) >= EngineSettings.max_running_requests:
-            return WaitReason.NO_SLOT
-        recorded = job.request.recorded
-        num_blocks = pages_for(recorded.input_tokens + recorded.output_tokens, BLOCK_TOKENS)
-        if not (held := self.cache.hold(recorded.blocks, num_blocks - len(recorded.blocks))):
-            return WaitReason.NO_PAGES
-        job.table = held[0]
-        last_step = self._num_steps + max(recorded.output_tokens, 1)
-        heapq.heappush(self._streams, (last_step, next(self._start_order), job))
-        self._context_tokens += _mean_context_tokens(recorded)
-        return None
-
-    def _num_held_blocks(self, job: SimulatedJob) -> int:
-        return self.cache.num_held_blocks(job.request.recorded.blocks)
-
-    def _finish_stream(self, version: int) -> None:
-        if version != self._batch_version:
-            # The batch has changed since this call was scheduled, so a newer call replaces it.
+    def _apply(self, running: _RunningSteps) -> None:
+        """Record what the steps have computed, and tell the router."""
+        scheduler, streams, plan = self.scheduler, self.scheduler.streams, running.plan
+        if not plan.num_steps:
             return
-        self._num_steps, _, job = heapq.heappop(self._streams)
-        self._context_tokens -= _mean_context_tokens(job.request.recorded)
-        job.request.last_token_s = self._clock.now_s
-        job.request.end_claim("decode")
-        self._policy.remove(job)
-        self.cache.release(job.table)
-        self._update_batch()
+        self._count_time(running)
+        if streams:
+            for job in streams.starting:
+                claim = job.request.claims["decode"]
+                claim.unqueue_prompt()
+                claim.resize(job.prompt_tokens + STREAM_TOKENS)
+            for job in streams.advance(plan.num_steps, self._last_step_s(running), running.end_s):
+                scheduler.free(job)
+                self._on_done(job.request, "decode")
+            # A real router adds each token to its request's claim. The sum is all that matters.
+            self.view.other_tokens = streams.generated_tokens
+        for job, start, stop in plan.chunks:
+            job.num_computed = stop
+            self.computed_tokens += stop - start
+            scheduler.end_prefill_if_complete(job)
+            self._report_progress(job)
 
+    def _count_time(self, running: _RunningSteps) -> None:
+        time_s, scheduler, role = running.end_s - running.start_s, self.scheduler, self.view.role
+        self.busy_s += time_s
+        if role == "decode" and not scheduler.num_waiting:
+            fullness = max(
+                self.cache.num_held / max(self.cache.num_blocks, 1),
+                scheduler.num_running / scheduler.max_running,
+            )
+            time_s -= running.plan.num_steps * self._costs.step_s * (1 - fullness)
+        self.work_s[role] += time_s
 
-def _mean_context_tokens(request: TraceRequest) -> float:
-    """The length of a stream's context, averaged over its steps."""
-    return request.input_tokens + request.output_tokens / 2
+    def _last_step_s(self, running: _RunningSteps) -> float:
+        """The time of the last of the steps. It is the longest, because contexts only grow."""
+        (num_steps, chunks), streams = running.plan, self.scheduler.streams
+        chunks_s = running.chunks_s / num_steps
+        if chunks and num_steps > 1 and self._settings.chunked_prefill_size:
+            _, start, stop = chunks[0]
+            chunks_s = self._costs.prefill_s(stop - (stop - start) // num_steps, stop)
+        context_tokens = streams.context_tokens + len(streams) * (num_steps - 1)
+        streams_s = self._costs.decode_step_s(len(streams), context_tokens)
+        return (streams_s + chunks_s) * running.slowdown
+
+    def _report_progress(self, job: SimulatedJob) -> None:
+        """A prefill worker reports to the router after each chunk. A decode worker does not."""
+        if self.view.role == "prefill":
+            tokens_to_go, claim = (
+                job.prompt_tokens - job.num_computed,
+                job.request.claims["prefill"],
+            )
+            claim.resize(tokens_to_go)
+            claim.note_prompt_progress(tokens_to_go, self._clock.now_s)
+            if not tokens_to_go:
+                self._on_done(job.request, "prefill")

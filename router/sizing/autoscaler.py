@@ -2,9 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from kvrelay.router.sizing.need import ClusterSize, Need
 
@@ -30,9 +29,16 @@ class Decision:
 class Patience:
     """For how long the need must have called for each kind of change, without a break."""
 
+    # A switch to decode interrupts no stream, so it waits for only a quarter of this time.
     switch_s: float = 20.0
     add_s: float = 10.0
     remove_s: float = 180.0
+
+
+class _Sample(NamedTuple):
+    time_s: float
+    need: Need
+    total: int  # Of `need.size`.
 
 
 class Autoscaler:
@@ -45,7 +51,7 @@ class Autoscaler:
         self._max_workers = max_workers
         self._patience = patience or Patience()
         self._longest_s = max(vars(self._patience).values())
-        self._history: deque[tuple[float, Need]] = deque()  # Oldest first.
+        self._history: deque[_Sample] = deque()  # Oldest first.
 
     def decide(self, now_s: float, current: ClusterSize, need: Need) -> Decision | None:
         """The next change, if one is due.
@@ -54,8 +60,8 @@ class Autoscaler:
         and a switching worker in its new role. It leaves out the workers that are being removed.
         """
         history = self._history
-        history.append((now_s, need))
-        while len(history) > 1 and history[1][0] <= now_s - self._longest_s:
+        history.append(_Sample(now_s, need, need.size.total))
+        while len(history) > 1 and history[1].time_s <= now_s - self._longest_s:
             history.popleft()
         total = self._total(now_s, current.total)
         wanted = need.split(total)
@@ -77,12 +83,9 @@ class Autoscaler:
 
     def _total(self, now_s: float, current: int) -> int:
         """The number of workers to have now."""
-
-        def wanted(need: Need) -> int:
-            return need.size.total
-
-        at_least = min(self._recent(now_s, self._patience.add_s, wanted), default=0)
-        at_most = max(self._recent(now_s, self._patience.remove_s, wanted), default=math.inf)
+        patience = self._patience
+        at_least = min((each.total for each in self._recent(now_s, patience.add_s)), default=0)
+        at_most = max((s.total for s in self._recent(now_s, patience.remove_s)), default=math.inf)
         total = int(max(min(current, at_most), at_least))
         return min(max(total, self._min_workers), self._max_workers)
 
@@ -90,22 +93,28 @@ class Autoscaler:
         """How many decode workers should become prefill workers. Negative for the reverse."""
         if current.prefill and not current.decode:
             return -1
-        ideals = self._recent(now_s, self._patience.switch_s, lambda n: n.ideal_prefill(total))
-        if not ideals:
-            return 0
-        # The ideal must be half a worker beyond the point at which it rounds to another number.
-        fewest, most = math.floor(min(min(ideals), total - 1) - 0.5), math.floor(max(ideals) + 0.5)
+        span_s = self._patience.switch_s
+        if total > current.total:  # A switch goes first, since it helps sooner than a new worker.
+            span_s = min(span_s, self._patience.add_s)
+
+        def ideals(span_s: float) -> list[float]:
+            return [each.need.ideal_prefill(total) for each in self._recent(now_s, span_s)]
+
+        # The ideal must fall half a worker below the count to undo a switch, so noise cannot flap.
+        fewest = math.floor(min(ideals(span_s), default=0))
+        most = math.floor(max(ideals(span_s / 4), default=total) + 0.5)
+        # A role gives up only the workers that it would not need in a cluster of `total`.
         to_prefill = min(fewest - current.prefill, current.decode - (total - fewest))
         to_decode = min(current.prefill - most, total - most - current.decode)
         return max(to_prefill, 0) - max(to_decode, 0)
 
-    def _recent(self, now_s: float, span_s: float, value: Callable[[Need], float]) -> list[float]:
-        """`value` of each need in the last `span_s`. Empty if the history is not yet that long."""
-        values = []
-        for at_s, need in reversed(self._history):
-            values.append(value(need))
-            if at_s <= now_s - span_s:
-                return values
+    def _recent(self, now_s: float, span_s: float) -> list[_Sample]:
+        """The samples of the last `span_s`. Empty if the history is not yet that long."""
+        samples = []
+        for sample in reversed(self._history):
+            samples.append(sample)
+            if sample.time_s <= now_s - span_s:
+                return samples
         return []
 
     def _describe_bounds(self, wanted: int) -> str:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.worker_state import WorkerState
 
-_AVERAGING_S = 40.0  # The time constant of the moving averages.
+_AVERAGING_S = 25.0  # The time constant of the moving averages.
 _MIN_MEASURED_S = 5.0
 
 
@@ -25,19 +25,20 @@ class Demand:
     streams: float  # The work that streams add to steps, beyond a step's fixed cost.
     # The fixed cost of the steps, if each decode worker had as many streams as it can hold.
     full_steps: float
-    queued_s: float  # The seconds of work in the prompts that wait.
+    running: float  # Requests that hold pages on decode workers.
+    waiting: float  # Requests that wait for a worker of either role.
     step_s: float  # A step's fixed cost.
     itl_target_s: float
-    ttft_target_s: float
 
 
 class _Work(NamedTuple):
-    """One worker's part of the first four fields of `Demand`."""
+    """One worker's part of the first five fields of `Demand`."""
 
     prompts: float = 0.0
     streams: float = 0.0
     full_steps: float = 0.0
-    queued_s: float = 0.0
+    running: float = 0.0
+    waiting: float = 0.0
 
 
 class DemandMeter:
@@ -80,7 +81,6 @@ class DemandMeter:
                 *self._average,
                 step_s=fmean(pacing.costs.step_s for pacing in pacings),
                 itl_target_s=fmean(pacing.itl_target_s for pacing in pacings),
-                ttft_target_s=fmean(pacing.ttft_target_s for pacing in pacings),
             )
 
     def _work_of(
@@ -88,15 +88,12 @@ class DemandMeter:
     ) -> _Work:
         busy = max(after.totals.busy_s - before.totals.busy_s, 0) / elapsed_s
         costs, streams_s = after.pacing.costs, after.pacing.streams_s
-        # No worker reports the lengths of its prompts, so take them to be like the streams'.
-        queued_s = after.waiting * costs.prefill_s(0, context_tokens)
-        if after.role == "prefill":
+        if after.role == "prefill":  # Its queue also shows on the requests' decode workers.
             return _Work(prompts=busy)
         num_tokens = max(after.totals.prefill_tokens - before.totals.prefill_tokens, 0)
+        # No worker reports the lengths of its prompts, so take them to be like the streams'.
         prompts = num_tokens * costs.prefill_s(context_tokens, context_tokens + 1) / elapsed_s
-        if not streams_s:
-            return _Work(prompts, queued_s=queued_s)
-        steps_per_s = max(busy - prompts, 0) / streams_s
+        steps_per_s = max(busy - prompts, 0) / streams_s if streams_s else 0.0
         fullness = max(
             after.pages.held / max(after.pages.total, 1), after.running / self._max_running
         )
@@ -104,7 +101,8 @@ class DemandMeter:
             prompts,
             steps_per_s * max(streams_s - costs.step_s, 0),
             steps_per_s * costs.step_s * fullness,
-            queued_s,
+            after.running,
+            after.waiting,
         )
 
 

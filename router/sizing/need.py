@@ -10,7 +10,11 @@ _STREAMS_SHARE = 0.5  # Streams should fill at most this share of the gap target
 _MEMORY_SHARE = 0.8  # Streams should hold at most this share of a worker's pages or slots.
 # Arrivals come in bursts, so a load of `n` workers gets this many times `sqrt(n)` spare workers.
 _SPARE = 0.5
-_CATCH_UP_S = 60.0  # A queue should be gone within this time.
+# The work that is done understates a load that queues. With as many requests waiting as running,
+# or more, the need is raised by this share.
+_QUEUE_SHARE = 0.5
+_STEP_SHARE = 0.75  # A step with chunks is planned to fill this share of the gap target.
+_MIN_REMOTE_SHARE = 0.6  # Prefill workers should compute at least this share of the prompts.
 
 
 class ClusterSize(NamedTuple):
@@ -33,17 +37,23 @@ class Need:
 
     prompts: float
     streams: float
+    remote_share: float = 1.0  # The share of `prompts` that prefill workers should compute.
 
     @classmethod
     def of(cls, demand: Demand) -> Self:
-        prompts = demand.prompts + demand.queued_s / _CATCH_UP_S
+        prompts = demand.prompts
         # Fewer decode workers have longer steps with more streams each, and so pay a step's fixed
         # cost less often. The gap target and the workers' memory both limit that.
         streams_s = max(_STREAMS_SHARE * demand.itl_target_s - demand.step_s, demand.step_s / 4)
         fixed_by_gap = demand.streams * demand.step_s / streams_s if streams_s else 0.0
         streams = demand.streams + max(fixed_by_gap, demand.full_steps / _MEMORY_SHARE)
         factor = 1 + _SPARE / math.sqrt(max(prompts + streams, 1))
-        return cls(prompts * factor, streams * factor)
+        factor *= 1 + _QUEUE_SHARE * min(demand.waiting / max(demand.running, 1), 1)
+        # Each chunk on a decode worker pays a step's fixed cost. Where that wastes little, decode
+        # workers should keep some prompts, since they can turn to streams when the mix shifts.
+        waste = demand.step_s / (_STEP_SHARE * demand.itl_target_s or 1)
+        remote_share = min(_MIN_REMOTE_SHARE + waste / 2, 1)
+        return cls(prompts * factor, streams * factor, remote_share)
 
     @property
     def size(self) -> ClusterSize:
@@ -61,8 +71,8 @@ class Need:
         A decode worker can compute prompts, but a prefill worker cannot generate. So a worker that
         is in doubt, or that is spare, serves better as a decode worker.
         """
-        share = self.prompts / max(self.prompts + self.streams, total)
-        return min(share * total, total - 1)
+        scale = min(total / (self.prompts + self.streams or 1), 1)
+        return min(self.prompts * self.remote_share * scale, total - 1)
 
     @property
     def reason(self) -> str:

@@ -74,6 +74,63 @@ def test_a_file_that_is_empty_cut_or_missing_says_so(tmp_path):
         read_trace(tmp_path / "nothing")
 
 
+AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
+2024-03-01 09:00:00.1000000,900,12
+2024-03-01 09:00:00.1000000,900,12
+2024-03-01 09:01:02,512,0
+"""
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        AZURE,
+        ("\ufeff" + AZURE.replace("\n", "\r\n") + ",,\r\n").encode("utf-16"),
+        gzip.compress(AZURE.replace(",", ";").encode()),
+        "".join('x,"' + line.replace(",", '", "') + '"\n' for line in AZURE.splitlines()),
+        AZURE.replace("09:01:02", "10:01:02+01:00"),
+        AZURE.replace("2024-03-01 09:01", AZURE.split("\n")[0] + "\n2024-03-01 09:01"),
+    ],
+    ids=["plain", "excel", "semicolons", "quoted", "time-zone", "joined"],
+)
+def test_azures_csv_gives_prompts_that_share_nothing(tmp_path, data):
+    assert read(tmp_path, data) == [
+        TraceRequest(0, 900, 12, [0, 1]),
+        TraceRequest(0, 900, 12, [2, 3]),
+        TraceRequest(pytest.approx(61.9), 512, 0, [4]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (AZURE + "noon,1,1", "line 5: TIMESTAMP must be like"),
+        (AZURE + "2024-03-01,-1,1", "line 5: ContextTokens must be a whole number"),
+        (AZURE + "2024-03-01,1,nan", "line 5: GeneratedTokens must be a whole number"),
+        (AZURE + "2024-03-01,1", "line 5: it has 2 columns"),
+        ("time,in,out\n1,2,3", "line 1: it is neither a JSON object nor the CSV header"),
+    ],
+)
+def test_a_broken_csv_row_is_named_by_its_number(tmp_path, text, message):
+    with pytest.raises(ConfigError, match=message):
+        read(tmp_path, text)
+
+
+def test_a_bailian_trace_has_seconds_and_shares_only_whole_prefixes(tmp_path):
+    def turn(timestamp, hash_ids):
+        lengths = {"input_length": 16 * len(hash_ids) - 3, "output_length": 7}
+        chat = {"chat_id": timestamp, "parent_chat_id": -1, "turn": 1, "type": "text"}
+        return {**chat, "timestamp": timestamp, **lengths, "hash_ids": hash_ids}
+
+    # The last prompt has the first one's second block, but after other tokens.
+    rows = [turn(1, [*range(64)]), turn(2.5, [*range(70)]), turn(4, [99, *range(1, 64)])]
+    assert read(tmp_path, lines_of(rows)) == [
+        TraceRequest(0, 1021, 7, [0, 1]),
+        TraceRequest(1.5, 1117, 7, [0, 1, 2]),
+        TraceRequest(3, 1021, 7, [3, 4]),
+    ]
+
+
 def test_scaled_prompts_share_what_their_blocks_share():
     one, max_tokens = scale_down(TraceRequest(0, 1500, 320, [0, 1, 2]), 16, seed=1)
     other, least = scale_down(TraceRequest(0, 1536, 0, [0, 1, 3]), 16, seed=1)

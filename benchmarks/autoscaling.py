@@ -1,0 +1,135 @@
+"""Simulates `--autoscale` on a Mooncake trace, against clusters with fixed roles or a fixed size.
+
+Time is virtual, so the figures do not depend on the machine. The workers are Llama 3.1 8B on one
+H100 each, with estimated costs. `shift` changes the mix of lengths during the run, and `day` swings
+the load.
+"""
+
+import argparse
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import print_table
+from kvrelay.common.config.settings import LatencyTargets
+from kvrelay.drills.load.traces import BLOCK_TOKENS, TraceRequest, read_trace
+from kvrelay.drills.planner.estimates import estimate_costs, llama_8b
+from kvrelay.drills.simulator.settings import (
+    SimulatedAutoscaling,
+    SimulatedCluster,
+    SimulationSettings,
+)
+from kvrelay.drills.simulator.simulation import Simulation, Workload
+
+COSTS = estimate_costs(llama_8b(), "H100")
+TARGETS_ONLY = SimulationSettings(LatencyTargets(ttft_target_s=5, itl_target_s=0.05))
+WORKERS = 16
+DAY_S, NIGHT_SHARE = 2 * 3600, 0.2  # A day is compressed, but a worker's start-up time is not.
+
+
+def simulate(workload: Workload, prefill: int, decode: int, **flags: Any) -> dict[str, Any]:
+    cluster = SimulatedCluster("kv_aware", prefill, COSTS.blocks, decode, COSTS.blocks)
+    return Simulation(workload, cluster, COSTS, replace(TARGETS_ONLY, **flags)).run().figures
+
+
+def shifted(trace: list[TraceRequest]) -> Iterator[TraceRequest]:
+    """The first half has outputs / 4. The second half has prompts / 4 and outputs * 4."""
+    for request in trace:
+        if request.arrival_s < trace[-1].arrival_s / 2:
+            yield replace(request, output_tokens=math.ceil(request.output_tokens / 4))
+        else:
+            length = math.ceil(request.input_tokens / 4)
+            blocks = request.blocks[: math.ceil(length / BLOCK_TOKENS)]
+            yield TraceRequest(request.arrival_s, length, 4 * request.output_tokens, blocks)
+
+
+def daily(trace: list[TraceRequest], peak_speed: float) -> Iterator[TraceRequest]:
+    """The trace over and over, with new prompts each time, at a speed that follows a sine."""
+    now_s, num_ids = 0.0, 1 + max(max(request.blocks) for request in trace)
+    for repeat in count():
+        previous_s = 0.0
+        for request in trace:
+            height = (1 - math.cos(2 * math.pi * now_s / DAY_S)) / 2
+            speed = peak_speed * (NIGHT_SHARE + (1 - NIGHT_SHARE) * height)
+            now_s += (request.arrival_s - previous_s) / speed
+            previous_s = request.arrival_s
+            if now_s > DAY_S:
+                return
+            blocks = [block + repeat * num_ids for block in request.blocks]
+            yield replace(request, arrival_s=now_s, blocks=blocks)
+
+
+def shift(trace: list[TraceRequest], speed: float) -> None:
+    workload, runs = Workload(list(shifted(trace))), {}
+    splits = [(prefill, 4096) for prefill in (4, 6, 8, 10, 12)]
+    for prefill, chunk in [*((0, chunk) for chunk in (256, 512, 768, 1024)), *splits]:
+        runs[f"fixed {prefill}:{WORKERS - prefill}, chunks of {chunk}"] = simulate(
+            workload,
+            prefill,
+            WORKERS - prefill,
+            speed=speed,
+            chunked_prefill_size=chunk,
+            max_local_prefill_tokens=256,
+        )
+    best = max(figures["goodput"] for figures in runs.values())
+    best_split = max(figures["goodput"] for figures in runs.values() if figures["workers"])
+    for prefill in (0, 4, 8):
+        name = f"targets alone, {prefill}:{WORKERS - prefill}"
+        runs[name] = simulate(workload, prefill, WORKERS - prefill, speed=speed)
+    switching = SimulatedAutoscaling(WORKERS, WORKERS)
+    runs["role switching, from 8:8"] = simulate(workload, 8, 8, speed=speed, autoscaling=switching)
+    print(f"\nThe mix shifts, at {speed:g} times the trace's speed:")
+    print_table(
+        ["Cluster", "Attainment", "Good requests/s", "To best fixed", "To best fixed split"],
+        [
+            [name, f"{run['attainment']:.3f}", f"{run['goodput']:.2f}"]
+            + [f"{run['goodput'] / each:.2f}x" for each in (best, best_split)]
+            for name, run in runs.items()
+        ],
+    )
+
+
+def day(trace: list[TraceRequest], peak_speed: float) -> None:
+    """Compares autoscaling with the smallest fixed cluster that attains at least as much."""
+    workload = Workload(list(daily(trace, peak_speed)))
+    scaled = simulate(workload, 0, 4, autoscaling=SimulatedAutoscaling(1, WORKERS))
+    runs = {f"--autoscale, {len(scaled['decisions'])} decisions": scaled}
+    for total in range(WORKERS, 1, -1):
+        fixed = [simulate(workload, prefill, total - prefill) for prefill in (0, total // 2)]
+        best = max(fixed, key=lambda figures: figures["attainment"])
+        runs[f"fixed {best['workers']}:{best['decode_workers']}"] = best
+        if best["attainment"] < scaled["attainment"]:
+            break
+    print(f"\nA day of {len(workload.trace)} requests, peaking at {peak_speed:g} times the speed:")
+    print_table(
+        ["Cluster", "Attainment", "Worker-hours", "Saved by --autoscale"],
+        [
+            [
+                name,
+                f"{run['attainment']:.3f}",
+                f"{run['worker_hours']:.1f}",
+                f"{1 - scaled['worker_hours'] / run['worker_hours']:.0%}",
+            ]
+            for name, run in runs.items()
+        ],
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path, help="Mooncake's conversation_trace.jsonl")
+    parser.add_argument("--shift-speeds", type=float, nargs="*", default=[4, 5])
+    parser.add_argument("--peak-speeds", type=float, nargs="*", default=[4])
+    args = parser.parse_args()
+    trace = read_trace(args.trace)
+    for speed in args.shift_speeds:
+        shift(trace, speed)
+    for speed in args.peak_speeds:
+        day(trace, speed)
+
+
+if __name__ == "__main__":
+    main()
