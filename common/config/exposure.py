@@ -38,8 +38,7 @@ def check_router(host: str, settings: RouterSettings, access: AccessSettings) ->
     if is_loopback(resolve(host)):
         return
     if not has_api_key(settings):
-        remedy = "--api-key or --api-keys-file"
-        _refuse_or_warn(access, f"anyone who reaches {host} could use the model", remedy)
+        _refuse_or_warn(access, f"anyone who reaches {host} could use the model", "--api-key")
     if not settings.ssl_certfile and not settings.allow_plaintext:
         remedy = "--ssl-certfile, or --allow-plaintext behind a proxy that has TLS"
         _refuse_or_warn(access, f"keys and prompts would reach {host} unencrypted", remedy)

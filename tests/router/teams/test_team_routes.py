@@ -72,5 +72,5 @@ def test_a_running_router_follows_the_file(ask, path):
 
 def test_the_file_counts_as_a_key_beyond_loopback():
     check_router("::", RouterSettings(api_keys_file="f", allow_plaintext=True), AccessSettings())
-    with pytest.raises(ConfigError, match="--api-key or --api-keys-file"):
+    with pytest.raises(ConfigError, match="could use the model"):
         check_router("::", RouterSettings(allow_plaintext=True), AccessSettings())
