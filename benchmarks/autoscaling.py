@@ -8,7 +8,9 @@ the load.
 import argparse
 import math
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from dataclasses import replace
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -30,9 +32,19 @@ WORKERS = 16
 DAY_S, NIGHT_SHARE = 2 * 3600, 0.2  # A day is compressed, but a worker's start-up time is not.
 
 
-def simulate(workload: Workload, prefill: int, decode: int, **flags: Any) -> dict[str, Any]:
+@cache
+def workload(trace: Path, peak_speed: float | None) -> Workload:
+    """A day with this peak, or with None the trace whose mix shifts."""
+    requests = read_trace(trace)
+    return Workload(list(daily(requests, peak_speed) if peak_speed else shifted(requests)))
+
+
+def simulate(
+    trace: Path, peak_speed: float | None, prefill: int, decode: int, **flags: Any
+) -> dict[str, Any]:
     cluster = SimulatedCluster("kv_aware", prefill, COSTS.blocks, decode, COSTS.blocks)
-    return Simulation(workload, cluster, COSTS, replace(TARGETS_ONLY, **flags)).run().figures
+    settings = replace(TARGETS_ONLY, **flags)
+    return Simulation(workload(trace, peak_speed), cluster, COSTS, settings).run().figures
 
 
 def shifted(trace: list[TraceRequest]) -> Iterator[TraceRequest]:
@@ -62,25 +74,23 @@ def daily(trace: list[TraceRequest], peak_speed: float) -> Iterator[TraceRequest
             yield replace(request, arrival_s=now_s, blocks=blocks)
 
 
-def shift(trace: list[TraceRequest], speed: float) -> None:
-    workload, runs = Workload(list(shifted(trace))), {}
-    splits = [(prefill, 4096) for prefill in (4, 6, 8, 10, 12)]
-    for prefill, chunk in [*((0, chunk) for chunk in (256, 512, 768, 1024)), *splits]:
-        runs[f"fixed {prefill}:{WORKERS - prefill}, chunks of {chunk}"] = simulate(
-            workload,
-            prefill,
-            WORKERS - prefill,
-            speed=speed,
-            chunked_prefill_size=chunk,
-            max_local_prefill_tokens=256,
-        )
-    best = max(figures["goodput"] for figures in runs.values())
-    best_split = max(figures["goodput"] for figures in runs.values() if figures["workers"])
+def shift(pool: Executor, trace: Path, speed: float) -> None:
+    def start(prefill: int, **flags: Any) -> Future[dict[str, Any]]:
+        return pool.submit(simulate, trace, None, prefill, WORKERS - prefill, speed=speed, **flags)
+
+    started = {}
+    splits = [(prefill, 4096) for prefill in (4, 6, 8, 10)]
+    for prefill, chunk in [*((0, chunk) for chunk in (256, 384, 512, 768)), *splits]:
+        name = f"fixed {prefill}:{WORKERS - prefill}, chunks of {chunk}"
+        started[name] = start(prefill, chunked_prefill_size=chunk, max_local_prefill_tokens=256)
+    fixed = list(started.values())
     for prefill in (0, 4, 8):
-        name = f"targets alone, {prefill}:{WORKERS - prefill}"
-        runs[name] = simulate(workload, prefill, WORKERS - prefill, speed=speed)
+        started[f"targets alone, {prefill}:{WORKERS - prefill}"] = start(prefill)
     switching = SimulatedAutoscaling(WORKERS, WORKERS)
-    runs["role switching, from 8:8"] = simulate(workload, 8, 8, speed=speed, autoscaling=switching)
+    started["role switching, from 8:8"] = start(8, autoscaling=switching)
+    runs = {name: future.result() for name, future in started.items()}
+    best = max(each.result()["goodput"] for each in fixed)
+    best_split = max(each.result()["goodput"] for each in fixed if each.result()["workers"])
     print(f"\nThe mix shifts, at {speed:g} times the trace's speed:")
     print_table(
         ["Cluster", "Attainment", "Good requests/s", "To best fixed", "To best fixed split"],
@@ -92,18 +102,17 @@ def shift(trace: list[TraceRequest], speed: float) -> None:
     )
 
 
-def day(trace: list[TraceRequest], peak_speed: float) -> None:
-    """Compares autoscaling with the smallest fixed cluster that attains at least as much."""
-    workload = Workload(list(daily(trace, peak_speed)))
-    scaled = simulate(workload, 0, 4, autoscaling=SimulatedAutoscaling(1, WORKERS))
+def day(pool: Executor, trace: Path, peak_speed: float, totals: list[int]) -> None:
+    """Compares autoscaling with fixed clusters of `totals` workers, in the better of two ratios."""
+    start = partial(pool.submit, simulate, trace, peak_speed)
+    autoscaled = start(0, 4, autoscaling=SimulatedAutoscaling(1, WORKERS))
+    fixed = [[start(prefill, total - prefill) for prefill in (0, total // 3)] for total in totals]
+    scaled = autoscaled.result()
     runs = {f"--autoscale, {len(scaled['decisions'])} decisions": scaled}
-    for total in range(WORKERS, 1, -1):
-        fixed = [simulate(workload, prefill, total - prefill) for prefill in (0, total // 2)]
-        best = max(fixed, key=lambda figures: figures["attainment"])
+    for futures in fixed:
+        best = max((each.result() for each in futures), key=lambda run: run["attainment"])
         runs[f"fixed {best['workers']}:{best['decode_workers']}"] = best
-        if best["attainment"] < scaled["attainment"]:
-            break
-    print(f"\nA day of {len(workload.trace)} requests, peaking at {peak_speed:g} times the speed:")
+    print(f"\nA day of {scaled['requests']} requests, peaking at {peak_speed:g} times the speed:")
     print_table(
         ["Cluster", "Attainment", "Worker-hours", "Saved by --autoscale"],
         [
@@ -121,14 +130,16 @@ def day(trace: list[TraceRequest], peak_speed: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="Mooncake's conversation_trace.jsonl")
-    parser.add_argument("--shift-speeds", type=float, nargs="*", default=[4, 5])
+    parser.add_argument("--shift-speeds", type=float, nargs="*", default=[7, 8])
     parser.add_argument("--peak-speeds", type=float, nargs="*", default=[4])
+    parser.add_argument("--fixed-sizes", type=int, nargs="*", default=[14, 13, 12])
+    parser.add_argument("--jobs", type=int, help="simulations at a time (default: one per core)")
     args = parser.parse_args()
-    trace = read_trace(args.trace)
-    for speed in args.shift_speeds:
-        shift(trace, speed)
-    for speed in args.peak_speeds:
-        day(trace, speed)
+    with ProcessPoolExecutor(args.jobs) as pool:
+        for speed in args.shift_speeds:
+            shift(pool, args.trace, speed)
+        for speed in args.peak_speeds:
+            day(pool, args.trace, speed, args.fixed_sizes)
 
 
 if __name__ == "__main__":

@@ -160,7 +160,7 @@ def _parse_csv_line(delimiter: str, indices: list[int], line: str) -> _Row | Non
         example = "2024-03-01 09:00:00.1"
         raise ValueError(f"TIMESTAMP must be like {example}, not {timestamp[:40]!r}") from None
     for column, text in zip(_AZURE_COLUMNS[1:], lengths, strict=True):
-        if not (re.fullmatch(r"[0-9]{1,9}(\.0*)?", text) and float(text) <= _MAX_CSV_TOKENS):
+        if not (re.fullmatch(r"[0-9]{1,9}(\.0)?", text) and float(text) <= _MAX_CSV_TOKENS):
             raise ValueError(
                 f"{column} must be a whole number from 0 to {_MAX_CSV_TOKENS}, not {text[:40]!r}"
             )

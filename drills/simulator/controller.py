@@ -6,7 +6,7 @@ from functools import partial
 from kvrelay.drills.simulator.clock import VirtualClock
 from kvrelay.drills.simulator.router import SimulatedRouter
 from kvrelay.drills.simulator.settings import SimulatedAutoscaling
-from kvrelay.drills.simulator.workers import SimulatedWorker
+from kvrelay.drills.simulator.worker.worker import SimulatedWorker
 from kvrelay.router.sizing.autoscaler import Autoscaler, Decision
 from kvrelay.router.sizing.demand import DemandMeter
 from kvrelay.router.sizing.need import ClusterSize, Need

@@ -28,9 +28,10 @@ def draw(results: list[SimulationResult], kind: str) -> bytes:
     bars = {"hit_rate": "Hit rate (| one pooled cache)", "ttft_mean_s": "Mean TTFT (s)"}
     if "token_gap_mean_s" in runs[0]:
         bars["token_gap_mean_s"] = "Mean gap between tokens (s)"
+        bars["attainment"] = "Share within both targets"
     else:
         bars["imbalance"] = "Busiest worker ÷ mean"
-    figure = Figure(figsize=(11, 5.5 + 0.3 * len(runs)), layout="constrained")
+    figure = Figure(figsize=(13, 5.5 + 0.3 * len(runs)), layout="constrained")
     axes = figure.subplot_mosaic([list(bars), ["spread"] * len(bars)])
     for key, title in bars.items():
         axes[key].barh(range(len(runs)), [run[key] for run in runs], color=colours)

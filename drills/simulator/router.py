@@ -5,8 +5,8 @@ from dataclasses import replace
 from random import Random
 
 from kvrelay.drills.simulator.clock import VirtualClock
-from kvrelay.drills.simulator.requests import SimulatedRequest
-from kvrelay.drills.simulator.workers import SimulatedWorker
+from kvrelay.drills.simulator.worker.requests import SimulatedRequest
+from kvrelay.drills.simulator.worker.worker import SimulatedWorker
 from kvrelay.router.routing.load import LoadClaim, WorkerLoad
 from kvrelay.router.routing.policies import Policy
 from kvrelay.router.routing.prefill_choice import prefers_local_prefill

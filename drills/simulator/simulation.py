@@ -14,14 +14,14 @@ import numpy as np
 from kvrelay.common.errors import ConfigError
 from kvrelay.drills.load.goodput import Targets
 from kvrelay.drills.load.traces import BLOCK_TOKENS, TraceRequest
-from kvrelay.drills.simulator.cache import SimulatedCache
 from kvrelay.drills.simulator.clock import VirtualClock
 from kvrelay.drills.simulator.controller import SimulatedController
 from kvrelay.drills.simulator.costs import CostModel
-from kvrelay.drills.simulator.requests import SimulatedRequest
 from kvrelay.drills.simulator.router import SimulatedRouter
 from kvrelay.drills.simulator.settings import SimulatedCluster, SimulationSettings
-from kvrelay.drills.simulator.workers import SimulatedWorker
+from kvrelay.drills.simulator.worker.cache import SimulatedCache
+from kvrelay.drills.simulator.worker.requests import SimulatedRequest
+from kvrelay.drills.simulator.worker.worker import SimulatedWorker
 from kvrelay.router.routing.policies import POLICIES
 from kvrelay.router.routing.prompt import HashedPrompt
 from kvrelay.router.sizing.demand import DemandMeter

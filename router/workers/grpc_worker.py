@@ -224,8 +224,8 @@ def _job_message(job: Job) -> pb.Job:
         team=job.team,
         priority=job.priority,
         waited_s=job.waited_s,
-        ttft_target_s=job.targets.ttft_target_s,
-        itl_target_s=job.targets.itl_target_s,
+        ttft_target_s=job.targets.ttft_target_s or 0,
+        itl_target_s=job.targets.itl_target_s or 0,
         local_prefill_tokens=job.local_prefill_tokens,
         sampling_params=pb.JobSamplingParams(
             max_new_tokens=params.max_new_tokens,

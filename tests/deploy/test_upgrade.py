@@ -7,7 +7,6 @@ import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import count
 
 import httpx
 import pytest
@@ -21,7 +20,8 @@ from tests.support.programs import Api, patched, tokens_of, wait_for
 from tests.support.tools import CHART, render
 
 DNS_LAG_S = 30
-OUTPUT_TOKENS = 200
+OUTPUT_TOKENS = 100
+REQUEST_INTERVAL_S = 0.5
 PROMPTS = [random_tokens(length, length) for length in (5, 120, 300)]
 MODULES = {
     "kvrelay-router": "cli.router",
@@ -39,7 +39,10 @@ def command_in_image(image, name):
 
 
 class Clients:
-    """Streams requests through the routers' Service, each on a new connection, with no retry."""
+    """Streams requests through the routers' Service, each on a new connection, with no retry.
+
+    Requests start at a fixed rate. Clients that waited for their replies would sit out an outage.
+    """
 
     def __init__(self, node):
         self.outputs = []  # Each is a prompt's index, and the tokens.
@@ -51,35 +54,39 @@ class Clients:
         )
         self._trust.check_hostname = False  # The clients do kube-proxy's part, and call pods.
         self._stopping = threading.Event()
-        self._turns = count()
 
     def __enter__(self):
-        self._threads = ThreadPoolExecutor()
-        self._tasks = [self._threads.submit(self._send, n) for n in range(len(PROMPTS))]
+        self._threads = ThreadPoolExecutor(256)
+        self._sender = self._threads.submit(self._send_until_stopped)
         return self
 
     def __exit__(self, *_):
         self._stopping.set()
-        for task in self._tasks:
-            task.result()
+        with self._threads:
+            self._sender.result()
 
-    def _send(self, index):
-        while not self._stopping.wait(0.3):
-            if not (routers := self._node.proxy.value["kvrelay"]):
-                self.failures.append("the Service has no ready router")
-                continue
-            api = Api(
-                f"https://{routers[next(self._turns) % len(routers)]}:8000", self._key, self._trust
-            )
-            try:
-                with api.http, api.stream(PROMPTS[index], OUTPUT_TOKENS) as response:
-                    lines = list(response.iter_lines())
-            except httpx.TransportError as error:
-                lines = [repr(error)]
-            if "data: [DONE]" in lines and not any('"error"' in line for line in lines):
-                self.outputs.append((index, tuple(tokens_of(lines))))
-            else:
-                self.failures.append(" ".join(lines[-4:]))
+    def _send_until_stopped(self):
+        requests = []
+        while not self._stopping.wait(REQUEST_INTERVAL_S):
+            requests.append(self._threads.submit(self._send, len(requests)))
+        for request in requests:
+            request.result()
+
+    def _send(self, number):
+        if not (routers := self._node.proxy.value["kvrelay"]):
+            self.failures.append("the Service has no ready router")
+            return
+        api = Api(f"https://{routers[number % len(routers)]}:8000", self._key, self._trust)
+        index = number % len(PROMPTS)
+        try:
+            with api.http, api.stream(PROMPTS[index], OUTPUT_TOKENS) as response:
+                lines = list(response.iter_lines())
+        except httpx.TransportError as error:
+            lines = [repr(error)]
+        if "data: [DONE]" in lines and not any('"error"' in line for line in lines):
+            self.outputs.append((index, tuple(tokens_of(lines))))
+        else:
+            self.failures.append(" ".join(lines[-4:]))
 
 
 def has_rolled_out(control_plane, node):

@@ -10,8 +10,6 @@ from kvrelay.cache.events import KVCacheEventRecorder
 from kvrelay.cache.radix import RadixCache
 from kvrelay.common.config.settings import LatencyTargets
 from kvrelay.drills.load.traces import TraceRequest
-from kvrelay.drills.simulator import scheduler
-from kvrelay.drills.simulator.cache import SimulatedCache
 from kvrelay.drills.simulator.calibration import fit
 from kvrelay.drills.simulator.costs import CostModel
 from kvrelay.drills.simulator.settings import (
@@ -20,6 +18,8 @@ from kvrelay.drills.simulator.settings import (
     SimulationSettings,
 )
 from kvrelay.drills.simulator.simulation import Simulation, Workload
+from kvrelay.drills.simulator.worker import scheduler
+from kvrelay.drills.simulator.worker.cache import SimulatedCache
 from tests.support.programs import only_error, run
 from tests.support.synthetic_traces import GPU_COSTS, unshared_trace
 from tests.support.traces import chat_trace, lines_of

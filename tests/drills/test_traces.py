@@ -107,6 +107,7 @@ def test_azures_csv_gives_prompts_that_share_nothing(tmp_path, data):
         (AZURE + "noon,1,1", "line 5: TIMESTAMP must be like"),
         (AZURE + "2024-03-01,-1,1", "line 5: ContextTokens must be a whole number"),
         (AZURE + "2024-03-01,1,nan", "line 5: GeneratedTokens must be a whole number"),
+        (AZURE + "2024-03-01,4.000,1", "line 5: ContextTokens must be a whole number"),
         (AZURE + "2024-03-01,1", "line 5: it has 2 columns"),
         ("time,in,out\n1,2,3", "line 1: it is neither a JSON object nor the CSV header"),
     ],

@@ -10,9 +10,26 @@ from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.model.source import open_model
 from tests.support.models import Model, random_tokens, retrained, swap_tokens
 from tests.support.pair import need_backend
-from tests.support.programs import Cluster, only_error, run, served, state_of, tokens_of, wait_for
+from tests.support.programs import (
+    Cluster,
+    only_error,
+    patched,
+    run,
+    served,
+    state_of,
+    tokens_of,
+    wait_for,
+)
 
 SETTINGS = {"max_local_prefill_tokens": 0, "enable_fault_injection": True}
+FLUSHING_SWITCH = """
+from kvrelay.worker.core import WorkerCore
+switch_role = WorkerCore.switch_role
+def flush_and_switch(core, *arguments):
+    core.between_steps(core.flush_cache)
+    return switch_role(core, *arguments)
+WorkerCore.switch_role = flush_and_switch
+"""
 
 
 def switch(api, worker, role):
@@ -181,17 +198,36 @@ def test_streams_survive_a_swap_and_its_reverse(tiny, family, backend, prefill, 
             names.reverse()
 
 
+def failed_checks_of_drill(api, folder):
+    arguments = ["switch-roles", "--url", api.url, "--out", folder, "--json"]
+    result = run("kvrelay", "drill", *arguments, timeout=600)
+    assert result.stdout, result.stderr
+    [drill] = json.loads(result.stdout)["drills"]
+    assert roles(api) == {"prefill-0": ("prefill", "ready"), "decode-0": ("decode", "ready")}
+    return [check["name"] for check in drill["checks"] if not check["passed"]]
+
+
+@pytest.mark.slow
+def test_the_drill_passes_on_role_binaries(tiny, tmp_path):
+    with Cluster(tiny(), **SETTINGS) as cluster:
+        assert not failed_checks_of_drill(cluster.split(), tmp_path)
+
+
+@pytest.mark.slow
+def test_the_drill_fails_if_a_switch_loses_the_cache(tiny, tmp_path):
+    with Cluster(tiny(), **SETTINGS) as cluster:
+        api = cluster.split(command=patched("decode.main", FLUSHING_SWITCH))
+        assert failed_checks_of_drill(api, tmp_path) in (
+            ["it kept its credit"],
+            ["it kept its cache"],
+        )
+
+
 @pytest.mark.slow
 def test_the_drill_passes_under_ray_and_a_switched_worker_restarts_in_its_new_role(tiny, tmp_path):
     flags = ["--enable-fault-injection", "--max-total-tokens", 4096, "--device", "cpu"]
     with served(tiny().folder, *flags) as (_, api):
-        result = run(
-            "kvrelay", "drill", "switch-roles", "--url", api.url, "--out", tmp_path, "--json"
-        )
-        assert result.returncode == 0, result.stdout + result.stderr
-        assert json.loads(result.stdout)["drills"][0]["fired"]
-        assert roles(api) == {"prefill-0": ("prefill", "ready"), "decode-0": ("decode", "ready")}
-
+        assert not failed_checks_of_drill(api, tmp_path)
         swap(api, "prefill-0", "decode-0")
         api.arm("prefill-0", "loop", "kill")
         wait_for(lambda: api.workers()["prefill-0"]["restarts"], "the restart", 300)

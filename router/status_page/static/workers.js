@@ -5,9 +5,13 @@ import { count, countOf, joinFacts, percent } from "./format.js";
 
 const MAX_LARGE_CARDS = 12; // A larger cluster gets smaller cards.
 const MAX_IDS_IN_NOTE = 4;
-const STATE_LEVELS = { ready: "ok", starting: "warning", draining: "warning" }; // Others are errors.
+// Any other state is an error.
+const STATE_LEVELS = { ready: "ok", starting: "warning", draining: "warning", retiring: "warning" };
 
-export function showWorkers({ workers, waiting, busy }) {
+export function showWorkers({ workers: reported, waiting, busy, rollout }) {
+  // In a rollout, an old worker that only finishes its streams is still reported as ready.
+  const isRetiring = (worker) => worker.state === "ready" && rollout?.retiring.includes(worker.id);
+  const workers = reported.map((worker) => (isRetiring(worker) ? { ...worker, state: "retiring" } : worker));
   find("#workers").classList.toggle("dense", workers.length > MAX_LARGE_CARDS);
   const revisions = new Set(workers.map((worker) => worker.weights_revision).filter(Boolean));
   for (const role of ["prefill", "decode"]) {

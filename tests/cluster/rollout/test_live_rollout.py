@@ -69,7 +69,7 @@ def outputs_during(api, action):
 @pytest.mark.parametrize("routers", [[], ["--routers=1"]], ids=["one router", "router actors"])
 def test_a_rollout_lets_streams_end_outlives_its_client_and_sticks(tiny, tmp_path, routers):
     old = Model(shutil.copytree(tiny().folder, tmp_path / "old"))
-    new = tiny("qwen2", seed=1)  # Even the architecture may change.
+    new = tiny(seed=1, num_hidden_layers=2)  # Even config.json may change.
     with served(old.folder, *FLAGS, *routers) as (server, api):
         name = api.http.get("/v1/models").json()["data"][0]["id"]
         old_processes = [psutil.Process(w["pids"][0]) for w in api.workers().values()]

@@ -270,7 +270,7 @@ def test_a_hidden_tab_stops_polling(page, tiny):
 @pytest.mark.slow
 def test_64_workers_a_rollout_and_decisions_fit_a_phone_in_light_and_dark(page, tiny):
     rollout = {"state": "running", "model": "x" * 200, "replaced": 3, "total": 64, "error": None}
-    rollout["events"] = [{"text": MARKUP}]
+    rollout |= {"events": [{"text": MARKUP}], "retiring": ["prefill-0"]}
     decisions = [{"time": 0, "action": f"action {n}", "reason": MARKUP} for n in range(50)]
     autoscale = {"wanted": {"prefill": 15, "decode": 49}, "decisions": decisions}
     with stand_in_cluster(tiny(), ["prefill"] * 16 + ["decode"] * 48) as cluster:
@@ -280,6 +280,7 @@ def test_64_workers_a_rollout_and_decisions_fit_a_phone_in_light_and_dark(page, 
         page.open(cluster.url)
         page.wait_for("decode-4 is down.", "#verdict")
         assert len(page.find_all(".worker")) == 64
+        assert page.text("#prefill-workers .state") == "retiring"
         assert "47 of 48 ready" in page.text("#decode-workers h3")
         assert page.text("#rollout-text").endswith(f"3 of 64 workers replaced · {MARKUP}")
         assert page.text("#wanted") == "wants 15 prefill and 49 decode"

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from kvrelay.cache.layout import pages_for
 from kvrelay.drills.load.traces import BLOCK_TOKENS
-from kvrelay.drills.simulator.cache import SimulatedCache
-from kvrelay.drills.simulator.requests import SimulatedJob, SimulatedRequest
-from kvrelay.drills.simulator.streams import StreamBatch
+from kvrelay.drills.simulator.worker.cache import SimulatedCache
+from kvrelay.drills.simulator.worker.requests import SimulatedJob, SimulatedRequest
+from kvrelay.drills.simulator.worker.streams import StreamBatch
 from kvrelay.engine.scheduler.policy.fair_share import FairSharePolicy, WaitReason
 from kvrelay.engine.scheduler.policy.pacer import Pacer
 

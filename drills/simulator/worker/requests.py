@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from kvrelay.drills.load.traces import TraceRequest
-from kvrelay.drills.simulator.cache import HeldBlocks
+from kvrelay.drills.simulator.worker.cache import HeldBlocks
 from kvrelay.router.routing.load import LoadClaim
 from kvrelay.router.routing.prompt import HashedPrompt
 

@@ -4,7 +4,7 @@ import heapq
 from bisect import bisect_left
 from typing import NamedTuple
 
-from kvrelay.drills.simulator.requests import SimulatedJob
+from kvrelay.drills.simulator.worker.requests import SimulatedJob
 
 
 class _Stream(NamedTuple):

@@ -13,12 +13,12 @@ from kvrelay.common.config.settings import LatencyTargets
 from kvrelay.common.pacing import WorkerPacing
 from kvrelay.common.worker_state import PoolUsage, WorkerState, WorkerTotals
 from kvrelay.drills.load.traces import BLOCK_TOKENS
-from kvrelay.drills.simulator.cache import SimulatedCache
 from kvrelay.drills.simulator.clock import VirtualClock
 from kvrelay.drills.simulator.costs import CostModel
-from kvrelay.drills.simulator.requests import SimulatedJob, SimulatedRequest
-from kvrelay.drills.simulator.scheduler import SimulatedScheduler, StepPlan
 from kvrelay.drills.simulator.settings import SimulationSettings
+from kvrelay.drills.simulator.worker.cache import SimulatedCache
+from kvrelay.drills.simulator.worker.requests import SimulatedJob, SimulatedRequest
+from kvrelay.drills.simulator.worker.scheduler import SimulatedScheduler, StepPlan
 from kvrelay.engine.scheduler.policy.pacer import Pacer
 from kvrelay.router.routing.load import STREAM_TOKENS
 
