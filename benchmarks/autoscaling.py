@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -104,7 +104,10 @@ def shift(pool: Executor, trace: Path, speed: float) -> None:
 
 def day(pool: Executor, trace: Path, peak_speed: float, totals: list[int]) -> None:
     """Compares autoscaling with fixed clusters of `totals` workers, in the better of two ratios."""
-    start = partial(pool.submit, simulate, trace, peak_speed)
+
+    def start(prefill: int, decode: int, **flags: Any) -> Future[dict[str, Any]]:
+        return pool.submit(simulate, trace, peak_speed, prefill, decode, **flags)
+
     autoscaled = start(0, 4, autoscaling=SimulatedAutoscaling(1, WORKERS))
     fixed = [[start(prefill, total - prefill) for prefill in (0, total // 3)] for total in totals]
     scaled = autoscaled.result()

@@ -1,6 +1,7 @@
 """Converts the protobuf `State` message to the plain `WorkerState`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from google.protobuf.message import Message
@@ -49,8 +50,9 @@ def state_from_message(message: State) -> WorkerState:
         rooms=message.rooms,
         other_load_tokens=message.other_load_tokens,
         totals=WorkerTotals(**_fields(message.totals)),
-        pacing=WorkerPacing(
-            **_fields(message.pacing) | {"costs": StepCosts(**_fields(message.pacing.costs))}
+        pacing=replace(
+            WorkerPacing(**_fields(message.pacing)),
+            costs=StepCosts(**_fields(message.pacing.costs)),
         ),
         rss_bytes=message.rss_bytes,
         pages=PoolUsage(**_fields(message.pages)),

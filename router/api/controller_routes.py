@@ -56,7 +56,9 @@ class ControllerRoutes:
 
     def describe(self) -> Json:
         """The controller's entries of `GET /cluster`, which are null without a controller."""
-        return self.controller.describe() if self.controller else dict(rollout=None, autoscale=None)
+        if self.controller is None:
+            return {"rollout": None, "autoscale": None}
+        return self.controller.describe()
 
     async def _start_rollout(self, request: Request) -> Json:
         body = RolloutBody.parse(await read_body(request) or b"{}")
