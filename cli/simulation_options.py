@@ -30,7 +30,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser, *, needs_targets: bool
     add(
         "--blocks",
         type=flag_type(number(int, 0)),
-        help=f"512-token blocks of a worker's KV pool (default: as measured, or {DEFAULT_BLOCKS})",
+        help=f"512-token blocks of a worker's KV pool (default: by the costs, or {DEFAULT_BLOCKS})",
     )
     add(
         "--chunked-prefill-size",
@@ -76,6 +76,6 @@ def warn_of_long_prompts(trace: list[TraceRequest], pool_blocks: int) -> None:
     if pool_blocks and (too_long := sum(len(request.blocks) > pool_blocks for request in trace)):
         print(
             f"{too_long} prompts are longer than a pool. A real worker would refuse them; "
-            "here it keeps what fits.",
+            "here it keeps what fits. Raise --blocks.",
             file=sys.stderr,
         )

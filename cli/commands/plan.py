@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from kvrelay.cli.cost_options import add_cost_arguments, read_costs
 from kvrelay.cli.options import add_json
 from kvrelay.cli.output_files import write_atomically
 from kvrelay.cli.simulation_options import (
@@ -19,31 +20,19 @@ from kvrelay.cli.simulation_options import (
     warn_of_long_prompts,
 )
 from kvrelay.common.config.flags import flag_type
-from kvrelay.common.config.settings import ModelSettings, number, one_of
+from kvrelay.common.config.settings import number
 from kvrelay.common.errors import ConfigError
-from kvrelay.common.model.config import ModelConfig
-from kvrelay.drills.load.traces import read_trace
-from kvrelay.drills.planner.estimates import GPUS, estimate_costs, llama_8b
+from kvrelay.drills.load.traces import BLOCK_TOKENS, read_trace
 from kvrelay.drills.planner.search import SizeSearch, Trial
 from kvrelay.drills.simulator.costs import CostModel
 from kvrelay.drills.simulator.settings import SimulationSettings
 from kvrelay.drills.simulator.simulation import Workload
 
-_DEFAULT_GPU = "H100"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_arguments(parser, needs_targets=True)
+    add_cost_arguments(parser)
     add = partial(parser.add_argument, metavar="X")
-    add_source = parser.add_mutually_exclusive_group().add_argument
-    add_source("--costs", type=Path, metavar="FILE", help="a file from `kvrelay bench --calibrate`")
-    add_source(
-        "--gpu",
-        type=flag_type(lambda text: one_of(*GPUS)(text.upper())),
-        help=f"or estimate the costs on one of {', '.join(GPUS)} (default: {_DEFAULT_GPU})",
-    )
-    add("--model", help="a folder, config.json, GGUF file or hub name (default: Llama 3.1 8B)")
-    add("--tp-size", type=flag_type(number(int, 1, 256)), default=1, help="GPUs of each worker")
     add(
         "--attainment",
         type=flag_type(number(float, 0.01, 1)),
@@ -57,9 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.blocks == 0:
         raise ConfigError("--blocks must be at least 1")
-    kind, costs = plot_kind(args.plot), _costs(args)
-    costs = replace(costs, blocks=args.blocks or costs.blocks)
+    kind = plot_kind(args.plot)
     workload = Workload(read_trace(args.trace))
+    costs = read_costs(args, workload.trace)
+    costs = replace(costs, blocks=args.blocks or costs.blocks)
+    if costs.device == "cpu":
+        note = "each planned worker needs as many cores of its own as the calibration used."
+        print(note, file=sys.stderr)
     warn_of_long_prompts(workload.trace, costs.blocks)
     search = SizeSearch(workload, costs, simulation_settings(args), args.attainment, _show_trial)
     chosen = search.run(args.max_workers)
@@ -74,32 +67,6 @@ def run(args: argparse.Namespace) -> None:
         title = f"TTFT within {args.ttft_target:g} s, and no gap over {args.itl_target:g} s"
         title += "" if args.costs else " (estimated costs)"
         write_atomically(args.plot, draw(trials, chosen, args.attainment, title, kind))
-
-
-def _costs(args: argparse.Namespace) -> CostModel:
-    if args.costs:
-        costs = CostModel.read(args.costs)
-        if costs.device == "cpu":
-            note = "each planned worker needs as many cores of its own as the calibration used."
-            print(note, file=sys.stderr)
-        return costs
-    gpu, model = args.gpu or _DEFAULT_GPU, _read_model(args.model) if args.model else llama_8b()
-    costs = estimate_costs(model, gpu, args.tp_size)
-    print(
-        f"the costs are estimates, for {args.model or 'Llama 3.1 8B'} (--model) in 16 bits on "
-        f"{args.tp_size} {gpu} (--gpu) per worker, from the GPU's published rates. Measure them "
-        "with `kvrelay bench --calibrate FILE`, and give --costs FILE.",
-        file=sys.stderr,
-    )
-    return costs
-
-
-def _read_model(name: str) -> ModelConfig:
-    from kvrelay.common.model.source import open_model, read_config  # Slow to import.
-
-    if name.endswith(".json"):
-        return read_config(Path(name).expanduser())
-    return open_model(ModelSettings(name)).config
 
 
 def _show_trial(trial: Trial) -> None:
@@ -117,7 +84,8 @@ def _command(args: argparse.Namespace, chosen: Trial) -> str:
         **chosen.size._asdict(),
         "ttft-target": f"{args.ttft_target:g}",
         "itl-target": f"{args.itl_target:g}",
-        "tp-size": args.tp_size if args.tp_size > 1 else None,
+        "tp-size": args.tp_size,
+        "max-total-tokens": args.blocks and args.blocks * BLOCK_TOKENS,
         "chunked-prefill-size": args.chunked_prefill_size,
         "max-local-prefill-tokens": args.max_local_prefill_tokens,
     }

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import Progress
 
+from kvrelay.cli.cost_options import add_cost_arguments, read_costs
 from kvrelay.cli.options import add_json
 from kvrelay.cli.output_files import write_atomically
 from kvrelay.cli.simulation_options import (
@@ -73,9 +73,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     blocks = flag_type(number(int, 0))
     add("--decode-blocks", type=blocks, help="those of a decode worker (default: --blocks)")
-    add_rate = partial(parser.add_mutually_exclusive_group().add_argument, metavar="X")
-    add_rate("--costs", type=Path, help="a file from `kvrelay bench --calibrate`")
-    add_rate("--prefill-rate", type=POSITIVE, help="a worker's tokens per second")
+    add_rate = partial(add_cost_arguments(parser), metavar="X")
+    add_rate("--prefill-rate", type=POSITIVE, help="or a worker's prompt tokens per second")
     add_rate(
         "--load",
         type=POSITIVE,
@@ -107,8 +106,9 @@ def run(args: argparse.Namespace) -> None:
     sizes = list(dict.fromkeys(args.ratios or [(workers, 0) for workers in args.workers or [8]]))
     costs = _costs(args, workload, sizes)
     clusters = _clusters(args, sizes, costs)
-    pool = min(clusters[0].blocks, clusters[0].decode_blocks if args.ratios else sys.maxsize)
-    warn_of_long_prompts(workload.trace, pool)
+    pools = [cluster.blocks for cluster in clusters if cluster.workers]
+    pools += [cluster.decode_blocks for cluster in clusters if cluster.decode_workers]
+    warn_of_long_prompts(workload.trace, min(pools))
     results = _run_all(args, workload, clusters, costs)
     _report([result.figures for result in results], as_json=args.json)
     if kind:
@@ -121,6 +121,8 @@ def _check_flags(args: argparse.Namespace) -> None:
     if not args.ratios and (args.autoscale or args.decode_blocks is not None):
         flag = "--autoscale" if args.autoscale else "--decode-blocks"
         raise ConfigError(f"{flag} needs --ratios: without that, decode is left out")
+    if (args.model or args.tp_size) and not args.gpu:
+        raise ConfigError("--model and --tp-size need --gpu: they only serve to estimate the costs")
     for flag in ("min_workers", "max_workers", "startup_time"):
         if getattr(args, flag) is not None and not args.autoscale:
             raise ConfigError(f"--{flag.replace('_', '-')} needs --autoscale")
@@ -129,9 +131,9 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _costs(args: argparse.Namespace, workload: Workload, sizes: list[tuple[int, int]]) -> CostModel:
-    """The calibration, or else assumed costs, which are the same for every size."""
-    if args.costs:
-        return CostModel.read(args.costs)
+    """Calibrated, estimated or assumed costs, which are the same for every size."""
+    if args.costs or args.gpu:
+        return read_costs(args, workload.trace)
     if args.prefill_rate:
         token_s, why = 1 / args.prefill_rate, ""
     else:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from random import Random
 
+from kvrelay.drills.load.traces import BLOCK_TOKENS
 from kvrelay.drills.simulator.clock import VirtualClock
 from kvrelay.drills.simulator.worker.requests import SimulatedRequest
 from kvrelay.drills.simulator.worker.worker import SimulatedWorker
@@ -95,7 +96,11 @@ class SimulatedRouter:
         return claim
 
     def _is_local(self, decode: WorkerLoad, prefill: WorkerLoad, request: SimulatedRequest) -> bool:
-        if decode.missing_tokens(request.prompt) <= self._local_prefill_tokens:
+        # A decode worker checks its limit against its own cache. The router's index would also
+        # count the prefixes that other requests have yet to bring there.
+        num_cached = self._workers[decode].cache.num_cached_blocks(request.recorded.blocks)
+        cached_tokens = min(num_cached * BLOCK_TOKENS, request.recorded.input_tokens)
+        if request.prompt.num_tokens - cached_tokens <= self._local_prefill_tokens:
             return True
         for view in (decode, prefill):
             view.pacing = self._workers[view].pacing

@@ -99,3 +99,39 @@ def test_the_command_gives_a_plan_a_plot_and_says_that_its_costs_are_estimates(t
     (costs := tmp_path / "costs.json").write_text(json.dumps(report["costs"]))
     too_tight = ["--ttft-target", 2, "--itl-target", 0.001, "--costs", costs]
     assert "miss --itl-target" in only_error(run("kvrelay", "plan", trace, *too_tight))
+
+
+@pytest.fixture
+def trace_and_targets(tmp_path):
+    (trace := tmp_path / "trace.jsonl").write_text(lines_of(chat_trace(num_chats=10, turns=3)))
+    return trace, "--ttft-target", 2, "--itl-target", 0.1, "--json"
+
+
+def test_simulate_repeats_a_plan_from_the_same_estimates(trace_and_targets):
+    flags = *trace_and_targets, "--gpu", "A100", "--tp-size", 2
+    report = json.loads(run("kvrelay", "plan", *flags).stdout)
+    result = run("kvrelay", "simulate", *flags, "--ratios", "{prefill}:{decode}".format(**report))
+    assert "the costs are estimates" in result.stderr
+    assert json.loads(result.stdout).items() >= report["simulation"].items()
+
+
+def test_the_command_to_run_has_the_pool_that_was_planned_for(trace_and_targets):
+    report = json.loads(run("kvrelay", "plan", *trace_and_targets, "--blocks", 100).stdout)
+    assert "--max-total-tokens 51200" in report["command"]
+
+
+def test_requests_that_exceed_the_models_context_get_a_warning(trace_and_targets, tmp_path):
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 99}
+    config = {"model_type": "llama", "num_attention_heads": 2, "max_position_embeddings": 16}
+    (path := tmp_path / "config.json").write_text(json.dumps(config | shape))
+    result = run("kvrelay", "plan", *trace_and_targets, "--model", path)
+    assert "30 of 30 prompts are longer than the model's context of 16 tokens" in result.stderr
+
+
+def test_a_calibration_with_no_device_or_pool_is_planned_with_what_is_assumed_for_them(
+    trace_and_targets, tmp_path
+):
+    costs = {key: value for key, value in vars(GPU_COSTS).items() if key.endswith("_s")}
+    (path := tmp_path / "costs.json").write_text(json.dumps(costs | {"format": 1}))
+    result = run("kvrelay", "plan", *trace_and_targets, "--costs", path)
+    assert (result.returncode, "a cuda worker with 2000 blocks" in result.stderr) == (0, True)

@@ -257,10 +257,11 @@ def test_ratios_trade_ttft_against_the_gap_between_tokens(trace, tmp_path):
         (["--policy", "best"], "'best' is not one of kv_aware"),
         (["--ratios", "3"], "'3' is not PREFILL:DECODE"),
         (["--autoscale"], "--autoscale needs --ratios"),
+        (["--tp-size", "2"], "--tp-size need --gpu"),
         (["--plot", "no/where.png"], "there is no folder no"),
         (["--costs", __file__], "cannot read the costs"),
     ],
-    ids=["policy", "ratio", "autoscale", "plot", "costs"],
+    ids=["policy", "ratio", "autoscale", "tp-size", "plot", "costs"],
 )
 def test_a_bad_argument_gets_one_line(trace, arguments, message):
     assert message in only_error(run("kvrelay", "simulate", trace, *arguments))
@@ -271,3 +272,23 @@ def test_a_fit_finds_the_costs_and_never_a_negative_one():
     exact = [(row, 0.01 + 2e-3 * row[1] + 1e-6 * row[2]) for row in rows]
     assert fit(exact) == pytest.approx([0.01, 2e-3, 1e-6])
     assert fit([(row, row[1] ** 0.8) for row in rows])[2] == 0
+
+
+def test_a_decode_worker_does_not_count_a_prefix_that_is_still_on_its_way_as_cached():
+    trace = [TraceRequest(at_s, 4096, 9, [*range(8)]) for at_s in (0, 0.1, 60)]
+    figures = simulate(trace, ratio(1, 1), MILLISECOND_COSTS, max_local_prefill_tokens=0).figures
+    assert figures["local_prefill_share"] == 1 / 3  # Only the last request finds the prefix there.
+
+
+def test_prompts_that_a_calibration_found_to_cost_nothing_take_whole_chunks():
+    result = simulate(STREAM_THEN_PROMPT, ratio(0, 1), CostModel(0, 0, 0, 0.01, 0, 0), itl_s=0.1)
+    assert result.ttfts_s[1] < 0.04  # The step in progress, one for the prompt and one for a token.
+
+
+def test_the_warning_of_long_prompts_ignores_the_pool_of_a_role_with_no_workers(trace):
+    def is_warned(ratios):
+        pools = ["--blocks", 1, "--decode-blocks", 2000]
+        result = run("kvrelay", "simulate", trace, "--ratios", ratios, *pools)
+        return "longer than a pool" in result.stderr
+
+    assert (is_warned("0:2"), is_warned("0:2,1:1")) == (False, True)

@@ -49,7 +49,7 @@ class SimulatedCache:
         num_new = len(blocks) - self.num_held_blocks(blocks) + spare_blocks
         if self.num_held + num_new > self.num_blocks:
             return None
-        num_found = len(self._stored.intersection(blocks))
+        num_found = self.num_cached_blocks(blocks)
         for block in blocks[:num_found]:
             self._evictable.pop(block, None)
             holders[block] = holders.get(block, 0) + 1
@@ -77,6 +77,10 @@ class SimulatedCache:
         assert held is not None
         self.release(held)
         return held.num_found
+
+    def num_cached_blocks(self, blocks: list[int]) -> int:
+        """The length, in blocks, of the prompt's prefix that the cache has."""
+        return len(self._stored.intersection(blocks))
 
     def num_held_blocks(self, blocks: list[int]) -> int:
         """The length, in blocks, of the prompt's prefix that is locked by running requests."""

@@ -22,6 +22,8 @@ from kvrelay.drills.simulator.worker.scheduler import SimulatedScheduler, StepPl
 from kvrelay.engine.scheduler.policy.pacer import Pacer
 from kvrelay.router.routing.load import STREAM_TOKENS
 
+_NEGLIGIBLE_S = 1e-12
+
 
 @dataclass(eq=False, slots=True)
 class _RunningSteps:
@@ -58,10 +60,12 @@ class SimulatedWorker:
         self._clock = clock
         self._on_done = on_done
         self._busy_on_cores = busy_on_cores
+        # To the pacer, prompts that cost 0 are not yet measured, and get only tiny chunks.
+        nearly_free = replace(self._costs, prefill_token_s=_NEGLIGIBLE_S)
         self._pacer = Pacer(
             settings.chunk_size(costs.device),
             chunk_size_is_fixed=settings.chunked_prefill_size is not None,
-            costs=self._costs,
+            costs=self._costs if self._costs.has_prefill else nearly_free,
         )
         self._pacer.follow_router(settings.targets)
         self.scheduler = SimulatedScheduler(
