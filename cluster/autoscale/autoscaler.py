@@ -6,14 +6,15 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NoReturn
 
-from kvrelay.cluster.autoscale.node_requests import NodeRequests
+from kvrelay.cluster.autoscale.node_requests import Bundles, NodeRequests
 from kvrelay.cluster.controller import ClusterController
 from kvrelay.cluster.worker_supervisor import WorkerSupervisor
 from kvrelay.common.errors import InvalidRequestError, KvrelayError
 from kvrelay.router.observability.wanted_workers import MEASURE_INTERVAL_S, measure_need
-from kvrelay.router.sizing.autoscaler import Autoscaler, Decision
+from kvrelay.router.sizing.autoscaler import Autoscaler, Decision, Patience
 from kvrelay.router.sizing.demand import DemandMeter
 from kvrelay.router.sizing.need import ClusterSize, Need
 from kvrelay.router.workers.role_switch import switch_role
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 _MAX_DECISIONS = 50  # That `GET /cluster` shows.
 _PAUSE_AFTER_FAILURE_S = 60.0
 _RETRY_REFUSAL_AFTER_S = 600.0
+_OTHER_ROLE = {"prefill": "decode", "decode": "prefill"}
 
 
 class ClusterAutoscaler:
@@ -42,11 +44,16 @@ class ClusterAutoscaler:
         self._clock = clock
         decode = controller.plans["decode"]
         self._may_split = decode.worker.transfer_backend != "fake"  # That backend moves no KV.
+        # A HiSparse decode worker refuses a prompt that does not fit on its device.
+        self._needs_prefill = self._may_split and decode.engine.enable_hisparse
         self._meter = DemandMeter(decode.engine.max_running_requests)
         self._policy = Autoscaler(*bounds)
         # While there is no room for more workers: their number, and a policy for just that many.
         self._policy_without_room: tuple[int, Autoscaler] | None = None
         self._nodes = NodeRequests()
+        self._wanted_bundles: Bundles = []  # What the current turn asks of Ray's autoscaler.
+        # By role: since when a switch to that role has been due, and no worker could make it.
+        self._blocked_since_s: dict[str, float] = {}
         self._need: Need | None = None
         self._paused_until_s = -math.inf
         # The workers that have refused a switch, by id, each with the time to ask it again.
@@ -63,23 +70,25 @@ class ClusterAutoscaler:
 
     async def follow(self, need: Need) -> None:
         """Make the change that `need` and the needs before it call for, if any."""
-        self._need = need
+        if self._needs_prefill:
+            need = replace(need, prompts=max(need.prompts, 1), remote_share=1)
+        self._need, self._wanted_bundles = need, []
         # The policy is asked even during a pause, so that it knows how long a need has lasted.
         decision = self._policy.decide(self._clock(), self._size(), need)
         if not decision or decision.action != "add":
-            self._nodes.ask_for([])
             self._policy_without_room = None
-        if not decision or self._is_paused() or self._clock() < self._paused_until_s:
-            return
-        size = self._size()
-        try:
-            await self._controller.refresh_nodes()
-            if self._size() == size and not self._is_paused():  # No operator has come between.
+        if not decision or decision.action != "switch":
+            self._blocked_since_s.clear()
+        if decision and not self._is_paused() and self._clock() >= self._paused_until_s:
+            try:
                 await self._carry_out(decision, need)
-        except KvrelayError as error:
-            self._paused_until_s = self._clock() + _PAUSE_AFTER_FAILURE_S
-            action = f"pause for {_PAUSE_AFTER_FAILURE_S:g} s"
-            self._record(action, f"the last {decision.action} failed: {error}")
+            except Exception as error:  # No fault in a change may end the cluster.
+                if not isinstance(error, KvrelayError):
+                    logger.exception("the autoscaler could not %s", decision)
+                self._paused_until_s = self._clock() + _PAUSE_AFTER_FAILURE_S
+                action = f"pause for {_PAUSE_AFTER_FAILURE_S:g} s"
+                self._record(action, f"the last {decision.action} failed: {error}")
+        self._nodes.ask_for(self._wanted_bundles)
 
     def stop(self) -> None:
         """Withdraw any request for nodes, which Ray would keep after this program has ended."""
@@ -98,30 +107,39 @@ class ClusterAutoscaler:
         }
 
     async def _carry_out(self, decision: Decision, need: Need) -> None:
+        size = self._size()
+        await self._controller.refresh_nodes()
+        if self._size() != size or self._is_paused():  # An operator has come between.
+            return
         if decision.action == "switch":
-            await self._switch(decision)
+            if not await self._switch(decision):
+                self._resize_instead_of(decision, need)
         elif decision.action == "remove":
-            for supervisor in self._least_busy(decision.role)[: decision.count]:
+            for supervisor in self._removable(decision.role)[: decision.count]:
                 self._remove(supervisor, decision.reason)
         elif not self._add(decision):
             await self._split_without_room(need)
 
     def _add(self, decision: Decision) -> bool:
-        """Add the workers that fit, and ask Ray for nodes for the rest. Return whether any fit."""
+        """Add a worker if one fits, and otherwise ask Ray for nodes. Return whether one did."""
         controller, role = self._controller, decision.role
         # The placer counts a worker's resources once the worker starts, so add one at each turn.
-        if controller.has_room_for(role):
+        if has_room := controller.has_room_for(role):
             controller.scale(role, controller.count_workers()[role] + 1)
             self._record(f"add {controller.workers[-1].handle.id}", decision.reason)
-            return True
+        else:
+            self._ask_for_nodes(decision)
+        return has_room
+
+    def _ask_for_nodes(self, decision: Decision) -> None:
+        controller, role = self._controller, decision.role
         bundles = controller.placer.bundles_with(controller.plans[role], decision.count)
-        self._nodes.ask_for(bundles)
+        self._wanted_bundles = bundles
         workers = f"{decision.count} more {role} worker(s)"
         action = f"ask Ray for nodes for {workers}" if bundles else f"do without {workers}"
         cause = "" if bundles else " on this host, and other hosts count only with --multi-node"
         if not self._decisions or self._decisions[-1]["action"] != action:
             self._record(action, f"{decision.reason}. There is no room{cause}")
-        return False
 
     async def _split_without_room(self, need: Need) -> None:
         """Give the workers that exist the best roles, since more workers may never come."""
@@ -129,31 +147,65 @@ class ClusterAutoscaler:
         if not self._policy_without_room or self._policy_without_room[0] != size.total:
             self._policy_without_room = size.total, Autoscaler(size.total, size.total)
         if decision := self._policy_without_room[1].decide(self._clock(), size, need):
-            await self._switch(decision, may_remove=False)
+            await self._switch(decision)
 
-    async def _switch(self, decision: Decision, *, may_remove: bool = True) -> None:
-        """Switch one worker. If more are due, the policy says so again at the next turn."""
-        controller, role = self._controller, decision.role
-        other_role = "decode" if role == "prefill" else "prefill"
-        ready = [each for each in self._least_busy(other_role) if each.handle.status == "ready"]
-        if len(ready) < (2 if other_role == "decode" else 1):
-            return  # The other decode workers are still starting, or are down.
-        movable = [w for w in ready if controller.placer.may_take_role(w.handle.id, role)]
-        if not movable and may_remove:  # The policy then adds a `role` worker, if one is needed.
-            self._remove(ready[0], f"{decision.reason}, and its node takes no {role} worker")
-        now_s = self._clock()
+    async def _switch(self, decision: Decision) -> bool:
+        """Ask one worker to switch. Return False if there is none to ask.
+
+        If more switches are due, the policy says so again at the next turn.
+        """
+        controller, role, now_s = self._controller, decision.role, self._clock()
+        other_role = _OTHER_ROLE[role]
+        ready = [w.handle for w in self._least_busy(other_role) if w.handle.status == "ready"]
         self._refusals = {id_: until for id_, until in self._refusals.items() if until > now_s}
-        if worker := next((w.handle for w in movable if w.handle.id not in self._refusals), None):
-            self._record(f"switch {worker.id} to {role}", decision.reason)
-            try:
-                await switch_role(controller.registry, worker, role)
-            except InvalidRequestError as refusal:
-                self._refusals[worker.id] = now_s + _RETRY_REFUSAL_AFTER_S
-                self._record(f"leave {worker.id} a {other_role} worker", str(refusal))
+        willing = [worker for worker in ready if worker.id not in self._refusals]
+        worker = next((w for w in willing if controller.placer.may_take_role(w.id, role)), None)
+        if not worker or (other_role == "decode" and len(ready) == 1):
+            return False
+        self._record(f"switch {worker.id} to {role}", decision.reason)
+        try:
+            await switch_role(controller.registry, worker, role)
+        except InvalidRequestError as refusal:
+            self._refusals[worker.id] = now_s + _RETRY_REFUSAL_AFTER_S
+            self._record(f"leave {worker.id} a {other_role} worker", str(refusal))
+        else:
+            self._blocked_since_s.clear()
+        return True
+
+    def _resize_instead_of(self, switch: Decision, need: Need) -> None:
+        """Come closer to the roles that `switch` asks for, by adding or removing a worker."""
+        role, other_role, now_s = switch.role, _OTHER_ROLE[switch.role], self._clock()
+        reason = f"{switch.reason}, and no {other_role} worker can switch"
+        # The policy puts a switch before any other change, so ask it what would follow the switch.
+        following = self._policy.decide(now_s, switch.size, need)
+        addition = replace(switch, action="add", reason=reason)
+        blocked_since_s = self._blocked_since_s.get(role, now_s)
+        self._blocked_since_s = {role: blocked_since_s}
+        if following and following.action == "add":
+            addition = replace(addition, count=min(switch.count, following.count))
+            if self._add(addition):
+                return
+        if not (removable := self._removable(other_role)):
+            return
+        is_short = getattr(need.size, role) > getattr(self._size(), role)
+        if following and following.action == "remove":
+            self._remove(removable[0], reason)
+        elif is_short and now_s - blocked_since_s >= Patience.remove_s:
+            # The policy adds a `role` worker once this one is gone, so there must be room for that.
+            if self._controller.has_room_for(role, without=removable[0].handle.id):
+                self._remove(removable[0], reason)
+                self._blocked_since_s.clear()
+            else:
+                self._ask_for_nodes(addition)
 
     def _remove(self, supervisor: WorkerSupervisor, reason: str) -> None:
         self._record(f"remove {supervisor.handle.id}", reason)
         self._controller.registry.remove(supervisor.handle)
+
+    def _removable(self, role: str) -> list[WorkerSupervisor]:
+        """`_least_busy`, without the last worker of a role that the cluster cannot do without."""
+        workers = self._least_busy(role)
+        return workers[:-1] if role == "decode" or self._needs_prefill else workers
 
     def _least_busy(self, role: str) -> list[WorkerSupervisor]:
         """The role's workers: first those that are not ready, then by their number of requests."""

@@ -4,17 +4,19 @@ import asyncio
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from kvrelay.cli.commands import serve
 from kvrelay.cluster.autoscale.autoscaler import ClusterAutoscaler
 from kvrelay.common.config.flags import FlagParser, read_flags
-from kvrelay.common.config.settings import AutoscaleSettings
-from kvrelay.common.errors import ConfigError
+from kvrelay.common.config.settings import AutoscaleSettings, EngineSettings
+from kvrelay.common.errors import ConfigError, InvalidRequestError
 from kvrelay.router.sizing.need import Need
 from tests.support.models import random_tokens
-from tests.support.paper_cluster import PaperCluster, on_paper, until
+from tests.support.paper_cluster import PaperCluster, PaperWorker, on_paper, until
 from tests.support.programs import Api, Program, patched, wait_for
 
 # Lets the policy act within seconds.
@@ -50,8 +52,8 @@ class Scaled:
 async def test_roles_switch_before_workers_are_added_and_the_bounds_hold(cluster):
     scaled = Scaled(cluster, 2, 6)
     assert await scaled.load(1.2, 2.5) == []
-    assert await scaled.load(3.1, 0.8) == ["switch decode-2 to prefill"]
-    assert "prompts need 3.1 workers" in scaled.decisions[-1]["reason"]
+    assert await scaled.load(2.1, 1.8) == ["switch decode-2 to prefill"]
+    assert "prompts need 2.1 workers" in scaled.decisions[-1]["reason"]
     assert [action.split()[0] for action in await scaled.load(10, 10)] == ["add", "add"]
     assert "--max-workers is 6" in scaled.decisions[-1]["reason"]
     assert scaled.scaler.describe()["wanted"] == {"prefill": 3, "decode": 3}
@@ -81,7 +83,7 @@ async def test_without_room_it_asks_ray_once_and_makes_the_best_of_its_workers(c
     assert await scaled.load(5.9, 2) == []
     num_more = int(scaled.decisions[-1]["action"].split()[5])
     assert cluster.node_requests[-1] == [{"CPU": 1, "GPU": 1}] * (3 + num_more)
-    assert cluster.serving() == {"prefill old": 1, "decode old": 2}
+    assert cluster.serving() == {"prefill old": 2, "decode old": 1}
     cluster.add_node(gpus=5)
     await scaled.load(5.9, 2)
     assert (len(cluster.running), cluster.node_requests[-1]) == (8, [])
@@ -97,19 +99,71 @@ async def test_a_worker_that_refuses_to_switch_is_passed_over(cluster):
     ]
 
 
-def test_on_dedicated_nodes_a_worker_is_removed_and_the_right_kind_of_node_is_asked_for():
+def refuse_all_switches():
+    return mock.patch.object(
+        PaperWorker, "switch_role", side_effect=InvalidRequestError("it will not")
+    )
+
+
+@on_paper(1, 1, gpus=8)
+async def test_a_cluster_in_which_no_worker_can_switch_still_grows_and_shrinks(cluster):
+    scaled = Scaled(cluster, 1, 4)
+    with refuse_all_switches():
+        await scaled.load(0.1, 3.5, 100)
+        assert cluster.serving() == {"prefill old": 1, "decode old": 3}
+        await scaled.load(0.1, 3.5)
+        assert cluster.serving() == {"decode old": 4}
+        await scaled.load(1.5, 0.4, 600)
+        assert cluster.serving() == {"prefill old": 1, "decode old": 1}
+
+
+@on_paper(1, 1, gpus=8)
+async def test_a_prefill_worker_that_stays_down_does_not_stop_the_cluster_from_growing(cluster):
+    cluster.fail_starts(lambda worker_id, _: worker_id == "prefill-0")
+    cluster.running["prefill-0"].ended.set_result("it crashed")
+    await until(lambda: "prefill-0" not in cluster.running)
+    scaled = Scaled(cluster, 1, 4)
+    for scaled.now_s in (0, 10):
+        await scaled.scaler.follow(Need(0.1, 3.5))
+    assert [decision["action"] for decision in scaled.decisions] == ["add decode-1"]
+
+
+@on_paper(2, 1, gpus=8)
+async def test_hisparse_workers_always_keep_a_prefill_worker(cluster):
+    plans = cluster.controller.plans
+    plans["decode"] = replace(plans["decode"], engine=EngineSettings(enable_hisparse=True))
+    scaled = Scaled(cluster, 1, 4)
+    with refuse_all_switches():
+        await scaled.load(0, 0)
+        assert cluster.serving() == {"prefill old": 1, "decode old": 1}
+        await scaled.load(0, 20, 600)
+        assert cluster.serving() == {"prefill old": 1, "decode old": 3}
+
+
+@on_paper(0, 1, gpus=8)
+async def test_an_error_from_ray_only_pauses_the_autoscaler(cluster):
+    scaled = Scaled(cluster, 1, 2)
+    with mock.patch.object(cluster.controller.placer, "refresh", side_effect=OSError("no Ray")):
+        assert await scaled.load(0, 2, 30) == ["pause for 60 s"]
+    assert await scaled.load(0, 2) == ["add decode-1"]
+
+
+def test_on_dedicated_nodes_a_worker_is_replaced_only_once_its_successor_has_a_node():
     async def check():
         cluster = PaperCluster()
         for marks in ({}, {"prefill": 1}, {"decode": 1}, {"decode": 1}, {"decode": 1}):
             cluster.add_node(1, **marks)
         async with cluster.serve(1, 3):
-            scaled = Scaled(cluster, 1, 4)
-            actions = await scaled.load(3, 0.9)
-            assert actions[0] == "remove decode-2"
-            assert cluster.serving() == {"prefill old": 1, "decode old": 2}
-            assert cluster.node_requests[-1][-1] == {"CPU": 1, "GPU": 1, "kvrelay-prefill": 1}
+            scaled = Scaled(cluster, 4, 4)
+            assert await scaled.load(0, 0) == []
+            assert await scaled.load(2, 1.9) == ["ask Ray for nodes for 1 more prefill worker(s)"]
+            [bundles] = cluster.node_requests
+            assert bundles[-1] == {"CPU": 1, "GPU": 1, "kvrelay-prefill": 1}
             scaled.scaler.stop()
             assert cluster.node_requests[-1] == []
+            cluster.add_node(1, prefill=1)
+            assert await scaled.load(2, 1.9) == ["remove decode-2", "add prefill-1"]
+            assert cluster.serving() == {"prefill old": 2, "decode old": 2}
 
     asyncio.run(check())
 
