@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -50,7 +51,8 @@ class ClusterController:
         self._routers = routers
         self._unhealthy_timeout_s = unhealthy_timeout_s
         self._supervisors: list[WorkerSupervisor] = []
-        self._num_workers_added = 0
+        # By worker id: what the worker adds to the ports in --kv-events-config.
+        self._port_offsets: dict[str, int] = {}
         self._tasks: asyncio.TaskGroup | None = None
 
     @property
@@ -186,14 +188,18 @@ class ClusterController:
 
     def _add_worker(self, role: str) -> WorkerSupervisor:
         """Register and place a new worker, without starting it."""
-        plan = replace(self.plans[role], model=self.model)
+        handle, plan = self.registry.add(role), replace(self.plans[role], model=self.model)
+        # Reuse the ports of workers that have gone. Otherwise rollouts and --autoscale would in
+        # time move one socket's ports into the other's.
+        taken = set(self._port_offsets.values())
+        self._port_offsets[handle.id] = offset = next(
+            n for n in itertools.count() if n not in taken
+        )
         if events := plan.worker.kv_events_config:
-            # Give each worker its own ports for KV events.
-            events = events.shifted(self._num_workers_added)
-            plan = replace(plan, worker=replace(plan.worker, kv_events_config=events))
-        self._num_workers_added += 1
+            worker = replace(plan.worker, kv_events_config=events.shifted(offset))
+            plan = replace(plan, worker=worker)
         self._supervisors.append(
-            WorkerSupervisor(self.registry.add(role), plan, self.placer, self._unhealthy_timeout_s)
+            WorkerSupervisor(handle, plan, self.placer, self._unhealthy_timeout_s)
         )
         return self._supervisors[-1]
 
@@ -212,4 +218,5 @@ class ClusterController:
     def _drop(self, supervisor: WorkerSupervisor) -> None:
         supervisor.kill()
         self._supervisors.remove(supervisor)
+        del self._port_offsets[supervisor.handle.id]
         self.placer.forget(supervisor.handle.id)

@@ -23,7 +23,8 @@ from kvrelay.router.workers.pairing import RolloutRouting
 _POLL_S = 0.1
 # A retiring worker must have had no request at this many polls in a row. A request's later
 # choices, and the retry of a failed attempt, reach a worker a moment after its last job has left.
-_QUIET_POLLS = 8
+# A stream that has waited for the worker's restart comes only after its router's next poll.
+_QUIET_POLLS = 20
 _RECOVERY_TIMEOUT_S = 120  # For a new worker that has gone down again.
 
 

@@ -1,13 +1,19 @@
 """Rollouts by the real controller, on GPUs that we do not have."""
 
 import asyncio
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 
+from kvrelay.cluster import router_supervisor
 from kvrelay.cluster.placement import NoRoomError
+from kvrelay.cluster.rollout import replacement
+from kvrelay.common.config.kv_events import KVEventsConfig
+from kvrelay.common.config.settings import WorkerSettings
 from kvrelay.router.api.controller_routes import RolloutBody
 from kvrelay.router.api.errors import HttpError
+from kvrelay.router.workers import registry
 from kvrelay.router.workers.role_switch import switch_role
 from tests.support.paper_cluster import PaperCluster, on_paper, until
 
@@ -41,6 +47,17 @@ def test_without_room_the_new_decode_worker_takes_the_prefill_workers_place(gpus
         assert [worker.resources.gpus for worker in cluster.running.values()] == shares
 
     check()
+
+
+@on_paper(0, 2, gpus=8)
+async def test_new_workers_reuse_the_kv_event_ports_of_workers_that_have_gone(cluster):
+    plans, events = cluster.controller.plans, KVEventsConfig(endpoint=("127.0.0.1", 5557))
+    plans["decode"] = replace(plans["decode"], worker=WorkerSettings(kv_events_config=events))
+    for _ in range(3):
+        await cluster.roll_out("new")
+        ports = {w.plan.worker.kv_events_config.endpoint[1] for w in cluster.running.values()}
+        assert len(ports) == 2
+        assert ports < {5557, 5558, 5559}
 
 
 @on_paper(0, 1, gpus=1)
@@ -136,6 +153,12 @@ async def test_a_worker_that_dies_during_a_rollout_restarts_with_its_own_model(c
     assert [cluster.running[name].weights for name in ("decode-1", "decode-2")] == ["old", "new"]
     busy.load.num_requests = 0
     assert (await cluster.rollout_ended())["state"] == "done"
+
+
+def test_a_restarted_old_worker_stays_until_every_router_could_have_sent_it_a_waiting_stream():
+    # One sync tells a router the worker's address, and another reports the router's stream.
+    slowest_router_s = registry._POLL_INTERVAL_S + 2 * router_supervisor._SYNC_INTERVAL_S
+    assert slowest_router_s < replacement._QUIET_POLLS * replacement._POLL_S
 
 
 @on_paper(0, 1, gpus=8)
