@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from io import BufferedReader, TextIOWrapper
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +19,8 @@ from kvrelay.common.validation import validate_object
 RESULT_ID_PREFIX = "batch_req_"
 MAX_LINE_CHARS = 16 << 20  # The router takes no larger body.
 _MAX_CUSTOM_ID_CHARS = 512
+# Well below Python's recursion limit, so that a body that was read can also be sent.
+_MAX_DEPTH = 256
 
 CustomId = str | int  # OpenAI asks for a text, but a table's export often has numbers.
 
@@ -90,6 +93,15 @@ def _custom_id_of(given: dict[str, Any]) -> CustomId:
     return custom_id
 
 
+def _is_too_deep(body: dict[str, Any]) -> bool:
+    level: list[Any] = [body]
+    for _ in range(_MAX_DEPTH):
+        values = chain.from_iterable(v.values() if isinstance(v, dict) else v for v in level)
+        if not (level := [value for value in values if isinstance(value, dict | list)]):
+            return False
+    return True
+
+
 def _parse_line(number: int, text: str, model: str | None) -> BatchLine:
     custom_id = None
     try:
@@ -99,6 +111,8 @@ def _parse_line(number: int, text: str, model: str | None) -> BatchLine:
         custom_id = _custom_id_of(given)
         text.encode()  # Bytes that did not decode are lone surrogates, which do not encode.
         request = validate_object(_Request, given)
+        if _is_too_deep(request.body):
+            raise RecursionError
         body = request.body | ({"model": model} if model else {})
         # A result is one whole reply. The order of the fields is fixed for the sake of `result_id`.
         fields = {key: body[key] for key in sorted(body.keys() - {"stream", "stream_options"})}

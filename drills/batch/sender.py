@@ -41,6 +41,10 @@ class BatchSettings:
     )
 
 
+class _NoReplyError(KvrelayError):
+    """A request has reached --request-timeout."""
+
+
 class BatchSender:
     """Turns each line into a `Result`.
 
@@ -59,11 +63,23 @@ class BatchSender:
         self._endpoint, self._settings = endpoint, settings
         self._clock, self._sleep = clock, sleep
         self._num_answers, self._last_answer_s = 0, clock()
+        self._num_in_flight = 0
+        self._attempt_ended = asyncio.Event()
 
     async def send_all(self, lines: Iterator[BatchLine], write: Callable[[Result], None]) -> None:
+        """Send every line. Raises, at once or at the end, if some line is left with no result."""
+        first_no_reply: _NoReplyError | None = None
+
         async def send_in_turn() -> None:
+            nonlocal first_no_reply
             for line in lines:
-                write(await self._result_of(line))
+                answers_before = self._num_answers
+                try:
+                    write(await self._result_of(line))
+                except _NoReplyError as error:
+                    if self._num_answers == answers_before:  # The cluster answers no request.
+                        raise
+                    first_no_reply = first_no_reply or error
 
         tasks = [asyncio.create_task(send_in_turn()) for _ in range(self._settings.concurrency)]
         try:
@@ -72,6 +88,8 @@ class BatchSender:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+        if first_no_reply:
+            raise first_no_reply
 
     async def _result_of(self, line: BatchLine) -> Result:
         if line.problem:
@@ -95,34 +113,48 @@ class BatchSender:
                 response = None if reply is None else _response_of(reply)
                 return Result.of_failure(line, "server_error", self.waiting_for, response)
             first_failure_s = self._clock() if first_failure_s is None else first_failure_s
-            left_s = self._time_left_s(first_failure_s)
+            left_s = await self._time_left_s(first_failure_s)
             wanted_s = max(pause_s, _retry_after_s(reply)) + random.uniform(0, pause_s)
             await self._sleep(min(wanted_s, left_s))
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
-    def _time_left_s(self, first_failure_s: float) -> float:
-        """The time for which a request may still be retried. Raises if there is none."""
-        timeout_s = self._settings.retry_timeout_s
+    async def _time_left_s(self, first_failure_s: float) -> float:
+        """The time for which a request may still be retried. Raises if there is none.
+
+        When the time is up, this first waits for the requests in flight. The cluster may be busy
+        with those very requests, and stopping the run would throw their work away.
+        """
+        timeout_s, answers_before = self._settings.retry_timeout_s, self._num_answers
         left_s = max(first_failure_s, self._last_answer_s) + timeout_s - self._clock()
-        if left_s <= 0:
-            raise KvrelayError(
-                f"no request got through for {timeout_s:g} s (--retry-timeout): {self.waiting_for}"
-            )
-        return left_s
+        if left_s > 0:
+            return left_s
+        while self._num_answers == answers_before:
+            if not self._num_in_flight:
+                raise KvrelayError(
+                    f"no request got through for {timeout_s:g} s (--retry-timeout): "
+                    f"{self.waiting_for}"
+                )
+            self._attempt_ended.clear()
+            await self._attempt_ended.wait()
+        return timeout_s
 
     async def _post(self, line: BatchLine) -> httpx.Response:
         body, timeout_s = json.loads(line.body), self._settings.request_timeout_s
         # A line may put itself further back than the batch, but not ahead of other clients.
         if type(own := body.get("priority")) is not int or own < self._settings.priority:
             body["priority"] = self._settings.priority
+        self._num_in_flight += 1
         try:
             async with asyncio.timeout(timeout_s):
                 return await self._endpoint.post(line.url, body)
         except TimeoutError:
-            raise KvrelayError(
+            raise _NoReplyError(
                 f"the request on line {line.number} got no reply in {timeout_s:g} s. "
                 "Check the cluster, or raise --request-timeout."
             ) from None
+        finally:
+            self._num_in_flight -= 1
+            self._attempt_ended.set()
 
     def _final_result(self, line: BatchLine, reply: httpx.Response) -> Result:
         response = _response_of(reply)

@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import sys
 import tracemalloc
 from contextlib import closing
 from types import SimpleNamespace
@@ -92,6 +93,16 @@ def test_a_bad_line_costs_only_itself(job, monkeypatch, line, custom_id, cause):
     assert results[1]["response"] is None
     assert re.match(f"line 2: .*({cause})", results[1]["error"]["message"])
     assert job.run() == results
+
+
+def test_no_depth_of_nesting_stops_the_run(job):
+    """Python's limit on nesting depends on the caller's stack, which is deeper when sending."""
+    depths = [100, *range(101, sys.getrecursionlimit(), 2)]
+    lines = [request_line(str(n), x="?").replace('"?"', "[" * n + "]" * n) for n in depths]
+    results = job.run("".join(lines))
+    assert len(results) == len(depths)
+    assert results[0]["error"] is None
+    assert all("nested too deeply" in result["error"]["message"] for result in results[100:])
 
 
 def test_a_mended_line_is_sent_and_its_error_is_removed(job):

@@ -5,6 +5,7 @@ import json
 import threading
 from contextlib import aclosing
 
+import httpx
 import pytest
 
 from kvrelay.common.errors import KvrelayError
@@ -25,11 +26,11 @@ class Run:
     async def sleep(self, seconds):
         self.now_s += seconds
 
-    def send(self, prompts, **settings):
+    def send(self, prompts, stand_in=None, **settings):
         async def send_all():
             async with aclosing(EndpointClient(self.server.url)) as endpoint:
                 options = BatchSettings(**{"concurrency": 1, **settings})
-                sender = BatchSender(endpoint, options, lambda: self.now_s, self.sleep)
+                sender = BatchSender(stand_in or endpoint, options, lambda: self.now_s, self.sleep)
                 await sender.send_all(lines, lambda r: self.results.update({r.custom_id: r}))
 
         lines = (BatchLine(1, p, "/v1/completions", json.dumps({"prompt": p})) for p in prompts)
@@ -99,3 +100,53 @@ def test_a_reply_that_never_comes_stops_the_run(run):
     with pytest.raises(KvrelayError, match="raise --request-timeout"):
         run.send("a", request_timeout_s=0.05)
     released.set()
+
+
+class SlowEndpoint:
+    """Serves one request at a time, as for a team with that limit, and refuses the others."""
+
+    url = "slow"
+
+    def __init__(self):
+        self.is_busy = False
+
+    async def post(self, path, body):
+        if self.is_busy:
+            return httpx.Response(429, json={})
+        self.is_busy = True
+        for _ in range(1000):  # Far more turns of the event loop than the retries take.
+            await asyncio.sleep(0)
+        self.is_busy = False
+        return httpx.Response(200, json={})
+
+
+def test_the_run_does_not_give_up_while_the_cluster_is_serving_one_of_its_requests(run):
+    results = run.send("abc", SlowEndpoint(), concurrency=3, retry_timeout_s=10)
+    assert [result.error for result in results.values()] == [None] * 3
+
+
+class OneStuckRequest:
+    """Never answers the prompt "stuck". Answers "a" at once, and the rest after "stuck" ends."""
+
+    url = "stuck"
+
+    def __init__(self):
+        self.has_ended = False
+
+    async def post(self, path, body):
+        if body["prompt"] == "stuck":
+            try:
+                await asyncio.Event().wait()
+            finally:
+                self.has_ended = True
+        if body["prompt"] == "a" or self.has_ended:
+            return httpx.Response(200, json={})
+        await asyncio.sleep(0.01)
+        return httpx.Response(429, json={})
+
+
+def test_one_request_with_no_reply_is_left_for_the_next_run_and_the_others_are_sent(run):
+    settings = {"concurrency": 2, "request_timeout_s": 0.5, "retry_timeout_s": 1e9}
+    with pytest.raises(KvrelayError, match="raise --request-timeout"):
+        run.send(["stuck", *"abc"], OneStuckRequest(), **settings)
+    assert sorted(run.results) == list("abc")
