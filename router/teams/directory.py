@@ -13,6 +13,8 @@ from kvrelay.router.teams.team import DEFAULT_TEAM, Team
 logger = logging.getLogger(__name__)
 
 POLL_INTERVAL_S = 0.5
+# How long a file that lacks the old file's end must stay unchanged before it is used.
+_UNFINISHED_WAIT_S = 5
 
 
 class TeamDirectory:
@@ -36,6 +38,7 @@ class TeamDirectory:
         # What the last poll read, and the last contents that were accepted or refused. Each is
         # the file's bytes, or the text of the error from reading the file.
         self._last_read: bytes | str = b""
+        self._unchanged_s = 0.0  # For how long the polls have read `_last_read`.
         if self._path:
             self._last_read = data = read_keys_file(self._path)
             self._use(data, parse_keys_file(self._path, data, self._other_secrets))
@@ -82,10 +85,12 @@ class TeamDirectory:
             contents = read_keys_file(self._path)
         except ConfigError as error:
             contents = str(error)
-        is_settled, self._last_read = contents == self._last_read, contents
-        if not is_settled or contents == self._last_judged:
+        if contents != self._last_read:
+            self._last_read, self._unchanged_s = contents, 0.0
             return
-        self._last_judged = contents
+        self._unchanged_s += POLL_INTERVAL_S
+        if contents == self._last_judged:
+            return
         try:
             if isinstance(contents, str):
                 raise ConfigError(contents)
@@ -95,7 +100,22 @@ class TeamDirectory:
             self.file_is_broken = True
             logger.error("the old API keys stay in force: %s", error)
         else:
+            if self._unchanged_s < _UNFINISHED_WAIT_S and self._lacks_end(contents, teams_by_key):
+                return
             self._use(contents, teams_by_key)
+        self._last_judged = contents
+
+    def _lacks_end(self, data: bytes, teams_by_key: dict[str, Team]) -> bool:
+        """Whether the file lacks the old file's last team, or some of that team's lines.
+
+        A script that is still writing the file leaves it so. But so does an operator who removes
+        the last team, and therefore such a file is delayed and not refused.
+        """
+        last_key, last_team = list(self._teams_by_key.items())[-1]
+        if all(team.name != last_team.name for team in teams_by_key.values()):
+            return True
+        has_fewer_lines = len(data.splitlines()) < len(self._data_in_force.splitlines())
+        return has_fewer_lines and teams_by_key.get(last_key) != last_team
 
     def _refuse_cut_file(self, data: bytes, teams_by_key: dict[str, Team]) -> None:
         """Raise if the file ends within one of its old lines or keys, as when its disk fills up.

@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.common.config.settings import ModelSettings, RouterPlan, RouterSettings
 from kvrelay.common.errors import ConfigError, InvalidRequestError
-from kvrelay.router.teams.directory import TeamDirectory
+from kvrelay.router.teams.directory import POLL_INTERVAL_S, TeamDirectory
 
 FILE = "a:\n  key: key-of-a\n  tokens-per-minute: 5000\nb:\n  key: key-of-b\n"
 
@@ -14,10 +14,10 @@ def open_directory(path, **settings):
     return TeamDirectory(RouterPlan(ModelSettings("m"), router=router))
 
 
-def owners(directory, *keys):
-    """After the directory has had time to see a change, the name of each key's team."""
-    directory.poll()
-    directory.poll()
+def owners(directory, *keys, after_s=5):
+    """The name of each key's team, once the file has been as it is for `after_s`."""
+    for _ in range(1 + int(after_s / POLL_INTERVAL_S)):
+        directory.poll()
     return [team and team.name for team in (directory.team_with_key(k.encode()) for k in keys)]
 
 
@@ -30,7 +30,12 @@ def path(tmp_path):
 def test_a_changed_key_replaces_the_old_one(path):
     directory = open_directory(path)
     path.write_text(FILE.replace("key-of-b", "key-of-c"))
-    assert owners(directory, "key-of-a", "key-of-b", "key-of-c", "") == ["a", None, "b", None]
+    assert owners(directory, "key-of-a", "key-of-b", "key-of-c", "", after_s=0.5) == [
+        "a",
+        None,
+        "b",
+        None,
+    ]
 
 
 @pytest.mark.parametrize("end", ["\n", ""])
@@ -91,6 +96,24 @@ def test_a_file_that_is_still_growing_is_not_used(path):
         path.write_text(FILE[:length])
         directory.poll()
         assert directory.team_with_key(b"key-of-b")
+
+
+def test_a_script_that_pauses_between_lines_costs_no_team_its_key_or_its_limit(path):
+    path.write_text(whole := FILE + "  max-concurrent-requests: 4\n")
+    directory = open_directory(path)
+    lines = whole.replace("key-of-a", "new-of-a").splitlines(keepends=True)
+    for count in range(len(lines)):
+        path.write_text("".join(lines[:count]))
+        assert owners(directory, "key-of-a", "key-of-b", after_s=4) == ["a", "b"], count
+        assert directory.team_with_key(b"key-of-b").max_concurrent_requests == 4
+    path.write_text("".join(lines))
+    assert owners(directory, "new-of-a", "key-of-b", after_s=0.5) == ["a", "b"]
+
+
+def test_a_team_before_the_last_is_removed_without_delay(path):
+    directory = open_directory(path)
+    path.write_text(FILE[FILE.index("b:") :])
+    assert owners(directory, "key-of-a", "key-of-b", after_s=0.5) == [None, "b"]
 
 
 def test_a_router_does_not_start_without_a_good_file(path):
