@@ -54,7 +54,7 @@ def test_large_bodies_share_a_budget_and_a_small_one_waits_for_none_of_them(
         async def stream():
             yield b" " * num_bytes
 
-        return SimpleNamespace(headers={}, stream=stream)
+        return SimpleNamespace(headers={}, stream=stream, scope={})
 
     async def main():
         read_and_parse = intake.BodyReader().read_and_parse
