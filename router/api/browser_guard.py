@@ -49,6 +49,10 @@ class BrowserGuard:
             return self._app
         if origin not in self._origins and "*" not in self._origins:
             message = f"the Origin {origin!r} is not among the router's --allowed-origins"
+        elif scope["path"].startswith("/static/"):
+            # The status page, behind a proxy that replaces Host. Chromium sends Origin for the
+            # page's own scripts.
+            return self._app
         elif not is_model_route(scope["path"]):
             message = "--allowed-origins opens only /v1/…, /tokenize and /detokenize"
         else:

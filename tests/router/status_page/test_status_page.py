@@ -10,6 +10,7 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
 from benchmarks.browser import INSTALL_HINT, open_browser, set_viewport
+from tests.support.lone_router import running_router
 from tests.support.models import byte_tokenizer
 from tests.support.needs import need_program
 from tests.support.programs import wait_for
@@ -88,6 +89,8 @@ def prefix_proxy(router_url):
                 return self.send_error(404)
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
             url = router_url + self.path.removeprefix("/llm")
+            if not proxy.passes_host:
+                del self.headers["host"]
             reply = client.request(self.command, url, headers=self.headers.items(), content=body)
             self.send_response_only(reply.status_code)
             for name in ("content-type", "content-security-policy", "x-kvrelay-decode-worker"):
@@ -101,7 +104,7 @@ def prefix_proxy(router_url):
         httpx.Client(trust_env=False, timeout=60) as client,
         ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy,
     ):
-        proxy.paths, proxy.hangs = [], False
+        proxy.paths, proxy.hangs, proxy.passes_host = [], False, True
         proxy.url = f"http://127.0.0.1:{proxy.server_port}/llm"
         threading.Thread(target=proxy.serve_forever).start()
         try:
@@ -154,6 +157,13 @@ def test_only_the_pages_own_files_are_served(tiny):
             assert cluster.send(f"GET {path}").status_code == 404
         assert cluster.send("GET /cluster/summary").status_code == 401
         assert "default-src 'none'" in cluster.send("HEAD /").headers["content-security-policy"]
+
+
+def test_the_pages_files_are_served_to_an_allowed_origin_alone(tiny):
+    with running_router(tiny(), "--allowed-origins", "https://llm.test") as send:
+        assert send("GET /static/main.js", origin="https://llm.test").status_code == 200
+        assert send("GET /static/main.js", origin="https://other.test").status_code == 403
+        assert send("GET /cluster/summary", origin="https://llm.test").status_code == 403
 
 
 @pytest.mark.slow
@@ -221,6 +231,23 @@ def test_it_works_behind_a_path_prefix_even_without_the_last_slash(page, tiny):
         page.send_prompt()
         page.wait_for("Fine.", "#answer")
         assert "/llm/v1/chat/completions" in proxy.paths
+
+
+@pytest.mark.slow
+def test_it_works_from_an_allowed_origin_behind_a_proxy_that_replaces_the_host(page, tiny):
+    flags = "--api-key=k", "--allowed-origins", "*"
+    with (
+        stand_in_cluster(tiny(), PAIR, *flags, admin_key="root") as cluster,
+        prefix_proxy(cluster.url) as proxy,
+    ):
+        proxy.passes_host = False
+        say(cluster.workers[1], "Fine")
+        page.open(f"{proxy.url}/")
+        page.wait_for("needs a key")
+        page.press("k", Keys.ENTER)
+        page.wait_for("decode-0")
+        page.send_prompt()
+        page.wait_for("Fine.", "#answer")
 
 
 @pytest.mark.slow
