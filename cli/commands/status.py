@@ -11,6 +11,7 @@ from kvrelay.cli.tables import print_table
 from kvrelay.common.config.flags import flag_type
 from kvrelay.common.config.settings import number
 from kvrelay.common.errors import UnavailableError
+from kvrelay.common.terminal import printable
 
 Json = dict[str, Any]
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -44,7 +45,7 @@ def _watch(args: argparse.Namespace) -> None:
         except UnavailableError as error:
             if not has_answered:
                 raise
-            print(error, file=sys.stderr)  # Keep watching: the router may be restarting.
+            print(printable(str(error)), file=sys.stderr)  # The router may be restarting.
         else:
             has_answered = True
             if args.json:
@@ -58,6 +59,7 @@ def _watch(args: argparse.Namespace) -> None:
 
 def _show(cluster: Json) -> None:
     """Print a `GET /cluster` reply."""
+    cluster = _printable_json(cluster)
     _show_workers(cluster["workers"], cluster.get("busy", {}))
     _show_weights(cluster["workers"])
     for worker in cluster["workers"]:
@@ -70,6 +72,15 @@ def _show(cluster: Json) -> None:
         print()
         _show_recent(cluster["recent"], cluster["targets"])
         print(verdict["text"])
+
+
+def _printable_json(value: Any) -> Any:
+    """A copy of a JSON value in which no text can control the terminal."""
+    if isinstance(value, dict):
+        return {printable(key): _printable_json(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_printable_json, value))
+    return printable(value) if isinstance(value, str) else value
 
 
 def _show_workers(workers: list[Json], busy: dict[str, float]) -> None:
@@ -104,7 +115,7 @@ def _show_recent(recent: Json, targets: Json) -> None:
         print(f"mean time of {count} requests in {recent['window_s']:.0f} s")
         print_table([s.replace("_", " ") for s in mean_s], [list(map(_seconds, mean_s.values()))])
     else:
-        print("no request was served in the last minute")
+        print("no request has finished in the last minute")
 
 
 def _seconds(seconds: float | None) -> str | None:

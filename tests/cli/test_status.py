@@ -52,6 +52,15 @@ def test_one_stall_among_many_tokens_misses_the_gap_target(cluster, capsys):
     assert "1 of 2 requests met both targets" in shown_by_status(cluster, capsys)
 
 
+def test_a_workers_text_cannot_control_the_terminal(cluster, capsys):
+    state = cluster.workers[1].state
+    state.last_error = state.warning = "\x1b[2Jgone"
+    state.totals.received_tokens["\x1b[2Jgone"] = 1
+    shown = shown_by_status(cluster, capsys)
+    assert "last error of decode-0: \\x1b[2Jgone\n" in shown
+    assert "\x1b" not in shown
+
+
 def test_the_summary_is_a_part_of_the_report_and_polls_no_worker(cluster):
     report, decode = cluster.send("GET /cluster").json(), cluster.workers[1]
     num_polls = decode.num_polls
