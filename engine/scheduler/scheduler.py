@@ -328,7 +328,7 @@ class Scheduler:
         return self.pacer.has_room_for(
             len(streams),
             sum([len(stream.tokens) for stream in streams]),
-            is_late=self.policy.ranking.urgency(request).is_late,
+            is_late=self.policy.ranking.urgency(request).is_postponed,
         )
 
     # Planning a step.

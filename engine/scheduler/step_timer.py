@@ -13,7 +13,8 @@ class StepTimer:
     """Measures each step from the end of the step before it, as a stream would see it.
 
     That time includes the worker's other work between two steps, and it is also right when steps
-    overlap or fill a pipeline. The first step after a pause is measured from its own launch.
+    overlap. The first step after a pause is measured from its own launch. A pipeline may be partly
+    empty, so there a step's time is its whole time in the pipeline, divided by the stages.
     """
 
     def __init__(self, pacer: Pacer, clock: Callable[[], float]) -> None:
@@ -32,9 +33,10 @@ class StepTimer:
 
     def note_completion(self, batch: Batch) -> None:
         launch_s, end_s = self._launches_s.popleft(), self._clock()
-        start_s = launch_s if self._last_end_s is None else self._last_end_s
+        num_stages = self._pacer.num_stages
+        start_s = launch_s if self._last_end_s is None or num_stages > 1 else self._last_end_s
         self._last_end_s = end_s
-        self._pacer.record(_size_of(batch), end_s - start_s)
+        self._pacer.record(_size_of(batch), (end_s - start_s) / num_stages)
 
 
 def _size_of(batch: Batch) -> StepSize:

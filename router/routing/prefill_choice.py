@@ -17,6 +17,9 @@ _BRIEF_SHARE = 0.1
 # A decode worker takes a prompt that it would compute with this share of a prefill worker's work,
 # because it has cached more of the prompt.
 _CHEAPER_SHARE = 0.25
+# A prefill worker that seems this many times as slow as the decode worker still gets a prompt
+# whenever it has been idle for this long.
+_SLOW_FACTOR, _RETRY_AFTER_S = 3, 30.0
 
 
 def prefers_local_prefill(
@@ -32,11 +35,18 @@ def prefers_local_prefill(
     local, remote = ((stop - each.missing_tokens(prompt), stop) for each in (decode, prefill))
     if not _keeps_gap_target(pacing, *local):
         return False
+    # A worker corrects its costs only by computing, so one slow step must not keep prompts away.
+    remote_work_s = prefill.pacing.costs.prefill_s(*remote)
+    is_slow = remote_work_s > _SLOW_FACTOR * pacing.costs.prefill_s(*remote)
+    if is_slow and not prefill.other_tokens and prefill.prompt_queue.idle_s(now_s) > _RETRY_AFTER_S:
+        return False
     target_s = pacing.ttft_target_s
     local_wait_s = decode.prompt_queue.wait_s(pacing, priority, target_s, now_s)
     local_s = local_wait_s + pacing.prompt_s(*local)
     remote_s = prefill.prompt_queue.wait_s(prefill.pacing, priority, target_s, now_s)
-    remote_s += prefill.pacing.prompt_s(*remote) + prefill.pacing.prompt_s(0, prefill.other_tokens)
+    remote_s += prefill.pacing.prompt_s(*remote)
+    # Take the other routers' prompts to be as long as this one.
+    remote_s += prefill.other_tokens / max(stop, 1) * prefill.pacing.prompt_s(0, stop)
     if pacing.shared_cores and pacing.shared_cores == prefill.pacing.shared_cores:
         # The prefill worker adds no compute: while it runs, the decode worker has half the cores.
         # One queue on all the cores then meets more deadlines than two queues on half of them each.
@@ -45,8 +55,8 @@ def prefers_local_prefill(
         return remote_s > target_s * (_BRIEF_SHARE if pacing.streams_s else _SAFE_SHARE)
     if remote_s > target_s * _SAFE_SHARE:
         return local_s < remote_s
-    local_work_s, remote_work_s = pacing.costs.prefill_s(*local), pacing.costs.prefill_s(*remote)
-    return local_s <= remote_s and local_work_s < _CHEAPER_SHARE * remote_work_s
+    is_cheaper = pacing.costs.prefill_s(*local) < _CHEAPER_SHARE * pacing.costs.prefill_s(*remote)
+    return local_s <= remote_s and is_cheaper
 
 
 def _with_prefill_costs(decode: WorkerPacing, prefill: WorkerPacing) -> WorkerPacing:

@@ -41,6 +41,10 @@ class PromptQueue:
         """Forget a prompt. A second call does nothing."""
         self._prompts.pop(prompt, None)
 
+    def idle_s(self, now_s: float) -> float:
+        """The time since the worker last had a prompt from this router. 0 while it has one."""
+        return 0.0 if self._prompts else now_s - self._known_at_s
+
     def wait_s(self, pacing: WorkerPacing, priority: int, target_s: float, now_s: float) -> float:
         """How long a new prompt would wait for those that the worker would compute first.
 

@@ -191,7 +191,7 @@ class SimulatedScheduler:
         return not self._generates or self._pacer.has_room_for(
             len(self.streams) + len(joining),
             self.streams.context_tokens + sum([each.prompt_tokens for each in joining]),
-            is_late=self._policy.ranking.urgency(job).is_late,
+            is_late=self._policy.ranking.urgency(job).is_postponed,
         )
 
     def _num_held_blocks(self, job: SimulatedJob) -> int:

@@ -25,6 +25,9 @@ _MAX_SURPRISE = 2.0  # A step counts as at most this many times slower or faster
 _STEPS_PER_FIT = 32
 # Keeps the fit stable while the steps so far cannot tell two of the costs apart.
 _RIDGE = 1e-4
+# The costs that grow with the context stay 0 until a step has had a context of this many tokens.
+# A short step cannot tell them from the other costs, and a wrong guess grows with the context.
+_MIN_CONTEXT_TOKENS = 256
 _MIN_STEP_S = 1e-6  # So that no step is predicted to take no time.
 
 
@@ -88,7 +91,14 @@ class CostEstimator:
             self._slowdown *= surprise**_SLOWDOWN_RATE
         self._steps_since_fit += 1
         if is_new or self._steps_since_fit >= _STEPS_PER_FIT:
-            self._fit, self._steps_since_fit = _fit_costs(list(self._buckets.values())), 0
+            self._refit()
+
+    def _refit(self) -> None:
+        """Fits the costs again. The slowdown moves into the buckets, so that it cannot drift."""
+        for bucket in self._buckets.values():
+            bucket.time_s *= self._slowdown
+        self._fit = _fit_costs(list(self._buckets.values()))
+        self._slowdown, self._steps_since_fit = 1.0, 0
 
     def _surprise(self, time_s: float, expected_s: float) -> float:
         """How many times slower a step was than `expected_s` at the current slowdown."""
@@ -101,7 +111,11 @@ def _fit_costs(buckets: list[_Bucket]) -> StepCosts:
     rates = np.array([(1, *bucket.size) for bucket in buckets], dtype=float)
     rates *= (weights / [bucket.time_s for bucket in buckets])[:, None]
     norms = np.linalg.norm(rates, axis=0)
-    costs, is_used = np.zeros(len(norms)), norms > 0
+    sizes = [bucket.size for bucket in buckets]
+    has_long_streams = any(s.context_tokens > _MIN_CONTEXT_TOKENS * s.num_streams for s in sizes)
+    has_long_chunks = any(s.num_pairs > _MIN_CONTEXT_TOKENS * s.prefill_tokens for s in sizes)
+    is_used = (norms > 0) & np.array([True, True, has_long_streams, True, has_long_chunks])
+    costs = np.zeros(len(norms))
     while True:
         scaled = rates[:, is_used] / norms[is_used]
         gram = scaled.T @ scaled + _RIDGE * np.eye(scaled.shape[1])

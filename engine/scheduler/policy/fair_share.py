@@ -226,8 +226,14 @@ class FairSharePolicy(Generic[RequestT]):
         """Yields each group's first waiting request. A group comes up again if that one starts."""
         groups, ranking = self.waiting.groups, self.ranking
 
+        def first_of(group: Hashable) -> RequestT:
+            aged = ranking.aged
+            if aged is not None and aged.group == group and aged in self.waiting:
+                return aged  # A retracted request of the group may be queued ahead of it.
+            return groups[group][0]
+
         def place_of(group: Hashable, turn: int) -> _Place:
-            return ranking.urgency(groups[group][0]), self._num_running[group], turn, group
+            return ranking.urgency(first_of(group)), self._num_running[group], turn, group
 
         ranking.refresh()
         if self._order is None or self._order[0] != ranking.version:
@@ -236,7 +242,7 @@ class FairSharePolicy(Generic[RequestT]):
         later_turns = count(len(heap))
         while heap:
             group = heapq.heappop(heap)[-1]
-            yield (request := groups[group][0])
+            yield (request := first_of(group))
             if group in groups and request not in self.waiting:
                 heapq.heappush(heap, place_of(group, next(later_turns)))
 
@@ -245,7 +251,7 @@ class FairSharePolicy(Generic[RequestT]):
         wait = self._waits[blocked]
         if reason is WaitReason.NO_SLOT and not self.may_preempt_any(blocked):
             # No later request can get a slot either, unless it is only behind because of ageing.
-            return blocked is not self.ranking.aged
+            return blocked is not self.ranking.aged or wait.overtakes >= MAX_OVERTAKES
         keeps_room_it_made = wait.has_preempted and not wait.preempted_in_vain
         is_due_to_resume = wait.was_retracted and self._fits_beside_older(blocked)
         return is_due_to_resume or keeps_room_it_made or self._is_starving(blocked)

@@ -73,7 +73,7 @@ class Pacer:
         self.chunk_size = chunk_size
         self._chunk_size_is_fixed = chunk_size_is_fixed
         self._own_targets = self._targets = targets or LatencyTargets()
-        self._num_stages = num_stages
+        self.num_stages = num_stages
         self._estimator = CostEstimator(costs)
         self._overruns_s = deque[float](maxlen=_NUM_OVERRUNS)
         self._max_overrun_s = 0.0
@@ -102,13 +102,13 @@ class Pacer:
         """The costs, targets and step sizes that are in force. Any thread may read this."""
         costs, targets, streams = self._estimator.costs, self._targets, self._streams
         itl_target_s = targets.itl_target_s or max(
-            _DEFAULT_ITL_STEPS * costs.decode_step_s(1, 0) * self._num_stages, _DEFAULT_ITL_FLOOR_S
+            _DEFAULT_ITL_STEPS * costs.decode_step_s(1, 0) * self.num_stages, _DEFAULT_ITL_FLOOR_S
         )
         ttft_target_s = targets.ttft_target_s or max(
             _DEFAULT_TTFT_PROMPTS * costs.prefill_s(0, 2048), _DEFAULT_TTFT_FLOOR_S
         )
         streams_s = costs.decode_step_s(*streams) if streams[0] else 0.0
-        target_s = itl_target_s / self._num_stages
+        target_s = itl_target_s / self.num_stages
         margin_s = min(max(self._max_overrun_s, _MIN_MARGIN * target_s), _MAX_MARGIN * target_s)
         min_share = _MIN_CHUNK_SHARE if self._limits_streams(costs) else _MIN_CHUNK_SHARE_BY_DEFAULT
         return WorkerPacing(
@@ -138,7 +138,9 @@ class Pacer:
         costs, target_s = self._estimator.costs, self._targets.itl_target_s
         if num_streams == 1 or target_s is None or not self._limits_streams(costs):
             return True
-        gap_s = costs.decode_step_s(num_streams, context_tokens) * self._num_stages
+        num_steps = min(self.num_stages, num_streams)  # A pipeline divides the streams among steps.
+        step_s = costs.decode_step_s(num_streams / num_steps, context_tokens / num_steps)
+        gap_s = step_s * self.num_stages
         return gap_s <= target_s * (_LATE_STREAMS_SHARE if is_late else _STREAMS_SHARE)
 
     def _limits_streams(self, costs: StepCosts) -> bool:
@@ -147,4 +149,4 @@ class Pacer:
         Holding back streams for a target that none can meet would only lose throughput.
         """
         target_s = self._targets.itl_target_s
-        return target_s is not None and costs.decode_step_s(1, 0) * self._num_stages < target_s
+        return target_s is not None and costs.decode_step_s(1, 0) * self.num_stages < target_s

@@ -32,6 +32,11 @@ class Urgency(NamedTuple):
     priority: int
     is_late: bool  # The request will miss its deadline, or would make several others miss theirs.
 
+    @property
+    def is_postponed(self) -> bool:
+        """Whether the request should leave room for those that can still meet their deadlines."""
+        return self.is_late and self.is_not_aged
+
 
 class UrgencyRanking(Generic[RequestT]):
     """Gives each request its `Urgency`. `FairSharePolicy` breaks the ties."""

@@ -91,3 +91,16 @@ def test_on_shared_cores_only_a_brief_prompt_is_taken_from_a_worker_with_streams
     assert (pair.is_local(100), pair.is_local(1000)) == (False, True)
     assert not Pair(shared_cores="laptop", streams_s=0).is_local(1000)
     assert Pair(shared_cores="laptop", streams_s=0.04).is_local(100)
+
+
+def test_an_idle_prefill_worker_whose_costs_look_too_high_gets_a_prompt_to_correct_them():
+    pair = Pair()
+    pair.prefill.pacing = replace(IDLE, costs=IDLE.costs.times(50))
+    assert (pair.is_local(now_s=1), pair.is_local(now_s=60)) == (True, False)
+
+
+def test_other_routers_prompts_do_not_count_as_one_long_prompt():
+    pair = Pair()
+    pair.prefill.pacing = replace(IDLE, costs=StepCosts(0.01, 0, 0, 1e-4, 2e-7))
+    pair.prefill.other_tokens = 6000
+    assert not pair.is_local()

@@ -64,3 +64,21 @@ def test_whatever_the_times_the_costs_are_finite_and_not_negative():
 def test_the_tokens_within_a_time_take_that_time(start):
     num_tokens = COSTS.prefill_tokens_within(start, 0.5)
     assert COSTS.prefill_s(start, start + num_tokens) == pytest.approx(0.5)
+
+
+def test_one_short_prompt_does_not_make_long_prompts_look_slow():
+    estimator, short = CostEstimator(), StepSize(0, 0, 40, num_pairs(0, 40))
+    estimator.record(short, short.time_s(COSTS))
+    assert estimator.costs.prefill_s(0, 2048) < COSTS.prefill_s(0, 2048)
+
+
+def test_the_costs_do_not_drift_over_many_noisy_steps_of_ever_new_sizes():
+    rng, estimator, lone = random.Random(0), CostEstimator(), StepSize(1, 500)
+    for _ in range(4000):
+        streams, tokens, start = (int(2 ** rng.uniform(0, bits)) for bits in (6, 8, 13))
+        context = streams * int(2 ** rng.uniform(6, 12))
+        size = StepSize(streams, context, tokens, num_pairs(start, start + tokens))
+        estimator.record(size, size.time_s(COSTS) * rng.lognormvariate(0, 0.6))
+    for _ in range(100):
+        estimator.record(lone, lone.time_s(COSTS))
+    assert lone.time_s(estimator.costs) < 2 * lone.time_s(COSTS)

@@ -1,7 +1,12 @@
 """A worker sizes its steps, and limits its streams, so that gaps stay within --itl-target."""
 
+from types import SimpleNamespace
+
+import pytest
+
 from kvrelay.common.config.settings import LatencyTargets
 from kvrelay.engine.scheduler.policy.pacer import Pacer
+from kvrelay.engine.scheduler.step_timer import StepTimer
 from tests.support.timed_toy import COSTS, TimedWorker
 
 
@@ -61,3 +66,20 @@ def test_a_workers_own_targets_go_before_its_routers_and_those_before_the_defaul
     assert pacer.pacing.ttft_target_s == 4 * COSTS.prefill_s(0, 2048)
     pacer.follow_router(LatencyTargets(2, 0.2))
     assert (pacer.pacing.ttft_target_s, pacer.pacing.itl_target_s) == (2, 0.3)
+
+
+def test_a_pipeline_has_room_for_the_streams_of_all_its_stages():
+    def max_streams(num_stages):
+        targets, costs = LatencyTargets(5, 0.1), COSTS.times(1 / num_stages)
+        pacer = Pacer(256, targets=targets, num_stages=num_stages, costs=costs)
+        return max(n for n in range(1, 500) if pacer.has_room_for(n, n * 450, is_late=False))
+
+    assert max_streams(4) // 4 == max_streams(1) > 10
+
+
+def test_a_lone_step_through_a_pipeline_counts_as_one_step_of_each_stage():
+    pacer, times_s = Pacer(256, num_stages=4), iter([0, 0.4])
+    timer = StepTimer(pacer, lambda: next(times_s))
+    timer.note_launch()
+    timer.note_completion([SimpleNamespace(start=0, stop=1, samples=True)])
+    assert pacer.pacing.costs.decode_step_s(1, 0) == pytest.approx(0.1, rel=0.01)

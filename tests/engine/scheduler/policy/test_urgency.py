@@ -98,3 +98,23 @@ def test_background_streams_and_those_of_a_team_over_its_share_give_up_their_slo
         assert worker.ttft_s(chat) < 0.1
         worker.finish(*streams)
         assert worker.scheduler.totals.retractions == 1
+
+
+def test_a_late_request_does_not_starve_while_timely_ones_fill_the_gap_target():
+    worker = TimedWorker(ttft=2, itl=0.04).warm_up()
+    for number in range(400):
+        worker.add(10, 60)
+        worker.run_for(0.1)
+        if number == 40:
+            late = worker.add(30, 5, arrival_s=worker.now_s - 3)
+    assert late.finish_reason
+
+
+def test_an_aged_choice_starts_although_a_preempted_choice_of_its_request_is_ahead_of_it():
+    worker = TimedWorker(ttft=2, max_running=1).warm_up()
+    choices = [worker.add(10, 30, priority=1, group="background") for _ in range(2)]
+    worker.run_for(0.1)
+    for _ in range(300):
+        worker.add(10, 12)
+        worker.run_for(0.1)
+    assert all(choice.finish_reason for choice in choices)
