@@ -119,6 +119,8 @@ def _parse_line(number: int, text: str, model: str | None) -> BatchLine:
         return BatchLine(number, custom_id, request.url, json.dumps(fields))
     except json.JSONDecodeError as error:
         problem = f"it is not JSON ({error.msg}, column {error.colno})"
+        if text in ("[", "{"):  # The start of an indented JSON file.
+            problem += ". A batch has one whole object on each line"
     except UnicodeEncodeError as error:
         problem = f"column {error.start + 1} is not UTF-8. Save the file as UTF-8"
     except RecursionError:

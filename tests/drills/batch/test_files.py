@@ -68,6 +68,7 @@ def test_a_file_saved_another_way_is_the_same_batch(job, content):
 
 BAD_LINES = [
     (b'{"custom_id": "x", ', None, "it is not JSON"),
+    (b"[", None, "one whole object on each line"),
     (b"[1]", None, "not a JSON object"),
     (b"[" * 3000, None, "nested too deeply|not JSON"),
     (b'{"url": "/v1/completions", "body": {}}', None, "it has no custom_id"),
