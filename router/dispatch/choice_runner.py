@@ -91,9 +91,11 @@ class ChoiceRunner:
     def counted_tokens(self) -> dict[str, int]:
         """The tokens that count as the team's usage, however the request ended.
 
-        None count if no worker accepted the request, or if it failed before its first token.
+        None count if no worker accepted the request, or if it failed before any token could be
+        delivered. No token is delivered until workers have accepted all of a request's prompts.
         """
-        if not self._has_token and (self._failed or not self._placements):
+        could_deliver = self._has_token and self._all_accepted.is_set()
+        if not self._placements or (self._failed and not could_deliver):
             return {}
         usage, output = self.usage, self.usage.completion_tokens
         return {"prompt": usage.prompt_tokens, "cached": usage.cached_tokens, "output": output}

@@ -89,7 +89,7 @@ def _find_recent_trouble(activity: ActivitySummary, recent: RecentSummary) -> Ve
         role = worst.removesuffix("_queue")
         return _short_of(role, f"Requests wait for {_WAITS_FOR[role]}")
     if activity.preempted:
-        return _short_of("decode", "Streams run out of KV memory")
+        return _short_of("decode", "Streams were retracted for lack of pages or slots")
     if recent.missed_gap > _NOTABLE_MISSES * recent.judged:
         return _short_of("decode", f"{_requests(recent.missed_gap)} missed the gap target")
     if recent.missed_ttft > _NOTABLE_MISSES * recent.judged:

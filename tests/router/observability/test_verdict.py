@@ -80,7 +80,7 @@ def test_a_live_queue_outweighs_the_last_minute():
 def test_retractions_count_for_a_minute():
     before, after = pair(decode={"retractions": 7}), pair(decode={"retractions": 8})
     assert judge([before] * 3).level == "ok"
-    assert "run out of KV memory" in judge([before] + [after] * 50).text
+    assert "for lack of pages or slots" in judge([before] + [after] * 50).text
     assert judge([before] + [after] * 62).level == "ok"
 
 
