@@ -14,8 +14,10 @@ from kvrelay.common.model.files import is_hub_name
 from kvrelay.common.terminal import printable
 
 _POLL_S = 0.25
-_OUTAGE_TIMEOUT_S = 60  # Under `--routers N`, the router that we ask may be restarting.
-_GOES_ON = "The rollout goes on. Follow it with `kvrelay rollout --wait`, or end it with --cancel."
+_OUTAGE_TIMEOUT_S = 60  # How long the router may be silent, as while its Ray actor restarts.
+_CTRL_C_HINT = (
+    "The rollout goes on. Follow it with `kvrelay rollout --wait`, or end it with --cancel."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
     try:
         rollout = _follow(args, rollout)
     except KeyboardInterrupt:
-        print(f"\n{_GOES_ON}", file=sys.stderr)
+        print(f"\n{_CTRL_C_HINT}", file=sys.stderr)
         raise
     if rollout["state"] == "done":
         print(printable(f"all {rollout['total']} workers serve {rollout['model']}"))
@@ -74,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _name_for_server(model: str) -> str:
-    """Make a path absolute, since the server has its own working folder. Links stay links."""
+    """Make a path absolute, since the server has its own working folder. Symlinks are kept."""
     return model if is_hub_name(model) else str(Path(model).expanduser().absolute())
 
 

@@ -68,7 +68,7 @@ def _show(cluster: Json) -> None:
         _show_rollout(rollout)
     if autoscale := cluster.get("autoscale"):
         _show_autoscale(autoscale)
-    if verdict := cluster.get("verdict"):  # During an upgrade, an older router reports none.
+    if verdict := cluster.get("verdict"):  # A router of an older release has no verdict.
         print()
         _show_recent(cluster["recent"], cluster["targets"])
         print(verdict["text"])
@@ -151,7 +151,7 @@ def _show_weights(workers: list[Json]) -> None:
 
 def _show_notes(worker: Json) -> None:
     """Print a worker's speculation and HiSparse figures, warning and last error, if it has them."""
-    if drafted := worker["totals"].get("draft_tokens"):  # An older router reports none.
+    if drafted := worker["totals"].get("draft_tokens"):  # An older router lacks this field.
         accepted = worker["totals"]["accepted_tokens"]
         print(
             f"{worker['id']}: accepted {accepted} of {drafted} draft tokens "

@@ -47,13 +47,16 @@ class ModelRequirements:
 class CheckedModel:
     """A model that meets the requirements, and whose weights are ready to load."""
 
-    settings: ModelSettings  # With which Ray's actors open the model.
-    fingerprint: str
-    commit: str | None
+    settings: ModelSettings  # What a Ray actor needs to open exactly the checked files.
+    fingerprint: str  # From `model_fingerprint`. A router refuses a worker with an unknown one.
+    commit: str | None  # On Hugging Face. None for a local model.
 
 
 def read_router_facts(source: ModelSource, *, has_template_file: bool) -> dict[str, str]:
-    """All that a router keeps from a model's files, under the names that error messages use."""
+    """The values that a router reads from a model's files at start-up, for comparing two models.
+
+    Each key is the phrase by which an error message names the value.
+    """
     auto = load_auto_tokenizer(source.folder, source.tokenizer)
     auto.backend_tokenizer.no_truncation()
     auto.backend_tokenizer.no_padding()
@@ -98,7 +101,7 @@ def check_model(settings: ModelSettings, needs: ModelRequirements) -> CheckedMod
         )
     for role, engine in needs.engines.items():
         check_model_fits(source, role, engine)
-        open_draft_model(source, engine)  # Raises if the draft model does not suit this one.
+        open_draft_model(source, engine)  # Raises if the draft model does not suit `source`.
     if not needs.multi_node:
         source.fetch_weights()
     settings = replace(settings, context_length=needs.context_length)

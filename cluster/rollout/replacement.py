@@ -1,7 +1,7 @@
-"""Replaces some of a cluster's workers by workers with the controller's current model.
+"""Replaces some of a cluster's workers with workers that load `ClusterController.model`.
 
-A rollout is one replacement, and going back after a failure is a second. To *retire* a worker is to
-let it finish its streams and then stop it.
+A rollout runs one `WorkerReplacement`, and a rollback runs a second. To *retire* a worker is to let
+it finish its streams and then stop it.
 """
 
 import asyncio
@@ -21,11 +21,11 @@ from kvrelay.router.workers.model_pin import served_model
 from kvrelay.router.workers.pairing import RolloutRouting
 
 _POLL_S = 0.1
-# A retiring worker must have had no request at this many polls in a row. A request's later
-# choices, and the retry of a failed attempt, reach a worker a moment after its last job has left.
-# A stream that has waited for the worker's restart comes only after its router's next poll.
+# A retiring worker stops only after it has been idle at this many polls in a row. One idle poll is
+# not enough, because work can still arrive: a request's later choices, the retry of a failed
+# attempt, or a stream that waited for the worker's restart, once its router sees the worker again.
 _QUIET_POLLS = 20
-_RECOVERY_TIMEOUT_S = 120  # For a new worker that has gone down again.
+_RECOVERY_TIMEOUT_S = 120  # How long a new worker that has died may take to come back.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class ReplacementOptions:
 
 
 class WorkerReplacement:
-    """One pass over the cluster. If `run` fails or is cancelled, every worker left still serves."""
+    """Replaces the workers in `old_ids`. If `run` fails or is cancelled, the rest keep serving."""
 
     def __init__(
         self,
@@ -54,8 +54,9 @@ class WorkerReplacement:
         self._options = options
         self._log = log
         self._surge = options.surge
-        # The role in which each worker counts towards `wanted`, by the worker's id.
-        self._counted_roles = {each.handle.id: each.handle.role for each in controller.workers}
+        # Each worker's role by id, as this class last saw it. A difference from the controller's
+        # workers means that an operator has removed a worker or switched its role.
+        self._known_roles = {each.handle.id: each.handle.role for each in controller.workers}
 
     async def run(self) -> None:
         """Start and retire workers until no old one is left. Raises a `KvrelayError`."""
@@ -63,7 +64,7 @@ class WorkerReplacement:
             await self._controller.wait_for_departures()
             await self._controller.refresh_nodes()
             await self._wait_for_new_workers()
-            self._follow_operator()
+            self._apply_operator_changes()
             workers = {each.handle.id: each for each in self._controller.workers}
             views = [
                 RolloutWorker(id_, w.handle.role, id_ in self._old_ids, w.handle.status == "ready")
@@ -80,13 +81,13 @@ class WorkerReplacement:
             finally:
                 self._controller.set_rollout_routing(RolloutRouting())
 
-    def _follow_operator(self) -> None:
+    def _apply_operator_changes(self) -> None:
         """Change `wanted` for each worker that an operator has removed or switched meanwhile."""
         roles = {each.handle.id: each.handle.role for each in self._controller.workers}
-        self.wanted.subtract(self._counted_roles.values())
+        self.wanted.subtract(self._known_roles.values())
         self.wanted.update(roles.values())
         self.wanted |= Counter(decode=1)  # This also drops any count below zero.
-        self._counted_roles = roles
+        self._known_roles = roles
 
     def _has_room(self, role: str, without: str | None) -> bool:
         controller = self._controller
@@ -96,7 +97,8 @@ class WorkerReplacement:
     async def _start(self, role: str) -> None:
         controller = self._controller
         old = [each.handle for each in controller.workers if each.handle.id in self._old_ids]
-        # The workers that will stop soon: one for each worker that the cluster has too many.
+        # If the new worker takes the cluster over its wanted size, that many old workers will stop
+        # soon. The controller gives the cores of those `outgoing` workers to the new worker.
         num_extra = max(len(controller.workers) + 1 - self.wanted.total(), 0)
         outgoing = sorted(old, key=lambda handle: handle.role != role)[:num_extra]
         try:
@@ -107,14 +109,14 @@ class WorkerReplacement:
                 await supervisor.start()
                 await try_worker(handle)
                 self._check_same_weights(handle)
-        except NoRoomError as error:  # Ray's other jobs hold what seemed to be free.
+        except NoRoomError as error:  # Other Ray jobs hold the resources that seemed free.
             if not (self._surge and num_extra):
                 raise
             self._surge = False
             self._log(f"{error}. From now on, an old worker stops before a new one starts")
             return
         self.started.append(handle)
-        self._counted_roles[handle.id] = role
+        self._known_roles[handle.id] = role
         self._log(f"{handle.id} serves weights revision {handle.state.weights_revision}")
 
     def _check_same_weights(self, worker: WorkerHandle) -> None:
@@ -131,12 +133,15 @@ class WorkerReplacement:
         controller.set_rollout_routing(RolloutRouting(retiring=frozenset([handle.id])))
         self._log(f"{handle.id} is finishing its requests")
         if await self._wait_for_requests(handle):
-            self._counted_roles.pop(handle.id)
+            self._known_roles.pop(handle.id)
             await controller.remove_worker(supervisor)
             self._log(f"{handle.id} has stopped")
 
     async def _wait_for_requests(self, worker: WorkerHandle) -> bool:
-        """Wait until a retiring worker may stop. Return False if it has to stay for now."""
+        """Wait until a retiring worker is idle, or its stream timeout has passed.
+
+        Returns False if the worker must keep running, because no other decode worker is ready.
+        """
         controller, options = self._controller, self._options
         began_s = up_s = time.monotonic()
         num_quiet_polls = 0
@@ -167,7 +172,7 @@ class WorkerReplacement:
         )
 
     async def _wait_for_new_workers(self) -> None:
-        """Wait until every new worker is up, so that a model which crashes replaces no more."""
+        """Wait until every new worker is up, so that no old worker stops while new ones crash."""
         deadline_s = time.monotonic() + _RECOVERY_TIMEOUT_S
         while down := [worker for worker in self.started if not (worker.is_up or worker.leaving)]:
             if time.monotonic() > deadline_s:

@@ -1,4 +1,4 @@
-"""Runs a cluster's rollouts, one at a time, and goes back to the old model if one fails."""
+"""Runs a cluster's rollouts, one at a time, and rolls back to the old model if one fails."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ class Rollout:
     """One rollout: what was asked, and how far it has come."""
 
     id: int
-    model: ModelSettings  # As the operator named it.
+    model: ModelSettings  # As given to `kvrelay rollout`, before it is resolved to files.
     options: ReplacementOptions
     state: str = "checking"  # Then "running", and then "done"; or "rolling back" and "failed".
     error: str | None = None
@@ -40,7 +40,7 @@ class Rollout:
 
 
 class RolloutRunner:
-    """Takes the requests of `POST /rollout`. `run` carries them out, whoever still waits."""
+    """Backs the `/rollout` routes. `run` carries out a rollout even if its caller disconnects."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class RolloutRunner:
         requirements: ModelRequirements,
         failover_timeout_s: float,
     ) -> None:
-        """`model` is the model that the cluster started with, as the operator named it."""
+        """`model` is the cluster's first model, as given to `kvrelay serve`."""
         self._controller = controller
         self._model = model
         self._requirements = requirements
@@ -162,7 +162,8 @@ class RolloutRunner:
         """Bring the cluster back to its old model and size, and add the outcome to the error."""
         controller, unwanted = self._controller, [w for w in forward.started if not w.leaving]
         if old_model == controller.model:
-            # A replacement would load the same files again, so only extra workers need to go.
+            # The rollout reloaded the served model, so a rollback would load the same files again.
+            # Keep the new workers, except the newest one in each role that has too many.
             extra = controller.count_workers() - forward.wanted
             newest = {worker.role: worker for worker in unwanted}
             unwanted = [worker for role, worker in newest.items() if extra[role]]

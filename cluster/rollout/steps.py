@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from kvrelay.common.errors import ConfigError
 
-# Decode comes first: only a decode worker can show that the new model makes tokens, and it can
-# serve without a prefill worker.
+# Decode comes first: only a decode worker can show that the new model generates tokens, and it
+# can serve without a prefill worker.
 _ROLES = "decode", "prefill"
 
 # Whether a worker of a role could start: now, or once the worker with the given id has stopped.
@@ -55,8 +55,8 @@ def next_step(
     if not lacking and not any(worker.is_old for worker in workers):
         return None
     candidates = _retirement_order(workers)
-    # Give each role a new worker before an old one stops, so that the new ones have partners. Then
-    # fill any gap that a retired worker has left.
+    # Two cases need a start before any old worker stops. A role has no new worker, so the other
+    # role's new workers cannot hand KV over. Or a retirement has left a role under its wanted size.
     urgent = [role for role in lacking if not num_new[role] or total[role] < wanted[role]]
     if role := next((role for role in urgent if has_room(role, None)), None):
         return Start(role)
@@ -64,10 +64,11 @@ def next_step(
         return Retire(surplus[0].id)
     if role := next((role for role in lacking if has_room(role, None)), None):
         return Start(role)
+    # No new worker fits, so retire an old worker whose resources would make room for one.
     for role in lacking:
-        # The only decode worker must not stop, so its successor takes a prefill worker's place.
-        donors = [role, "prefill"] if role == "decode" else [role]
-        for worker in (each for donor in donors for each in candidates if each.role == donor):
+        # The only decode worker must not stop, so a prefill worker may stop to make room instead.
+        stoppable_roles = [role, "prefill"] if role == "decode" else [role]
+        for worker in (w for each in stoppable_roles for w in candidates if w.role == each):
             if has_room(role, worker.id):
                 return Retire(worker.id)
     if not lacking:
@@ -79,7 +80,7 @@ def next_step(
 
 
 def _retirement_order(workers: list[RolloutWorker]) -> list[RolloutWorker]:
-    """The old workers that may stop. Those that serve no requests come first."""
+    """The old workers that may stop. Workers that are not ready come first, then decode ones."""
     ready_decodes = [worker for worker in workers if worker.role == "decode" and worker.is_ready]
     old = [worker for worker in workers if worker.is_old and [worker] != ready_decodes]
     return sorted(old, key=lambda worker: (worker.is_ready, _ROLES.index(worker.role)))

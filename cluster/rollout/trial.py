@@ -17,7 +17,7 @@ _PROMPT = (1, 2, 3, 4)
 
 
 async def try_worker(worker: WorkerHandle) -> None:
-    """Raise `ConfigError` unless the worker answers and, if it is a decode worker, makes tokens.
+    """Raise `ConfigError` unless the worker becomes ready and, for decode, generates tokens.
 
     Weights that hold NaN load without an error, and show only when a token is sampled.
     """

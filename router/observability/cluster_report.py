@@ -84,7 +84,7 @@ class ClusterReport:
         return counts
 
     def _targets_in_force(self) -> LatencyTargets:
-        """The targets of the router's flags, or else those of the median decode worker."""
+        """The targets of the router's flags, or else the median of the decode workers' own."""
         given = self._given_targets
         pacings = [worker.state.pacing for worker in self._registry.pairing.decodes]
         return LatencyTargets(
@@ -94,5 +94,5 @@ class ClusterReport:
 
 
 def _median(targets_s: list[float]) -> float | None:
-    """A worker that has not measured its steps yet reports 0, which is left out."""
+    """The median target, leaving out the 0 of a worker that has not timed its steps yet."""
     return median_high(known_s) if (known_s := list(filter(None, targets_s))) else None

@@ -1,7 +1,8 @@
 """What happened to the requests that ended in the last minute, in a fixed amount of memory.
 
 A request's *gap* is the longest time between two tokens of any of its choices. A request is *good*
-if its time to first token (TTFT) and its gap both meet the latency targets.
+if its time to first token (TTFT) and its gap both meet the latency targets. A *slot* is
+a 2 s interval of the minute, and is unrelated to a worker's slots.
 """
 
 import math
@@ -23,7 +24,7 @@ _SHORTEST_S = 1e-4
 
 @dataclass(frozen=True)
 class LatencySummary:
-    """The percentiles of one kind of latency, and its course over the minute."""
+    """The percentiles of one kind of latency, and its maximum in each slot of the minute."""
 
     p50: float
     p90: float
@@ -42,7 +43,7 @@ class RecentSummary:
     failed: int  # With status 503.
     output_tokens: int
     judged: int  # The requests that were compared with the latency targets.
-    good: int
+    good: int  # The judged requests that met both targets and did not fail.
     missed_ttft: int
     missed_gap: int
     ttft_s: LatencySummary | None
@@ -74,7 +75,7 @@ class RecentRequests:
     def __init__(
         self, get_targets: Callable[[], LatencyTargets], clock: Callable[[], float] = time.monotonic
     ) -> None:
-        """`clock` must be the clock of the traces."""
+        """`clock` must be the clock that `RequestTrace` uses."""
         self._get_targets = get_targets
         self._clock = clock
         self._start_s = clock()
@@ -127,7 +128,7 @@ class RecentRequests:
         )
 
     def _advance(self) -> float:
-        """Start the slots that are due, which drops as many old slots. Return the time."""
+        """Add an empty slot for each interval that has begun, dropping the oldest. Return now."""
         now_s = self._clock()
         due = int((now_s - self._start_s) // _SLOT_S)
         self._slots.extend(_Slot() for _ in range(min(due - self._newest_slot, _NUM_SLOTS)))

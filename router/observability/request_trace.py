@@ -23,7 +23,7 @@ class RequestTrace:
         self.request_id = request_id
         self.traceparent = traceparent
         self.start_s = time.monotonic()
-        # `ChoiceRunner` sets these three, for the record of the last minute.
+        # `ChoiceRunner` sets the next three fields, and `RecentRequests` reads them.
         self.priority = 0
         self.ttft_s: float | None = None  # Until the first token of any choice.
         self.longest_gap_s = 0.0  # Between two tokens of any one choice.
@@ -46,12 +46,12 @@ class RequestTrace:
             self._starts.append(StageStart(stage, worker, start_s))
 
     def note_first_token(self, decode_id: str, queued_s: float) -> None:
-        """Enter the decode stage. `queued_s` is how long the request waited for decode's pages."""
-        if self._starts[-1].stage == "decode_queue":  # Decode computed the prompt itself.
+        """Enter the decode stage. `queued_s` is the wait for the decode worker's pages."""
+        if self._starts[-1].stage == "decode_queue":  # The decode worker computed the prompt.
             self.enter("prefill", decode_id, after_s=queued_s)
         self.enter("decode", decode_id)
-        # A prefill worker reports the wait for decode's pages as the end of its own queue.
-        # Move that part to the decode worker's queue.
+        # A prefill worker cannot start until the decode worker has pages, and reports that wait as
+        # its own queue time. Move the last `queued_s` of `prefill_queue` to `decode_queue`.
         at = max(i for i, start in enumerate(self._starts) if start.stage.endswith("_queue"))
         if (queue := self._starts[at]).stage == "prefill_queue":
             start_s = max(self._starts[at + 1].start_s - queued_s, queue.start_s)

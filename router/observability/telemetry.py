@@ -86,9 +86,9 @@ class Telemetry:
         self._stage_totals_s = dict.fromkeys(STAGES, 0.0)
 
     def note_teams(self, names: Collection[str], *, keys_file_is_broken: bool) -> None:
-        """Give each team its series, at 0 if they are new.
+        """Set the keys file's gauge, and create each new team's series with the value 0.
 
-        Prometheus sees no increase in a series that begins at 1.
+        If a counter first appeared with the value 1, `increase()` would miss that first request.
         """
         self._keys_file_is_broken.set(keys_file_is_broken)
         for team in names:

@@ -7,20 +7,20 @@ from typing import Literal
 from kvrelay.router.observability.recent_requests import RecentSummary
 from kvrelay.router.observability.worker_activity import ActivitySummary
 
-# A queue counts at once from this many requests for each ready worker of the role. A shorter queue
-# counts if it has lasted for a few seconds.
+# A role needs more workers if it has `_LONG_QUEUE` waiting requests per ready worker now, or has
+# had at least `_LASTING_QUEUE` per ready worker throughout the last few seconds.
 _LONG_QUEUE = 4
 _LASTING_QUEUE = 0.5
-# A stage's mean wait counts only if it exceeds both this share of the TTFT and `_NOTABLE_S`.
+# A stage's mean wait is reported only if it exceeds both this share of the TTFT and `_NOTABLE_S`.
 _NOTABLE_SHARE = 0.25
 _NOTABLE_S = 0.05
-_NOTABLE_MISSES = 0.1  # The share of requests that may miss a latency target without a remark.
+_NOTABLE_MISSES = 0.1  # Misses of a latency target are reported above this share of requests.
 _WAITS_FOR = {"prefill": "prefill", "decode": "pages or a slot on decode"}
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`GET /cluster` has this under "verdict"."""
+    """The most urgent finding about a cluster. `GET /cluster` has this under "verdict"."""
 
     level: Literal["ok", "warning", "error"]
     text: str

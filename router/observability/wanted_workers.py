@@ -21,9 +21,10 @@ MEASURE_INTERVAL_S = 1.0
 def measure_need(
     meter: DemandMeter, registry: WorkerRegistry, now_s: float, *, may_split: bool
 ) -> Need | None:
-    """Give the meter the workers' latest states, and return the need. None if it is unknown.
+    """Record the workers' latest states in `meter`, and return how many workers the load needs.
 
-    Unless `may_split`, the cluster has no prefill workers, so decode workers must do all the work.
+    Returns None while no worker is up or the meter has no estimate. `may_split` says whether the
+    cluster may have prefill workers. If it may not, the whole load is assigned to decode workers.
     """
     states = {worker.id: worker.state for worker in registry.workers if worker.is_up}
     meter.record(now_s, states)

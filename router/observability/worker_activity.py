@@ -14,8 +14,10 @@ from kvrelay.common.worker_state import WorkerState
 from kvrelay.router.observability.recent_requests import WINDOW_S
 
 SAMPLE_INTERVAL_S = 1
-_NUM_LIVE_SAMPLES = 5  # "Now" is judged from this many samples, so that one step cannot sway it.
-_COMPUTING_SHARE = 0.5  # A prefill worker is the one that holds up its queue if it is this busy.
+# Queues and busy shares are taken over this many samples, so that one step does not decide them.
+_NUM_LIVE_SAMPLES = 5
+# A prefill worker with a queue that is less busy than this is taken to wait for a decode worker.
+_COMPUTING_SHARE = 0.5
 
 WorkerStates = Mapping[str, WorkerState]  # Of the workers that are up, by id.
 
@@ -25,11 +27,13 @@ class RoleQueue:
     """The requests that wait for the workers of one role."""
 
     waiting: int
-    fewest_waiting: int  # In the last few seconds.
+    fewest_waiting: int  # The lowest value of `waiting` in the last few seconds.
 
 
 @dataclass(frozen=True)
 class ActivitySummary:
+    """The workers' recent queues and load, for `GET /cluster` and `judge_cluster`."""
+
     queues: dict[str, RoleQueue]  # By role.
     busy: dict[str, float]  # Each worker's share of the last few seconds in steps, by id.
     preempted: int  # The requests that workers retracted in the last minute.
@@ -73,12 +77,12 @@ class WorkerActivity:
     def summarize(self, states: WorkerStates, now_s: float) -> ActivitySummary:
         now = self._sample(states, now_s)
         live = [now, *islice(self._samples, _NUM_LIVE_SAMPLES)]
-        held_up = {
+        blocked_ids = {
             worker_id
             for worker_id, worker in now.workers.items()
             if worker.role == "prefill" and worker.waiting and not _is_computing(worker_id, live)
         }
-        counts = [_count_waiting(sample, held_up) for sample in live]
+        counts = [_count_waiting(sample, blocked_ids) for sample in live]
         return ActivitySummary(
             queues={
                 role: RoleQueue(waiting, min(each[role] for each in counts))
@@ -106,13 +110,16 @@ class WorkerActivity:
         return _Sample(now_s, workers, new_retractions)
 
 
-def _count_waiting(sample: _Sample, held_up: set[str]) -> dict[str, int]:
-    """Count each waiting request once. `held_up` are the prefill workers that wait for decode."""
+def _count_waiting(sample: _Sample, blocked_ids: set[str]) -> dict[str, int]:
+    """Count each waiting request once, under the role that it waits for.
+
+    `blocked_ids` has the ids of the prefill workers that are waiting for a decode worker.
+    """
     on_prefill, on_decode = sample.count_waiting("prefill"), sample.count_waiting("decode")
     for_prefill = sum(
         worker.waiting
         for worker_id, worker in sample.workers.items()
-        if worker.role == "prefill" and worker_id not in held_up
+        if worker.role == "prefill" and worker_id not in blocked_ids
     )
     return {"prefill": for_prefill, "decode": max(on_prefill, on_decode) - for_prefill}
 
@@ -126,7 +133,7 @@ def _is_computing(worker_id: str, samples: list[_Sample]) -> bool:
         if not (before and before.waiting):
             break
         total_s += (interval_s := later.time_s - earlier.time_s)
-        # `busy_s` grows only when a step ends, so running requests stand in during a long step.
+        # `busy_s` grows only when a step ends, so it misses a step that spans both samples.
         is_in_step = before.running and after.running and before.busy_s == after.busy_s
         computing_s += interval_s if is_in_step else after.busy_s - before.busy_s
     if total_s < SAMPLE_INTERVAL_S:  # The queue is new.

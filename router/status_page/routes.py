@@ -1,4 +1,4 @@
-"""Serves the status page's files. They hold nothing about the cluster, so they need no key."""
+"""Serves the status page's files. The files hold no cluster data, so they need no key."""
 
 import base64
 import hashlib
@@ -47,7 +47,7 @@ def status_page_routes() -> APIRouter:
 
 
 def _content_security_policy(page: bytes) -> str:
-    """Allow the router's own files and the page's one inline script, and no HTML from strings."""
+    """Allow only the router's files and the page's inline script, and forbid `innerHTML`."""
     [inline_script] = re.findall(rb"<script>(.*?)</script>", page)
     digest = base64.b64encode(hashlib.sha256(inline_script).digest()).decode()
     return (

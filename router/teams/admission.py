@@ -1,6 +1,6 @@
 """Decides whether a request may enter the router, by its team's limits and the router's own.
 
-A request holds one *place* for each of its choices.
+Against both limits on concurrent requests, each choice of a request counts as one request.
 """
 
 import math
@@ -24,9 +24,9 @@ class TeamLimitError(OverloadedError):
 
 
 class Admission:
-    """One router's account of each team's places and tokens.
+    """Counts each team's requests in flight and recent tokens, and enforces the limits on both.
 
-    The account is kept by the team's name, so it outlasts a change of the team's key or limits.
+    The counts are kept by team name, so they survive a change of the team's key or limits.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class Admission:
         counters: DispatchCounters,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`max_requests` is --max-concurrent-requests. The places are counted in `counters`."""
+        """`max_requests` is --max-concurrent-requests. `counters` holds the in-flight counts."""
         self._max_requests = max_requests
         self._counters = counters
         self._clock = clock
@@ -43,8 +43,11 @@ class Admission:
 
     @contextmanager
     def reserve(self, team: Team, num_choices: int = 1) -> Iterator[None]:
-        """Hold a place for each choice, or raise."""
-        self._check_places(team, num_choices)
+        """Count a request's choices as in flight for the length of the block.
+
+        Raises `OverloadedError` if they do not fit now, or `InvalidRequestError` if they never can.
+        """
+        self._check_concurrency(team, num_choices)
         self._counters.add_in_flight(team.name, num_choices)
         try:
             yield
@@ -52,9 +55,9 @@ class Admission:
             self._counters.add_in_flight(team.name, -num_choices)
 
     def charge_prompts(self, team: Team, num_tokens: int) -> Callable[[int], None]:
-        """Charge a request's prompts to the team's tokens per minute, or raise.
+        """Charge a request's prompts to the team's tokens per minute, or raise `TeamLimitError`.
 
-        Returns the function that charges the request's further tokens, or refunds some.
+        Returns a function that charges the request's output tokens. A negative count is a refund.
         """
         if (limit := team.tokens_per_minute) is None:
             return lambda num_tokens: None
@@ -70,7 +73,7 @@ class Admission:
         budget.charge(num_tokens)
         return budget.charge
 
-    def _check_places(self, team: Team, num_choices: int) -> None:
+    def _check_concurrency(self, team: Team, num_choices: int) -> None:
         team_limit, in_flight = team.max_concurrent_requests, self._counters.in_flight
         for limit, name in (
             (self._max_requests, "the router, whose --max-concurrent-requests"),
@@ -92,10 +95,10 @@ class Admission:
             )
 
     def _share(self, team: Team) -> int:
-        """The places that `team` gets even in a full router: an equal share among the teams there.
+        """How many requests `team` may have in a full router: an equal share per active team.
 
         No running request is ended to make room. So the router holds more than its limit until
-        the teams that are over their shares, which get no new place, have finished some requests.
+        the teams that are over their shares, and so are refused, have finished some requests.
         """
         by_team = self._counters.in_flight_by_team
         num_teams = len(by_team) + (team.name not in by_team)

@@ -13,7 +13,7 @@ from kvrelay.router.teams.team import DEFAULT_TEAM, Team
 logger = logging.getLogger(__name__)
 
 POLL_INTERVAL_S = 0.5
-# How long a file that lacks the old file's end must stay unchanged before it is used.
+# How long a file that may be half-written must stay unchanged before the router uses it.
 _UNFINISHED_WAIT_S = 5
 
 
@@ -32,17 +32,17 @@ class TeamDirectory:
         self._path = None if settings.api_keys_file is None else Path(settings.api_keys_file)
         self._data_in_force = b""
         self._teams_by_key: dict[str, Team] = {}
-        # The time of a look-up by digest says nothing about how much of a guessed key is right.
+        # Keys are looked up by SHA-256, so that timing cannot reveal how much of a guess is right.
         self._teams_by_digest: dict[bytes, Team] = {}
-        self.file_is_broken = False  # The keys in force are those of an earlier version.
-        # What the last poll read, and the last contents that were accepted or refused. Each is
-        # the file's bytes, or the text of the error from reading the file.
+        self.file_is_broken = False  # If True, the keys of the last good file stay in force.
+        # What the last poll read: the file's bytes, or the text of the error from reading the file.
         self._last_read: bytes | str = b""
         self._unchanged_s = 0.0  # For how long the polls have read `_last_read`.
         if self._path:
             self._last_read = data = read_keys_file(self._path)
             self._use(data, parse_keys_file(self._path, data, self._other_secrets))
-        self._last_judged: bytes | str = self._last_read
+        # The last value of `_last_read` that was put in force or logged as broken.
+        self._last_handled: bytes | str = self._last_read
 
     @property
     def has_file(self) -> bool:
@@ -61,7 +61,7 @@ class TeamDirectory:
         return self._teams_by_digest.get(hashlib.sha256(key).digest())
 
     def team_named(self, name: str | None) -> Team:
-        """The team that an operator's request names in its field `team`, which may be left out."""
+        """The team that the field `team` of an admin request names. None means `DEFAULT_TEAM`."""
         teams = self.teams
         if (team := teams.get(name or DEFAULT_TEAM.name)) is None:
             cause = "must name one of the teams, because each has its own cached pages"
@@ -77,7 +77,7 @@ class TeamDirectory:
     def poll(self) -> None:
         """Read the file, and act on a change once two polls in a row have read the same.
 
-        The second poll keeps out a file that is being written, whose first part may be valid.
+        Waiting for the second poll skips a half-written file, which may be valid YAML.
         """
         assert self._path
         contents: bytes | str
@@ -89,13 +89,13 @@ class TeamDirectory:
             self._last_read, self._unchanged_s = contents, 0.0
             return
         self._unchanged_s += POLL_INTERVAL_S
-        if contents == self._last_judged:
+        if contents == self._last_handled:
             return
         try:
             if isinstance(contents, str):
                 raise ConfigError(contents)
             teams_by_key = parse_keys_file(self._path, contents, self._other_secrets)
-            self._refuse_cut_file(contents, teams_by_key)
+            self._check_not_truncated(contents, teams_by_key)
         except ConfigError as error:
             self.file_is_broken = True
             logger.error("the old API keys stay in force: %s", error)
@@ -103,13 +103,13 @@ class TeamDirectory:
             if self._unchanged_s < _UNFINISHED_WAIT_S and self._lacks_end(contents, teams_by_key):
                 return
             self._use(contents, teams_by_key)
-        self._last_judged = contents
+        self._last_handled = contents
 
     def _lacks_end(self, data: bytes, teams_by_key: dict[str, Team]) -> bool:
         """Whether the file lacks the old file's last team, or some of that team's lines.
 
-        A script that is still writing the file leaves it so. But so does an operator who removes
-        the last team, and therefore such a file is delayed and not refused.
+        Either a script is still writing the file, or an operator has removed those lines on
+        purpose. The router cannot tell which, so it delays the file and does not refuse it.
         """
         last_key, last_team = list(self._teams_by_key.items())[-1]
         if all(team.name != last_team.name for team in teams_by_key.values()):
@@ -117,10 +117,10 @@ class TeamDirectory:
         has_fewer_lines = len(data.splitlines()) < len(self._data_in_force.splitlines())
         return has_fewer_lines and teams_by_key.get(last_key) != last_team
 
-    def _refuse_cut_file(self, data: bytes, teams_by_key: dict[str, Team]) -> None:
-        """Raise if the file ends within one of its old lines or keys, as when its disk fills up.
+    def _check_not_truncated(self, data: bytes, teams_by_key: dict[str, Team]) -> None:
+        """Raise if the file seems to end in the middle of a line or key of the previous version.
 
-        Such a file may be valid YAML, and what is left of a key may be easy to guess.
+        A full disk can truncate a file to valid YAML, in which a shortened key is easy to guess.
         """
         old, new = self._data_in_force.replace(b"\0", b""), data.replace(b"\0", b"")  # For UTF-16.
         if new.endswith(b"\n"):
@@ -131,7 +131,7 @@ class TeamDirectory:
             raise ConfigError(f"{self._path} seems cut short. If it is whole, add a final newline")
 
     def _use(self, data: bytes, teams_by_key: dict[str, Team]) -> None:
-        """Put new keys in force. The event loop may read either dict meanwhile, so replace both."""
+        """Put new keys in force. The dicts are replaced whole, as another thread reads them."""
         self._data_in_force, self._teams_by_key, self.file_is_broken = data, teams_by_key, False
         self._teams_by_digest = {
             hashlib.sha256(key.encode()).digest(): team for key, team in teams_by_key.items()

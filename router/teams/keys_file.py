@@ -52,7 +52,7 @@ def parse_keys_file(
 ) -> dict[str, Team]:
     """Return each key's team, or raise `ConfigError` for the first mistake in `data`.
 
-    `other_secrets` has the router's own keys by flag. No team may have one of those as its key.
+    `other_secrets` has the router's own keys by flag. No team's key may equal one of them.
     """
     try:
         root = yaml.compose(data, yaml.SafeLoader)
@@ -114,7 +114,7 @@ def _read_fields(name_node: yaml.Node, entry: yaml.Node) -> dict[str, Any]:
 
 
 def _entries(mapping: yaml.MappingNode) -> Iterator[tuple[str, yaml.Node, yaml.Node]]:
-    """Each entry's name, the name's node and the value's node. YAML lets a name repeat silently."""
+    """Yield (name, name's node, value's node). Raises on a repeated name, which PyYAML allows."""
     lines: dict[str, int] = {}
     for name_node, node in mapping.value:
         name = _text(name_node)
@@ -153,7 +153,7 @@ def _parse_limit(node: yaml.Node) -> int:
 
 
 def _parse_cache_name(node: yaml.Node) -> str:
-    # Taken as a name, `false` would make the teams that refuse to share do just that.
+    # If `false` were a name, all the teams that write `shared-cache: false` would share one cache.
     name = _text(node)
     if name.lower() in ("true", "false", "yes", "no", "on", "off", "none", "0", "1"):
         cause = "shared-cache takes a name: the teams that give the same name share cached pages"

@@ -16,10 +16,11 @@ class Team:
     cache_namespace: str = ""
 
     def cache_salt(self, client_salt: str) -> str:
-        """The salt of a request that this team sent with the `cache_salt` `client_salt`.
+        """The salt that workers get: the client's `cache_salt`, prefixed with the namespace.
 
-        No client salt gives a salt of another namespace. That also holds in the empty namespace,
-        so a router without the file cannot reach a team's pages in shared workers or storage.
+        No `client_salt` can produce a salt of another namespace. The default team's salt is left
+        as it is unless it imitates the prefix. So even the clients of a router that has no
+        `--api-keys-file` cannot reach a team's pages in shared workers or storage.
         """
         if not self.cache_namespace and not client_salt.startswith(_SALT_PREFIX):
             return client_salt

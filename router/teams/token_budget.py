@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 
 class TokenBudget:
-    """Counts the tokens that a team has used, and forgets `tokens_per_minute` of them a minute.
+    """A count of the tokens that a team has used, which falls by `tokens_per_minute` a minute.
 
     An output's length is not known in advance, and no stream is cut off. So a team can use more
     than its limit, and then waits longer before its next request.
@@ -17,7 +17,7 @@ class TokenBudget:
         self._updated_s = clock()
 
     def wait_s(self, num_tokens: int) -> float:
-        """How long until `num_tokens` more fit. More than a minute's worth need an empty bucket."""
+        """Seconds until the limit allows `num_tokens` more, or until the count is 0 if sooner."""
         self.charge(0)
         room = max(self.tokens_per_minute - num_tokens, 0)
         return max(self._used - room, 0) * 60 / self.tokens_per_minute

@@ -1,7 +1,8 @@
 """Makes copies of any model with other weights: weights that work, or weights that are broken.
 
-Only the norms' weights change, since every format stores those as plain floats. One file is copied,
-and the model's other files are linked.
+One weight file is copied and changed, and the model's other files are linked. "truncated" cuts that
+file in half. "retrained" flips some signs in its normalization layers, and "nan" fills those layers
+with NaN. Every format stores those layers as plain floats, even in a quantized model.
 """
 
 import json
@@ -70,7 +71,7 @@ def _change_norms(path: Path, norms: list[_Vector], *, to_nan: bool) -> None:
 
 
 def _safetensors_norms(path: Path) -> list[_Vector]:
-    """The library does not tell where a tensor lies, so this reads the file's JSON header."""
+    """Find the norm weights in the file's JSON header. The safetensors API gives no offsets."""
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         data_start = file.tell()

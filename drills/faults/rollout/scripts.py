@@ -12,14 +12,17 @@ from kvrelay.drills.faults.context import DrillContext, Json
 from kvrelay.drills.faults.rollout.checkpoints import Change, changed_copy
 from kvrelay.drills.faults.traffic import NUM_KINDS
 
-_EVERY_STEP = 1 << 30  # As a fault's `times`.
+_EVERY_STEP = 1 << 30  # A fault's repeat count, so large that the fault never runs out.
 # With this delay in each step, a stream outlasts the drain timeout of the drills' cluster. So the
 # stream survives only if the rollout waits for it.
 _STEP_DELAY_S = 0.04
 
 
 async def rollout(context: DrillContext, victims: list[str]) -> None:
-    """Roll out other weights. The runner then compares each output with both models' outputs."""
+    """Roll out other weights under load, and record the new model's reference outputs.
+
+    The drill runner then checks that each request's output matches the old or the new model's.
+    """
     traffic, before = context.traffic, dict(context.workers)
     for name in (name for name, worker in before.items() if worker["role"] == "decode"):
         await context.arm(name, "step", "delay", times=_EVERY_STEP, delay_s=_STEP_DELAY_S)
@@ -88,7 +91,8 @@ async def _roll_out_under_load(context: DrillContext, model: Path) -> Json:
 
     async def has_advanced() -> bool:
         nonlocal latest, next_event
-        # Naming a prefill worker makes the router offer a handoff. Name both old and new ones.
+        # A request that names a prefill worker in `x-kvrelay-prefer` is offered a handoff. Name the
+        # old and the new prefill workers, so that both models' handoffs are tested.
         workers = context.workers.items()
         context.traffic.preferred = [name for name, w in workers if w["role"] == "prefill"]
         latest = (await context.endpoint.get("/rollout"))["rollout"]

@@ -58,7 +58,7 @@ function showConnection(text, level) {
 }
 
 function askForKey(refusal) {
-  if (lastAnswerTime) return location.reload(); // The key was revoked: drop all that it showed.
+  if (lastAnswerTime) return location.reload(); // The key was revoked. A reload clears the cluster's figures.
   setText(find("#key-error"), savedKey() ? `The router refused that key: ${refusal.message}` : "");
   saveKey("");
   showConnection("locked", "");

@@ -87,7 +87,7 @@ function showFacts({ ttftS, headers, usage, finishReason }) {
 function showError(error) {
   const text = error instanceof RouterError ? error.message : `The connection to the router failed: ${error.message}`;
   setText(find("#prompt-error"), text);
-  if (error.status === 401) { // The admin key shows the cluster, but does not open the model.
+  if (error.status === 401) { // The saved key may be the admin key, which cannot send a prompt.
     find("#prompt-key-label").hidden = false;
     find("#prompt-key").focus();
   }

@@ -1,6 +1,7 @@
 // Calls the router that served the page, with the user's key.
 
-const KEY_ITEM = `kvrelay key for ${location.pathname}`; // Routers behind one proxy share an origin.
+// The item's name has the page's path, because routers behind one proxy share one `sessionStorage`.
+const KEY_ITEM = `kvrelay key for ${location.pathname}`;
 
 export const savedKey = () => sessionStorage.getItem(KEY_ITEM) ?? "";
 export const saveKey = (key) => sessionStorage.setItem(KEY_ITEM, key);

@@ -5,7 +5,7 @@ import { count, countOf, joinFacts, percent } from "./format.js";
 
 const MAX_LARGE_CARDS = 12; // A larger cluster gets smaller cards.
 const MAX_IDS_IN_NOTE = 4;
-// Any other state is an error.
+// The colour of a worker's card, by the worker's state. A state that is not listed is shown as an error.
 const STATE_LEVELS = { ready: "ok", starting: "warning", draining: "warning", retiring: "warning" };
 
 export function showWorkers({ workers: reported, waiting, busy, rollout }) {
