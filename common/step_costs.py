@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class StepCosts:
-    """Five costs in seconds, whose sum over a batch is the time of a step. 0 means not measured."""
+    """Five unit costs in seconds, which predict a step's time. A cost is 0 until it is measured."""
 
     step_s: float = 0.0  # For each step, whatever it computes: mostly the reading of the weights.
     stream_s: float = 0.0  # For each stream.
@@ -38,6 +38,7 @@ class StepCosts:
 
     def prefill_tokens_within(self, start: int, time_s: float) -> float:
         """The inverse of `prefill_s`: how many tokens from position `start` add `time_s`."""
+        # `prefill_s` is quadratic in the tokens. This form of its root allows `attention_s` == 0.
         first_token_s = self.prefill_token_s + self.attention_s * start
         root = math.sqrt(first_token_s**2 + 2 * self.attention_s * max(time_s, 0))
         return 2 * max(time_s, 0) / (first_token_s + root) if first_token_s + root else math.inf

@@ -3,7 +3,8 @@
 The weights, the KV pools, the prefix cache and its KV events all stay. A switch has two stages:
 
 1. While the worker serves in its old role, every rank starts the new role's transfer backends, and
-   rank 0 loads what only decoding needs. All that can fail is in this stage.
+   rank 0 loads the `DecodeParts`, such as the output head. Every step that can fail is in this
+   stage, so a failed switch leaves the worker in its old role.
 2. The worker *hands back* its jobs: it returns them to their routers, which continue them on other
    workers. It then takes the new role.
 """
@@ -31,7 +32,7 @@ _MAX_LOAD_S = 300  # A worker that loads its decode parts for longer than this c
 
 
 class RoleSwitcher:
-    """Serves `SwitchRole`, on the event loop's thread."""
+    """Serves the gRPC call `SwitchRole`, on the asyncio thread."""
 
     def __init__(
         self,
@@ -50,7 +51,8 @@ class RoleSwitcher:
         self._decode_parts = decode_parts
         self._core = core
         self._calls = calls
-        self._vocabulary: str | None = None  # The digest, once a switch to decode has needed it.
+        # The digest of the tokenizer's vocabulary. The first switch to decode computes it.
+        self._vocabulary: str | None = None
         # The latest switch, with its role. A caller that stops waiting does not interrupt it.
         self._latest: tuple[str, asyncio.Task[None]] | None = None
 
@@ -100,7 +102,7 @@ class RoleSwitcher:
             )
 
     async def _check_vocabulary(self, expected: str) -> str:
-        """Returns the digest of the worker's vocabulary, unless the router would reject that."""
+        """Returns the digest of the worker's vocabulary. Raises if the router's digest differs."""
         if self._vocabulary is None:
             self._vocabulary = await asyncio.to_thread(lambda: self._rank.source.vocabulary_digest)
         if self._vocabulary not in ("", expected):
@@ -111,7 +113,7 @@ class RoleSwitcher:
         return self._vocabulary
 
     async def _start_backends(self, role: str) -> list[Peer]:
-        """Returns each rank's description in `role`."""
+        """Starts every rank's transfer backends for `role`, and returns each rank's `Peer`."""
         followers = [asyncio.wrap_future(rank.start_role(role)) for rank in self._rank_group.ranks]
         starts = asyncio.gather(
             asyncio.to_thread(self._rank.transport.start_role, role), *followers
@@ -122,7 +124,7 @@ class RoleSwitcher:
             raise KvrelayError(f"the backends did not start in {_BACKENDS_TIMEOUT_S} s") from None
 
     def _make_role(self, role_class: type[Role], peers: list[Peer]) -> Role:
-        """On the loop's thread, once the old role has nothing left."""
+        """Builds the new role, on the engine loop's thread, once no job or transfer is left."""
         resources, prefill_only = self._resources, role_class.name == "prefill"
         resources.transfer_manager.set_peers(peers)
         engine = self._decode_parts.adapt(resources.engine, prefill_only=prefill_only)

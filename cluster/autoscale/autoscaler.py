@@ -1,4 +1,8 @@
-"""Carries out the decisions of router/sizing/ on a running cluster."""
+"""Carries out the decisions of router/sizing/ on a running cluster.
+
+In this file, the *policy* is the `Autoscaler` of router/sizing/, and a *turn* is one call of
+`follow`. There is *room* for a worker if a Ray node has the free CPUs and GPUs for that worker.
+"""
 
 import asyncio
 import logging
@@ -21,7 +25,7 @@ from kvrelay.router.workers.role_switch import switch_role
 
 logger = logging.getLogger(__name__)
 
-_MAX_DECISIONS = 50  # That `GET /cluster` shows.
+_MAX_DECISIONS = 50  # The number of past decisions that `GET /cluster` shows.
 _PAUSE_AFTER_FAILURE_S = 60.0
 _RETRY_REFUSAL_AFTER_S = 600.0
 _OTHER_ROLE = {"prefill": "decode", "decode": "prefill"}
@@ -48,7 +52,8 @@ class ClusterAutoscaler:
         self._needs_prefill = self._may_split and decode.engine.enable_hisparse
         self._meter = DemandMeter(decode.engine.max_running_requests)
         self._policy = Autoscaler(*bounds)
-        # While there is no room for more workers: their number, and a policy for just that many.
+        # While there is no room to add a worker: the current number of workers, and a policy whose
+        # bounds are both that number, so that it only switches roles.
         self._policy_without_room: tuple[int, Autoscaler] | None = None
         self._nodes = NodeRequests()
         self._wanted_bundles: Bundles = []  # What the current turn asks of Ray's autoscaler.
@@ -69,7 +74,7 @@ class ClusterAutoscaler:
                     await self.follow(need)
 
     async def follow(self, need: Need) -> None:
-        """Make the change that `need` and the needs before it call for, if any."""
+        """Give the policy the latest `need`, and carry out the policy's decision, if any."""
         if self._needs_prefill:
             need = replace(need, prompts=max(need.prompts, 1), remote_share=1)
         self._need, self._wanted_bundles = need, []
@@ -109,7 +114,7 @@ class ClusterAutoscaler:
     async def _carry_out(self, decision: Decision, need: Need) -> None:
         size = self._size()
         await self._controller.refresh_nodes()
-        if self._size() != size or self._is_paused():  # An operator has come between.
+        if self._size() != size or self._is_paused():  # A manual change or rollout began.
             return
         if decision.action == "switch":
             if not await self._switch(decision):
@@ -118,10 +123,10 @@ class ClusterAutoscaler:
             for supervisor in self._removable(decision.role)[: decision.count]:
                 self._remove(supervisor, decision.reason)
         elif not self._add(decision):
-            await self._split_without_room(need)
+            await self._switch_without_room(need)
 
     def _add(self, decision: Decision) -> bool:
-        """Add a worker if one fits, and otherwise ask Ray for nodes. Return whether one did."""
+        """Add a worker and return True. If there is no room, ask Ray for nodes and return False."""
         controller, role = self._controller, decision.role
         # The placer counts a worker's resources once the worker starts, so add one at each turn.
         if has_room := controller.has_room_for(role):
@@ -141,8 +146,8 @@ class ClusterAutoscaler:
         if not self._decisions or self._decisions[-1]["action"] != action:
             self._record(action, f"{decision.reason}. There is no room{cause}")
 
-    async def _split_without_room(self, need: Need) -> None:
-        """Give the workers that exist the best roles, since more workers may never come."""
+    async def _switch_without_room(self, need: Need) -> None:
+        """Switch the existing workers to their best roles, since room for more may never come."""
         size = self._size()
         if not self._policy_without_room or self._policy_without_room[0] != size.total:
             self._policy_without_room = size.total, Autoscaler(size.total, size.total)
@@ -150,7 +155,7 @@ class ClusterAutoscaler:
             await self._switch(decision)
 
     async def _switch(self, decision: Decision) -> bool:
-        """Ask one worker to switch. Return False if there is none to ask.
+        """Ask one worker to switch its role. Return False if no worker can be asked.
 
         If more switches are due, the policy says so again at the next turn.
         """
@@ -173,7 +178,7 @@ class ClusterAutoscaler:
         return True
 
     def _resize_instead_of(self, switch: Decision, need: Need) -> None:
-        """Come closer to the roles that `switch` asks for, by adding or removing a worker."""
+        """When no worker can make `switch`, add or remove a worker to approach the same roles."""
         role, other_role, now_s = switch.role, _OTHER_ROLE[switch.role], self._clock()
         reason = f"{switch.reason}, and no {other_role} worker can switch"
         # The policy puts a switch before any other change, so ask it what would follow the switch.
@@ -191,7 +196,8 @@ class ClusterAutoscaler:
         if following and following.action == "remove":
             self._remove(removable[0], reason)
         elif is_short and now_s - blocked_since_s >= Patience.remove_s:
-            # The policy adds a `role` worker once this one is gone, so there must be room for that.
+            # Replace a worker: remove an `other_role` worker now, and the policy adds a `role`
+            # worker at a later turn. First check that the new worker will have room.
             if self._controller.has_room_for(role, without=removable[0].handle.id):
                 self._remove(removable[0], reason)
                 self._blocked_since_s.clear()

@@ -10,13 +10,16 @@ Bundles = list[dict[str, float]]  # Each bundle is resources that must all be on
 
 
 class NodeRequests:
-    """Ray keeps one request for the whole Ray cluster, so this class sends only changes."""
+    """Calls `request_resources` only on a change, since each call replaces any Ray job's last."""
 
     def __init__(self) -> None:
         self._bundles: Bundles = []
 
     def ask_for(self, bundles: Bundles) -> None:
-        """Ask for nodes that hold all these bundles, in use or not. `[]` withdraws the request."""
+        """Ask for enough nodes to hold `bundles`, which must include the running workers' bundles.
+
+        An empty list withdraws the request.
+        """
         if bundles != self._bundles:
             self._bundles = bundles
             call_ray_later(partial(request_resources, bundles=bundles))

@@ -22,7 +22,7 @@ _MAX_CUSTOM_ID_CHARS = 512
 # Well below Python's recursion limit, so that a body that was read can also be sent.
 _MAX_DEPTH = 256
 
-CustomId = str | int  # OpenAI asks for a text, but a table's export often has numbers.
+CustomId = str | int  # OpenAI requires a string, but ids exported from a table are often numbers.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def read_batch(path: Path, model: str | None) -> Iterator[BatchLine]:
         for number, text in enumerate(_read_lines(path), 1):
             if text is None:
                 yield BatchLine(number, None, problem=f"it is over {MAX_LINE_CHARS >> 20} MiB long")
-            # Files that were joined have a byte order mark at the start of each part.
+            # Strip the byte order marks and DOS end-of-file marks that concatenated files have.
             elif text := text.strip("\ufeff\x1a \t\r\n"):
                 yield _parse_line(number, text, model)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
@@ -114,7 +114,8 @@ def _parse_line(number: int, text: str, model: str | None) -> BatchLine:
         if _is_too_deep(request.body):
             raise RecursionError
         body = request.body | ({"model": model} if model else {})
-        # A result is one whole reply. The order of the fields is fixed for the sake of `result_id`.
+        # Drop streaming, since a result holds one whole reply. Sort the fields, so that their order
+        # in the file does not change `result_id`.
         fields = {key: body[key] for key in sorted(body.keys() - {"stream", "stream_options"})}
         return BatchLine(number, custom_id, request.url, json.dumps(fields))
     except json.JSONDecodeError as error:

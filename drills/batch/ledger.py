@@ -33,7 +33,7 @@ class Ledger:
         custom_id = None if line.custom_id is None else json.dumps(line.custom_id)
         query = "SELECT number FROM lines WHERE custom_id = ?"
         if earlier := self._database.execute(query, [custom_id]).fetchone():
-            # This line's error gets no custom_id, or a reader could take it for the earlier line's.
+            # The error gets a null custom_id, so that it is not read as the earlier line's result.
             problem = f"line {earlier[0]} already has the custom_id {custom_id}"
             line, custom_id = BatchLine(line.number, None, problem=problem), None
         row = line.result_id, line.number, custom_id, line.url, line.body, json.dumps(line.problem)
@@ -47,7 +47,7 @@ class Ledger:
         return self._database.execute(query, [result_id]).fetchone() is not None
 
     def mark_answered(self, result_id: str) -> bool:
-        """Record that an earlier run wrote this result. Return False if that was already known."""
+        """Record that an earlier run wrote this result. Return False for a duplicate result."""
         query = "INSERT OR IGNORE INTO answered VALUES (?)"
         return self._database.execute(query, [result_id]).rowcount == 1
 
@@ -63,7 +63,7 @@ class Ledger:
 @contextlib.contextmanager
 def open_ledger(lines: Iterable[BatchLine]) -> Iterator[Ledger]:
     try:
-        # SQLite unlinks a database that has no name as soon as it is open, so a kill leaves none.
+        # SQLite unlinks an unnamed database once it is open, so a killed run leaves no file behind.
         with contextlib.closing(sqlite3.connect("")) as database:
             yield Ledger(database, lines)
     except sqlite3.OperationalError as error:

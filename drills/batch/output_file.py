@@ -59,10 +59,11 @@ class OutputFile:
         self._count(result)
 
     def resume(self, ledger: Ledger, *, retry_failed: bool, drop_stale: bool) -> None:
-        """Mark the file's results in `ledger`, and remove from the file those that do not count.
+        """Mark an earlier run's results as answered in `ledger`, and delete the obsolete results.
 
-        A *stale* result answers a request that the input no longer has. Unless that result is a
-        failure, only `drop_stale` allows its removal. If this raises, the file is unchanged.
+        A partial last line is always deleted, and failures are deleted with `retry_failed`. A
+        *stale* result answers a request that the input no longer has. A stale failure is deleted,
+        but a stale success raises unless `drop_stale`. If this method raises, the file is intact.
         """
 
         def is_kept(result: Result | None) -> bool:
@@ -77,16 +78,16 @@ class OutputFile:
             return is_expected
 
         with self._write_errors():
-            kept_bytes, has_holes, is_after_removal = 0, False, False
+            kept_bytes, needs_rewrite, is_after_removal = 0, False, False
             for line, result in self._read():
                 if result and is_kept(result):
                     kept_bytes += len(line)
-                    has_holes |= is_after_removal or not line.endswith(b"\n")
+                    needs_rewrite |= is_after_removal or not line.endswith(b"\n")
                     if ledger.mark_answered(result.id):
                         self._count(result)
                 else:
                     is_after_removal = True
-            if has_holes:
+            if needs_rewrite:
                 self._rewrite(is_kept)
             elif is_after_removal:
                 self._file.truncate(kept_bytes)
@@ -109,7 +110,7 @@ class OutputFile:
                 yield line, result
 
     def _rewrite(self, is_kept: Callable[[Result | None], bool]) -> None:
-        """Replace the file with a copy of the results to keep. A kill leaves one or the other."""
+        """Atomically replace the file with a copy that has only the results to keep."""
         partial = self._path.with_name(f".{self._path.name}.partial")
         partial.unlink(missing_ok=True)
         replacement = self._open_locked(partial)

@@ -1,4 +1,8 @@
-"""Sends a batch's requests a few at a time, and waits out a cluster that is busy or restarting."""
+"""Sends a batch's requests a few at a time, and retries while the cluster is busy or restarting.
+
+An *answer* is an HTTP reply that becomes a line's result: a success, or an error that no retry
+would change. Answers to other requests show that the cluster works.
+"""
 
 import asyncio
 import contextlib
@@ -20,7 +24,8 @@ from kvrelay.drills.endpoint import EndpointClient
 _RETRIED_STATUSES = (408, 429, 502, 503, 504)
 _KEY_STATUSES = (401, 403)
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 8.0
-# A request that fails this often, while others succeed between its attempts, is itself at fault.
+# A *lone failure* is a failed attempt, other than a 429, with an answer to another request since
+# the attempt before. After this many, the request is at fault and not the cluster.
 _MAX_LONE_FAILURES = 5
 _MAX_CAUSE_CHARS = 500
 
@@ -121,8 +126,8 @@ class BatchSender:
     async def _time_left_s(self, first_failure_s: float) -> float:
         """The time for which a request may still be retried. Raises if there is none.
 
-        When the time is up, this first waits for the requests in flight. The cluster may be busy
-        with those very requests, and stopping the run would throw their work away.
+        When the time is up, this method first waits for the requests in flight. The cluster may be
+        busy with those very requests, and stopping the run would throw their work away.
         """
         timeout_s, answers_before = self._settings.retry_timeout_s, self._num_answers
         left_s = max(first_failure_s, self._last_answer_s) + timeout_s - self._clock()
@@ -140,7 +145,7 @@ class BatchSender:
 
     async def _post(self, line: BatchLine) -> httpx.Response:
         body, timeout_s = json.loads(line.body), self._settings.request_timeout_s
-        # A line may put itself further back than the batch, but not ahead of other clients.
+        # Keep a line's own priority only if that is no more urgent than --priority.
         if type(own := body.get("priority")) is not int or own < self._settings.priority:
             body["priority"] = self._settings.priority
         self._num_in_flight += 1
@@ -173,7 +178,7 @@ class BatchSender:
 
 
 def _is_temporary(reply: httpx.Response) -> bool:
-    # The router forbids the retry of a request that seems to kill the workers.
+    # The router sends `x-should-retry: false` for a request that seems to crash its workers.
     return reply.status_code in _RETRIED_STATUSES and reply.headers.get("x-should-retry") != "false"
 
 

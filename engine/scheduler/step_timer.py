@@ -12,22 +12,23 @@ from kvrelay.engine.scheduler.policy.pacer import Pacer
 class StepTimer:
     """Measures each step from the end of the step before it, as a stream would see it.
 
-    That time includes the worker's other work between two steps, and it is also right when steps
-    overlap. The first step after a pause is measured from its own launch. A pipeline may be partly
-    empty, so there a step's time is its whole time in the pipeline, divided by the stages.
+    The measured time includes the worker's other work between two steps, and counts nothing twice
+    under --overlap-schedule. The first step after an idle period is measured from its own launch.
+    With pipeline parallelism some stages may be idle, so a step's time is instead the time from its
+    launch to its completion, divided by the number of stages.
     """
 
     def __init__(self, pacer: Pacer, clock: Callable[[], float]) -> None:
         self._pacer = pacer
         self._clock = clock
-        self._launches_s = deque[float]()  # Of the steps in flight, oldest first.
-        self._last_end_s: float | None = None  # None if the worker has paused since.
+        self._launches_s = deque[float]()  # Launch times of the steps in flight, oldest first.
+        self._last_end_s: float | None = None  # None if the worker was idle after its last step.
 
     def note_launch(self) -> None:
         self._launches_s.append(self._clock())
 
     def note_no_step(self) -> None:
-        """Records that there is nothing to launch. With no step in flight, the worker pauses."""
+        """Records that there is nothing to launch. With no step in flight, the worker is idle."""
         if not self._launches_s:
             self._last_end_s = None
 
@@ -44,7 +45,7 @@ def _size_of(batch: Batch) -> StepSize:
     pairs = 0.0
     for scheduled in batch:
         start, stop = scheduled.start, scheduled.stop
-        if scheduled.samples:  # Any tokens after the stream's own are a draft.
+        if scheduled.samples:  # A stream. Its tokens after the first are draft tokens.
             num_streams, context_tokens, start = num_streams + 1, context_tokens + start, start + 1
         if start < stop:
             prefill_tokens, pairs = prefill_tokens + stop - start, pairs + num_pairs(start, stop)

@@ -1,7 +1,7 @@
 """Chooses who computes a prompt: a prefill worker (*remote*), or the decode worker (*local*).
 
-A decode worker fits a local prompt between its streams' tokens, in chunks that keep the gap target.
-So either choice can meet that target, and the choice rests on the predicted time to first token.
+A decode worker computes a local prompt beside its streams, in chunks that meet the gap target
+(--itl-target). So either choice can meet that target, and the predicted TTFT decides.
 """
 
 from dataclasses import replace
@@ -10,15 +10,15 @@ from kvrelay.common.pacing import WorkerPacing
 from kvrelay.router.routing.load import WorkerLoad
 from kvrelay.router.routing.prompt import HashedPrompt
 
-# A prediction is *safe* if it is within this share of the TTFT target.
-_SAFE_SHARE = 0.5
-# On shared cores, a prefill worker may slow the streams for this share of the TTFT target.
-_BRIEF_SHARE = 0.1
-# A decode worker takes a prompt that it would compute with this share of a prefill worker's work,
-# because it has cached more of the prompt.
-_CHEAPER_SHARE = 0.25
-# A prefill worker that seems this many times as slow as the decode worker still gets a prompt
-# whenever it has been idle for this long.
+# A remote prefill is fast enough if its predicted TTFT is within this share of the TTFT target.
+_REMOTE_TTFT_SHARE = 0.5
+# The stricter share for a prefill worker that would take cores from a decode worker's streams.
+_SHARED_TTFT_SHARE = 0.1
+# A local prefill is worthwhile if the decode worker's cache leaves under this share of the compute
+# that the prefill worker would need.
+_LOCAL_WORK_SHARE = 0.25
+# A prefill worker that has measured this many times as slow as the decode worker still gets a
+# prompt whenever it has been idle for this long.
 _SLOW_FACTOR, _RETRY_AFTER_S = 3, 30.0
 
 
@@ -35,7 +35,8 @@ def prefers_local_prefill(
     local, remote = ((stop - each.missing_tokens(prompt), stop) for each in (decode, prefill))
     if not _keeps_gap_target(pacing, *local):
         return False
-    # A worker corrects its costs only by computing, so one slow step must not keep prompts away.
+    # A worker measures its costs only while it computes. Without a new prompt now and then, a
+    # prefill worker that once measured as slow would never be chosen again.
     remote_work_s = prefill.pacing.costs.prefill_s(*remote)
     is_slow = remote_work_s > _SLOW_FACTOR * pacing.costs.prefill_s(*remote)
     if is_slow and not prefill.other_tokens and prefill.prompt_queue.idle_s(now_s) > _RETRY_AFTER_S:
@@ -45,22 +46,28 @@ def prefers_local_prefill(
     local_s = local_wait_s + pacing.prompt_s(*local)
     remote_s = prefill.prompt_queue.wait_s(prefill.pacing, priority, target_s, now_s)
     remote_s += prefill.pacing.prompt_s(*remote)
-    # Take the other routers' prompts to be as long as this one.
+    # Add the wait for other routers' prompts. Only their total is known, so assume that each of
+    # them is as long as this prompt.
     remote_s += prefill.other_tokens / max(stop, 1) * prefill.pacing.prompt_s(0, stop)
     if pacing.shared_cores and pacing.shared_cores == prefill.pacing.shared_cores:
         # The prefill worker adds no compute: while it runs, the decode worker has half the cores.
-        # One queue on all the cores then meets more deadlines than two queues on half of them each.
+        # One queue with all the cores meets more deadlines than two queues with half each. So stay
+        # local if decode has a prompt queued, or its streams take over 1/4 of the gap target.
         if local_wait_s or 4 * pacing.streams_s > pacing.itl_target_s:
             return True
-        return remote_s > target_s * (_BRIEF_SHARE if pacing.streams_s else _SAFE_SHARE)
-    if remote_s > target_s * _SAFE_SHARE:
+        return remote_s > target_s * (
+            _SHARED_TTFT_SHARE if pacing.streams_s else _REMOTE_TTFT_SHARE
+        )
+    if remote_s > target_s * _REMOTE_TTFT_SHARE:
         return local_s < remote_s
-    is_cheaper = pacing.costs.prefill_s(*local) < _CHEAPER_SHARE * pacing.costs.prefill_s(*remote)
+    is_cheaper = pacing.costs.prefill_s(*local) < _LOCAL_WORK_SHARE * pacing.costs.prefill_s(
+        *remote
+    )
     return local_s <= remote_s and is_cheaper
 
 
 def _with_prefill_costs(decode: WorkerPacing, prefill: WorkerPacing) -> WorkerPacing:
-    """A decode worker's pacing, with the prefill worker's costs if it has computed no prompt."""
+    """`decode`, with the prompt costs of `prefill` if the decode worker has measured none yet."""
     if decode.costs.has_prefill:
         return decode
     costs = replace(
@@ -72,7 +79,7 @@ def _with_prefill_costs(decode: WorkerPacing, prefill: WorkerPacing) -> WorkerPa
 
 
 def _keeps_gap_target(pacing: WorkerPacing, start: int, stop: int) -> bool:
-    """Whether the prompt's chunks would keep the gap target. A fixed chunk size may not."""
+    """Whether the prompt's chunks would meet the gap target. Only a fixed size can miss it."""
     if not (pacing.chunk_size_is_fixed and pacing.streams_s):
         return True
     return pacing.costs.prefill_s(max(stop - pacing.chunk_size, start), stop) <= pacing.chunks_s

@@ -20,7 +20,7 @@ class PromptQueue:
 
     def __init__(self) -> None:
         self._prompts: dict[QueuedPrompt, None] = {}  # An ordered set, oldest first.
-        self._known_at_s = 0.0  # When the tokens that are left were last known exactly.
+        self._known_at_s = 0.0  # When the prompts' `start` positions were last up to date.
 
     def __len__(self) -> int:
         return len(self._prompts)
@@ -31,7 +31,7 @@ class PromptQueue:
         self._prompts[prompt] = None
 
     def note_progress(self, prompt: QueuedPrompt, tokens_to_go: int, now_s: float) -> None:
-        """Record a worker's report on a prompt. With no tokens to go, the prompt is removed."""
+        """Record how many of a prompt's tokens the worker has left. At 0, remove the prompt."""
         if prompt in self._prompts:
             prompt.start, self._known_at_s = max(prompt.stop - tokens_to_go, 0), now_s
             if not tokens_to_go:
@@ -46,9 +46,10 @@ class PromptQueue:
         return 0.0 if self._prompts else now_s - self._known_at_s
 
     def wait_s(self, pacing: WorkerPacing, priority: int, target_s: float, now_s: float) -> float:
-        """How long a new prompt would wait for those that the worker would compute first.
+        """How long a new prompt of this `priority` would wait for the prompts ahead of it.
 
-        Those are the prompts of the same or a lower priority that can still meet the TTFT target.
+        A prompt is ahead if its priority number is no higher, and it was sent within the TTFT
+        target `target_s`. An older prompt has missed its deadline, so the worker postpones it.
         """
         work_s = 0.0
         for prompt in reversed(self._prompts):
@@ -57,4 +58,5 @@ class PromptQueue:
             if prompt.priority <= priority:
                 work_s += pacing.prompt_s(prompt.start, prompt.stop)
         # A decode worker reports no progress within a prompt, so subtract the time that has passed.
+        # The prompts are still unfinished, so count at least a quarter of their predicted time.
         return max(work_s - (now_s - self._known_at_s), work_s / 4)

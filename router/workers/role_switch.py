@@ -1,4 +1,4 @@
-"""Switches a worker's role, unless the cluster would then be unable to continue its requests.
+"""Switches a worker's role, unless no other worker could take over that worker's requests.
 
 `POST /workers/{id}/role` and the autoscaler both call `switch_role`. The worker's own part is in
 worker/role_switch.py. Other routers learn of the new role from their polls.
@@ -11,7 +11,7 @@ from kvrelay.router.workers.registry import WorkerRegistry
 
 
 async def switch_role(registry: WorkerRegistry, worker: WorkerHandle, role: str) -> None:
-    """Return once `worker.role` is `role`, which it may be already.
+    """Switch `worker` to `role`, and wait for the switch. Do nothing if it has that role already.
 
     Raises `InvalidRequestError` if the switch is refused, and the worker keeps its old role. Raises
     `UnavailableError` if the worker is down or does not answer.
@@ -29,8 +29,9 @@ async def switch_role(registry: WorkerRegistry, worker: WorkerHandle, role: str)
         is_needed = was_ready or bool(worker.state.running + worker.state.waiting)
         _refuse(worker, role, _why_not_prefill(registry, worker) if is_needed else None)
         await _switch(registry, worker, role)
-        # The lock does not reach other routers, one of which may have taken away the other decode
-        # workers at the same moment. Requests wait for a decode worker, so undoing loses none.
+        # The lock is local to this router, so another router may have switched or drained the other
+        # decode workers meanwhile. If so, switch back. Requests wait for a decode worker, so no
+        # request is lost.
         if was_ready and (reason := _why_not_prefill(registry, worker)):
             await _switch(registry, worker, "decode")
             _refuse(worker, role, reason)
@@ -91,6 +92,6 @@ def _ready_decodes(registry: WorkerRegistry) -> list[WorkerHandle]:
 
 
 def _refuse(worker: WorkerHandle, role: str, reason: str | None) -> None:
-    """Raise if there is a `reason`, in the words with which a worker itself refuses."""
+    """Raise if there is a `reason`. The message has the same form as a worker's own refusal."""
     if reason:
         raise InvalidRequestError(f"{worker.id}: cannot switch to {role}: {reason}")

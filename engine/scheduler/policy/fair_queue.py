@@ -12,7 +12,7 @@ class FairQueue(Generic[RequestT]):
     """A queue in which groups take turns, and each group's requests go in order of arrival."""
 
     def __init__(self) -> None:
-        self.groups: OrderedDict[Hashable, deque[RequestT]] = OrderedDict()  # In order of turn.
+        self.groups: OrderedDict[Hashable, deque[RequestT]] = OrderedDict()  # Next group first.
         self._requests: set[RequestT] = set()
 
     def __len__(self) -> int:

@@ -1,11 +1,11 @@
-"""The scheduling policy: which waiting request starts next, and which running one gives way.
+"""The scheduling policy: which waiting request starts next, and which running one is retracted.
 
 The most urgent request goes first (`urgency.py`). Among equally urgent ones, the policy shares a
 worker among *groups*. A group is all the choices and prompts of one API request, so a request with
-`n=128` has the same claim on a busy worker as one with `n=1`.
+`n=128` gets the same share of a busy worker as one with `n=1`.
 
 To *retract* a running request is to take its pages and queue it again, as in SGLang. That happens
-when pages run out, or when a waiting request *preempts* it to get its share. A *pass* is one
+when pages run out, or when a waiting request *preempts* the running one. A *pass* is one
 run of `candidates`. A request that fails to start in a pass is *blocked*, and each request that
 starts after it in that pass *overtakes* it.
 """
@@ -25,7 +25,7 @@ from kvrelay.engine.scheduler.policy.pacer import Pacer
 from kvrelay.engine.scheduler.policy.schedulable import RequestT
 from kvrelay.engine.scheduler.policy.urgency import Urgency, UrgencyRanking
 
-# Once this many requests have started ahead of a blocked one, the worker keeps room for it.
+# Once this many requests have overtaken a blocked one, later requests wait until that one starts.
 MAX_OVERTAKES = 16
 # At most this many waiting requests may fail to start in one step. Each try walks the prefix tree.
 _MAX_FAILED_TRIES = 16
@@ -47,7 +47,7 @@ class WaitReason(Enum):
 class _WaitHistory:
     """The history of a waiting request that was retracted, or has failed to start."""
 
-    since: int  # When the wait began, on the counter that also times the requests' starts.
+    since: int  # When the wait began, as a value of `FairSharePolicy._ticks`.
     was_retracted: bool = False
     overtakes: int = 0  # Requests that have started while this one was blocked.
     has_preempted: bool = False
@@ -77,7 +77,7 @@ class FairSharePolicy(Generic[RequestT]):
         self.ranking = UrgencyRanking[RequestT](pacer, clock)
         self._num_pages = num_pages
         self._page_size = page_size
-        self._ticks = count()
+        self._ticks = count()  # A logical clock, which orders the starts of requests and of waits.
         self._started_at: dict[RequestT, int] = {}  # Each running request's start, oldest first.
         self._num_running: Counter[Hashable] = Counter()  # Only groups that run a request.
         self._num_running_by_team: Counter[str] = Counter()
@@ -86,8 +86,8 @@ class FairSharePolicy(Generic[RequestT]):
         self._waits: dict[RequestT, _WaitHistory] = {}
         # The requests that have failed to start in this pass.
         self._blocked: dict[RequestT, WaitReason] = {}
-        # The waiting groups in order, and the version of the ranking that the order is for. None
-        # once a request has come, started or gone.
+        # A cache of the waiting groups' order, with the `ranking.version` that it was sorted for.
+        # Reset to None whenever a request is queued, started or removed.
         self._order: tuple[int, list[_Place]] | None = None
 
     def add(self, request: RequestT) -> None:
@@ -97,7 +97,7 @@ class FairSharePolicy(Generic[RequestT]):
         self._order = None
 
     def add_retracted(self, request: RequestT) -> None:
-        """Queues a retracted request. Its group goes first among those with as many running."""
+        """Queues a retracted request, and gives its group the next turn in the queue."""
         self.waiting.prepend(request)
         self.ranking.add(request)
         self._waits[request] = _WaitHistory(next(self._ticks), was_retracted=True)
@@ -128,7 +128,10 @@ class FairSharePolicy(Generic[RequestT]):
         return sorted(requests, key=self.ranking.urgency)
 
     def ahead_of(self, request: RequestT, others: Sequence[RequestT]) -> list[RequestT]:
-        """Those of `others`, which are further along, that are at least as urgent as `request`."""
+        """The requests in `others` that are at least as urgent as `request`.
+
+        A tie goes to `others`, because callers pass requests that are already scheduled.
+        """
         urgency = self.ranking.urgency
         own = urgency(request)
         return [other for other in others if urgency(other) <= own]
@@ -136,7 +139,7 @@ class FairSharePolicy(Generic[RequestT]):
     def candidates(self, num_held_pages: Callable[[RequestT], int]) -> Iterator[RequestT]:
         """The waiting requests to try in this step. Call `note_started` or `note_blocked` on each.
 
-        A request that is blocked is overtaken by later ones, until that would starve it.
+        Later requests may overtake a blocked request, until `_ends_pass` says that they must wait.
         `num_held_pages` counts the pages of a request's prefix that running requests hold.
         """
         self._blocked = {}
@@ -161,7 +164,7 @@ class FairSharePolicy(Generic[RequestT]):
                     too_large.append((num_pages, num_pages - num_held_pages(request)))
 
     def note_started(self, request: RequestT) -> None:
-        """Records that a candidate has started. It has overtaken those that were blocked."""
+        """Records that a candidate has started, and has overtaken this pass's blocked requests."""
         self.waiting.take_turn(request)
         self._waits.pop(request, None)
         self._started_at[request] = next(self._ticks)
@@ -180,9 +183,10 @@ class FairSharePolicy(Generic[RequestT]):
         wait.preempted_in_vain |= wait.has_preempted and reason is not WaitReason.NOT_YET
 
     def may_preempt(self, request: RequestT, running: RequestT) -> bool:
-        """Whether `request` has a better claim to the place of `running`.
+        """Whether the waiting `request` may take the place of `running`.
 
-        It has if its priority is lower, or if the swap makes their teams or their groups more even.
+        A lower priority number wins. At equal priority, the swap must even out the numbers of
+        running requests of the two teams or, within one team, of the two groups.
         """
         if running in self._protected:
             return False
@@ -191,7 +195,7 @@ class FairSharePolicy(Generic[RequestT]):
             priority, other = max(priority, 0), max(other, 0)
         if priority != other:
             return priority < other
-        # With a lead of only 1, the two would merely swap their counts.
+        # If the counts of running requests differ by only 1, preempting would just swap them.
         if request.team != running.team:
             by_team = self._num_running_by_team
             return by_team[running.team] > by_team[request.team] + 1
@@ -223,7 +227,7 @@ class FairSharePolicy(Generic[RequestT]):
         )
 
     def _in_order(self) -> Iterator[RequestT]:
-        """Yields each group's first waiting request. A group comes up again if that one starts."""
+        """Yields each group's first waiting request, and the group's next if the first starts."""
         groups, ranking = self.waiting.groups, self.ranking
 
         def first_of(group: Hashable) -> RequestT:
@@ -250,20 +254,21 @@ class FairSharePolicy(Generic[RequestT]):
         """Whether the requests behind a blocked one must wait too."""
         wait = self._waits[blocked]
         if reason is WaitReason.NO_SLOT and not self.may_preempt_any(blocked):
-            # No later request can get a slot either, unless it is only behind because of ageing.
+            # No later request can get a slot either. The exception is when `blocked` is first only
+            # through ageing: a later request may have the priority to preempt.
             return blocked is not self.ranking.aged or wait.overtakes >= MAX_OVERTAKES
-        keeps_room_it_made = wait.has_preempted and not wait.preempted_in_vain
+        awaits_preempted_pages = wait.has_preempted and not wait.preempted_in_vain
         is_due_to_resume = wait.was_retracted and self._fits_beside_older(blocked)
-        return is_due_to_resume or keeps_room_it_made or self._is_starving(blocked)
+        return is_due_to_resume or awaits_preempted_pages or self._is_starving(blocked)
 
     def _is_starving(self, request: RequestT) -> bool:
-        """Whether the request has been overtaken so often that the worker keeps room for it."""
+        """Whether the request has been overtaken so often that later requests must wait for it."""
         return self._waits[request].overtakes >= MAX_OVERTAKES and self._fits_beside_older(request)
 
     def _fits_beside_older(self, request: RequestT) -> bool:
-        """Whether the request would fit beside those that were running when its wait began.
+        """Whether the request would fit beside the requests that ran when its wait began.
 
-        If not, it has to wait for one of them to end, and holding back newer requests is no help.
+        If not, one of those older requests must end first, and holding back newer ones is no help.
         """
         wait = self._waits[request]
         held = sum(r.num_pages for r, at in self._started_at.items() if at < wait.since)

@@ -13,22 +13,23 @@ from kvrelay.common.pacing import WorkerPacing
 from kvrelay.common.step_costs import StepCosts
 from kvrelay.engine.scheduler.policy.cost_estimator import CostEstimator, StepSize
 
-# Without --itl-target, the target is this many steps of one stream, and at least the floor.
+# Without --itl-target, the gap target is this many steps at batch size 1, and at least the floor.
 _DEFAULT_ITL_STEPS, _DEFAULT_ITL_FLOOR_S = 8, 0.1
 # Without --ttft-target, the target is this many times the compute of a prompt of 2,048 tokens, and
 # at least the floor.
 _DEFAULT_TTFT_PROMPTS, _DEFAULT_TTFT_FLOOR_S = 4, 5.0
-# A step is planned to be shorter than the target by the largest recent overrun of a plan, within
-# these shares of the target.
+# An *overrun* is the time by which a step took longer than predicted. Steps are planned to end a
+# margin before the gap target: the largest recent overrun, clamped to these shares of the target.
 _MIN_MARGIN, _MAX_MARGIN = 0.25, 0.5
 _NUM_OVERRUNS = 32
-# Under --itl-target, streams may fill this share of the target. Requests that have missed their
-# TTFT target may fill less, which leaves room for requests that can still meet both targets.
+# With --itl-target, a request starts only if a step of the streams alone would then take at most
+# this share of the target. A request that will miss its TTFT target gets the lower share, which
+# leaves room for requests that can still meet both targets.
 _STREAMS_SHARE, _LATE_STREAMS_SHARE = 0.6, 0.5
-# However long the streams take, chunks get this share of that time, so that prompts always advance.
-# A target that is a default, or that not even one stream can meet, gives way to throughput sooner.
-_MIN_CHUNK_SHARE, _MIN_CHUNK_SHARE_BY_DEFAULT = 0.1, 1.0
-_UNMEASURED_CHUNK_TOKENS = 16  # Beside streams, until the worker has timed a chunk.
+# Chunks may always add this share of the streams' time to a step, so that prompts never stall. The
+# higher share favors throughput. It applies without --itl-target, or if even one stream misses it.
+_MIN_CHUNK_SHARE, _MIN_CHUNK_SHARE_RELAXED = 0.1, 1.0
+_UNMEASURED_CHUNK_TOKENS = 16  # The chunk size in a step with streams, until a chunk is timed.
 
 
 @dataclass(slots=True)
@@ -41,7 +42,7 @@ class ChunkBudget:
     is_unspent: bool = True
 
     def max_stop(self, start: int) -> int:
-        """How far a chunk that begins at position `start` may go. A step's first one advances."""
+        """Where a chunk from position `start` must stop. A step's first chunk is never empty."""
         num_tokens: float = self.num_tokens
         if self.time_s < math.inf:
             num_tokens = min(num_tokens, self.costs.prefill_tokens_within(start, self.time_s))
@@ -65,8 +66,9 @@ class Pacer:
         num_stages: int = 1,
         costs: StepCosts | None = None,
     ) -> None:
-        """A step computes at most `chunk_size` prompt tokens; with a fixed size, whatever it takes.
+        """`chunk_size` is the most prompt tokens in a step.
 
+        With `chunk_size_is_fixed`, a step may take that many even if it then misses the gap target.
         A stream's token passes through `num_stages` pipeline stages, and so takes that many steps.
         `costs` are for the simulator, whose workers do not measure their own.
         """
@@ -110,7 +112,7 @@ class Pacer:
         streams_s = costs.decode_step_s(*streams) if streams[0] else 0.0
         target_s = itl_target_s / self.num_stages
         margin_s = min(max(self._max_overrun_s, _MIN_MARGIN * target_s), _MAX_MARGIN * target_s)
-        min_share = _MIN_CHUNK_SHARE if self._limits_streams(costs) else _MIN_CHUNK_SHARE_BY_DEFAULT
+        min_share = _MIN_CHUNK_SHARE if self._limits_streams(costs) else _MIN_CHUNK_SHARE_RELAXED
         return WorkerPacing(
             costs,
             ttft_target_s,
@@ -131,9 +133,9 @@ class Pacer:
         return ChunkBudget(pacing.costs, self.chunk_size, pacing.chunks_s)
 
     def has_room_for(self, num_streams: int, context_tokens: float, *, is_late: bool) -> bool:
-        """Whether this many streams would leave a step within --itl-target. One always may run.
+        """Whether --itl-target lets this many streams run. A single stream may always run.
 
-        `is_late` says that the newest of them has missed its TTFT target, or is about to.
+        `is_late` says that the request that wants to start has missed its TTFT target, or will.
         """
         costs, target_s = self._estimator.costs, self._targets.itl_target_s
         if num_streams == 1 or target_s is None or not self._limits_streams(costs):
@@ -146,7 +148,7 @@ class Pacer:
     def _limits_streams(self, costs: StepCosts) -> bool:
         """Whether --itl-target is given, and one stream can meet it.
 
-        Holding back streams for a target that none can meet would only lose throughput.
+        Holding back streams for a target that no stream can meet would only lose throughput.
         """
         target_s = self._targets.itl_target_s
         return target_s is not None and costs.decode_step_s(1, 0) * self.num_stages < target_s

@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 
 
 class Schedulable(Protocol):
-    """One choice of an API request. It must also be hashable by its identity."""
+    """One choice (one of the `n` outputs) of an API request. Must be hashable by identity."""
 
     @property
     def group(self) -> Hashable:
@@ -32,7 +32,7 @@ class Schedulable(Protocol):
 
     @property
     def prompt_left(self) -> tuple[int, int]:
-        """The start and the stop of the prompt's tokens that this worker has yet to schedule."""
+        """The range (start, stop) of prompt positions that this worker has yet to schedule."""
 
     @property
     def num_tokens_at_start(self) -> int:

@@ -2,6 +2,8 @@
 
 A request is *pending* until this worker has computed its prompt. Its *deadline* is its arrival plus
 the TTFT target. All requests have the same target, so the order of deadlines is that of arrivals.
+
+*Ageing* prevents starvation: see `MAX_PASSED_OVER`. The request that ageing puts first is *aged*.
 """
 
 import heapq
@@ -16,7 +18,7 @@ from kvrelay.engine.scheduler.policy.schedulable import RequestT
 # passed, that request goes first.
 MAX_PASSED_OVER = 8
 _USAGE_HALF_LIFE_S = 30.0
-# A request counts as this many tokens of its team's use, beyond its prompt, for its output.
+# A team is charged a request's prompt tokens, plus this many as a guess at the request's output.
 _OUTPUT_USAGE_TOKENS = 128
 _REFRESH_INTERVAL_S = 0.05
 
@@ -24,11 +26,11 @@ _REFRESH_INTERVAL_S = 0.05
 class Urgency(NamedTuple):
     """A request's rank. The request with the lower tuple goes first."""
 
-    is_not_aged: bool
+    is_not_aged: bool  # False sorts first, so the aged request goes before all others.
     # The priority if that is above 0, and otherwise 0. So background work yields to every team,
     # but a negative priority goes ahead only of the requests of its own team.
     background_level: int
-    team_rank: int  # 0 for the team that has used this worker least of late.
+    team_rank: int  # Lower for a team with less recent use of this worker, and 0 with none.
     priority: int
     is_late: bool  # The request will miss its deadline, or would make several others miss theirs.
 
@@ -46,12 +48,13 @@ class UrgencyRanking(Generic[RequestT]):
         self.aged: RequestT | None = None  # The request that ageing has put first.
         self._pacer = pacer
         self._clock = clock
-        # These two dicts are ordered sets, oldest first.
+        # These two dicts are ordered sets, oldest first. The second has the pending requests that
+        # await their first token, and whose deadline had not passed at the last `refresh`.
         self._pending: dict[RequestT, None] = {}
         self._before_deadline: dict[RequestT, None] = {}
         self._late: set[RequestT] = set()
         self._times_passed_over = 0  # Prompts that have finished ahead of the oldest pending one.
-        self._usage: dict[str, float] = {}  # Each team's tokens, which fade with time.
+        self._usage: dict[str, float] = {}  # Each team's charged tokens, with exponential decay.
         self._team_ranks: dict[str, int] = {}
         self._refreshed_s = clock()
         self._is_stale = False
@@ -60,10 +63,12 @@ class UrgencyRanking(Generic[RequestT]):
         return len(self._pending)
 
     def urgency(self, request: RequestT) -> Urgency:
-        return Urgency(request is not self.aged, *self._class_of(request), request in self._late)
+        return Urgency(
+            request is not self.aged, *self._priority_class(request), request in self._late
+        )
 
     def add(self, request: RequestT) -> None:
-        """Makes a request pending, unless it is so already."""
+        """Marks a request as pending. A second call does nothing."""
         if request not in self._pending:
             self._pending[request] = None
             if not request.has_output:
@@ -71,7 +76,7 @@ class UrgencyRanking(Generic[RequestT]):
             self._is_stale = True
 
     def remove(self, request: RequestT, *, has_finished_prompt: bool = False) -> None:
-        """Ends a request's time as pending, if it is pending."""
+        """Marks a request as no longer pending. Does nothing if the request is not pending."""
         if request not in self._pending:
             return
         if request is next(iter(self._pending)):
@@ -86,7 +91,7 @@ class UrgencyRanking(Generic[RequestT]):
         self._is_stale = True
 
     def charge_team(self, request: RequestT) -> None:
-        """Counts a request that starts as its team's use of this worker."""
+        """Adds a starting request's tokens to its team's use of this worker."""
         start, stop = request.prompt_left
         usage = self._usage.get(request.team, 0.0)
         self._usage[request.team] = usage + stop - start + _OUTPUT_USAGE_TOKENS
@@ -106,8 +111,8 @@ class UrgencyRanking(Generic[RequestT]):
             self.aged = None if oldest in self._before_deadline else oldest
         self.version += lateness_changed or before != (self._team_ranks, self.aged)
 
-    def _class_of(self, request: RequestT) -> tuple[int, int, int]:
-        """The parts of a request's urgency that go before its deadline."""
+    def _priority_class(self, request: RequestT) -> tuple[int, int, int]:
+        """A request's `background_level`, `team_rank` and `priority`, as in `Urgency`."""
         return max(request.priority, 0), self._team_ranks.get(request.team, 0), request.priority
 
     def _rank_teams(self, elapsed_s: float) -> None:
@@ -123,10 +128,12 @@ class UrgencyRanking(Generic[RequestT]):
         would finish too late, postpone the longest so far. Returns whether any mark has changed.
         """
         pacing, late = self._pacer.pacing, set()
-        candidates = sorted(self._before_deadline, key=lambda r: (self._class_of(r), r.arrival_s))
+        candidates = sorted(
+            self._before_deadline, key=lambda r: (self._priority_class(r), r.arrival_s)
+        )
         # The first token comes one step after the prompt's last chunk.
         finish_s = now_s + pacing.first_token_step_s
-        for _, requests in groupby(candidates, self._class_of):
+        for _, requests in groupby(candidates, self._priority_class):
             class_start_s = finish_s
             longest_first: list[tuple[float, int, RequestT]] = []
             for index, request in enumerate(requests):
@@ -134,7 +141,7 @@ class UrgencyRanking(Generic[RequestT]):
                 time_s = pacing.prompt_s(*request.prompt_left)
                 if deadline_s < now_s:
                     del self._before_deadline[request]
-                if deadline_s < class_start_s + time_s:  # Even going first would not save it.
+                if deadline_s < class_start_s + time_s:  # Late even if first in its class.
                     late.add(request)
                     continue
                 heapq.heappush(longest_first, (-time_s, -index, request))
