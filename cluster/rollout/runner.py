@@ -131,7 +131,7 @@ class RolloutRunner:
             rollout.error = _describe_error(error)
         if rollout.error and rollout.replacement:
             rollout.state = "rolling back"
-            rollout.log(f"going back to the old model, because {rollout.error}")
+            rollout.log(f"rolling back to the old model, because {rollout.error}")
             await self._roll_back(rollout, rollout.replacement, old_model)
         self._controller.set_rollout_routing(None)
         rollout.state = "failed" if rollout.error else "done"
@@ -174,7 +174,7 @@ class RolloutRunner:
         try:
             await back.run()
         except Exception as error:  # No fault in a rollout may end the cluster.
-            rollout.error += f" Going back failed too: {_describe_error(error).rstrip('.')}."
+            rollout.error += f" Rolling back failed too: {_describe_error(error).rstrip('.')}."
             for role, count in (back.wanted - controller.count_workers()).items():
                 controller.scale(role, controller.count_workers()[role] + count)
         if num_new := sum(not worker.leaving for worker in forward.started):

@@ -27,9 +27,13 @@ class ClusterCollector:
         for name, total in self._counters.totals().items():
             yield CounterMetricFamily(f"kvrelay_{name}", _HELP_OF_TOTALS[name], total)
         in_flight = self._counters.in_flight
-        yield GaugeMetricFamily("kvrelay_requests_in_flight", "In this router", in_flight)
+        yield GaugeMetricFamily(
+            "kvrelay_requests_in_flight", "Requests that this router is serving", in_flight
+        )
         by_team = GaugeMetricFamily(
-            "kvrelay_team_requests_in_flight", "Of each team that has any", labels=["team"]
+            "kvrelay_team_requests_in_flight",
+            "Requests of each team that has any in this router",
+            labels=["team"],
         )
         for team, count in self._counters.in_flight_by_team.items():
             by_team.add_metric([team], count)
@@ -46,16 +50,22 @@ class ClusterCollector:
 
     def _health_metrics(self) -> Iterator[Metric]:
         labels, workers = ["role", "address", "worker"], self._registry.workers
-        up = GaugeMetricFamily("kvrelay_worker_up", "1 if it is ready or draining", labels=labels)
+        up = GaugeMetricFamily(
+            "kvrelay_worker_up", "1 if the worker is ready or draining", labels=labels
+        )
         restarts = CounterMetricFamily(
-            "kvrelay_worker_restarts", "As seen from here", labels=labels
+            "kvrelay_worker_restarts",
+            "Restarts of the worker that this router has seen",
+            labels=labels,
         )
         for worker in workers:
             label_values = [worker.role, worker.address or "", worker.id]
             up.add_metric(label_values, worker.is_up)
             restarts.add_metric(label_values, worker.num_restarts)
         # A worker that drops out of DNS loses its own series, so alerts need a count by role.
-        ready = GaugeMetricFamily("kvrelay_workers_ready", "Of each role in use", labels=["role"])
+        ready = GaugeMetricFamily(
+            "kvrelay_workers_ready", "Ready workers of each role that is in use", labels=["role"]
+        )
         for role in ["decode", "prefill"] if self._registry.expects_prefill else ["decode"]:
             ready.add_metric([role], sum((w.role, w.status) == (role, "ready") for w in workers))
         yield from (up, restarts, ready)

@@ -69,12 +69,14 @@ class Telemetry:
                 name, help_text, labels, registry=metrics, buckets=_BUCKETS_S
             )
 
-        self.first_token = histogram("time_to_first_token", "From the request's first byte", "team")
-        self.token_gap = histogram("inter_token_latency", "Between two tokens of a stream")
-        self._duration = histogram("request_duration", "Of requests that succeeded")
+        self.first_token = histogram(
+            "time_to_first_token", "Time from a request's first byte to its first token", "team"
+        )
+        self.token_gap = histogram("inter_token_latency", "Time between two tokens of a stream")
+        self._duration = histogram("request_duration", "Duration of requests that succeeded")
         self._stage = histogram("request_stage", "A request's time in each stage", "stage")
         self._requests = counter(
-            "requests", "By status; 499 if the client left", "team", "status", "team_limit"
+            "requests", "Requests by status; 499 if the client left", "team", "status", "team_limit"
         )
         self._tokens = counter(
             "tokens", "Of prompts, their cached part, and outputs", "team", "kind"

@@ -84,7 +84,7 @@ def _find_recent_trouble(activity: ActivitySummary, recent: RecentSummary) -> Ve
     notable_s = max(_NOTABLE_SHARE * (sum(waits_s.values()) + mean_s["prefill"]), _NOTABLE_S)
     if waits_s[worst] > notable_s:
         if worst == "transfer":
-            text = "KV is slow to land: check the transfer backend, and decode's step time."
+            text = "KV transfers are slow: check the transfer backend, and decode's step time."
             return Verdict("warning", text)
         role = worst.removesuffix("_queue")
         return _short_of(role, f"Requests wait for {_WAITS_FOR[role]}")

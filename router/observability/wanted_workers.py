@@ -54,7 +54,7 @@ class WantedWorkers:
     def collect(self) -> Iterator[Metric]:
         """While the need is unknown, the gauge has no samples: a 0 would shrink the cluster."""
         gauge = GaugeMetricFamily(
-            "kvrelay_wanted_workers", "That the whole cluster's load needs", labels=["role"]
+            "kvrelay_wanted_workers", "Workers that the whole cluster's load needs", labels=["role"]
         )
         for role, count in self._need.size._asdict().items() if self._need else ():
             gauge.add_metric([role], count)

@@ -52,8 +52,8 @@ def prefers_local_prefill(
     if pacing.shared_cores and pacing.shared_cores == prefill.pacing.shared_cores:
         # The prefill worker adds no compute: while it runs, the decode worker has half the cores.
         # One queue with all the cores meets more deadlines than two queues with half each. So stay
-        # local if decode has a prompt queued, or its streams take over 1/4 of the gap target.
-        if local_wait_s or 4 * pacing.streams_s > pacing.itl_target_s:
+        # local unless the decode worker is lightly loaded.
+        if local_wait_s or pacing.streams_s > _LIGHT_LOAD_SHARE * pacing.itl_target_s:
             return True
         return remote_s > target_s * (
             _SHARED_TTFT_SHARE if pacing.streams_s else _REMOTE_TTFT_SHARE

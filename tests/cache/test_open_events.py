@@ -56,7 +56,7 @@ def test_on_several_nodes_only_the_key_open_opens_events(tiny, monkeypatch, keys
             f"{plan.listen.host} {any(events.unauthenticated_sockets(secret_is_given=given))}"
         )
 
-    monkeypatch.setattr("kvrelay.cluster.serve.check_worker", stop_before_ray)
+    monkeypatch.setattr("kvrelay.cluster.plans.check_worker", stop_before_ray)
     monkeypatch.setattr("kvrelay.cluster.serve.stop_signals", list)
     events = json.dumps({"format": "dynamo", **keys})
     serve.add_arguments(parser := FlagParser())

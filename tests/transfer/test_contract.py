@@ -359,7 +359,8 @@ def test_nixl_addresses_the_receivers_own_kind_of_memory():
     with World("nixl") as world:
         rig = Rig(world)
         sender, receiver = (
-            s.lane_registry._backends["full", "nixl"]._library for s in (rig.prefill, rig.decode)
+            side.lane_registry._backends[role]["full", "nixl"]._library
+            for role, side in (("prefill", rig.prefill), ("decode", rig.decode))
         )
         assert receiver.endpoint().startswith(b"DRAM ")
         with (

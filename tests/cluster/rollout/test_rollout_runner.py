@@ -107,7 +107,7 @@ def test_a_failure_at_any_point_brings_the_old_model_back(gpus, broken):
 @on_paper(1, 1, gpus=2)
 async def test_if_going_back_fails_too_the_missing_worker_keeps_being_tried(cluster):
     cluster.fail_starts(lambda *_: True)
-    assert "Going back failed too" in (await cluster.roll_out("new"))["error"]
+    assert "Rolling back failed too" in (await cluster.roll_out("new"))["error"]
     cluster.fail_starts(lambda *_: False)
     await until(lambda: cluster.serving() == {"prefill old": 1, "decode old": 1})
 

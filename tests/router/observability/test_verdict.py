@@ -15,7 +15,9 @@ NO_REQUESTS = RecentRequests(LatencyTargets).summarize()
 
 def worker(role, waiting=0, running=0, incarnation="first", **totals):
     totals = WorkerTotals(**totals)
-    return WorkerState(role, incarnation, running=running, waiting=waiting, totals=totals)
+    return WorkerState(
+        role, incarnation=incarnation, running=running, waiting=waiting, totals=totals
+    )
 
 
 def pair(prefill=None, decode=None):
