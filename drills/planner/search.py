@@ -12,7 +12,7 @@ from kvrelay.drills.simulator.settings import SimulatedCluster, SimulationSettin
 from kvrelay.drills.simulator.simulation import Simulation, Workload
 from kvrelay.router.sizing.need import ClusterSize, Need
 
-_FIRST_GUESS_SHARE = 0.85  # Of the workers that the autoscaler would want, with its spare ones.
+_FIRST_GUESS_SHARE = 0.9  # Of the workers that the autoscaler would want, with its spare ones.
 _MAX_GUESS_MULTIPLE = 16  # A cluster that is this many times the first guess is nearly idle.
 
 

@@ -7,6 +7,10 @@ from typing import Literal, NamedTuple
 
 from kvrelay.router.sizing.need import ClusterSize, Need
 
+# A prefill worker switches to decode only once the ideal number of prefill workers is this far
+# below the actual number, or below half of it, so that noise does not switch a role back and forth.
+_HYSTERESIS = 0.85
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -100,9 +104,9 @@ class Autoscaler:
         def ideals(span_s: float) -> list[float]:
             return [each.need.ideal_prefill(total) for each in self._recent(now_s, span_s)]
 
-        # The ideal must fall half a worker below the count to undo a switch, so noise cannot flap.
         fewest = math.floor(min(ideals(span_s), default=0))
-        most = math.floor(max(ideals(span_s / 4), default=total) + 0.5)
+        highest = max(ideals(span_s / 4), default=total)
+        most = math.floor(highest + min(_HYSTERESIS, highest))
         # A role gives up only the workers that it would not need in a cluster of `total`.
         to_prefill = min(fewest - current.prefill, current.decode - (total - fewest))
         to_decode = min(current.prefill - most, total - most - current.decode)

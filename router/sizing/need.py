@@ -9,12 +9,15 @@ from kvrelay.router.sizing.demand import Demand
 _STREAMS_SHARE = 0.5  # Streams should fill at most this share of the gap target.
 _MEMORY_SHARE = 0.8  # Streams should hold at most this share of a worker's pages or slots.
 # Arrivals come in bursts, so a load of `n` workers gets this many times `sqrt(n)` spare workers.
-_SPARE = 0.5
+_SPARE = 0.25
 # The work that is done understates a load that queues. With as many requests waiting as running,
 # or more, the need is raised by this share.
 _QUEUE_SHARE = 0.5
 _STEP_SHARE = 0.75  # A step with chunks is planned to fill this share of the gap target.
 _MIN_REMOTE_SHARE = 0.6  # Prefill workers should compute at least this share of the prompts.
+# Whole chunks are the cheapest way to compute prompts. So while half of the workers still remain
+# for streams, in case the mix shifts, prefill workers should compute this larger share.
+_PREFERRED_REMOTE_SHARE = 0.9
 
 
 class ClusterSize(NamedTuple):
@@ -37,7 +40,7 @@ class Need:
 
     prompts: float
     streams: float
-    remote_share: float = 1.0  # The share of `prompts` that prefill workers should compute.
+    remote_share: float = 1.0  # The least share of `prompts` that prefill workers should compute.
 
     @classmethod
     def of(cls, demand: Demand) -> Self:
@@ -72,7 +75,9 @@ class Need:
         is in doubt, or that is spare, serves better as a decode worker.
         """
         scale = min(total / (self.prompts + self.streams or 1), 1)
-        return min(self.prompts * self.remote_share * scale, total - 1)
+        prompts = self.prompts * scale
+        preferred = min(prompts * _PREFERRED_REMOTE_SHARE, total / 2)
+        return min(max(prompts * self.remote_share, preferred), total - 1)
 
     @property
     def reason(self) -> str:

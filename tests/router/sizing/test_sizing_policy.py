@@ -58,6 +58,12 @@ def test_a_queue_a_tighter_gap_target_and_full_memory_each_raise_the_need():
         assert Need.of(replace(demand, **change)).size.total > Need.of(demand).size.total
 
 
+def test_prefill_workers_get_more_of_the_prompts_while_half_the_workers_stay_for_streams():
+    assert Need(6, 6, remote_share=0.6).size == (5, 7)
+    assert Need(8, 4, remote_share=0.6).size == (6, 6)
+    assert Need(11, 1, remote_share=0.8).size == (8, 4)
+
+
 def test_roles_are_switched_before_a_worker_is_added():
     decisions = follow([Need(5.8, 1.9)] * 60, ClusterSize(1, 6)).values()
     assert [(each.action, each.role) for each in decisions] == [
@@ -83,6 +89,11 @@ def test_a_cluster_that_is_idle_shrinks_to_one_decode_worker():
 def test_a_need_that_hovers_around_a_boundary_causes_no_flapping(period_s):
     needs = [Need(2.9 + 0.2 * (now_s // period_s % 2), 2) for now_s in range(700)]
     assert {d.action for d in follow(needs, ClusterSize(2, 3)).values()} <= {"add"}
+
+
+def test_a_swing_of_less_than_a_worker_does_not_switch_a_role_back_and_forth():
+    needs = [Need(2.3 + 0.8 * (now_s // 60 % 2), 2) for now_s in range(700)]
+    assert [each.size for each in follow(needs, ClusterSize(2, 4), (6, 6)).values()] == [(3, 3)]
 
 
 def test_the_reason_names_the_bound_that_holds_the_cluster_back():
