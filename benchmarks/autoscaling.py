@@ -79,37 +79,42 @@ def shift(pool: Executor, trace: Path, speed: float) -> None:
         return pool.submit(simulate, trace, None, prefill, WORKERS - prefill, speed=speed, **flags)
 
     started = {}
-    splits = [(prefill, 4096) for prefill in (4, 6, 8, 10)]
-    for prefill, chunk in [*((0, chunk) for chunk in (256, 384, 512, 768)), *splits]:
+    splits = [(prefill, 4096) for prefill in (5, 6, 7, 8)]
+    for prefill, chunk in [*((0, chunk) for chunk in (256, 384, 512)), *splits]:
         name = f"fixed {prefill}:{WORKERS - prefill}, chunks of {chunk}"
         started[name] = start(prefill, chunked_prefill_size=chunk, max_local_prefill_tokens=256)
     fixed = list(started.values())
-    for prefill in (0, 4, 8):
+    for prefill in (0, 4, 6):
         started[f"targets alone, {prefill}:{WORKERS - prefill}"] = start(prefill)
+    fixed_roles = list(started.values())
     switching = SimulatedAutoscaling(WORKERS, WORKERS)
     started["role switching, from 8:8"] = start(8, autoscaling=switching)
     runs = {name: future.result() for name, future in started.items()}
-    best = max(each.result()["goodput"] for each in fixed)
-    best_split = max(each.result()["goodput"] for each in fixed if each.result()["workers"])
+    baselines = {
+        "To best fixed split": [each for each in fixed if each.result()["workers"]],
+        "To best fixed chunks": fixed,
+        "To best fixed roles": fixed_roles,
+    }
+    bests = [max(each.result()["goodput"] for each in group) for group in baselines.values()]
     print(f"\nThe mix shifts, at {speed:g} times the trace's speed:")
     print_table(
-        ["Cluster", "Attainment", "Good requests/s", "To best fixed", "To best fixed split"],
+        ["Cluster", "Attainment", "Good requests/s", *baselines],
         [
             [name, f"{run['attainment']:.3f}", f"{run['goodput']:.2f}"]
-            + [f"{run['goodput'] / each:.2f}x" for each in (best, best_split)]
+            + [f"{run['goodput'] / each:.2f}x" for each in bests]
             for name, run in runs.items()
         ],
     )
 
 
 def day(pool: Executor, trace: Path, peak_speed: float, totals: list[int]) -> None:
-    """Compares autoscaling with fixed clusters of `totals` workers, in the better of two ratios."""
+    """Compares autoscaling with fixed clusters of `totals` workers, in the best of 3 ratios."""
 
     def start(prefill: int, decode: int, **flags: Any) -> Future[dict[str, Any]]:
         return pool.submit(simulate, trace, peak_speed, prefill, decode, **flags)
 
     autoscaled = start(0, 4, autoscaling=SimulatedAutoscaling(1, WORKERS))
-    fixed = [[start(prefill, total - prefill) for prefill in (0, total // 3)] for total in totals]
+    fixed = [[start(p, total - p) for p in (0, total // 3, total // 2)] for total in totals]
     scaled = autoscaled.result()
     runs = {f"--autoscale, {len(scaled['decisions'])} decisions": scaled}
     for futures in fixed:
@@ -135,7 +140,7 @@ def main() -> None:
     parser.add_argument("trace", type=Path, help="Mooncake's conversation_trace.jsonl")
     parser.add_argument("--shift-speeds", type=float, nargs="*", default=[7, 8])
     parser.add_argument("--peak-speeds", type=float, nargs="*", default=[4])
-    parser.add_argument("--fixed-sizes", type=int, nargs="*", default=[14, 13, 12])
+    parser.add_argument("--fixed-sizes", type=int, nargs="*", default=[12, 11])
     parser.add_argument("--jobs", type=int, help="simulations at a time (default: one per core)")
     args = parser.parse_args()
     with ProcessPoolExecutor(args.jobs) as pool:
