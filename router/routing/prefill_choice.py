@@ -20,6 +20,8 @@ _LOCAL_WORK_SHARE = 0.25
 # A prefill worker that has measured this many times as slow as the decode worker still gets a
 # prompt whenever it has been idle for this long.
 _SLOW_FACTOR, _RETRY_AFTER_S = 3, 30.0
+# A decode worker is lightly loaded if its streams take at most this share of the gap target.
+_LIGHT_LOAD_SHARE = 0.25
 
 
 def prefers_local_prefill(

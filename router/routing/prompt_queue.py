@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from kvrelay.common.pacing import WorkerPacing
 
+# Prompts that have not finished count for at least this share of their predicted time.
+_MIN_SHARE_LEFT = 0.25
+
 
 @dataclass(eq=False)
 class QueuedPrompt:
@@ -58,5 +61,4 @@ class PromptQueue:
             if prompt.priority <= priority:
                 work_s += pacing.prompt_s(prompt.start, prompt.stop)
         # A decode worker reports no progress within a prompt, so subtract the time that has passed.
-        # The prompts are still unfinished, so count at least a quarter of their predicted time.
-        return max(work_s - (now_s - self._known_at_s), work_s / 4)
+        return max(work_s - (now_s - self._known_at_s), work_s * _MIN_SHARE_LEFT)

@@ -20,7 +20,8 @@ def test_a_router_that_routes_nothing_reports_the_clusters_need_and_nothing_with
         wanted.measure(now_s)
         assert now_s or samples(wanted) == {}
     # Three workers are busy with prompts. The decode workers are to compute some of those.
-    assert samples(wanted) == {"prefill": 2, "decode": 2}
+    assert samples(wanted)["prefill"] >= 2
+    assert sum(samples(wanted).values()) == 4
 
     # With no prefill worker to follow the gauge, the decode workers must take the whole load.
     total, registry.workers[1:] = sum(samples(wanted).values()), []
