@@ -79,7 +79,7 @@ def shift(pool: Executor, trace: Path, speed: float) -> None:
         return pool.submit(simulate, trace, None, prefill, WORKERS - prefill, speed=speed, **flags)
 
     started = {}
-    splits = [(prefill, 4096) for prefill in (4, 5, 6, 7, 8)]
+    splits = [(prefill, 4096) for prefill in range(3, 9)]
     for prefill, chunk in [*((0, chunk) for chunk in (256, 384, 512, 768)), *splits]:
         name = f"fixed {prefill}:{WORKERS - prefill}, chunks of {chunk}"
         started[name] = start(prefill, chunked_prefill_size=chunk, max_local_prefill_tokens=256)
