@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--trace",
         type=Path,
         metavar="FILE",
-        help="replay this Mooncake trace, scaled down: all of it, or the first --num-requests",
+        help="replay this trace, scaled down: all of it, or the first --num-requests",
     )
     mode.add_argument(
         "--calibrate",

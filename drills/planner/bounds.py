@@ -1,4 +1,4 @@
-"""What can be said of a trace without simulating it: the best case, and the work that it holds."""
+"""Computes, without simulating, a trace's best possible latencies and its mean load."""
 
 import math
 from collections import Counter
@@ -61,7 +61,7 @@ def why_impossible(
 def mean_demand(
     trace: list[TraceRequest], costs: CostModel, settings: SimulationSettings, targets: Targets
 ) -> Demand:
-    """The trace's work, spread evenly over its length, if caches find half of what they could."""
+    """The trace's mean load, assuming half the cache hits that an unlimited cache would have."""
     steps, prompts_s, streams_s, full_steps_s = costs.steps, 0.0, 0.0, 0.0
     for request, cached in zip(trace, _cached_tokens(trace), strict=True):
         prompts_s += steps.prefill_s(cached // 2, request.input_tokens)
@@ -82,7 +82,7 @@ def mean_demand(
 
 
 def _cached_tokens(trace: list[TraceRequest]) -> Iterator[int]:
-    """For each request, the tokens that an endless cache would have."""
+    """For each request, the prompt tokens that a cache of unlimited size would already have."""
     seen: set[int] = set()
     for request in trace:
         yield min(len(seen.intersection(request.blocks)) * BLOCK_TOKENS, request.input_tokens)

@@ -34,7 +34,7 @@ GPUS = {
 }
 # The shares of the published rates that a step is assumed to reach.
 COMPUTE_SHARE, BANDWIDTH_SHARE = 0.5, 0.75
-_TENSOR_PARALLEL_SHARE = 0.85  # What is left of those rates when GPUs must exchange their sums.
+_TENSOR_PARALLEL_SHARE = 0.85  # A further factor on both rates, for the time of all-reduces.
 _STEP_OVERHEAD_S, _REQUEST_S = 0.001, 0.02
 _ITEM_BYTES = 2
 

@@ -34,8 +34,8 @@ class SizeSearch:
     """Finds the fewest workers, and their roles, by simulating a few sizes.
 
     The search first divides the workers between the roles in proportion to the trace's work, and
-    finds the fewest that pass. It then tries one worker fewer in other roles, colocated included,
-    for as long as that passes.
+    finds the smallest such cluster that *passes*: that reaches the attainment. It then tries one
+    worker fewer at other ratios, colocated included, and repeats while any of them passes.
     """
 
     def __init__(

@@ -16,7 +16,7 @@ _MAX_POLLS = 100_000  # A longer trace is polled less often.
 
 
 class SimulatedController:
-    """Owns the workers, and counts their time. A worker that starts or drains counts too."""
+    """Owns the workers, and adds up their time, including start-up and draining."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class SimulatedController:
         clock: VirtualClock,
     ) -> None:
         """`new_worker` builds a worker from its id and its role."""
-        self.workers: list[SimulatedWorker] = []  # All that there have been.
+        self.workers: list[SimulatedWorker] = []  # Every worker, including removed ones.
         self.decisions: list[tuple[float, Decision]] = []  # Each with its time.
         self._size = size
         self._new_worker = new_worker

@@ -12,7 +12,8 @@ from kvrelay.router.routing.load import LoadClaim, WorkerLoad
 from kvrelay.router.routing.policies import Policy
 from kvrelay.router.routing.prefill_choice import prefers_local_prefill
 
-_LOCAL_PREFILL_WEIGHT = 4  # As in router/dispatch/attempt.py.
+# The load that each uncached token of a local prompt adds, as in router/dispatch/attempt.py.
+_LOCAL_PREFILL_WEIGHT = 4
 
 
 class SimulatedRouter:
@@ -49,7 +50,8 @@ class SimulatedRouter:
         self.drain(worker)
         requests = worker.hand_back_all()
         if worker.view.role == "decode":
-            for request in self._in_prefill:  # These go on, and get another decode worker.
+            # A request that is on a prefill worker stays there, and gets another decode worker.
+            for request in self._in_prefill:
                 if request.claims["decode"].worker is worker.view:
                     request.end_claim("decode")
                     self._claim(self._pick("decode", request), request)

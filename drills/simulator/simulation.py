@@ -85,7 +85,7 @@ class Simulation:
         )
         size = ClusterSize(cluster.workers, cluster.decode_workers)
         self._controller = SimulatedController(size, self._new_worker, self._router, clock)
-        pacing = self._controller.workers[0].pacing  # It has the defaults of targets not given.
+        pacing = self._controller.workers[0].pacing  # The pacer fills in default targets.
         self._targets = Targets(pacing.ttft_target_s, pacing.itl_target_s)
         self._requests: list[SimulatedRequest] = []
         self._num_finished = self._num_good = 0

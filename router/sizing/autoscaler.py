@@ -31,7 +31,7 @@ class Decision:
 
 @dataclass(frozen=True)
 class Patience:
-    """For how long the need must have called for each kind of change, without a break."""
+    """The delays before each kind of change. The need must require the change throughout."""
 
     # A switch to decode interrupts no stream, so it waits for only a quarter of this time.
     switch_s: float = 20.0
@@ -42,7 +42,7 @@ class Patience:
 class _Sample(NamedTuple):
     time_s: float
     need: Need
-    total: int  # Of `need.size`.
+    total: int  # `need.size.total`.
 
 
 class Autoscaler:
@@ -75,7 +75,7 @@ class Autoscaler:
             return Decision("switch", role, abs(switch), size, need.reason)
         if not (change := total - current.total):
             return None
-        # Change the role that is furthest from its wanted number, and by no more than that.
+        # Change the role that is furthest from its wanted number, but not past that number.
         pick = max if change > 0 else min
         decode_gap, prefill_gap = wanted.decode - current.decode, wanted.prefill - current.prefill
         gap = pick(decode_gap, prefill_gap)

@@ -23,7 +23,8 @@ class Demand:
 
     prompts: float  # The work of computing prompts, on workers of either role.
     streams: float  # The work that streams add to steps, beyond a step's fixed cost.
-    # The fixed cost of the steps, if each decode worker had as many streams as it can hold.
+    # The work of the steps' fixed cost (`step_s`), if the streams were packed onto as few decode
+    # workers as their pages and slots allow.
     full_steps: float
     running: float  # Requests that hold pages on decode workers.
     waiting: float  # Requests that wait for a worker of either role.
@@ -55,7 +56,7 @@ class DemandMeter:
     def record(self, now_s: float, states: Mapping[str, WorkerState]) -> None:
         """`states` has the latest state of each worker that answers its polls, by worker id."""
         elapsed_s = now_s - self._previous_s
-        # A worker that has restarted or switched its role counts again from its next state.
+        # Skip a worker that has restarted or switched its role since the previous poll.
         pairs = [
             (before, after)
             for worker_id, after in states.items()
@@ -88,10 +89,11 @@ class DemandMeter:
     ) -> _Work:
         busy = max(after.totals.busy_s - before.totals.busy_s, 0) / elapsed_s
         costs, streams_s = after.pacing.costs, after.pacing.streams_s
-        if after.role == "prefill":  # Its queue also shows on the requests' decode workers.
+        # A request that waits for a prefill worker is counted on its decode worker, so not here.
+        if after.role == "prefill":
             return _Work(prompts=busy)
         num_tokens = max(after.totals.prefill_tokens - before.totals.prefill_tokens, 0)
-        # No worker reports the lengths of its prompts, so take them to be like the streams'.
+        # No worker reports its prompts' lengths, so assume the running requests' mean context.
         prompts = num_tokens * costs.prefill_s(context_tokens, context_tokens + 1) / elapsed_s
         steps_per_s = max(busy - prompts, 0) / streams_s if streams_s else 0.0
         fullness = max(

@@ -6,12 +6,14 @@ from typing import NamedTuple, Self
 
 from kvrelay.router.sizing.demand import Demand
 
-_STREAMS_SHARE = 0.5  # Streams should fill at most this share of the gap target.
+# A step of the streams alone should take at most this share of the gap target. The pacer holds
+# requests back at 0.6, so this share is lower.
+_STREAMS_SHARE = 0.5
 _MEMORY_SHARE = 0.8  # Streams should hold at most this share of a worker's pages or slots.
 # Arrivals come in bursts, so a load of `n` workers gets this many times `sqrt(n)` spare workers.
 _SPARE = 0.25
-# The work that is done understates a load that queues. With as many requests waiting as running,
-# or more, the need is raised by this share.
+# When requests queue, the measured work understates the load. So the need is raised by up to this
+# share, which it reaches when as many requests wait as run.
 _QUEUE_SHARE = 0.5
 _STEP_SHARE = 0.75  # A step with chunks is planned to fill this share of the gap target.
 _MIN_REMOTE_SHARE = 0.6  # Prefill workers should compute at least this share of the prompts.
@@ -46,14 +48,14 @@ class Need:
     def of(cls, demand: Demand) -> Self:
         prompts = demand.prompts
         # Fewer decode workers have longer steps with more streams each, and so pay a step's fixed
-        # cost less often. The gap target and the workers' memory both limit that.
+        # cost less often. The gap target and a worker's memory both limit the streams in a step.
         streams_s = max(_STREAMS_SHARE * demand.itl_target_s - demand.step_s, demand.step_s / 4)
         fixed_by_gap = demand.streams * demand.step_s / streams_s if streams_s else 0.0
         streams = demand.streams + max(fixed_by_gap, demand.full_steps / _MEMORY_SHARE)
         factor = 1 + _SPARE / math.sqrt(max(prompts + streams, 1))
         factor *= 1 + _QUEUE_SHARE * min(demand.waiting / max(demand.running, 1), 1)
         # Each chunk on a decode worker pays a step's fixed cost. Where that wastes little, decode
-        # workers should keep some prompts, since they can turn to streams when the mix shifts.
+        # workers should keep some prompts: unlike prefill workers, they can also take more streams.
         waste = demand.step_s / (_STEP_SHARE * demand.itl_target_s or 1)
         remote_share = min(_MIN_REMOTE_SHARE + waste / 2, 1)
         return cls(prompts * factor, streams * factor, remote_share)
@@ -71,8 +73,8 @@ class Need:
     def ideal_prefill(self, total: int) -> float:
         """How many of `total` workers should be prefill workers, before rounding down.
 
-        A decode worker can compute prompts, but a prefill worker cannot generate. So a worker that
-        is in doubt, or that is spare, serves better as a decode worker.
+        A decode worker can compute prompts, but a prefill worker cannot generate. So spare workers,
+        and the fraction of a worker that rounding leaves, go to decode.
         """
         scale = min(total / (self.prompts + self.streams or 1), 1)
         prompts = self.prompts * scale

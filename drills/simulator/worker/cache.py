@@ -17,7 +17,7 @@ class HeldBlocks(NamedTuple):
     """The part of a pool that one request holds."""
 
     prompt: list[int]
-    num_spare: int  # For the output.
+    num_spare: int  # The blocks that are reserved for the request's output.
     num_found: int  # The prompt's leading blocks that were cached already.
 
 

@@ -31,7 +31,10 @@ class Chunk(NamedTuple):
 
 
 class StepPlan(NamedTuple):
-    """Steps that are alike. Several steps have at most one chunk, which they share evenly."""
+    """Consecutive steps with the same streams, simulated as one event.
+
+    If `num_steps` is above 1, `chunks` has at most one entry, which spans all the steps.
+    """
 
     num_steps: int
     chunks: list[Chunk]
@@ -103,7 +106,7 @@ class SimulatedScheduler:
         return cached
 
     def plan(self) -> StepPlan | None:
-        """The next steps, up to the next one that starts or ends something. None if idle."""
+        """The next steps, until a prompt ends or a stream starts or ends. None if idle."""
         streams = self.streams
         self._pacer.set_streams(len(streams), streams.context_tokens)
         if not self.prefilling:

@@ -28,7 +28,8 @@ class StreamBatch:
         self._streams: list[_Stream] = []  # A heap.
         self._num_steps = self._num_added = 0
         self._last_step_end_s = 0.0
-        # The steps that no later step was as long as: their numbers, and their times.
+        # A monotonic stack of the steps that were longer than every later step: their numbers and
+        # times. A stream's longest gap is the first entry after the stream's first step.
         self._peak_steps: list[int] = []
         self._peak_times_s: list[float] = []
 

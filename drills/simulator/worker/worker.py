@@ -48,7 +48,8 @@ class SimulatedWorker:
     ) -> None:
         """`on_done` is called with each request that this worker is done with, and its role.
 
-        `busy_on_cores` lists the workers that are computing. Workers that share cores share it.
+        `busy_on_cores` lists the workers that are computing. Workers on the same cores get the
+        same list.
         """
         self.cache, self.view = cache, cache.view
         self.computed_tokens = 0
@@ -128,7 +129,7 @@ class SimulatedWorker:
         return min(max(math.ceil(done * running.plan.num_steps), 1), running.plan.num_steps)
 
     def _cut(self, running: _RunningSteps, num_steps: int) -> _RunningSteps:
-        """The first `num_steps` of the steps."""
+        """A copy of `running` that is shortened to its first `num_steps` steps."""
         share, chunks = num_steps / running.plan.num_steps, []
         for chunk in running.plan.chunks if num_steps else ():
             length = self._costs.prefill_tokens_within(chunk.start, running.chunks_s * share)
@@ -141,7 +142,8 @@ class SimulatedWorker:
         scheduler, self._is_between_steps = self.scheduler, True
         slowdown = len(self._busy_on_cores) + (self not in self._busy_on_cores)
         if self._settings.shared_cores and (itl_s := self._settings.targets.itl_target_s):
-            # A real worker measures that its steps are slower. A shorter target has that effect.
+            # A real worker would measure slower steps and shrink its chunks. Simulated costs are
+            # fixed, so divide the gap target by the slowdown instead.
             targets = LatencyTargets(self._settings.targets.ttft_target_s, itl_s / slowdown)
             self._pacer.follow_router(targets)
         plan = None
