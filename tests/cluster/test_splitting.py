@@ -64,9 +64,8 @@ def test_output_under_retraction_equals_transformers(split):
     model, api, _ = split
     prompts = [random_tokens(length, "crowd") for length in (2, P - 1, P + 1)]
     before = api.total("decode-0", "retractions")
-    length = (
-        280 if model.oracle.config.vocab_size < 1000 else 130
-    )  # A tiny model needs longer to overlap.
+    # Any two outputs overflow the pool. Drafts make the streams advance at very different speeds.
+    length = 280
     for prompt, output in zip(prompts, api.generate_together(prompts, length), strict=True):
         model.assert_greedy(prompt, output, length)
     assert api.total("decode-0", "retractions") > before
@@ -77,7 +76,7 @@ def test_output_under_retraction_equals_transformers(split):
 def test_bfloat16_logits_keep_their_bits_when_moved_batched_cached_and_retracted(smollm, tmp_path):
     need_compiler()
     prompts = {seed: random_tokens(length, "bits") for seed, length in enumerate(LENGTHS)}
-    lengths = {seed: 130 if seed < 3 else 4 for seed in prompts}
+    lengths = {seed: 280 if seed < 3 else 4 for seed in prompts}
     expected = set()
 
     def tap(seed, position, row):
