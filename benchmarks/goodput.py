@@ -37,7 +37,7 @@ from kvrelay.common.config.flags import flag_type
 from kvrelay.common.config.settings import COUNT, number
 from kvrelay.drills.load.goodput import Targets
 
-_OUR_SERVERS = ["tuned", "split-256", "colocated-32", "colocated-64", "colocated-128"]
+_OUR_SERVERS = ["tuned", "split-256", "colocated-16", "colocated-32", "colocated-64"]
 _LLAMA_SERVERS = ["llama-32", "llama-256"]
 _WINDOW_IN_TTFT_TARGETS = 5
 # llama-server looks for closed connections once a second. kvrelay sees them at once.

@@ -19,9 +19,11 @@ _DEFAULT_ITL_STEPS, _DEFAULT_ITL_FLOOR_S = 8, 0.1
 # at least the floor.
 _DEFAULT_TTFT_PROMPTS, _DEFAULT_TTFT_FLOOR_S = 4, 5.0
 # An *overrun* is the time by which a step took longer than predicted. Steps are planned to end a
-# margin before the gap target: the largest recent overrun, clamped to these shares of the target.
-_MIN_MARGIN, _MAX_MARGIN = 0.25, 0.5
-_NUM_OVERRUNS = 32
+# margin before the gap target. The margin is the largest recent overrun, plus a share of the target
+# for a token's way to the client, and is clamped to the first two of these shares of the target.
+_MIN_MARGIN, _MAX_MARGIN, _DELIVERY_MARGIN = 0.25, 0.5, 0.2
+# One long step spoils every running stream, so the history spans the lives of several streams.
+_NUM_OVERRUNS = 512
 # With --itl-target, a request starts only if a step of the streams alone would then take at most
 # this share of the target. A request that will miss its TTFT target gets the lower share, which
 # leaves room for requests that can still meet both targets.
@@ -77,8 +79,9 @@ class Pacer:
         self._own_targets = self._targets = targets or LatencyTargets()
         self.num_stages = num_stages
         self._estimator = CostEstimator(costs)
-        self._overruns_s = deque[float](maxlen=_NUM_OVERRUNS)
-        self._max_overrun_s = 0.0
+        # A worker that measures its own costs keeps the widest margin until its history is full.
+        self._overruns_s = deque([0.0 if costs else math.inf], maxlen=_NUM_OVERRUNS)
+        self._max_overrun_s = self._overruns_s[0]
         self._streams = 0, 0.0  # How many streams run, and their tokens of context.
 
     def follow_router(self, targets: LatencyTargets) -> None:
@@ -111,7 +114,9 @@ class Pacer:
         )
         streams_s = costs.decode_step_s(*streams) if streams[0] else 0.0
         target_s = itl_target_s / self.num_stages
-        margin_s = min(max(self._max_overrun_s, _MIN_MARGIN * target_s), _MAX_MARGIN * target_s)
+        # A default target is not worth the throughput that a wide margin costs.
+        margin_s = self._max_overrun_s + _DELIVERY_MARGIN * target_s if targets.itl_target_s else 0
+        margin_s = min(max(margin_s, _MIN_MARGIN * target_s), _MAX_MARGIN * target_s)
         min_share = _MIN_CHUNK_SHARE if self._limits_streams(costs) else _MIN_CHUNK_SHARE_RELAXED
         return WorkerPacing(
             costs,

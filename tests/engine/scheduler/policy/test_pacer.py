@@ -19,7 +19,7 @@ def stream_beside_a_long_prompt(worker):
 
 def test_chunks_shrink_as_the_context_grows_and_the_gaps_stay_near_the_target():
     worker = TimedWorker(ttft=100, itl=0.1).warm_up()
-    assert 0.06 < worker.longest_gap_s(stream_beside_a_long_prompt(worker)) <= 0.1
+    assert 0.045 < worker.longest_gap_s(stream_beside_a_long_prompt(worker)) <= 0.1
     sizes = [size for streams, _, size in worker.chunks if streams]
     assert sizes[1] > 2.5 * sizes[-2]
 
@@ -42,6 +42,23 @@ def test_chunks_follow_a_machine_that_has_become_slower():
     worker.slowdown = 2
     worker.finish(worker.add(8, 20))
     assert worker.longest_gap_s(stream_beside_a_long_prompt(worker)) <= 0.1
+
+
+def test_a_pause_that_comes_once_in_a_hundred_steps_spoils_no_stream():
+    worker = TimedWorker(ttft=1000, itl=0.1).warm_up()
+    stream = worker.add(8, 1500)
+    for number in range(1500):
+        if number % 20 == 0:
+            worker.add(1000)
+        worker.now_s += 0.04 * (number % 100 == 99)
+        worker.step()
+    assert worker.longest_gap_s(stream) <= 0.1
+
+
+def test_steps_grow_once_they_have_shown_that_they_vary_little():
+    worker = TimedWorker(ttft=100, itl=0.1).warm_up()
+    gaps_s = [worker.longest_gap_s(stream_beside_a_long_prompt(worker)) for _ in range(4)]
+    assert gaps_s[0] < 0.06 < gaps_s[-1] <= 0.1
 
 
 def run_60_streams(worker):
