@@ -12,8 +12,9 @@ from kvrelay.router.routing.prompt import HashedPrompt
 
 # A remote prefill is fast enough if its predicted TTFT is within this share of the TTFT target.
 _REMOTE_TTFT_SHARE = 0.5
-# The stricter share for a prefill worker that would take cores from a decode worker's streams.
-_SHARED_TTFT_SHARE = 0.1
+# A prefill worker may take cores from a decode worker's streams for at most this share of the TTFT
+# target, and for at most this many gap targets.
+_SHARED_TTFT_SHARE, _SHARED_GAPS = 0.1, 5
 # A local prefill is worthwhile if the decode worker's cache leaves under this share of the compute
 # that the prefill worker would need.
 _LOCAL_WORK_SHARE = 0.25
@@ -57,9 +58,9 @@ def prefers_local_prefill(
         # local unless the decode worker is lightly loaded.
         if local_wait_s or pacing.streams_s > _LIGHT_LOAD_SHARE * pacing.itl_target_s:
             return True
-        return remote_s > target_s * (
-            _SHARED_TTFT_SHARE if pacing.streams_s else _REMOTE_TTFT_SHARE
-        )
+        if pacing.streams_s:
+            return remote_s > min(_SHARED_TTFT_SHARE * target_s, _SHARED_GAPS * pacing.itl_target_s)
+        return remote_s > _REMOTE_TTFT_SHARE * target_s
     if remote_s > target_s * _REMOTE_TTFT_SHARE:
         return local_s < remote_s
     is_cheaper = pacing.costs.prefill_s(*local) < _LOCAL_WORK_SHARE * pacing.costs.prefill_s(

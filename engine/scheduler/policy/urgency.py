@@ -7,6 +7,7 @@ the TTFT target. All requests have the same target, so the order of deadlines is
 """
 
 import heapq
+from collections import Counter
 from collections.abc import Callable
 from itertools import groupby
 from typing import Generic, NamedTuple
@@ -20,6 +21,9 @@ MAX_PASSED_OVER = 8
 _USAGE_HALF_LIFE_S = 30.0
 # A team is charged a request's prompt tokens, plus this many as a guess at the request's output.
 _OUTPUT_USAGE_TOKENS = 128
+# A team with this many pending requests has a *backlog*. When a backlog begins, the team's usage is
+# raised to the highest of any team, so that earlier idle time does not put a flood ahead of others.
+_BACKLOG_REQUESTS = 3
 _REFRESH_INTERVAL_S = 0.05
 
 
@@ -56,6 +60,7 @@ class UrgencyRanking(Generic[RequestT]):
         self._times_passed_over = 0  # Prompts that have finished ahead of the oldest pending one.
         self._usage: dict[str, float] = {}  # Each team's charged tokens, with exponential decay.
         self._team_ranks: dict[str, int] = {}
+        self._num_pending_by_team: Counter[str] = Counter()
         self._refreshed_s = clock()
         self._is_stale = False
 
@@ -71,6 +76,9 @@ class UrgencyRanking(Generic[RequestT]):
         """Marks a request as pending. A second call does nothing."""
         if request not in self._pending:
             self._pending[request] = None
+            self._num_pending_by_team[request.team] += 1
+            if self._num_pending_by_team[request.team] == _BACKLOG_REQUESTS:
+                self._usage[request.team] = max(self._usage.values(), default=0.0)
             if not request.has_output:
                 self._before_deadline[request] = None
             self._is_stale = True
@@ -84,6 +92,7 @@ class UrgencyRanking(Generic[RequestT]):
         else:
             self._times_passed_over += has_finished_prompt
         del self._pending[request]
+        self._num_pending_by_team -= Counter([request.team])
         self._before_deadline.pop(request, None)
         self._late.discard(request)
         if request is self.aged:

@@ -91,6 +91,7 @@ def test_on_shared_cores_only_a_brief_prompt_is_taken_from_a_worker_with_streams
     assert (pair.is_local(100), pair.is_local(1000)) == (False, True)
     assert not Pair(shared_cores="laptop", streams_s=0).is_local(1000)
     assert Pair(shared_cores="laptop", streams_s=0.04).is_local(100)
+    assert Pair(shared_cores="laptop", ttft_target_s=60).is_local(1000)
 
 
 def test_an_idle_prefill_worker_whose_costs_look_too_high_gets_a_prompt_to_correct_them():

@@ -118,3 +118,15 @@ def test_an_aged_choice_starts_although_a_preempted_choice_of_its_request_is_ahe
         worker.add(10, 12)
         worker.run_for(0.1)
     assert all(choice.finish_reason for choice in choices)
+
+
+def test_a_flood_that_has_just_begun_gets_no_credit_for_having_been_idle():
+    worker = TimedWorker(ttft=100).warm_up()
+    for _ in range(20):
+        worker.finish(alone := worker.add(300, team="steady"))
+        worker.run_for(1)
+    for _ in range(50):
+        worker.add(500, team="flood")
+    worker.run_for(1)
+    worker.finish(beside := worker.add(300, team="steady"))
+    assert worker.ttft_s(beside) < 2 * worker.ttft_s(alone)
