@@ -38,7 +38,7 @@ from kvrelay.common.config.settings import COUNT, number
 from kvrelay.drills.load.goodput import Targets
 
 _OUR_SERVERS = ["tuned", "split-256", "colocated-16", "colocated-32", "colocated-64"]
-_LLAMA_SERVERS = ["llama-32", "llama-256"]
+_LLAMA_SERVERS = ["llama-16", "llama-32"]
 _WINDOW_IN_TTFT_TARGETS = 5
 # llama-server looks for closed connections once a second. kvrelay sees them at once.
 _LLAMA_DISCONNECT_WAIT_S = 1.2

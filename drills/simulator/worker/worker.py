@@ -67,6 +67,8 @@ class SimulatedWorker:
             settings.chunk_size(costs.device),
             chunk_size_is_fixed=settings.chunked_prefill_size is not None,
             costs=self._costs if self._costs.has_prefill else nearly_free,
+            # On shared cores, the router's work makes some steps long, so the margin stays wide.
+            steps_are_steady=not settings.shared_cores,
         )
         self._pacer.follow_router(settings.targets)
         self.scheduler = SimulatedScheduler(

@@ -67,20 +67,21 @@ class Pacer:
         targets: LatencyTargets | None = None,
         num_stages: int = 1,
         costs: StepCosts | None = None,
+        steps_are_steady: bool = False,
     ) -> None:
         """`chunk_size` is the most prompt tokens in a step.
 
         With `chunk_size_is_fixed`, a step may take that many even if it then misses the gap target.
         A stream's token passes through `num_stages` pipeline stages, and so takes that many steps.
-        `costs` are for the simulator, whose workers do not measure their own.
+        `costs` and `steps_are_steady` are for the simulator, whose workers measure nothing.
         """
         self.chunk_size = chunk_size
         self._chunk_size_is_fixed = chunk_size_is_fixed
         self._own_targets = self._targets = targets or LatencyTargets()
         self.num_stages = num_stages
         self._estimator = CostEstimator(costs)
-        # A worker that measures its own costs keeps the widest margin until its history is full.
-        self._overruns_s = deque([0.0 if costs else math.inf], maxlen=_NUM_OVERRUNS)
+        # The margin is at its widest until a full history has shown how much the steps vary.
+        self._overruns_s = deque([0.0 if steps_are_steady else math.inf], maxlen=_NUM_OVERRUNS)
         self._max_overrun_s = self._overruns_s[0]
         self._streams = 0, 0.0  # How many streams run, and their tokens of context.
 
