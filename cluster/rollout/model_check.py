@@ -20,12 +20,13 @@ from kvrelay.cluster.plans import check_model_fits, settings_for_actors
 from kvrelay.common.config.settings import EngineSettings, ModelSettings
 from kvrelay.common.errors import ConfigError, KvrelayError
 from kvrelay.common.model.draft import open_draft_model
-from kvrelay.common.model.files import is_hub_name, read_json
+from kvrelay.common.model.files import is_hub_name
 from kvrelay.common.model.source import ModelSource, open_model
 from kvrelay.common.model.tokenizer.auto import (
     import_transformers_without_torch,
     load_auto_tokenizer,
 )
+from kvrelay.common.model.tokenizer.end_tokens import read_eos_token_ids
 from kvrelay.router.request.model_defaults import ModelDefaults
 from kvrelay.storage.model_fingerprint import model_fingerprint
 
@@ -60,16 +61,13 @@ def read_router_facts(source: ModelSource, *, has_template_file: bool) -> dict[s
     auto = load_auto_tokenizer(source.folder, source.tokenizer)
     auto.backend_tokenizer.no_truncation()
     auto.backend_tokenizer.no_padding()
-    end_tokens = {auto.eos_token_id}
-    for name in ("generation_config.json", "config.json"):
-        named = read_json(source.folder / name, required=False).get("eos_token_id")
-        end_tokens.update(named if isinstance(named, list) else [named])
+    end_tokens = read_eos_token_ids(source.folder, auto.eos_token_id)
     defaults = ModelDefaults.read(source.folder).model_dump(exclude_none=True)
     defaults.pop("do_sample", None)  # `ModelDefaults` has turned it into a temperature.
     facts = {
         "the tokenizer": _digest(auto.backend_tokenizer.to_str()),
         "vocab_size in config.json": str(source.config.vocab_size),
-        "the end tokens": str(sorted(str(token) for token in end_tokens if token is not None)),
+        "the end tokens": str(end_tokens),
         "the start and end tokens of the chat template": str([auto.bos_token, auto.eos_token]),
         "the sampling defaults in generation_config.json": str(defaults),
     }

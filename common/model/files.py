@@ -21,6 +21,7 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
     *("added_tokens.json", "tokenizer.model", "vocab.json", "merges.txt"),
     _ADAPTER_CONFIG,

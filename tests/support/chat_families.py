@@ -132,13 +132,15 @@ FAMILY_NAMES = quick_only_for(FAMILIES.keys() - {"deepseek_v3", "deepseek_v31"},
 class ChatModel:
     """A `RequestParser` for a model with one token for each byte, and with `markers` as tokens."""
 
-    def __init__(self, folder, template, markers=(), **parsers):
+    def __init__(self, folder, template, markers=(), plain_tokens=(), **parsers):
+        """`plain_tokens` are added tokens that are not special."""
         alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
         vocab = {character: at for at, character in enumerate(alphabet)}
         self.tokenizer = tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = tokenizers.decoders.ByteLevel()
         tokenizer.add_special_tokens(["<|eos|>", "<|role|>", *markers])
+        tokenizer.add_tokens(list(plain_tokens))
         tokenizer.save(str(folder / "tokenizer.json"))
         settings = {"eos_token": "<|eos|>", "chat_template": template}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -12,6 +12,7 @@ from typing import Any
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.files import read_json, read_text
+from kvrelay.common.model.tokenizer.chat_template import find_fallback_template
 
 _JSON_FILES = (
     "config.json",
@@ -47,12 +48,14 @@ def load_auto_tokenizer(folder: Path, tokenizer_json: str = "") -> Any:
     with tempfile.TemporaryDirectory(prefix="kvrelay-tokenizer-") as copy:
         _copy_as_utf8(folder, Path(copy), tokenizer_json)
         try:
-            return _load(Path(copy))
+            tokenizer = _load(Path(copy))
         except Exception as error:  # transformers and tokenizers have no narrower class.
             cause = " ".join(str(error).replace(copy, str(folder)).split())
             raise ConfigError(
                 f"the tokenizer in {folder} is missing or malformed: {cause:.500}"
             ) from error
+    tokenizer.chat_template = tokenizer.chat_template or find_fallback_template(folder)
+    return tokenizer
 
 
 def _load(folder: Path) -> Any:

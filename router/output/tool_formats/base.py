@@ -28,6 +28,7 @@ class ParameterSyntax:
     separator: str = ""
     start: str = ""
     end: str = ""
+    if_empty: str = ""  # May stand between `start` and `end` in a call without arguments.
     is_sorted: bool = False  # The model was trained on arguments in alphabetical order.
     has_python_booleans: bool = False  # The model was trained on `True` and `False`.
 
@@ -50,6 +51,7 @@ class ToolFormat:
     """
 
     opener: str = ""  # Without an opener, a call is recognized only at the start of the answer.
+    before_opener: str = ""  # Blank lines that the model was trained to write before the opener.
     prefix: str = ""
     head: str  # `%s` stands for the function's name.
     parameters: ParameterSyntax | None = None  # None if ARGUMENTS is a JSON object.

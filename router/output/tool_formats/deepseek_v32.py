@@ -43,6 +43,7 @@ def _read_parameter(reader: TextReader, call: CallWriter) -> Reading[None]:
 
 DEEPSEEK_V32 = ToolFormat(
     opener=f"<{DSML_TOKEN}function_calls>",
+    before_opener="\n\n",
     prefix="\n",
     head=f'{_INVOKE}%s">\n',
     parameters=ParameterSyntax(
@@ -50,6 +51,7 @@ DEEPSEEK_V32 = ToolFormat(
         string_tail=f"{_END_PARAMETER}\n",
         json_head=f'{_PARAMETER}%s" string="false">',
         json_tail=f"{_END_PARAMETER}\n",
+        if_empty="\n",
     ),
     tail=_END_INVOKE,
     separator="\n",

@@ -49,6 +49,8 @@ class GrammarBuilder:
             just_one = body.parallel_tool_calls is False or isinstance(body.tool_choice, NamedTool)
             after_opener = calls.after_opener(functions, just_one=just_one)
             block = f"{rules.literal(self._format.opener)} {after_opener}"
+            if self._format.before_opener and not reasoning:  # `_thoughts` allows blank lines.
+                block = f"{rules.literal(self._format.before_opener)}? {block}"
             if body.must_call:
                 start = block
             elif answer:

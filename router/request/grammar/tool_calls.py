@@ -81,7 +81,8 @@ class CallRules:
                 body += f" ({literal(syntax.separator)} {rest}){'?' * is_rest_optional}"
                 body += f" | {rest}" * is_optional
             rest, is_rest_optional = self._rules.rule(body), is_rest_optional and is_optional
-        listed = rest + "?" * is_rest_optional if rest else ""
+        options = [rest, literal(syntax.if_empty) * is_rest_optional]
+        listed = f"({' | '.join(filter(None, options))}){'?' * is_rest_optional}" * any(options)
         return f"{literal(syntax.start)} {listed} {literal(syntax.end)}"
 
     def _string(self, syntax: ParameterSyntax, schema: Schema) -> str:

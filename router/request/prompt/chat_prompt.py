@@ -3,7 +3,6 @@
 from typing import Any
 
 from kvrelay.router.output.call_writer import to_json
-from kvrelay.router.output.reasoning_formats.gpt_oss import GPT_OSS_CHANNELS
 from kvrelay.router.request.body.bodies import ChatBody
 from kvrelay.router.request.prompt import history
 from kvrelay.router.request.prompt.template_probe import TemplateTraits
@@ -35,6 +34,9 @@ class ChatPromptRenderer:
     def render(self, body: ChatBody) -> str:
         traits = self._traits
         messages = [message.for_template() for message in body.messages]
+        if not traits.takes_later_system_messages:
+            messages = history.fold_system_messages(messages)
+        messages = history.results_in_call_order(messages)
         tools = [
             tool.model_dump(exclude={"function": {"strict"}}, exclude_none=True)
             for tool in body.offered_tools
@@ -52,7 +54,7 @@ class ChatPromptRenderer:
             messages, tools = self._add_tool_instructions(messages, tools), []
         if traits.takes_thoughts_as_part:
             history.thoughts_as_parts(messages)
-        if traits.reasoning_format is GPT_OSS_CHANNELS:
+        if traits.takes_preamble_as_thoughts:
             history.preambles_as_thoughts(messages)
         continues = bool(body.continue_final_message)
         return self._tokenizer.render_chat(

@@ -1,4 +1,4 @@
-"""Rewrites a conversation's earlier calls, results and thoughts to fit a chat template."""
+"""Rewrites a conversation's system messages, calls, results and thoughts to fit a chat template."""
 
 from itertools import groupby
 from typing import Any
@@ -8,6 +8,44 @@ from kvrelay.router.output.tool_formats.base import ToolFormat
 from kvrelay.router.request.body.chat_fields import THOUGHT_FIELDS
 
 Message = dict[str, Any]
+
+
+def fold_system_messages(messages: list[Message]) -> list[Message]:
+    """For a template that takes a system message only at the start: join the others to neighbors.
+
+    Moving later system text to the start would change the cached prefix. So the text joins the
+    message before it, or begins the user's next message if the one before is the assistant's.
+    """
+    runs: list[list[Message]] = []
+    for message in messages:
+        head = runs[-1][0]["role"] if runs else "assistant"
+        awaits_user = len(runs) > 1 and head == "system"
+        role = message["role"]
+        if (role == "system" and head != "assistant") or (role == "user" and awaits_user):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    folded = [run[0] | {"content": "\n\n".join(each["content"] for each in run)} for run in runs]
+    for message in folded[1:]:
+        if message["role"] == "system":
+            message["role"] = "user"
+    return folded
+
+
+def results_in_call_order(messages: list[Message]) -> list[Message]:
+    """Sort the results that follow a message by its calls' ids.
+
+    Most templates write no ids, so the model can pair a result with its call only by position.
+    """
+    ordered: list[Message] = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        calls = ordered[-1].get("tool_calls", []) if is_result and ordered else []
+        places = {call["id"]: at for at, call in enumerate(calls)}
+        if len(places) == len(calls) and all(str(m.get("tool_call_id")) in places for m in run):
+            run.sort(key=lambda message: places[str(message.get("tool_call_id"))])
+        ordered += run
+    return ordered
 
 
 def fit_calls(
@@ -84,11 +122,8 @@ def thoughts_as_parts(messages: list[Message]) -> None:
 
 
 def preambles_as_thoughts(messages: list[Message]) -> None:
-    """Move the text before a call (its *preamble*) into the thoughts, for gpt-oss's template.
-
-    That template refuses a message that has calls, thoughts and text together.
-    """
+    """Move the text before a call (its *preamble*) into the thoughts."""
     for message in messages:
-        if message.get("tool_calls") and message.get("reasoning") and message["content"]:
-            joined = f"{message['reasoning']}\n{message['content']}"
+        if message.get("tool_calls") and message["content"]:
+            joined = "\n".join(filter(None, [message.get("reasoning"), message["content"]]))
             message.update(dict.fromkeys(THOUGHT_FIELDS, joined), content="")

@@ -7,6 +7,7 @@ from kvrelay.common.errors import InvalidRequestError
 from kvrelay.router.output.call_writer import to_json
 from kvrelay.router.output.reasoning_formats import REASONING_FORMATS
 from kvrelay.router.output.reasoning_formats.base import ReasoningFormat
+from kvrelay.router.output.reasoning_formats.gpt_oss import GPT_OSS_CHANNELS
 from kvrelay.router.output.reasoning_formats.tags import THINK
 from kvrelay.router.output.tool_formats import TOOL_FORMATS
 from kvrelay.router.output.tool_formats.base import ToolFormat
@@ -15,7 +16,7 @@ from kvrelay.router.request.body.chat_fields import THOUGHT_FIELDS
 from kvrelay.router.request.prompt.tokenizer import Tokenizer
 
 _USER = {"role": "user", "content": "x"}
-_THOUGHT = "probe_thought"
+_THOUGHT, _PREAMBLE, _RESULT = "probe_thought", "probe_preamble", "probe_result"
 _ARGUMENT = 7310598  # An arbitrary value to look for in the rendered sample call.
 
 
@@ -27,7 +28,11 @@ class TemplateTraits:
     writes_calls: bool  # The template writes earlier calls in `tool_format`.
     lists_tools: bool  # The template writes calls, and also describes the offered tools.
     takes_arguments_as_text: bool  # The template refuses a call's arguments as an object.
+    # The template cannot write a message's text before its calls. gpt-oss's refuses such text next
+    # to thoughts. Gemma 4's writes it after the results, and then ends the model's turn.
+    takes_preamble_as_thoughts: bool
     has_system_role: bool
+    takes_later_system_messages: bool  # The template writes every system message.
     reasoning_format: ReasoningFormat | None
     # False if nothing shows that the model thinks. A grammar then leaves no room for thoughts.
     is_known_to_think: bool
@@ -52,12 +57,18 @@ def probe_template(
     as_part = {"role": "assistant", "content": [{"type": "thinking", "thinking": _THOUGHT}]}
     wrapped = reasoning_format.opener + _THOUGHT if reasoning_format else None
     writes_calls = bool(tool_format) and str(_ARGUMENT) in with_call
+    before_result = _render_call(tokenizer, arguments, _PREAMBLE).partition(_RESULT)[0]
+    writes_both = _THOUGHT in before_result and _PREAMBLE in before_result
+    two_turns = [system, _USER, {"role": "assistant", "content": "x"}, system, _USER]
     return TemplateTraits(
         tool_format=tool_format or HERMES,
         writes_calls=writes_calls,
         lists_tools=writes_calls and "probe_tool" in with_call,
         takes_arguments_as_text=not with_object,
+        takes_preamble_as_thoughts=reasoning_format is GPT_OSS_CHANNELS
+        or (_THOUGHT in with_object and not writes_both),
         has_system_role=system["content"] in _render(tokenizer, [system, _USER]),
+        takes_later_system_messages=_render(tokenizer, two_turns).count(system["content"]) == 2,
         # A fine-tuned model may think in `<think>` tags that its files do not mention.
         reasoning_format=None if reasoning_parser == "none" else reasoning_format or THINK,
         is_known_to_think=bool(reasoning_format),
@@ -83,7 +94,7 @@ def _detect_reasoning_format(tokenizer: Tokenizer, with_call: str) -> ReasoningF
     return None
 
 
-def _render_call(tokenizer: Tokenizer, arguments: dict[str, Any] | str) -> str:
+def _render_call(tokenizer: Tokenizer, arguments: dict[str, Any] | str, preamble: str = "") -> str:
     """A conversation with a tool, a thought, a call and its result."""
     parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": ""}}}
     function = {"name": "probe", "description": "probe_tool", "parameters": parameters}
@@ -92,8 +103,8 @@ def _render_call(tokenizer: Tokenizer, arguments: dict[str, Any] | str) -> str:
     thoughts = dict.fromkeys(THOUGHT_FIELDS, _THOUGHT)
     messages: list[dict[str, Any]] = [
         _USER,
-        {"role": "assistant", "content": "", "tool_calls": [call], **thoughts},
-        {"role": "tool", "content": "x", "tool_call_id": call["id"]},
+        {"role": "assistant", "content": preamble, "tool_calls": [call], **thoughts},
+        {"role": "tool", "content": _RESULT, "tool_call_id": call["id"]},
     ]
     return _render(tokenizer, messages, tools=[{"type": "function", "function": function}])
 

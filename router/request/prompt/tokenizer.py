@@ -10,8 +10,9 @@ import jinja2
 import tokenizers
 
 from kvrelay.common.errors import ConfigError, InvalidRequestError
-from kvrelay.common.model.files import read_json, read_text
+from kvrelay.common.model.files import read_text
 from kvrelay.common.model.tokenizer.auto import load_auto_tokenizer
+from kvrelay.common.model.tokenizer.end_tokens import read_eos_token_ids
 from kvrelay.router.output.detokenizer import Detokenizer
 from kvrelay.router.output.vocabulary import Vocabulary
 from kvrelay.router.request.prompt.control_tokens import ControlTokens
@@ -53,7 +54,7 @@ class Tokenizer:
         size = max(vocab_size, max(vocab.values(), default=0) + 1)
         # Drop end tokens beyond the model's vocabulary. The model never samples them, and workers
         # would refuse them as stop tokens.
-        named = self._find_eos_token_ids(folder)
+        named = read_eos_token_ids(folder, auto.eos_token_id)
         self.eos_token_ids = [token for token in named if token < (vocab_size or size)]
         end_token = min(self.eos_token_ids, default=0)
         self.vocabulary = Vocabulary(self._tokenizer.to_str(), size, end_token)
@@ -151,17 +152,6 @@ class Tokenizer:
             raise InvalidRequestError(
                 f"the model's chat template refused the messages: {error!s:.500}", "messages"
             ) from error
-
-    def _find_eos_token_ids(self, folder: Path) -> list[int]:
-        """Checkpoints name their end token in up to three places, which do not always agree."""
-        found = {self._auto.eos_token_id}
-        for path in (folder / "generation_config.json", folder / "config.json"):
-            named = read_json(path, required=False).get("eos_token_id")
-            for token in named if isinstance(named, list) else [named]:
-                if token is not None and (type(token) is not int or token < 0):
-                    raise ConfigError(f"{path}: eos_token_id {token!r} is not a token id")
-                found.add(token)
-        return sorted(token for token in found if token is not None)
 
 
 def _read_template(path: Path) -> str:
