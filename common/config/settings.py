@@ -37,6 +37,7 @@ TOOL_CALL_PARSER_NAMES = (
     "mistral",
     "mistral_list",
     "llama3_json",
+    "granite",
     "deepseek_v3",
     "deepseek_v31",
     "deepseek_v32",

@@ -84,6 +84,12 @@ FAMILIES = {
         ("[TOOL_CALLS]", *_THINK),
         between_calls="",
     ),
+    "granite": Family(
+        '<|tool_call|>[{"name": "tide", "arguments": {"port": "PORT"}}]',
+        "{{ '<|tool_call|> followed by a JSON list' }}",  # The template writes no calls.
+        ("<|tool_call|>", *_THINK),
+        between_calls="",
+    ),
     "llama3_json": Family(
         '{"name": "tide", "parameters": {"port": "PORT"}}',
         '{"name": "{{ c.name }}", "parameters": {{ c.arguments | tojson }} }',

@@ -9,6 +9,7 @@ from kvrelay.router.output.tool_formats.deepseek_v3 import DEEPSEEK_V3, DEEPSEEK
 from kvrelay.router.output.tool_formats.deepseek_v32 import DEEPSEEK_V32
 from kvrelay.router.output.tool_formats.gemma import GEMMA
 from kvrelay.router.output.tool_formats.gpt_oss import GPT_OSS
+from kvrelay.router.output.tool_formats.granite import GRANITE
 from kvrelay.router.output.tool_formats.hermes import HERMES
 from kvrelay.router.output.tool_formats.llama import LLAMA
 from kvrelay.router.output.tool_formats.mistral import MISTRAL, MISTRAL_LIST
@@ -25,5 +26,6 @@ TOOL_FORMATS = {
     "deepseek_v32": DEEPSEEK_V32,
     "gemma4": GEMMA,
     "gpt_oss": GPT_OSS,
+    "granite": GRANITE,
     "llama3_json": LLAMA,
 }

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,12 +75,19 @@ class ToolFormat:
 
     def write_call(self, name: str, arguments: Mapping[str, Any] | str) -> str:
         """A block with one call. `arguments` is a string if the call was cut short."""
-        if self.parameters and not isinstance(arguments, str):
-            written = self.parameters.write(arguments)
-        else:
-            written = to_json(arguments)
-        call = self.head % name + written + self.tail
-        return self.opener + self.prefix + call + self.suffix + self.closer
+        return self.write_calls([(name, arguments)])
+
+    def write_calls(self, calls: Iterable[tuple[str, Mapping[str, Any] | str]]) -> str:
+        """One block with all of `calls`, each of which is a name and its arguments."""
+        texts = []
+        for name, arguments in calls:
+            if self.parameters and not isinstance(arguments, str):
+                written = self.parameters.write(arguments)
+            else:
+                written = to_json(arguments)
+            texts.append(self.head % name + written + self.tail)
+        joined = (self.separator or "").join(texts)
+        return self.opener + self.prefix + joined + self.suffix + self.closer
 
     def new_id(self) -> str:
         return self.fit_id(f"call_{secrets.token_hex(12)}")

@@ -44,6 +44,8 @@ class ChatPromptRenderer:
         if traits.writes_calls:
             as_text = traits.takes_arguments_as_text
             messages = history.fit_calls(messages, traits.tool_format, arguments_as_text=as_text)
+        elif traits.lists_tools:
+            history.calls_into_content(messages, traits.tool_format)
         else:
             messages = history.calls_as_text(messages, traits.tool_format)
         if traits.lists_tools:

@@ -21,6 +21,7 @@ import tokenizers
 
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.router.output.tool_formats import deepseek_v3
+from kvrelay.router.output.tool_formats.granite import GRANITE
 
 # A placeholder is this noncharacter, and a private-use character that says what it stands for.
 _ESCAPE = "\ufdd0"
@@ -28,7 +29,7 @@ _FIRST_PRIVATE_USE = 0xF0000
 # A model writes these markers itself, and system prompts tell it to. They open no turn, so they
 # stay tokens in the content and the thoughts of system and assistant messages.
 _OUTPUT_MARKERS = frozenset(
-    ("<think>", "</think>", "<tool_call>", "</tool_call>", *deepseek_v3.MARKERS)
+    ("<think>", "</think>", "<tool_call>", "</tool_call>", GRANITE.opener, *deepseek_v3.MARKERS)
 )
 _ROLES_WITH_OUTPUT_MARKERS = ("system", "assistant")
 

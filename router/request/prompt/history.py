@@ -88,6 +88,14 @@ def _one_call_per_message(messages: list[Message]) -> list[Message]:
     return [*fitted, *waiting.values()]
 
 
+def calls_into_content(messages: list[Message], tool_format: ToolFormat) -> None:
+    """For a template that knows tools and results, but leaves calls to the assistant's text."""
+    for message in messages:
+        if functions := [call["function"] for call in message.pop("tool_calls", [])]:
+            calls = ((each["name"], each["arguments"]) for each in functions)
+            message["content"] += tool_format.write_calls(calls)
+
+
 def calls_as_text(messages: list[Message], tool_format: ToolFormat) -> list[Message]:
     """For a template without tools: write calls as the assistant's text, and results as the user's.
 

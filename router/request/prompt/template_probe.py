@@ -26,7 +26,7 @@ class TemplateTraits:
 
     tool_format: ToolFormat
     writes_calls: bool  # The template writes earlier calls in `tool_format`.
-    lists_tools: bool  # The template writes calls, and also describes the offered tools.
+    lists_tools: bool  # The template knows `tool_format`, and describes the offered tools.
     takes_arguments_as_text: bool  # The template refuses a call's arguments as an object.
     # The template cannot write a message's text before its calls. gpt-oss's refuses such text next
     # to thoughts. Gemma 4's writes it after the results, and then ends the model's turn.
@@ -47,8 +47,8 @@ def probe_template(
     with_object = _render_call(tokenizer, arguments)
     with_call = with_object or _render_call(tokenizer, to_json(arguments))
     tool_format = TOOL_FORMATS.get(tool_call_parser)
+    squeezed = "".join(with_call.split())
     if not tool_format:
-        squeezed = "".join(with_call.split())
         tool_format = next((each for each in TOOL_FORMATS.values() if each.probe in squeezed), None)
     reasoning_format = REASONING_FORMATS.get(reasoning_parser)
     if reasoning_parser == "auto":
@@ -57,13 +57,14 @@ def probe_template(
     as_part = {"role": "assistant", "content": [{"type": "thinking", "thinking": _THOUGHT}]}
     wrapped = reasoning_format.opener + _THOUGHT if reasoning_format else None
     writes_calls = bool(tool_format) and str(_ARGUMENT) in with_call
+    knows_format = writes_calls or (tool_format is not None and tool_format.probe in squeezed)
     before_result = _render_call(tokenizer, arguments, _PREAMBLE).partition(_RESULT)[0]
     writes_both = _THOUGHT in before_result and _PREAMBLE in before_result
     two_turns = [system, _USER, {"role": "assistant", "content": "x"}, system, _USER]
     return TemplateTraits(
         tool_format=tool_format or HERMES,
         writes_calls=writes_calls,
-        lists_tools=writes_calls and "probe_tool" in with_call,
+        lists_tools=knows_format and "probe_tool" in with_call,
         takes_arguments_as_text=not with_object,
         takes_preamble_as_thoughts=reasoning_format is GPT_OSS_CHANNELS
         or (_THOUGHT in with_object and not writes_both),

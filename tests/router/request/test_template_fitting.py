@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvrelay.common.errors import ConfigError, InvalidRequestError
-from tests.support.chat_families import FAMILIES, QUESTION, ChatModel
+from tests.support.chat_families import FAMILIES, QUESTION, TIDE, ChatModel
 
 EACH = "{% for m in messages %}BODY{% endfor %}"
 TURN = "[{{ m.role }}:{{ m.content }}]"
@@ -99,6 +99,19 @@ def test_results_follow_the_order_of_their_calls(tmp_path, family, call_ids, res
     model = ChatModel(tmp_path, FAMILIES[family].template())
     prompt = model.prompt(messages=history(call_ids, result_ids))
     assert sorted(range(3), key=lambda at: prompt.index(f"result {at}")) == order
+
+
+def test_granite_3_lists_the_tools_itself_and_gets_earlier_calls_as_text(tmp_path):
+    template = "<|tool_call|> followed by a JSON list {{ tools | tojson }}" + EACH
+    model = ChatModel(tmp_path, template.replace("BODY", TURN), ["<|tool_call|>"])
+    messages, call = history("ab", "ab"), '{"name": "tide", "arguments": {}}'
+    assert model.prompt(messages=messages, tools=[TIDE]).endswith(
+        f"}}][user:High water?][assistant:<|tool_call|>[{call}, {call}]]"
+        "[tool:result 0][tool:result 1]"
+    )
+    ids = model.parse(messages=messages).prompts[0].choices[0].job.prompt_ids
+    assert ids.count(model.tokenizer.token_to_id("<|tool_call|>")) == 2
+    assert model.says(f"<|tool_call|>[{call}, {call}]") == ("", "", [{}, {}])
 
 
 def test_text_before_a_call_joins_the_thoughts_only_if_the_template_has_no_place_for_it(tmp_path):
