@@ -29,6 +29,7 @@ _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 
 # `_CONTROL_STOPS` are ordinary text in some vocabularies, so they stop only if typed as CONTROL.
 _ALWAYS_STOPS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
 _CONTROL_STOPS = {"<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>"}  # noqa: RUF001
+_ALWAYS_STOPS |= {"<|return|>", "<|call|>", "<turn|>", "<|tool_response>"}  # gpt-oss and Gemma 4.
 # From the keys under "general.sampling." to those of generation_config.json.
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -230,6 +231,8 @@ def _generation_config(vocabulary: _Vocabulary, metadata: Metadata) -> Json:
         for at, token in enumerate(vocabulary.tokens)
         if vocabulary.types[at] == TokenType.CONTROL and token in _ALWAYS_STOPS | _CONTROL_STOPS
     }
+    if {"<|return|>", "<|end|>"} <= set(vocabulary.tokens):  # gpt-oss answers after an `<|end|>`.
+        stops.discard(vocabulary.tokens.index("<|end|>"))
     sampling = _under("general.sampling.", metadata)
     config = {name: sampling[key] for key, name in _SAMPLING_KEYS.items() if key in sampling}
     return config | {"eos_token_id": sorted(at for at in stops if at is not None)}

@@ -123,6 +123,14 @@ def test_token_types_decide_what_is_special_and_what_stops(rebuilt, tiny):
     assert tokenizer.generation["eos_token_id"] == [EOS, 262, 263, 264]
 
 
+def test_gpt_oss_stops_after_an_answer_or_a_call_but_not_after_its_thoughts(rebuilt, tiny):
+    keys = vocabulary_keys(tiny().folder, EOS + 1)
+    assert keys["tokenizer.ggml.tokens"][EOS] == "<|end|>"
+    keys["tokenizer.ggml.tokens"] += ["<|return|>", "<|call|>"]
+    keys["tokenizer.ggml.token_type"] += [3, 3]
+    assert rebuilt(keys | ggml(eos_token_id=259)).generation["eos_token_id"] == [259, 260]
+
+
 def test_named_templates_and_sampling_defaults_come_from_the_file(rebuilt):
     tokenizer = rebuilt(
         {
