@@ -10,9 +10,9 @@ from dataclasses import replace
 import torch
 
 from kvrelay.common.config.settings import EngineSettings
-from kvrelay.common.model.config import ModelConfig
-from kvrelay.common.model.sharding import ShardSpec
+from kvrelay.common.model.sharding import shard_for_rank
 from kvrelay.common.model.source import ModelSource
+from kvrelay.common.model.weight_counts import active_weights
 from kvrelay.common.watchdog import Watchdog
 from kvrelay.engine.backends.base import DeviceBackend
 from kvrelay.engine.kernels.base import Kernels
@@ -60,8 +60,7 @@ class DraftWeights:
         dense = DenseMethod(kernels, getattr(torch, dtype), device)
         checkpoint = open_checkpoint(source, dense.dtype, device)
         quantization = None if checkpoint.quantization else settings.quantization
-        sizes = config.num_layers, config.num_heads, config.num_kv_heads
-        whole = ShardSpec(range(sizes[0]), range(sizes[1]), range(sizes[2]), tp_rank=0, tp_size=1)
+        whole = shard_for_rank(config, EngineSettings(), rank=0)
         kv_dtype = backend.kv_dtype(config, replace(settings, kv_cache_dtype="auto"), dtype)
         self._layout = CacheGroupLayout(config, settings.page_size, kv_dtype)
         self._loader = weight_loader(config, whole, checkpoint, dense, quantization)
@@ -112,12 +111,6 @@ class DraftWeights:
     def _chunk_size(self) -> int:
         """The prompt tokens that the draft model reads in about one decode step of the target."""
         device = self._backend.device.type
-        ratio = _layer_weights(self._target.config) / _layer_weights(self._source.config)
+        ratio = active_weights(self._target.config) / active_weights(self._source.config)
         tokens = max(int(ratio * _PREFILL_TOKENS_PER_STEP[device]), _MIN_CHUNK_SIZE)
         return min(tokens, self._settings.chunk_size(device))
-
-
-def _layer_weights(config: ModelConfig) -> int:
-    """Roughly how many weights the model's layers apply to a token."""
-    per_input = 4 * config.num_heads * config.head_dim + 3 * config.intermediate_size
-    return config.num_layers * config.hidden_size * per_input

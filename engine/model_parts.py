@@ -11,8 +11,8 @@ from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.sharding import ShardSpec
 from kvrelay.engine.kernels.base import Attention, AttentionInputs
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
+from kvrelay.engine.layers.attention.latent import LatentAttention
 from kvrelay.engine.layers.decoder import DecoderLayer
-from kvrelay.engine.layers.latent_attention import LatentAttention
 from kvrelay.engine.layers.mixer import LayerIndex
 from kvrelay.engine.layers.paged_kv import PagedKV
 from kvrelay.engine.layers.rope import RotaryEmbedding
@@ -64,7 +64,9 @@ def paged_kv(
     """Set up the page tables, the RoPE and the attention kernel for one kind of layer."""
     config, kernels, device = loader.config, loader.kernels, pool.tensor.device
     window_rope = config.window_rope if layer_kind == "window" else None
-    rope = RotaryEmbedding(window_rope or config.rope, config.head_dim, device)
+    rope = RotaryEmbedding(
+        window_rope or config.rope, config.head_shape(layer_kind).head_dim, device
+    )
     tables = DevicePageTables(num_slots, pages_for(context_length, pool.group.page_size), device)
     attention: Callable[[AttentionInputs], Attention] = kernels.attention
     if config.latent:

@@ -4,7 +4,7 @@ Workers and routers also compare fingerprints, to check that they serve the same
 
 A change to any name or value below orphans every stored page, so the recipe lists each field itself
 and does not follow the classes in `common/model/config.py`. To cover a new field of those classes,
-add its key only for the models that set the field. Existing fingerprints then stay the same.
+list it among the later fields below. Existing fingerprints then stay the same.
 """
 
 import hashlib
@@ -14,14 +14,30 @@ from typing import Any
 from kvrelay.common.model.config import (
     ExpertsConfig,
     LatentConfig,
-    MambaConfig,
     ModelConfig,
+    RecurrentConfig,
     ScaleFactors,
 )
 
 # Format 1 leaves "window_rope", "mamba" and "scales" out for these families, which never set them.
 # The set is closed: a new family does not belong here.
 _FAMILIES_WITH_SHORT_RECIPE = frozenset({"llama", "mistral", "qwen2", "qwen3", "deepseek_v32"})
+# Fields that the recipe has only where they differ from these values, which the first models had.
+_LATER_MODEL_FIELDS = {
+    "window_heads": None,
+    "has_attention_sinks": False,
+    "keys_are_values": False,
+    "num_kv_shared_layers": 0,
+    "kv_shared_mlp_factor": 1,
+    "per_layer_input_size": 0,
+}
+_LATER_EXPERTS_FIELDS = {
+    "scoring": "sigmoid",
+    "activation": "silu",
+    "swiglu_alpha": 0,
+    "swiglu_limit": 0,
+}
+_LATER_RECURRENT_FIELDS = {"kind": "mamba2", "has_interleaved_groups": False}
 
 
 def model_fingerprint(config: ModelConfig) -> str:
@@ -45,8 +61,9 @@ def model_fingerprint(config: ModelConfig) -> str:
     }
     if config.family not in _FAMILIES_WITH_SHORT_RECIPE:
         values["window_rope"] = config.window_rope
-        values["mamba"] = _mamba_values(config.mamba) if config.mamba else None
+        values["mamba"] = _recurrent_values(config.recurrent) if config.recurrent else None
         values["scales"] = _scale_values(config.scales)
+    values |= _changed_fields(config, _LATER_MODEL_FIELDS)
     digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
     return f"{config.family}-{digest[:12]}"
 
@@ -65,29 +82,32 @@ def _latent_values(latent: LatentConfig) -> dict[str, Any]:
 
 
 def _experts_values(experts: ExpertsConfig) -> dict[str, Any]:
-    return {
+    num_shared = experts.shared_width / experts.width
+    values = {
         "layers": experts.layers,
         "count": experts.count,
         "per_token": experts.per_token,
-        "shared": experts.shared,
+        "shared": int(num_shared) if num_shared.is_integer() else num_shared,
         "width": experts.width,
         "groups": experts.groups,
         "groups_per_token": experts.groups_per_token,
         "normalize": experts.normalize,
         "scale": experts.scale,
     }
+    return values | _changed_fields(experts, _LATER_EXPERTS_FIELDS)
 
 
-def _mamba_values(mamba: MambaConfig) -> dict[str, Any]:
-    return {
-        "layers": mamba.layers,
-        "heads": mamba.heads,
-        "head_dim": mamba.head_dim,
-        "groups": mamba.groups,
-        "state_size": mamba.state_size,
-        "taps": mamba.taps,
-        "time_step_limit": mamba.time_step_limit,
+def _recurrent_values(recurrent: RecurrentConfig) -> dict[str, Any]:
+    values = {
+        "layers": recurrent.layers,
+        "heads": recurrent.heads,
+        "head_dim": recurrent.head_dim,
+        "groups": recurrent.groups,
+        "state_size": recurrent.state_size,
+        "taps": recurrent.taps,
+        "time_step_limit": recurrent.time_step_limit,
     }
+    return values | _changed_fields(recurrent, _LATER_RECURRENT_FIELDS)
 
 
 def _scale_values(scales: ScaleFactors) -> dict[str, Any]:
@@ -96,4 +116,10 @@ def _scale_values(scales: ScaleFactors) -> dict[str, Any]:
         "query": scales.query,
         "branch": scales.branch,
         "logits": scales.logits,
-    }
+    } | _changed_fields(scales, {"logit_cap": 0})
+
+
+def _changed_fields(config: object, usual: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `config` that `usual` names, and that have another value than there."""
+    values = {name: getattr(config, name) for name in usual}
+    return {name: value for name, value in values.items() if value != usual[name]}

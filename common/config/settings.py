@@ -177,6 +177,9 @@ class EngineSettings:
     max_running_requests: int = setting(128, COUNT, "requests that may hold pages on a worker")
     pp_size: int = setting(1, number(int, 1, 256), "pipeline stages of a worker")
     tp_size: int = setting(1, number(int, 1, 256), "ranks that share each stage's layers")
+    ep_size: int = setting(
+        1, number(int, 1, 256), "how many groups of a stage's --tp-size ranks divide the experts"
+    )
     pp_layer_partition: str | None = setting(
         None, str, "layers of each stage, as in 14,16 (default: even)"
     )

@@ -7,6 +7,7 @@ _ALWAYS_ON = ("leave it out: that feature is always on",)
 _SERVER_FLAGS: dict[str, tuple[str, ...]] = {
     "tensor-parallel-size": ("use {}", "tp-size"),
     "pipeline-parallel-size": ("use {}", "pp-size"),
+    "enable-expert-parallel": ("use {}, with the value of {}", "ep-size", "tp-size"),
     "data-parallel-size": (
         "start several workers, as with `kvrelay serve --prefill N --decode N`",
     ),

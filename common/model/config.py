@@ -4,23 +4,36 @@
 there too, if the field changes what the model computes.
 """
 
+import math
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+
+class HeadShape(NamedTuple):
+    """The keys and values that an attention layer has for one token."""
+
+    num_kv_heads: int
+    head_dim: int
 
 
 @dataclass(frozen=True)
 class LatentConfig:
     """The shape of multi-head latent attention and its indexer, named as in `config.json`."""
 
-    q_lora_rank: int
+    q_lora_rank: int  # 0 if the queries come straight from the hidden state.
     kv_lora_rank: int
     qk_nope_head_dim: int
     qk_rope_head_dim: int
     v_head_dim: int
-    index_n_heads: int
-    index_head_dim: int
-    index_topk: int
+    # All three are 0 in a model without an indexer, where a token attends to every earlier token.
+    index_n_heads: int = 0
+    index_head_dim: int = 0
+    index_topk: int = 0
+
+    @property
+    def has_indexer(self) -> bool:
+        return self.index_topk > 0
 
     @property
     def key_width(self) -> int:
@@ -40,25 +53,43 @@ class ExpertsConfig:
     layers: tuple[int, ...]  # The layers that have experts. The others have a dense MLP.
     count: int  # Routed experts in a layer.
     per_token: int  # Routed experts that one token passes through.
-    shared: int  # Shared experts, which every token passes through.
-    width: int  # The intermediate size of one expert.
-    groups: int  # The routed experts are divided into this many groups.
-    groups_per_token: int  # A token's experts all come from its best few groups.
-    normalize: bool  # Whether a token's routing weights are rescaled to sum to 1.
-    scale: float  # Multiplies the routing weights.
+    width: int  # The intermediate size of one routed expert.
+    shared_width: int = 0  # The intermediate size of the MLP that every token also passes through.
+    # What turns the router's logits into scores. A token takes the experts that score best, and
+    # their scores are its routing weights.
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # Whether a token's routing weights are rescaled to sum to 1.
+    scale: float = 1.0  # Multiplies the routing weights.
+    # With sigmoid scoring, a token's experts all come from its best `groups_per_token` groups. A
+    # group's score is the sum of its two best experts' scores.
+    groups: int = 1
+    groups_per_token: int = 1
+    # An expert computes activation(gate) * up. gpt-oss's "clamped_swiglu" is instead
+    # gate * sigmoid(alpha * gate) * (up + 1), with gate <= limit and |up| <= limit.
+    activation: Literal["silu", "gelu", "clamped_swiglu"] = "silu"
+    swiglu_alpha: float = 0.0
+    swiglu_limit: float = 0.0
 
 
 @dataclass(frozen=True)
-class MambaConfig:
-    """The shape of a hybrid model's Mamba-2 layers."""
+class RecurrentConfig:
+    """The shape of a hybrid model's recurrent layers, which are Mamba-2 or Gated DeltaNet.
 
-    layers: tuple[int, ...]  # The layers that have Mamba-2 in place of attention.
+    In both, a head's state is a matrix [state_size][head_dim]. A token writes to the state with a
+    *key* (Mamba's B) and reads from it with a *query* (Mamba's C), each of `state_size` items.
+    """
+
+    layers: tuple[int, ...]  # The layers that have a recurrent mixer in place of attention.
     heads: int
     head_dim: int
-    groups: int  # The heads of one group share the state space model's (SSM's) B and C.
+    groups: int  # The heads of one group share a key and a query.
     state_size: int
     taps: int  # The convolution's kernel size, in tokens.
-    time_step_limit: tuple[float, float]  # The range to which a time step is clamped.
+    time_step_limit: tuple[float, float] = 0.0, math.inf  # Mamba-2 clamps a time step to this.
+    kind: Literal["mamba2", "delta_net"] = "mamba2"
+    # Whether head h is in the group h % groups, as in the GGUF files of DeltaNet models. Otherwise
+    # a group's heads are adjacent.
+    has_interleaved_groups: bool = False
 
     @property
     def width(self) -> int:
@@ -66,7 +97,7 @@ class MambaConfig:
 
     @property
     def channels(self) -> int:
-        """The width of the convolution's input, which is x, B and C side by side."""
+        """The width of the convolution's input, which has the heads, the keys and the queries."""
         return self.width + 2 * self.groups * self.state_size
 
     @property
@@ -78,7 +109,7 @@ class MambaConfig:
     def state_items(self) -> int:
         """The number of elements in one layer's state for one sequence.
 
-        The convolution's [earlier token][channel] comes first, then the SSM's
+        The convolution's [earlier token][channel] comes first, then the heads'
         [head][state][head_dim].
         """
         return self.conv_state_items + self.width * self.state_size
@@ -92,6 +123,7 @@ class ScaleFactors:
     query: float = 1.0  # Applied on top of the usual 1 / sqrt(head_dim).
     branch: float = 1.0  # Applied to what attention or the MLP adds to the residual.
     logits: float = 1.0
+    logit_cap: float = 0.0  # Unless 0, the logits become cap * tanh(logits / cap).
 
 
 @dataclass(frozen=True)
@@ -136,8 +168,18 @@ class ModelConfig:
     latent: LatentConfig | None = None
     experts: ExpertsConfig | None = None
     window_rope: dict[str, Any] | None = None  # Set if sliding-window layers have their own RoPE.
-    mamba: MambaConfig | None = None
+    window_heads: HeadShape | None = None  # Set if sliding-window layers have their own shape.
+    recurrent: RecurrentConfig | None = None
     scales: ScaleFactors = ScaleFactors()
+    # Whether each head has a *sink*: a logit that joins attention's softmax but has no value.
+    has_attention_sinks: bool = False
+    # Whether a full-attention layer takes its values from its key projection.
+    keys_are_values: bool = False
+    # The last few layers may have no KV of their own, and attend to an earlier layer's.
+    num_kv_shared_layers: int = 0
+    kv_shared_mlp_factor: int = 1  # How many times wider the MLP of a layer without KV is.
+    # The width of a second embedding that each layer gets of each token, or 0 for none.
+    per_layer_input_size: int = 0
     # Layers for multi-token prediction. They follow the others in the checkpoint, and are not run.
     num_mtp_layers: int = 0
     # Whether `max_positions` already includes the factor of a linear RoPE scaling.
@@ -161,8 +203,19 @@ class ModelConfig:
     def layer_kinds(self) -> tuple[str, ...]:
         """What each layer caches of a sequence: "full", "latent", "window" or "recurrent"."""
         without_window = "latent" if self.latent else "full"
-        recurrent = self.mamba.layers if self.mamba else ()
+        recurrent = self.recurrent.layers if self.recurrent else ()
         return tuple(
             "recurrent" if layer in recurrent else "window" if window else without_window
             for layer, window in enumerate(self.windows)
         )
+
+    def head_shape(self, layer_kind: str) -> HeadShape:
+        """The KV heads of a kind of attention layer, as `layer_kinds` names the kinds."""
+        if layer_kind == "window" and self.window_heads:
+            return self.window_heads
+        return HeadShape(self.num_kv_heads, self.head_dim)
+
+    def kv_source(self, layer: int) -> int:
+        """The layer whose KV `layer` attends to: the last one of its kind that has KV so far."""
+        kinds, last = self.layer_kinds, min(layer, self.num_layers - self.num_kv_shared_layers - 1)
+        return next(source for source in range(last, -1, -1) if kinds[source] == kinds[layer])

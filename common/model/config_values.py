@@ -15,6 +15,7 @@ _REQUIRED_ROPE_KEYS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "longrope": ("short_factor",),
+    "proportional": (),
     "yarn": (),
 }
 
@@ -37,6 +38,11 @@ def read_count(raw: RawConfig, key: str, default: int | None = None) -> int:
     return int(value)
 
 
+def read_optional_count(raw: RawConfig, key: str) -> int:
+    """Read a whole number that may also be 0, null or missing, all of which give 0."""
+    return read_count(raw, key) if raw.get(key) else 0
+
+
 def read_layer_types(raw: RawConfig, *allowed: str) -> list[str]:
     """Read `layer_types`, which must name one of the `allowed` types for each layer."""
     types, num_layers = list(raw["layer_types"]), read_count(raw, "num_hidden_layers")
@@ -45,6 +51,13 @@ def read_layer_types(raw: RawConfig, *allowed: str) -> list[str]:
     if unknown := [name for name in types if name not in allowed]:
         raise ValueError(f"the layer type {unknown[0]!r} is not one of {', '.join(allowed)}")
     return types
+
+
+def periodic_layer_types(raw: RawConfig, period: int, other_type: str) -> list[str]:
+    """`layer_types`, which by default has one full-attention layer at the end of each `period`."""
+    numbers = range(1, read_count(raw, "num_hidden_layers") + 1)
+    pattern = [other_type if number % period else "full_attention" for number in numbers]
+    return raw.get("layer_types") or pattern
 
 
 def read_windows(raw: RawConfig, first_window_layer: int = 0) -> tuple[int, ...]:
@@ -63,8 +76,14 @@ def read_windows(raw: RawConfig, first_window_layer: int = 0) -> tuple[int, ...]
     return tuple(window if layer >= first_window_layer else 0 for layer in range(num_layers))
 
 
-def read_rope(raw: RawConfig, head_dim: int) -> tuple[dict[str, Any], int]:
-    """Return RoPE's parameters with their defaults, and the longest context that they allow."""
+def read_rope(
+    raw: RawConfig, head_dim: int, *, allows_partial: bool = False
+) -> tuple[dict[str, Any], int]:
+    """Return RoPE's parameters with their defaults, and the longest context that they allow.
+
+    A *partial* RoPE rotates only a part of each head. The type "proportional" is always allowed to,
+    and the other types only with `allows_partial`, since a family's layers must then reorder heads.
+    """
     given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     rope = {key: value for key, value in given.items() if value is not None}
     kind = rope.setdefault("rope_type", rope.pop("type", "default"))
@@ -72,8 +91,15 @@ def read_rope(raw: RawConfig, head_dim: int) -> tuple[dict[str, Any], int]:
         raise ValueError(f"the RoPE type {kind!r} is not one of {', '.join(_REQUIRED_ROPE_KEYS)}")
     if missing := [key for key in _REQUIRED_ROPE_KEYS[kind] if key not in rope]:
         raise ValueError(f"the RoPE type {kind!r} needs {', '.join(missing)}")
-    if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor") or 1) != 1:
-        raise ValueError("a partial_rotary_factor is not supported")
+    key = "partial_rotary_factor"
+    if (part := read_positive(rope, key, read_positive(raw, key, 1))) != 1:
+        if not allows_partial and kind != "proportional":
+            raise ValueError(f"a {key} is not supported for this model type")
+        if part > 1 or int(head_dim * part) % 2 or head_dim * part < 2:
+            raise ValueError(
+                f"a {key} of {part} does not select whole pairs of a head's {head_dim}"
+            )
+        rope[key], head_dim = part, int(head_dim * part)
     outer_theta = read_positive(raw, "rope_theta", 10000.0)
     rope["rope_theta"] = read_positive(rope, "rope_theta", outer_theta)
     for name in rope.keys() & {"low_freq_factor", "high_freq_factor", "attention_factor"}:

@@ -15,7 +15,7 @@ def open_draft_model(target: ModelSource, settings: EngineSettings) -> ModelSour
         return None
     try:
         draft = open_model(ModelSettings(name))
-        if draft.config.mamba:
+        if draft.config.recurrent:
             raise ConfigError(
                 f"{name} has recurrent layers, whose state cannot forget a rejected token"
             )

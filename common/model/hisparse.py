@@ -64,8 +64,14 @@ def resolve_hisparse_config(config: ModelConfig, settings: EngineSettings) -> Hi
         return None
     if any(config.windows):
         raise ConfigError("--enable-hisparse does not work with a model that has sliding windows")
-    if config.mamba:
+    if config.recurrent:
         raise ConfigError("--enable-hisparse does not work with a model that has recurrent layers")
+    if config.has_attention_sinks or config.num_kv_shared_layers:
+        raise ConfigError("--enable-hisparse does not work with attention sinks or shared KV")
+    if latent and not latent.has_indexer:
+        raise ConfigError(
+            "--enable-hisparse does not work with latent attention that has no indexer"
+        )
     if latent and top_k not in (None, latent.index_topk):
         raise ConfigError(
             f"this model selects its own top {latent.index_topk}. Leave --hisparse-top-k out."

@@ -213,4 +213,5 @@ _READERS: dict[str, Callable[[RawConfig], _Schemes]] = {
     "awq": _read_awq,
     "gptq": _read_gptq,
     "mlx": _read_mlx,
+    "mxfp4": lambda _: ({}, {}),  # Only stacks of experts are MXFP4, and they have one layout.
 }

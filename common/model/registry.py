@@ -11,13 +11,19 @@ from dataclasses import dataclass
 from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.config_values import RawConfig
 from kvrelay.common.model.families import (
+    deepseek_v3,
     deepseek_v32,
     gemma3,
+    gemma4,
+    gpt_oss,
     granite,
     llama,
     mistral,
+    mixtral,
     qwen2,
     qwen3,
+    qwen3_5,
+    qwen3_moe,
 )
 
 
@@ -28,8 +34,6 @@ class ModelFamily:
     read_config: Callable[[RawConfig], ModelConfig]
     # The name of a module in `engine/models/`. It is only a name here, as the module imports torch.
     layers_module: str
-    # The end of the class name that `config.json` gives under "architectures".
-    architecture_suffix: str = "ForCausalLM"
 
 
 # By the `model_type` in `config.json`.
@@ -38,22 +42,43 @@ FAMILIES = {
     "mistral": ModelFamily(mistral.read_config, "llama"),
     "qwen2": ModelFamily(qwen2.read_config, "llama"),
     "qwen3": ModelFamily(qwen3.read_config, "qwen3"),
-    "deepseek_v32": ModelFamily(deepseek_v32.read_config, "deepseek_v32"),
+    "qwen3_moe": ModelFamily(qwen3_moe.read_config, "qwen3"),
+    "qwen3_5_text": ModelFamily(qwen3_5.read_config, "qwen3_5"),
+    "qwen3_5_moe_text": ModelFamily(qwen3_5.read_moe_config, "qwen3_5"),
+    "mixtral": ModelFamily(mixtral.read_config, "mixtral"),
+    "gpt_oss": ModelFamily(gpt_oss.read_config, "gpt_oss"),
+    "deepseek_v3": ModelFamily(deepseek_v3.read_config, "deepseek"),
+    "deepseek_v32": ModelFamily(deepseek_v32.read_config, "deepseek"),
     "gemma3_text": ModelFamily(gemma3.read_config, "gemma3"),
+    "gemma4_text": ModelFamily(gemma4.read_config, "gemma4"),
+    "gemma4_unified_text": ModelFamily(gemma4.read_unified_config, "gemma4"),
+    "granitemoe": ModelFamily(granite.read_moe_config, "granite"),
+    "granitemoeshared": ModelFamily(granite.read_moe_config, "granite"),
     "granitemoehybrid": ModelFamily(granite.read_config, "granite"),
-    "gemma3": ModelFamily(gemma3.read_multimodal, "gemma3", "Gemma3ForConditionalGeneration"),
 }
 
 
-def find_family(raw: RawConfig) -> ModelFamily:
-    """Return the family of a `config.json`. Raise `ValueError` if the model cannot be served."""
-    text_generators = tuple(family.architecture_suffix for family in FAMILIES.values())
+def read_model_config(raw: RawConfig) -> ModelConfig:
+    """Read a `config.json` with its family's reader. Raise `ValueError` if it cannot be served."""
     for architecture in raw.get("architectures") or []:
-        if not architecture.endswith(text_generators):
+        if not architecture.endswith(("ForCausalLM", "ForConditionalGeneration")):
             raise ValueError(f"{architecture} is not supported: it does not generate text")
+    if raw.get("model_type") == "gemma3":
+        return gemma3.read_multimodal(raw)
+    if {"text_config", "vision_config"} <= raw.keys() and raw.get("model_type") not in FAMILIES:
+        raw = _language_model(raw)
     if (model_type := raw.get("model_type")) not in FAMILIES:
         raise ValueError(
             f"the model type {model_type!r} is not supported. "
             f"Supported types: {', '.join(FAMILIES)}."
         )
-    return FAMILIES[model_type]
+    return FAMILIES[model_type].read_config(raw)
+
+
+def _language_model(raw: RawConfig) -> RawConfig:
+    """The configuration of the language model inside a vision model. Only its text is served."""
+    outer = {key: raw[key] for key in ("dtype", "torch_dtype") if raw.get(key)}
+    inner = {key: value for key, value in raw["text_config"].items() if value or key not in outer}
+    # The wrapper owns the output head, and so may tie the head where the language model does not.
+    tied = {"tie_word_embeddings": True} if raw.get("tie_word_embeddings") else {}
+    return outer | inner | tied

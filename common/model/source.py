@@ -23,7 +23,7 @@ from kvrelay.common.model.files import (
     refuse_adapter,
 )
 from kvrelay.common.model.quantization import read_quantization
-from kvrelay.common.model.registry import find_family
+from kvrelay.common.model.registry import read_model_config
 from kvrelay.common.model.tokenizer.definition import read_tokenizer_definition
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ def read_config(path: Path) -> ModelConfig:
     """Read a `config.json` with its family's reader. Raise `ConfigError` if it is unsupported."""
     raw = read_json(path)
     try:
-        config = find_family(raw).read_config(raw)
+        config = read_model_config(raw)
         return replace(config, quantization=read_quantization(raw, path.parent))
     except (AttributeError, TypeError, ValueError) as error:
         raise ConfigError(f"{path}: {error}") from error

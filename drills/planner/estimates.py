@@ -8,7 +8,8 @@ from typing import NamedTuple
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import ModelConfig
-from kvrelay.common.model.registry import find_family
+from kvrelay.common.model.registry import read_model_config
+from kvrelay.common.model.weight_counts import active_weights, layer_weights, vocabulary_weights
 from kvrelay.drills.load.traces import BLOCK_TOKENS
 from kvrelay.drills.simulator.costs import CostModel
 
@@ -52,7 +53,7 @@ def llama_8b() -> ModelConfig:
         "num_key_value_heads": 8,
         "max_position_embeddings": 131072,
     }
-    return find_family(config).read_config(config)
+    return read_model_config(config)
 
 
 def estimate_costs(model: ModelConfig, gpu_name: str, tp_size: int = 1) -> CostModel:
@@ -61,7 +62,8 @@ def estimate_costs(model: ModelConfig, gpu_name: str, tp_size: int = 1) -> CostM
     num_gpus = tp_size * (_TENSOR_PARALLEL_SHARE if tp_size > 1 else 1)
     flops = gpu.tflops * 1e12 * COMPUTE_SHARE * num_gpus
     bytes_per_s = gpu.memory_gb_per_s * 1e9 * BANDWIDTH_SHARE * num_gpus
-    num_weights, num_active = layer_weights(model)
+    num_weights = sum(layer.total for layer in layer_weights(model))
+    num_active = active_weights(model)
     head = model.vocab_size * model.hidden_size
     if latent := model.latent:
         token_bytes = latent.token_width * _ITEM_BYTES * tp_size  # Each GPU keeps a whole copy.
@@ -72,7 +74,7 @@ def estimate_costs(model: ModelConfig, gpu_name: str, tp_size: int = 1) -> CostM
     pair_s = 2 * model.num_heads * pair_items / flops
     # A sliding-window layer is counted as if its window were always full.
     num_full, window_tokens = kinds.count("full") + kinds.count("latent"), sum(model.windows)
-    weight_bytes = (num_weights + head * (1 if model.tied_embeddings else 2)) * _ITEM_BYTES
+    weight_bytes = (num_weights + vocabulary_weights(model, with_head=True)) * _ITEM_BYTES
     memory_bytes = gpu.memory_gb * 1e9 * tp_size * EngineSettings.mem_fraction_static
     block_bytes = BLOCK_TOKENS * token_bytes * max(num_full, 1)
     if (blocks := int((memory_bytes - weight_bytes) // block_bytes)) < 1:
@@ -90,30 +92,3 @@ def estimate_costs(model: ModelConfig, gpu_name: str, tp_size: int = 1) -> CostM
         context_token_s=num_full * token_bytes / bytes_per_s,
         blocks=blocks,
     )
-
-
-def layer_weights(model: ModelConfig) -> tuple[int, int]:
-    """The weights in the layers' matrices: all of them, and those that one token passes through."""
-    total = active = 0
-    for layer, kind in enumerate(model.layer_kinds):
-        mixer = _mixer_weights(model, is_recurrent=kind == "recurrent")
-        width = active_width = model.intermediate_size
-        if (experts := model.experts) and layer in experts.layers:
-            width = experts.width * (experts.count + experts.shared)
-            active_width = experts.width * (experts.per_token + experts.shared)
-        total += mixer + 3 * model.hidden_size * width
-        active += mixer + 3 * model.hidden_size * active_width
-    return total, active
-
-
-def _mixer_weights(model: ModelConfig, *, is_recurrent: bool) -> int:
-    """The weights of one layer's attention, or of the Mamba mixer that replaces it."""
-    hidden, heads = model.hidden_size, model.num_heads
-    if is_recurrent and (mamba := model.mamba):
-        return hidden * (2 * mamba.width + mamba.channels + mamba.heads)
-    if not (latent := model.latent):
-        return 2 * hidden * model.head_dim * (heads + model.num_kv_heads)
-    query_width = heads * (latent.qk_nope_head_dim + latent.qk_rope_head_dim)
-    query = latent.q_lora_rank * (hidden + query_width) or hidden * query_width
-    expansion = latent.kv_lora_rank * heads * (latent.qk_nope_head_dim + latent.v_head_dim)
-    return query + hidden * latent.key_width + expansion + heads * latent.v_head_dim * hidden

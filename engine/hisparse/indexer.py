@@ -13,7 +13,7 @@ from kvrelay.common.model.hisparse import HiSparseConfig
 from kvrelay.engine.device.copies import upload_padded
 from kvrelay.engine.hisparse.slot_table import HotSlotTable, hot_buffer_of
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
-from kvrelay.engine.layers.latent_attention import LatentAttention, item_offsets, write_items
+from kvrelay.engine.layers.attention.latent import LatentAttention, item_offsets, write_items
 from kvrelay.engine.layers.paged_kv import PagedKV
 from kvrelay.engine.step import RequestSpan, Step
 
@@ -98,7 +98,7 @@ class _IndexerAttention:
         index_keys = self._on_host.rows.cached[:, self._indexer.latent.key_width :]
         write_items(self._device_layer(layer), self._new_index_keys, index_keys)
 
-    def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, window: int, sinks: Tensor | None = None) -> Tensor:
         wanted = self._on_host.select(self._device_layer(layer), self._index_keys)
         keys = self._indexer.kernels.swap_in(self._hot, layer, wanted)
         return self._on_host.attend_to(self._device_layer(layer), keys)

@@ -145,5 +145,7 @@ class _SplitAttention:
         for attention, rows in self._parts:
             attention.store(layer, qkv[rows])
 
-    def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
-        return torch.cat([each.attend(layer, qkv[rows], window) for each, rows in self._parts])
+    def attend(self, layer: int, qkv: Tensor, window: int, sinks: Tensor | None = None) -> Tensor:
+        return torch.cat(
+            [each.attend(layer, qkv[rows], window, sinks) for each, rows in self._parts]
+        )

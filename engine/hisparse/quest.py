@@ -81,7 +81,7 @@ class _QuestAttention:
             _QuestRound(quest, step, on_host, turn) for turn in range(on_host.max_query_rows)
         ]
 
-    def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, window: int, sinks: Tensor | None = None) -> Tensor:
         dim, kv_heads = self._group.head_dim, self._group.num_kv_heads
         queries = qkv[:, : self._num_heads * dim].view(len(qkv), kv_heads, -1)
         if len(self._rounds) == 1:

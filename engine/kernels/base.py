@@ -4,7 +4,7 @@ A *row* is one token that a step computes. An *item* is one element of a tensor.
 paged KV cache of a group of layers, and a *page* is what vLLM calls a block.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.cache.layout import KVCacheSpec
-from kvrelay.common.model.config import MambaConfig
+from kvrelay.common.model.config import ExpertsConfig, RecurrentConfig
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,11 @@ class Attention(Protocol):
         the rows that attend to that token become NaN, in this step and in any later one.
         """
 
-    def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
-        """Return [rows][heads * head_dim]. Call `store` first.
+    def attend(self, layer: int, qkv: Tensor, window: int, sinks: Tensor | None = None) -> Tensor:
+        """Return [rows][heads * head_dim], from the queries in `qkv`. Call `store` first.
 
-        A row sees its last `window` tokens, or all earlier tokens if `window` is 0.
+        A row sees its last `window` tokens, or all earlier tokens if `window` is 0. `sinks` is
+        float32 [heads]: one more score in each head's softmax, whose value is zero.
         """
 
 
@@ -67,7 +68,7 @@ class RecurrenceInputs:
 class MambaWeights:
     """The float32 weights of one Mamba-2 layer's convolution and scan."""
 
-    shape: MambaConfig
+    shape: RecurrentConfig
     taps: Tensor  # [taps][channels]: the convolution's kernel, with the oldest token first.
     tap_bias: Tensor  # [channels]
     step_bias: Tensor  # [heads]: the checkpoint's `dt_bias`.
@@ -75,13 +76,40 @@ class MambaWeights:
     skips: Tensor  # [heads]: the paper's D, which adds a head's input to its output.
 
 
-class Recurrence(Protocol):
-    """Mamba-2's convolution and scan, for one step."""
+@dataclass(frozen=True, eq=False)
+class DeltaNetWeights:
+    """The float32 weights of one Gated DeltaNet layer, between its projections."""
 
-    def __call__(self, layer: int, weights: MambaWeights, projected: Tensor) -> Tensor:
-        """Store the new states, and return the gated output as float32 [rows][width].
+    shape: RecurrentConfig
+    taps: Tensor  # [taps][channels]: the convolution's kernel, with the oldest token first.
+    step_bias: Tensor  # [heads]: the checkpoint's `dt_bias`.
+    rates: Tensor  # [heads]: a negative rate of decay.
+    norm_weight: Tensor  # [head_dim]: of the RMSNorm on each head's output.
+    norm_eps: float
+
+
+class Recurrence(Protocol):
+    """The recurrent layers' work on the states, for one step. Each call stores the new states."""
+
+    def mamba(self, layer: int, weights: MambaWeights, projected: Tensor) -> Tensor:
+        """Run Mamba-2's convolution and scan. Return the gated output as float32 [rows][width].
 
         `projected` is [rows][gates: width, inputs: channels, time steps: heads].
+        """
+
+    def delta_net(
+        self, layer: int, weights: DeltaNetWeights, projected: Tensor, controls: Tensor
+    ) -> Tensor:
+        """Run a Gated DeltaNet layer's convolution and delta rule. Return [rows][width].
+
+        `projected` is [rows][gates: width, queries and keys: groups * state_size each, values:
+        width]. `controls` is [rows][write strengths: heads, time steps: heads]. All but the gates
+        pass through the convolution and SiLU, and queries and keys are then scaled to length 1.
+        For each token and head:
+
+            state *= exp(rate * softplus(time step + step_bias))
+            state += outer(key, (value - key @ state) * sigmoid(write strength))
+            out = rms_norm(query @ state / sqrt(state_size)) * silu(gate)
         """
 
 
@@ -93,6 +121,29 @@ class Linear(Protocol):
 
     def rows(self, indices: Tensor) -> Tensor:
         """Look up rows of the weight, so that a tied embedding can share the head's matrix."""
+
+
+@dataclass(frozen=True)
+class ExpertRouting:
+    """How one layer chooses among its routed experts, and which of those a rank holds."""
+
+    config: ExpertsConfig
+    own: range  # The experts that this rank holds. A choice of any other expert adds nothing.
+    hidden_size: int
+    width: int  # This rank's slice of each expert's intermediate size.
+    # Float32 [experts], with sigmoid scoring: added to the scores to choose, but not to weigh.
+    choice_bias: Tensor | None = None
+    expert_scales: Tensor | None = None  # Float32 [experts]: multiplies the final routing weights.
+
+
+class Experts(Protocol):
+    """The routed experts of one layer. Each expert is read once for all the rows that chose it."""
+
+    def __call__(self, x: Tensor, logits: Tensor, residual: Tensor | None) -> Tensor:
+        """Return the weighted sum of each row's experts, plus `residual`, which it may overwrite.
+
+        `logits` is the router's output, float32 [rows][experts]. A tie goes to the lower expert.
+        """
 
 
 @dataclass(frozen=True)
@@ -198,6 +249,11 @@ class Kernels(Protocol):
         The result takes [rows][heads][inputs].
         """
 
+    def experts(
+        self, routing: ExpertRouting, gate_ups: Sequence[Linear], downs: Sequence[Linear]
+    ) -> Experts:
+        """Fuse the matrices of the experts `routing.own`, which these kernels' `linear` made."""
+
     def share_weights(self) -> None:
         """Let other processes use the same memory for the `Linear`s that have been made so far."""
 
@@ -212,6 +268,12 @@ class Kernels(Protocol):
 
     def gelu_mul(self, gate_up: Tensor) -> Tensor:
         """Like `silu_mul`, with the tanh approximation of GELU in place of SiLU."""
+
+    def sigmoid_mul(self, x: Tensor, gates: Tensor) -> Tensor:
+        """Return x * sigmoid(gates) in the dtype of `x`. `gates` has its shape, or one column."""
+
+    def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        """Return a contiguous `x[:, columns]`. `columns` is int64, and on the device."""
 
     def attention(self, inputs: AttentionInputs) -> Attention: ...
 

@@ -11,6 +11,9 @@ and INT8 hold the integer formats of safetensors checkpoints, such as AWQ. An IN
 
 INT8's codes are unsigned bytes. INT4's codes are packed as in Q4_0: each run of 32 weights takes 16
 bytes, with the first 16 weights in the low nibbles and the others in the high nibbles.
+
+An MXFP4 block is a bfloat16 scale and one run of e2m1 floats, packed like INT4's codes. A weight is
+the scale times *twice* its float, since twice an e2m1 float is a whole number.
 """
 
 import math
@@ -22,7 +25,7 @@ from torch import Tensor
 RUN = 32  # Every block is a whole number of runs of this many weights.
 GGUF_FORMATS = ("Q4_0", "Q5_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K")
 # `with_format` in cpu/csrc/quantized/matrix.h numbers the formats in this order.
-FORMATS = (*GGUF_FORMATS, "INT4", "INT8")
+FORMATS = (*GGUF_FORMATS, "INT4", "INT8", "MXFP4")
 _INTEGER_HEADER_BYTES = 8
 # To divide a matrix among ranks, INT4 and INT8 blocks are cut to at most this many inputs.
 _SHARD_BLOCK = 128
@@ -59,8 +62,8 @@ class Blocks:
     @property
     def _divisible_inputs(self) -> int:
         """The matrix can be divided at multiples of this many inputs."""
-        is_gguf = self.format_name in GGUF_FORMATS
-        return self.block_inputs if is_gguf else math.gcd(self.block_inputs, _SHARD_BLOCK)
+        is_integers = self.format_name in ("INT4", "INT8")
+        return math.gcd(self.block_inputs, _SHARD_BLOCK) if is_integers else self.block_inputs
 
 
 def integer_blocks(codes: Tensor, scales: Tensor, zero_points: Tensor, bits: int) -> Blocks | None:

@@ -1,9 +1,11 @@
 """The two ends of a model: the token embedding, and the output head that makes logits."""
 
+import torch
 from torch import Tensor
 
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import ModelConfig
+from kvrelay.engine.layers.per_layer_embedding import PerLayerEmbedding
 from kvrelay.engine.quantization.matrix import Matrix, equal_matrices
 from kvrelay.engine.weights.base import Checkpoint
 from kvrelay.engine.weights.loader import WeightLoader
@@ -23,7 +25,8 @@ class EmbeddingAndHead:
         embedding = method.vocabulary_linear(read_table(config, checkpoint, "model.embed_tokens"))
         self._look_up, self._scales = embedding.rows, config.scales
         self._norm = loader.rms_norm("norm", config.hidden_size)
-        self._config, self._method = config, method
+        self._per_layer = PerLayerEmbedding(loader) if config.per_layer_input_size else None
+        self._config, self._method, self._kernels = config, method, loader.kernels
         self._head = embedding if has_tied_head(config, checkpoint) else None
         if with_head and not self.has_head:
             self.load_head(checkpoint)
@@ -36,12 +39,22 @@ class EmbeddingAndHead:
         self._head = self._method.vocabulary_linear(read_table(self._config, checkpoint, "lm_head"))
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return _scaled(self._look_up(token_ids), self._scales.embedding)
+        """Return the first stage's input: the hidden states, and then any per-layer inputs."""
+        hidden = _scaled(self._look_up(token_ids), self._scales.embedding)
+        if self._per_layer is None:
+            return hidden
+        return torch.cat([hidden, self._per_layer(token_ids, hidden)], 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self._head is None:
             raise RuntimeError("logits were asked of a model that was loaded without its head")
-        return _scaled(self._head(self._norm(hidden)), self._scales.logits)
+        logits = _scaled(self._head(self._norm(hidden)), self._scales.logits)
+        if not (cap := self._scales.logit_cap):
+            return logits
+        # tanh(x) = 2 * sigmoid(2x) - 1. Unlike torch's tanh, the kernel ignores a row's batch.
+        gates = logits.float() * (2 / cap)
+        capped = self._kernels.sigmoid_mul(torch.full_like(gates, 2 * cap), gates).sub_(cap)
+        return capped.to(logits.dtype)
 
 
 def read_table(config: ModelConfig, checkpoint: Checkpoint, name: str) -> Matrix:

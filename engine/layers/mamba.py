@@ -1,11 +1,13 @@
 """The Mamba-2 mixer, which keeps a state of fixed size for each sequence in place of KV."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from kvrelay.common.model.config import MambaConfig
+from kvrelay.common.model.config import RecurrentConfig
 from kvrelay.engine.kernels.base import MambaWeights
-from kvrelay.engine.layers.mixer import LayerIndex, StepCaches
+from kvrelay.engine.layers.mixer import Branch, LayerIndex, StepCaches
 from kvrelay.engine.weights.loader import Projection, WeightLoader
 
 
@@ -15,7 +17,7 @@ class MambaMixer:
     Every tensor-parallel rank computes the whole state. Only the output projection is divided.
     """
 
-    def __init__(self, loader: WeightLoader, shape: MambaConfig, index: LayerIndex) -> None:
+    def __init__(self, loader: WeightLoader, shape: RecurrentConfig, index: LayerIndex) -> None:
         def read_float32(name: str, *size: int) -> Tensor:
             return loader.read(name, *size, as_float32=True).clone()
 
@@ -34,18 +36,19 @@ class MambaMixer:
         )
         own = loader.shard.tp_range(shape.width)
         self._own_columns = slice(own.start, own.stop)
-        # Each group of heads is normalized separately, with a weight of ones. `finish` then
-        # multiplies by the checkpoint's weight.
+        # Each group of heads is normalized separately, with a weight of ones. The checkpoint's
+        # weight is applied afterwards.
         self._norm_weight = read_float32("norm.weight", shape.width)[self._own_columns]
         self._ones = taps.new_ones(shape.width // shape.groups)
         self._rms_norm, self._eps = loader.kernels.rms_norm, loader.config.norm_eps
         self._out_proj = loader.row_parallel("out_proj", shape.width, own)
 
-    def store(self, x: Tensor, caches: StepCaches) -> Tensor:
+    def store(self, x: Tensor, caches: StepCaches) -> Branch:
         assert caches.recurrence is not None
-        return caches.recurrence(self._pool_layer, self._weights, self._in_proj(x))
+        scanned = caches.recurrence.mamba(self._pool_layer, self._weights, self._in_proj(x))
+        return partial(self._project_output, scanned)
 
-    def finish(self, intermediate: Tensor, caches: StepCaches, residual: Tensor | None) -> Tensor:
-        normed = self._rms_norm(intermediate.reshape(-1, len(self._ones)), self._ones, self._eps)
-        own = normed.view(len(intermediate), -1)[:, self._own_columns]
+    def _project_output(self, scanned: Tensor, residual: Tensor | None) -> Tensor:
+        normed = self._rms_norm(scanned.reshape(-1, len(self._ones)), self._ones, self._eps)
+        own = normed.view(len(scanned), -1)[:, self._own_columns]
         return self._out_proj(own * self._norm_weight, residual)

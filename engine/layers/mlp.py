@@ -18,11 +18,16 @@ def gated_mlp(gate_up: Linear, activation: GatedActivation, down: Linear) -> Mlp
 
 
 def load_gated_mlp(loader: WeightLoader, width: int, activation: GatedActivation) -> Mlp:
-    """Load `gate_proj`, `up_proj` and `down_proj`. `width` is the whole intermediate size."""
+    gate_up, down = load_mlp_matrices(loader, width)
+    return gated_mlp(gate_up, activation, down)
+
+
+def load_mlp_matrices(loader: WeightLoader, width: int) -> tuple[Linear, Linear]:
+    """Load `gate_proj` with `up_proj`, and `down_proj`. `width` is the whole intermediate size."""
     own = loader.shard.tp_range(width)
     gate_up = loader.column_parallel(
         loader.config.hidden_size,
         Projection("gate_proj", width, own),
         Projection("up_proj", width, own),
     )
-    return gated_mlp(gate_up, activation, loader.row_parallel("down_proj", width, own))
+    return gate_up, loader.row_parallel("down_proj", width, own)

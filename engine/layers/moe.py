@@ -1,56 +1,56 @@
-"""A mixture of experts, with DeepSeek's routing."""
+"""A mixture of experts (MoE): a router chooses a few of many small MLPs for each token."""
 
-import torch
+from collections.abc import Callable
+from dataclasses import dataclass
+
 from torch import Tensor
 
-from kvrelay.common.model.config import ExpertsConfig
-from kvrelay.engine.layers.mlp import load_gated_mlp
+from kvrelay.engine.kernels.base import ExpertRouting, Experts, Linear
+from kvrelay.engine.layers.expert_weights import ExpertLayout, ExpertReader
+from kvrelay.engine.layers.mlp import Mlp
 from kvrelay.engine.weights.loader import WeightLoader
 
 
+@dataclass(frozen=True)
 class MixtureOfExperts:
-    """An `Mlp` that sends each token through the shared experts and a few of the routed ones.
+    """An `Mlp` that sends each token through a few routed experts, and through any shared MLP."""
 
-    Each tensor-parallel rank holds a slice of every expert.
-    """
-
-    def __init__(self, loader: WeightLoader, config: ExpertsConfig) -> None:
-        self._config = config
-        count, silu = config.count, loader.kernels.silu_mul
-        gate = loader.read("gate.weight", count, loader.config.hidden_size, as_float32=True)
-        self._gate = loader.kernels.linear(gate, None)
-        # This bias affects which experts are chosen, but not their weights.
-        self._bias = loader.read("gate.e_score_correction_bias", count, as_float32=True).clone()
-        self._routed = [
-            load_gated_mlp(loader.at(f"experts.{i}"), config.width, silu) for i in range(count)
-        ]
-        shared_width = config.width * config.shared
-        self._shared = load_gated_mlp(loader.at("shared_experts"), shared_width, silu)
+    router: Callable[[Tensor], Tensor]
+    experts: Experts
+    shared: Mlp | None = None
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        chosen, weights = self._route(x)
-        out = self._shared(x, residual)
-        for expert in torch.bincount(chosen.flatten()).nonzero()[:, 0].tolist():
-            rows, choice = torch.where(chosen == expert)
-            weighted = self._routed[expert](x[rows], None) * weights[rows, choice, None]
-            out.index_add_(0, rows, weighted.to(out.dtype))
-        return out
+        logits = self.router(x)
+        return self.experts(x, logits, self.shared(x, residual) if self.shared else residual)
 
-    def _route(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the chosen experts and their weights, each [rows][experts per token].
 
-        The experts are divided into groups, and a token chooses only within its best groups. A
-        group's score is the sum of its two best experts' scores.
-        """
-        config = self._config
-        # In float32, torch's sigmoid may differ in its last bit with a row's place in the batch.
-        scores = self._gate(x).double().sigmoid().float()
-        groups = (scores + self._bias).view(len(x), config.groups, -1)
-        best_groups = groups.topk(2).values.sum(-1).topk(config.groups_per_token).indices
-        excluded = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter_(1, best_groups, False)
-        candidates = groups.masked_fill(excluded[..., None], -torch.inf).flatten(1)
-        chosen = candidates.topk(config.per_token).indices
-        weights = scores.gather(1, chosen).double()
-        if config.normalize:
-            weights /= weights.sum(-1, keepdim=True) + 1e-20
-        return chosen, (weights * config.scale).float()
+def load_router(loader: WeightLoader, name: str, outputs: int | None = None) -> Linear:
+    """Load a router, with by default one output for each expert.
+
+    The router stays in float32, since rounding its logits would change which experts are chosen.
+    """
+    assert loader.config.experts is not None
+    outputs = outputs or loader.config.experts.count
+    weight = loader.read(f"{name}.weight", outputs, loader.config.hidden_size, as_float32=True)
+    bias = loader.read(f"{name}.bias", outputs, as_float32=True) if loader.has_bias(name) else None
+    return loader.kernels.linear(weight, bias)
+
+
+def load_experts(
+    loader: WeightLoader,
+    layout: ExpertLayout | None = None,
+    *,
+    choice_bias: str | None = None,
+    expert_scales: str | None = None,
+) -> Experts:
+    """Load this rank's routed experts. Each keyword names the tensor for `ExpertRouting`."""
+    config = loader.config.experts
+    assert config is not None
+    reader = ExpertReader(loader, layout or ExpertLayout(), config.count, config.width)
+    vectors = [
+        loader.read(name, config.count, as_float32=True) if name else None
+        for name in (choice_bias, expert_scales)
+    ]
+    sizes = loader.config.hidden_size, len(reader.own_width)
+    routing = ExpertRouting(config, reader.own_experts, *sizes, *vectors)
+    return loader.linear_method.experts(routing, reader.gate_ups(), reader.downs())

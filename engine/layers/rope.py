@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -11,7 +12,11 @@ class RotaryEmbedding:
     """Maps positions to RoPE's cosines and sines. The attention kernels apply the rotation."""
 
     def __init__(self, parameters: dict[str, Any], head_dim: int, device: torch.device) -> None:
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        rotated = _rotated_dims(parameters, head_dim)
+        self._unrotated_pairs = (head_dim - rotated) // 2
+        # A partial RoPE's frequencies span the whole range, unless its type is "proportional".
+        span = head_dim if parameters["rope_type"] == "proportional" else rotated
+        exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / span
         frequencies = 1.0 / parameters["rope_theta"] ** exponents  # Radians per position.
         self.frequencies = (frequencies * _frequency_scale(parameters, frequencies)).to(device)
         self.magnitude = _magnitude(parameters)
@@ -20,7 +25,24 @@ class RotaryEmbedding:
         """Return cos and sin, each float32 [rows][head_dim / 2]."""
         # Float32 cosines may differ in their last bit with a token's place in the batch.
         angles = (positions[:, None] * self.frequencies).double()
-        return (angles.cos() * self.magnitude).float(), (angles.sin() * self.magnitude).float()
+        cos, sin = (angles.cos() * self.magnitude).float(), (angles.sin() * self.magnitude).float()
+        if unrotated := self._unrotated_pairs:
+            return F.pad(cos, (0, unrotated), value=1), F.pad(sin, (0, unrotated))
+        return cos, sin
+
+
+def partial_rope_order(rope: dict[str, Any], head_dim: int) -> Tensor:
+    """The order in which the attention kernels need the dimensions of a partly rotated head.
+
+    A checkpoint's rotated dimensions come first, and pair up among themselves. The kernels pair
+    dimension i with i + head_dim / 2.
+    """
+    rotated, others = torch.arange(head_dim).tensor_split([_rotated_dims(rope, head_dim)])
+    return torch.cat([rotated.view(2, -1), others.view(2, len(others) // 2)], 1).flatten()
+
+
+def _rotated_dims(rope: dict[str, Any], head_dim: int) -> int:
+    return int(head_dim * rope.get("partial_rotary_factor", 1))
 
 
 def _frequency_scale(rope: dict[str, Any], frequencies: Tensor) -> Tensor | float:
@@ -29,7 +51,7 @@ def _frequency_scale(rope: dict[str, Any], frequencies: Tensor) -> Tensor | floa
     match rope["rope_type"]:
         case "none":  # The model has no position embedding, so every angle is 0.
             return 0.0
-        case "linear":
+        case "linear" | "proportional":
             return 1 / factor
         case "longrope":
             return torch.tensor(rope["short_factor"], dtype=torch.float32).reciprocal()

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.registry import FAMILIES
 from kvrelay.engine.layers.decoder import LayerModules
-from kvrelay.engine.layers.mixer import LayerIndex
+from kvrelay.engine.layers.mixer import LayerIndex, Mixer
+from kvrelay.engine.layers.mlp import Mlp
 from kvrelay.engine.weights.loader import WeightLoader
 
 
@@ -21,6 +22,16 @@ class FamilyLayers:
     zero_centered_norms: bool = False
     # The message with which to refuse float16, if the family's activations would overflow it.
     float16_error: str | None = None
+
+
+def pre_norm_layer(loader: WeightLoader, mixer: Mixer, mlp: Mlp) -> LayerModules:
+    """The layer of most families, with an RMSNorm before the mixer and another before the MLP."""
+    return LayerModules(
+        mixer_norm=loader.rms_norm("input_layernorm", loader.config.hidden_size),
+        mixer=mixer,
+        mlp_norm=loader.rms_norm("post_attention_layernorm", loader.config.hidden_size),
+        mlp=mlp,
+    )
 
 
 def family_layers(config: ModelConfig) -> FamilyLayers:

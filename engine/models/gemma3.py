@@ -1,8 +1,9 @@
 """The layers of Gemma 3: an RMSNorm both before and after attention and the GELU-gated MLP."""
 
-from kvrelay.engine.layers.attention import GroupedQueryProjections
+from kvrelay.engine.layers.attention.grouped_query import GroupedQueryProjections
+from kvrelay.engine.layers.attention.mixer import AttentionMixer
 from kvrelay.engine.layers.decoder import LayerModules
-from kvrelay.engine.layers.mixer import AttentionMixer, LayerIndex
+from kvrelay.engine.layers.mixer import LayerIndex
 from kvrelay.engine.layers.mlp import load_gated_mlp
 from kvrelay.engine.models.base import FamilyLayers
 from kvrelay.engine.weights.loader import WeightLoader

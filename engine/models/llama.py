@@ -3,22 +3,20 @@
 Sliding windows come from the `ModelConfig`, and a projection has a bias if the checkpoint has one.
 """
 
-from kvrelay.engine.layers.attention import GroupedQueryProjections
+from kvrelay.engine.layers.attention.grouped_query import GroupedQueryProjections
+from kvrelay.engine.layers.attention.mixer import AttentionMixer
 from kvrelay.engine.layers.decoder import LayerModules
-from kvrelay.engine.layers.mixer import AttentionMixer, LayerIndex
+from kvrelay.engine.layers.mixer import LayerIndex
 from kvrelay.engine.layers.mlp import load_gated_mlp
-from kvrelay.engine.models.base import FamilyLayers
+from kvrelay.engine.models.base import FamilyLayers, pre_norm_layer
 from kvrelay.engine.weights.loader import WeightLoader
 
 
 def load_layer(loader: WeightLoader, index: LayerIndex) -> LayerModules:
     config = loader.config
-    return LayerModules(
-        mixer_norm=loader.rms_norm("input_layernorm", config.hidden_size),
-        mixer=AttentionMixer(GroupedQueryProjections(loader.at("self_attn")), config, index),
-        mlp_norm=loader.rms_norm("post_attention_layernorm", config.hidden_size),
-        mlp=load_gated_mlp(loader.at("mlp"), config.intermediate_size, loader.kernels.silu_mul),
-    )
+    mixer = AttentionMixer(GroupedQueryProjections(loader.at("self_attn")), config, index)
+    mlp = load_gated_mlp(loader.at("mlp"), config.intermediate_size, loader.kernels.silu_mul)
+    return pre_norm_layer(loader, mixer, mlp)
 
 
 LAYERS = FamilyLayers(load_layer)

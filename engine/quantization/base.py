@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kvrelay.engine.kernels.base import Linear
+from kvrelay.engine.kernels.base import ExpertRouting, Experts, Linear
 from kvrelay.engine.quantization.matrix import Matrix
 
 
@@ -23,6 +23,11 @@ class LinearMethod(Protocol):
 
         The method gets the whole matrix, since a format may need whole rows to find its scales.
         """
+
+    def experts(
+        self, routing: ExpertRouting, gate_ups: Sequence[Linear], downs: Sequence[Linear]
+    ) -> Experts:
+        """Fuse the matrices of the experts `routing.own`, which the two methods above made."""
 
     def vocabulary_linear(self, weight: Matrix) -> Linear:
         """Return a `Linear` for the token embedding or the output head."""

@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from kvrelay.engine.kernels.base import Linear
+from kvrelay.engine.kernels.base import ExpertRouting, Experts, Linear
 from kvrelay.engine.kernels.blocks import RUN, Blocks
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
-from kvrelay.engine.kernels.cpu.quantized import PackedMatrix, QuantizedLinear
+from kvrelay.engine.kernels.cpu.quantized import PackedMatrix, PaddedLinear, QuantizedLinear
 from kvrelay.engine.quantization.at_load import QuantizedAtLoad
 from kvrelay.engine.quantization.dense import DenseMethod
 from kvrelay.engine.quantization.matrix import Matrix, QuantizedMatrix, row_chunks
@@ -44,7 +42,12 @@ class CpuMethod:
         linear = QuantizedLinear(kernels, [PackedMatrix(kernels, matrix.shape[0], chunks)], bias)
         if covered == own:
             return linear
-        return _PaddedLinear(linear, own.start - covered.start, covered.stop - own.stop)
+        return PaddedLinear(linear, own.start - covered.start, covered.stop - own.stop)
+
+    def experts(
+        self, routing: ExpertRouting, gate_ups: Sequence[Linear], downs: Sequence[Linear]
+    ) -> Experts:
+        return self._dense.experts(routing, gate_ups, downs)
 
     def vocabulary_linear(self, weight: Matrix) -> Linear:
         # The output head is the matrix that loses most accuracy at 4 bits, so it always gets 8.
@@ -102,24 +105,6 @@ class CpuMethod:
         if message not in self._warnings:
             self._warnings.add(message)
             logger.warning("%s", message)
-
-
-@dataclass(frozen=True)
-class _PaddedLinear:
-    """A tensor-parallel shard whose columns start or end inside a block.
-
-    The shard keeps those blocks whole, and multiplies the other ranks' columns in them by zero.
-    """
-
-    linear: Linear
-    before: int  # The other ranks' columns in the first block.
-    after: int  # The other ranks' columns in the last block.
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.linear(F.pad(x, (self.before, self.after)), residual)
-
-    def rows(self, indices: Tensor) -> Tensor:
-        return F.pad(self.linear.rows(indices), (-self.before, -self.after))
 
 
 def _chunks(matrix: QuantizedMatrix) -> Iterator[Blocks]:

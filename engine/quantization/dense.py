@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kvrelay.engine.kernels.base import Kernels, Linear
+from kvrelay.engine.kernels.base import ExpertRouting, Experts, Kernels, Linear
 from kvrelay.engine.quantization.matrix import Matrix, to_dense
 
 
@@ -29,6 +29,11 @@ class DenseMethod:
 
     def row_parallel_linear(self, weight: Matrix, own: range, bias: Tensor | None) -> Linear:
         return self.kernels.linear(self.dense(weight)[:, own.start : own.stop].contiguous(), bias)
+
+    def experts(
+        self, routing: ExpertRouting, gate_ups: Sequence[Linear], downs: Sequence[Linear]
+    ) -> Experts:
+        return self.kernels.experts(routing, gate_ups, downs)
 
     def vocabulary_linear(self, weight: Matrix) -> Linear:
         return self.linear([weight], None)

@@ -39,7 +39,9 @@ Matrix = Tensor | QuantizedMatrix
 
 
 def take_rows(matrix: Matrix, rows: range) -> Matrix:
-    return matrix[rows.start : rows.stop] if isinstance(matrix, Tensor) else matrix.take_rows(rows)
+    if isinstance(matrix, Tensor):
+        return matrix[rows.start : rows.stop : rows.step]
+    return matrix.take_rows(rows)
 
 
 def row_chunks(matrix: Matrix) -> Iterator[range]:

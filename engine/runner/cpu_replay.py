@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvrelay.engine.kernels.cpu.kernels import CpuAttention, CpuKernels
 from kvrelay.engine.kernels.cpu.recording import Recording
+from kvrelay.engine.kernels.cpu.recurrence import CpuRecurrence
 from kvrelay.engine.layers.mixer import StepCaches
 
 # A recording keeps every layer's activations. With more rows, Python's overhead matters little.
@@ -26,6 +27,7 @@ class _RecordedStep:
     recording: Recording
     x: Tensor
     attention: dict[str, CpuAttention]
+    recurrence: CpuRecurrence | None
 
 
 class LayerReplay:
@@ -44,7 +46,6 @@ class LayerReplay:
             self._is_replayable
             and x.shape[0] <= _MAX_ROWS
             and worst_case_s <= _MAX_WORST_CASE_S
-            and caches.recurrence is None
             and len(_plain_attention(caches)) == len(caches.attention)
         )
 
@@ -52,18 +53,21 @@ class LayerReplay:
         self, layers: Callable[[Tensor, StepCaches], Tensor], x: Tensor, caches: StepCaches
     ) -> Tensor:
         """Return `layers(x, caches)`. `layers` must call the same kernels every time."""
-        attention = _plain_attention(caches)
+        attention, recurrence = _plain_attention(caches), caches.recurrence
+        assert recurrence is None or isinstance(recurrence, CpuRecurrence)
         if step := self._steps.get(x.shape[0]):
             step.x.copy_(x)
             for kind, recorded in step.attention.items():
                 recorded.take_inputs_of(attention[kind])
+            if step.recurrence and recurrence:
+                step.recurrence.take_inputs_of(recurrence)
             step.recording.replay()
             return step.recording.output.clone()
         x = x.clone()
         recording = Recording(self._kernels, lambda: layers(x, caches))
         self._is_replayable = recording.is_complete
         if recording.is_complete:
-            self._steps[x.shape[0]] = _RecordedStep(recording, x, attention)
+            self._steps[x.shape[0]] = _RecordedStep(recording, x, attention, recurrence)
         return recording.output.clone()
 
 

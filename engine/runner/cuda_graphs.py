@@ -35,7 +35,7 @@ def can_capture(config: ModelConfig, settings: EngineSettings) -> bool:
         or settings.enable_hisparse
         or config.experts
         or config.latent
-        or config.mamba
+        or config.recurrent
     )
 
 

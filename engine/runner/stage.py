@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from kvrelay.common.model.weight_counts import layer_weights
 from kvrelay.common.watchdog import Watchdog
 from kvrelay.engine.device.copies import wait_for_queued_work
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
@@ -58,7 +59,10 @@ class PipelineStage:
         # True only on TP rank 0 of the last stage. Logits are computed from its hidden states.
         self.has_final_hidden_states = self.is_last and loader.shard.tp_rank == 0
         self._is_first = loader.shard.layers.start == 0
-        self._config = loader.config
+        self._config = config = loader.config
+        # A row between stages has its hidden state, and then any per-layer inputs.
+        self._row_width = config.hidden_size + config.num_layers * config.per_layer_input_size
+        self._layer_weights = max(layer.active for layer in layer_weights(config))
         self._dtype = loader.kernels.activation_dtype
         self._recurrence = loader.kernels.recurrence
         self._states = states
@@ -127,10 +131,13 @@ class PipelineStage:
 
     def _forward(self, step: Step, inputs: StepInputs, x: Tensor) -> Tensor:
         states = recurrence_inputs(self._states, step, inputs) if self._states else None
-        caches = StepCaches(
-            self.kv.begin(step, inputs), self._recurrence(states) if states else None
-        )
-        # The rest of the model's last layer, after its KV store, is needed only for logits.
+        per_layer_inputs = None
+        if self._config.per_layer_input_size:
+            x, per_layer_inputs = x.tensor_split([self._config.hidden_size], 1)
+            x = x.contiguous()
+        recurrence = self._recurrence(states) if states else None
+        caches = StepCaches(self.kv.begin(step, inputs), recurrence, per_layer_inputs)
+        # All that follows the model's last KV store is needed only for logits.
         needs_output = not self.is_last or inputs.logit_rows.shape[0] > 0
         worst_case_s = self._recent_layer_worst_cases_s[1] * len(self._layers)
         if needs_output and self._replay and self._replay.can_run(x, caches, worst_case_s):
@@ -139,17 +146,21 @@ class PipelineStage:
             x = self._replay.run(self._run_layers, x, caches)
         else:
             x = self._run_layers(x, caches, needs_output=needs_output)
-        return x.index_select(0, inputs.logit_rows) if self.is_last else x
+        if self.is_last:
+            return x.index_select(0, inputs.logit_rows)
+        return x if per_layer_inputs is None else torch.cat([x, per_layer_inputs], 1)
 
     def _run_layers(self, x: Tensor, caches: StepCaches, *, needs_output: bool = True) -> Tensor:
-        for layer in self._layers:
+        num_skipped = 0 if needs_output else self._config.num_kv_shared_layers
+        layers = self._layers[: len(self._layers) - num_skipped]
+        for layer in layers:
             self._heartbeat()
             # On a CPU, this call fits the thread count to the cores that other ranks leave free.
             self.cores.start_computing()
             # `store` runs the layer until its KV is written, and `finish` runs the rest.
-            intermediate = layer.store(x, caches)
-            if needs_output or layer is not self._layers[-1]:
-                x = layer.finish(x, intermediate, caches)
+            rest_of_mixer = layer.store(x, caches)
+            if needs_output or layer is not layers[-1]:
+                x = layer.finish(x, rest_of_mixer, caches)
         return x
 
     def pack(self, hidden: Tensor) -> bytes:
@@ -158,7 +169,7 @@ class PipelineStage:
 
     def unpack(self, data: bytes) -> Tensor:
         if not data:
-            return self._zeros(0)
+            return self._zeros(0)[:, : self._config.hidden_size]
         hidden = torch.frombuffer(bytearray(data), dtype=self._dtype)
         return hidden.view(-1, self._config.hidden_size).to(self.device)
 
@@ -176,16 +187,13 @@ class PipelineStage:
         return self._communicator.receive(self._zeros(num_rows))
 
     def _zeros(self, num_rows: int) -> Tensor:
-        shape = num_rows, self._config.hidden_size
-        return torch.zeros(shape, dtype=self._dtype, device=self.device)
+        return torch.zeros(num_rows, self._row_width, dtype=self._dtype, device=self.device)
 
     def _layer_worst_case_s(self, step: Step) -> float:
         """The worst case for one layer of the step, from an estimate of its operations."""
         config = self._config
         width = config.num_heads * (config.latent.key_width if config.latent else config.head_dim)
-        # A layer has 4 attention matrices (Q, K, V, output) and 3 MLP matrices (gate, up, down). A
-        # weight costs a multiply and an add. So does each item of a key and of its value.
-        weights = config.hidden_size * (4 * width + 3 * config.intermediate_size)
-        per_row, per_key = 2 * weights, 4 * width
+        # A weight costs a multiply and an add. So does each item of a key and of its value.
+        per_row, per_key = 2 * self._layer_weights, 4 * width
         flops = sum([(span.stop - span.start) * (per_row + per_key * span.stop) for span in step])
         return self.worst_case_s(flops)

@@ -49,7 +49,7 @@ def _conflict(
         return "--pp-size, whose stages already work on several steps at once"
     if settings.enable_hisparse:
         return "--enable-hisparse, which selects KV for one new token at a time"
-    if source.config.mamba:
+    if source.config.recurrent:
         return "recurrent layers, whose state cannot go back to before a rejected token"
     if not verifies:
         return "this device, whose runner samples one token for each request"

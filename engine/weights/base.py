@@ -7,7 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from kvrelay.engine.quantization.matrix import QuantizedMatrix
+from kvrelay.engine.quantization.matrix import Matrix, QuantizedMatrix
 
 
 class Checkpoint(Protocol):
@@ -43,6 +43,15 @@ class Checkpoint(Protocol):
 
     def read_quantized(self, name: str, outputs: int, inputs: int) -> QuantizedMatrix | None:
         """Read the matrix `name` as it is stored. Return None if the matrix is not quantized."""
+
+    def read_stack(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> list[Matrix]:
+        """Read a *stack*, one tensor with a matrix for each of `count` experts, as it is stored.
+
+        The matrices are [outputs][inputs], and are views of one tensor in host memory. With
+        `transposed`, an unquantized stack in safetensors is stored as [count][inputs][outputs].
+        """
 
     def close(self) -> None:
         """Close the files. Raise if the loaded tensors may come from two checkpoints."""

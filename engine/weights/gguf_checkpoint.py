@@ -84,6 +84,18 @@ class GgufCheckpoint:
         pieces = [self._read_blocks(stored) for stored in stored_names]
         return GgufMatrix(type_name, torch.cat(pieces) if len(pieces) > 1 else pieces[0])
 
+    def read_stack(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> list[Matrix]:
+        """GGUF has no transposed stacks."""
+        [stored] = self._stored_names(name, (count, outputs, inputs))
+        stack = self._read_stored(stored)
+        if isinstance(stack, Tensor):
+            return [*stack]
+        assert isinstance(stack, GgufMatrix)
+        experts = stack.data.view(count, outputs, -1, stack.data.shape[-1])
+        return [GgufMatrix(stack.format_name, data) for data in experts]
+
     def close(self) -> None:
         close_unchanged(self._parts)
 

@@ -59,8 +59,11 @@ class WeightLoader:
             return self.read(f"{name}.weight", outputs, inputs, rows=rows)
         return quantized if rows is None else quantized.take_rows(rows)
 
+    def has(self, name: str) -> bool:
+        return f"{self.prefix}.{name}" in self.checkpoint
+
     def has_bias(self, name: str) -> bool:
-        return f"{self.prefix}.{name}.bias" in self.checkpoint
+        return self.has(f"{name}.bias")
 
     def rms_norm(
         self, name: str, width: int, eps: float | None = None

@@ -19,8 +19,9 @@ from torch import Tensor
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import QuantizationConfig
 from kvrelay.common.model.files import weight_files
+from kvrelay.engine.quantization.checkpoints import mxfp4
 from kvrelay.engine.quantization.checkpoints.registry import QuantizedModules
-from kvrelay.engine.quantization.matrix import QuantizedMatrix, to_dense
+from kvrelay.engine.quantization.matrix import Matrix, QuantizedMatrix, to_dense
 from kvrelay.engine.weights.watched_file import WatchedFile, close_unchanged
 from kvrelay.storage.weights_revision import file_hash, files_revision
 
@@ -67,7 +68,7 @@ class SafetensorsCheckpoint:
         self.files_revision = self._quantized.revision_with_schemes(files_revision(file_digests))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors or name in self._quantized
+        return name in self._tensors or name in self._quantized or f"{name}_blocks" in self._tensors
 
     def read(
         self, name: str, *shape: int, part: tuple[slice, ...] = (), as_float32: bool = False
@@ -88,13 +89,21 @@ class SafetensorsCheckpoint:
     def read_quantized(self, name: str, outputs: int, inputs: int) -> QuantizedMatrix | None:
         return self._quantized.read(name, outputs, inputs) if name in self._quantized else None
 
+    def read_stack(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
+    ) -> list[Matrix]:
+        if f"{name}_blocks" in self._tensors:
+            stored = self._read_stored(f"{name}_blocks"), self._read_stored(f"{name}_scales")
+            return [*mxfp4.stack_matrices(name, (count, outputs, inputs), *stored)]
+        if transposed:
+            return [*self._read_unquantized(name, (count, inputs, outputs)).mT]
+        return [*self._read_unquantized(name, (count, outputs, inputs))]
+
     def close(self) -> None:
         """Close the files. Raise if the loaded tensors may come from two checkpoints."""
         close_unchanged(self._files)
 
     def _read_unquantized(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._tensors:
-            raise ConfigError(f"the weights in {self._folder} lack {name}")
         tensor = self._read_stored(name)
         if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
             raise ConfigError(
@@ -106,6 +115,8 @@ class SafetensorsCheckpoint:
         return tensor
 
     def _read_stored(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            raise ConfigError(f"the weights in {self._folder} lack {name}")
         file, stored_name = self._tensors[name]
         return file.read(stored_name)
 

@@ -7,7 +7,8 @@ import pytest
 from kvrelay.common.config.settings import LatencyTargets
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import ExpertsConfig
-from kvrelay.drills.planner.estimates import estimate_costs, layer_weights, llama_8b
+from kvrelay.common.model.weight_counts import active_weights, layer_weights
+from kvrelay.drills.planner.estimates import estimate_costs, llama_8b
 from kvrelay.drills.planner.search import SizeSearch
 from kvrelay.drills.simulator.settings import SimulatedCluster, SimulationSettings
 from kvrelay.drills.simulator.simulation import Simulation, Workload
@@ -68,10 +69,11 @@ def test_targets_that_no_size_meets_get_their_reason(targets, costs, max_workers
 
 def test_an_estimate_counts_the_published_weights_and_kv():
     model = llama_8b()
-    assert layer_weights(model)[0] + 2 * 128256 * 4096 == pytest.approx(8.03e9, rel=1e-3)
-    experts = ExpertsConfig(tuple(range(32)), 8, 2, 0, 14336, 1, 1, normalize=True, scale=1)
+    assert active_weights(model) + 2 * 128256 * 4096 == pytest.approx(8.03e9, rel=1e-3)
+    experts = ExpertsConfig(tuple(range(32)), 8, 2, 14336)
     mixtral = replace(model, vocab_size=32000, experts=experts)
-    with_embeddings = [count + 2 * 32000 * 4096 for count in layer_weights(mixtral)]
+    counts = sum(layer.total for layer in layer_weights(mixtral)), active_weights(mixtral)
+    with_embeddings = [count + 2 * 32000 * 4096 for count in counts]
     assert with_embeddings == pytest.approx([46.7e9, 12.9e9], rel=3e-3)
     # 85% of 80 GB, less 16 GB of weights, at 128 KiB for each token.
     assert estimate_costs(model, "H100").blocks == pytest.approx(52e9 / 2**26, abs=3)

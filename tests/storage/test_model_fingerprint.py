@@ -53,6 +53,8 @@ GRANITE_EXTRAS = {
     "logits_scaling": 8,
     "time_step_limit": [0.001, 5],
 }
+MOE = LLAMA | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 6}
+QWEN3_5 = MOE | {"num_hidden_layers": 4, "shared_expert_intermediate_size": 9}
 
 # Configs by their fingerprints in storage format 1. Add a line for a new family. Change none.
 PINNED = {
@@ -70,6 +72,20 @@ PINNED = {
     },
     "granitemoehybrid-71dab4032ad5": GRANITE,
     "granitemoehybrid-22211b32410e": GRANITE | GRANITE_EXTRAS,
+    "granitemoehybrid-f2cd10645d95": GRANITE | {"num_local_experts": 4},
+    "granitemoe-40c63d643114": LLAMA | {"model_type": "granitemoe"},
+    "granitemoeshared-a0582a80abf9": LLAMA
+    | {"model_type": "granitemoeshared", "shared_intermediate_size": 12},
+    "mixtral-885cfe968511": LLAMA | {"model_type": "mixtral"},
+    "gpt_oss-3128659758df": LLAMA | {"model_type": "gpt_oss"},
+    "deepseek_v3-fb7cd14e8bbc": DEEPSEEK | {"model_type": "deepseek_v3"},
+    "qwen3_moe-cb5b4322edb8": MOE | {"model_type": "qwen3_moe"},
+    "qwen3_5_text-5b742aa2c012": QWEN3_5 | {"model_type": "qwen3_5_text"},
+    "qwen3_5_moe_text-cf0230840ff0": QWEN3_5 | {"model_type": "qwen3_5_moe_text"},
+    "gemma4_text-dfa404af221d": GEMMA
+    | {"model_type": "gemma4_text", "vocab_size": 262144, "num_kv_shared_layers": 1},
+    "gemma4_unified_text-f47d7379535c": GEMMA
+    | {"model_type": "gemma4_unified_text", "final_logit_softcapping": 30},
 }
 # These fields of `ModelConfig` do not change the KV of a page, or are in its key by another route.
 NOT_HASHED = {"dtype", "num_mtp_layers", "max_positions_is_scaled", "quantization"}
@@ -90,7 +106,7 @@ def test_a_fingerprint_outlives_releases(config_of, fingerprint):
 
 
 def test_every_family_has_a_pinned_fingerprint():
-    assert {raw["model_type"] for raw in PINNED.values()} == FAMILIES.keys()
+    assert {raw["model_type"] for raw in PINNED.values()} == {*FAMILIES, "gemma3"}
 
 
 def test_the_dtype_and_layers_that_never_run_leave_the_fingerprint_alone(config_of):
@@ -118,7 +134,8 @@ def with_each_field_changed(config):
             for name, nested in with_each_field_changed(value):
                 yield f"{field.name}.{name}", dataclasses.replace(config, **{field.name: nested})
         else:
-            yield field.name, dataclasses.replace(config, **{field.name: "changed"})
+            changed = value + 1 if isinstance(value, int) else "changed"
+            yield field.name, dataclasses.replace(config, **{field.name: changed})
 
 
 def test_a_new_field_of_the_config_must_be_hashed_or_listed_as_not_hashed(config_of):

@@ -6,6 +6,8 @@ from functools import partialmethod
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
+
 from kvrelay.common.config.settings import EngineSettings, ModelSettings
 from kvrelay.common.model.source import open_model
 from kvrelay.engine.factory import load_engine
@@ -78,3 +80,13 @@ def logits_of(engine, prompts, length, earlier=()):
     with tapped_logits(lambda seed, position, row: rows[seed].update({position: row})):
         outputs = generate(engine, prompts, length, earlier)
     return outputs, [list(rows[seed].values()) for seed in range(len(prompts))]
+
+
+def check_logits(engine, model, prompts, length=5):
+    """Compares every logit. Returns the outputs, and the tokens that the cache supplied."""
+    before = engine.scheduler.totals.hit_tokens
+    outputs, logits = logits_of(engine, prompts, length)
+    for prompt, output, rows in zip(prompts, outputs, logits, strict=True):
+        expected = model.logits(prompt, output)
+        torch.testing.assert_close(torch.stack(rows), expected, atol=5e-4, rtol=0)
+    return outputs, engine.scheduler.totals.hit_tokens - before

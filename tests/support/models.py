@@ -27,6 +27,7 @@ TEMPLATE = (
 
 _DEEPSEEK = {
     "num_key_value_heads": 6,
+    "head_dim": 8,
     "q_lora_rank": 40,
     "kv_lora_rank": 24,
     "qk_nope_head_dim": 12,
@@ -75,7 +76,92 @@ _GRANITE = {
     "residual_multiplier": 0.6,
     "logits_scaling": 0.8,
 }
-_SHAPES = {"deepseek_v32": _DEEPSEEK, "gemma3_text": _GEMMA, "granitemoehybrid": _GRANITE}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+_LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40}
+_GRANITE_MOE = _LOCAL_EXPERTS | {"attention_multiplier": 0.2, "residual_multiplier": 0.6}
+_QWEN3_5 = {
+    "num_hidden_layers": 4,
+    "layer_types": _GRANITE["layer_types"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 24,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [1, 1, 0],
+        "mrope_interleaved": True,
+    },
+}
+_GPT_OSS = _LOCAL_EXPERTS | {
+    "intermediate_size": 64,
+    "sliding_window": 21,
+    "swiglu_limit": 2.0,  # Low enough for random activations to reach.
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "truncate": False,
+        "original_max_position_embeddings": 64,
+    },
+}
+_GEMMA4_UNIFIED = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "sliding_window": 21,
+    "global_head_dim": 32,
+    "tie_word_embeddings": False,
+    "final_logit_softcapping": 5.0,
+}
+# Like Gemma 4 E2B, with per-layer embeddings and layers that share KV.
+_GEMMA4 = _GEMMA4_UNIFIED | {
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "hidden_size_per_layer_input": 32,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+# Like Gemma 4 26B-A4B, with experts and with keys that serve as values.
+GEMMA4_MOE = {
+    "family": "gemma4_text",
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 40,
+}
+_SHAPES = {
+    "deepseek_v3": {key: value for key, value in _DEEPSEEK.items() if "index" not in key},
+    "deepseek_v32": _DEEPSEEK,
+    "gemma3_text": _GEMMA,
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": _GEMMA4_UNIFIED | {"attention_k_eq_v": True},
+    "gpt_oss": _GPT_OSS,
+    "granitemoe": _GRANITE_MOE,
+    "granitemoehybrid": _GRANITE,
+    "granitemoeshared": _GRANITE_MOE | {"shared_intermediate_size": 72},
+    "mixtral": _LOCAL_EXPERTS,
+    "qwen3_5_moe_text": _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 48},
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
+}
+# Models with routed experts, for `tiny(**EXPERT_MODELS[name])`.
+EXPERT_MODELS = {
+    "deepseek_v3": {"family": "deepseek_v3"},
+    "gemma4_moe": GEMMA4_MOE,
+    "gpt_oss": {"family": "gpt_oss"},
+    "granite_moe": {"family": "granitemoehybrid", **_LOCAL_EXPERTS},
+    "mixtral": {"family": "mixtral"},
+    "qwen3_5_moe": {"family": "qwen3_5_moe_text"},
+    "qwen3_moe": {"family": "qwen3_moe"},
+}
+# Those models, and the dense variants of their families.
+CURRENT_MODELS = EXPERT_MODELS | {
+    "gemma4": {"family": "gemma4_text"},
+    "qwen3_5": {"family": "qwen3_5_text"},
+}
 # Models with auxiliary cache groups, for `tiny(**AUX_GROUP_MODELS[name])`.
 AUX_GROUP_MODELS = {
     "gemma": {"family": "gemma3_text"},  # "full" and "window"
@@ -168,6 +254,8 @@ def _save(folder, family, seed, shard, changes):
     for name, buffer in model.named_buffers():
         if name.endswith("correction_bias"):
             buffer.normal_(0.0, 0.15, generator=generator)
+        elif name.endswith("layer_scalar"):
+            buffer.normal_(0.8, 0.1, generator=generator)
     model.save_pretrained(folder, max_shard_size=shard)
     save_tokenizer(folder)
 
@@ -184,7 +272,12 @@ def spread_of(family, name):
         return -3.5, 2.0
     if "conv1d" in name:
         return 0.0, 0.5
-    return float("norm" in name and family != "gemma3_text"), 0.15
+    if name.endswith("sinks"):
+        return 2.0, 2.0
+    if family.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
+        return 0.6, 0.15  # Gemma 4 does not divide its scores by sqrt(head_dim).
+    is_zero_centered = family.startswith(("gemma3", "qwen3_5")) and "linear_attn" not in name
+    return float(("norm" in name and not is_zero_centered) or name.endswith("scale")), 0.15
 
 
 def retrained(model, folder):

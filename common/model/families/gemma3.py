@@ -9,12 +9,13 @@ from dataclasses import replace
 from kvrelay.common.model.config import ModelConfig, ScaleFactors
 from kvrelay.common.model.config_values import (
     RawConfig,
+    periodic_layer_types,
     read_count,
     read_positive,
     read_rope,
     read_windows,
 )
-from kvrelay.common.model.families.base import read_decoder_config
+from kvrelay.common.model.families.base import read_decoder_config, require_gelu
 
 _DEFAULTS = {
     "vocab_size": 262208,
@@ -38,9 +39,12 @@ def read_config(raw: RawConfig) -> ModelConfig:
     with_full_rope, with_window_rope = _split_rope_parameters(raw)
     config = read_decoder_config(with_full_rope)
     window_rope, window_positions = read_rope(with_window_rope, config.head_dim)
+    # Older checkpoints give no `layer_types`, only the period of the full-attention layers.
+    period = read_count(raw, "sliding_window_pattern", 6)
+    layer_types = periodic_layer_types(raw, period, "sliding_attention")
     return replace(
         config,
-        windows=read_windows(raw | {"layer_types": _layer_types(raw)}),
+        windows=read_windows(raw | {"layer_types": layer_types}),
         window_rope=window_rope,
         max_positions=min(config.max_positions, window_positions),
         max_positions_is_scaled=True,
@@ -62,16 +66,7 @@ def _refuse_unsupported(raw: RawConfig) -> None:
     for key in _UNSUPPORTED:
         if raw.get(key):
             raise ValueError(f"{key} is not supported")
-    if (name := raw.get("hidden_activation", "gelu_pytorch_tanh")) != "gelu_pytorch_tanh":
-        raise ValueError(f"the activation {name!r} is not supported, only gelu_pytorch_tanh")
-
-
-def _layer_types(raw: RawConfig) -> list[str]:
-    """Older checkpoints give no `layer_types`, only the period of the full-attention layers."""
-    period = read_count(raw, "sliding_window_pattern", 6)
-    numbers = range(1, read_count(raw, "num_hidden_layers") + 1)
-    pattern = ["sliding_attention" if number % period else "full_attention" for number in numbers]
-    return raw.get("layer_types") or pattern
+    require_gelu(raw)
 
 
 def _split_rope_parameters(raw: RawConfig) -> tuple[RawConfig, RawConfig]:

@@ -1,21 +1,21 @@
-"""Reads the `config.json` of Granite 4, a hybrid of Mamba-2 and attention layers."""
+"""Reads the `config.json` of Granite: optional experts, and in Granite 4 also Mamba-2 layers."""
 
 import math
 from dataclasses import replace
 
-from kvrelay.common.model.config import MambaConfig, ModelConfig, ScaleFactors
+from kvrelay.common.model.config import ModelConfig, RecurrentConfig, ScaleFactors
 from kvrelay.common.model.config_values import (
     RawConfig,
     read_count,
     read_layer_types,
+    read_optional_count,
     read_positive,
 )
-from kvrelay.common.model.families.base import read_decoder_config, require_silu
+from kvrelay.common.model.families.base import read_decoder_config, read_experts, require_silu
 
+_MOE_DEFAULTS = {"max_position_embeddings": 2048, "num_local_experts": 8, "num_experts_per_tok": 2}
 _DEFAULTS = {
-    "max_position_embeddings": 2048,
     "shared_intermediate_size": 1024,
-    "num_local_experts": 8,
     "mamba_n_heads": 128,
     "mamba_n_groups": 1,
     "mamba_d_state": 256,
@@ -27,21 +27,33 @@ _RENAMED_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attentio
 
 
 def read_config(raw: RawConfig) -> ModelConfig:
-    require_silu(raw)
+    """Read Granite 4."""
     raw = _DEFAULTS | raw
-    if raw["num_local_experts"]:
-        raise ValueError(
-            f"the routed experts of {raw['model_type']} are not supported "
-            "(num_local_experts must be 0)"
-        )
-    # Without routed experts, a layer's only MLP is the shared one.
-    raw |= {"layer_types": _layer_types(raw), "intermediate_size": raw["shared_intermediate_size"]}
-    config = read_decoder_config(raw)
+    raw |= {"layer_types": _layer_types(raw)}
+    config = read_moe_config(raw)
     has_rope = raw.get("position_embedding_type") == "rope"
     return replace(
         config,
         rope=config.rope if has_rope else config.rope | {"rope_type": "none"},
-        mamba=_read_mamba(raw),
+        recurrent=_read_mamba(raw),
+    )
+
+
+def read_moe_config(raw: RawConfig) -> ModelConfig:
+    """Read a Granite whose layers all have attention, such as Granite 3's MoE models."""
+    require_silu(raw)
+    raw = _MOE_DEFAULTS | raw
+    experts = None
+    if raw["num_local_experts"]:
+        experts = read_experts(raw, "num_local_experts", "intermediate_size")
+        shared_width = read_optional_count(raw, "shared_intermediate_size")
+        experts = replace(experts, shared_width=shared_width)
+    else:  # Without routed experts, a layer's only MLP is the shared one.
+        raw |= {"intermediate_size": read_count(raw, "shared_intermediate_size")}
+    config = read_decoder_config(raw)
+    return replace(
+        config,
+        experts=experts,
         scales=ScaleFactors(
             embedding=read_positive(raw, "embedding_multiplier", 1),
             query=read_positive(raw, "attention_multiplier", 1) * math.sqrt(config.head_dim),
@@ -59,7 +71,7 @@ def _layer_types(raw: RawConfig) -> list[str]:
     return types
 
 
-def _read_mamba(raw: RawConfig) -> MambaConfig:
+def _read_mamba(raw: RawConfig) -> RecurrentConfig:
     types = read_layer_types(raw, "linear_attention", "full_attention")
     heads, groups = read_count(raw, "mamba_n_heads"), read_count(raw, "mamba_n_groups")
     width = read_count(raw, "mamba_expand") * read_count(raw, "hidden_size")
@@ -75,7 +87,7 @@ def _read_mamba(raw: RawConfig) -> MambaConfig:
     ]
     if len(limits) != 2 or not 0 <= limits[0] <= limits[1]:
         raise ValueError(f"time_step_limit must be a least and a greatest step, not {limits}")
-    return MambaConfig(
+    return RecurrentConfig(
         layers=tuple(layer for layer, name in enumerate(types) if name == "linear_attention"),
         heads=heads,
         head_dim=head_dim,

@@ -13,7 +13,7 @@ from kvrelay.common.model.gguf.header import GgufFile, Metadata, TensorInfo
 from kvrelay.common.model.gguf.parts import read_parts
 from kvrelay.common.model.gguf.tensor_names import ROPE_FACTORS, map_tensor_names
 from kvrelay.common.model.gguf.tokenizer_folder import tokenizer_folder
-from kvrelay.common.model.registry import find_family
+from kvrelay.common.model.registry import read_model_config
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def open_gguf(path: Path) -> GgufModel:
     tensors = {name: info for file in files for name, info in file.tensors.items()}
     try:
         raw = translate_config(metadata, tensors, _read_rope_factors(files))
-        config, architecture = find_family(raw).read_config(raw), metadata["general.architecture"]
+        config, architecture = read_model_config(raw), metadata["general.architecture"]
         stored_names = map_tensor_names(architecture, config.num_layers, tensors)
         _check_block_types(tensors)
         folder = tokenizer_folder(files[0], metadata)

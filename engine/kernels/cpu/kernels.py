@@ -1,23 +1,26 @@
 """`CpuKernels`, which passes a model's tensors to the C++ kernels."""
 
 import ctypes
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from kvrelay.engine.device.weight_arena import WeightArena
-from kvrelay.engine.kernels.base import AttentionInputs, MambaWeights, Recurrence, RecurrenceInputs
+from kvrelay.engine.kernels.base import AttentionInputs, ExpertRouting, Linear, RecurrenceInputs
+from kvrelay.engine.kernels.cpu.experts import CpuExperts
 from kvrelay.engine.kernels.cpu.library import (
     DTYPES,
-    MambaScanArgs,
+    ExpertMatrixArgs,
     PackedWeightsArgs,
     float32_pointer,
+    int64_pointer,
     load_library,
+    optional_pointer,
     paged_batch,
 )
+from kvrelay.engine.kernels.cpu.recurrence import CpuRecurrence
 from kvrelay.engine.kernels.cpu.sparse import CpuSparseKernels
 from kvrelay.engine.kernels.cpu.thread_pool import KernelThreadPool
 
@@ -50,6 +53,11 @@ class CpuKernels:
 
         return apply
 
+    def experts(
+        self, routing: ExpertRouting, gate_ups: Sequence[Linear], downs: Sequence[Linear]
+    ) -> CpuExperts:
+        return CpuExperts(self, routing, gate_ups, downs)
+
     def share_weights(self) -> None:
         self.arena.share()
 
@@ -70,37 +78,29 @@ class CpuKernels:
     def gelu_mul(self, gate_up: Tensor) -> Tensor:
         return self._gated(self.library.kv_gelu_mul, gate_up)
 
+    def sigmoid_mul(self, x: Tensor, gates: Tensor) -> Tensor:
+        out, pointers = torch.empty_like(x), (float32_pointer(x), float32_pointer(gates))
+        self.library.kv_sigmoid_mul(
+            self.threads, *pointers, out.data_ptr(), *x.shape, gates.shape[1]
+        )
+        return out
+
+    def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        out = torch.empty(x.shape[0], columns.shape[0])
+        pointers = float32_pointer(x), int64_pointer(columns), out.data_ptr()
+        self.library.kv_take_columns(self.threads, *pointers, *x.shape, columns.shape[0])
+        return out
+
     def attention(self, inputs: AttentionInputs) -> "CpuAttention":
         return CpuAttention(self, inputs)
 
-    def recurrence(self, inputs: RecurrenceInputs) -> Recurrence:
-        return partial(self._scan, inputs)
+    def recurrence(self, inputs: RecurrenceInputs) -> CpuRecurrence:
+        return CpuRecurrence(self, inputs)
 
     def _gated(self, kernel: Callable[..., None], gate_up: Tensor) -> Tensor:
         rows, width = gate_up.shape
         out = torch.empty(rows, width // 2)
         kernel(self.threads, float32_pointer(gate_up), out.data_ptr(), rows, width // 2)
-        return out
-
-    def _scan(
-        self, inputs: RecurrenceInputs, layer: int, weights: MambaWeights, projected: Tensor
-    ) -> Tensor:
-        shape, rows = weights.shape, len(projected)
-        limits = (ctypes.c_float * 2)(*shape.time_step_limit)
-        vectors = weights.taps, weights.tap_bias, weights.step_bias, weights.rates, weights.skips
-        scan = MambaScanArgs(
-            float32_pointer(inputs.pool[0, layer]),
-            *(x.data_ptr() for x in (inputs.query_starts, inputs.sources, inputs.targets)),
-            *map(float32_pointer, vectors),
-            ctypes.addressof(limits),
-            len(inputs.row_counts),
-            inputs.pool.stride(0),
-            *(shape.heads, shape.head_dim, shape.groups, shape.state_size, shape.taps),
-        )
-        mixed, out = torch.empty(rows, shape.channels), torch.empty(rows, shape.width)
-        self.library.kv_scan(
-            self.threads, ctypes.addressof(scan), *map(float32_pointer, (projected, mixed, out))
-        )
         return out
 
 
@@ -130,11 +130,12 @@ class PackedLinear:
             self._outputs,
         )
         self._address = ctypes.addressof(self._weights)
+        self.as_expert = ExpertMatrixArgs(self._address, False, self._inputs, 0)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
         out = torch.empty(rows, self._outputs)
-        added = None if residual is None else float32_pointer(residual)
+        added = optional_pointer(residual)
         kernels = self._kernels
         kernels.library.kv_linear(
             kernels.threads, self._address, float32_pointer(x), rows, added, out.data_ptr()
@@ -167,13 +168,14 @@ class CpuAttention:
             self._kernels.threads, self._address, layer, float32_pointer(qkv)
         )
 
-    def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, window: int, sinks: Tensor | None = None) -> Tensor:
         out = torch.empty(qkv.shape[0], self._width)
         self._kernels.library.kv_attend(
             self._kernels.threads,
             self._address,
             layer,
             window,
+            optional_pointer(sinks),
             float32_pointer(qkv),
             out.data_ptr(),
         )

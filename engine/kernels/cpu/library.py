@@ -3,7 +3,7 @@
 import ctypes
 from ctypes import c_float, c_int64, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,11 +15,17 @@ from kvrelay.engine.kernels.base import AttentionInputs
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
 
 
-def _fields(pointers: str, integers: str) -> list[tuple[str, Any]]:
-    """Declare a struct of pointers followed by int64s, from names separated by spaces."""
-    return [(name, c_void_p) for name in pointers.split()] + [
-        (name, c_int64) for name in integers.split()
-    ]
+class KernelCaller(Protocol):
+    """What a call to a kernel needs. A recording replaces `library`, so read it for each call."""
+
+    library: ctypes.CDLL
+    threads: int  # The address of the C++ `ThreadPool`.
+
+
+def _fields(pointers: str, integers: str, floats: str = "") -> list[tuple[str, Any]]:
+    """Declare a struct of pointers, then int64s, then floats, from names separated by spaces."""
+    groups = (pointers, c_void_p), (integers, c_int64), (floats, c_float)
+    return [(name, kind) for names, kind in groups for name in names.split()]
 
 
 class PackedWeightsArgs(ctypes.Structure):
@@ -58,13 +64,57 @@ class HotSlotsArgs(ctypes.Structure):
     )
 
 
-class MambaScanArgs(ctypes.Structure):
-    """Mirrors `MambaScan` in mamba.cpp."""
+class RecurrentBatchArgs(ctypes.Structure):
+    """Mirrors `RecurrentBatch` in recurrent/scan.h."""
+
+    _fields_ = _fields("pool query_starts sources targets", "sequences page_items layer_items")
+
+
+_RECURRENT_SHAPE = "heads head_dim groups state_size num_taps"  # `RecurrentShape` in scan.h.
+
+
+class MambaWeightsArgs(ctypes.Structure):
+    """Mirrors `MambaWeights` in recurrent/mamba.cpp."""
+
+    _fields_ = _fields("taps tap_bias step_bias rates skips", _RECURRENT_SHAPE, "min_step max_step")
+
+
+class DeltaNetWeightsArgs(ctypes.Structure):
+    """Mirrors `DeltaNetWeights` in recurrent/delta_net.cpp."""
 
     _fields_ = _fields(
-        "states query_starts sources targets taps tap_bias step_bias rates skips step_limits",
-        "sequences page_items heads head_dim groups state_size num_taps",
+        "taps step_bias rates norm_weight", f"{_RECURRENT_SHAPE} has_interleaved_groups", "norm_eps"
     )
+
+
+class ExpertMatrixArgs(ctypes.Structure):
+    """Mirrors `ExpertMatrix` in experts/experts.cpp."""
+
+    _fields_ = _fields("weights", "is_quantized inputs first_input")
+
+
+class RoutingArgs(ctypes.Structure):
+    """Mirrors `Routing` in experts/routing.h."""
+
+    _fields_ = _fields(
+        "choice_bias expert_scales",
+        "count per_token groups groups_per_token is_sigmoid normalize",
+        "scale",
+    )
+
+
+class ExpertsArgs(ctypes.Structure):
+    """Mirrors `Experts` in experts/experts.cpp."""
+
+    _fields_ = _fields(
+        "routing gate_ups downs",
+        "first_own num_own hidden_size width activation",
+        "swiglu_alpha swiglu_limit",
+    )
+
+
+def optional_pointer(x: Tensor | None) -> int | None:
+    return None if x is None else float32_pointer(x)
 
 
 def float32_pointer(x: Tensor) -> int:
@@ -115,9 +165,13 @@ _SIGNATURES: dict[str, list[Any]] = {
     "kv_norm_heads": [None, *[c_void_p] * 3, *[c_int64] * 4, c_float],
     "kv_silu_mul": [None, c_void_p, c_void_p, c_void_p, c_int64, c_int64],
     "kv_gelu_mul": [None, c_void_p, c_void_p, c_void_p, c_int64, c_int64],
-    "kv_scan": [None, *[c_void_p] * 5],
+    "kv_sigmoid_mul": [None, *[c_void_p] * 4, *[c_int64] * 3],
+    "kv_take_columns": [None, *[c_void_p] * 4, *[c_int64] * 3],
+    "kv_experts": [None, *[c_void_p] * 4, c_int64, c_void_p, c_void_p],
+    "kv_mamba": [None, c_void_p, c_void_p, c_int64, *[c_void_p] * 3],
+    "kv_delta_net": [None, c_void_p, c_void_p, c_int64, *[c_void_p] * 4],
     "kv_store": [None, c_void_p, c_void_p, c_int64, c_void_p],
-    "kv_attend": [None, c_void_p, c_void_p, c_int64, c_int64, c_void_p, c_void_p],
+    "kv_attend": [None, c_void_p, c_void_p, c_int64, c_int64, *[c_void_p] * 3],
     "kv_sample": [None, *[c_void_p] * 5, c_int64, c_int64],
     "kv_replay": [None, c_void_p, c_int64],
     "kv_score_pages": [None, *[c_void_p] * 4, *[c_int64] * 2],

@@ -4,14 +4,17 @@ import ctypes
 from collections.abc import Iterable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay.engine.kernels.blocks import FORMATS, RUN, Blocks
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
 from kvrelay.engine.kernels.cpu.library import (
+    ExpertMatrixArgs,
     PackedMatrixArgs,
     QuantizedWeightsArgs,
     float32_pointer,
+    optional_pointer,
 )
 
 
@@ -67,11 +70,12 @@ class QuantizedLinear:
             self._outputs,
         )
         self._address = ctypes.addressof(self._weights)
+        self.as_expert = ExpertMatrixArgs(self._address, True, matrices[0].num_inputs, 0)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
         out = torch.empty(rows, self._outputs)
-        added = None if residual is None else float32_pointer(residual)
+        added = optional_pointer(residual)
         kernels = self._kernels
         kernels.library.kv_quantized_linear(
             kernels.threads, self._address, float32_pointer(x), rows, added, out.data_ptr()
@@ -93,3 +97,22 @@ class QuantizedLinear:
             out.data_ptr(),
         )
         return out
+
+
+class PaddedLinear:
+    """A tensor-parallel shard whose columns start or end inside a block.
+
+    The shard keeps those blocks whole, and multiplies the other ranks' columns in them by zero.
+    """
+
+    def __init__(self, linear: QuantizedLinear, before: int, after: int) -> None:
+        """`before` and `after` count the other ranks' columns in the first and the last block."""
+        self._linear, self._before, self._after = linear, before, after
+        self.as_expert = ExpertMatrixArgs.from_buffer_copy(linear.as_expert)
+        self.as_expert.first_input = before
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._linear(F.pad(x, (self._before, self._after)), residual)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return F.pad(self._linear.rows(indices), (-self._before, -self._after))

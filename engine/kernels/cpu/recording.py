@@ -19,6 +19,7 @@ from kvrelay.engine.kernels.cpu.kernels import CpuKernels
 _KERNELS = (
     *("kv_linear", "kv_quantized_linear", "kv_rms_norm", "kv_norm_heads"),
     *("kv_silu_mul", "kv_gelu_mul", "kv_store", "kv_attend"),
+    *("kv_sigmoid_mul", "kv_take_columns", "kv_experts", "kv_delta_net"),
 )
 _MAX_ARGUMENTS = 8
 _CALL = struct.Struct("q" + "8s" * _MAX_ARGUMENTS)  # Mirrors `RecordedCall` in replay.cpp.

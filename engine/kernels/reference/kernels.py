@@ -1,6 +1,6 @@
 """`TorchKernels`, with the matrix product and paged attention in plain torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay.cache.layout import KVCacheSpec, pages_for
-from kvrelay.engine.kernels.base import AttentionInputs, RecurrenceInputs
+from kvrelay.engine.kernels.base import AttentionInputs, ExpertRouting, Linear, RecurrenceInputs
+from kvrelay.engine.kernels.reference.experts import TorchExperts
 from kvrelay.engine.kernels.reference.int8_kv import Int8Pages
-from kvrelay.engine.kernels.reference.mamba import TorchRecurrence
+from kvrelay.engine.kernels.reference.recurrence import TorchRecurrence
 from kvrelay.engine.kernels.reference.rope import rotate
 from kvrelay.engine.kernels.reference.sparse import TorchSparseKernels
 
@@ -73,7 +74,7 @@ class TorchAttention:
         for rows, positions, pages in self._sequences:
             stored.write(pages[positions // size], positions % size, keys[rows], values[rows])
 
-    def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, window: int, sinks: Tensor | None = None) -> Tensor:
         queries = self._rotate(self._heads(qkv)[0])
         out, stored = torch.empty_like(queries), self._pages(layer)
         for rows, positions, pages in self._sequences:
@@ -87,7 +88,10 @@ class TorchAttention:
             q, k, v = (x.float().transpose(0, 1)[None] for x in (queries[rows], keys, values))
             age = positions[:, None] - torch.arange(oldest, length, device=positions.device)
             visible = (age >= 0) & (age < (window or length))
-            out[rows] = _attend(q, k, v, visible)[0].transpose(0, 1)
+            attended = _attend(q, k, v, visible)
+            if sinks is not None:
+                attended *= _share_beside_sinks(q, k, visible, sinks)
+            out[rows] = attended[0].transpose(0, 1)
         return out.flatten(1).to(qkv.dtype)
 
     def _heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
@@ -119,6 +123,13 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     return _attend(q, k.nan_to_num(), v, visible).masked_fill(sees_nan, torch.nan)
 
 
+def _share_beside_sinks(q: Tensor, k: Tensor, visible: Tensor, sinks: Tensor) -> Tensor:
+    """The part of each query's softmax that goes to the keys, and not to its head's sink."""
+    scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT * q.shape[-1] ** -0.5
+    log_total = scores.masked_fill_(~visible, -torch.inf).logsumexp(-1, keepdim=True)
+    return torch.sigmoid(log_total - sinks[:, None, None])
+
+
 class TorchKernels:
     """The `Kernels` in plain torch."""
 
@@ -135,6 +146,11 @@ class TorchKernels:
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         dtype = self.activation_dtype
         return lambda x: torch.einsum("rhi,hoi->rho", x.to(weight.dtype), weight).to(dtype)
+
+    def experts(
+        self, routing: ExpertRouting, gate_ups: Sequence[Linear], downs: Sequence[Linear]
+    ) -> TorchExperts:
+        return TorchExperts(routing, gate_ups, downs)
 
     def share_weights(self) -> None:
         """Do nothing: each process keeps its own torch tensors."""
@@ -153,6 +169,12 @@ class TorchKernels:
     def gelu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.gelu(gate, approximate="tanh") * up
+
+    def sigmoid_mul(self, x: Tensor, gates: Tensor) -> Tensor:
+        return (x * gates.float().sigmoid()).to(x.dtype)
+
+    def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        return x.index_select(1, columns)
 
     def attention(self, inputs: AttentionInputs) -> TorchAttention:
         return TorchAttention(inputs)

@@ -142,7 +142,9 @@ class TritonAttention:
             **self._shape,
         )
 
-    def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, window: int, sinks: Tensor | None = None) -> Tensor:
+        if sinks is not None:
+            raise NotImplementedError("attention sinks in Triton")
         inputs, num_rows = self._inputs, qkv.shape[0]
         out = qkv.new_empty(num_rows, inputs.num_heads * inputs.group.head_dim)
         if inputs.num_single_rows:

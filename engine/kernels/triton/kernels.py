@@ -1,15 +1,22 @@
 """`Kernels` on CUDA: matrix products from cuBLAS, and the rest of a dense layer from Triton."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from kvrelay.engine.kernels.base import AttentionInputs, RecurrenceInputs
+from kvrelay.engine.kernels.base import (
+    AttentionInputs,
+    ExpertRouting,
+    Experts,
+    Linear,
+    RecurrenceInputs,
+)
+from kvrelay.engine.kernels.reference.experts import TorchExperts
 from kvrelay.engine.kernels.reference.kernels import TorchKernels
-from kvrelay.engine.kernels.reference.mamba import TorchRecurrence
+from kvrelay.engine.kernels.reference.recurrence import TorchRecurrence
 from kvrelay.engine.kernels.triton import row_kernels
 from kvrelay.engine.kernels.triton.attention import TritonAttention
 from kvrelay.engine.kernels.triton.sparse import TritonSparseKernels
@@ -50,6 +57,11 @@ class TritonKernels:
     def head_linear(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         return TorchKernels(self.activation_dtype).head_linear(weight)
 
+    def experts(
+        self, routing: ExpertRouting, gate_ups: Sequence[Linear], downs: Sequence[Linear]
+    ) -> Experts:
+        return TorchExperts(routing, gate_ups, downs)
+
     def share_weights(self) -> None:
         """Do nothing: each process keeps its own weights on the GPU."""
 
@@ -72,6 +84,12 @@ class TritonKernels:
 
     def gelu_mul(self, gate_up: Tensor) -> Tensor:
         return _gated_activation(gate_up, gelu=True)
+
+    def sigmoid_mul(self, x: Tensor, gates: Tensor) -> Tensor:
+        return (x * gates.float().sigmoid()).to(x.dtype)
+
+    def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
+        return x.index_select(1, columns)
 
     def attention(self, inputs: AttentionInputs) -> TritonAttention:
         return TritonAttention(inputs)

@@ -57,7 +57,8 @@ class QuantizedModules:
             for module, tensors in self._tensors_of.items()
             if tensors & signs
         }
-        self.method = config.method if config and self._schemes else None
+        has_mxfp4 = any("down_proj_blocks" in tensors for tensors in self._tensors_of.values())
+        self.method = config.method if config and (self._schemes or has_mxfp4) else None
 
     def __contains__(self, name: str) -> bool:
         return name in self._schemes

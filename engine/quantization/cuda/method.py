@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvrelay.engine.kernels.base import Linear
+from kvrelay.engine.kernels.base import ExpertRouting, Experts, Linear
 from kvrelay.engine.quantization.base import LinearMethod
 from kvrelay.engine.quantization.cuda.formats import FORMATS, launcher_for
 from kvrelay.engine.quantization.cuda.linear import MatmulLauncher, QuantizedLinear
@@ -51,6 +51,11 @@ class _CudaMethod:
             f"{coded.format.block}, so those matrices are {self._cost()}"
         )
         return self._dense.row_parallel_linear(coded.dequantize(), own, bias)
+
+    def experts(
+        self, routing: ExpertRouting, gate_ups: Sequence[Linear], downs: Sequence[Linear]
+    ) -> Experts:
+        return self._dense.experts(routing, gate_ups, downs)
 
     def vocabulary_linear(self, weight: Matrix) -> Linear:
         coded = self._stored([weight]) or self._quantize([weight], self._vocabulary_format)

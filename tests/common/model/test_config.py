@@ -84,7 +84,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         (GEMMA | {"use_bidirectional_attention": True}, "use_bidirectional_attention is not"),
         (GEMMA | {"hidden_activation": "relu"}, "'relu'"),
         (GEMMA | {"layer_types": ["chunked_attention"] * 7}, "'chunked_attention'"),
-        (GRANITE | {"num_local_experts": 4}, "routed experts"),
+        (GRANITE | {"num_local_experts": 1}, "is 2, but num_local_experts is only 1"),
         (GRANITE | {"layer_types": ["mamba"] * 2}, "no attention"),
         (GRANITE | {"layer_types": ["attention"]}, "lists 1 layers, not 2"),
         (GRANITE | {"mamba_d_head": 7}, "mamba_d_head must be"),

@@ -41,7 +41,6 @@ def read(tmp_path):
             {"quant_method": "bitsandbytes"},
             "'bitsandbytes' is not supported, only compressed-tensors",
         ),
-        ({"quant_method": "mxfp4"}, "'mxfp4' is not supported"),
         ({"quant_method": "modelopt"}, "'modelopt' is not supported"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype 'fp4'"),
         ({"quant_method": "fp8", "weight_block_size": [128, 0]}, "a block size must be"),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kvrelay.cache.layout import NO_PAGE
-from kvrelay.common.model.config import MambaConfig
+from kvrelay.common.model.config import RecurrentConfig
 from kvrelay.engine.kernels.base import MambaWeights, RecurrenceInputs
 from kvrelay.engine.kernels.reference.int8_kv import Int8Pages
 from kvrelay.engine.kernels.reference.kernels import TorchKernels
@@ -152,7 +152,7 @@ def test_attention_has_the_same_bits_for_any_chunks_pages_and_threads(make_kerne
 
 
 def mamba_weights(heads, dim, groups, state_size, taps, limit=(0, torch.inf)):
-    shape = MambaConfig((), heads, dim, groups, state_size, taps, limit)
+    shape = RecurrentConfig((), heads, dim, groups, state_size, taps, limit)
     convolution = torch.randn(taps, shape.channels) / 2, torch.randn(shape.channels)
     rates = -torch.logspace(-3, 3, heads)
     return MambaWeights(shape, *convolution, torch.randn(heads), rates, torch.randn(heads))
@@ -162,7 +162,9 @@ def scan(kernels, weights, pool, projected, *sequences):
     """Each sequence is its number of rows, its source and its target."""
     counts, *pages = zip(*sequences, strict=True)
     tables = (torch.tensor(x, dtype=torch.int32) for x in ([0, *accumulate(counts)], *pages))
-    return kernels.recurrence(RecurrenceInputs(pool, *tables, counts))(LAYER, weights, projected)
+    return kernels.recurrence(RecurrenceInputs(pool, *tables, counts)).mamba(
+        LAYER, weights, projected
+    )
 
 
 def projection(shape, rows):

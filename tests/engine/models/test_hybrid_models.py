@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from tests.support.engines import generate, logits_of, make_engine
+from tests.support.engines import check_logits, generate, logits_of, make_engine
 from tests.support.models import AUX_GROUP_MODELS, Model, random_tokens
 from tests.support.needs import need_compiler
 
@@ -14,16 +14,6 @@ PROMPTS = [random_tokens(length, 0) for length in (1, 2, 17, 34, 100)]
 @pytest.fixture(params=AUX_GROUP_MODELS)
 def model(request, tiny):
     return tiny(**AUX_GROUP_MODELS[request.param])
-
-
-def check(engine, model, prompts, length=5):
-    """Compares every logit. Returns the outputs, and the tokens that the cache supplied."""
-    before = engine.scheduler.totals.hit_tokens
-    outputs, logits = logits_of(engine, prompts, length)
-    for prompt, output, rows in zip(prompts, outputs, logits, strict=True):
-        expected = model.logits(prompt, output)
-        torch.testing.assert_close(torch.stack(rows), expected, atol=5e-4, rtol=0)
-    return outputs, engine.scheduler.totals.hit_tokens - before
 
 
 @pytest.mark.parametrize(
@@ -36,19 +26,19 @@ def test_logits_hold_cold_warm_and_in_the_next_turn(model, page_size, chunk, ker
     )
     # Prefill leaves out a prompt's last token, so `chunk + 2` ends in a chunk of one.
     prompts = [random_tokens(n, 1) for n in (1, 2, page_size + 1, chunk + 2, 130)]
-    check(engine, model, prompts)
-    outputs, hits = check(engine, model, prompts)
+    check_logits(engine, model, prompts)
+    outputs, hits = check_logits(engine, model, prompts)
     assert hits >= 128 - page_size
-    assert check(engine, model, [[*prompts[-1], *outputs[-1], 5, 6]])[1] >= 128 - page_size
+    assert check_logits(engine, model, [[*prompts[-1], *outputs[-1], 5, 6]])[1] >= 128 - page_size
 
 
 def test_forks_of_one_prefix_leave_it_as_it_was(model):
     engine, stem = make_engine(model, chunked_prefill_size=32), random_tokens(65, 2)
-    check(engine, model, [stem], 1)
+    check_logits(engine, model, [stem], 1)
     for seed in (0, 1):
         forks = [stem + random_tokens(length, seed) for length in (1, 9, 40)]
-        assert check(engine, model, forks)[1] == 3 * 64
-    check(engine, model, [stem[:40] + random_tokens(9, 0)])  # Where no request has stopped.
+        assert check_logits(engine, model, forks)[1] == 3 * 64
+    check_logits(engine, model, [stem[:40] + random_tokens(9, 0)])  # Where no request has stopped.
 
 
 @pytest.mark.parametrize("name", AUX_GROUP_MODELS)
@@ -56,10 +46,10 @@ def test_logits_hold_after_eviction_and_retraction(tiny, name):
     # With no full layer, only a window beyond a stream's headroom can run a pool dry.
     model = tiny(**AUX_GROUP_MODELS[name] | ({"sliding_window": 70} if name == "mistral" else {}))
     engine = make_engine(model, chunked_prefill_size=8, page_size=4, max_total_tokens=200)
-    check(engine, model, PROMPTS, 80)
+    check_logits(engine, model, PROMPTS, 80)
     assert engine.scheduler.totals.retractions
     generate(engine, [random_tokens(100, seed) for seed in range(1, 7)], 1)
-    assert check(engine, model, PROMPTS[-1:])[1] < 96
+    assert check_logits(engine, model, PROMPTS[-1:])[1] < 96
 
 
 @pytest.mark.parametrize(
@@ -76,8 +66,8 @@ def test_logits_hold_after_eviction_and_retraction(tiny, name):
 def test_any_shape_equals_transformers(tiny, name, shape):
     model = tiny(**AUX_GROUP_MODELS[name])
     engine = make_engine(model, chunked_prefill_size=16, **shape)
-    check(engine, model, PROMPTS)
-    assert check(engine, model, PROMPTS)[1] > 0
+    check_logits(engine, model, PROMPTS)
+    assert check_logits(engine, model, PROMPTS)[1] > 0
 
 
 def test_bfloat16_logits_have_the_same_bits_however_computed(model):
@@ -102,7 +92,7 @@ def test_bfloat16_logits_have_the_same_bits_however_computed(model):
 )
 def test_variants_equal_transformers(tiny, name, changes):
     model = tiny(**AUX_GROUP_MODELS[name], **changes)
-    check(make_engine(model), model, PROMPTS[-2:])
+    check_logits(make_engine(model), model, PROMPTS[-2:])
 
 
 def test_the_language_model_of_a_gemma_that_sees_images_is_served(tiny, tmp_path):
@@ -117,4 +107,4 @@ def test_the_language_model_of_a_gemma_that_sees_images_is_served(tiny, tmp_path
     whole.model.language_model.load_state_dict(text.oracle.model.state_dict())
     whole.save_pretrained(tmp_path)
     model = Model(tmp_path)
-    check(make_engine(model), model, PROMPTS[-2:])
+    check_logits(make_engine(model), model, PROMPTS[-2:])

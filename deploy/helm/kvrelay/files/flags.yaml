@@ -61,6 +61,7 @@ serve:
   decode-dtype: value
   decode-enable-fault-injection: switch
   decode-enable-hisparse: switch
+  decode-ep-size: value
   decode-handoff-timeout: value
   decode-hisparse-device-buffer-size: value
   decode-hisparse-host-tokens: value
@@ -98,6 +99,7 @@ serve:
   dtype: value
   enable-fault-injection: switch
   enable-hisparse: switch
+  ep-size: value
   failover-timeout: value
   handoff-timeout: value
   hang-timeout: value
@@ -139,6 +141,7 @@ serve:
   prefill-dtype: value
   prefill-enable-fault-injection: switch
   prefill-enable-hisparse: switch
+  prefill-ep-size: value
   prefill-handoff-timeout: value
   prefill-hisparse-device-buffer-size: value
   prefill-hisparse-host-tokens: value
@@ -197,6 +200,7 @@ vllm:
   distributed-executor-backend: use multi-node to spread over Ray's nodes
   enable-auto-tool-choice: 'leave it out: that feature is always on'
   enable-chunked-prefill: 'leave it out: that feature is always on'
+  enable-expert-parallel: use ep-size, with the value of tp-size
   enable-log-requests: use log-requests
   enable-prefix-caching: 'leave it out: that feature is always on'
   enforce-eager: use disable-cuda-graph
@@ -233,6 +237,7 @@ worker:
   dtype: value
   enable-fault-injection: switch
   enable-hisparse: switch
+  ep-size: value
   handoff-timeout: value
   hisparse-device-buffer-size: value
   hisparse-host-tokens: value

@@ -219,7 +219,7 @@ struct Task {
     for (; d < width; d += kLanes) value_tile<Rows, 1>(scores, keys, span, next, d, sums + first * width, width);
   }
 
-  void run(const float* qkv, float* out) const {
+  void run(const float* sinks, const float* qkv, float* out) const {
     static thread_local std::vector<float> buffer;
     static thread_local std::vector<Softmax> softmax;
     static thread_local std::vector<T> copies[2];
@@ -230,6 +230,7 @@ struct Task {
     for (int64_t q = 0; q < count; ++q) {
       batch.rotate(row(q), qkv + row(q) * batch.qkv_width() + head(q) * dim, scale, queries + q * width);
       if constexpr (kHasScales<T>) batch.hadamard(queries + q * width);
+      if (sinks) softmax[q] = {Vec{1.f}, sinks[head(q)] * kLog2E};  // A first key, whose value is zero.
     }
 
     int64_t start = oldest_visible(0) / kSpan * kSpan;
@@ -257,7 +258,8 @@ struct Task {
 };
 
 template <class T>
-void attend(ThreadPool& threads, const PagedBatch& batch, int64_t layer, int64_t window, const float* qkv, float* out) {
+void attend(ThreadPool& threads, const PagedBatch& batch, int64_t layer, int64_t window, const float* sinks,
+            const float* qkv, float* out) {
   int64_t rows_per_task = ceil_div(kQueriesPerTask, batch.heads / batch.kv_heads);
   std::vector<Task<T>> tasks;
   for (int64_t sequence = 0; sequence < batch.sequences; ++sequence) {
@@ -266,15 +268,16 @@ void attend(ThreadPool& threads, const PagedBatch& batch, int64_t layer, int64_t
       for (int64_t row = first; row < last; row += rows_per_task)
         tasks.push_back({batch, layer, window, sequence, head, row, std::min(rows_per_task, last - row)});
   }
-  threads.run(tasks.size(), [&](int64_t i) { tasks[i].run(qkv, out); });
+  threads.run(tasks.size(), [&](int64_t i) { tasks[i].run(sinks, qkv, out); });
 }
 
 }  // namespace
 
-// A query sees its last `window` tokens, or all if `window` is 0. `out` is [rows][heads][head_dim].
+// A query sees its last `window` tokens, or all if `window` is 0. `sinks` is [heads], or null.
+// `out` is [rows][heads][head_dim].
 KV_EXPORT void kv_attend(ThreadPool* threads, const PagedBatch* batch, int64_t layer, int64_t window,
-                         const float* qkv, float* out) {
-  if (batch->dtype == kFloat32) attend<float>(*threads, *batch, layer, window, qkv, out);
-  if (batch->dtype == kFloat16) attend<Half>(*threads, *batch, layer, window, qkv, out);
-  if (batch->dtype == kInt8) attend<int8_t>(*threads, *batch, layer, window, qkv, out);
+                         const float* sinks, const float* qkv, float* out) {
+  if (batch->dtype == kFloat32) attend<float>(*threads, *batch, layer, window, sinks, qkv, out);
+  if (batch->dtype == kFloat16) attend<Half>(*threads, *batch, layer, window, sinks, qkv, out);
+  if (batch->dtype == kInt8) attend<int8_t>(*threads, *batch, layer, window, sinks, qkv, out);
 }

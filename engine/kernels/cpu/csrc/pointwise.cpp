@@ -1,4 +1,4 @@
-// Kernels that work on each row alone: RMSNorm, and the MLP's activation(gate) * up.
+// Kernels that work on each row alone: RMSNorm, gated activations, and a choice of columns.
 #include <cmath>
 
 #include "simd.h"
@@ -57,8 +57,25 @@ KV_EXPORT void kv_silu_mul(ThreadPool* threads, const float* gate_up, float* out
   gated(*threads, gate_up, out, rows, width, [](Vec x) { return silu(x); });
 }
 
-// GELU's tanh approximation. (1 + tanh(u)) / 2 is the sigmoid of 2u, and the first constant is 2 sqrt(2 / pi).
 KV_EXPORT void kv_gelu_mul(ThreadPool* threads, const float* gate_up, float* out, int64_t rows, int64_t width) {
-  gated(*threads, gate_up, out, rows, width,
-        [](Vec x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); });
+  gated(*threads, gate_up, out, rows, width, [](Vec x) { return gelu(x); });
+}
+
+// out = x * sigmoid(gates). A row has `num_gates` gates, which is 1 or `width`.
+KV_EXPORT void kv_sigmoid_mul(ThreadPool* threads, const float* x, const float* gates, float* out, int64_t rows,
+                              int64_t width, int64_t num_gates) {
+  each_row(*threads, rows, width, [=](int64_t row) {
+    for (int64_t i = 0, at = row * width; i < width; i += kLanes, at += kLanes) {
+      Vec gate = num_gates == 1 ? splat(gates[row]) : load_some(gates + at, width - i);
+      store_some(out + at, times_sigmoid(load_some(x + at, width - i), gate), width - i);
+    }
+  });
+}
+
+// out = x[:, columns], where x is [rows][width] and there are `count` columns.
+KV_EXPORT void kv_take_columns(ThreadPool* threads, const float* x, const int64_t* columns, float* out, int64_t rows,
+                               int64_t width, int64_t count) {
+  each_row(*threads, rows, count, [=](int64_t row) {
+    for (int64_t i = 0; i < count; ++i) out[row * count + i] = x[row * width + columns[i]];
+  });
 }

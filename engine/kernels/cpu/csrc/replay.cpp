@@ -1,23 +1,7 @@
 // Runs a recorded list of kernel calls, with no Python between them. recording.py makes the list.
 #include <utility>
 
-#include "simd.h"
-
-class ThreadPool;
-struct PackedWeights;
-struct PagedBatch;
-struct QuantizedWeights;
-
-extern "C" {
-void kv_linear(ThreadPool*, const PackedWeights*, const float*, int64_t, const float*, float*);
-void kv_quantized_linear(ThreadPool*, const QuantizedWeights*, const float*, int64_t, const float*, float*);
-void kv_rms_norm(ThreadPool*, const float*, const float*, float*, int64_t, int64_t, float);
-void kv_norm_heads(ThreadPool*, float*, const float*, int64_t, int64_t, int64_t, int64_t, float);
-void kv_silu_mul(ThreadPool*, const float*, float*, int64_t, int64_t);
-void kv_gelu_mul(ThreadPool*, const float*, float*, int64_t, int64_t);
-void kv_store(ThreadPool*, const PagedBatch*, int64_t, const float*);
-void kv_attend(ThreadPool*, const PagedBatch*, int64_t, int64_t, const float*, float*);
-}
+#include "kernels.h"
 
 struct RecordedCall {  // Mirrored in recording.py.
   int64_t kernel;
@@ -49,6 +33,10 @@ KV_EXPORT void kv_replay(const RecordedCall* calls, int64_t count) {
       case 5: call(kv_gelu_mul, *recorded); break;
       case 6: call(kv_store, *recorded); break;
       case 7: call(kv_attend, *recorded); break;
+      case 8: call(kv_sigmoid_mul, *recorded); break;
+      case 9: call(kv_take_columns, *recorded); break;
+      case 10: call(kv_experts, *recorded); break;
+      case 11: call(kv_delta_net, *recorded); break;
     }
   }
 }

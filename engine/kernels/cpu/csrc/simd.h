@@ -51,6 +51,7 @@ KV_INLINE Vec splat(float x) { return x - Vec{}; }
 KV_INLINE Vec load(const float* from) { return read_as<Vec>(from); }
 KV_INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
 KV_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+KV_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 #if defined(KV_AVX512)
 KV_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return _mm512_fmadd_ps(a, b, sum); }
@@ -119,8 +120,10 @@ KV_INLINE Vec power_of_two(Vec x) {
 constexpr float kLog2E = 1.44269504f;
 
 // x * sigmoid(y)
-KV_INLINE Vec times_sigmoid(Vec x, Vec y) { return x / (1.f + power_of_two(max(y, splat(-60.f)) * -kLog2E)); }
+KV_INLINE Vec times_sigmoid(Vec x, Vec y) { return x / (1.f + power_of_two(max(splat(-60.f), y) * -kLog2E)); }
 KV_INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
+// GELU's tanh approximation. (1 + tanh(u)) / 2 is the sigmoid of 2u, and the first constant is 2 sqrt(2 / pi).
+KV_INLINE Vec gelu(Vec x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); }
 
 // `to_bf16` and `to_half` round to the nearest, ties to even. `to_half` needs numbers that fit a Half.
 KV_INLINE Shorts to_bf16(Vec x) {

@@ -66,3 +66,18 @@ __attribute__((noinline)) inline __m512i _mm512_madd_epi16(__m512i a, __m512i b)
   for (int i = 0; i < 32; ++i) out[i / 2] += ((SignedShorts)a)[i] * ((SignedShorts)b)[i];
   return out;
 }
+
+inline __m512i _mm512_broadcast_i32x4(__m128i quarter) {
+  SignedBytes out;
+  for (int i = 0; i < 64; ++i) out[i] = quarter[i % 16];
+  return (__m512i)out;
+}
+
+__attribute__((noinline)) inline __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {
+  UnsignedBytes out;
+  for (int i = 0; i < 64; ++i) {
+    int index = ((UnsignedBytes)indices)[i];
+    out[i] = index & 128 ? 0 : ((UnsignedBytes)table)[i / 16 * 16 + index % 16];
+  }
+  return (__m512i)out;
+}

@@ -55,4 +55,20 @@ KV_INLINE Ints widen(PartialSums sums) {
 #endif
 }
 
+// Replaces each byte of `indices`, which must be below 16, with that entry of `table`.
+KV_INLINE Bits look_up_bytes(const uint8_t (&table)[16], Bits indices) {
+#if defined(KV_AVX512)
+  return (Bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read_as<__m128i>(table)), (__m512i)indices);
+#elif defined(KV_AVX2)
+  return (Bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read_as<__m128i>(table)), (__m256i)indices);
+#elif defined(__aarch64__)
+  return (Bits)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices);
+#else
+  uint8_t bytes[sizeof indices];
+  std::memcpy(bytes, &indices, sizeof bytes);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return read_as<Bits>(bytes);
+#endif
+}
+
 KV_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }

@@ -3,6 +3,7 @@
 
 #include "activations.h"
 #include "integers.h"
+#include "mxfp4.h"
 #include "q4_0.h"
 #include "q4_k.h"
 #include "q5_0.h"
@@ -32,6 +33,7 @@ struct PackedMatrix {  // Mirrored in library.py.
       case 5: return body(Q6_K());
       case 6: return body(Integers<4>());
       case 7: return body(Integers<8>());
+      case 8: return body(Mxfp4());
     }
   }
 };

@@ -1,101 +1,20 @@
-"""DeepSeek-V3.2's sparse multi-head latent attention.
+"""DeepSeek's multi-head latent attention, on the KV pool.
 
-The cache holds one *latent* vector for each token, which all heads read. A small attention module,
-the *indexer*, scores the earlier tokens, and each row attends only to the best `index_topk`. The
-heads' key and value projections are folded into the query and the output, so the latent vectors are
-never expanded. A *row* is one token that a step computes.
+The cache holds one *latent* vector for each token, which all heads read. In DeepSeek-V3.2 a small
+attention module, the *indexer*, scores the earlier tokens, and each row attends only to the best
+`index_topk`. A *row* is one token that a step computes. `latent_projections.py` has the weights.
 """
 
-import math
-from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from kvrelay.common.model.config import LatentConfig, ModelConfig
+from kvrelay.common.model.config import LatentConfig
 from kvrelay.engine.kernels.base import AttentionInputs, SparseKernels
 from kvrelay.engine.kernels.reference.rope import rotate
-from kvrelay.engine.weights.loader import Projection, WeightLoader, head_columns
 
-_INNER_NORM_EPS = 1e-6  # The norms inside attention ignore the model's `rms_norm_eps`.
-_SCORES_AT_ONCE = 1 << 24  # Bounds the indexer's [rows][tokens] scores for a long prefill.
-
-
-class LatentProjections:
-    """The `AttentionProjections` of latent attention. Every rank holds the whole indexer."""
-
-    def __init__(self, loader: WeightLoader, latent: LatentConfig) -> None:
-        config, heads, hidden = loader.config, loader.shard.heads, loader.config.hidden_size
-        self._latent, self._num_heads = latent, len(heads)
-        self._scale = _softmax_scale(config, latent)
-
-        def size_and_own(head_width: int) -> tuple[int, range]:
-            """The width of all heads together, and this rank's part of that."""
-            return config.num_heads * head_width, head_columns(heads, head_width)
-
-        self._down_proj = loader.column_parallel(
-            hidden,
-            Projection("q_a_proj", latent.q_lora_rank),
-            Projection("kv_a_proj_with_mqa", latent.key_width),
-        )
-        self._query_norm = loader.rms_norm("q_a_layernorm", latent.q_lora_rank, _INNER_NORM_EPS)
-        self._latent_norm = loader.rms_norm("kv_a_layernorm", latent.kv_lora_rank, _INNER_NORM_EPS)
-        self._query_proj = loader.column_parallel(
-            latent.q_lora_rank,
-            Projection(
-                "q_b_proj", *size_and_own(latent.qk_nope_head_dim + latent.qk_rope_head_dim)
-            ),
-            Projection("indexer.wq_b", latent.index_n_heads * latent.index_head_dim),
-        )
-        self._index_proj = loader.at("indexer").column_parallel(
-            hidden,
-            Projection("wk", latent.index_head_dim),
-            Projection("weights_proj", latent.index_n_heads),
-        )
-        weight, bias = [
-            loader.read(f"indexer.k_norm.{name}", latent.index_head_dim, as_float32=True).clone()
-            for name in ("weight", "bias")
-        ]
-        self._index_norm = partial(
-            F.layer_norm, normalized_shape=bias.shape, weight=weight, bias=bias, eps=_INNER_NORM_EPS
-        )
-        # `kv_b_proj` would expand a latent vector into each head's key and value. Its key half,
-        # transposed, takes queries into the latent space, and its value half takes results back.
-        nope_dim = latent.qk_nope_head_dim
-        size, rows = size_and_own(nope_dim + latent.v_head_dim)
-        expansion = loader.read("kv_b_proj.weight", size, latent.kv_lora_rank, rows=rows)
-        expansion = expansion.view(len(heads), -1, latent.kv_lora_rank)
-        self._into_latent = loader.kernels.head_linear(expansion[:, :nope_dim].mT)
-        self._from_latent = loader.kernels.head_linear(expansion[:, nope_dim:])
-        self._out_proj = loader.row_parallel("o_proj", *size_and_own(latent.v_head_dim))
-
-    def project_input(self, x: Tensor) -> Tensor:
-        """Return the fields of `LatentRows` side by side, in float32 and before RoPE."""
-        latent, rope_dim = self._latent, self._latent.qk_rope_head_dim
-        compressed_query, kv, key_rope = self._down_proj(x).split_with_sizes(
-            [latent.q_lora_rank, latent.kv_lora_rank, rope_dim], 1
-        )
-        all_queries = self._query_proj(self._query_norm(compressed_query.contiguous()))
-        query_width = self._num_heads * (latent.qk_nope_head_dim + rope_dim)
-        heads = all_queries[:, :query_width].view(len(x), self._num_heads, -1)
-        index_queries = all_queries[:, query_width:]
-        queries = [self._into_latent(heads[..., :-rope_dim]), _deinterleave(heads[..., -rope_dim:])]
-        index_key, weights = self._index_proj(x).float().tensor_split([latent.index_head_dim], 1)
-        fields = [
-            self._latent_norm(kv.contiguous()),
-            _deinterleave(key_rope),
-            self._index_norm(index_key),
-            torch.cat(queries, -1).flatten(1).float() * self._scale,
-            index_queries,
-            weights,  # Left unscaled: a constant factor would not change which tokens score best.
-        ]
-        return torch.cat([field.float() for field in fields], 1)
-
-    def project_output(self, attended: Tensor, residual: Tensor | None) -> Tensor:
-        values = self._from_latent(attended.view(len(attended), self._num_heads, -1))
-        return self._out_proj(values.flatten(1), residual)
+_SCORES_AT_ONCE = 1 << 24  # Bounds the [rows][tokens] scores and offsets of a long prefill.
 
 
 class LatentRows(NamedTuple):
@@ -144,13 +63,17 @@ class LatentAttention:
         self.rows = self._unpack(qkv)
         write_items(self._layer_memory(layer), self._row_offsets, self.rows.cached)
 
-    def attend(self, layer: int, qkv: Tensor, window: int) -> Tensor:
+    def attend(self, layer: int, qkv: Tensor, window: int, sinks: Tensor | None = None) -> Tensor:
         memory = self._layer_memory(layer)
         rows_at_once = max(_SCORES_AT_ONCE // self.offsets.shape[1], 1)
         attended = []
         for first in range(0, len(qkv), rows_at_once):
             rows = slice(first, first + rows_at_once)
-            chosen = self.select(memory, self._index_key_offsets, rows)
+            if self._latent.has_indexer:
+                chosen = self.select(memory, self._index_key_offsets, rows)
+            else:
+                positions = torch.arange(self.offsets.shape[1], device=memory.device)
+                chosen = positions.where(positions < self.lengths[rows, None], -1)
             key_offsets = self.offsets[self.row_sequences[rows, None], chosen].masked_fill(
                 chosen < 0, -1
             )
@@ -196,6 +119,10 @@ class LatentAttention:
             return torch.cat([heads[..., :first], middle, heads[..., stop:]], -1)
 
         main, index = (latent.key_width, latent.kv_lora_rank), (latent.index_head_dim, 0)
+        if not latent.has_indexer:  # The indexer's fields have no columns.
+            return LatentRows(
+                with_rope(key, *main)[:, 0], with_rope(queries, *main), index_queries, weights
+            )
         cached = torch.cat([with_rope(key, *main), with_rope(index_key, *index)], -1)[:, 0]
         return LatentRows(
             cached, with_rope(queries, *main), with_rope(index_queries, *index), weights
@@ -216,16 +143,3 @@ def write_items(memory: Tensor, offsets: Tensor, vectors: Tensor) -> None:
     at = offsets[:, None] + torch.arange(vectors.shape[1], device=offsets.device)
     stored = vectors.to(memory.dtype)
     memory[at] = stored.where(stored.isfinite().all(1, keepdim=True), torch.nan)
-
-
-def _deinterleave(x: Tensor) -> Tensor:
-    """Reorder for our RoPE, which pairs the two halves. The checkpoint pairs adjacent items."""
-    return torch.cat([x[..., 0::2], x[..., 1::2]], -1)
-
-
-def _softmax_scale(config: ModelConfig, latent: LatentConfig) -> float:
-    """The factor on the queries: 1 / sqrt(head size), with YaRN's correction for long contexts."""
-    rope, magnitude = config.rope, 1.0
-    if rope["rope_type"] != "default":
-        magnitude += rope.get("mscale_all_dim", 0) * math.log(max(rope["factor"], 1)) / 10
-    return magnitude**2 / math.sqrt(latent.qk_nope_head_dim + latent.qk_rope_head_dim)

@@ -1,4 +1,4 @@
-"""The projections of grouped-query attention. `Kernels.attention` does the attention itself."""
+"""The projections of grouped-query attention."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from kvrelay.engine.layers.attention.mixer import OutputProjection
 from kvrelay.engine.weights.loader import Projection, WeightLoader, head_columns
 
 
@@ -32,13 +33,10 @@ class GroupedQueryProjections:
             self._norm_heads = partial(loader.kernels.norm_heads, weight=weight, eps=eps)
         self._out_proj = loader.row_parallel("o_proj", q_size, own_q)
 
-    def project_input(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor) -> tuple[Tensor, OutputProjection]:
         qkv = self._qkv_proj(x)
         if self._norm_heads:
             self._norm_heads(qkv)
         if self._query_scale != 1:
             qkv[:, self._query_columns] *= self._query_scale
-        return qkv
-
-    def project_output(self, attended: Tensor, residual: Tensor | None) -> Tensor:
-        return self._out_proj(attended, residual)
+        return qkv, self._out_proj
