@@ -16,7 +16,7 @@ from kvrelay.engine.scheduler.policy.pacer import Pacer
 from kvrelay.engine.scheduler.policy.schedulable import RequestT
 
 # Ageing: once this many prompts have finished ahead of the oldest request, and its deadline has
-# passed, that request goes first.
+# passed, that request goes first among its team's requests.
 MAX_PASSED_OVER = 8
 _USAGE_HALF_LIFE_S = 30.0
 # A team is charged a request's prompt tokens, plus this many as a guess at the request's output.
@@ -30,11 +30,12 @@ _REFRESH_INTERVAL_S = 0.05
 class Urgency(NamedTuple):
     """A request's rank. The request with the lower tuple goes first."""
 
-    is_not_aged: bool  # False sorts first, so the aged request goes before all others.
     # The priority if that is above 0, and otherwise 0. So background work yields to every team,
     # but a negative priority goes ahead only of the requests of its own team.
     background_level: int
     team_rank: int  # Lower for a team with less recent use of this worker, and 0 with none.
+    # False sorts first, so the aged request leads its team. Its `background_level` is always 0.
+    is_not_aged: bool
     priority: int
     is_late: bool  # The request will miss its deadline, or would make several others miss theirs.
 
@@ -68,9 +69,10 @@ class UrgencyRanking(Generic[RequestT]):
         return len(self._pending)
 
     def urgency(self, request: RequestT) -> Urgency:
-        return Urgency(
-            request is not self.aged, *self._priority_class(request), request in self._late
-        )
+        level, team_rank, priority = self._priority_class(request)
+        is_not_aged = request is not self.aged
+        level = level if is_not_aged else 0
+        return Urgency(level, team_rank, is_not_aged, priority, request in self._late)
 
     def add(self, request: RequestT) -> None:
         """Marks a request as pending. A second call does nothing."""

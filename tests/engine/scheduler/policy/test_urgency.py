@@ -130,3 +130,16 @@ def test_a_flood_that_has_just_begun_gets_no_credit_for_having_been_idle():
     worker.run_for(1)
     worker.finish(beside := worker.add(300, team="steady"))
     assert worker.ttft_s(beside) < 2 * worker.ttft_s(alone)
+
+
+def test_a_floods_aged_requests_do_not_go_ahead_of_a_quiet_team():
+    worker = TimedWorker(ttft=2).warm_up()
+    worker.finish(alone := worker.add(300, team="quiet"))
+    quiet = []
+    for number in range(150):
+        worker.add(600, team="flood")
+        if number % 8 == 7:
+            quiet.append(worker.add(300, team="quiet"))
+        worker.run_for(0.2)
+    worker.finish(*quiet)
+    assert max(map(worker.ttft_s, quiet)) < 2 * worker.ttft_s(alone)
