@@ -106,7 +106,7 @@ def test_a_stream_moves_with_its_seed_penalties_half_a_character_and_half_a_stop
 
 def test_a_stream_moves_between_workers_that_both_accept_drafts(api, pool, tiny):
     # The bias leaves two likely tokens, one of them rare, so that the text repeats itself.
-    prompt, bias = random_tokens(40, "drafts"), {97: 100.0, 98: 96.0}
+    prompt, bias = random_tokens(40, "drafts"), {97: 100.0, 98: 94.0}
     plain = make_engine(tiny(max_position_embeddings=60_000), speculative_algorithm="off")
     how = {"temperature": 2, "seed": 7}
     (expected,) = generate(plain, [prompt], 300, logit_bias=tuple(bias.items()), **how)
