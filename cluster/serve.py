@@ -25,6 +25,7 @@ from kvrelay.common.config.settings import (
     RouterPlan,
     WorkerPlan,
 )
+from kvrelay.common.model.memory_fit import check_fits_machine
 from kvrelay.common.model.source import open_model
 from kvrelay.common.model.tokenizer.auto import import_transformers_without_torch
 from kvrelay.common.net.addresses import WILDCARDS, listen
@@ -76,6 +77,8 @@ def serve(
         source = open_model(router_plan.model)
         for plan in plans:
             check_plan(plan, source)
+            if not cluster.multi_node:  # Otherwise each rank checks its own node.
+                check_fits_machine(source, plan.engine)
         model = router_plan.model
         if model.model.startswith("~"):  # A private Ray changes HOME, and so what "~" means.
             model = replace(model, model=str(Path(model.model).expanduser()))

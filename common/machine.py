@@ -2,6 +2,7 @@
 
 import math
 import os
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,15 +28,34 @@ def available_memory_bytes(root: Path = Path("/")) -> int:
     """The memory that can still be allocated, within the host's and the cgroups' limits."""
     available = int(psutil.virtual_memory().available)
     for group in _cgroups(root, "memory"):
-        limit = _read_numbers(group / "memory.max") or _read_numbers(
-            group / "memory.limit_in_bytes"
-        )
+        limit = _memory_limit(group)
         used = _read_numbers(group / "memory.current") or _read_numbers(
             group / "memory.usage_in_bytes"
         )
         if limit and used:
             available = min(available, limit[0] - used[0] + _file_cache_bytes(group))
     return max(available, 0)
+
+
+def total_memory_bytes(root: Path = Path("/")) -> int:
+    """The host's memory, or the least of the cgroups' limits if that is lower."""
+    limits = [limit for group in _cgroups(root, "memory") for limit in _memory_limit(group)]
+    return min([int(psutil.virtual_memory().total), *limits])
+
+
+def has_gpu() -> bool:
+    """Whether an NVIDIA or AMD GPU has a device file here."""
+    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/dev/kfd").exists()
+
+
+def largest_gpu_bytes() -> int | None:
+    """The memory of the largest NVIDIA GPU, without starting CUDA. None if it is unknown."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    try:
+        sizes_mib = subprocess.run(query, capture_output=True, check=True, timeout=30).stdout
+        return max(map(int, sizes_mib.split())) << 20
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None
 
 
 def cache_folder() -> Path:
@@ -51,6 +71,10 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             own = Path(path.lstrip("/"))
             for group in (own, *own.parents):
                 yield root / "sys/fs/cgroup" / controllers / group
+
+
+def _memory_limit(group: Path) -> list[int]:
+    return _read_numbers(group / "memory.max") or _read_numbers(group / "memory.limit_in_bytes")
 
 
 def _file_cache_bytes(group: Path) -> int:

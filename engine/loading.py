@@ -1,7 +1,7 @@
 """Loads one rank for torch: reads its shard of the weights, makes its KV pools, and warms up.
 
 A *rank* is one process of a worker. It has a *pool* of pages for each *cache group*, which is a set
-of layers that share a page table: full attention, sliding window or Mamba-2. With *HiSparse*, the
+of layers that share a page table: full attention, sliding window or recurrent. With *HiSparse*, the
 KV lives in a second pool in host memory, and the device pool holds only what steps attend to.
 """
 
@@ -17,6 +17,7 @@ from kvrelay.common.machine import usable_cores
 from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.draft import open_draft_model
 from kvrelay.common.model.hisparse import resolve_hisparse_config
+from kvrelay.common.model.memory_fit import check_fits_gpu, check_fits_host
 from kvrelay.common.model.sharding import ShardSpec, shard_for_rank
 from kvrelay.common.model.source import ModelSource
 from kvrelay.common.watchdog import Watchdog
@@ -124,6 +125,11 @@ def load_rank(
     backend = backend or backend_for(choose_device(settings.device))
     config, device = source.config, backend.device
     shard = shard_for_rank(config, settings, communicator.rank)
+    if device.type == "cuda":
+        gpu_bytes = torch.cuda.mem_get_info(device)[1] // colocated_ranks.on_gpu
+        check_fits_gpu(source, settings, communicator.rank, gpu_bytes)
+    else:
+        check_fits_host(source, settings, [communicator.rank])
     sparsity = None if prefill_only else resolve_hisparse_config(config, settings)
     settings = replace(settings, enable_hisparse=sparsity is not None)
     dtype = resolve_dtype(source, settings)

@@ -21,6 +21,7 @@ from kvrelay.common.config.settings import EngineSettings, ModelSettings
 from kvrelay.common.errors import ConfigError, KvrelayError
 from kvrelay.common.model.draft import open_draft_model
 from kvrelay.common.model.files import is_hub_name
+from kvrelay.common.model.memory_fit import check_fits_machine
 from kvrelay.common.model.source import ModelSource, open_model
 from kvrelay.common.model.tokenizer.auto import (
     import_transformers_without_torch,
@@ -99,6 +100,8 @@ def check_model(settings: ModelSettings, needs: ModelRequirements) -> CheckedMod
         )
     for role, engine in needs.engines.items():
         check_model_fits(source, role, engine)
+        if not needs.multi_node:
+            check_fits_machine(source, engine)
         open_draft_model(source, engine)  # Raises if the draft model does not suit `source`.
     if not needs.multi_node:
         source.fetch_weights()

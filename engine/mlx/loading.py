@@ -7,6 +7,7 @@ import mlx.core as mx
 import torch
 
 from kvrelay.common.config.settings import ColocatedRanks, EngineSettings
+from kvrelay.common.model.memory_fit import check_fits_host
 from kvrelay.common.model.sharding import shard_for_rank
 from kvrelay.common.model.source import ModelSource
 from kvrelay.common.watchdog import Watchdog
@@ -61,6 +62,7 @@ def load_mlx_rank(
     shared_pool: bool,
 ) -> MlxRank:
     """Load a model for which `uses_mlx` is true. The arguments are those of `load_rank`."""
+    check_fits_host(source, settings, [0])
     config, dtype = source.config, resolve_dtype(source, settings)
     settings = replace(settings, chunked_prefill_size=settings.chunk_size("mlx"))
     shard = shard_for_rank(config, settings, 0)
