@@ -19,7 +19,8 @@ from kvrelay.engine.tiers.assembly import storage_key_origin
 from kvrelay.storage import call_guard
 from kvrelay.storage.local.folder_store import FolderStore
 from tests.support.engines import make_engine
-from tests.support.models import AUX_GROUP_MODELS, Model, random_tokens
+from tests.support.marks import quick_only_for
+from tests.support.models import AUX_GROUP_MODELS, CURRENT_MODELS, Model, random_tokens
 from tests.support.programs import wait_for
 from tests.support.tiered import assert_tiers_keep_logits, serve
 
@@ -27,9 +28,11 @@ MODELS = {"llama": {}, "deepseek": {"family": "deepseek_v32"}, **AUX_GROUP_MODEL
 ORIGIN = ("llama-a7212cb93948", "5408b16dc75098f7f3b98fabb7e2b8eb", "bfloat16", "cpu tp=1")
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *quick_only_for(["gemma4"], CURRENT_MODELS)])
 def test_logits_keep_their_bits_through_each_tier_and_a_restart(tiny, tmp_path, name):
-    assert_tiers_keep_logits(partial(make_engine, tiny(**MODELS[name])), tmp_path)
+    assert_tiers_keep_logits(
+        partial(make_engine, tiny(**(MODELS | CURRENT_MODELS)[name])), tmp_path
+    )
 
 
 def test_pages_of_other_weights_or_another_dtype_or_page_size_are_not_used(tiny, tmp_path):

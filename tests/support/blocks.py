@@ -4,6 +4,7 @@ import gguf
 import torch
 
 from kvrelay.engine.kernels.blocks import Blocks, integer_blocks
+from kvrelay.engine.quantization.checkpoints.mxfp4 import Mxfp4Matrix
 
 # Where each format has a float16, which random bytes could make a NaN.
 _HALVES = {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
@@ -20,6 +21,12 @@ def random_blocks(name, outputs, inputs, fill=None, group=64):
         weights = (centered * scales[..., None]).flatten(1)
         return integer_blocks(codes, scales, zero_points, bits), weights
     kind = gguf.GGMLQuantizationType[name]
+    if name == "MXFP4":
+        codes = _bytes((outputs, inputs // 32, 32), fill) >> 4
+        exponents = torch.randint(120, 130, codes.shape[:2], dtype=torch.uint8)
+        as_gguf = torch.cat([exponents[..., None], codes[..., :16] | codes[..., 16:] << 4], -1)
+        weights = torch.from_numpy(gguf.dequantize(as_gguf.flatten(1).numpy(), kind))
+        return Mxfp4Matrix(codes[..., ::2] | codes[..., 1::2] << 4, exponents).blocks(), weights
     block_inputs, block_bytes = gguf.GGML_QUANT_SIZES[kind]
     data = _bytes((outputs, inputs // block_inputs, block_bytes), fill)
     for at in _HALVES.get(name, [0]):

@@ -3,6 +3,10 @@
 import pytest
 import torch
 
+from kvrelay.cluster.plans import check_model_fits
+from kvrelay.common.config.settings import EngineSettings, ModelSettings
+from kvrelay.common.errors import ConfigError
+from kvrelay.common.model.source import open_model
 from tests.support.engines import check_logits, logits_of, make_engine
 from tests.support.marks import slow
 from tests.support.models import CURRENT_MODELS, EXPERT_MODELS, GEMMA4_MOE, random_tokens
@@ -88,3 +92,21 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 def test_variants_equal_transformers(tiny, changes):
     model = tiny(**changes)
     check_logits(make_engine(model, chunked_prefill_size=32), model, PROMPTS[-2:])
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "problem"),
+    [
+        ({}, {"tp_size": 2, "ep_size": 2}, "is for a model with routed experts"),
+        ({"family": "mixtral"}, {"ep_size": 2}, "must divide --tp-size 1"),
+        ({"family": "mixtral", "num_local_experts": 2}, {"tp_size": 4, "ep_size": 4}, "2 routed"),
+        ({"family": "gemma4_text"}, {"pp_size": 4}, "last 4 of 6 layers share KV"),
+        ({"family": "gemma4_text"}, {"pp_size": 2, "pp_layer_partition": "3,3"}, "share KV"),
+        (GEMMA4_MOE, {"tp_size": 3}, "cannot divide both"),
+        ({"family": "deepseek_v3"}, {"enable_hisparse": True}, "has no indexer"),
+    ],
+)
+def test_flags_that_do_not_suit_the_model_are_refused(tiny, changes, settings, problem):
+    source = open_model(ModelSettings(str(tiny(**changes).folder)))
+    with pytest.raises(ConfigError, match=problem):
+        check_model_fits(source, "decode", EngineSettings(**settings))

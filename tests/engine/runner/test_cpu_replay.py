@@ -19,6 +19,8 @@ PROMPTS = [random_tokens(length, length) for length in (1, 3, 21)]
         ("llama", {}, True),
         ("mistral", {"dtype": "bfloat16", "quantization": "q4_0", "kv_cache_dtype": "int8"}, True),
         ("qwen3", {"pp_size": 2}, True),
+        ("qwen3_5_moe_text", {}, True),
+        ("gpt_oss", {"dtype": "bfloat16", "quantization": "q4_0", "kv_cache_dtype": "int8"}, True),
         ("llama", {"tp_size": 2}, False),
         ("gemma3_text", {}, False),
         ("granitemoehybrid", {}, False),

@@ -24,6 +24,8 @@ OFF = {"speculative_algorithm": "off"}
 SHAPES = {
     "llama": ({}, {}),
     "gemma": (AUX_GROUP_MODELS["gemma"], {}),
+    "gemma4": ({"family": "gemma4_text"}, {}),
+    "gpt_oss": ({"family": "gpt_oss"}, {}),
     "window alone": (AUX_GROUP_MODELS["mistral"], {}),
     "int8 KV": ({}, {"kv_cache_dtype": "int8"}),
     "q8_0": ({}, {"quantization": "q8_0", "dtype": "bfloat16"}),
