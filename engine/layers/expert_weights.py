@@ -4,6 +4,7 @@ A checkpoint has either tensors for each expert, or *stacks*: one tensor for all
 may *fuse* each expert's gate and up matrices. Only one stack, or one pair, is in memory at a time.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -99,7 +100,7 @@ class ExpertReader:
 class _Stack:
     """All experts' matrices. Dense ones are copied out, as a view would keep the whole stack."""
 
-    matrices: list[Matrix]
+    matrices: Sequence[Matrix]
     biases: Tensor | None  # [experts][outputs]
 
     def matrix(self, expert: int, rows: range | None = None) -> Matrix:

@@ -3,6 +3,7 @@
 A *revision* here is a hash of the weights. It is unrelated to a Hugging Face revision.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -46,11 +47,12 @@ class Checkpoint(Protocol):
 
     def read_stack(
         self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool = False
-    ) -> list[Matrix]:
+    ) -> Sequence[Matrix]:
         """Read a *stack*, one tensor with a matrix for each of `count` experts, as it is stored.
 
-        The matrices are [outputs][inputs], and are views of one tensor in host memory. With
-        `transposed`, an unquantized stack in safetensors is stored as [count][inputs][outputs].
+        The matrices are [outputs][inputs], in host memory. They may be views of one tensor, or be
+        read only when indexed. With `transposed`, an unquantized stack in safetensors is stored as
+        [count][inputs][outputs].
         """
 
     def close(self) -> None:

@@ -9,11 +9,11 @@ from gguf import GGMLQuantizationType, LlamaFileType, dequantize
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.gguf.config import FLOAT_TYPES, commonest_type, translate_config
+from kvrelay.common.model.gguf.fused_tensors import split_fused_tensors
 from kvrelay.common.model.gguf.header import GgufFile, Metadata, TensorInfo
 from kvrelay.common.model.gguf.parts import read_parts
 from kvrelay.common.model.gguf.tensor_names import ROPE_FACTORS, map_tensor_names
 from kvrelay.common.model.gguf.tokenizer_folder import tokenizer_folder
-from kvrelay.common.model.registry import read_model_config
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class GgufModel:
     files: tuple[GgufFile, ...]
     architecture: str  # llama.cpp's name for the family.
     config: ModelConfig
-    # Maps a tensor's name in transformers to the GGUF tensors whose rows make up that tensor.
+    # Maps a tensor's name in transformers to the GGUF tensors that make up that tensor.
     stored_names: dict[str, list[str]]
     quantization: str | None  # Such as "Q4_K_M", or None if no tensor is quantized.
     folder: Path  # Holds the rebuilt tokenizer files and generation_config.json.
@@ -34,13 +34,14 @@ def open_gguf(path: Path) -> GgufModel:
     files, metadata = read_parts(path)
     tensors = {name: info for file in files for name, info in file.tensors.items()}
     try:
-        raw = translate_config(metadata, tensors, _read_rope_factors(files))
-        config, architecture = read_model_config(raw), metadata["general.architecture"]
-        stored_names = map_tensor_names(architecture, config.num_layers, tensors)
+        config = translate_config(metadata, tensors, _read_rope_factors(files))
+        files = tuple(split_fused_tensors(file, config) for file in files)
+        stored_names = map_tensor_names(config, (name for file in files for name in file.tensors))
         _check_block_types(tensors)
         folder = tokenizer_folder(files[0], metadata)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{path}: {error}") from error
+    architecture = metadata["general.architecture"]
     quantization = _quantization_name(metadata, tensors)
     return GgufModel(files, architecture, config, stored_names, quantization, folder)
 

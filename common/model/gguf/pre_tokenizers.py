@@ -25,10 +25,12 @@ class PreTokenizer:
     adds_bos: bool = False  # Applies to files that do not say whether to add BOS.
 
 
+def _isolate(regex: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False}
+
+
 def _split_by(*alternatives: str) -> list[dict[str, Any]]:
-    pattern = {"Regex": "|".join([*alternatives, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"])}
-    split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
-    return [split, BYTE_LEVEL]
+    return [_isolate("|".join([*alternatives, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"])), BYTE_LEVEL]
 
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -47,6 +49,24 @@ _TEKKEN = _split_by(
     r"\p{N}",
     _SYMBOLS + r"[\r\n/]*",
 )
+_QWEN3_5 = _split_by(
+    _CONTRACTION, _BEFORE_WORD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+)
+_GPT4O = _split_by(
+    f"{_BEFORE_WORD}{_UPPER}*{_LOWER}+{_CONTRACTION}?",
+    f"{_BEFORE_WORD}{_UPPER}+{_LOWER}*{_CONTRACTION}?",
+    r"\p{N}{1,3}",
+    _SYMBOLS + r"[\r\n/]*",
+)
+_DEEPSEEK_V3 = [
+    _isolate(r"\p{N}{1,3}"),
+    _isolate("[\u4e00-\u9fa5\u3040-\u30ff]+"),  # Chinese characters, and Japanese kana.
+    *_split_by(
+        r"[!-/:-@\[-`{-~][A-Za-z]+",  # ASCII punctuation before a word, as in ".py".
+        r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+        r" ?[\p{P}\p{S}]+[\r\n]*",
+    ),
+]
 _BY_NAME = {
     name: rules
     for names, rules in [
@@ -56,6 +76,9 @@ _BY_NAME = {
         ),
         (("dbrx", "smaug-bpe"), PreTokenizer(_GPT4)),
         (("qwen2", "deepseek-r1-qwen"), PreTokenizer(_QWEN2, composes_accents=True)),
+        (("qwen35",), PreTokenizer(_QWEN3_5, composes_accents=True)),
+        (("gpt-4o",), PreTokenizer(_GPT4O, ignore_merges=True)),
+        (("deepseek-v3",), PreTokenizer(_DEEPSEEK_V3)),
         (("tekken", "pixtral"), PreTokenizer(_TEKKEN, ignore_merges=True, adds_bos=True)),
         (("smollm", "starcoder", "refact"), PreTokenizer(_GPT2_WITH_SINGLE_DIGITS)),
         (("gpt-2", "granite-docling"), PreTokenizer(_GPT2)),

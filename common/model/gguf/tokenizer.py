@@ -30,6 +30,10 @@ _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 
 _ALWAYS_STOPS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
 _CONTROL_STOPS = {"<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "<｜end▁of▁sentence｜>"}  # noqa: RUF001
 _ALWAYS_STOPS |= {"<|return|>", "<|call|>", "<turn|>", "<|tool_response>"}  # gpt-oss and Gemma 4.
+# The converter types these control tokens as USER_DEFINED, which a user's text could then contain.
+_GEMMA4_CONTROLS = {
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>')
+}
 # From the keys under "general.sampling." to those of generation_config.json.
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -75,10 +79,10 @@ def translate_tokenizer(metadata: Metadata) -> dict[str, Json]:
 
 def _read_vocabulary(metadata: Metadata) -> _Vocabulary:
     keys = _under("tokenizer.ggml.", metadata)
-    if (kind := keys.get("model")) not in ("gpt2", "llama"):
+    if (kind := keys.get("model")) not in ("gpt2", "llama", "gemma4"):
         raise ValueError(
-            f"the tokenizer {kind!r:.80} is not supported, only gpt2 (byte-level BPE) and "
-            "llama (SentencePiece)"
+            f"the tokenizer {kind!r:.80} is not supported, only gpt2 (byte-level BPE), "
+            "llama (SentencePiece) and gemma4"
         )
     tokens = _list_of(str, keys, "tokens")
     types = (
@@ -89,11 +93,15 @@ def _read_vocabulary(metadata: Metadata) -> _Vocabulary:
     if len(types) != len(tokens):
         raise ValueError(f"the vocabulary has {len(tokens)} tokens but {len(types)} token types")
     keys = _SENTENCEPIECE_IDS | keys if kind == "llama" else keys
+    controls = _ALWAYS_STOPS
+    if kind == "gemma4":  # The first files wrongly ask for no BOS. llama.cpp overrules them too.
+        keys |= {"add_space_prefix": False, "add_bos_token": True}
+        controls = controls | _GEMMA4_CONTROLS
     named = [keys.get(key) for key in _SPECIAL_ID_KEYS.values()]
     # Some files fail to mark BOS or a stop token as a control token. Others name an ordinary token
     # such as "," as BOS or padding, and that token must stay ordinary.
     types = [
-        TokenType.CONTROL if token in _ALWAYS_STOPS or (at in named and _is_markup(token)) else kind
+        TokenType.CONTROL if token in controls or (at in named and _is_markup(token)) else kind
         for at, (token, kind) in enumerate(zip(tokens, types, strict=True))
     ]
     return _Vocabulary(keys, tokens, types)
@@ -126,11 +134,7 @@ def _byte_level(vocabulary: _Vocabulary, ids: dict[str, int]) -> tuple[Json, boo
     pre = find_pre_tokenizer(vocabulary.keys.get("pre"))
     # A vocabulary of only bytes has no merges, and the converter then leaves the key out.
     has_merges = vocabulary.keys.get("merges") or vocabulary.types.count(TokenType.NORMAL) > 256
-    listed = _list_of(str, vocabulary.keys, "merges") if has_merges else []
-    merges = [merge.split(" ") for merge in listed]
-    for pair in merges:
-        if len(pair) != 2 or not (pair[0] in ids and pair[1] in ids and "".join(pair) in ids):
-            raise ValueError(f"the merge {' '.join(pair)!r:.80} does not fit the vocabulary")
+    merges = _listed_merges(vocabulary, ids) if has_merges else []
     model = {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": pre.ignore_merges}
     return {
         "normalizer": {"type": "NFC"} if pre.composes_accents else None,
@@ -141,7 +145,11 @@ def _byte_level(vocabulary: _Vocabulary, ids: dict[str, int]) -> tuple[Json, boo
 
 
 def _sentencepiece(vocabulary: _Vocabulary, ids: dict[str, int]) -> tuple[Json, bool]:
-    """Return the steps of a SentencePiece tokenizer, and whether it adds BOS by default."""
+    """Return the steps of a SentencePiece tokenizer, and whether it adds BOS by default.
+
+    Gemma 4's tokenizer has the same steps, but its file lists the merges.
+    """
+    is_gemma4 = vocabulary.keys["model"] == "gemma4"
     normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
     decoders: list[Json] = [
         {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
@@ -158,13 +166,21 @@ def _sentencepiece(vocabulary: _Vocabulary, ids: dict[str, int]) -> tuple[Json, 
         "model": {
             "type": "BPE",
             "vocab": ids,
-            "merges": _merges_from_scores(vocabulary, ids),
+            "merges": (_listed_merges if is_gemma4 else _merges_from_scores)(vocabulary, ids),
             "unk_token": None if unknown is None else vocabulary.tokens[unknown],
             "byte_fallback": True,
             "fuse_unk": True,
         },
         "decoder": {"type": "Sequence", "decoders": decoders},
     }, True
+
+
+def _listed_merges(vocabulary: _Vocabulary, ids: dict[str, int]) -> list[list[str]]:
+    merges = [merge.split(" ") for merge in _list_of(str, vocabulary.keys, "merges")]
+    for pair in merges:
+        if len(pair) != 2 or not (pair[0] in ids and pair[1] in ids and "".join(pair) in ids):
+            raise ValueError(f"the merge {' '.join(pair)!r:.80} does not fit the vocabulary")
+    return merges
 
 
 def _merges_from_scores(vocabulary: _Vocabulary, ids: dict[str, int]) -> list[list[str]]:

@@ -167,7 +167,7 @@ def test_random_damage_to_a_header_never_gives_a_traceback(path, monkeypatch):
         ({"general.architecture": "rwkv7"}, {}, "architecture 'rwkv7' is not supported.*llama"),
         ({"general.architecture": "clip"}, {}, "mmproj"),
         ({"general.type": "adapter"}, {}, "LoRA adapter.*llama-export-lora"),
-        ({"llama.expert_count": 8}, {}, "with experts are not supported"),
+        ({"llama.expert_count": 8}, {}, r"llama\.expert_used_count is missing"),
         ({"llama.pooling_type": 3}, {}, r"llama\.pooling_type = 3 is not supported"),
         ({"llama.attention.causal": False}, {}, "causal = False is not supported"),
         ({"llama.final_logit_softcapping": 30.0}, {}, "softcapping = 30.0 is not supported"),
