@@ -77,4 +77,6 @@ def worker_path(name: str) -> str:
     """The path of a worker's admin route, given the worker's id or address."""
     if not name:
         raise ConfigError("name a worker, by its id or its address")
+    # A route's name cannot hold a slash, so a server is named by the HOST:PORT of its URL.
+    name = name.partition("://")[2].partition("?")[0].partition("/")[0] or name
     return f"/workers/{quote(os.fsencode(name), safe='')}"

@@ -45,10 +45,12 @@ def _print_workers(args: argparse.Namespace, workers: list[dict[str, Any]]) -> N
             *(worker[name] for name in ("id", "role", "address", "state")),
             *(worker["load"][name] for name in ("requests", "tokens")),
             sum(worker["index"]["pages"].values()),
+            worker.get("engine"),  # An older router does not report it.
         ]
         for worker in workers
     ]
-    print_table(["worker", "role", "address", "state", "requests", "load", "indexed pages"], rows)
+    headings = ["worker", "role", "address", "state", "requests", "load", "indexed pages", "engine"]
+    print_table(headings, rows)
 
 
 def _explain(args: argparse.Namespace) -> None:
@@ -100,7 +102,9 @@ def _run_admin_command() -> None:
     listing = actions.add_parser("list", help="each worker's address, state and load")
     add = actions.add_parser("add", help="route to one more worker, or to all behind a DNS name")
     add.add_argument("role", choices=["prefill", "decode"])
-    add.add_argument("address", metavar="HOST:PORT")
+    add.add_argument(
+        "address", metavar="HOST:PORT|URL", help="a URL names a vLLM, SGLang or llama.cpp server"
+    )
     remove = actions.add_parser("remove", help="let its requests finish, then forget it")
     remove.add_argument("worker", metavar="WORKER", help="its id or address")
     remove.add_argument(

@@ -6,13 +6,18 @@ later, or moved off a lost node, finds less free memory.
 
 from typing import Any
 
+from kvrelay.common.worker_state import OWN_ENGINE
+
 _SMALL_RATIO = 0.9  # Workers that start together differ by a few percent.
 
 
 def describe_small_pool(worker: dict[str, Any], workers: list[dict[str, Any]]) -> str | None:
     """A warning if `worker` has a small pool, or None. Arguments are entries of `GET /cluster`."""
+    if worker.get("engine", OWN_ENGINE) != OWN_ENGINE:  # Another engine sizes its own pool.
+        return None
     role = worker["role"]
-    largest = max((each for each in [worker, *workers] if each["role"] == role), key=_num_tokens)
+    own = (each for each in [worker, *workers] if each.get("engine", OWN_ENGINE) == OWN_ENGINE)
+    largest = max((each for each in own if each["role"] == role), key=_num_tokens)
     if _num_tokens(worker) >= _SMALL_RATIO * _num_tokens(largest):
         return None
     return (

@@ -53,6 +53,10 @@ class HandedBackError(UnavailableError):
     """
 
 
+class ServerFaultError(UnavailableError):
+    """Another engine's server failed a request with an internal error, but may be healthy."""
+
+
 class NeedsPrefillError(UnavailableError):
     """A decode worker can generate from this prompt, but cannot compute its KV."""
 

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 
 from kvrelay.common.pacing import WorkerPacing
 
+OWN_ENGINE = "kvrelay"
+
 
 @dataclass(frozen=True)
 class PoolUsage:
@@ -91,7 +93,8 @@ class WorkerState:
     role: str = ""  # "prefill" or "decode".
     started_as: str = ""  # The role that the worker's command names. `role` differs after a switch.
     incarnation: str = ""  # A random id that changes each time the worker starts.
-    version: str = ""  # The version of the kvrelay package.
+    engine: str = OWN_ENGINE  # Or the engine of an HTTP server, such as "vllm".
+    version: str = ""  # The version of the engine.
     pids: tuple[int, ...] = ()  # The process id of each rank.
     device: str = ""
     kernels: str = ""

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 import uvloop
 
@@ -23,12 +24,19 @@ from kvrelay.common.config.settings import (
 )
 from kvrelay.common.model.source import open_model
 from kvrelay.common.model.tokenizer.auto import import_transformers_without_torch
-from kvrelay.common.net.addresses import listen, split_address
+from kvrelay.common.net.addresses import listen
 from kvrelay.common.program import on_stop_signals, run_program
 from kvrelay.common.security.secret_file import machine_secret
 from kvrelay.router.router import Router
+from kvrelay.router.server_only_model import open_model_for_servers
+from kvrelay.router.workers.http.url import ServerUrl, parse_worker_address
 
 logger = logging.getLogger(__name__)
+
+_WORKER_HELP = {
+    "prefill": "a prefill worker",
+    "decode": "a decode worker, the URL of a vLLM, SGLang or llama.cpp server",
+}
 
 
 def _run() -> None:
@@ -40,9 +48,9 @@ def _run() -> None:
             f"--{role}",
             action="append",
             default=[],
-            type=flag_type(split_address),
-            metavar="HOST:PORT",
-            help=f"a {role} worker, or a DNS name of several; may be repeated",
+            type=flag_type(partial(parse_worker_address, role)),
+            metavar="HOST:PORT" if role == "prefill" else "HOST:PORT|URL",
+            help=f"{_WORKER_HELP[role]}, or a DNS name of several; may be repeated",
         )
     add_flags(parser, HttpSettings, ModelSettings, RouterSettings, AccessSettings, LatencyTargets)
     resolve_model_argument(args := parser.parse_args())
@@ -50,14 +58,13 @@ def _run() -> None:
     plan = replace(plan, access=plan.access.with_secret(machine_secret))
     check_router(plan.http.host, plan.router, plan.access)
     listener = listen(plan.http.host, plan.http.port)
-    source = open_model(plan.model)
+    has_only_servers = not args.prefill and set(map(type, args.decode)) == {ServerUrl}
+    source = (open_model_for_servers if has_only_servers else open_model)(plan.model)
     import_transformers_without_torch()
     router = Router(source, plan)
 
     async def serve() -> None:
-        given = [
-            (role, host, port) for role in ("prefill", "decode") for host, port in vars(args)[role]
-        ]
+        given = [(role, address) for role in _WORKER_HELP for address in vars(args)[role]]
         if not args.decode:
             logger.warning("no --decode was given: add one with `kvrelay-router workers add`")
         await router.discovery.start(given)

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import math
 import socket
+from functools import partial
 from typing import Any
 
 import psutil
@@ -36,10 +37,15 @@ from kvrelay.router.observability.telemetry import Telemetry
 from kvrelay.router.observability.wanted_workers import WantedWorkers
 from kvrelay.router.process import drop_stalled_readers, prepare_process
 from kvrelay.router.request.parser import RequestParser
+from kvrelay.router.request.prompt.tokenizer import Tokenizer
+from kvrelay.router.server_only_model import RouterModel
 from kvrelay.router.status_page.routes import status_page_routes
 from kvrelay.router.teams.admission import Admission
 from kvrelay.router.teams.directory import TeamDirectory
 from kvrelay.router.workers.discovery import WorkerDiscovery
+from kvrelay.router.workers.http.expected_model import ExpectedModel
+from kvrelay.router.workers.http.key import ServerKey
+from kvrelay.router.workers.http.settings import ServerSettings
 from kvrelay.router.workers.registry import WorkerRegistry
 from kvrelay.storage.model_fingerprint import model_fingerprint
 
@@ -51,20 +57,32 @@ _SHUTDOWN_GRACE_S = 2  # Time after the drain to send errors to the clients that
 class Router:
     """One router: its HTTP server, its workers and everything between them."""
 
-    def __init__(self, source: ModelSource, plan: RouterPlan, first_number: int = 0) -> None:
+    def __init__(self, source: RouterModel, plan: RouterPlan, first_number: int = 0) -> None:
         """The ids that the router gives to workers count from `first_number`."""
         self.settings = settings = plan.router
         self.model_name = name = settings.served_model_name or source.name
         self._drain_timeout_s = plan.http.drain_timeout_s
         self._shutting_down = asyncio.Event()
         self._teams = teams = TeamDirectory(plan)
+        parser = RequestParser(
+            source,
+            chat_template_file=settings.chat_template,
+            tool_call_parser=settings.tool_call_parser,
+            reasoning_parser=settings.reasoning_parser,
+            targets=plan.targets,
+        )
+        fingerprint, vocabulary_digest = f"{source.name}, which only servers can run", ""
+        if isinstance(source, ModelSource):
+            fingerprint = model_fingerprint(source.config)
+            vocabulary_digest = source.vocabulary_digest
         self.registry = registry = WorkerRegistry(
-            model_fingerprint(source.config),
+            fingerprint,
             settings.hang_timeout_s,
             self._drain_timeout_s,
             plan.access.cluster_secret,
             first_number,
-            source.vocabulary_digest,
+            vocabulary_digest,
+            _server_settings(source, parser.tokenizer, plan),
         )
         self.discovery = WorkerDiscovery(registry)
         selector = WorkerSelector(registry, settings)
@@ -76,13 +94,6 @@ class Router:
         collectors = ClusterCollector(name, registry, dispatcher.counters), self.wanted_workers
         self._telemetry = telemetry = Telemetry(name, settings, collectors, report.recent_requests)
         body_reader = BodyReader()
-        parser = RequestParser(
-            source,
-            chat_template_file=settings.chat_template,
-            tool_call_parser=settings.tool_call_parser,
-            reasoning_parser=settings.reasoning_parser,
-            targets=plan.targets,
-        )
         completions = CompletionHandler(
             name, body_reader, parser, admission, dispatcher, telemetry, self._shutting_down
         )
@@ -154,6 +165,20 @@ class Router:
         with contextlib.suppress(UnavailableError):  # The registry has logged the cause.
             self.registry.check_ready()
             logger.info("ready: %s is served at %s/v1", self.model_name, url)
+
+
+def _server_settings(source: RouterModel, tokenizer: Tokenizer, plan: RouterPlan) -> ServerSettings:
+    model = ExpectedModel(
+        source.name,
+        source.context_length,
+        source.config.vocab_size,
+        tokenizer.eos_token_ids,
+        tokenizer.decode_all,
+        partial(tokenizer.vocabulary.require, "model"),
+    )
+    key = ServerKey(plan.router.worker_api_key, plan.router.worker_api_key_file)
+    has_teams = plan.router.api_keys_file is not None
+    return ServerSettings(model, plan.http.drain_timeout_s, key.read, has_teams)
 
 
 def _http_server(app: ASGIApp, plan: RouterPlan) -> EmbeddedHttpServer:

@@ -12,9 +12,11 @@ from kvrelay.common.config.flags import flag_type
 from kvrelay.common.config.settings import number
 from kvrelay.common.errors import UnavailableError
 from kvrelay.common.terminal import printable
+from kvrelay.common.worker_state import OWN_ENGINE
 
 Json = dict[str, Any]
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
+_INDEX_SOURCES = {"events": "routed by its KV events", "prompts": "routed by what it was sent"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -137,11 +139,15 @@ def _show_autoscale(autoscale: Json) -> None:
 
 
 def _show_weights(workers: list[Json]) -> None:
-    """Print one line for each set of workers that have the same weights and KV dtype."""
+    """Print one line for each set of workers that have the same engine, weights and KV dtype."""
     ids_by_text: dict[str, list[str]] = {}
     for worker in workers:
+        if (engine := worker.get("engine")) not in (None, OWN_ENGINE):
+            routing = _INDEX_SOURCES[worker["index"]["source"]]
+            text = f"{engine} {worker['version']}, weights {worker['weights_revision']}, {routing}"
+            ids_by_text.setdefault(text, []).append(worker["id"])
         # A worker that has never answered has no KV dtype, and an older router reports none.
-        if kv_dtype := worker.get("kv_cache_dtype"):
+        elif kv_dtype := worker.get("kv_cache_dtype"):
             weights = " in ".join(filter(None, (worker["quantization"], worker["dtype"])))
             text = f"weights {weights}, revision {worker['weights_revision']}, KV {kv_dtype}"
             ids_by_text.setdefault(text, []).append(worker["id"])

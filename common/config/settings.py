@@ -355,6 +355,12 @@ class RouterSettings:
     admin_key: str | None = secret_setting(
         "KVRELAY_ADMIN_KEY", "key of the admin routes; without one, only this host may call them"
     )
+    worker_api_key: str | None = secret_setting(
+        "KVRELAY_WORKER_API_KEY", "key of the vLLM, SGLang and llama.cpp servers that are workers"
+    )
+    worker_api_key_file: str | None = setting(
+        None, os.path.expanduser, "a file with that key; read again when a server refuses the key"
+    )
     ssl_certfile: str | None = setting(
         None, os.path.expanduser, "serve HTTPS with this PEM certificate chain"
     )

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field
 
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.common.faults import MAX_LIFETIME_S
-from kvrelay.common.net.addresses import is_loopback, split_address
+from kvrelay.common.net.addresses import is_loopback
 from kvrelay.common.net.http import has_bearer_key
 from kvrelay.router.api.body_reader import BodyReader, read_body
 from kvrelay.router.api.errors import HttpError
@@ -25,6 +25,7 @@ from kvrelay.router.teams.directory import TeamDirectory
 from kvrelay.router.workers.base import FaultSpec
 from kvrelay.router.workers.discovery import WorkerDiscovery
 from kvrelay.router.workers.handle import WorkerHandle
+from kvrelay.router.workers.http.url import parse_worker_address
 from kvrelay.router.workers.registry import WorkerRegistry
 from kvrelay.router.workers.role_switch import switch_role
 
@@ -147,10 +148,10 @@ class AdminRoutes:
     async def _add_worker(self, request: Request) -> Json:
         body = AddWorkerBody.parse(await read_body(request))
         try:
-            host, port = split_address(body.address)
+            address = parse_worker_address(body.role, body.address)
         except ValueError as error:
             raise InvalidRequestError(str(error), "address") from None
-        added = await self._discovery.add(body.role, host, port)
+        added = await self._discovery.add(body.role, address)
         return {"workers": list(map(describe_worker, added))}
 
     async def _remove_worker(self, name: str, force: str = "false") -> Json:
@@ -242,11 +243,8 @@ class AdminRoutes:
         return {"workers": list(map(describe_worker, self._registry.workers))}
 
     async def _flush_cache(self, worker: str | None = None) -> Json:
-        async def flush(target: WorkerHandle) -> None:
-            await target.connection.flush_cache()
-
         workers = self._workers_up() if worker is None else [self._registry.find(worker)]
-        await asyncio.gather(*map(flush, workers))
+        await asyncio.gather(*(each.flush_cache() for each in workers))
         await self._registry.refresh(workers)
         return {"flushed": [each.id for each in workers]}
 

@@ -57,11 +57,16 @@ async def run_attempt(job: Job, route: AttemptRoute, trace: RequestTrace) -> Job
         _queue_prompt(decode if route.prefers_local or not prefill else prefill, route, job)
         if prefill and route.prefers_local:
             prefill.claim.resize(0)  # The handoff is on offer only in case decode has no room.
+        decode_load_tokens = decode.claim.tokens
+        local_load_tokens = decode_load_tokens + _LOCAL_PREFILL_WEIGHT * decode.claim.missing_tokens
+        if decode.worker.server_url:  # A server accepts a job only when it has computed the prompt.
+            decode.claim.resize(local_load_tokens)
+            trace.enter("decode_queue", decode.worker.id)
         decoding = start(decode, job, offer)
         accepted = await decoding.read()
         assert isinstance(accepted, JobAccepted)
         job.output_limit = accepted.output_limit
-        first_token, decode_load_tokens = _read_in_task(decoding, stack), decode.claim.tokens
+        first_token = _read_in_task(decoding, stack)
         warning, prefill_idle_s = decode.worker.state.warning, 0.0
         if prefill and accepted.awaits_handoff:
             _queue_prompt(prefill, route, job)
@@ -76,8 +81,7 @@ async def run_attempt(job: Job, route: AttemptRoute, trace: RequestTrace) -> Job
             if prefill:
                 prefill.claim.withdraw()
             _queue_prompt(decode, route, job)
-            prefill_load_tokens = _LOCAL_PREFILL_WEIGHT * decode.claim.missing_tokens
-            decode.claim.resize(decode_load_tokens + prefill_load_tokens)
+            decode.claim.resize(local_load_tokens)
             trace.enter("decode_queue", decode.worker.id)
             yield JobPlacement(decode.worker.id, None, warning)
         update = await first_token

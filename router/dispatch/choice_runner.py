@@ -138,8 +138,9 @@ class ChoiceRunner:
             if echo:
                 await on_delta(choice.index, echo)
             delta = choice.output.add(first)
+            cached_tokens = first.cached_tokens
             del first  # Free the prompt's logprobs, which are large for a long prompt.
-            await self._relay(choice, events, delta, on_delta)
+            await self._relay(choice, events, delta, on_delta, cached_tokens)
 
     async def _run_later_choice(
         self, choice: Choice, hints: RoutingHints, echo: Delta | None, on_delta: OnDelta
@@ -154,12 +155,18 @@ class ChoiceRunner:
             await self._relay(choice, events, choice.output.add(first), on_delta)
 
     async def _relay(
-        self, choice: Choice, events: JobEvents, delta: Delta, on_delta: OnDelta
+        self,
+        choice: Choice,
+        events: JobEvents,
+        delta: Delta,
+        on_delta: OnDelta,
+        cached_tokens: int | None = None,
     ) -> None:
         """Deliver `delta`, then the rest of the choice.
 
         A token is read only once the previous token is delivered, so a slow client causes
-        backpressure instead of a growing buffer here.
+        backpressure instead of a growing buffer here. For a prompt's first choice,
+        `cached_tokens` is how many of the prompt's tokens the usage counts as cached so far.
         """
         index, to_delta, trace = choice.index, choice.output.add, self._trace
         observe_gap, last_s = self._telemetry.token_gap.observe, time.monotonic()
@@ -168,6 +175,8 @@ class ChoiceRunner:
             await on_delta(index, delta)
             update = await anext(events)
             assert not isinstance(update, JobPlacement)
+            if cached_tokens == 0 and update.finish_reason:  # vLLM tells only at the end.
+                self.usage.cached_tokens += update.cached_tokens
             observe_gap(gap_s := (now_s := time.monotonic()) - last_s)
             trace.longest_gap_s = max(trace.longest_gap_s, gap_s)
             delta, last_s = to_delta(update), now_s

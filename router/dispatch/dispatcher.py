@@ -14,6 +14,7 @@ from kvrelay.common.errors import (
     InvalidRequestError,
     KVTransferError,
     NeedsPrefillError,
+    ServerFaultError,
     UnavailableError,
 )
 from kvrelay.router.dispatch.attempt import JobEvents, run_attempt
@@ -73,7 +74,10 @@ class Dispatcher:
             if failover.is_suspect:
                 await isolation.enter_async_context(self._isolation)
             route = await self._selector.route(job, failover, hints)
-            if not route.prefill and job.prompt_logprobs is None:
+            if (
+                not (route.prefill or route.decode.worker.server_url)
+                and job.prompt_logprobs is None
+            ):
                 self.counters.prefill_fallbacks += self._registry.expects_prefill
             job.accepted_before = failover.accepted_before
             has_token = uses_handoff = False
@@ -105,7 +109,7 @@ class Dispatcher:
         """Record a failed attempt. Raises if the job must not be tried again."""
         if job.prompt_logprobs is not None and isinstance(failure.error, NeedsPrefillError):
             failure.error = InvalidRequestError(f"only decode scores a prompt: {failure}", "echo")
-        if type(failure.error) in (UnavailableError, HandedBackError):
+        if type(failure.error) in (UnavailableError, HandedBackError, ServerFaultError):
             # Poll the worker first, to learn whether it is really down. The answer decides whether
             # the job is suspected of killing the worker, and keeps other requests off a dead
             # worker even if this request is given up.

@@ -14,6 +14,7 @@ from kvrelay.common.errors import (
     KVTransferError,
     NeedsPrefillError,
     OverloadedError,
+    ServerFaultError,
     UnavailableError,
 )
 from kvrelay.router.workers.job import TokenUpdate
@@ -26,6 +27,7 @@ DEATHS_BEFORE_ISOLATION = 2
 MAX_DEATHS = 4  # A job that has lost this many workers is given up.
 FORGIVE_DEATHS_AFTER_S = 15.0  # A job that streams for this long did not cause earlier deaths.
 _MAX_FAILURES_IN_A_ROW = 32
+_MAX_SERVER_FAULTS = 4  # An internal error of another engine's server usually comes again.
 
 
 class GaveUpError(UnavailableError):
@@ -56,6 +58,7 @@ class FailoverState:
         self._losses: list[tuple[str, Callable[[], bool]]] = []
         self._failures_in_a_row = 0
         self._failed_handoffs = 0
+        self._server_faults = 0
         self._cached_tokens_at_first_failure: int | None = None
         self._streaming_since_s: float | None = None  # None until this attempt's first token.
 
@@ -130,6 +133,9 @@ class FailoverState:
                     f"{', '.join(self._dead_workers)} each died or hung while running it. "
                     f"The last error: {error}"
                 )
+        self._server_faults += isinstance(error, ServerFaultError)
+        if self._server_faults >= _MAX_SERVER_FAULTS:
+            raise GaveUpError(f"gave up after {self._server_faults} server errors: {error}")
         self._failures_in_a_row += 1
         if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
             raise GaveUpError(f"gave up after {self._failures_in_a_row} attempts: {error}")

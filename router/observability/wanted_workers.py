@@ -26,7 +26,8 @@ def measure_need(
     Returns None while no worker is up or the meter has no estimate. `may_split` says whether the
     cluster may have prefill workers. If it may not, the whole load is assigned to decode workers.
     """
-    states = {worker.id: worker.state for worker in registry.workers if worker.is_up}
+    # Other engines' servers report no step costs, and kvrelay cannot start more of them.
+    states = {w.id: w.state for w in registry.workers if w.is_up and not w.server_url}
     meter.record(now_s, states)
     if not (states and meter.demand):
         return None

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice, pairwise
 
-from kvrelay.common.worker_state import WorkerState
+from kvrelay.common.worker_state import OWN_ENGINE, WorkerState
 from kvrelay.router.observability.recent_requests import WINDOW_S
 
 SAMPLE_INTERVAL_S = 1
@@ -88,7 +88,11 @@ class WorkerActivity:
                 role: RoleQueue(waiting, min(each[role] for each in counts))
                 for role, waiting in counts[0].items()
             },
-            busy={worker_id: _busy_share(worker_id, live) for worker_id in now.workers},
+            busy={  # Other engines' servers do not report their time in steps.
+                worker_id: _busy_share(worker_id, live)
+                for worker_id, state in states.items()
+                if state.engine == OWN_ENGINE
+            },
             preempted=sum(
                 sample.new_retractions
                 for sample in (now, *self._samples)

@@ -12,19 +12,19 @@ TIER_NAMES = dict(zip(Medium, ("device", "host", "disk", "external"), strict=Tru
 
 
 def describe_worker(worker: WorkerHandle) -> dict[str, Any]:
-    state, load = worker.state, worker.load
+    state, load, sequencer = worker.state, worker.load, worker.cache_follower.sequencer
     return {
         "id": worker.id,
         "role": worker.role,
         "state": worker.status,
-        "host": split_address(worker.address)[0] if worker.address else None,
+        "host": _host(worker),
         "address": worker.address,
         "node": worker.node,
         "pids": list(state.pids),
         "pp_size": state.pp_size or None,
         "tp_size": state.tp_size or None,
         "incarnation": state.incarnation or None,
-        "engine": "kvrelay" if worker.has_joined else None,
+        "engine": state.engine if worker.has_joined else None,
         "version": state.version or None,
         "device": state.device or None,
         "kernels": state.kernels or None,
@@ -53,10 +53,11 @@ def describe_worker(worker: WorkerHandle) -> dict[str, Any]:
             "pages": {
                 TIER_NAMES[tier]: len(pages) for tier, pages in load.index.tiers.items() if pages
             },
+            "source": worker.cache_follower.source,
             "expected_pages": load.index.num_expected,
-            "in_sync": not worker.sequencer.is_behind,
-            "replays": worker.sequencer.num_replays,
-            "snapshots": worker.sequencer.num_snapshots,
+            "in_sync": not sequencer.is_behind,
+            "replays": sequencer.num_replays,
+            "snapshots": sequencer.num_snapshots,
         },
         "pages": asdict(state.pages),
         "other_pages": {name: asdict(pages) for name, pages in sorted(state.other_pages.items())},
@@ -75,6 +76,7 @@ def summarize_worker(worker: WorkerHandle) -> dict[str, Any]:
         "role": worker.role,
         "state": worker.status,
         "address": worker.address,
+        "engine": state.engine if worker.has_joined else None,
         "weights_revision": state.weights_revision or None,
         "restarts": worker.num_restarts,
         "last_error": _last_error(worker),
@@ -83,6 +85,12 @@ def summarize_worker(worker: WorkerHandle) -> dict[str, Any]:
         "waiting": state.waiting,
         "pages": vars(state.pages),
     }
+
+
+def _host(worker: WorkerHandle) -> str | None:
+    if worker.server_url:
+        return worker.server_url.host
+    return split_address(worker.address)[0] if worker.address else None
 
 
 def _last_error(worker: WorkerHandle) -> str | None:
@@ -95,9 +103,10 @@ def _kv_cache_dtype(state: WorkerState) -> str | None:
     return "fp8_e4m3" if dtype == "float8_e4m3fn" else dtype
 
 
-def _describe_endpoints(endpoints: KVEventEndpoints) -> dict[str, str]:
+def _describe_endpoints(endpoints: KVEventEndpoints) -> dict[str, str | None]:
+    replay_address = endpoints.replay_address
     return {
         "endpoint": f"tcp://{endpoints.address}",
-        "replay_endpoint": f"tcp://{endpoints.replay_address}",
+        "replay_endpoint": f"tcp://{replay_address}" if replay_address else None,
         "format": endpoints.format,
     }

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 
 from kvrelay.common.config.settings import LatencyTargets
-from kvrelay.common.model.source import ModelSource
 from kvrelay.router.output.choice_output import ChoiceOutput
 from kvrelay.router.output.detokenizer import Detokenizer
 from kvrelay.router.output.echo import PromptEcho
@@ -33,6 +32,7 @@ from kvrelay.router.request.prompt.encoder import EncodedPrompt, PromptEncoder
 from kvrelay.router.request.prompt.template_probe import probe_template
 from kvrelay.router.request.prompt.tokenizer import Tokenizer
 from kvrelay.router.routing.prompt import HashedPrompt
+from kvrelay.router.server_only_model import RouterModel
 from kvrelay.router.teams.team import DEFAULT_TEAM, Team
 from kvrelay.router.workers.job import Job, JobParams
 
@@ -44,7 +44,7 @@ class RequestParser:
 
     def __init__(
         self,
-        source: ModelSource,
+        source: RouterModel,
         *,
         chat_template_file: str | None = None,
         tool_call_parser: str = "auto",
@@ -55,7 +55,7 @@ class RequestParser:
         self._targets = targets or LatencyTargets()
         vocab_size, self._context_length = source.config.vocab_size, source.context_length
         tokenizer = Tokenizer(source.folder, vocab_size, source.tokenizer, chat_template_file)
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._defaults = ModelDefaults.read(source.folder)
         traits = probe_template(tokenizer, tool_call_parser, reasoning_parser)
         chat = ChatPromptRenderer(tokenizer, traits)
@@ -79,8 +79,13 @@ class RequestParser:
         reasoning = None
         if isinstance(body, ChatBody):
             reasoning = self._chat_output.reasoning(body, prompts[0].token_ids)
-        grammar, schemas = self._grammars.build(body, reasoning)
-        params = replace(params, grammar=grammar)
+        grammar = self._grammars.build(body, reasoning)
+        params = replace(
+            params,
+            grammar=grammar.text,
+            grammar_field=grammar.param,
+            plain_constraint=grammar.plain,
+        )
         _check_job_sizes(params, lengths, n)
         echoes = [self._echo(body, prompt) if body.echoes else None for prompt in prompts]
         _check_echo_sizes([echo for echo in echoes if echo], n)
@@ -107,7 +112,7 @@ class RequestParser:
                 choices[0].job.prompt_logprobs = params.top_logprobs
             hashed = HashedPrompt.of(prompt.token_ids, cache_salt)
             parsed.append(PromptChoices(hashed, choices, echo))
-        return ParsedRequest(parsed, options, schemas, team)
+        return ParsedRequest(parsed, options, grammar.schemas, team)
 
     def _output_limits(self, body: AnyBody, may_shrink: bool) -> tuple[int | None, int]:
         """Return the jobs' `max_new_tokens` and `output_limit`.
@@ -131,7 +136,7 @@ class RequestParser:
         logit_bias, stop_token_ids = body.logit_bias or {}, body.stop_token_ids or []
         self.encoder.check_token_ids(logit_bias, "logit_bias")
         self.encoder.check_token_ids(stop_token_ids, "stop_token_ids")
-        eos_token_ids = [] if body.ignore_eos else self._tokenizer.eos_token_ids
+        eos_token_ids = [] if body.ignore_eos else self.tokenizer.eos_token_ids
         sampling = self._defaults.fill_in(body)
         return JobParams(
             max_new_tokens=max_new_tokens,
@@ -148,10 +153,12 @@ class RequestParser:
             repetition_penalty=sampling.repetition_penalty or 1,
             logit_bias=logit_bias,
             top_logprobs=body.num_top_logprobs,
+            ignores_eos=bool(body.ignore_eos),
+            has_client_seed=body.seed not in (None, -1),
         )
 
     def _reply_options(self, body: AnyBody) -> ReplyOptions:
-        is_chat, vocabulary = isinstance(body, ChatBody), self._tokenizer.vocabulary
+        is_chat, vocabulary = isinstance(body, ChatBody), self.tokenizer.vocabulary
         logprobs: LogprobsFormat | None = None
         if body.num_top_logprobs is not None:
             vocabulary.require("logprobs")  # Raises if the tokens' bytes are unknown.
@@ -167,7 +174,7 @@ class RequestParser:
         )
 
     def _echo(self, body: AnyBody, prompt: EncodedPrompt) -> PromptEcho:
-        tokenizer, (ids, text) = self._tokenizer, prompt
+        tokenizer, (ids, text) = self.tokenizer, prompt
         has_logprobs = body.num_top_logprobs is not None
         logprobs = CompletionLogprobs(tokenizer.vocabulary) if has_logprobs else None
         if text is None:
@@ -192,7 +199,7 @@ class RequestParser:
             has_thoughts=bool(reasoning), has_calls=bool(tool_parser)
         )
         if body.skip_special_tokens is False:
-            decode = self._tokenizer.decode_all
+            decode = self.tokenizer.decode_all
         return ChoiceOutput(
             Detokenizer(decode, job.prompt_ids if continues_prompt else ()),
             StopStrings(body.stop or [], shows_stop=bool(body.include_stop_str_in_output)),
@@ -201,7 +208,7 @@ class RequestParser:
             logprobs,
             ReasoningParser(reasoning) if reasoning else None,
             tool_parser,
-            self._tokenizer.special_texts,
+            self.tokenizer.special_texts,
             offset=len(echo.text) if echo else 0,
             discards_tokens=body.token_limit == 0,
         )

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from kvrelay.cache.event_codec import decode_batch
 from kvrelay.cache.event_log import NumberedBatch
+from kvrelay.cache.events import KVCacheEvent
 from kvrelay.router.routing.kv_index import KVIndex
 
 logger = logging.getLogger(__name__)
@@ -35,12 +36,16 @@ class KVEventSequencer:
     It does no I/O itself. It serves one worker, and is replaced when that worker restarts.
     """
 
-    def __init__(self, index: KVIndex) -> None:
+    def __init__(
+        self, index: KVIndex, decode: Callable[[bytes], list[KVCacheEvent]] = decode_batch
+    ) -> None:
+        """`decode` turns a batch's payload into events, or raises `ValueError`."""
         # The number of the next batch to apply. None until the first snapshot.
         self.next_sequence: int | None = None
         self.num_replays = 0  # How many replays were requested.
         self.num_snapshots = 0  # How many snapshots were applied.
         self._index = index
+        self._decode = decode
         self._num_published = 0  # How many batches the worker is known to have published.
         # Batches that arrived out of order and wait for an earlier batch, by number.
         self._early_batches: dict[int, bytes] = {}
@@ -49,6 +54,11 @@ class KVEventSequencer:
     @property
     def is_behind(self) -> bool:
         return self.next_sequence is None or self.next_sequence < self._num_published
+
+    @property
+    def first_after_gap(self) -> int:
+        """The number of the first batch after the missing ones, whether or not it has arrived."""
+        return min(self._early_batches, default=self._num_published)
 
     def note_published(self, next_sequence: int) -> None:
         """Record that the worker has published every batch before `next_sequence`.
@@ -82,19 +92,21 @@ class KVEventSequencer:
         if self.next_sequence == gap:
             sequence, payload = await source.snapshot()
             if self.next_sequence is None or sequence > self.next_sequence:
-                self._index.apply(decode_batch(payload))
+                self._index.apply(self._decode(payload))
                 self.num_snapshots += 1
-                self.next_sequence = sequence
-                self._early_batches = {
-                    n: batch for n, batch in self._early_batches.items() if n >= sequence
-                }
-                self._advance()
+                self.skip_to(sequence)
+
+    def skip_to(self, sequence: int) -> None:
+        """Go on from batch `sequence`. The caller must have made up for the batches before it."""
+        self.next_sequence = sequence
+        self._early_batches = {n: each for n, each in self._early_batches.items() if n >= sequence}
+        self._advance()
 
     def _advance(self) -> None:
         """Apply the batches that are next in order, then run the actions that waited for them."""
         while self.next_sequence is not None and self.next_sequence in self._early_batches:
             try:
-                self._index.apply(decode_batch(self._early_batches.pop(self.next_sequence)))
+                self._index.apply(self._decode(self._early_batches.pop(self.next_sequence)))
             except ValueError as error:
                 logger.warning("treating batch %d as lost: %s", self.next_sequence, error)
                 break

@@ -83,8 +83,8 @@ class LoadClaim:
         self._queued_prompt: QueuedPrompt | None = None
         # Remember the index itself, because a restart gives the worker a new index, in which these
         # pages were never counted.
-        self._index, self._hashes = worker.index, prompt.hashes(worker.hashing)
-        self._index.expect(self._hashes)
+        self._index, self.page_hashes = worker.index, prompt.hashes(worker.hashing)
+        self._index.expect(self.page_hashes)
         worker.num_requests += 1
         worker.last_turn = next(_turns)
         floor = turnover_floor(candidates)
@@ -127,8 +127,8 @@ class LoadClaim:
 
     def stop_expecting_pages(self) -> None:
         """Stop assuming that the worker has the prompt's pages. Only its KV events count now."""
-        self._index.stop_expecting(self._hashes)
-        self._hashes = []
+        self._index.stop_expecting(self.page_hashes)
+        self.page_hashes = []
 
     def withdraw(self) -> None:
         """Undo the whole claim, for a worker that was picked but never got the job."""

@@ -1,11 +1,20 @@
 """A prompt as routing sees it: a length, and the hashes of its pages."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from kvrelay.cache.hashing import block_hash, page_digests, published_ids, root_digest
+
+# The `id_format` of another engine's server, whose pages are hashed under `server_salt`.
+SERVER_ID_FORMAT = "server"
+
+
+def server_salt(cache_salt: str | None) -> str:
+    """The cache salt that another engine's server gets. vLLM allows only short, plain salts."""
+    return hashlib.sha256(cache_salt.encode()).hexdigest() if cache_salt else ""
 
 
 class PageHashing(NamedTuple):
@@ -31,7 +40,8 @@ class HashedPrompt:
         def hashes(hashing: PageHashing) -> list[int]:
             size = hashing.page_size
             whole_pages = tokens[: num_tokens // size * size]
-            digests = page_digests(whole_pages, size, root_digest(cache_salt))
+            salt = server_salt(cache_salt) if hashing.id_format == SERVER_ID_FORMAT else cache_salt
+            digests = page_digests(whole_pages, size, root_digest(salt))
             return published_ids(list(map(block_hash, digests)), cache_salt, hashing.id_format)
 
         return cls(num_tokens, hashes)

@@ -2,5 +2,7 @@
 
 Start at `base.py`, the `Worker` protocol, and `job.py`, the plain types that go through it.
 `grpc_worker.py` implements the protocol, and is the only file in the router that knows protobuf.
-`registry.py` keeps a `WorkerHandle` (`handle.py`) for each worker.
+`http/` implements it for the servers of other engines.
+`registry.py` keeps a `WorkerHandle` (`handle.py`) for each worker, and `cache_followers/` keeps
+each handle's index of cached pages current.
 """

@@ -26,8 +26,8 @@ class NoAnswerError(Exception):
         self.setup_hint = setup_hint
 
 
-class OtherProtocolError(NoAnswerError):
-    """A worker answered a poll in another protocol version, which the router does not read."""
+class WorkerRejectedError(NoAnswerError):
+    """A worker answered a poll, but the router must not use it, as for another protocol version."""
 
 
 @dataclass(frozen=True)

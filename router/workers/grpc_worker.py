@@ -5,7 +5,9 @@ This is the only file in the router that knows protobuf. The service is in proto
 
 import asyncio
 import contextlib
+import math
 import re
+import time
 from collections.abc import Awaitable
 from dataclasses import asdict
 from typing import TypeVar
@@ -24,8 +26,8 @@ from kvrelay.proto.worker_pb2_grpc import WorkerStub
 from kvrelay.router.workers.base import (
     FaultSpec,
     NoAnswerError,
-    OtherProtocolError,
     RequestHoldings,
+    WorkerRejectedError,
 )
 from kvrelay.router.workers.job import (
     Job,
@@ -44,6 +46,7 @@ _STEP_TIMEOUT_S = 120  # For calls that the worker answers only after its curren
 _QUICK_TIMEOUT_S = 10
 _SWITCH_TIMEOUT_S = 600  # A first switch to decode may hash all of a large model's weights.
 _WAKE_UP_TIMEOUT_S = 1
+_HTTP_PROBE_TIMEOUT_S, _HTTP_PROBE_INTERVAL_S = 0.4, 5
 # Matches gRPC's messages for a host that was never reached. Any other failure may be a failed TLS
 # handshake, which suggests a different cluster secret.
 _NOT_REACHED = re.compile("refused|unreachable|no route|timed? ?out", re.IGNORECASE)
@@ -63,6 +66,8 @@ class GrpcWorker:
         self._stub = WorkerStub(self._channel)
         # The port for `_wake_up`, from the last poll. 0 unless the worker allows fault injection.
         self._wake_up_port = 0
+        self._has_answered = False
+        self._is_http_server, self._probed_s = False, -math.inf  # From `_speaks_http`.
 
     @property
     def is_connected(self) -> bool:
@@ -85,14 +90,19 @@ class GrpcWorker:
             message = await self._stub.GetState(request, timeout=timeout_s)
         except grpc.aio.AioRpcError as failure:
             cause = failure.details() or ""
+            may_be_reached = not _NOT_REACHED.search(cause)
+            if may_be_reached and not self._has_answered and await self._speaks_http():
+                raise WorkerRejectedError(
+                    f"it is an HTTP server. For vLLM, SGLang or llama-server, give the URL "
+                    f"http://{self._address} as a decode worker."
+                ) from None
             if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise NoAnswerError(cause, timed_out=True) from None
-            hint = (
-                "" if _NOT_REACHED.search(cause) else "does it have the router's --cluster-secret?"
-            )
+            hint = "does it have the router's --cluster-secret?" if may_be_reached else ""
             raise NoAnswerError(cause, setup_hint=hint) from None
+        self._has_answered = True
         if (version := message.peer.spec.protocol_version) != PROTOCOL_VERSION:
-            raise OtherProtocolError(
+            raise WorkerRejectedError(
                 f"it speaks protocol version {version}, but the router speaks {PROTOCOL_VERSION}. "
                 "Run the same release of kvrelay on both."
             )
@@ -151,6 +161,19 @@ class GrpcWorker:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             raise UnavailableError(f"{self._worker_id} has gone") from None
+
+    async def _speaks_http(self) -> bool:
+        """Whether the address answers in plain HTTP, as another engine's server does."""
+        if time.monotonic() - self._probed_s > _HTTP_PROBE_INTERVAL_S:
+            reply = b""
+            with contextlib.suppress(OSError, EOFError):
+                async with asyncio.timeout(_HTTP_PROBE_TIMEOUT_S):
+                    reader, writer = await asyncio.open_connection(*split_address(self._address))
+                    with contextlib.closing(writer):
+                        writer.write(b"GET /v1/models HTTP/1.0\r\n\r\n")
+                        reply = await reader.readexactly(5)
+            self._is_http_server, self._probed_s = reply == b"HTTP/", time.monotonic()
+        return self._is_http_server
 
     async def _wake_up(self) -> None:
         """End an injected pause. A paused worker answers no gRPC, so this has its own socket."""

@@ -15,16 +15,21 @@ from functools import partial
 from kvrelay.cache.event_log import NumberedBatch
 from kvrelay.common.errors import HandedBackError, UnavailableError
 from kvrelay.common.worker_state import WorkerState
-from kvrelay.router.routing.event_sequencer import KVEventSequencer
 from kvrelay.router.routing.kv_index import KVIndex
 from kvrelay.router.routing.load import LoadClaim, WorkerLoad
-from kvrelay.router.routing.prompt import PageHashing
-from kvrelay.router.workers.base import NoAnswerError, OtherProtocolError, Worker
-from kvrelay.router.workers.event_subscriber import KVEventSubscriber
+from kvrelay.router.routing.prompt import SERVER_ID_FORMAT, PageHashing
+from kvrelay.router.workers.base import NoAnswerError, Worker, WorkerRejectedError
+from kvrelay.router.workers.cache_followers.base import CacheFollower
+from kvrelay.router.workers.cache_followers.server_events import ServerCacheFollower
+from kvrelay.router.workers.cache_followers.worker_events import WorkerCacheFollower
+from kvrelay.router.workers.http.url import ServerUrl
 from kvrelay.router.workers.job import Job, JobHandoff
 from kvrelay.router.workers.running_job import JobFailedError, Liveness, RunningJob
 
 logger = logging.getLogger(__name__)
+
+# A server's blocks may be single tokens. Hashing prompts that finely would only slow the router.
+_MIN_SERVER_PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class HandleContext:
     """The settings and callbacks that a registry gives to all its handles."""
 
     open_connection: Callable[[str, str], Worker]  # Takes the worker's id and address.
+    open_server: Callable[["WorkerHandle", ServerUrl], Worker]
     hang_timeout_s: float
     # Returns why this router must not use a worker that reports this state, or None if it may.
     find_rejection: Callable[["WorkerHandle", WorkerState], str | None]
@@ -54,12 +60,12 @@ class WorkerHandle:
         # The roles that the worker is known to have had. See `WorkerRegistry._find_rejection`.
         self.known_roles = {role}
         self.address: str | None = None
+        self.server_url: ServerUrl | None = None  # Set if the worker is another engine's server.
         self.node: str | None = None  # The id of its Ray node, under `kvrelay serve`.
         self.status = "starting"
         self.status_since_s = time.monotonic()
         self.state = WorkerState()  # From the last poll that was accepted.
         self.load = WorkerLoad(worker_id, role)
-        self.sequencer = KVEventSequencer(self.load.index)
         self.num_restarts = 0
         self.last_error: str | None = None
         # How the worker's settings conflict with another worker's.
@@ -68,8 +74,8 @@ class WorkerHandle:
         self.leaving = False  # The worker is being removed from this router.
         self.removed = asyncio.Event()
         self._context = context
+        self.cache_follower = self._new_worker_follower()
         self._connection: Worker | None = None
-        self._subscriber: KVEventSubscriber | None = None
         self._open_jobs: dict[RunningJob, str] = {}  # Each open job, with its request id.
         self._polls: set[asyncio.Task[None]] = set()
         self._last_answer_s = 0.0
@@ -92,10 +98,14 @@ class WorkerHandle:
             raise UnavailableError(f"{self.id} is {self.status}")
         return self._connection
 
-    def connect(self, address: str) -> None:
+    def connect(self, address: str | ServerUrl) -> None:
         """Open the connection. Call this on a new handle, or after `disconnect`."""
-        self.address = address
-        self._connection = self._context.open_connection(self.id, address)
+        self.address = str(address)
+        if isinstance(address, ServerUrl):
+            self.server_url = address
+            self._connection = self._context.open_server(self, address)
+        else:
+            self._connection = self._context.open_connection(self.id, address)
         self.set_status("starting", self.last_error)
 
     async def disconnect(self, why: str) -> None:
@@ -149,10 +159,14 @@ class WorkerHandle:
             load_tokens=claim.tokens,
             handoff=handoff,
         )
-        on_close = partial(self._close_job, claim, self.sequencer if self._subscriber else None)
+        on_close = partial(self._close_job, claim, self.cache_follower.note_job(job, claim))
         running = RunningJob(self.id, stream, was_connected, on_close, self._liveness)
         self._open_jobs[running] = job.request_id
         return running
+
+    async def flush_cache(self) -> None:
+        await self.connection.flush_cache()
+        self.cache_follower.note_flush()
 
     def count_jobs(self, request_prefix: str) -> int:
         """The number of this router's open jobs whose request ids start with the prefix."""
@@ -164,7 +178,7 @@ class WorkerHandle:
         asked_s = time.monotonic()
         try:
             state = await self._connection.get_state(self._context.hang_timeout_s)
-        except OtherProtocolError as error:
+        except WorkerRejectedError as error:
             self.rejection = str(error)
             self.set_status("unreachable", self.rejection)
             return
@@ -198,6 +212,7 @@ class WorkerHandle:
 
     def _apply_state(self, state: WorkerState, asked_s: float) -> None:
         has_restarted = self.state.incarnation not in ("", state.incarnation)
+        is_new_run = has_restarted or not self.has_joined
         self.state, self._state_asked_s = state, asked_s
         self.known_roles |= {state.role, state.started_as or state.role}
         if has_switched := state.role != self.role:
@@ -210,7 +225,9 @@ class WorkerHandle:
             self._abort_jobs("has restarted")
             self._reset_kv_index()
         self._update_load(state)
-        self._follow_kv_events(state)
+        if self.server_url and is_new_run:
+            self.cache_follower = ServerCacheFollower(self.load, self.server_url, state.engine)
+        self.state = self.cache_follower.follow(state)
         if state.overdue_s > self._context.hang_timeout_s:
             stuck = f"its step has been stuck for {state.overdue_s:.0f} s"
             self.set_status("unreachable", stuck, hung=True)
@@ -223,42 +240,38 @@ class WorkerHandle:
     def _update_load(self, state: WorkerState) -> None:
         id_format = state.kv_events.format if state.kv_events else ""
         self.load.hashing = PageHashing(state.page_size, id_format or "default")
+        if self.server_url:
+            page_size = max(state.page_size, _MIN_SERVER_PAGE_SIZE)
+            self.load.hashing = PageHashing(page_size, SERVER_ID_FORMAT)
         host_pages = state.other_pages.get("host", state.pages)
         self.load.capacity_tokens = max(state.pages.total, host_pages.total) * state.page_size
         self.load.other_tokens = state.other_load_tokens
         self.load.pacing = state.pacing
 
-    def _follow_kv_events(self, state: WorkerState) -> None:
-        if state.kv_events and self._context.follows_kv_events:
-            self.sequencer.note_published(state.next_event)
-            self._subscriber = self._subscriber or KVEventSubscriber(
-                self.sequencer, state.kv_events, self._get_cache_snapshot, self._context.secret
-            )
-            self._subscriber.repair_if_behind()
+    def _new_worker_follower(self) -> CacheFollower:
+        context = self._context
+        return WorkerCacheFollower(
+            self.load.index,
+            self._get_cache_snapshot,
+            context.secret,
+            is_enabled=context.follows_kv_events,
+        )
 
     async def _get_cache_snapshot(self) -> NumberedBatch:
         return await self.connection.get_cache_snapshot(self.state.incarnation)
 
     def _reset_kv_index(self) -> None:
-        if self._subscriber:
-            self._subscriber.close()
-        self._subscriber = None
+        self.cache_follower.close()
         self.load.index = KVIndex()
-        self.sequencer = KVEventSequencer(self.load.index)
+        self.cache_follower = self._new_worker_follower()
 
     def _abort_jobs(self, why: str, *, hung: bool = False) -> None:
         for job in self._open_jobs:
             job.abort(UnavailableError(f"{self.id} {why}"), worker_died=not hung)
 
     def _close_job(
-        self, claim: LoadClaim, sequencer_at_start: KVEventSequencer | None, job: RunningJob
+        self, claim: LoadClaim, tell_follower: Callable[[RunningJob], None], job: RunningJob
     ) -> None:
         del self._open_jobs[job]
         claim.release()
-        if sequencer_at_start is self.sequencer and self._subscriber:
-            # A job's updates can overtake the KV events about its pages. Keep counting the pages
-            # as cached until those events are in the index.
-            self.sequencer.when_reached(job.stream.next_event, claim.stop_expecting_pages)
-            self._subscriber.repair_if_behind()
-        else:
-            claim.stop_expecting_pages()
+        tell_follower(job)

@@ -6,9 +6,16 @@ A decode worker sends `JobAccepted`, then a `TokenUpdate` for each step. A prefi
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kvrelay.common.config.settings import LatencyTargets
+
+
+class PlainConstraint(NamedTuple):
+    """A constraint on a job's whole output, in a notation that other engines read."""
+
+    kind: Literal["json", "regex", "gbnf"]
+    text: str  # A JSON schema, a regular expression or a grammar.
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,11 @@ class JobParams:
     # If set, report each token's logprob, and those of this many likeliest tokens.
     top_logprobs: int | None = None
     grammar: str = ""  # In llguidance's format. Empty if the output is unconstrained.
+    # Only other engines' servers need the remaining fields.
+    grammar_field: str = ""  # The request's field that `grammar` comes from, for errors.
+    plain_constraint: PlainConstraint | None = None  # Set if it says all that `grammar` says.
+    ignores_eos: bool = False
+    has_client_seed: bool = False  # If not, the router has drawn `seed`.
 
 
 @dataclass
@@ -112,7 +124,8 @@ class TokenUpdate:
 
     token_ids: Sequence[int]
     finish_reason: str = ""  # "stop" or "length" in the job's last update.
-    cached_tokens: int = 0  # Prompt tokens that a cache supplied.
+    # Prompt tokens that a cache supplied. A vLLM server tells this only in the last update.
+    cached_tokens: int = 0
     queued_s: float = 0.0  # How long the job waited for pages on the decode worker.
     logprobs: Sequence[TokenLogprob] = ()  # One for each token, if the job asks for them.
     # With the first token: one for each prompt token but the first, if the job asks for them.

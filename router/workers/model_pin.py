@@ -1,7 +1,7 @@
 """Keeps a request on one model, whichever decode workers serve it.
 
-Decode workers may differ in weights, dtypes or HiSparse settings, as during an upgrade. A *pin*
-records these for one request, so that its *jobs* (one for each choice) never mix two models'
+Decode workers may differ in engine, weights, dtypes or HiSparse settings, as during an upgrade. A
+*pin* records these for one request, so that its *jobs* (one for each choice) never mix two models'
 tokens.
 """
 
@@ -20,6 +20,7 @@ def served_model(state: WorkerState) -> ServedModel:
         if hisparse.selector == "quest":  # Quest selects whole pages, so their size matters.
             selection += f" and pages of {state.page_size}"
     return {
+        "the engine": state.engine,
         "the quantization": state.quantization or "none",
         "the model": state.model_fingerprint,
         "weights revision": state.weights_revision,

@@ -108,31 +108,34 @@ class WorkerPairing:
         for worker in workers:
             worker.mismatch = None
         for decode in (worker for worker in ready if worker.role == "decode"):
-            self._prefills[decode] = [p for p in prefills if self._check_pair(p, decode)]
+            senders = [] if decode.server_url else prefills  # A server computes its own prompts.
+            self._prefills[decode] = [p for p in senders if self._check_pair(p, decode)]
         self._has_paired = {
             worker: worker.state.incarnation
             for worker in workers
             if self._prefills.get(worker)
             or self._has_paired.get(worker) == worker.state.incarnation
         }
-        decodes = self._choose_decodes(has_prefills=bool(prefills))
+        own = self._choose_own_decodes(has_prefills=bool(prefills))
+        decodes = [decode for decode in self._prefills if decode.server_url or decode in own]
         self.decodes = self._not_retiring(decodes) or decodes
-        for one, other in pairwise(self._prefills):
-            self._warn_if_models_differ(one, other)
+        for one, other in pairwise(sorted(self._prefills, key=lambda w: w.state.engine)):
+            if one.state.engine == other.state.engine:
+                self._warn_if_models_differ(one, other)
         ready_ids = {worker.id for worker in ready}
         for table in (self._last_logged, self._failures_in_a_row, self._cooldown_until_s):
             for pair in [pair for pair in table if not ready_ids.issuperset(pair)]:
                 del table[pair]
 
-    def _choose_decodes(self, *, has_prefills: bool) -> list[WorkerHandle]:
-        """The ready decode workers that may take new requests.
+    def _choose_own_decodes(self, *, has_prefills: bool) -> list[WorkerHandle]:
+        """The ready decode workers of kvrelay's own engine that may take new requests.
 
         A decode worker without a partner computes prompts itself. During an upgrade, old workers
         lose their partners and new ones have none yet, and both must serve. Two cases look like a
         mistake in the flags instead, which serving would hide: no pair at all at the first start,
         and a lone worker that has never matched any other.
         """
-        decodes = list(self._prefills)
+        decodes = [decode for decode in self._prefills if not decode.server_url]
         paired = [decode for decode in decodes if self._prefills[decode]]
         if self.rollout or not has_prefills:
             return decodes

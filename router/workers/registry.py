@@ -17,6 +17,10 @@ from kvrelay.common.errors import NotFoundError, UnavailableError
 from kvrelay.common.worker_state import WorkerState
 from kvrelay.router.workers.grpc_worker import GrpcWorker
 from kvrelay.router.workers.handle import HandleContext, WorkerHandle
+from kvrelay.router.workers.http.settings import ServerSettings
+from kvrelay.router.workers.http.url import ServerUrl
+from kvrelay.router.workers.http.worker import HttpWorker
+from kvrelay.router.workers.model_pin import served_model
 from kvrelay.router.workers.pairing import WorkerPairing
 
 logger = logging.getLogger(__name__)
@@ -41,10 +45,12 @@ class WorkerRegistry:
         secret: str | None = None,
         first_number: int = 0,
         vocabulary_digest: str = "",
+        server_settings: ServerSettings | None = None,
     ) -> None:
         """Workers must match `model_fingerprint`, and decode workers `vocabulary_digest` too.
 
-        The ids that `add` generates count from `first_number`, as in "decode-0".
+        The ids that `add` generates count from `first_number`, as in "decode-0". Other
+        engines' servers can be workers only if `server_settings` is given.
         """
         self.workers: list[WorkerHandle] = []
         self.pairing = WorkerPairing()
@@ -60,8 +66,10 @@ class WorkerRegistry:
         self.last_decode_lock = asyncio.Lock()
         self._has_started = False  # All workers have joined, and could serve together.
         self._drain_timeout_s = drain_timeout_s
+        self._server_settings = server_settings
         self._context = HandleContext(
             open_connection=partial(GrpcWorker, router_id=secrets.token_hex(8), secret=secret),
+            open_server=self._open_server,
             hang_timeout_s=hang_timeout_s,
             find_rejection=self._find_rejection,
             on_change=self._on_change,
@@ -97,7 +105,9 @@ class WorkerRegistry:
     def find(self, name: str) -> WorkerHandle:
         """The worker with this id or address. Raises `NotFoundError`."""
         for worker in self.workers:
-            if name in (worker.id, worker.address):
+            if name in (worker.id, worker.address) or (
+                worker.server_url and worker.server_url.matches(name)
+            ):
                 return worker
         known = ", ".join(worker.id for worker in self.workers) or "none"
         raise NotFoundError(f"there is no worker {name!r}. The workers are: {known}.")
@@ -170,11 +180,21 @@ class WorkerRegistry:
             removal.cancel()
         await asyncio.gather(*(worker.disconnect("is out of reach") for worker in self.workers))
 
+    def _open_server(self, worker: WorkerHandle, url: ServerUrl) -> HttpWorker:
+        def has_successor() -> bool:
+            peers = self.pairing.decodes_for(served_model(worker.state))
+            return any(peer is not worker for peer in peers)
+
+        assert self._server_settings
+        return HttpWorker(worker.id, url, self._server_settings, has_successor)
+
     def _poll_interval_s(self, worker: WorkerHandle, now_s: float) -> float:
         if worker.is_up:
             # A busy worker's load changes fast, and a hang there would stall requests.
             return _BUSY_POLL_INTERVAL_S if worker.load.load_tokens else _POLL_INTERVAL_S
         may_join_soon = now_s - worker.status_since_s < _JOIN_POLLS_FOR_S
+        # A server has refused for a lasting reason, and would log each further attempt.
+        may_join_soon &= not (worker.server_url and worker.rejection)
         return _JOIN_POLL_INTERVAL_S if may_join_soon else _POLL_INTERVAL_S
 
     async def _remove_when_idle(self, worker: WorkerHandle) -> None:
@@ -190,6 +210,8 @@ class WorkerRegistry:
 
     def _find_rejection(self, worker: WorkerHandle, state: WorkerState) -> str | None:
         """Why this router must not use a worker that reports `state`. None if it may."""
+        if worker.server_url:  # `HttpWorker` has checked the server's model and tokenizer.
+            return None
         # A worker may be given in the role that it started in, or in the one that it has switched
         # to. A worker that has never had the given role was given to the wrong flag.
         if not worker.known_roles & {state.role, state.started_as}:

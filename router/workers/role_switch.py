@@ -16,6 +16,8 @@ async def switch_role(registry: WorkerRegistry, worker: WorkerHandle, role: str)
     Raises `InvalidRequestError` if the switch is refused, and the worker keeps its old role. Raises
     `UnavailableError` if the worker is down or does not answer.
     """
+    if worker.server_url and role != "decode":
+        _refuse(worker, role, "another engine's server can only be a decode worker")
     if role == "decode":
         if await _needs_switch(registry, worker, role):
             _refuse(worker, role, _why_not_decode(registry))

@@ -62,7 +62,7 @@ class RunningJob:
         self.stream = stream
         self._worker_id = worker_id
         self._was_connected = was_connected
-        self._is_accepted = False
+        self.is_accepted = False
         self._on_close: Callable[[RunningJob], None] | None = on_close
         self._liveness = liveness or Liveness()
         self._abort_error: KvrelayError | None = None
@@ -78,8 +78,8 @@ class RunningJob:
             if not self._abort_error or ((task := asyncio.current_task()) and task.cancelling()):
                 raise
             raise self._failure(self._abort_error) from None
-        if not self._is_accepted:
-            self._is_accepted, self._liveness.accepted_job_s = True, time.monotonic()
+        if not self.is_accepted:
+            self.is_accepted, self._liveness.accepted_job_s = True, time.monotonic()
         return update
 
     def abort(self, error: KvrelayError, *, worker_died: bool = False) -> None:
@@ -99,7 +99,7 @@ class RunningJob:
         # A worker that hangs without accepting the job may have hung before the job came, as when
         # a node is cut off. A death always counts, because a job can kill a worker before the
         # worker has sent its acceptance.
-        worker_had_job = self._is_accepted or (self._was_connected and not self._worker_hung)
+        worker_had_job = self.is_accepted or (self._was_connected and not self._worker_hung)
         liveness, failed_s = self._liveness, time.monotonic()
         return JobFailedError(
             self._worker_id,

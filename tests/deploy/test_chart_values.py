@@ -144,6 +144,21 @@ def test_each_pod_takes_its_roles_options(rendered, mode):
     assert objects["ServiceAccount", "kvrelay"]["metadata"]["annotations"] == {"cloud": "reader"}
 
 
+@pytest.mark.parametrize("mode", ["router", "roles"])
+def test_the_routers_get_the_servers_and_their_key(rendered, mode):
+    url = "http://vllm.llm.svc:8000?kv_events=tcp://*:5557&replay=tcp://*:5558"
+    objects = rendered(mode=mode, servers=[url], secrets={"workerApiKeySecret": "vllm"})
+    arguments = router_of(objects)["containers"][0]["args"]
+    workers = [each for each in arguments if each.startswith(("--prefill=", "--decode="))]
+    own = ["--prefill=kvrelay-prefill:9000", "--decode=kvrelay-decode:9000"] * (mode == "roles")
+    assert workers == [*own, f"--decode={url}"]
+    assert "--worker-api-key-file=/etc/kvrelay/worker-api-key/key" in arguments
+    assert any(name.endswith(("-prefill", "-decode")) for _, name in objects) == (mode == "roles")
+    for role, template in pod_templates(objects).items():
+        secret = secret_or_claim_at(template["spec"], "/etc/kvrelay/worker-api-key")
+        assert secret == ("vllm" if role == "router" else None)
+
+
 def test_the_ingress_leads_to_the_routers_port_in_the_routers_scheme(rendered):
     objects = rendered(**EVERY_OPTION)
     ingress = objects["Ingress", "kvrelay"]

@@ -31,6 +31,7 @@ from tests.support.tools import CHART, helm, render
 
 GPU_NODE = ["--values", CHART.parent / "values-8-gpu.yaml"]
 EVERY_OPTION = ["--values", Path(__file__).with_name("every_option.yaml")]
+SERVER = "servers[0]=http://vllm:8000"
 KUBERAY = "mode=kuberay,workers.flags.trusted-network=true"
 RAY_CRDS = Path(os.environ.get("KVRELAY_KUBERAY_CRDS", "unset")) / "ray.io_rayjobs.yaml"
 
@@ -105,6 +106,15 @@ def test_it_passes_lint_and_a_server_side_dry_run(dry_run, mode, values):
 
 
 @pytest.mark.slow
+def test_the_router_mode_passes_lint_and_a_server_side_dry_run(dry_run):
+    values = [*EVERY_OPTION, "--set", f"mode=router,{SERVER},autoscaling.enabled=false"]
+    linted = helm("lint", "--strict", CHART, *values)
+    assert linted.returncode == 0, linted.stdout
+    result = dry_run(render(*values, "--set", "secrets.workerApiKeySecret=vllm"))
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.slow
 def test_the_server_would_refuse_a_broken_chart(dry_run):
     [job] = [each for each in render("--set", KUBERAY) if each["kind"] == "RayJob"]
     job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["volums"] = []
@@ -116,9 +126,14 @@ def test_the_server_would_refuse_a_broken_chart(dry_run):
     [
         ("decode.replica=2", "replica"),
         ("mode=ray", "roles"),
+        ("mode=router", "List the URLs"),
+        ("mode=router,servers[0]=vllm:8000", "servers"),
+        (f"mode=router,{SERVER},autoscaling.enabled=true", "nothing to scale"),
+        (f"{KUBERAY},{SERVER}", "takes no `servers`"),
         ("mode=kuberay", "set workers.flags.trusted-network=true"),
         (f"{KUBERAY},decode.flags.trusted-network=false", "unencrypted"),
         ("router.flags.api-key=k", "api-key"),
+        ("router.flags.worker-api-key=k", "worker-api-key"),
         ("decode.gpus=2", "pp-size times tp-size is 1"),
         ("decode.maxSurge=0%", "maxSurge"),
         ("decode.podLabels.kvrelay/role=x", "labels that start with kvrelay/"),

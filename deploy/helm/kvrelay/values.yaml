@@ -2,7 +2,13 @@
 # `kuberay` makes a RayJob that runs `kvrelay serve`.
 # The kuberay mode sends keys and KV between pods unencrypted, so it needs `trusted-network: true`
 # in workers.flags.
+# `router` makes only the routers, in front of the `servers` below.
 mode: roles
+
+# The URLs of vLLM, SGLang or llama.cpp servers that the routers use as decode workers, in the router
+# mode or beside the workers of the roles mode. The name of a headless Service stands for all its pods:
+#   - http://vllm.llm.svc:8000?kv_events=tcp://*:5557&replay=tcp://*:5558
+servers: []
 
 image:
   repository: kvrelay # No image is published: build one from deploy/Dockerfile.
@@ -30,6 +36,8 @@ secrets:
   # A Secret whose key api-keys.yaml lists the teams, for --api-keys-file. Running routers follow its
   # changes. With it, the api-key above is optional.
   apiKeysSecret: ""
+  # A Secret whose key worker-api-key is the API key of the `servers`. Running routers follow its changes.
+  workerApiKeySecret: ""
   # A Secret of type kubernetes.io/tls with the routers' certificate. Without one, the chart makes a
   # certificate and keeps it across upgrades. For plain HTTP, as behind a proxy or a mesh that has
   # TLS, set `allow-plaintext: true` in router.flags.

@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field
 
 from kvrelay.common.errors import InvalidRequestError
 from kvrelay.router.request.body.limits import MAX_GBNF_RULES, MAX_SCHEMA_BYTES, check_structure
+from kvrelay.router.workers.job import PlainConstraint
 
 Kind = Literal["json", "regex", "choice", "grammar"]
 JsonOrText = dict[str, Any] | str
@@ -34,6 +35,7 @@ class Constraint:
     param: str  # The request's field that held the constraint.
     schema: dict[str, Any] | None = None
     lark: str = ""  # The right side of a rule, in llguidance's dialect of Lark.
+    plain: PlainConstraint | None = None  # The same as `lark`, unless the client wrote Lark.
 
 
 class StructuredOutputs(BaseModel):
@@ -114,11 +116,15 @@ def _read(param: str, kind: Kind, value: Any) -> Constraint:
         except msgspec.DecodeError as error:
             raise ValueError(f"is not a JSON schema: {error}") from None
     if kind == "regex":  # `\d` and `\w` match only ASCII, as in vLLM and SGLang.
-        return Constraint(param, lark=f"/{regex_to_lark(value, 'dw')}/")
+        lark = f"/{regex_to_lark(value, 'dw')}/"
+        return Constraint(param, lark=lark, plain=PlainConstraint("regex", value))
     if kind == "choice":
-        return Constraint(param, lark=" | ".join(map(json.dumps, value)))
-    lark = _from_gbnf(value) if _GBNF_RULE.search(value) else value
-    return Constraint(param, lark=f"%lark {{\n{lark}\n}}")
+        gbnf = "root ::= " + " | ".join(json.dumps(each, ensure_ascii=False) for each in value)
+        lark = " | ".join(map(json.dumps, value))
+        return Constraint(param, lark=lark, plain=PlainConstraint("gbnf", gbnf))
+    plain = PlainConstraint("gbnf", value) if _GBNF_RULE.search(value) else None
+    lark = _from_gbnf(value) if plain else value
+    return Constraint(param, lark=f"%lark {{\n{lark}\n}}", plain=plain)
 
 
 def _from_gbnf(text: str) -> str:

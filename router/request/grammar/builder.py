@@ -4,15 +4,30 @@ A grammar binds only the answer: a model that thinks may write any thoughts firs
 *opener* is the marker before its calls, such as `<tool_call>`. *Prose* is an answer's free text.
 """
 
+import json
+from dataclasses import dataclass, field, replace
+
 from kvrelay.router.output.reasoning_formats.base import Phase, Reasoning
 from kvrelay.router.output.tool_formats.base import ToolFormat
 from kvrelay.router.request.body.bodies import ChatBody, GenerationBody, field_error
-from kvrelay.router.request.body.chat_fields import AllowedToolsChoice, Function, NamedTool
+from kvrelay.router.request.body.chat_fields import AllowedToolsChoice, Function, NamedTool, Schema
 from kvrelay.router.request.grammar.json_schemas import schema_rule
 from kvrelay.router.request.grammar.lark_rules import LarkRules, regex_for
 from kvrelay.router.request.grammar.schema_checks import SchemaRule
 from kvrelay.router.request.grammar.tool_calls import CallRules
 from kvrelay.router.request.prompt.tokenizer import Tokenizer
+from kvrelay.router.workers.job import PlainConstraint
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A request's grammar. The default stands for an output that is unconstrained."""
+
+    text: str = ""
+    # The JSON schemas in the text. They have not been compiled yet: `SchemaChecker` does that.
+    schemas: list[SchemaRule] = field(default_factory=list)
+    param: str = ""  # The request's field that asks for the grammar.
+    plain: PlainConstraint | None = None  # Set if the grammar has no calls and no thoughts.
 
 
 class GrammarBuilder:
@@ -22,17 +37,11 @@ class GrammarBuilder:
         self._tokenizer = tokenizer
         self._format = tool_format
 
-    def build(
-        self, body: GenerationBody, reasoning: Reasoning | None
-    ) -> tuple[str, list[SchemaRule]]:
-        """Return the grammar, or "" if the output is unconstrained, and the JSON schemas in it.
-
-        The schemas have not been compiled yet. `SchemaChecker` does that later.
-        """
+    def build(self, body: GenerationBody, reasoning: Reasoning | None) -> Grammar:
         answer = _answer_rule(body)
         functions = constrained_functions(body) if isinstance(body, ChatBody) else {}
         if not answer and not functions:
-            return "", []
+            return Grammar()
         if body.min_tokens:
             raise field_error("min_tokens", "cannot be kept to when a schema decides where to end")
         # Raises if llguidance cannot read this model's tokenizer, so that no grammar can work.
@@ -62,7 +71,9 @@ class GrammarBuilder:
         if reasoning:
             start = f"{self._thoughts(rules, reasoning)} ({start})"
         schemas = [answer, *calls.schemas] if answer else calls.schemas
-        return rules.grammar(start), schemas
+        may_think = reasoning and reasoning.first_phase is not Phase.ANSWER
+        plain = answer.plain if answer and not (functions or may_think) else None
+        return Grammar(rules.grammar(start), schemas, param, plain)
 
     def _prose_or_calls(
         self, rules: LarkRules, after_opener: str, reasoning: Reasoning | None
@@ -124,11 +135,16 @@ def _answer_rule(body: GenerationBody) -> SchemaRule | None:
     response_format = body.response_format
     if constraint := body.constraint(bool(response_format and response_format.type != "text")):
         if constraint.schema is None:
-            return SchemaRule(constraint.param, constraint.lark)
-        return schema_rule(constraint.param, constraint.schema, is_strict=True)
+            return SchemaRule(constraint.param, constraint.lark, plain=constraint.plain)
+        return _json_answer(constraint.param, constraint.schema, is_strict=True)
     if not response_format or response_format.type == "text":
         return None
     if response_format.type == "json_schema" and (given := response_format.json_schema):
         param = "response_format.json_schema.schema"
-        return schema_rule(param, given.schema_, is_strict=bool(given.strict))
-    return schema_rule("response_format", {"type": "object"}, is_strict=True)
+        return _json_answer(param, given.schema_, is_strict=bool(given.strict))
+    return _json_answer("response_format", {"type": "object"}, is_strict=True)
+
+
+def _json_answer(param: str, schema: Schema, *, is_strict: bool) -> SchemaRule:
+    rule = schema_rule(param, schema, is_strict=is_strict)
+    return replace(rule, plain=PlainConstraint("json", json.dumps(schema)))

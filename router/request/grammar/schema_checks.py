@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from kvrelay.common.errors import OverloadedError
 from kvrelay.common.grammar_trial import TOO_HARD, GrammarTrials
 from kvrelay.router.request.body.bodies import field_error
+from kvrelay.router.workers.job import PlainConstraint
 
 _MAX_CACHED_OUTCOMES = 4096
 _TIMEOUT_S = 30  # This includes the wait behind other requests' schemas.
@@ -29,6 +30,7 @@ class SchemaRule:
     param: str  # The request's field that held the schema.
     text: str  # The rule's right side, in Lark.
     fallback: str = ""  # A looser rule to use if `text` does not compile. Empty if none may be.
+    plain: PlainConstraint | None = None  # The constraint as another engine's server takes it.
     digest: bytes = field(init=False)
 
     def __post_init__(self) -> None:

@@ -8,12 +8,14 @@ const MAX_IDS_IN_NOTE = 4;
 // The colour of a worker's card, by the worker's state. A state that is not listed is shown as an error.
 const STATE_LEVELS = { ready: "ok", starting: "warning", draining: "warning", retiring: "warning" };
 
+const isOwn = (worker) => worker.engine === "kvrelay"; // And not another engine's server.
+
 export function showWorkers({ workers: reported, waiting, busy, rollout }) {
   // In a rollout, an old worker that only finishes its streams is still reported as ready.
   const isRetiring = (worker) => worker.state === "ready" && rollout?.retiring.includes(worker.id);
   const workers = reported.map((worker) => (isRetiring(worker) ? { ...worker, state: "retiring" } : worker));
   find("#workers").classList.toggle("dense", workers.length > MAX_LARGE_CARDS);
-  const revisions = new Set(workers.map((worker) => worker.weights_revision).filter(Boolean));
+  const revisions = new Set(workers.filter(isOwn).map((worker) => worker.weights_revision));
   for (const role of ["prefill", "decode"]) {
     const group = find(`#${role}-workers`);
     const members = workers.filter((worker) => worker.role === role);
@@ -44,10 +46,11 @@ function showWorker(card, worker, busyShare, showsWeights) {
   bar.title = `Pages: ${counts.join(", ")}`;
 
   const detail = joinFacts(
+    !isOwn(worker) && worker.engine,
     pages.total && `${percent(pages.held, pages.total)} held`,
     busyShare !== undefined && `${percent(busyShare)} busy`,
     worker.restarts && countOf(worker.restarts, "restart"),
-    showsWeights && worker.weights_revision && `weights ${worker.weights_revision.slice(0, 8)}`,
+    showsWeights && isOwn(worker) && `weights ${worker.weights_revision.slice(0, 8)}`,
   );
   setText(find(".detail", card), detail);
 }

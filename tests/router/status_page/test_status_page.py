@@ -15,6 +15,7 @@ from tests.support.models import byte_tokenizer
 from tests.support.needs import need_program
 from tests.support.programs import wait_for
 from tests.support.stand_in_cluster import stand_in_cluster
+from tests.support.stand_in_server import StandInServer
 
 MARKUP = "<img src=x onerror=alert(1)><u>é</u>"
 PAIR = ["prefill", "decode"]
@@ -149,6 +150,17 @@ def test_a_user_with_a_key_and_a_keyboard_sees_the_cluster_and_tries_a_prompt(pa
         page.find_all("#forget-key")[0].click()
         page.wait_for("needs a key")
         assert "decode-0" not in page.browser.page_source
+
+
+def test_another_engines_server_is_shown_beside_our_own_workers(page, tiny):
+    with StandInServer(tiny().folder) as server, stand_in_cluster(tiny(), PAIR) as cluster:
+        cluster.send("POST /workers", {"role": "decode", "address": server.url}).raise_for_status()
+        page.open(cluster.url)
+        page.wait_for("decode-1", "#decode-workers")
+        own, other = (card.text for card in page.find_all("#decode-workers .worker"))
+        assert other.split()[:2] == ["decode-1", "ready"]
+        assert ("vllm" in own, "vllm" in other, "weights" in own + other) == (False, True, False)
+        assert page.browser.get_log("browser") == []
 
 
 def test_only_the_pages_own_files_are_served(tiny):

@@ -46,7 +46,7 @@ class Router(contextlib.AsyncExitStack):
         self.enter_context(mock.patch.object(discovery, "_LOOKUP_INTERVAL_S", 0.01))
         await self.enter_async_context(asyncio.timeout(60))
         self.push_async_callback(self.registry.close)
-        await self._discovery.start([(role, role, 9000) for role in self.names])
+        await self._discovery.start([(role, (role, 9000)) for role in self.names])
         for loop in (self._discovery.watch(), self.registry.watch()):
             self.callback(asyncio.create_task(loop).cancel)
         return self

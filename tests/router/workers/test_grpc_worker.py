@@ -60,6 +60,8 @@ def test_every_field_of_a_job_reaches_the_worker():
     params = JobParams(1, 2, [3], 4.0, 5, 6.0, 7.0, 8, 9.0, 10.0, 11.0, {12: 13.0}, 14, "grammar")
     job = Job("id", (1, 2), params, 15, "salt", 16, 17, 18, [3], True)
     peer = Peer(id="prefill-0")
+    for_servers = ("grammar_field", "plain_constraint", "ignores_eos", "has_client_seed")
+    sent = {name: value for name, value in asdict(params).items() if name not in for_servers}
     assert sent_message(job, JobHandoff(19, peer.SerializeToString())) == pb.Job(
         request_id="id",
         incarnation="first",
@@ -67,7 +69,7 @@ def test_every_field_of_a_job_reaches_the_worker():
         output_ids=[3],
         cache_salt="salt",
         sampling_params=pb.JobSamplingParams(
-            **asdict(params), choice_index=15, earlier_output_limit=17, prompt_logprobs=18
+            **sent, choice_index=15, earlier_output_limit=17, prompt_logprobs=18
         ),
         handoff=pb.Handoff(room=19, peer=peer),
         router="router-0",

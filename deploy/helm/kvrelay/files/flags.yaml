@@ -34,6 +34,8 @@ router:
   ssl-keyfile: value
   tool-call-parser: value
   ttft-target: value
+  worker-api-key: value
+  worker-api-key-file: value
 serve:
   admin-key: value
   advertise-host: value
@@ -192,6 +194,8 @@ serve:
   transfer-timeout: value
   trusted-network: switch
   ttft-target: value
+  worker-api-key: value
+  worker-api-key-file: value
 vllm:
   async-scheduling: use overlap-schedule, with on or off
   block-size: use page-size

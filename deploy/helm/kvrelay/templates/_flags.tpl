@@ -74,6 +74,7 @@ that its program takes. The section "cluster" holds the flags that go to every p
     {{- $flags = merge $flags (dict "ssl-certfile" "/etc/kvrelay/tls/tls.crt" "ssl-keyfile" "/etc/kvrelay/tls/tls.key") }}
   {{- end }}
   {{- if $.Values.secrets.apiKeysSecret }}{{ $_ := set $flags "api-keys-file" "/etc/kvrelay/api-keys/api-keys.yaml" }}{{ end }}
+  {{- if $.Values.secrets.workerApiKeySecret }}{{ $_ := set $flags "worker-api-key-file" "/etc/kvrelay/worker-api-key/key" }}{{ end }}
 {{- else }}
   {{- $_ := set $flags "device" (ternary "cuda" "cpu" (gt (int $own.gpus) 0)) }}
   {{- if ($.Values.storageCache).existingClaim }}{{ $_ := set $flags "storage-cache" "/storage" }}{{ end }}

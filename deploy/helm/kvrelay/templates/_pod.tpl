@@ -3,7 +3,7 @@
 {{- define "kvrelay.podMetadata" -}}
 {{- $ := first . }}{{ $role := last . }}{{ $own := get $.Values $role }}
 {{- $labels := include "kvrelay.selector" . | fromYaml }}
-{{- if eq $.Values.mode "roles" }}{{ $labels = merge $labels (include "kvrelay.labels" $ | fromYaml) }}{{ end }}
+{{- if ne $.Values.mode "kuberay" }}{{ $labels = merge $labels (include "kvrelay.labels" $ | fromYaml) }}{{ end }}
 {{- range $name, $value := $own.podLabels }}
   {{- if hasPrefix "kvrelay/" $name }}
     {{- fail (printf "%s.podLabels has %q, but the chart finds its pods by the labels that start with kvrelay/. Use another name." $role $name) }}
@@ -84,6 +84,12 @@ volumes:
       secretName: {{ quote $.Values.secrets.apiKeysSecret }}
       items: [{key: api-keys.yaml, path: api-keys.yaml}]
   {{- end }}
+  {{- if and $.Values.secrets.workerApiKeySecret $servesApi }}
+  - name: worker-api-key
+    secret:
+      secretName: {{ quote $.Values.secrets.workerApiKeySecret }}
+      items: [{key: worker-api-key, path: key}]
+  {{- end }}
   {{- if and ($.Values.storageCache).existingClaim (ne $role "router") }}
   - name: storage
     persistentVolumeClaim: {claimName: {{ quote $.Values.storageCache.existingClaim }}}
@@ -127,6 +133,9 @@ volumeMounts:
   {{- end }}
   {{- if and $.Values.secrets.apiKeysSecret (not $isWorker) }}
   - {name: api-keys, mountPath: /etc/kvrelay/api-keys, readOnly: true} # A subPath would never be updated.
+  {{- end }}
+  {{- if and $.Values.secrets.workerApiKeySecret (not $isWorker) }}
+  - {name: worker-api-key, mountPath: /etc/kvrelay/worker-api-key, readOnly: true}
   {{- end }}
   {{- if and ($.Values.storageCache).existingClaim (ne $role "router") }}
   - {name: storage, mountPath: /storage}

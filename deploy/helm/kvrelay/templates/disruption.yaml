@@ -1,5 +1,5 @@
 {{- if .Values.disruptionBudgets.enabled }}
-{{- range $role := list "router" "prefill" "decode" }}
+{{- range $role := eq .Values.mode "router" | ternary (list "router") (list "router" "prefill" "decode") }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -7,7 +7,7 @@ metadata:
   name: {{ include "kvrelay.name" $ }}-{{ $role }}
   labels: {{- include "kvrelay.labels" $ | nindent 4 }}
 spec:
-  {{- if eq $.Values.mode "roles" }}
+  {{- if ne $.Values.mode "kuberay" }}
   maxUnavailable: 1
   {{- else }}
   minAvailable: {{ sub (include "kvrelay.replicas" (list $ $role) | fromJson).min 1 | max 0 }} # maxUnavailable needs an owner with a replica count, which Ray's pods lack.

@@ -12,7 +12,14 @@ spec:
   selector: {{- include "kvrelay.selector" $of | nindent 4 }}
   ports:
     - {name: api, port: {{ .Values.service.port }}, targetPort: 8000, appProtocol: {{ lower $scheme }}}
-{{- if eq .Values.mode "roles" }}
+{{- if and (eq .Values.mode "router") (not .Values.servers) }}
+  {{- fail "The router mode deploys no workers. List the URLs of your vLLM, SGLang or llama.cpp servers in `servers`." }}
+{{- else if and (eq .Values.mode "kuberay") .Values.servers }}
+  {{- fail "The kuberay mode takes no `servers`. Use mode=router, or mode=roles to add kvrelay's own workers." }}
+{{- else if and (eq .Values.mode "router") (.Values.autoscaling).enabled }}
+  {{- fail "The router mode deploys no workers, so autoscaling has nothing to scale. Turn it off." }}
+{{- end }}
+{{- if ne .Values.mode "kuberay" }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -33,10 +40,15 @@ spec:
           command: [kvrelay-router]
           args:
             {{- include "kvrelay.arguments" $of | nindent 12 }}
+            {{- if eq .Values.mode "roles" }}
             {{- if .Values.prefill.replicas }}
             - --prefill={{ include "kvrelay.name" . }}-prefill:9000
             {{- end }}
             - --decode={{ include "kvrelay.name" . }}-decode:9000
+            {{- end }}
+            {{- range .Values.servers }}
+            - {{ include "kvrelay.argument" (print "--decode=" .) }}
+            {{- end }}
           ports:
             - {name: api, containerPort: 8000}
           lifecycle:

@@ -1,0 +1,45 @@
+"""Lets SGLang start without its GPU kernels and its image libraries. See `other_engines.py`.
+
+SGLang imports these modules at start-up, but calls none of them to serve a text model on a CPU with
+torch's own attention and sampling. This file runs in SGLang's environment, not in kvrelay's.
+"""
+
+import sys
+import traceback
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from unittest import mock
+
+_PACKAGES = ("sgl_kernel", "torchvision")
+_IMAGE_MODULE = "sglang.srt.multimodal.exact_gpu_image_preprocess"
+
+
+class _Placeholder(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return mock.MagicMock(name=f"{self.__name__}.{name}")
+
+
+class _Importer:
+    """Gives placeholders to SGLang alone, so that transformers still finds torchvision missing."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name.partition(".")[0] not in _PACKAGES:
+            return None
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        importer = next((file for file in files if "importlib" not in file), "")
+        if "." in name or "/sglang/" in importer:
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Placeholder(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
+
+
+def install() -> None:
+    sys.meta_path.append(_Importer())
+    sys.modules[_IMAGE_MODULE] = _Placeholder(_IMAGE_MODULE)

@@ -1,0 +1,198 @@
+"""One job on a server: a streamed HTTP request, read as the updates of the `Worker` protocol."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import aiohttp
+
+from kvrelay.common.errors import GrammarError, KvrelayError, UnavailableError
+from kvrelay.router.workers.http.client import BadReplyError, ServerClient
+from kvrelay.router.workers.http.engines.base import Engine
+from kvrelay.router.workers.http.grammar_check import follows_grammar
+from kvrelay.router.workers.http.settings import ServerSettings
+from kvrelay.router.workers.http.token_request import field_that_needs_whole_output, plan_request
+from kvrelay.router.workers.job import Job, JobAccepted, JobUpdate, TokenUpdate
+
+_TAIL_TIMEOUT_S = 1.0  # For the events after the last token, which may hold the usage.
+
+
+class NotContinuableError(KvrelayError):
+    """A job's output cannot be continued rightly, so the request ends instead of being retried."""
+
+
+class RefusedJob:
+    """The `JobStream` of a job that was not sent."""
+
+    next_event = 0
+
+    def __init__(self, error: KvrelayError) -> None:
+        self._error = error
+
+    async def read(self) -> JobUpdate:
+        raise self._error
+
+    def cancel(self) -> None:
+        pass
+
+
+class HttpJobStream:
+    """The `JobStream` of a job that was sent. The constructor raises if the job cannot be sent.
+
+    The job counts as accepted only at its first token, because vLLM and SGLang answer 200 before
+    they have checked a request, and then report a refusal as an event.
+    """
+
+    next_event = 0  # A server's replies say nothing about its KV events.
+
+    def __init__(
+        self,
+        job: Job,
+        client: ServerClient,
+        engine: Engine,
+        settings: ServerSettings,
+        on_event: Callable[[], None],
+        on_close: Callable[["HttpJobStream"], None],
+    ) -> None:
+        self.request_id = job.request_id
+        self.waiting_since_s: float | None = None  # Set while `read` waits for the server.
+        self._is_closed = False
+        # The field because of which a failover must regenerate the output, if there is one.
+        self.whole_output_field = field_that_needs_whole_output(
+            job.params, penalizes_prompt=engine.penalizes_prompt
+        )
+        context_length = min(engine.info.context_length, settings.model.context_length)
+        self._request = request = plan_request(
+            job,
+            client.worker_id,
+            context_length,
+            extends=not self.whole_output_field,
+            router_has_teams=settings.has_teams,
+        )
+        body = engine.request_body(request)
+        self._client = client
+        self._model = settings.model
+        self._on_event = on_event
+        self._on_close = on_close
+        self._parse_event = engine.event_parser(request)
+        self._output_ids: list[int] = []  # What this server has made, with any regenerated tokens.
+        self._is_accepted = False
+        self._first_update: TokenUpdate | None = None  # It waits here behind `JobAccepted`.
+        self._error: KvrelayError | None = None
+        self._response: aiohttp.ClientResponse | None = None
+        self._opening = asyncio.create_task(client.open_stream(engine.generate_path, body))
+        self._opening.add_done_callback(self._keep_response)
+
+    async def read(self) -> JobUpdate:
+        try:
+            update = self._first_update or await self._read_new_tokens()
+        except (KvrelayError, asyncio.CancelledError):
+            if not self._is_closed or ((task := asyncio.current_task()) and task.cancelling()):
+                raise
+            raise self._error or asyncio.CancelledError() from None
+        if self._is_accepted:
+            self._first_update = None
+            return update
+        self._is_accepted, self._first_update = True, update
+        return JobAccepted(output_limit=self._request.output_limit)
+
+    def cancel(self) -> None:
+        """Close the connection, at which every engine drops the request."""
+        self._is_closed = True
+        self._on_close(self)
+        self._opening.cancel()
+        if self._response:
+            self._response.close()  # After a whole reply, the connection is already in the pool.
+
+    def fail(self, error: KvrelayError) -> None:
+        """Like `cancel`, but `read` raises `error`."""
+        if not self._is_closed:
+            self._error = error
+            self.cancel()
+
+    def _keep_response(self, opening: asyncio.Task[aiohttp.ClientResponse]) -> None:
+        if not opening.cancelled() and not opening.exception():
+            self._response = opening.result()
+            if self._is_closed:
+                self._response.close()
+
+    async def _read_new_tokens(self) -> TokenUpdate:
+        """The next update that has something for the client."""
+        while True:
+            if self._is_closed:
+                raise asyncio.CancelledError
+            if not (update := await self._read_update()):
+                raise UnavailableError(
+                    f"{self._client.worker_id} ended the job without finishing it"
+                )
+            if update.finish_reason:
+                await self._read_tail(update)
+            num_before = len(self._output_ids)
+            self._apply_limits(update)
+            self._output_ids += update.token_ids
+            if num_before < len(self._request.repeated_ids):
+                update = self._without_repeated(update, num_before)
+            if update.finish_reason == "stop" and self._request.params.grammar:
+                await self._check_grammar()
+            if update.token_ids or update.finish_reason:
+                return update
+
+    async def _read_update(self) -> TokenUpdate | None:
+        self.waiting_since_s = time.monotonic()
+        try:
+            event = await self._client.read_event(self._response or await self._opening)
+        finally:
+            self.waiting_since_s = None
+        if event is None:
+            return None
+        self._on_event()
+        update = self._parse_event(event)
+        if max(update.token_ids, default=0) >= self._model.vocab_size:
+            raise BadReplyError(f"{self._client.worker_id} sent a token outside the vocabulary")
+        has_logprobs = self._request.params.top_logprobs is not None
+        if has_logprobs and len(update.logprobs) != len(update.token_ids):
+            raise BadReplyError(f"{self._client.worker_id} sent tokens without their logprobs")
+        return update
+
+    async def _read_tail(self, last: TokenUpdate) -> None:
+        """Read to the reply's end, for the usage and so that the connection can be used again."""
+        with contextlib.suppress(KvrelayError, TimeoutError):  # The output is whole regardless.
+            async with asyncio.timeout(_TAIL_TIMEOUT_S):
+                while update := await self._read_update():
+                    last.cached_tokens = max(last.cached_tokens, update.cached_tokens)
+
+    def _apply_limits(self, update: TokenUpdate) -> None:
+        """End the output at a stop token or at the token limit, even if the server would go on."""
+        request = self._request
+        for count, token in enumerate(update.token_ids, 1):
+            length = len(self._output_ids) + count
+            is_stop = token in request.params.stop_token_ids and length > request.min_tokens
+            if is_stop or length >= request.max_tokens:
+                update.finish_reason = "stop" if is_stop else "length"
+                update.token_ids = update.token_ids[:count]
+                update.logprobs = update.logprobs[:count]
+                return
+
+    def _without_repeated(self, update: TokenUpdate, start: int) -> TokenUpdate:
+        """Drop the tokens that the client has. Raises if the server has made other tokens."""
+        expected = self._request.repeated_ids[start:]
+        count = min(len(expected), len(update.token_ids))
+        ends_early = update.finish_reason and count < len(expected)
+        if ends_early or list(update.token_ids[:count]) != list(expected[:count]):
+            raise NotContinuableError(
+                f"the request lost its worker, and cannot be continued: because of "
+                f"{self.whole_output_field}, {self._client.worker_id} had to generate the output "
+                "from its start, and made other tokens than were sent. Send the request again."
+            )
+        return replace(update, token_ids=update.token_ids[count:], logprobs=update.logprobs[count:])
+
+    async def _check_grammar(self) -> None:
+        params = self._request.params
+        if not await asyncio.to_thread(follows_grammar, self._model, params, self._output_ids):
+            raise GrammarError(
+                f"{params.grammar_field}: the output of {self._client.worker_id} does not keep to "
+                "it. If that server runs with --reasoning-parser, start it without.",
+                params.grammar_field,
+            )
