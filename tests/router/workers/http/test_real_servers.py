@@ -281,6 +281,8 @@ def test_the_load_of_other_clients_comes_from_the_servers_metrics(fleet):
 def test_the_commands_show_and_drain_a_server(fleet):
     url = ("--url", fleet.api.url)
     assert f"{ENGINE} " in run("kvrelay", "status", *url).stdout
+    up = rf'kvrelay_worker_up{{address="{fleet.servers[0].url}".*}} 1'
+    assert re.search(up, fleet.api.http.get("/metrics").text)
     drained = run("kvrelay", "drain", fleet.servers[0].address, *url)
     assert "decode-0 is drained" in drained.stdout, drained.stderr
     assert {worker_of(fleet.api.post([n])) for n in range(3)} == {"decode-1"}
