@@ -16,8 +16,9 @@ import gguf
 import numpy as np
 import torch
 import transformers
-from safetensors.torch import load_file
 
+from tests.support.gguf_keys import architecture_of, config_keys
+from tests.support.gguf_tensors import converted_tensors
 from tests.support.models import Model
 
 # Every row is a whole number of 256-weight blocks, as the K types need.
@@ -29,11 +30,8 @@ WIDE = {
     "head_dim": 32,
     "num_hidden_layers": 2,
 }
-_ARCHITECTURES = {
-    "mistral": "llama",
-    "gemma3_text": "gemma3",
-    "granitemoehybrid": "granitehybrid",
-}
+# The tensors of two or more dimensions that llama.cpp never quantizes.
+_ALWAYS_F32 = re.compile(r"ssm_(conv1d|a\b|d|norm)|ffn_gate_inp|\.bias")
 # `gguf` cannot quantize to these types. For each: the bytes of a block that hold its float16 scale,
 # and, if it has a second scale for its minimums, the ratio that centers random weights on 0.
 _RANDOM_TYPES = {
@@ -83,31 +81,33 @@ def tiny_gguf(tiny, path, types, family="llama", **changes):
     return write_gguf(tiny(family, **WIDE | changes), path, types)
 
 
-def write_gguf(model, path, types="F32", *, metadata=None, tensors=None, max_tensors=0):
+def write_gguf(
+    model, path, types="F32", *, metadata=None, tensors=None, max_tensors=0, fused=False
+):
     """Convert `model`, whose matrices get the block `types` in turn.
 
     A matrix gets random weights if `gguf` cannot quantize to its type. `metadata` and `tensors`
     replace entries, and None removes one. With `max_tensors`, the file is split into parts.
+    With `fused`, the matrices that the converter can fuse are fused.
     """
     config = transformers.AutoConfig.from_pretrained(model.folder)
-    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
-    if architecture == "granitehybrid" and "linear_attention" not in config.layer_types:
-        architecture = "granite"
-    keys = {f"{architecture}.{key}": value for key, value in _config_keys(config).items()}
+    architecture = architecture_of(config)
+    keys = {f"{architecture}.{key}": value for key, value in config_keys(config).items()}
     keys |= vocabulary_keys(model.folder, config.vocab_size) | (metadata or {})
     writer = gguf.GGUFWriter(
         path, keys.pop("general.architecture", architecture), split_max_tensors=max_tensors
     )
     _add_keys(writer, keys)
     turns = itertools.cycle([types] if isinstance(types, str) else types)
-    converted = dict(_converted_tensors(model.folder, config, architecture)) | (tensors or {})
+    converted = converted_tensors(model.folder, config, fused) | (tensors or {})
     for seed, (name, tensor) in enumerate(converted.items()):
         if tensor is None:
             continue
-        is_matrix = tensor.ndim == 2 and not re.search("ssm_(conv1d|a|d|norm)", name)
+        is_matrix = tensor.ndim > 1 and not _ALWAYS_F32.search(name)
         kind = gguf.GGMLQuantizationType[next(turns) if is_matrix else "F32"]
         if kind.name in _RANDOM_TYPES:
-            data = random_blocks(kind.name, *tensor.shape, seed)
+            data = random_blocks(kind.name, *tensor.flatten(0, -2).shape, seed)
+            data = data.reshape(*tensor.shape[:-1], -1)
         else:
             data = gguf.quantize(tensor.float().contiguous().numpy(), kind)
         writer.add_tensor(name, data, raw_dtype=kind)
@@ -117,6 +117,14 @@ def write_gguf(model, path, types="F32", *, metadata=None, tensors=None, max_ten
     writer.write_tensors_to_file()
     writer.close()
     return GgufFileModel(first_part)
+
+
+def dequantized_tensors(path):
+    """A file's tensors as the `gguf` package decodes them, to pass to `write_gguf`."""
+    return {
+        tensor.name: torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        for tensor in gguf.GGUFReader(path).tensors
+    }
 
 
 def vocabulary_keys(folder, vocab_size):
@@ -146,83 +154,3 @@ def _add_keys(writer, keys):
             writer.add_uint32(key, value)
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-
-
-def _config_keys(config):
-    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
-    keys = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": config.head_dim,
-        "attention.value_length": config.head_dim,
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.dimension_count": config.head_dim,
-        "rope.freq_base": float(rope["rope_theta"]),
-        "vocab_size": config.vocab_size,
-    }
-    if rope["rope_type"] in ("linear", "yarn"):
-        keys["rope.scaling.type"] = rope["rope_type"]
-        keys["rope.scaling.factor"] = float(rope["factor"])
-        keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
-        keys["rope.scaling.yarn_beta_fast"] = rope.get("beta_fast")
-    if config.model_type in ("mistral", "gemma3_text"):
-        keys["attention.sliding_window"] = config.sliding_window
-    if config.model_type == "gemma3_text":
-        keys["rope.freq_base_swa"] = config.rope_parameters["sliding_attention"]["rope_theta"]
-    if config.model_type == "granitemoehybrid":
-        keys |= _granite_keys(config)
-    return keys
-
-
-def _granite_keys(config):
-    return {
-        "attention.scale": config.attention_multiplier,
-        "embedding_scale": config.embedding_multiplier,
-        "residual_scale": config.residual_multiplier,
-        "logit_scale": config.logits_scaling,
-        "expert_count": 0,
-        "expert_used_count": config.num_experts_per_tok,
-        "expert_shared_feed_forward_length": config.shared_intermediate_size,
-        "rope.scaling.finetuned": config.position_embedding_type == "rope",
-        "attention.head_count_kv": [
-            config.num_key_value_heads * (kind == "full_attention") for kind in config.layer_types
-        ],
-        "ssm.conv_kernel": config.mamba_d_conv,
-        "ssm.state_size": config.mamba_d_state,
-        "ssm.group_count": config.mamba_n_groups,
-        "ssm.inner_size": config.mamba_expand * config.hidden_size,
-        "ssm.time_step_rank": config.mamba_n_heads,
-    }
-
-
-def _converted_tensors(folder, config, architecture):
-    """Names come from the `gguf` package's own table, so they do not depend on ours."""
-    [number] = [n for n, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
-    table = gguf.get_tensor_name_map(number, config.num_hidden_layers)
-    if config.rope_parameters.get("rope_type") == "llama3":
-        scaled, _ = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")
-        exponents = torch.arange(0, config.head_dim, 2) / config.head_dim
-        yield "rope_freqs.weight", config.rope_parameters["rope_theta"] ** -exponents / scaled
-    for name, tensor in load_file(folder / "model.safetensors", backend="pread").items():
-        if "shared_mlp" in name:
-            kinds = ("gate", "up") if "input_linear" in name else ("down",)
-            for kind, rows in zip(kinds, tensor.chunk(len(kinds)), strict=True):
-                yield f"blk.{name.split('.')[2]}.ffn_{kind}.weight", rows
-            continue
-        if re.search("[qk]_proj", name) and architecture in ("llama", "granite", "granitehybrid"):
-            first, second = torch.arange(len(tensor)).view(-1, 2, config.head_dim // 2).unbind(1)
-            tensor = tensor[torch.stack([first, second], -1).flatten()]
-        elif name.endswith("norm.weight") and architecture == "gemma3":
-            tensor = tensor + 1
-        elif name.endswith(("A_log", ".D")):
-            tensor = (-tensor.exp() if name.endswith("A_log") else tensor)[:, None]
-        elif name.endswith("mamba.norm.weight"):
-            tensor = tensor.view(config.mamba_n_groups, -1)
-        elif "conv1d" in name:
-            tensor = tensor.squeeze()
-        name = name.replace("dt_bias", "dt_proj.bias")
-        yield table.get_name(name, try_suffixes=(".weight", ".bias")), tensor

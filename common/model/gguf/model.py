@@ -38,7 +38,7 @@ def open_gguf(path: Path) -> GgufModel:
         files = tuple(split_fused_tensors(file, config) for file in files)
         stored_names = map_tensor_names(config, (name for file in files for name in file.tensors))
         _check_block_types(tensors)
-        folder = tokenizer_folder(files[0], metadata)
+        folder = tokenizer_folder(files[0], metadata, config.family)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{path}: {error}") from error
     architecture = metadata["general.architecture"]

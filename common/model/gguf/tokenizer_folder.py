@@ -19,20 +19,22 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.machine import cache_folder
 from kvrelay.common.model.gguf.header import GgufFile, Metadata
 from kvrelay.common.model.gguf.tokenizer import TOKENIZER_FILES, translate_tokenizer
+from kvrelay.common.model.tokenizer.chat_template import built_in_template
 
 _CODE_DIGEST = xxhash.xxh3_128_digest(
     b"".join(source.read_bytes() for source in sorted(Path(__file__).parent.glob("*.py")))
 )
 
 
-def tokenizer_folder(first_part: GgufFile, metadata: Metadata) -> Path:
+def tokenizer_folder(first_part: GgufFile, metadata: Metadata, family: str) -> Path:
     """Return the folder with the model's `TOKENIZER_FILES`, and write them if they are missing."""
-    # The folder's name covers all that the files depend on: the header, and the code that reads it.
-    name = xxhash.xxh3_128_hexdigest(_CODE_DIGEST + first_part.header_digest.encode())
+    built_in = built_in_template(family) or ""
+    # The folder's name covers all that the files depend on.
+    name = xxhash.xxh3_128_hexdigest(_CODE_DIGEST + (first_part.header_digest + built_in).encode())
     folder = cache_folder() / "kvrelay" / "gguf" / name
     if all(os.access(folder / file, os.R_OK) for file in TOKENIZER_FILES):
         return folder
-    contents = translate_tokenizer(metadata)
+    contents = translate_tokenizer({"tokenizer.chat_template": built_in} | metadata)
     try:
         return _write_files(folder, contents)
     except OSError:  # The cache only saves time, so a home that cannot be written is no error.

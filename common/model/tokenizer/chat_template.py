@@ -16,5 +16,9 @@ def find_fallback_template(folder: Path) -> str | None:
             raise ConfigError(f"{path}: chat_template must be the text of a Jinja template")
         return template
     model_type = read_json(folder / "config.json", required=False).get("model_type")
-    name = _BUILT_IN_TEMPLATES.get(str(model_type))
+    return built_in_template(str(model_type))
+
+
+def built_in_template(model_type: str) -> str | None:
+    name = _BUILT_IN_TEMPLATES.get(model_type)
     return read_text(Path(__file__).parent / "templates" / name) if name else None

@@ -10,6 +10,11 @@ def read_llama(keys: ArchitectureKeys, config: RawConfig) -> RawConfig:
     found = read_decoder("llama", keys, config) | read_mlp(keys)
     if window := keys.get("attention.sliding_window"):
         found |= {"model_type": "mistral", "sliding_window": window}
+    if "blk.0.ffn_gate.0.weight" in keys.tensor_names:
+        raise ValueError(
+            "the file has separate tensors for each expert, as llama.cpp wrote before April 2024. "
+            "Convert the model again with a current llama.cpp."
+        )
     if keys.get("expert_count"):
         found |= {"model_type": "mixtral"} | read_experts(keys)
     return found

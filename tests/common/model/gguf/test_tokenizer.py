@@ -15,6 +15,7 @@ from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKEN
 from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.model.source import open_model
 from kvrelay.common.model.tokenizer.auto import load_auto_tokenizer
+from kvrelay.common.model.tokenizer.chat_template import built_in_template
 from tests.support.gguf_files import vocabulary_keys, write_gguf
 from tests.support.models import EOS
 
@@ -36,9 +37,9 @@ def sample_texts(*extra_pieces):
 def rebuilt(tiny, tmp_path):
     """Put the given keys into a GGUF file, and load its tokenizer as the router does."""
 
-    def load(keys, family="llama"):
+    def load(keys, family="llama", **changes):
         size = len(keys.get("tokenizer.ggml.tokens", range(EOS + 1)))
-        model = tiny(family, vocab_size=size, hidden_size=12, num_hidden_layers=1)
+        model = tiny(family, vocab_size=size, hidden_size=12, num_hidden_layers=1, **changes)
         path = write_gguf(model, tmp_path / "model.gguf", metadata=keys).folder
         source = open_model(ModelSettings(str(path)))
         tokenizer = load_auto_tokenizer(source.folder, source.tokenizer)
@@ -65,7 +66,7 @@ def test_smollm_gets_the_ids_and_the_chat_of_its_own_tokenizer(rebuilt, smollm):
     assert tokenizer.generation["eos_token_id"] == [0, 2]
 
 
-@pytest.mark.parametrize("name", ["llama-bpe", "dbrx", "qwen2", "tekken"])
+@pytest.mark.parametrize("name", ["llama-bpe", "dbrx", "qwen2", "qwen35", "gpt-4o", "tekken"])
 def test_each_pre_tokenizer_splits_words_as_in_transformers(rebuilt, name):
     ours = rebuilt(ggml(pre=name)).backend_tokenizer.pre_tokenizer
     pattern = tokenizers.Regex(GGUF_PRE_TOKENIZER_SPLITS[name])
@@ -73,6 +74,13 @@ def test_each_pre_tokenizer_splits_words_as_in_transformers(rebuilt, name):
     for text in sample_texts():
         [found, expected] = [[at for _, at in way.pre_tokenize_str(text)] for way in (ours, theirs)]
         assert found == expected
+
+
+def test_deepseek_v3_splits_off_digits_and_chinese_but_keeps_a_dot_with_its_word(rebuilt):
+    words = ["a", ".py", " ", "123", "45", "世界の", "x", "'s", " (", "e\u0301", ");\n", " ", " Ok"]
+    ours = rebuilt(ggml(pre="deepseek-v3")).backend_tokenizer.pre_tokenizer
+    text = "".join(words)
+    assert [text[start:end] for _, (start, end) in ours.pre_tokenize_str(text)] == words
 
 
 def test_qwen_composes_accents_and_llama_3_takes_known_words_whole(rebuilt, tiny):
@@ -129,6 +137,41 @@ def test_gpt_oss_stops_after_an_answer_or_a_call_but_not_after_its_thoughts(rebu
     keys["tokenizer.ggml.tokens"] += ["<|return|>", "<|call|>"]
     keys["tokenizer.ggml.token_type"] += [3, 3]
     assert rebuilt(keys | ggml(eos_token_id=259)).generation["eos_token_id"] == [259, 260]
+
+
+def test_gemma_4_gets_the_ids_the_control_tokens_and_the_stops_of_its_original(rebuilt):
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
+    lines = LICENSE.replace(" ", "▁").splitlines(keepends=True)
+    trained.train_from_iterator(lines, tokenizers.trainers.BpeTrainer(vocab_size=500))
+    learned = json.loads(trained.to_str())["model"]
+    types = dict.fromkeys(("<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<turn|>"), 3)
+    types |= dict.fromkeys(("<|tool_response>", "<|tool_call>", '<|"|>'), 4)
+    controls = list(types)
+    types |= {f"<0x{byte:02X}>": 6 for byte in range(256)} | dict.fromkeys(learned["vocab"], 1)
+    original = transformers.GemmaTokenizer(
+        {token: at for at, token in enumerate(types)},
+        [tuple(pair) for pair in learned["merges"]],
+        extra_special_tokens=controls,
+    )
+    tokenizer = rebuilt(
+        ggml(model="gemma4", pre=None, tokens=list(types), token_type=list(types.values()))
+        | ggml(merges=[" ".join(pair) for pair in learned["merges"]])
+        | ggml(eos_token_id=1, bos_token_id=2, add_bos_token=False)
+    )
+    for text in sample_texts(*controls):
+        ids = [2, *original.encode(text, add_special_tokens=False)]
+        assert tokenizer.encode(text) == ids
+        texts = {way.decode(ids, skip_special_tokens=True) for way in (tokenizer, original)}
+        assert len(texts) == 1
+    assert tokenizer.generation["eos_token_id"] == [1, 5, 6]
+
+
+def test_deepseek_v32_gets_the_built_in_template_unless_its_file_has_one(rebuilt):
+    model = {"family": "deepseek_v32", "first_k_dense_replace": 0}
+    assert rebuilt({"tokenizer.chat_template": "own"}, **model).chat_template == "own"
+    found = rebuilt({"tokenizer.chat_template": None}, **model).chat_template
+    assert found == built_in_template("deepseek_v32") is not None
+    assert rebuilt({"tokenizer.chat_template": None}).chat_template is None
 
 
 def test_named_templates_and_sampling_defaults_come_from_the_file(rebuilt):
