@@ -28,7 +28,7 @@ from kvrelay.engine.draft_loading import DraftWeights
 from kvrelay.engine.hisparse.kv_access import HiSparseKV
 from kvrelay.engine.kernels.base import Kernels
 from kvrelay.engine.layers.embedding import EmbeddingAndHead
-from kvrelay.engine.layers.paged_kv import KVAccess, ResidentKV
+from kvrelay.engine.layers.paged_kv import KVAccess, PagedStates, ResidentKV
 from kvrelay.engine.loaded_rank import LoadedRank, describe_engine, log_pool, resolve_dtype
 from kvrelay.engine.memory.cache_groups import CacheGroupLayout
 from kvrelay.engine.memory.sizing import (
@@ -192,9 +192,8 @@ def load_rank(
 
     # Run a few steps, so that nothing is compiled or captured while the worker serves.
     cores = share_cores(loader.kernels, settings, colocated_ranks)
-    stage = PipelineStage(
-        loader, layers, kv, pools.get("recurrent"), communicator, device, watchdog, cores
-    )
+    states = PagedStates(pools["recurrent"], max_running) if "recurrent" in pools else None
+    stage = PipelineStage(loader, layers, kv, states, communicator, device, watchdog, cores)
     max_rows = min(settings.chunk_size(device.type) + max_running, context_length)
     warm_up(stage, info.groups, backend.warm_up_rows(max_rows), hisparse=sparsity is not None)
     # A prefill worker replays no graph, but may switch to decode. A capture writes to page 0, so it

@@ -29,6 +29,7 @@ class StepInputs:
     slots: Tensor  # [sequences]: each sequence's row in the device's page tables.
     positions: Tensor  # [rows]
     logit_rows: Tensor  # The rows whose logits are needed.
+    row_counts: tuple[int, ...]  # Each sequence's number of rows.
     max_length: int  # The largest of `lengths`.
     max_query_rows: int  # The most rows that one sequence has.
     num_single_rows: int  # How many leading sequences have one row each.
@@ -45,6 +46,7 @@ class StepInputs:
         longer = np.flatnonzero(row_counts > 1)
         return StepInputs(
             *(buffer, query_starts, lengths, slots, positions, logit_rows),
+            row_counts=tuple(row_counts.tolist()),
             max_length=int(arrays[1].max()),
             max_query_rows=int(row_counts.max()),
             num_single_rows=int(longer[0]) if len(longer) else len(step),

@@ -13,7 +13,8 @@ from kvrelay.common.model.hisparse import HiSparseConfig
 from kvrelay.engine.device.copies import upload_padded
 from kvrelay.engine.hisparse.slot_table import HotSlotTable, hot_buffer_of
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, Kernels
-from kvrelay.engine.layers.attention.latent import LatentAttention, item_offsets, write_items
+from kvrelay.engine.kernels.reference.sparse import item_offsets
+from kvrelay.engine.layers.attention.latent import LatentAttention, write_items
 from kvrelay.engine.layers.paged_kv import PagedKV
 from kvrelay.engine.step import RequestSpan, Step
 

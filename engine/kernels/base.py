@@ -55,6 +55,7 @@ class RecurrenceInputs:
     """Describes one step's sequences to the recurrent layers.
 
     A page of the pool holds one sequence's state. Sequences may share a source, but not a target.
+    The one exception pads a CUDA graph: a step of single rows may end in copies of a sequence.
     """
 
     pool: Tensor  # float32 [page][layer][state items]
@@ -178,6 +179,17 @@ class HotSlots:
     counts: Tensor  # [2]: the totals of hits and of misses, to which `swap_in` adds.
 
 
+@dataclass(frozen=True)
+class LatentPages:
+    """Where the keys of one layer's latent attention are, for each row of a step."""
+
+    flat_pool: Tensor  # The KV pool as one dimension, from the layer's first item on.
+    group: KVCacheSpec
+    tables: Tensor  # int32 [sequences][max pages]
+    row_sequences: Tensor  # int64 [rows]: each row's sequence.
+    lengths: Tensor  # int64 [rows]: how many of the sequence's tokens each row sees.
+
+
 class SparseKernels(Protocol):
     """The kernels of HiSparse and of DeepSeek's sparse attention. All queries are float32."""
 
@@ -226,6 +238,9 @@ class SparseKernels(Protocol):
 
         `queries` is [rows][heads][dim], already scaled. A value is a key's first `width` items.
         """
+
+    def attend_pages(self, queries: Tensor, pages: LatentPages, width: int) -> Tensor:
+        """Like `attend_tokens`, for all the tokens that each row sees."""
 
 
 class Kernels(Protocol):

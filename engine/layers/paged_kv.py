@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Protocol
 
 from kvrelay.cache.layout import NO_PAGE, pages_for
-from kvrelay.engine.device.copies import upload_int32
 from kvrelay.engine.kernels.base import Attention, AttentionInputs, RecurrenceInputs
 from kvrelay.engine.layers.rope import RotaryEmbedding
 from kvrelay.engine.memory.page_tables import DevicePageTables
@@ -101,26 +100,35 @@ class PagedKV:
         return [visible[0]] * first + visible
 
 
-def recurrence_inputs(pool: KVPool, step: Step, inputs: StepInputs) -> RecurrenceInputs:
-    """Build the Mamba kernels' inputs: where each request's state is read, and where it goes."""
+class PagedStates:
+    """The recurrent layers' pool, with the page that each request reads and the one it writes."""
 
-    def page(span: RequestSpan, num_tokens: int) -> int:
-        found = span.aux_groups[pool.group.name][(num_tokens - 1) // pool.group.page_size]
+    def __init__(self, pool: KVPool, num_slots: int) -> None:
+        self._pool = pool
+        self._tables = DevicePageTables(num_slots, 2, pool.tensor.device)  # Source and target.
+
+    def update(self, step: Step) -> None:
+        """Bring the device's sources and targets up to date with the step."""
+        tables = [(s.slot, [self._page(s, s.start), self._page(s, s.stop)]) for s in step]
+        if new_pages := self._tables.update(tables):
+            self._pool.prepare(max(new_pages))
+
+    def gather(self, inputs: StepInputs) -> RecurrenceInputs:
+        """Build the recurrent kernels' inputs. Like `PagedKV.gather`, a CUDA graph can hold it."""
+        sources, targets = self._tables.gather(inputs.slots, 2).T.contiguous()
+        return RecurrenceInputs(
+            self._pool.tensor, inputs.query_starts, sources, targets, inputs.row_counts
+        )
+
+    def _page(self, span: RequestSpan, num_tokens: int) -> int:
+        """The page of the state after `num_tokens` tokens, or `NO_PAGE` for the empty state."""
+        if num_tokens == 0:
+            return NO_PAGE
+        group = self._pool.group
+        found = span.aux_groups[group.name][(num_tokens - 1) // group.page_size]
         if found == NO_PAGE:
             raise RuntimeError(f"request {span.request_id} has no state at {num_tokens} tokens")
         return found
-
-    device = pool.tensor.device
-    sources = [page(span, span.start) if span.start else NO_PAGE for span in step]
-    targets = [page(span, span.stop) for span in step]
-    pool.prepare(max(targets))
-    return RecurrenceInputs(
-        pool=pool.tensor,
-        query_starts=inputs.query_starts,
-        sources=upload_int32(sources, device),
-        targets=upload_int32(targets, device),
-        row_counts=tuple(span.num_rows for span in step),
-    )
 
 
 class ResidentKV:

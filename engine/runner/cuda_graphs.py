@@ -27,15 +27,14 @@ _BATCH_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513,
 def can_capture(config: ModelConfig, settings: EngineSettings) -> bool:
     """Whether a worker's decode steps can be graphs.
 
-    They cannot with experts, sparse attention or Mamba-2 layers, for which the host decides at each
-    step which kernels to launch.
+    They cannot with sparse attention, whose tensors grow with the longest sequence, or with Mamba-2
+    layers, which run in plain torch.
     """
     return not (
         settings.disable_cuda_graph
         or settings.enable_hisparse
-        or config.experts
-        or config.latent
-        or config.recurrent
+        or (config.latent and config.latent.has_indexer)
+        or (config.recurrent and config.recurrent.kind == "mamba2")
     )
 
 
@@ -65,7 +64,7 @@ class DecodeGraphs:
     """A graph of a stage's layers for each of a few batch sizes.
 
     A batch is padded to the next size with copies of its last row, which only write that row's KV
-    again.
+    again. The recurrent kernels recognize the copies, and advance the row's state only once.
     """
 
     def __init__(

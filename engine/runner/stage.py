@@ -16,8 +16,7 @@ from kvrelay.engine.device.copies import wait_for_queued_work
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
 from kvrelay.engine.layers.decoder import DecoderLayer
 from kvrelay.engine.layers.mixer import StepCaches
-from kvrelay.engine.layers.paged_kv import KVAccess, recurrence_inputs
-from kvrelay.engine.memory.pool import KVPool
+from kvrelay.engine.layers.paged_kv import KVAccess, PagedStates
 from kvrelay.engine.parallel.communicator import Communicator
 from kvrelay.engine.parallel.cores import CoreShare
 from kvrelay.engine.runner.cpu_replay import LayerReplay
@@ -44,13 +43,13 @@ class PipelineStage:
         loader: WeightLoader,
         layers: list[DecoderLayer],
         kv: KVAccess,
-        states: KVPool | None,
+        states: PagedStates | None,
         communicator: Communicator,
         device: torch.device,
         watchdog: Watchdog,
         cores: CoreShare,
     ) -> None:
-        """`states` is the pool of the recurrent layers' states, if this rank has such layers."""
+        """`states` holds the recurrent layers' states, if this rank has such layers."""
         self.kv = kv
         self.device = device
         self.watchdog = watchdog
@@ -81,7 +80,7 @@ class PipelineStage:
         self, span: RequestSpan, max_batch: int, context_length: int, capture: GraphCapture
     ) -> None:
         """Captures the graphs that decode steps then replay. `span` is a dummy of one token."""
-        self.kv.update([span])
+        self._update_page_tables([span])
         forward = partial(self._forward, [span])
         self._graphs = DecodeGraphs(forward, span, self._zeros, max_batch, context_length, capture)
         # The graphs must be freed before the communicator, or NCCL's shutdown waits for ever.
@@ -107,7 +106,7 @@ class PipelineStage:
             self._layer_worst_case_s(step),
         )
         self._heartbeat()
-        self.kv.update(step)  # Uploads the changes to the page tables.
+        self._update_page_tables(step)
         x = self._take_input(num_rows, embedded)
         self._heartbeat()
         if self._graphs and self._graphs.can_run(step, num_rows):
@@ -124,13 +123,18 @@ class PipelineStage:
         is_queued = self.device.type == "cuda"
         return sum(self._recent_layer_worst_cases_s) * self._config.num_layers if is_queued else 0
 
+    def _update_page_tables(self, step: Step) -> None:
+        self.kv.update(step)
+        if self._states:
+            self._states.update(step)
+
     def _heartbeat(self) -> None:
         self.watchdog.heartbeat(
             next_within_s=self._recent_layer_worst_cases_s[1] + self.queued_work_worst_case_s()
         )
 
     def _forward(self, step: Step, inputs: StepInputs, x: Tensor) -> Tensor:
-        states = recurrence_inputs(self._states, step, inputs) if self._states else None
+        states = self._states.gather(inputs) if self._states else None
         per_layer_inputs = None
         if self._config.per_layer_input_size:
             x, per_layer_inputs = x.tensor_split([self._config.hidden_size], 1)

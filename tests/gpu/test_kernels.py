@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from kvrelay.cache.layout import KVCacheSpec, pages_for
+from kvrelay.engine.kernels.base import LatentPages
 from kvrelay.engine.kernels.reference.kernels import TorchKernels
 from tests.support import sparse
 from tests.support.attention import LAYER, Problem, usual_steps
@@ -15,7 +17,7 @@ TOLERANCES = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 3e-2}
 DTYPES = quick_only_for(["float32"], TOLERANCES)
 # Query heads, KV heads, head size, page size and window.
 SHAPES = [(6, 2, 16, 16, 0), (3, 1, 24, 5, 0), (2, 2, 64, 16, 20), (20, 1, 8, 1, 0)]
-REAL_SHAPES = [(32, 8, 128, 16, 0), (8, 4, 256, 16, 1024), (14, 2, 64, 64, 0)]
+REAL_SHAPES = [(32, 8, 128, 16, 0), (8, 4, 256, 16, 1024), (14, 2, 64, 64, 0), (8, 1, 512, 16, 0)]
 
 
 def triton_kernels(dtype):
@@ -52,6 +54,48 @@ def test_decode_equals_torch_when_one_sequence_is_split_many_ways(gpu, count):
 
     lengths = gpu.size([20_000] + [40] * (count - 1), [300] + [2] * min(count - 1, 2))
     compare_attention(gpu, "float16", (4, 2, 64, 16, 0), lengths, prefill_then_decode)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kv_dtype", "window"),
+    [
+        ("float32", "float32", 0),
+        slow("float32", "int8", 20),
+        slow("bfloat16", "bfloat16", 128),
+    ],
+)
+def test_attention_counts_each_sink_once_however_the_keys_are_split(gpu, dtype, kv_dtype, window):
+    lengths = gpu.size([2, 150, 1500], [2, 70])
+    steps = [[(i, 0, n - 1) for i, n in enumerate(lengths)], usual_steps(lengths)[-1]]
+    sinks = torch.tensor([5, -torch.inf, 0, 200], device=gpu.device)
+    problem, attention = Problem(lengths, 4, 2, 16, 16, kv_dtype, gpu.device), triton_kernels(dtype)
+    tolerance = TOLERANCES[dtype]
+    problem.compare(attention.attention, steps, window, tolerance, getattr(torch, dtype), sinks)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "dim", "width"),
+    [("float32", 18, 32, 24), slow("float16", 3, 32, 24), slow("bfloat16", 16, 576, 512)],
+)
+def test_latent_attention_equals_torch(gpu, dtype, heads, dim, width):
+    lengths = gpu.size([1, 17, 3000], [1, 17, 90])
+    group = KVCacheSpec("latent", 2, 1, dim, 5, dtype)
+    tables = torch.randperm(3 * pages_for(max(lengths), 5), device=gpu.device).view(3, -1).int()
+    pool = sparse.noise(tables.numel(), 2, 5, dim, device=gpu.device, dtype=dtype)
+    for table, length in zip(tables, lengths, strict=True):
+        unwritten = torch.arange(length, len(table) * 5, device=gpu.device)
+        pool[table[unwritten // 5], :, unwritten % 5] = torch.nan
+    memory, close = pool.view(-1)[5 * dim :], dict.fromkeys(["atol", "rtol"], TOLERANCES[dtype])
+    # A single row's keys are split among programs. The rows of a long prefill are never split.
+    batches = [[(2, lengths[2])], [(0, 1), (1, 16), (1, 17), (2, 70)]]
+    for rows in batches + gpu.size([[(2, n) for n in range(1, 600)]], []):
+        pages = LatentPages(
+            memory, group, tables, *torch.tensor(rows, device=gpu.device).T.contiguous()
+        )
+        queries = sparse.noise(len(rows), heads, dim, device=gpu.device) * dim**-0.5
+        both = triton_kernels(dtype), TorchKernels(torch.float32)
+        results = (kernels.sparse.attend_pages(queries, pages, width) for kernels in both)
+        torch.testing.assert_close(*results, **close)
 
 
 @pytest.mark.parametrize("shape", [SHAPES[0], slow(REAL_SHAPES[0])])
@@ -118,6 +162,9 @@ def test_norms_and_activations_equal_torch(gpu, dtype):
         for name, more in (("rms_norm", (weight, 1e-5)), ("silu_mul", ()), ("gelu_mul", ())):
             expected = getattr(reference, name)(x.float(), *more)
             torch.testing.assert_close(getattr(ours, name)(x, *more), expected, **close)
+        for gates in (x.flip(1), x[:, 5:6].float()):
+            expected = reference.sigmoid_mul(x.float(), gates)
+            torch.testing.assert_close(ours.sigmoid_mul(x, gates), expected, **close)
     qkv, weight = x[:, : 13 * 24].contiguous(), weight[: 11 * 24].view(11, 24)
     expected = qkv.float().clone()
     ours.norm_heads(qkv, weight, 1e-6)

@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support.engines import generate, logits_of
+from kvrelay.engine.runner.cuda_graphs import DecodeGraphs
+from tests.support.engines import check_logits, generate, logits_of
 from tests.support.marks import slow
 from tests.support.models import random_tokens
 from tests.support.oracles import FAMILIES, save_without_transformers
@@ -33,6 +34,20 @@ def test_llama_equals_transformers_with_graphs_and_overlap_on_and_off(gpu, tiny,
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "llama"])
 def test_each_family_equals_transformers(gpu, model_of, name):
     assert_equals_oracle(gpu, model_of(name), overlap_schedule="on")
+
+
+@pytest.mark.slow
+def test_a_padded_graph_of_delta_net_and_experts_gives_transformers_logits(gpu, model_of):
+    """Three streams run in the graph for four. The second round resumes from cached states."""
+    model = model_of("qwen3_5_moe")
+    engine = gpu.engine(model, max_running_requests=4, page_size=gpu.size(16, 4))
+    prompts = [random_tokens(n, 0) for n in gpu.size((1, 40, 90), (1, 2, 6))]
+    with mock.patch.object(
+        DecodeGraphs, "replay", autospec=True, side_effect=DecodeGraphs.replay
+    ) as replay:
+        check_logits(engine, model, prompts, gpu.size(20, 3))
+    assert 3 in [len(call.args[1]) for call in replay.call_args_list]
+    assert check_logits(engine, model, prompts[-1:], 1)[1] > 0
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ class Problem:
         inputs = AttentionInputs(self.pool, self.group, self.heads, *on_device, max(sizes), single)
         return inputs, qkv.to(self.device, dtype)
 
-    def compare(self, make_attention, steps, window, tolerance, dtype=torch.float32):
+    def compare(self, make_attention, steps, window, tolerance, dtype=torch.float32, sinks=None):
         """Each step's pages and output must equal torch's. Pages behind the window become NaN."""
         twin = self.pool.clone()
         for spans in steps:
@@ -64,7 +64,8 @@ class Problem:
             if self.group.dtype == "int8":
                 self._adopt_codes(twin)
             torch.testing.assert_close(self.pool, twin, equal_nan=True, **close)
-            torch.testing.assert_close(*(each.attend(LAYER, qkv, window) for each in both), **close)
+            results = (each.attend(LAYER, qkv, window, sinks) for each in both)
+            torch.testing.assert_close(*results, **close)
 
     def _adopt_codes(self, twin):
         """Check an int8 layer, and copy it to `twin`. A GPU's fused RoPE may move a code by one."""

@@ -12,7 +12,14 @@ from kvrelay.common.config.settings import EngineSettings, ModelSettings
 from kvrelay.common.model.source import open_model
 from kvrelay.engine import loading
 from kvrelay.engine.step import RequestSpan
-from tests.support.models import AUX_GROUP_MODELS, Model, save_tokenizer, spread_of, tiny_config
+from tests.support.models import (
+    AUX_GROUP_MODELS,
+    CURRENT_MODELS,
+    Model,
+    save_tokenizer,
+    spread_of,
+    tiny_config,
+)
 
 FAMILIES = {
     "llama": {"family": "llama"},
@@ -22,6 +29,8 @@ FAMILIES = {
     **AUX_GROUP_MODELS,
     # As in the published checkpoints. transformers 5.17 norms several groups as if they were one.
     "granite": AUX_GROUP_MODELS["granite"] | {"mamba_n_groups": 1},
+    **CURRENT_MODELS,
+    "granite_moe": CURRENT_MODELS["granite_moe"] | {"mamba_n_groups": 1},
 }
 
 

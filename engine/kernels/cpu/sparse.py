@@ -5,7 +5,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from kvrelay.engine.kernels.base import AttentionInputs, HotSlots
+from kvrelay.engine.kernels.base import AttentionInputs, HotSlots, LatentPages
 from kvrelay.engine.kernels.cpu.library import (
     DTYPES,
     HotSlotsArgs,
@@ -14,6 +14,7 @@ from kvrelay.engine.kernels.cpu.library import (
     paged_batch,
 )
 from kvrelay.engine.kernels.cpu.thread_pool import KernelThreadPool
+from kvrelay.engine.kernels.reference.sparse import attend_pages_as_tokens
 
 
 class CpuSparseKernels:
@@ -75,6 +76,9 @@ class CpuSparseKernels:
         pointers = ctypes.byref(slots), int64_pointer(wanted), out.data_ptr()
         self._library.kv_swap_in(self._threads, *pointers, wanted.shape[1])
         return out
+
+    def attend_pages(self, queries: Tensor, pages: LatentPages, width: int) -> Tensor:
+        return attend_pages_as_tokens(self, queries, pages, width)
 
     def attend_tokens(
         self, queries: Tensor, flat_pool: Tensor, key_offsets: Tensor, width: int

@@ -9,15 +9,42 @@ import math
 import torch
 from torch import Tensor
 
-from kvrelay.engine.kernels.base import AttentionInputs, HotSlots
+from kvrelay.engine.kernels.base import AttentionInputs, HotSlots, LatentPages, SparseKernels
 from kvrelay.engine.kernels.reference.rope import rotate
 
 _NEVER_EVICT = torch.iinfo(torch.int64).max  # A time of last use that sorts after every real one.
+_OFFSETS_AT_ONCE = 1 << 24  # Bounds the [rows][tokens] offsets of a long prefill.
 
 
 def _gather(flat_pool: Tensor, offsets: Tensor, width: int) -> Tensor:
     """Read the vector of `width` items that starts at each offset."""
     return flat_pool.unfold(0, width, 1)[offsets]
+
+
+def item_offsets(tables: Tensor, page_items: int, per_page: int, width: int) -> Tensor:
+    """Return the pool offset of every vector in the page `tables`, as [sequences][vectors].
+
+    A page is `page_items` long, and starts with `per_page` vectors of `width` items each.
+    """
+    within = torch.arange(per_page, device=tables.device) * width
+    return (tables.long()[:, :, None] * page_items + within).flatten(1)
+
+
+def attend_pages_as_tokens(
+    kernels: SparseKernels, queries: Tensor, pages: LatentPages, width: int
+) -> Tensor:
+    """Compute `attend_pages` with the `attend_tokens` of `kernels`."""
+    group = pages.group
+    page_items = group.num_layers * group.block_items
+    by_sequence = item_offsets(pages.tables, page_items, group.page_size, group.head_dim)
+    positions = torch.arange(by_sequence.shape[1], device=queries.device)
+    rows_at_once, attended = max(_OFFSETS_AT_ONCE // len(positions), 1), []
+    for first in range(0, len(queries), rows_at_once):
+        rows = slice(first, first + rows_at_once)
+        offsets = by_sequence[pages.row_sequences[rows]]
+        offsets.masked_fill_(positions >= pages.lengths[rows, None], -1)
+        attended.append(kernels.attend_tokens(queries[rows], pages.flat_pool, offsets, width))
+    return torch.cat(attended)
 
 
 class TorchSparseKernels:
@@ -100,6 +127,9 @@ class TorchSparseKernels:
         """Copy `width` items from each source to its destination. Skip a negative source."""
         at = destinations[sources >= 0][:, None] + torch.arange(width, device=device.device)
         device[at] = _gather(host, sources[sources >= 0], width)
+
+    def attend_pages(self, queries: Tensor, pages: LatentPages, width: int) -> Tensor:
+        return attend_pages_as_tokens(self, queries, pages, width)
 
     def attend_tokens(
         self, queries: Tensor, flat_pool: Tensor, key_offsets: Tensor, width: int

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from kvrelay.cache.layout import KVCacheSpec
 from kvrelay.engine.kernels.base import AttentionInputs
 from kvrelay.engine.kernels.triton import attention_kernels
+from kvrelay.engine.kernels.triton.launching import dot_dtype, dot_size
 
-_IS_INTERPRETED = triton.knobs.runtime.interpret
+_LARGE_HEAD = 256  # With more items in a head, the tiles of four warps overflow their registers.
 _STORE_ROWS = 16  # The rows that one program of `store_kv` takes.
 _LOCATE_ROWS = 1024  # The rows that `locate_rows` takes in one loop iteration.
 _MERGED_AT_ONCE = 64  # The partial outputs, each of one head, that `merge_splits` loads together.
@@ -50,10 +50,6 @@ def describe_gpu(device: torch.device) -> Gpu:
     return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
-def _block_dim(group: KVCacheSpec) -> int:
-    return max(int(triton.next_power_of_2(group.head_dim)), 16)
-
-
 @functools.cache
 def shape_constants(group: KVCacheSpec, num_heads: int) -> dict[str, int]:
     """The compile-time arguments that describe the heads and the pool to every kernel."""
@@ -64,13 +60,16 @@ def shape_constants(group: KVCacheSpec, num_heads: int) -> dict[str, int]:
         "DIM": group.head_dim,
         "PAGE": group.page_size,
         "BLOCK_ITEMS": group.block_bytes // getattr(torch, group.dtype).itemsize,
-        "BLOCK_DIM": _block_dim(group),
+        "BLOCK_DIM": dot_size(group.head_dim),
     }
 
 
 @functools.cache
 def prefill_tiles(group: KVCacheSpec, dtype: torch.dtype, gpu: Gpu) -> dict[str, int]:
     """Choose the largest tile of queries and keys that fits the GPU's shared memory."""
+    if group.head_dim > _LARGE_HEAD:
+        rows = 16 if dtype == torch.float32 else 32
+        return {"BLOCK_QUERIES": rows, "BLOCK_KEYS": rows, "num_warps": 8, "num_stages": 1}
     if dtype == torch.float32 or group.head_dim > 128:
         return {"BLOCK_QUERIES": 32, "BLOCK_KEYS": 32, "num_warps": 4, "num_stages": 1}
     if gpu.shared_bytes < _H100_SHARED_BYTES:
@@ -82,12 +81,13 @@ def prefill_tiles(group: KVCacheSpec, dtype: torch.dtype, gpu: Gpu) -> dict[str,
 def decode_tiles(group: KVCacheSpec, num_heads: int, dtype: torch.dtype) -> dict[str, int]:
     block_group = triton.next_power_of_2(num_heads // group.num_kv_heads)
     is_large = dtype == torch.float32 or group.head_dim > 128
+    is_huge = group.head_dim > _LARGE_HEAD
     return {
         "BLOCK_QUERIES": max(block_group, 16),
-        "BLOCK_KEYS": 32 if is_large else 64,
+        "BLOCK_KEYS": 16 if is_huge and dtype == torch.float32 else 32 if is_large else 64,
         "BLOCK_GROUP": block_group,
         "BLOCK_SPLITS": max(_MERGED_AT_ONCE // block_group, 1),
-        "num_warps": 4,
+        "num_warps": 8 if is_huge else 4,
         "num_stages": 1 if is_large else 3,
     }
 
@@ -101,12 +101,6 @@ def decode_splits(num_sequences: int, num_kv_heads: int, gpu: Gpu) -> tuple[int,
     if to_fill > 1:
         return to_fill, _LEAST_SPLIT_KEYS
     return _MAX_SPLITS_IN_LARGE_BATCH, _LEAST_SPLIT_KEYS_IN_LARGE_BATCH
-
-
-def _dot_dtype(qkv: Tensor) -> Any:
-    if qkv.dtype == torch.float32 or (qkv.dtype == torch.bfloat16 and _IS_INTERPRETED):
-        return tl.float32  # Triton's interpreter cannot multiply bfloat16.
-    return tl.bfloat16 if qkv.dtype == torch.bfloat16 else tl.float16
 
 
 class TritonAttention:
@@ -143,27 +137,30 @@ class TritonAttention:
         )
 
     def attend(self, layer: int, qkv: Tensor, window: int, sinks: Tensor | None = None) -> Tensor:
-        if sinks is not None:
-            raise NotImplementedError("attention sinks in Triton")
         inputs, num_rows = self._inputs, qkv.shape[0]
         out = qkv.new_empty(num_rows, inputs.num_heads * inputs.group.head_dim)
         if inputs.num_single_rows:
-            self._attend_decode(layer, qkv, window, out)
+            self._attend_decode(layer, qkv, window, sinks, out)
         if inputs.num_single_rows < num_rows:
-            self._attend_prefill(layer, qkv, window, out)
+            self._attend_prefill(layer, qkv, window, sinks, out)
         return out
 
-    def _attend_decode(self, layer: int, qkv: Tensor, window: int, out: Tensor) -> None:
+    def _attend_decode(
+        self, layer: int, qkv: Tensor, window: int, sinks: Tensor | None, out: Tensor
+    ) -> None:
         inputs = self._inputs
         attention_kernels.attend_decode[self._decode_grid](
-            *(qkv, inputs.pool, inputs.cos, inputs.sin, inputs.lengths, inputs.page_tables, out),
-            *(self._partial_outs, self._partial_logs, self._arrivals),
-            *(inputs.page_tables.shape[1], layer, self._least_split_keys, window, _dot_dtype(qkv)),
+            *(qkv, inputs.pool, inputs.cos, inputs.sin, inputs.lengths, inputs.page_tables),
+            *(sinks, out, self._partial_outs, self._partial_logs, self._arrivals),
+            *(inputs.page_tables.shape[1], layer, self._least_split_keys, window),
+            dot_dtype(qkv.dtype),
             **decode_tiles(inputs.group, inputs.num_heads, qkv.dtype),
             **self._shape,
         )
 
-    def _attend_prefill(self, layer: int, qkv: Tensor, window: int, out: Tensor) -> None:
+    def _attend_prefill(
+        self, layer: int, qkv: Tensor, window: int, sinks: Tensor | None, out: Tensor
+    ) -> None:
         inputs, kv_heads = self._inputs, self._inputs.group.num_kv_heads
         first, (num_sequences, max_pages) = inputs.num_single_rows, inputs.page_tables.shape
         tiles = prefill_tiles(inputs.group, qkv.dtype, self._gpu)
@@ -171,8 +168,8 @@ class TritonAttention:
         num_tiles = num_queries // tiles["BLOCK_QUERIES"] + num_sequences - first
         attention_kernels.attend_prefill[(num_tiles * kv_heads,)](
             *(qkv, inputs.pool, inputs.cos, inputs.sin),
-            *(inputs.query_starts, inputs.lengths, inputs.page_tables, out),
-            *(first, num_sequences, max_pages, layer, window, _dot_dtype(qkv)),
+            *(inputs.query_starts, inputs.lengths, inputs.page_tables, sinks, out),
+            *(first, num_sequences, max_pages, layer, window, dot_dtype(qkv.dtype)),
             **tiles,
             **self._shape,
         )

@@ -18,6 +18,7 @@ from kvrelay.engine.kernels.triton.int8_kv import hadamard, key_scales, quantize
 # The items of K or V in one load, which is 16 bytes of 16-bit KV.
 # Triton 3.6 fails on loads of 16 fp8 items.
 _ITEMS_AT_ONCE = tl.constexpr(8)
+LOG2_E = tl.constexpr(1.4426950408889634)  # Scores are multiplied by it, for exp2.
 
 
 @triton.jit
@@ -124,6 +125,19 @@ def store_kv(
 
 
 @triton.jit
+def start_softmax(
+    sinks: tl.tensor | None, heads: tl.tensor, has_sink: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The `top` and `total` of `attend_to_keys` before any key. A sink is a key of value zero."""
+    top = tl.full(heads.shape, -1e30, tl.float32)  # Finite, so that top - top is never NaN.
+    total = tl.zeros(heads.shape, tl.float32)
+    if sinks is not None:
+        top = tl.maximum(top, tl.load(sinks + heads, has_sink, -1e30) * LOG2_E)
+        total = has_sink.to(tl.float32)
+    return top, total
+
+
+@triton.jit
 def attend_to_keys(
     q: tl.tensor,
     positions: tl.tensor,
@@ -149,7 +163,7 @@ def attend_to_keys(
     the weighted sum of the values. `start` is a multiple of BLOCK_KEYS. Tokens before `oldest` may
     hold anything. Without MASKED, `stop` is a multiple too, and every query sees every key.
     """
-    scale: tl.constexpr = 1.4426950408889634 / DIM**0.5  # log2(e), for exp2.
+    scale: tl.constexpr = LOG2_E / DIM**0.5
     dims = tl.arange(0, BLOCK_DIM)
     for block_start in range(start, stop, BLOCK_KEYS):
         tokens = tl.multiple_of(block_start, BLOCK_KEYS) + tl.arange(0, BLOCK_KEYS)
@@ -199,6 +213,7 @@ def attend_prefill(
     query_starts: tl.tensor,
     lengths: tl.tensor,
     page_tables: tl.tensor,
+    sinks: tl.tensor | None,
     out: tl.tensor,
     first_sequence: int,
     num_sequences: int,
@@ -258,8 +273,7 @@ def attend_prefill(
     first_block = pool + (kv_head * LAYERS + layer) * BLOCK_ITEMS
     page_table = page_tables + sequence * max_pages
     page_items: tl.constexpr = KV_HEADS * LAYERS * BLOCK_ITEMS
-    top = tl.full([BLOCK_QUERIES], -1e30, tl.float32)  # Finite, so that top - top is never NaN.
-    total = tl.zeros([BLOCK_QUERIES], tl.float32)
+    top, total = start_softmax(sinks, kv_head * group + queries % group, queries < num_rows * group)
     sums = tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32)
     if WINDOW:
         oldest = tl.maximum(first_position + 1 - WINDOW, 0)
@@ -286,6 +300,7 @@ def attend_decode(
     sin: tl.tensor,
     lengths: tl.tensor,
     page_tables: tl.tensor,
+    sinks: tl.tensor | None,
     out: tl.tensor,
     partial_outs: tl.tensor,
     partial_logs: tl.tensor,
@@ -311,7 +326,8 @@ def attend_decode(
 
     A short sequence uses only the first few splits. Each split leaves its output and the log2 of
     its softmax's total in the partial tensors, [row][head][split], and counts itself in `arrivals`,
-    [row][KV head]. The last split to finish merges all of them, and resets the count to zero.
+    [row][KV head]. The last split to finish merges all of them, and resets the count to zero. Only
+    the first split counts the sinks.
     """
     group: tl.constexpr = HEADS // KV_HEADS
     kv_head, row, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -333,12 +349,11 @@ def attend_decode(
     q = load_rotated(query_heads, cos, sin, row, dims, mask, DIM)
     q = match_stored_keys(q, pool, dims, DIM).to(DOT)
     start = first_key + split * split_keys
+    top, total = start_softmax(sinks, heads, queries < tl.where(split == 0, group, 0))
     top, total, sums = attend_to_keys(
         q,
         tl.zeros([BLOCK_QUERIES], tl.int32) + length - 1,
-        tl.full([BLOCK_QUERIES], -1e30, tl.float32),
-        tl.zeros([BLOCK_QUERIES], tl.float32),
-        tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32),
+        top, total, tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32),
         pool + (kv_head * LAYERS + layer) * BLOCK_ITEMS,
         page_tables + row * max_pages,
         oldest, start, tl.minimum(start + split_keys, length),
@@ -369,7 +384,7 @@ def merge_splits(
     first_query: int,
     num_splits: int,
     max_splits: int,
-    GROUP: tl.constexpr,
+    group: int,
     DIM: tl.constexpr,
     BLOCK_GROUP: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
@@ -383,7 +398,7 @@ def merge_splits(
     for first_split in range(0, num_splits, BLOCK_SPLITS):
         splits = first_split + tl.arange(0, BLOCK_SPLITS)
         at = (first_query + queries[:, None]) * max_splits + splits
-        mask = (queries < GROUP)[:, None] & (splits < num_splits)
+        mask = (queries < group)[:, None] & (splits < num_splits)
         # Other multiprocessors wrote the partial results, so ".cg" bypasses the L1 cache.
         logs = tl.load(partial_logs + at, mask, -1e30, cache_modifier=".cg")
         outs_at, outs_mask = at[:, :, None] * DIM + dims, mask[:, :, None] & (dims < DIM)
@@ -394,4 +409,4 @@ def merge_splits(
         sums = sums * shrink[:, None] + tl.sum(outs * weights[:, :, None], 1)
         top = new_top
     out_at = (first_query + queries[:, None]) * DIM + dims
-    tl.store(out + out_at, sums / total[:, None], (queries < GROUP)[:, None] & (dims < DIM))
+    tl.store(out + out_at, sums / total[:, None], (queries < group)[:, None] & (dims < DIM))

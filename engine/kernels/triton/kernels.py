@@ -1,4 +1,4 @@
-"""`Kernels` on CUDA: matrix products from cuBLAS, and the rest of a dense layer from Triton."""
+"""`Kernels` on CUDA: matrix products from cuBLAS, and the rest of a layer from Triton."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,18 +10,18 @@ from torch import Tensor
 from kvrelay.engine.kernels.base import (
     AttentionInputs,
     ExpertRouting,
-    Experts,
     Linear,
     RecurrenceInputs,
 )
-from kvrelay.engine.kernels.reference.experts import TorchExperts
 from kvrelay.engine.kernels.reference.kernels import TorchKernels
-from kvrelay.engine.kernels.reference.recurrence import TorchRecurrence
 from kvrelay.engine.kernels.triton import row_kernels
 from kvrelay.engine.kernels.triton.attention import TritonAttention
+from kvrelay.engine.kernels.triton.expert_matmul import ExpertMatrix, dense_expert
+from kvrelay.engine.kernels.triton.experts import TritonExperts
+from kvrelay.engine.kernels.triton.recurrence import TritonRecurrence
 from kvrelay.engine.kernels.triton.sparse import TritonSparseKernels
 
-_ACTIVATION_COLUMNS = 1024  # The columns that one program of `gated_activation` takes.
+_ACTIVATION_COLUMNS = 1024  # The columns that one program of an activation takes.
 _NORMED_HEADS = 8  # The heads that one program of `norm_heads` takes.
 
 
@@ -41,6 +41,9 @@ class CublasLinear:
     def rows(self, indices: Tensor) -> Tensor:
         return self._weight.index_select(0, indices)
 
+    def as_expert(self) -> ExpertMatrix:
+        return dense_expert(self._weight, self._bias)
+
 
 class TritonKernels:
     """The `Kernels` for CUDA. Mamba-2 and the per-head products run in plain torch."""
@@ -59,8 +62,8 @@ class TritonKernels:
 
     def experts(
         self, routing: ExpertRouting, gate_ups: Sequence[Linear], downs: Sequence[Linear]
-    ) -> Experts:
-        return TorchExperts(routing, gate_ups, downs)
+    ) -> TritonExperts:
+        return TritonExperts(routing, gate_ups, downs, self.activation_dtype)
 
     def share_weights(self) -> None:
         """Do nothing: each process keeps its own weights on the GPU."""
@@ -86,7 +89,11 @@ class TritonKernels:
         return _gated_activation(gate_up, gelu=True)
 
     def sigmoid_mul(self, x: Tensor, gates: Tensor) -> Tensor:
-        return (x * gates.float().sigmoid()).to(x.dtype)
+        (num_rows, width), out = x.shape, x.new_empty(x.shape)
+        row_kernels.sigmoid_mul[num_rows, -(-width // _ACTIVATION_COLUMNS)](
+            x.contiguous(), gates.contiguous(), out, width, gates.shape[1], _ACTIVATION_COLUMNS
+        )
+        return out
 
     def take_columns(self, x: Tensor, columns: Tensor) -> Tensor:
         return x.index_select(1, columns)
@@ -94,8 +101,8 @@ class TritonKernels:
     def attention(self, inputs: AttentionInputs) -> TritonAttention:
         return TritonAttention(inputs)
 
-    def recurrence(self, inputs: RecurrenceInputs) -> TorchRecurrence:
-        return TorchRecurrence(inputs)
+    def recurrence(self, inputs: RecurrenceInputs) -> TritonRecurrence:
+        return TritonRecurrence(inputs)
 
 
 def _gated_activation(gate_up: Tensor, *, gelu: bool) -> Tensor:

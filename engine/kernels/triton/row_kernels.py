@@ -45,6 +45,13 @@ def norm_heads(
 
 
 @triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    """GELU's approximation by tanh, written with (1 + tanh(y)) / 2 = sigmoid(2y)."""
+    # The first constant is 2 * sqrt(2 / pi).
+    return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+
+
+@triton.jit
 def gated_activation(
     gate_up: tl.tensor,
     out: tl.tensor,
@@ -57,7 +64,22 @@ def gated_activation(
     gates, mask = gate_up + row * 2 * WIDTH + columns, columns < WIDTH
     gate = tl.load(gates, mask, 0.0).to(tl.float32)
     up = tl.load(gates + WIDTH, mask, 0.0).to(tl.float32)
-    # GELU's approximation by tanh, written with (1 + tanh(y)) / 2 = sigmoid(2y).
-    # The first constant is 2 * sqrt(2 / pi).
-    sigmoid_input = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(sigmoid_input) * up, mask)
+    activated = gelu(gate) if GELU else gate * tl.sigmoid(gate)
+    tl.store(out + row * WIDTH + columns, activated * up, mask)
+
+
+@triton.jit
+def sigmoid_mul(
+    x: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """x * sigmoid(gates), where a row has WIDTH gates or one. One program for a run of columns."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, mask = row * WIDTH + columns, columns < WIDTH
+    gate = tl.load(gates + row) if GATES == 1 else tl.load(gates + at, mask, 0.0)
+    values = tl.load(x + at, mask, 0.0).to(tl.float32)
+    tl.store(out + at, values * tl.sigmoid(gate.to(tl.float32)), mask)

@@ -9,21 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.engine.kernels.base import AttentionInputs
+from kvrelay.engine.kernels.base import AttentionInputs, LatentPages
 from kvrelay.engine.kernels.reference.sparse import TorchSparseKernels
 from kvrelay.engine.kernels.triton.attention_kernels import load_rotated
+from kvrelay.engine.kernels.triton.latent import attend_pages
+from kvrelay.engine.kernels.triton.launching import dot_precision, dot_size
 
 BLOCK_KEYS, BLOCK_HEADS, BLOCK_ITEMS = 32, 16, 1024
-
-
-def _dot_size(size: int) -> int:
-    """Round up to a block size that `tl.dot` accepts: a power of two, and at least 16."""
-    return max(int(triton.next_power_of_2(size)), 16)
-
-
-def _precision(flat_pool: Tensor) -> str:
-    """Choose `tl.dot`'s precision. The faster tf32 holds all the bits of a 16-bit key."""
-    return "ieee" if flat_pool.dtype is torch.float32 else "tf32"
 
 
 @triton.jit(do_not_specialize=["max_summary_pages", "layer"])
@@ -208,10 +200,10 @@ class TritonSparseKernels(TorchSparseKernels):
             *(max_summary_pages, layer, 1 / math.sqrt(group.head_dim)),
             *(group.num_layers, summaries.num_heads, group.head_dim, group.page_size),
             *(
-                _dot_size(summaries.num_heads),
-                _dot_size(group.head_dim),
+                dot_size(summaries.num_heads),
+                dot_size(group.head_dim),
                 BLOCK_KEYS,
-                _precision(summaries.pool),
+                dot_precision(summaries.pool.dtype),
             ),
         )
         return out
@@ -241,10 +233,10 @@ class TritonSparseKernels(TorchSparseKernels):
                 max_tokens,
                 heads,
                 dim,
-                _dot_size(heads),
-                _dot_size(dim),
+                dot_size(heads),
+                dot_size(dim),
                 BLOCK_KEYS,
-                _precision(flat_pool),
+                dot_precision(flat_pool.dtype),
             ),
         )
         return out
@@ -254,6 +246,9 @@ class TritonSparseKernels(TorchSparseKernels):
     ) -> None:
         grid = sources.numel(), triton.cdiv(width, BLOCK_ITEMS)
         copy_units[grid](host, device, sources, destinations, width, BLOCK_ITEMS)
+
+    def attend_pages(self, queries: Tensor, pages: LatentPages, width: int) -> Tensor:
+        return attend_pages(queries, pages, width)
 
     def attend_tokens(
         self, queries: Tensor, flat_pool: Tensor, key_offsets: Tensor, width: int
@@ -273,11 +268,11 @@ class TritonSparseKernels(TorchSparseKernels):
             ),
             *(
                 BLOCK_HEADS,
-                _dot_size(width),
-                _dot_size(dim - width),
+                dot_size(width),
+                dot_size(dim - width),
                 # A whole block of float32 latents would not fit an AMD GPU's shared memory.
                 BLOCK_KEYS // 2 if torch.version.hip else BLOCK_KEYS,
-                _precision(flat_pool),
+                dot_precision(flat_pool.dtype),
             ),
         )
         return out

@@ -5,14 +5,16 @@ attention module, the *indexer*, scores the earlier tokens, and each row attends
 `index_topk`. A *row* is one token that a step computes. `latent_projections.py` has the weights.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvrelay.common.model.config import LatentConfig
-from kvrelay.engine.kernels.base import AttentionInputs, SparseKernels
+from kvrelay.engine.kernels.base import AttentionInputs, LatentPages, SparseKernels
 from kvrelay.engine.kernels.reference.rope import rotate
+from kvrelay.engine.kernels.reference.sparse import item_offsets
 
 _SCORES_AT_ONCE = 1 << 24  # Bounds the [rows][tokens] scores and offsets of a long prefill.
 
@@ -48,16 +50,20 @@ class LatentAttention:
         self.lengths = (
             inputs.lengths[self.row_sequences] - (starts[self.row_sequences + 1] - rows) + 1
         )
-        # [sequences][tokens]: each token's offset in the pool's first layer.
-        self.offsets = item_offsets(
-            inputs.page_tables,
-            group.num_layers * group.block_items,
-            group.page_size,
-            group.head_dim,
-        )
-        self._row_offsets = self.offsets[self.row_sequences, self.lengths - 1]
-        self._index_key_offsets = self.offsets + latent.key_width
+        self._page_items, positions = group.num_layers * group.block_items, self.lengths - 1
+        pages = inputs.page_tables[self.row_sequences, positions // group.page_size].long()
+        self._row_offsets = pages * self._page_items + positions % group.page_size * group.head_dim
         self.rows: LatentRows  # Set by `store`, for the layer that is being computed.
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """[sequences][tokens]: each token's offset in the pool's first layer."""
+        tables, group = self._inputs.page_tables, self._inputs.group
+        return item_offsets(tables, self._page_items, group.page_size, group.head_dim)
+
+    @cached_property
+    def _index_key_offsets(self) -> Tensor:
+        return self.offsets + self._latent.key_width
 
     def store(self, layer: int, qkv: Tensor) -> None:
         self.rows = self._unpack(qkv)
@@ -65,15 +71,16 @@ class LatentAttention:
 
     def attend(self, layer: int, qkv: Tensor, window: int, sinks: Tensor | None = None) -> Tensor:
         memory = self._layer_memory(layer)
+        if not self._latent.has_indexer:
+            group, tables = self._inputs.group, self._inputs.page_tables
+            pages = LatentPages(memory, group, tables, self.row_sequences, self.lengths)
+            queries, width = self.rows.queries, self._latent.kv_lora_rank
+            return self._kernels.attend_pages(queries, pages, width).flatten(1)
         rows_at_once = max(_SCORES_AT_ONCE // self.offsets.shape[1], 1)
         attended = []
         for first in range(0, len(qkv), rows_at_once):
             rows = slice(first, first + rows_at_once)
-            if self._latent.has_indexer:
-                chosen = self.select(memory, self._index_key_offsets, rows)
-            else:
-                positions = torch.arange(self.offsets.shape[1], device=memory.device)
-                chosen = positions.where(positions < self.lengths[rows, None], -1)
+            chosen = self.select(memory, self._index_key_offsets, rows)
             key_offsets = self.offsets[self.row_sequences[rows, None], chosen].masked_fill(
                 chosen < 0, -1
             )
@@ -127,15 +134,6 @@ class LatentAttention:
         return LatentRows(
             cached, with_rope(queries, *main), with_rope(index_queries, *index), weights
         )
-
-
-def item_offsets(tables: Tensor, page_items: int, per_page: int, width: int) -> Tensor:
-    """Return the pool offset of every vector in the page `tables`, as [sequences][vectors].
-
-    A page is `page_items` long, and starts with `per_page` vectors of `width` items each.
-    """
-    within = torch.arange(per_page, device=tables.device) * width
-    return (tables.long()[:, :, None] * page_items + within).flatten(1)
 
 
 def write_items(memory: Tensor, offsets: Tensor, vectors: Tensor) -> None:

@@ -9,7 +9,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.engine.kernels.blocks import RUN, Blocks
 
 _MAGNITUDES = 0, 0.5, 1, 1.5, 2, 3, 4, 6  # Of an e2m1 float's low three bits. The fourth is a sign.
-_FLOATS = torch.tensor([*_MAGNITUDES, *(-x for x in _MAGNITUDES)])
+E2M1_VALUES = torch.tensor([*_MAGNITUDES, *(-x for x in _MAGNITUDES)])
 _EXPONENT_BIAS, _NAN_EXPONENT = 127, 255
 
 
@@ -37,7 +37,7 @@ class Mxfp4Matrix:
         return (self.exponents.double() - _EXPONENT_BIAS).exp2().float()
 
     def dequantize(self) -> Tensor:
-        return (_FLOATS[self._codes().int()] * self.scales()[..., None]).flatten(1)
+        return (E2M1_VALUES[self._codes().int()] * self.scales()[..., None]).flatten(1)
 
     def blocks(self) -> Blocks:
         first, second = self._codes().chunk(2, -1)

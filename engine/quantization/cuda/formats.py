@@ -5,11 +5,12 @@ import torch
 from kvrelay.engine.quantization.cuda.fp8 import FP8, FP8_BLOCKS
 from kvrelay.engine.quantization.cuda.int4 import INT4
 from kvrelay.engine.quantization.cuda.linear import MatmulLauncher
+from kvrelay.engine.quantization.cuda.mxfp4 import MXFP4
 from kvrelay.engine.quantization.cuda.q4_0 import Q4_0
 from kvrelay.engine.quantization.cuda.q8_0 import Q8_0
 from kvrelay.engine.quantization.cuda.tiles import FLOAT32_TILES, ROCM_TILES, TILES
 
-FORMATS = {format.name: format for format in (FP8, FP8_BLOCKS, Q8_0, Q4_0, INT4)}
+FORMATS = {format.name: format for format in (FP8, FP8_BLOCKS, Q8_0, Q4_0, INT4, MXFP4)}
 
 
 def launcher_for(name: str, dtype: torch.dtype, device: torch.device) -> MatmulLauncher:

@@ -7,12 +7,13 @@ is a compiled *variant* of the kernel.
 import torch
 from torch import Tensor
 
+from kvrelay.engine.kernels.triton.expert_matmul import ExpertMatrix
+from kvrelay.engine.kernels.triton.launching import kernel_operand
 from kvrelay.engine.quantization.cuda import packing
+from kvrelay.engine.quantization.cuda.expert_matmul import quantized_expert_matmul
 from kvrelay.engine.quantization.cuda.matmul import quantized_matmul
 from kvrelay.engine.quantization.cuda.tiles import MatmulTile, TileTable, count_splits, tile_for
 from kvrelay.engine.quantization.cuda.weight_format import WeightFormat, scale_dtype
-
-_ALIGNMENT_BYTES = 16
 
 
 class MatmulLauncher:
@@ -35,10 +36,10 @@ class MatmulLauncher:
         }
 
 
-def kernel_options(
-    format: WeightFormat, tile: MatmulTile, dtype: torch.dtype, device: torch.device
+def format_options(
+    format: WeightFormat, dtype: torch.dtype, device: torch.device
 ) -> dict[str, object]:
-    """The compile-time arguments of `quantized_matmul`."""
+    """The compile-time arguments that tell a kernel how to decode `format`."""
     is_16_bit_on_gpu = dtype != torch.float32 and device.type == "cuda"
     return {
         "DECODE": format.decode_pair,
@@ -48,6 +49,14 @@ def kernel_options(
         "BF16": dtype == torch.bfloat16,
         "PACKED": is_16_bit_on_gpu and not torch.version.hip,
         "NARROW": is_16_bit_on_gpu,
+    }
+
+
+def kernel_options(
+    format: WeightFormat, tile: MatmulTile, dtype: torch.dtype, device: torch.device
+) -> dict[str, object]:
+    """The compile-time arguments of `quantized_matmul`."""
+    return format_options(format, dtype, device) | {
         "ROWS": tile.rows,
         "OUTPUTS": tile.outputs,
         "INPUTS": tile.inputs,
@@ -70,7 +79,7 @@ class QuantizedLinear:
         zero_points: Tensor | None = None,
     ) -> None:
         format, self._launcher = launcher.format, launcher
-        self._bias = None if bias is None else _kernel_operand(bias, launcher.dtype)
+        self._bias = None if bias is None else kernel_operand(bias, launcher.dtype)
         self._outputs, self._inputs = codes.shape
         self._codes = packing.pack_codes(codes, format.bits)
         if format.block:
@@ -78,7 +87,7 @@ class QuantizedLinear:
                 format.to_kernel_scales(scales, launcher.dtype)
             )
         else:
-            self._scales = _kernel_operand(scales, torch.float32)
+            self._scales = kernel_operand(scales, torch.float32)
         self._zero_points = None
         if zero_points is not None:
             self._zero_points = packing.pack_block_scales(zero_points.short())
@@ -90,7 +99,7 @@ class QuantizedLinear:
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         launcher, num_rows = self._launcher, len(x)
-        x = _kernel_operand(x, launcher.dtype)
+        x = kernel_operand(x, launcher.dtype)
         out = x.new_empty(num_rows, self._outputs)
         if num_rows == 0:
             return out
@@ -104,7 +113,7 @@ class QuantizedLinear:
             self._scales,
             self._scales if self._zero_points is None else self._zero_points,
             out if self._bias is None else self._bias,
-            out if residual is None else _kernel_operand(residual, launcher.dtype),
+            out if residual is None else kernel_operand(residual, launcher.dtype),
             out,
             launcher.partials,
             launcher.arrivals,
@@ -132,15 +141,15 @@ class QuantizedLinear:
         weights = format.dequantize(codes, scales, zero_points)
         return weights[:, : self._inputs].to(dtype).contiguous()
 
+    def as_expert(self) -> ExpertMatrix:
+        format = self._launcher.format
+        options = format_options(format, self._launcher.dtype, self._codes.device)
+        tensors = self._codes, self._scales, self._zero_points, self._bias
+        return ExpertMatrix(format.name, quantized_expert_matmul, options, tensors)
+
     def compile_variants(self) -> None:
         """Run each tile once, so that Triton compiles nothing while the model serves."""
         fewest_rows = 1
         for most_rows in self._launcher.tiles:
             self(self._codes.new_zeros(fewest_rows, self._inputs, dtype=self._launcher.dtype))
             fewest_rows = most_rows + 1
-
-
-def _kernel_operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return `tensor` contiguous, aligned and in `dtype`. Misalignment would cause a recompile."""
-    tensor = tensor.to(dtype).contiguous()
-    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT_BYTES else tensor

@@ -53,6 +53,45 @@ def _decode_tile(
     return pairs.permute(1, 0, 3, 5, 2, 4).reshape(OUTPUTS, CHUNKS * 64)
 
 
+@triton.jit
+def load_weights(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    step: int,
+    first_output: int,
+    padded_outputs: int,
+    DECODE: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK_SCALES: tl.constexpr,
+    ZERO_POINTS: tl.constexpr,
+    BF16: tl.constexpr,
+    PACKED: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """The weights [OUTPUTS][INPUTS] from input `step * INPUTS` on, without any scale of a row."""
+    CHUNKS: tl.constexpr = INPUTS // 64
+    WORDS: tl.constexpr = 2 * BITS  # The int32 words that hold one output's codes in one chunk.
+    chunks = tl.arange(0, CHUNKS)[:, None]
+    codes_at = (chunks * padded_outputs + first_output) * WORDS + tl.arange(0, OUTPUTS * WORDS)
+    scales_at = chunks * padded_outputs + first_output + tl.arange(0, OUTPUTS)[None, :]
+    skipped = step * CHUNKS * padded_outputs  # The [chunk][output] entries of earlier steps.
+    words = tl.load(codes + skipped * WORDS + codes_at)
+    words = words.reshape(CHUNKS, OUTPUTS, 4, 2, BITS // 4)
+    if BLOCK_SCALES:
+        block_scales = halves(tl.load(scales + skipped + scales_at))
+        block_scales = block_scales.reshape(CHUNKS, OUTPUTS, 1, 2, 1)
+    else:
+        block_scales = words  # The format's decoder ignores this argument.
+    if ZERO_POINTS:
+        block_zeros = halves(tl.load(zero_points + skipped + scales_at))
+        block_zeros = block_zeros.reshape(CHUNKS, OUTPUTS, 1, 2, 1)
+    else:
+        block_zeros = words  # The format's decoder ignores this argument.
+    return _decode_tile(words, block_scales, block_zeros, DECODE, BF16, PACKED)
+
+
 # Triton would compile again whenever one of these became 1 or a multiple of 16.
 @triton.jit(do_not_specialize=["num_rows", "num_splits", "has_bias", "has_residual"])
 def quantized_matmul(
@@ -93,8 +132,6 @@ def quantized_matmul(
     A name that ends in `_at` holds offsets into a tensor. `real` marks a mask that is false for
     padding.
     """
-    CHUNKS: tl.constexpr = INPUTS // 64
-    WORDS: tl.constexpr = 2 * BITS  # The int32 words that hold one output's codes in one chunk.
     first_row, first_output = tl.program_id(0) * ROWS, tl.program_id(1) * OUTPUTS
     split = tl.program_id(2)
     num_steps = tl.cdiv(num_inputs, INPUTS)
@@ -102,28 +139,16 @@ def quantized_matmul(
 
     rows, outputs = tl.arange(0, ROWS), first_output + tl.arange(0, OUTPUTS)
     real_rows = first_row + rows < num_rows
-    inputs, chunks = tl.arange(0, INPUTS), tl.arange(0, CHUNKS)[:, None]
+    inputs = tl.arange(0, INPUTS)
     x += first_row.to(tl.int64) * num_inputs
     x_at = rows[:, None] * num_inputs + inputs[None, :]
-    codes_at = (chunks * padded_outputs + first_output) * WORDS + tl.arange(0, OUTPUTS * WORDS)
-    scales_at = chunks * padded_outputs + outputs[None, :]
 
     sums = tl.zeros([OUTPUTS, ROWS], tl.float32)
     for step in tl.range(first_step, last_step, num_stages=STAGES):
-        skipped = step * CHUNKS * padded_outputs  # The [chunk][output] entries of earlier steps.
-        words = tl.load(codes + skipped * WORDS + codes_at)
-        words = words.reshape(CHUNKS, OUTPUTS, 4, 2, BITS // 4)
-        if BLOCK_SCALES:
-            block_scales = halves(tl.load(scales + skipped + scales_at))
-            block_scales = block_scales.reshape(CHUNKS, OUTPUTS, 1, 2, 1)
-        else:
-            block_scales = words  # The format's decoder ignores this argument.
-        if ZERO_POINTS:
-            block_zeros = halves(tl.load(zero_points + skipped + scales_at))
-            block_zeros = block_zeros.reshape(CHUNKS, OUTPUTS, 1, 2, 1)
-        else:
-            block_zeros = words  # The format's decoder ignores this argument.
-        weights = _decode_tile(words, block_scales, block_zeros, DECODE, BF16, PACKED)
+        weights = load_weights(
+            codes, scales, zero_points, step, first_output, padded_outputs,
+            DECODE, BITS, BLOCK_SCALES, ZERO_POINTS, BF16, PACKED, OUTPUTS, INPUTS,
+        )  # fmt: skip
         if NARROW:  # Without PACKED the weights are float32, but the matrix cores want 16 bits.
             weights = weights.to(x.dtype.element_ty)
         real = real_rows[:, None] & (inputs < num_inputs - step * INPUTS)[None, :]

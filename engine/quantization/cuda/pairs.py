@@ -67,6 +67,21 @@ def scaled(
 
 
 @triton.jit
+def scaled_twice(
+    pairs: tl.tensor, first: tl.tensor, second: tl.tensor, BF16: tl.constexpr, PACKED: tl.constexpr
+) -> tl.tensor:
+    """`(pairs * first) * second`, shaped as by `scaled`, for scales whose product may overflow."""
+    if PACKED:
+        product = tl.inline_asm_elementwise(
+            _SCALE_BF16 if BF16 else _SCALE_FP16, "=r,r,h", [pairs, first], tl.int32, True, 1
+        )
+        result = scaled(product, second, BF16, PACKED)
+    else:
+        result = scaled(pairs, first, BF16, PACKED) * tl.expand_dims(_widened(second, BF16), -1)
+    return result
+
+
+@triton.jit
 def scaled_difference(
     pairs: tl.tensor,
     offsets: tl.tensor,

@@ -14,6 +14,7 @@ from kvrelay.engine.quantization.checkpoints.fp8 import Fp8Matrix
 from kvrelay.engine.quantization.checkpoints.integer_matrix import IntegerMatrix
 from kvrelay.engine.quantization.cuda.fp8 import FP8, FP8_BLOCKS
 from kvrelay.engine.quantization.cuda.int4 import INT4
+from kvrelay.engine.quantization.cuda.mxfp4 import MXFP4
 from kvrelay.engine.quantization.cuda.packing import BLOCK
 from kvrelay.engine.quantization.cuda.q4_0 import Q4_0
 from kvrelay.engine.quantization.cuda.q8_0 import Q8_0
@@ -76,7 +77,7 @@ def _convert(matrix: QuantizedMatrix) -> CodedMatrix | None:
         return _convert_fp8(matrix)
     if isinstance(matrix, IntegerMatrix):
         return _convert_integers(matrix)
-    return _convert_gguf(matrix)
+    return _convert_blocks(matrix)
 
 
 def _convert_fp8(matrix: Fp8Matrix) -> CodedMatrix | None:
@@ -99,13 +100,14 @@ def _convert_integers(matrix: IntegerMatrix) -> CodedMatrix | None:
     return CodedMatrix(Q8_0, matrix.codes() ^ 128, scales)  # Q8_0's codes are signed.
 
 
-def _convert_gguf(matrix: QuantizedMatrix) -> CodedMatrix | None:
-    blocks = matrix.blocks() if matrix.format_name in ("Q8_0", "Q4_0") else None
-    if blocks is None:
+def _convert_blocks(matrix: QuantizedMatrix) -> CodedMatrix | None:
+    format = {"q8_0": Q8_0, "q4_0": Q4_0, "mxfp4": MXFP4}.get(matrix.format_name.lower())
+    if format is None or (blocks := matrix.blocks()) is None:
         return None
-    # A block is a float16 scale and then the codes. Q4_0 has its first 16 in the bytes' low halves.
+    # A block is a 16-bit scale and then the codes. 4-bit codes have their first 16 in the bytes'
+    # low halves. An MXFP4 block has half of its scale, as a bfloat16.
     scales, codes = blocks.data[..., :2].flatten(1).contiguous(), blocks.data[..., 2:]
-    format = Q8_0 if blocks.format_name == "Q8_0" else Q4_0
-    if format is Q4_0:
+    if format.bits == 4:
         codes = torch.cat([codes & 15, codes >> 4], -1)
-    return CodedMatrix(format, codes.flatten(1), scales.view(torch.float16))
+    scales = scales.view(torch.bfloat16) * 2 if format is MXFP4 else scales.view(torch.float16)
+    return CodedMatrix(format, codes.flatten(1), scales)

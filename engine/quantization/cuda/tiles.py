@@ -39,6 +39,7 @@ TILES: dict[str, TileTable] = {
     "q8_0": _EIGHT_BITS,
     "q4_0": _FOUR_BITS,
     "int4": _FOUR_BITS,
+    "mxfp4": _FOUR_BITS,
 }
 # For every format on AMD's GPUs, which have 64 KiB of shared memory and warps of 64 threads.
 ROCM_TILES: TileTable = {

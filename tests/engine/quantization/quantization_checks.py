@@ -16,6 +16,7 @@ from kvrelay.engine.kernels.reference.kernels import TorchKernels
 from kvrelay.engine.quantization.at_load import QuantizedAtLoad
 from kvrelay.engine.quantization.checkpoints.fp8 import Fp8Matrix
 from kvrelay.engine.quantization.checkpoints.integer_matrix import IntegerMatrix
+from kvrelay.engine.quantization.checkpoints.mxfp4 import Mxfp4Matrix
 from kvrelay.engine.quantization.cuda.formats import FORMATS, launcher_for
 from kvrelay.engine.quantization.cuda.linear import QuantizedLinear, kernel_options
 from kvrelay.engine.quantization.cuda.matmul import quantized_matmul
@@ -55,6 +56,12 @@ def fp8_matrix(outputs, inputs, group_size):
     return Fp8Matrix(codes.view(torch.float8_e4m3fn), scales, group_size)
 
 
+def mxfp4_matrix(outputs, inputs):
+    """Its scales reach 8, which overflows if the decoder's correction is folded into them."""
+    pairs = torch.randint(256, (outputs, inputs // 32, 16), dtype=torch.uint8)
+    return Mxfp4Matrix(pairs, torch.randint(124, 131, pairs.shape[:2], dtype=torch.uint8))
+
+
 # Makers of the matrices of checkpoints, which take outputs and inputs, and the bits on the device.
 STORED = {
     "Q8_0": (lambda *shape: QuantizedAtLoad("Q8_0", torch.randn(shape)), 8.5),
@@ -64,6 +71,7 @@ STORED = {
     "int8 channel": (lambda *shape: integer_matrix(*shape, 8, shape[1], True), 8.5),
     "int4": (lambda *shape: integer_matrix(*shape, 4, 64, True), 4.5),
     "int4 zero points": (lambda *shape: integer_matrix(*shape, 4, 32, False), 5),
+    "mxfp4": (mxfp4_matrix, 4.5),
 }
 
 

@@ -90,7 +90,16 @@ def test_a_matrix_without_whole_blocks_keeps_its_weights(checks, caplog):
     assert "40 inputs" in caplog.text
 
 
-STORED = ["Q8_0", "Q4_0", "fp8 channel", "fp8 block", "int8 channel", "int4", "int4 zero points"]
+STORED = [
+    "Q8_0",
+    "Q4_0",
+    "fp8 channel",
+    "fp8 block",
+    "int8 channel",
+    "int4",
+    "int4 zero points",
+    "mxfp4",
+]
 
 
 @pytest.mark.parametrize("name", STORED)
@@ -178,7 +187,7 @@ def test_a_decode_tile_compiles_to_wide_loads_and_tensor_cores():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", [*NAMES, "fp8_blocks", "int4"])
+@pytest.mark.parametrize("name", [*NAMES, "fp8_blocks", "int4", "mxfp4"])
 def test_every_tile_compiles_to_wide_loads_and_tensor_cores(name, dtype):
     check("compile_for_sm90", name, dtype, interpret=False)
 
