@@ -1,4 +1,4 @@
-"""The cached pages of an auxiliary cache group: sliding-window KV, or Mamba states.
+"""The cached pages of an auxiliary cache group: sliding-window KV, or recurrent states.
 
 Such a group keeps only some of a prefix's pages. A *resume point* is a page boundary from which a
 request can continue without recomputing, because each auxiliary group has the `lookback_pages`

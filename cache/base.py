@@ -20,12 +20,12 @@ class PageTable:
     # Page ids in the full-attention cache group. Placeholder ids if the model has no such group.
     pages: list[int] = field(default_factory=list)
     num_shared: int = 0
-    # Page ids in each auxiliary (sliding-window or Mamba) cache group, by the group's name, with
-    # `NO_PAGE` where the request holds no page.
+    # Page ids in each auxiliary (sliding-window or recurrent) cache group, by the group's name,
+    # with `NO_PAGE` where the request holds no page.
     aux_groups: dict[str, list[int]] = field(default_factory=dict)
     # Prefix lengths, in pages, from which later requests are likely to continue: the end of this
     # request's cache hit, the point where it forks from the tree, and the end of its prompt.
-    # Sliding-window and Mamba pages just before these points are evicted late.
+    # Sliding-window and recurrent pages just before these points are evicted late.
     resume_points: tuple[int, ...] = ()
 
     @property

@@ -47,7 +47,7 @@ class KVCacheSpec:
     `name` is the group's kind. A "full" group (ordinary attention) or a "latent" group (MLA, where
     V is part of K) keeps every page of a request. The *auxiliary* groups keep only the last few
     pages. A "window" page (sliding-window attention) is laid out like a full one. A "recurrent"
-    page (Mamba) holds, for each layer, the `head_dim` items of the state after the page's last
+    page holds, for each layer, the `head_dim` items of the state after the page's last
     computed token.
 
     A page consists of *blocks*, one for each KV head and layer. A quantized dtype keeps its scales

@@ -1,8 +1,8 @@
 """The radix cache: the prefix cache of one tier.
 
-Sliding-window and Mamba layers form *auxiliary* cache groups, which keep only a prefix's last few
-pages. A cache hit must then end at a *resume point*: a page boundary before which each such group
-still has the pages that it needs. A *quarantined* page is kept out of use while a failed KV
+Sliding-window and recurrent layers form *auxiliary* cache groups, which keep only a prefix's last
+few pages. A cache hit must then end at a *resume point*: a page boundary before which each such
+group still has the pages that it needs. A *quarantined* page is kept out of use while a failed KV
 transfer could still write to it.
 """
 
@@ -115,10 +115,10 @@ class RadixCache(BasePrefixCache):
     def max_step_end(self, table: PageTable, start: int, stop: int) -> int:
         """The furthest token, up to `stop`, at which a step that begins at `start` may end.
 
-        A Mamba layer saves only the state at the end of a step, and a later request can use that
-        state only if it lies at a page boundary. So a step stops at the table's `resume_points` and
-        at the last boundary before `stop`. A step that starts within a page stops at that page's
-        end.
+        A recurrent layer saves only the state at the end of a step, and a later request can use
+        that state only if it lies at a page boundary. So a step stops at the table's
+        `resume_points` and at the last boundary before `stop`. A step that starts within a page
+        stops at that page's end.
         """
         if not any(aux.is_recurrent for aux in self.aux_groups):
             return stop

@@ -6,7 +6,7 @@ succeeded. Flows run between model steps, on the scheduler's thread. A flow keep
 locked until the move has ended on every rank.
 
 To *stash* pages is to copy them to a buffer, from which they are written to storage, so that no
-page stays locked while storage is slow. *Auxiliary* cache groups (sliding-window KV and Mamba
+page stays locked while storage is slow. *Auxiliary* cache groups (sliding-window KV and recurrent
 states) keep only the pages just before a *resume point*, a page boundary at which a cache hit may
 end.
 """

@@ -28,7 +28,7 @@ class EngineInfo:
     dtype: str
     kernels: str
     # The whole model's cache groups, which are sets of layers that share a KV pool. The
-    # sliding-window and Mamba groups come last.
+    # sliding-window and recurrent groups come last.
     groups: tuple[KVCacheSpec, ...]
     files_revision: str = ""  # A digest of the weight files, for the storage tier's keys.
     quantization: str | None = None  # Of the weights: --quantization, or else the checkpoint's.

@@ -47,9 +47,9 @@ class RequestSpan:
     # Page table of the full-attention cache group. Placeholder ids if the model has no such group.
     pages: list[int]
     samples: bool = False  # Whether the last row before any draft tokens needs logits.
-    # Page tables of the auxiliary (sliding-window and Mamba) cache groups, by name, with `NO_PAGE`
-    # where a page is not kept. The Mamba layers read their state from the page of token `start -
-    # 1`, and leave the new state in the page of token `stop - 1`.
+    # Page tables of the auxiliary (sliding-window and recurrent) cache groups, by name, with
+    # `NO_PAGE` where a page is not kept. The recurrent layers read their state from the page of
+    # token `start - 1`, and leave the new state in the page of token `stop - 1`.
     aux_groups: dict[str, list[int]] = field(default_factory=dict)
     slot: int = 0  # The request's row in the device's page tables. Unique within a step.
     needs_prompt_logprobs: bool = False  # Whether every row needs logits.

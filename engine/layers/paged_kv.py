@@ -1,8 +1,8 @@
-"""Connects a step's requests to the KV pools: builds the inputs of attention and Mamba kernels.
+"""Connects a step's requests to the KV pools: builds the inputs of attention and recurrent kernels.
 
 A *pool* holds the pages of one group of layers: full attention, sliding-window attention or
-Mamba-2. A *span* is one request's tokens in the step. `span.aux_groups` has its page tables for the
-sliding-window and Mamba pools.
+recurrent. A *span* is one request's tokens in the step. `span.aux_groups` has its page tables for
+the sliding-window and recurrent pools.
 """
 
 from collections.abc import Callable

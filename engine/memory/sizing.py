@@ -1,8 +1,8 @@
 """Decides how many pages a rank's KV pools get, from the flags and the free memory.
 
 There is a pool for each *cache group*, a set of layers that share a page table. The first group's
-pool is sized directly. The later, *auxiliary* groups (sliding window and Mamba state) are sized in
-proportion to it. *HiSparse* adds a pool in host memory for all KV, beside the device pool.
+pool is sized directly. The later, *auxiliary* groups (sliding window and recurrent state) are sized
+in proportion to it. *HiSparse* adds a pool in host memory for all KV, beside the device pool.
 """
 
 from bisect import bisect_right

@@ -21,7 +21,7 @@ class RequestState:
     # nothing for it.
     sampling_state: SamplingState | None
     pages: list[int] = field(default_factory=list)  # The page table for full attention.
-    # The page tables for sliding-window and Mamba layers, by cache group.
+    # The page tables for sliding-window and recurrent layers, by cache group.
     aux_groups: dict[str, list[int]] = field(default_factory=dict)
 
 

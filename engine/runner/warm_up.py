@@ -11,7 +11,7 @@ from kvrelay.engine.step import HotBuffer, RequestSpan, StagingPages
 def dummy_span(groups: tuple[KVCacheSpec, ...], num_rows: int) -> RequestSpan:
     """A dummy request's part of a step: `num_rows` tokens, with page tables of all zeros."""
     pages = [0] * (pages_for(num_rows, groups[0].page_size) + 1)
-    # Sliding-window and Mamba cache groups have page tables of their own.
+    # Sliding-window and recurrent cache groups have page tables of their own.
     aux_groups = {group.name: pages for group in groups if group.lookback_pages}
     return RequestSpan("warm-up", 0, num_rows, pages, samples=True, aux_groups=aux_groups)
 

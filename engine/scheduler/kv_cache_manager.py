@@ -1,9 +1,9 @@
 """The owner of each request's KV pages, in every pool of a worker.
 
 A *stream* is a request that is decoding. *Headroom* is room that is kept for the next few tokens of
-each running request. The *auxiliary* cache groups are the sliding-window and Mamba layers, which
-have pools of their own. *HiSparse* keeps the prefix cache in host memory, and gives each stream a
-*hot buffer* on the device for the KV that it attends to.
+each running request. The *auxiliary* cache groups are the sliding-window and recurrent layers,
+which have pools of their own. *HiSparse* keeps the prefix cache in host memory, and gives each
+stream a *hot buffer* on the device for the KV that it attends to.
 """
 
 from collections import Counter

@@ -30,7 +30,7 @@ class PageTableData(NamedTuple):
     """A copy of a request's page table. Nobody changes it: a later copy replaces it."""
 
     pages: list[int]
-    aux_groups: dict[str, list[int]]  # For sliding-window and Mamba layers, by cache group.
+    aux_groups: dict[str, list[int]]  # For sliding-window and recurrent layers, by cache group.
 
 
 @dataclass(slots=True)

@@ -2,7 +2,7 @@
 
 The *tiers* of the prefix cache are the device, host memory and storage. A *mover* copies pages
 between them. A *cache group* is a set of layers that share a pool of pages. The *auxiliary* groups,
-sliding window and Mamba, keep only some of a request's pages.
+sliding window and recurrent, keep only some of a request's pages.
 """
 
 import logging

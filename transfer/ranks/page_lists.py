@@ -25,7 +25,7 @@ def destination_pages(
     """The pages that decode needs to continue after `num_tokens`, and to cache that prefix.
 
     Pages that decode found in its own cache are left out. An auxiliary cache group (a sliding
-    window or a Mamba state) needs only its last few pages.
+    window or a recurrent state) needs only its last few pages.
     """
     destinations = {}
     for group in groups:
