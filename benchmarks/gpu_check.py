@@ -22,8 +22,8 @@ import torch
 from torch.torch_version import TorchVersion
 
 ROOT = Path(__file__).parents[1]
-_PART_LIMIT_S = 8 * 60
-_WHOLE_LIMIT_S = 20 * 60
+_PART_LIMIT_S = 12 * 60
+_WHOLE_LIMIT_S = 30 * 60
 _STUCK_TEST_S = 240
 _REPORTING_S = 5  # For pytest to write its results, once it is interrupted.
 _OUTPUT_CHARS = 6000  # The report keeps this much of the end of a part's output.
@@ -50,7 +50,8 @@ class Part:
 
 PARTS = (
     Part("kernels", "Each kernel against the reference", _ORACLE,
-         ("tests/gpu/test_kernels.py", "tests/gpu/test_sampling.py")),
+         ("tests/gpu/test_kernels.py", "tests/gpu/test_experts.py", "tests/gpu/test_delta_net.py",
+          "tests/gpu/test_sampling.py")),
     Part("models", "Whole models against transformers", _ORACLE,
          ("tests/gpu/test_model.py", "tests/engine/memory/test_aux_pools.py")),
     Part("cluster", "A split cluster on one GPU, and a killed worker", _CLUSTER,
@@ -67,6 +68,8 @@ PARTS = (
          rehearsal_flags="--device cpu --shape tiny --rounds 1"),
     Part("matmul-speed", "Quantized products against bfloat16", _ENGINE, benchmark="gpu_matmul",
          rehearsal_flags="--device cpu --hidden 64 --rows 1 --rounds 1"),
+    Part("layer-speed", "Experts, DeltaNet and latent attention against torch", _ENGINE,
+         benchmark="gpu_layers", rehearsal_flags="--device cpu --shape tiny --rounds 1"),
 )  # fmt: skip
 
 

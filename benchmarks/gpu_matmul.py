@@ -88,13 +88,13 @@ def _copies(name: str, weight: Tensor) -> tuple[Sequence[_Product], Tensor, int]
         plain = [partial(F.linear, weight=weight.clone()) for _ in range(count)]
         return plain, weight.float(), weight.nbytes
     launcher = launcher_for(name, weight.dtype, weight.device)
-    coded = _coded(launcher.format, weight.float())
+    coded = coded_matrix(launcher.format, weight.float())
     operands = coded.codes, coded.scales, None, coded.zero_points
     copies = [QuantizedLinear(launcher, *operands) for _ in range(count)]
     return copies, coded.dequantize(), copies[0].nbytes
 
 
-def _coded(format: WeightFormat, weight: Tensor) -> CodedMatrix:
+def coded_matrix(format: WeightFormat, weight: Tensor) -> CodedMatrix:
     """Quantize `weight`. A format that only checkpoints come in gets random weights instead."""
     if format.quantize:
         return CodedMatrix(format, *format.quantize(weight))

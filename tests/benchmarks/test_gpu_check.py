@@ -27,7 +27,8 @@ def test_the_rehearsal_passes_every_part_that_a_cpu_can_run(tmp_path, flags):
     result = run("python", *command, timeout=1250)
     report = path.read_text()
     assert result.returncode == 0, report
-    assert verdicts_in(report) == ["passed"] * 4 + ["not run"] * 2 + ["passed"] * 3
+    assert verdicts_in(report) == ["passed"] * 4 + ["not run"] * 2 + ["passed"] * 4
+    assert re.search(r"^\| Experts, mxfp4, 1 rows \| \d", report, re.MULTILINE)
     assert re.search(r"^\| Decode, 2 x 40 \| \d", report, re.MULTILINE)
 
 

@@ -4,19 +4,23 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 from kvrelay.engine.runner.cuda_graphs import DecodeGraphs
+from tests.engine.models.test_published_forms import mxfp4 as mxfp4  # A fixture.
 from tests.support.engines import check_logits, generate, logits_of
 from tests.support.marks import slow
-from tests.support.models import random_tokens
+from tests.support.models import CURRENT_MODELS, random_tokens
 from tests.support.oracles import FAMILIES, save_without_transformers
 
 pytestmark = pytest.mark.gpu
 
 
-def assert_equals_oracle(gpu, model, **settings):
+def assert_equals_oracle(gpu, model, rehearsed_lengths=(2, 34), **settings):
     engine = gpu.engine(model, chunked_prefill_size=32, **settings)
-    prompts = [random_tokens(n, 0) for n in gpu.size((1, 2, 16, 17, 34, 90, 200), (2, 34))]
+    prompts = [
+        random_tokens(n, 0) for n in gpu.size((1, 2, 16, 17, 34, 90, 200), rehearsed_lengths)
+    ]
     length = gpu.size(40, 2)
     for prompt, output in zip(prompts, generate(engine, prompts, length), strict=True):
         model.assert_greedy(prompt, output, length)
@@ -33,13 +37,20 @@ def test_llama_equals_transformers_with_graphs_and_overlap_on_and_off(gpu, tiny,
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "llama"])
 def test_each_family_equals_transformers(gpu, model_of, name):
-    assert_equals_oracle(gpu, model_of(name), overlap_schedule="on")
+    # The interpreter is slow on experts, so most of those models rehearse one short prompt.
+    lengths = (2, 34) if name not in CURRENT_MODELS else (23,) if name == "gpt_oss" else (3,)
+    assert_equals_oracle(gpu, model_of(name), lengths, overlap_schedule="on")
 
 
 @pytest.mark.slow
-def test_a_padded_graph_of_delta_net_and_experts_gives_transformers_logits(gpu, model_of):
+def test_a_padded_graph_of_delta_net_and_experts_gives_transformers_logits(gpu, tiny):
     """Three streams run in the graph for four. The second round resumes from cached states."""
-    model = model_of("qwen3_5_moe")
+    if "qwen3_5_moe_text" not in transformers.CONFIG_MAPPING:
+        pytest.skip("needs a transformers that has Qwen3.5")
+    kinds = ["linear_attention", "full_attention"]
+    model = tiny(
+        "qwen3_5_moe_text", num_hidden_layers=2, layer_types=kinds, linear_num_value_heads=2
+    )
     engine = gpu.engine(model, max_running_requests=4, page_size=gpu.size(16, 4))
     prompts = [random_tokens(n, 0) for n in gpu.size((1, 40, 90), (1, 2, 6))]
     with mock.patch.object(
@@ -48,6 +59,23 @@ def test_a_padded_graph_of_delta_net_and_experts_gives_transformers_logits(gpu, 
         check_logits(engine, model, prompts, gpu.size(20, 3))
     assert 3 in [len(call.args[1]) for call in replay.call_args_list]
     assert check_logits(engine, model, prompts[-1:], 1)[1] > 0
+
+
+@pytest.mark.slow
+def test_gpt_oss_keeps_mxfp4_experts_at_4_bits_and_equals_transformers(gpu, mxfp4):
+    from kvrelay.engine.quantization.cuda.linear import QuantizedLinear
+    from kvrelay.engine.quantization.cuda.method import cuda_linear_method
+
+    packed, decoded = mxfp4
+    with (
+        mock.patch("kvrelay.engine.model_parts.linear_method", cuda_linear_method),
+        mock.patch.object(
+            QuantizedLinear, "as_expert", autospec=True, side_effect=QuantizedLinear.as_expert
+        ) as as_expert,
+    ):
+        engine = gpu.engine(packed, dtype="float32")
+    assert as_expert.call_count == 3 * 6 * 2  # Layers, experts and matrices.
+    check_logits(engine, decoded, [random_tokens(gpu.size(70, 2), 0)], gpu.size(20, 2))
 
 
 @pytest.mark.slow
@@ -88,12 +116,14 @@ def test_overlap_changes_no_token_under_stops_penalties_and_retraction(gpu, mode
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3", "gemma"])
+@pytest.mark.parametrize("name", ["qwen3", "gemma", "gpt_oss", "qwen3_5_moe", "deepseek_v3"])
 def test_serving_compiles_nothing_and_waits_for_the_gpu_only_at_the_end_of_a_step(
     gpu, model_of, name
 ):
     import triton
 
+    if name in CURRENT_MODELS and not gpu.is_real:
+        pytest.skip("the interpreter compiles nothing, so a rehearsal of two families is enough")
     engine = gpu.engine(model_of(name), dtype="bfloat16", overlap_schedule="on")
     prompts = [random_tokens(n, 0) for n in gpu.size(range(1, 400, 23), (1, 5))]
     params = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "top_logprobs": 2}

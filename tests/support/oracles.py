@@ -30,6 +30,7 @@ FAMILIES = {
     # As in the published checkpoints. transformers 5.17 norms several groups as if they were one.
     "granite": AUX_GROUP_MODELS["granite"] | {"mamba_n_groups": 1},
     **CURRENT_MODELS,
+    "deepseek_v3": {"family": "deepseek_v3", "routed_scaling_factor": 2.5, "n_shared_experts": 1},
     "granite_moe": CURRENT_MODELS["granite_moe"] | {"mamba_n_groups": 1},
 }
 

@@ -211,7 +211,7 @@ def _invert_unit_lower(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     inverse = tl.where(i == j, 1.0, tl.where((i > j) & (i ^ j == 1), -lower, 0.0))
     block = 2
     while block < SIZE:
-        corners = tl.where((i > j) & ((i ^ j) // block == 1), lower, 0.0)
+        corners = tl.where((i > j) & (i ^ j >= block) & (i ^ j < 2 * block), lower, 0.0)
         half = tl.dot(inverse, corners, input_precision=PRECISION)
         inverse -= tl.dot(half, inverse, input_precision=PRECISION)
         block *= 2
@@ -256,18 +256,18 @@ def prepare_chunks(
         HEADS, GROUPS, KEY, INTERLEAVED,
     )  # fmt: skip
     strengths, log_decays = _load_controls(controls, step_bias, rates, rows, is_row, head, HEADS)
-    # The decay from token j to token i is summed afresh for each j. The difference of two long
-    # sums would lose the last few terms.
-    later = tl.where(i > j, log_decays[:, None], 0.0)
-    between = tl.where(i >= j, tl.exp(tl.cumsum(later, 0)), 0.0)
+    # In float32, the difference of two long sums would lose the last few terms.
+    totals = tl.cumsum(log_decays.to(tl.float64), 0)
+    log_between = (totals[:, None] - totals[None, :]).to(tl.float32)
+    between = tl.exp(tl.where(i >= j, log_between, -float("inf")))  # From token j to token i.
     overlaps = tl.dot(keys, keys.T, input_precision=PRECISION) * between * strengths[:, None]
-    solution = _invert_unit_lower(overlaps, PRECISION) * strengths[None, :]
     attention = tl.dot(queries, keys.T, input_precision=PRECISION) * between
     at = (rows * HEADS + head) * 2
-    tl.store(matrices + at[:, None] * CHUNK + j, solution, is_row[:, None])
     tl.store(matrices + (at[:, None] + 1) * CHUNK + j, attention, is_row[:, None])
-    tl.store(decays + at, tl.exp(tl.cumsum(log_decays, 0)), is_row)
-    tl.store(decays + at + 1, tl.exp(tl.sum(later, 0)), is_row)
+    tl.store(decays + at, tl.exp(totals.to(tl.float32)), is_row)
+    tl.store(decays + at + 1, tl.exp((tl.min(totals) - totals).to(tl.float32)), is_row)
+    solution = _invert_unit_lower(overlaps, PRECISION) * strengths[None, :]
+    tl.store(matrices + at[:, None] * CHUNK + j, solution, is_row[:, None])
 
 
 @triton.jit(do_not_specialize=["first_sequence"], do_not_specialize_on_alignment=_PAGE_LISTS)

@@ -20,6 +20,8 @@ from kvrelay.engine.kernels.triton.expert_matmul import (
 )
 from kvrelay.engine.kernels.triton.launching import kernel_operand
 
+# In a smaller block, several threads of `route` would share one result of an atomic operation.
+_WIDEST_WARP = 64
 _ACTIVATED_CHOICES = 8  # The choices that one program of `activate_choices` takes.
 _COLUMNS = 256  # The columns that one program of `activate_choices` or `sum_choices` takes.
 
@@ -80,7 +82,8 @@ class TritonExperts:
             *(logits, routing.choice_bias, routing.expert_scales, is_own, weights, counts, choices),
             *(float(config.scale), config.count, routing.own.start, len(routing.own)),
             *(config.per_token, is_sigmoid, config.normalize, groups, config.groups_per_token),
-            *map(triton.next_power_of_2, (groups, config.count // groups, config.per_token)),
+            *map(triton.next_power_of_2, (groups, config.count // groups)),
+            max(triton.next_power_of_2(config.per_token), _WIDEST_WARP),
             num_warps=1,
         )
         return GroupedChoices(counts, choices, config.per_token), is_own, weights
