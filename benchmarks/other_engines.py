@@ -55,14 +55,15 @@ def sglang_python() -> Path:
     vllm_packages = _site_packages(vllm_python().parents[1])
 
     def install(folder: Path) -> None:
-        packages = _site_packages(folder)
-        (packages / "vllm.pth").write_text(f"{vllm_packages}\n")
+        (_site_packages(folder) / "vllm.pth").write_text(f"{vllm_packages}\n")
         _pip(folder, *_SGLANG_NEEDS.split())
         _pip(folder, "--no-deps", SGLANG)
-        shutil.copy(Path(__file__).with_name("sglang_placeholders.py"), packages)
-        (packages / "placeholders.pth").write_text("import sglang_placeholders as p; p.install()\n")
 
-    return _environment(SGLANG, install)
+    python = _environment(SGLANG, install)
+    packages = _site_packages(python.parents[1])
+    shutil.copy(Path(__file__).with_name("sglang_placeholders.py"), packages)
+    (packages / "placeholders.pth").write_text("import sglang_placeholders as p; p.install()\n")
+    return python
 
 
 def sglang_router_python() -> Path:

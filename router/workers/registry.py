@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
-from kvrelay.common.errors import NotFoundError, UnavailableError
+from kvrelay.common.errors import InvalidRequestError, NotFoundError, UnavailableError
 from kvrelay.common.worker_state import WorkerState
 from kvrelay.router.workers.grpc_worker import GrpcWorker
 from kvrelay.router.workers.handle import HandleContext, WorkerHandle
@@ -103,12 +103,16 @@ class WorkerRegistry:
         return worker
 
     def find(self, name: str) -> WorkerHandle:
-        """The worker with this id or address. Raises `NotFoundError`."""
+        """The worker with this id or address. Raises `NotFoundError` or `InvalidRequestError`."""
         for worker in self.workers:
-            if name in (worker.id, worker.address) or (
-                worker.server_url and worker.server_url.matches(name)
-            ):
+            if name in (worker.id, worker.address):
                 return worker
+        servers = [w for w in self.workers if w.server_url and w.server_url.matches(name)]
+        if len(servers) > 1:
+            ids = ", ".join(server.id for server in servers)
+            raise InvalidRequestError(f"{name} stands for several servers. Name one of: {ids}.")
+        if servers:
+            return servers[0]
         known = ", ".join(worker.id for worker in self.workers) or "none"
         raise NotFoundError(f"there is no worker {name!r}. The workers are: {known}.")
 

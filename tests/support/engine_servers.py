@@ -51,7 +51,7 @@ class EngineServer(Program):
         else:
             command = [*other_engines.sglang_command(model.folder, *ports), "--dtype", "float32"]
             command += ["--max-total-tokens", CACHE_TOKENS]
-        env = other_engines.ENVIRONMENT
+        env = {**other_engines.ENVIRONMENT, "TORCHDYNAMO_DISABLE": "1"}  # Compiling takes seconds.
         super().__init__(*command, "--port", self.port, "--api-key", KEY, env=env, cwd=model.folder)
         headers = {"authorization": f"Bearer {KEY}"}
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)

@@ -61,8 +61,12 @@ class ServerUrl:
         )
 
     def matches(self, text: str) -> bool:
-        """Whether `text` is this server's HOST:PORT, or its URL with or without the options."""
-        return text.partition("?")[0].rstrip("/") in (str(self), join_address(self.host, self.port))
+        """Whether `text` is this server's HOST:PORT, by its IP address or by its DNS name."""
+        hosts = filter(None, (self.host, self.dns_name))
+        names = [join_address(host, self.port) for host in hosts]
+        if self.port == _DEFAULT_PORTS[self.scheme]:
+            names += [name.rpartition(":")[0] for name in names]
+        return text.lower() in names
 
     def at(self, ip: str) -> Self:
         """The URL of one of the servers behind this URL's host, with that server's own sockets."""

@@ -47,7 +47,7 @@ def test_the_same_holds_for(engine):
     getattr(other_engines, f"{engine}_python")()  # Install it while the network is in reach.
     command = [*other_engines.IN_LOOPBACK_NAMESPACE, sys.executable, "-m", "pytest", __file__]
     env = {**os.environ, "KVRELAY_TEST_ENGINE": engine}
-    assert subprocess.run([*command, "-q", "--tb=short"], env=env, cwd=ROOT).returncode == 0
+    assert subprocess.run([*command, "-qx", "--tb=short"], env=env, cwd=ROOT).returncode == 0
 
 
 @dataclass

@@ -250,10 +250,13 @@ def test_the_servers_behind_a_dns_name_come_and_go(tiny):
         fleet.add(f"http://servers.test:{first.server_port}").raise_for_status()
         list_in_dns(first, second)
         wait_for(lambda: ready() == [first.url, second.url], "the second server")
+        drain = f"/workers/servers.test:{first.server_port}/drain"
+        assert "Name one of: decode-0, decode-1" in fleet.api.http.post(drain).text
         list_in_dns(second)
         wait_for(lambda: list(fleet.api.workers()) == ["decode-1"], "the first server to leave")
         assert fleet.api.generate(PROMPT, COUNT) == WHOLE
         assert second.headers_seen[-1]["host"] == f"servers.test:{second.server_port}"
+        assert fleet.api.http.post(drain, json={"force": True}).json()["worker"]["id"] == "decode-1"
 
 
 def test_a_server_of_an_unknown_engine_is_refused(tiny):
