@@ -9,6 +9,7 @@ from kvrelay.cache.layout import pages_for
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import ModelConfig
 from kvrelay.common.model.sharding import ShardSpec
+from kvrelay.engine.device.host_memory import release_freed_memory
 from kvrelay.engine.kernels.base import Attention, AttentionInputs
 from kvrelay.engine.kernels.cpu.kernels import CpuKernels
 from kvrelay.engine.layers.attention.latent import LatentAttention
@@ -55,6 +56,7 @@ def load_layers(
         index = LayerIndex(number, layout.index_in_pool(number, shard))
         modules = family.load_layer(loader.at(f"layers.{number}"), index)
         layers.append(DecoderLayer(modules, communicator, shard.tp_rank))
+        release_freed_memory()
     return layers
 
 

@@ -16,7 +16,7 @@ from kvrelay.common.errors import ConfigError
 from kvrelay.common.machine import has_gpu, largest_gpu_bytes, total_memory_bytes
 from kvrelay.common.model.sharding import shard_for_rank
 from kvrelay.common.model.source import ModelSource
-from kvrelay.common.model.weight_counts import layer_weights, vocabulary_weights
+from kvrelay.common.model.weight_counts import layer_weights, replicated_weights, vocabulary_weights
 
 
 class _Bits(NamedTuple):
@@ -83,11 +83,11 @@ def weight_bytes(
     layers, total_bits = layer_weights(config), 0.0
     for rank in ranks:
         shard = shard_for_rank(config, settings, rank)
-        for layer in layers[shard.layers.start : shard.layers.stop]:
-            others = layer.total - layer.experts
-            total_bits += (
-                layer.experts * bits.experts + others * bits.other_layers
-            ) / shard.tp_size
+        for number in shard.layers:
+            layer, replicated = layers[number], replicated_weights(config, number)
+            divided = layer.total - layer.experts - replicated
+            total_bits += layer.experts / shard.tp_size * bits.experts
+            total_bits += (divided / shard.tp_size + replicated) * bits.other_layers
         if rank == 0:  # A prefill worker has no output head.
             total_bits += vocabulary_weights(config, with_head=False) * bits.vocabulary
     return total_bits / 8

@@ -45,6 +45,13 @@ def active_weights(config: ModelConfig) -> int:
     return sum(layer.active for layer in layer_weights(config))
 
 
+def replicated_weights(config: ModelConfig, layer: int) -> int:
+    """The weights of a recurrent layer's input projection, which no rank divides. Else 0."""
+    if (shape := config.recurrent) and layer in shape.layers:
+        return config.hidden_size * (shape.width + shape.channels)
+    return 0
+
+
 def vocabulary_weights(config: ModelConfig, *, with_head: bool) -> int:
     """The weights of the embeddings and, if asked for, of an output head that is not tied."""
     tables = 2 if with_head and not config.tied_embeddings else 1

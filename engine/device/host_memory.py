@@ -1,6 +1,7 @@
 """Allocates large blocks of host memory, which start as zeros and use no RAM until touched."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import sys
@@ -28,6 +29,16 @@ def map_private(num_bytes: int) -> mmap.mmap:
         with contextlib.suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def release_freed_memory() -> None:
+    """Return to the system the memory that glibc's malloc has kept from freed tensors.
+
+    A small allocation that outlives a large one can keep the heap from shrinking. Other C libraries
+    have no `malloc_trim`.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def pin(memory: Tensor, owner: object) -> None:

@@ -44,6 +44,8 @@ def test_the_size_is_a_close_lower_bound_of_the_checkpoints(tiny, name):
     tensors = load_file(folder / "model.safetensors")
     stored = sum(tensor.nbytes for key, tensor in tensors.items() if key != "lm_head.weight")
     source, settings = open_model(ModelSettings(str(folder))), EngineSettings(pp_size=2, tp_size=2)
+    # Both tensor-parallel ranks hold a recurrent layer's input projections.
+    stored += sum(tensor.nbytes for key, tensor in tensors.items() if ".in_proj" in key)
     assert 0.9 * stored < memory_fit.weight_bytes(source, settings, range(4), on_cpu=True) <= stored
 
 
