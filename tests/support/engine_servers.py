@@ -82,6 +82,14 @@ class EngineServer(Program):
             os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
 
+    @contextlib.contextmanager
+    def paused(self):
+        os.killpg(self.process.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.killpg(self.process.pid, signal.SIGCONT)
+
     def generate(self, prompt, count):
         """The server's own greedy tokens, without a router."""
         body = {"temperature": 0, "ignore_eos": True}

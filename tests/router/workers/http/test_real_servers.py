@@ -386,7 +386,9 @@ def test_a_server_that_is_killed_in_mid_stream_costs_no_request(started):
 
     fleet.only("decode-0")
     with ThreadPoolExecutor(len(requests)) as pool:
-        replies = pool.map(read, prompts, requests)
+        with fleet.servers[0].paused():  # Or one stream could end before the last has begun.
+            replies = pool.map(read, prompts, requests)
+            wait_for(lambda: api.workers()["decode-0"]["load"]["requests"] == 4, "the four jobs")
         all_stream.wait()
         fleet.servers[0].kill()
         fleet.only(None)

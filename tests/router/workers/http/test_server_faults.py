@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import ssl
 from dataclasses import dataclass
 from unittest import mock
 
@@ -13,9 +14,10 @@ from kvrelay.router.workers import discovery
 from kvrelay.router.workers.http import worker as http_worker
 from tests.support.lone_router import running_router
 from tests.support.models import EOS, Model, byte_tokenizer
-from tests.support.programs import Api, chunks_of, tokens_of, wait_for
+from tests.support.programs import BIN, Api, Program, chunks_of, run, served, tokens_of, wait_for
 from tests.support.stand_in_cluster import stand_in_cluster
 from tests.support.stand_in_server import StandInServer, continuation
+from tests.support.tools import self_signed
 
 PROMPT, COUNT = [5, 6, 7], 12
 WHOLE = continuation(PROMPT, COUNT)
@@ -257,6 +259,41 @@ def test_the_servers_behind_a_dns_name_come_and_go(tiny):
         assert fleet.api.generate(PROMPT, COUNT) == WHOLE
         assert second.headers_seen[-1]["host"] == f"servers.test:{second.server_port}"
         assert fleet.api.http.post(drain, json={"force": True}).json()["worker"]["id"] == "decode-1"
+
+
+@pytest.mark.slow
+def test_an_https_server_needs_a_trusted_certificate_for_its_name(tiny, tmp_path):
+    certificate, key = self_signed(tmp_path)  # For 127.0.0.1, and not for localhost.
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    server = StandInServer(tiny().folder)
+    server.socket = tls.wrap_socket(server.socket, server_side=True)
+    command = BIN / "kvrelay-router", tiny().folder, "--port", 0
+    with (
+        server,
+        Program(*command, env={"SSL_CERT_FILE": str(certificate)}) as router,
+        (api := Api(router.address)).http,
+    ):
+        fleet = Fleet(api, [server])
+        [worker] = fleet.add(f"https://localhost:{server.server_port}").json()["workers"]
+        assert "not valid for 'localhost'" in worker["last_error"]
+        assert not server.headers_seen
+        api.http.delete("/workers/decode-0?force=true").raise_for_status()
+        fleet.add(f"https://127.0.0.1:{server.server_port}").raise_for_status()
+        assert api.generate(PROMPT, COUNT) == WHOLE
+
+
+@pytest.mark.slow
+def test_a_server_joins_a_cluster_under_kvrelay_serve(tiny):
+    flags = "--prefill", 0, "--max-total-tokens", 1024, "--device", "cpu"
+    with StandInServer(tiny().folder) as server, served(tiny().folder, *flags) as (serve, api):
+        fleet = Fleet(api, [server])
+        fleet.add(server.url).raise_for_status()
+        scaled = run("kvrelay", "scale", "--decode", 2, "--url", api.url)
+        assert (scaled.stdout, scaled.stderr) == ("0 prefill and 2 decode workers\n", "")
+        for own in ("decode-0", "decode-2"):
+            fleet.drain(own)
+        assert api.generate(PROMPT, COUNT) == WHOLE
+        assert "has a KV pool of" not in serve.log  # The server's larger pool is no yardstick.
 
 
 def test_a_server_of_an_unknown_engine_is_refused(tiny):
