@@ -9,7 +9,7 @@ from unittest import mock
 import psutil
 import pytest
 
-from kvrelay.engine.weights.gguf_checkpoint import _OpenPart
+from kvrelay.engine.weights.gguf_part import OpenPart
 from tests.support import as_macos
 from tests.support.gguf_files import write_gguf
 from tests.support.models import random_tokens
@@ -45,7 +45,7 @@ def test_a_gguf_tensor_of_3_gib_is_read_in_calls_that_macos_accepts(monkeypatch)
         return sizes[-1]
 
     monkeypatch.setattr(os, "preadv", preadv)
-    _OpenPart._read_into(mock.Mock(), memoryview(mmap.mmap(-1, 3 << 30)), 0)
+    OpenPart._read_into(mock.Mock(), memoryview(mmap.mmap(-1, 3 << 30)), 0)
     assert sum(sizes) == 3 << 30
     assert max(sizes) < 1 << 31
 

@@ -9,7 +9,6 @@ from array import array
 from collections import deque
 from dataclasses import replace
 from itertools import count, product
-from types import SimpleNamespace
 
 import msgspec
 
@@ -21,6 +20,7 @@ from kvrelay.cache.radix import RadixCache
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import KvrelayError
 from kvrelay.common.model.hisparse import HiSparseConfig
+from kvrelay.common.model.registry import read_model_config
 from kvrelay.common.model.sharding import shard_for_rank
 from kvrelay.engine.engine import Engine, EngineInfo
 from kvrelay.engine.hisparse.coordinator import HiSparseCoordinator
@@ -41,7 +41,9 @@ from kvrelay.worker.role import JobCall
 from tests.support.pair import make_handoffs, make_role
 from tests.support.toy import GROUP, PAGE, VOCAB_SIZE, CheckedStates, output_of, prefix_hashes
 
-CONFIG = SimpleNamespace(num_layers=3, num_heads=4, num_kv_heads=2)
+_SIZES = {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
+_SIZES |= {"hidden_size": 64, "intermediate_size": 64, "vocab_size": VOCAB_SIZE}
+CONFIG = read_model_config({"model_type": "llama", **_SIZES})
 SHAPES = list(product((1, 2, 3), (1, 2, 4)))
 # Models, as the group of each layer. With PP, some ranks lack a group.
 PLAIN = ("full", "full", "full")
