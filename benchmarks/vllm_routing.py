@@ -219,15 +219,18 @@ def running_router(
 
 def main() -> None:
     parser, count = new_parser(__doc__), flag_type(COUNT)
-    parser.add_argument("--chats", type=count, default=6, help="that take turns")
-    parser.add_argument("--turns", type=count, default=12, help="of each chat")
-    parser.add_argument("--first-tokens", type=count, default=768, help="of a chat's first message")
-    parser.add_argument("--rounds", type=count, default=2, help="of new chats for each router")
-    parser.add_argument("--prompt-tokens", type=count, default=2000, help="for the added TTFT")
-    parser.add_argument("--ttft-pairs", type=count, default=150, help="for the added TTFT")
-    parser.add_argument("--stream-tokens", type=count, default=64, help="for the added stream time")
-    parser.add_argument("--stream-pairs", type=count, default=8, help="for the added stream time")
-    parser.add_argument("--dtype", default="bfloat16", help="vLLM's; use float32 without AVX-512")
+    for flag, default, meaning in (
+        ("--chats", 6, "the number of chats"),
+        ("--turns", 12, "the turns in each chat"),
+        ("--first-tokens", 768, "the tokens in a chat's first message"),
+        ("--rounds", 2, "how many times each router is measured, with new chats each time"),
+        ("--prompt-tokens", 2000, "the prompt's length when measuring the added TTFT"),
+        ("--ttft-pairs", 150, "the pairs of a direct and a routed request, for the added TTFT"),
+        ("--stream-tokens", 64, "the output's length when measuring the added time of a stream"),
+        ("--stream-pairs", 8, "the pairs of a direct and a routed stream"),
+    ):
+        parser.add_argument(flag, type=count, default=default, help=meaning)
+    parser.add_argument("--dtype", default="bfloat16", help="vLLM's dtype; float32 without AVX-512")
     parser.add_argument("--in-namespace", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     chat_tokens = args.first_tokens + args.turns * (TURN_TOKENS + OUTPUT_TOKENS)
