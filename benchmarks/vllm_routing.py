@@ -1,8 +1,8 @@
 """Measures the router in front of two real vLLM servers on a CPU.
 
 The first table compares routers on chats that overflow one server's cache, but fit in the caches of
-two. The second shows how much time the router adds to a request. The first run installs vLLM and
-sglang-router: see `other_engines.py`.
+two. The second shows how much time the router adds to a request. The first run installs vLLM,
+sglang-router and vllm-router: see `other_engines.py`.
 """
 
 import argparse
@@ -37,7 +37,9 @@ from kvrelay.common.config.flags import flag_type
 from kvrelay.common.config.settings import COUNT
 from kvrelay.common.model.files import fetch_weights, find_model
 
-OURS, ROUND_ROBIN, PEER = "kvrelay", "Round robin", "sglang-router, `cache_aware`"
+OURS, ROUND_ROBIN = "kvrelay", "Round robin"
+# Each peer is a router's package and one of its policies.
+PEERS = ("sglang-router cache_aware", "vllm-router cache_aware", "vllm-router kv_aware")
 USERS = 2  # How many turns are in flight.
 SYSTEM_TOKENS, TURN_TOKENS, OUTPUT_TOKENS = 64, 28, 4
 CACHE_SHARE = 0.62  # A server's cache, as a share of all the chats' final length.
@@ -50,7 +52,12 @@ Prompt = str | list[int]
 @dataclass(frozen=True)
 class VllmServer:
     url: str
-    url_with_events: str
+    event_port: int
+    replay_port: int
+
+    @property
+    def url_with_events(self) -> str:
+        return f"{self.url}?kv_events=tcp://*:{self.event_port}&replay=tcp://*:{self.replay_port}"
 
 
 @dataclass(frozen=True)
@@ -125,14 +132,14 @@ async def fill_cache(url: str, words: Words, num_tokens: int) -> None:
 def compare_routers(
     folder: Path, servers: list[VllmServer], words: Words, args: argparse.Namespace
 ) -> None:
-    replies: dict[str, list[Reply]] = {ROUND_ROBIN: [], PEER: [], OURS: []}
+    replies: dict[str, list[Reply]] = {name: [] for name in (ROUND_ROBIN, *PEERS, OURS)}
     for seed in range(args.rounds):  # Taking turns spreads the machine's noise over all.
         for name, so_far in replies.items():
             with running_router(name, folder, servers) as router:
                 so_far += (new := uvloop.run(converse(router.url, words, args, seed)))
             print(f"{name}: {mean(reply.ttft_s for reply in new):.2f} s", flush=True)
     ttfts_s = {name: mean(reply.ttft_s for reply in each) for name, each in replies.items()}
-    targets = {ROUND_ROBIN: "2x", PEER: "1x", OURS: ""}
+    targets = {ROUND_ROBIN: "2x", **dict.fromkeys(PEERS, "1x"), OURS: ""}
     rows = [
         [
             name,
@@ -198,21 +205,32 @@ def running_vllm(folder: Path, cache_tokens: int, dtype: str) -> Iterator[VllmSe
     command += ["--num-gpu-blocks-override", cache_tokens // BLOCK_TOKENS + 1]  # One is reserved.
     command += ["--max-model-len", min(cache_tokens // BLOCK_TOKENS * BLOCK_TOKENS, 4096)]
     with running(command, "/health") as server:
-        options = f"kv_events=tcp://*:{events}&replay=tcp://*:{replay}"
-        yield VllmServer(server.url, f"{server.url}?{options}")
+        yield VllmServer(server.url, events, replay)
+
+
+def _peer_command(package: str, policy: str, servers: list[VllmServer]) -> list[object]:
+    module = f"{package.replace('-', '_')}.launch_router"
+    command: list[object] = [other_engines.router_python(package), "-m", module]
+    command += ["--policy", policy, "--worker-urls", *(each.url for each in servers)]
+    command += ["--host", "127.0.0.1", "--prometheus-port", free_port()]
+    if policy == "kv_aware":
+        command += ["--kv-event-block-size", BLOCK_TOKENS, "--kv-event-model", MODEL]
+        for each in servers:
+            source = f"{each.url}=tcp://127.0.0.1"
+            command += ["--kv-event-source", f"{source}:{each.event_port}"]
+            command += ["--kv-event-replay-source", f"{source}:{each.replay_port}"]
+    return command
 
 
 def running_router(
     name: str, folder: Path, servers: list[VllmServer]
 ) -> AbstractContextManager[Server]:
     """Only one router runs at a time, because each polls the servers."""
-    command: list[object]
-    if name == PEER:
-        command = [other_engines.sglang_router_python(), "-m", "sglang_router.launch_router"]
-        command += ["--policy", "cache_aware", "--worker-urls", *(each.url for each in servers)]
-        command += ["--host", "127.0.0.1", "--prometheus-port", free_port()]
-        return running(command, "/readiness")
-    command = [KVRELAY.with_name("kvrelay-router"), folder, "--served-model-name", MODEL]
+    if name in PEERS:
+        package, policy = name.split()
+        return running(_peer_command(package, policy, servers), "/readiness")
+    command: list[object] = [KVRELAY.with_name("kvrelay-router"), folder]
+    command += ["--served-model-name", MODEL]
     command += ["--policy", "round_robin" if name == ROUND_ROBIN else "kv_aware"]
     return running([*command, *(f"--decode={each.url_with_events}" for each in servers)], "/ready")
 
@@ -243,7 +261,8 @@ def main() -> None:
     if not args.in_namespace:  # Download everything first, since the namespace has no network.
         fetch_weights(MODEL, folder)
         other_engines.vllm_python()
-        other_engines.sglang_router_python()
+        for package in other_engines.ROUTER_VERSIONS:
+            other_engines.router_python(package)
         command = [*other_engines.IN_LOOPBACK_NAMESPACE, *sys.orig_argv, "--in-namespace"]
         os.execvpe(command[0], command, {**os.environ, "HF_HUB_OFFLINE": "1"})
     words = Words(folder)
