@@ -16,6 +16,7 @@ class PlainConstraint(NamedTuple):
 
     kind: Literal["json", "regex", "gbnf"]
     text: str  # A JSON schema, a regular expression or a grammar.
+    is_strict: bool = True  # If not, a schema's keywords may be ignored where they are not known.
 
 
 @dataclass(frozen=True)

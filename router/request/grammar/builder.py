@@ -147,4 +147,4 @@ def _answer_rule(body: GenerationBody) -> SchemaRule | None:
 
 def _json_answer(param: str, schema: Schema, *, is_strict: bool) -> SchemaRule:
     rule = schema_rule(param, schema, is_strict=is_strict)
-    return replace(rule, plain=PlainConstraint("json", json.dumps(schema)))
+    return replace(rule, plain=PlainConstraint("json", json.dumps(schema), is_strict))

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import aiohttp
@@ -11,7 +11,7 @@ import aiohttp
 from kvrelay.common.errors import GrammarError, KvrelayError, UnavailableError
 from kvrelay.router.workers.http.client import BadReplyError, ServerClient
 from kvrelay.router.workers.http.engines.base import Engine
-from kvrelay.router.workers.http.grammar_check import follows_grammar
+from kvrelay.router.workers.http.grammar_check import GrammarChecker
 from kvrelay.router.workers.http.settings import ServerSettings
 from kvrelay.router.workers.http.token_request import field_that_needs_whole_output, plan_request
 from kvrelay.router.workers.job import Job, JobAccepted, JobUpdate, TokenUpdate
@@ -77,7 +77,11 @@ class HttpJobStream:
         self._on_event = on_event
         self._on_close = on_close
         self._parse_event = engine.event_parser(request)
-        self._output_ids: list[int] = []  # What this server has made, with any regenerated tokens.
+        self._grammar = GrammarChecker(settings.model, job.params) if job.params.grammar else None
+        self._stop_token_ids = job.params.stop_token_ids
+        if self._grammar:  # Under `ignore_eos`, a server would go on past the grammar's end.
+            self._stop_token_ids = {*self._stop_token_ids, *settings.model.eos_token_ids}
+        self._num_tokens = 0  # How many this server has made, with any regenerated tokens.
         self._is_accepted = False
         self._first_update: TokenUpdate | None = None  # It waits here behind `JobAccepted`.
         self._error: KvrelayError | None = None
@@ -129,13 +133,12 @@ class HttpJobStream:
                 )
             if update.finish_reason:
                 await self._read_tail(update)
-            num_before = len(self._output_ids)
             self._apply_limits(update)
-            self._output_ids += update.token_ids
+            num_before, made_ids = self._num_tokens, update.token_ids
+            self._num_tokens += len(made_ids)
             if num_before < len(self._request.repeated_ids):
                 update = self._without_repeated(update, num_before)
-            if update.finish_reason == "stop" and self._request.params.grammar:
-                await self._check_grammar()
+            await self._check_grammar(made_ids, is_last=update.finish_reason == "stop")
             if update.token_ids or update.finish_reason:
                 return update
 
@@ -167,8 +170,8 @@ class HttpJobStream:
         """End the output at a stop token or at the token limit, even if the server would go on."""
         request = self._request
         for count, token in enumerate(update.token_ids, 1):
-            length = len(self._output_ids) + count
-            is_stop = token in request.params.stop_token_ids and length > request.min_tokens
+            length = self._num_tokens + count
+            is_stop = token in self._stop_token_ids and length > request.min_tokens
             if is_stop or length >= request.max_tokens:
                 update.finish_reason = "stop" if is_stop else "length"
                 update.token_ids = update.token_ids[:count]
@@ -188,11 +191,14 @@ class HttpJobStream:
             )
         return replace(update, token_ids=update.token_ids[count:], logprobs=update.logprobs[count:])
 
-    async def _check_grammar(self) -> None:
-        params = self._request.params
-        if not await asyncio.to_thread(follows_grammar, self._model, params, self._output_ids):
+    async def _check_grammar(self, token_ids: Sequence[int], *, is_last: bool) -> None:
+        """Raise before the client gets a token that breaks the grammar."""
+        if not (self._grammar and (token_ids or is_last)):
+            return
+        if not await asyncio.to_thread(self._grammar.accepts, token_ids, is_last=is_last):
+            field = self._request.params.grammar_field
             raise GrammarError(
-                f"{params.grammar_field}: the output of {self._client.worker_id} does not keep to "
-                "it. If that server runs with --reasoning-parser, start it without.",
-                params.grammar_field,
+                f"{field}: the output of {self._client.worker_id} does not keep to it. That "
+                "server's engine cannot enforce all of it, or runs with --reasoning-parser.",
+                field,
             )

@@ -123,6 +123,46 @@ def test_an_output_that_breaks_its_grammar_is_an_error(fleet):
         assert (error["param"], "does not keep to it" in error["message"]) == (*field, True)
 
 
+def write(fleet, text, end=(EOS,)):
+    """Make the servers write `text`, whatever the request's grammar."""
+    for server in fleet.servers:
+        server.generate = lambda prompt, count: [*byte_tokenizer().encode(text).ids, *end]
+
+
+def test_no_token_that_breaks_a_grammar_reaches_the_client(fleet):
+    write(fleet, '{"a": oops, and more', end=())
+    for field, valid in (({"regex": '[{"a: ]+'}, '{"a": '), ({"json_schema": {}}, '{"a": ')):
+        for end in ({}, {"stop": "more"}):  # Neither output ends with a stop token.
+            with fleet.api.stream(PROMPT, 12 + 8 * len(end), **field, **end) as reply:
+                lines = list(reply.iter_lines())
+            assert text_of(lines) == valid
+            assert "does not keep to it" in error_of(lines)
+
+
+def test_the_end_token_ends_a_grammars_output_despite_ignore_eos(fleet):
+    write(fleet, "ab", end=[EOS, *WHOLE])
+    [choice] = fleet.api.post(PROMPT, COUNT, regex="ab", ignore_eos=True).json()["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("ab", "stop")
+
+
+def test_an_output_must_fit_a_strict_schema_in_any_spelling(fleet):
+    share = {"type": "number", "maximum": 1, "multipleOf": 0.1}
+    properties = {"a": {"$ref": "#/$defs/share"}, "b": {"maxLength": 3}, "c": {"$ref": "#"}}
+    schema = {"$defs": {"share": share}, "properties": properties, "required": ["a"]}
+
+    def post(text, *, strict):
+        write(fleet, text)
+        spec = {"name": "s", "schema": schema, "strict": strict}
+        response_format = {"type": "json_schema", "json_schema": spec}
+        return fleet.api.post(PROMPT, 99, ignore_eos=False, response_format=response_format)
+
+    for text in (' {"b" : "é\\/\\u00e9",\n"a":3e-1} ', '{"c":{"a":0,"d":[ ],"e":[{},1]},"a":1}'):
+        assert post(text, strict=True).json()["choices"][0]["text"] == text
+    for text in ('{"a":6}', "{}", '{"a":0,"b":"long"}', '{"a":0,"c":{}}'):
+        assert post(text, strict=True).json()["error"]["param"] == "response_format"
+        assert post(text, strict=False).status_code == 200
+
+
 def test_neither_other_weights_nor_another_engine_take_over(tiny):
     model = tiny()
     with (
