@@ -186,6 +186,8 @@ class ModelConfig:
     max_positions_is_scaled: bool = False
     # Of safetensors weights. The weights' revision covers this field, and the fingerprint does not.
     quantization: QuantizationConfig | None = None
+    # The tokens whose logits are minus infinity, from `generation_config.json`. KV is unchanged.
+    suppressed_tokens: tuple[int, ...] = ()
 
     @property
     def num_layers(self) -> int:

@@ -84,6 +84,7 @@ def open_model(settings: ModelSettings) -> ModelSource:
         if not (tokenizer and (folder / "config.json").exists()):
             _refuse_gguf_collection(settings.model, folder, commit)
         config = read_config(folder / "config.json")
+    config = replace(config, suppressed_tokens=_read_suppressed_tokens(folder, config.vocab_size))
     context_length = settings.context_length or config.max_context
     if context_length > config.max_context:
         raise ConfigError(
@@ -91,6 +92,15 @@ def open_model(settings: ModelSettings) -> ModelSource:
             f"that {settings.model} supports"
         )
     return ModelSource(settings.model, folder, config, context_length, tokenizer, commit, gguf)
+
+
+def _read_suppressed_tokens(folder: Path, vocab_size: int) -> tuple[int, ...]:
+    """As in transformers, an id beyond the vocabulary has no effect."""
+    path = folder / "generation_config.json"
+    tokens = read_json(path, required=False).get("suppress_tokens") or []
+    if not isinstance(tokens, list) or any(type(token) is not int or token < 0 for token in tokens):
+        raise ConfigError(f"{path}: suppress_tokens must be a list of token ids")
+    return tuple(sorted({token for token in tokens if token < vocab_size}))
 
 
 def _open_gguf(settings: ModelSettings) -> "tuple[GgufModel, str | None]":

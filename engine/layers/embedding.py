@@ -27,6 +27,7 @@ class EmbeddingAndHead:
         self._norm = loader.rms_norm("norm", config.hidden_size)
         self._per_layer = PerLayerEmbedding(loader) if config.per_layer_input_size else None
         self._config, self._method, self._kernels = config, method, loader.kernels
+        self._suppressed = torch.tensor(config.suppressed_tokens, dtype=torch.int64)
         self._head = embedding if has_tied_head(config, checkpoint) else None
         if with_head and not self.has_head:
             self.load_head(checkpoint)
@@ -49,8 +50,14 @@ class EmbeddingAndHead:
         if self._head is None:
             raise RuntimeError("logits were asked of a model that was loaded without its head")
         logits = _scaled(self._head(self._norm(hidden)), self._scales.logits)
-        if not (cap := self._scales.logit_cap):
-            return logits
+        if cap := self._scales.logit_cap:
+            logits = self._capped(logits, cap)
+        if self._config.suppressed_tokens:
+            self._suppressed = self._suppressed.to(logits.device)  # Only the first call copies.
+            logits.index_fill_(1, self._suppressed, -torch.inf)
+        return logits
+
+    def _capped(self, logits: Tensor, cap: float) -> Tensor:
         # tanh(x) = 2 * sigmoid(2x) - 1. Unlike torch's tanh, the kernel ignores a row's batch.
         gates = logits.float() * (2 / cap)
         capped = self._kernels.sigmoid_mul(torch.full_like(gates, 2 * cap), gates).sub_(cap)

@@ -59,7 +59,10 @@ class MlxModel:
         """Return float32 [rows][vocab_size]."""
         if self._head is None:
             raise RuntimeError("logits were asked of a model that was loaded without its head")
-        return self._head(self._norm(hidden)).astype(mx.float32)
+        logits = self._head(self._norm(hidden)).astype(mx.float32)
+        if suppressed := self._config.suppressed_tokens:
+            logits[:, mx.array(suppressed)] = -mx.inf
+        return logits
 
     def _rotate(self, positions: mx.array, heads: mx.array) -> mx.array:
         """Apply RoPE. To MLX, each row is a sequence of one token, with an offset of its own."""

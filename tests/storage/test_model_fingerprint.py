@@ -88,7 +88,13 @@ PINNED = {
     | {"model_type": "gemma4_unified_text", "final_logit_softcapping": 30},
 }
 # These fields of `ModelConfig` do not change the KV of a page, or are in its key by another route.
-NOT_HASHED = {"dtype", "num_mtp_layers", "max_positions_is_scaled", "quantization"}
+NOT_HASHED = {
+    "dtype",
+    "num_mtp_layers",
+    "max_positions_is_scaled",
+    "quantization",
+    "suppressed_tokens",
+}
 
 
 @pytest.fixture

@@ -251,6 +251,8 @@ def _generation_config(vocabulary: _Vocabulary, metadata: Metadata) -> Json:
         stops.discard(vocabulary.tokens.index("<|end|>"))
     sampling = _under("general.sampling.", metadata)
     config = {name: sampling[key] for key, name in _SAMPLING_KEYS.items() if key in sampling}
+    if suppressed := vocabulary.keys.get("suppress_tokens"):
+        config["suppress_tokens"] = suppressed
     return config | {"eos_token_id": sorted(at for at in stops if at is not None)}
 
 
