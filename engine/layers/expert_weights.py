@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvrelay.common.errors import ConfigError
 from kvrelay.engine.kernels.base import Linear
 from kvrelay.engine.quantization.matrix import Matrix, take_rows
-from kvrelay.engine.weights.loader import WeightLoader
+from kvrelay.engine.weights.loader import Projection, WeightLoader
 
 
 @dataclass(frozen=True)
@@ -53,25 +54,30 @@ class ExpertReader:
             return self._fuse(
                 [(self._read_stack(name, width, self._hidden), own) for name in names]
             )
-        names = layout.gate, layout.up
-        return [
-            loader.linear_method.linear(
-                [loader.matrix(f"experts.{n}.{name}", width, self._hidden, own) for name in names],
-                None,
+        if loader.has(f"{layout.gate_up_stack}_bias"):
+            raise ConfigError(
+                f"{loader.prefix} has stacked biases but no stacked weights, which is not supported"
             )
-            for n in self.own_experts
+        pair = Projection(layout.gate, width, own), Projection(layout.up, width, own)
+        return [
+            loader.at(f"experts.{n}").column_parallel(self._hidden, *pair) for n in self.own_experts
         ]
 
     def downs(self) -> list[Linear]:
         loader, layout, own = self._loader, self._layout, self.own_width
         make, shape = loader.linear_method.row_parallel_linear, (self._hidden, self._width)
+        adds_bias = own.start == 0  # An expert's slices are summed, so only the first adds it.
+
+        def unstacked(name: str) -> Linear:
+            has_bias = adds_bias and loader.has_bias(name)
+            bias = loader.read(f"{name}.bias", self._hidden) if has_bias else None
+            return make(loader.matrix(name, *shape), own, bias)
+
         if not loader.has(layout.down_stack):
-            names = (f"experts.{n}.{layout.down}" for n in self.own_experts)
-            return [make(loader.matrix(name, *shape), own, None) for name in names]
+            return [unstacked(f"experts.{n}.{layout.down}") for n in self.own_experts]
         stack = self._read_stack(layout.down_stack, *shape)
-        # The slices of an expert are summed, so only the first slice adds the bias.
         return [
-            make(stack.matrix(n), own, stack.bias(n) if own.start == 0 else None)
+            make(stack.matrix(n), own, stack.bias(n) if adds_bias else None)
             for n in self.own_experts
         ]
 

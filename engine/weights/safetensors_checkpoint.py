@@ -95,6 +95,9 @@ class SafetensorsCheckpoint:
         if f"{name}_blocks" in self._tensors:
             stored = self._read_stored(f"{name}_blocks"), self._read_stored(f"{name}_scales")
             return [*mxfp4.stack_matrices(name, (count, outputs, inputs), *stored)]
+        if name in self._quantized:
+            shape = count, outputs, inputs
+            return [*self._quantized.read_stack(name, *shape, transposed=transposed)]
         if transposed:
             return [*self._read_unquantized(name, (count, inputs, outputs)).mT]
         return [*self._read_unquantized(name, (count, outputs, inputs))]

@@ -12,6 +12,7 @@ from kvrelay.common.model.config_values import (
 from kvrelay.common.model.families.base import read_decoder_config, read_experts
 
 _DEFAULTS = {
+    "torch_dtype": "bfloat16",  # The published checkpoints name no dtype.
     "num_key_value_heads": 8,
     "head_dim": 64,
     "sliding_window": 128,

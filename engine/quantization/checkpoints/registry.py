@@ -6,6 +6,7 @@ make a `WeightScheme` whose `layout` is the reader's key.
 
 import hashlib
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import astuple
@@ -30,6 +31,8 @@ _READERS: dict[str, Callable[[StoredModule], QuantizedMatrix]] = {
 # A module is quantized if it has a tensor from either set.
 _PACKED_WEIGHTS = frozenset({"qweight", "weight_packed"})
 _SCALES = frozenset({"scales", "weight_scale", "weight_scale_inv"})
+# The scales of a stack of experts that has no module of its own. The group is the stack's name.
+_STACK_SCALES = re.compile(r"(.+\.experts\.\w+_proj)_scale(?:_inv)?")
 
 
 class QuantizedModules:
@@ -47,9 +50,12 @@ class QuantizedModules:
     ) -> None:
         self._config, self._read_tensor = config, read_tensor
         self._tensors_of: dict[str, set[str]] = defaultdict(set)
+        stacks = []
         for name in tensor_names:
             module, _, tensor = name.rpartition(".")
             self._tensors_of[module].add(tensor)
+            if match := _STACK_SCALES.fullmatch(name):
+                stacks.append(match[1])
         # Without a configuration, a scale beside a 16-bit weight is a leftover and has no effect.
         signs = _PACKED_WEIGHTS | _SCALES if config else _PACKED_WEIGHTS
         self._schemes = {
@@ -57,6 +63,8 @@ class QuantizedModules:
             for module, tensors in self._tensors_of.items()
             if tensors & signs
         }
+        if config:
+            self._schemes |= {stack: _scheme_of(stack, config) for stack in stacks}
         has_mxfp4 = any("down_proj_blocks" in tensors for tensors in self._tensors_of.values())
         self.method = config.method if config and (self._schemes or has_mxfp4) else None
 
@@ -72,6 +80,30 @@ class QuantizedModules:
         tensors = self._tensors_of[module]
         stored = StoredModule(module, outputs, inputs, scheme, tensors, self._read_tensor)
         return _READERS[scheme.layout](stored)
+
+    def read_stack(
+        self, name: str, count: int, outputs: int, inputs: int, *, transposed: bool
+    ) -> list[QuantizedMatrix]:
+        """Read a tensor that has a matrix for each of `count` experts, as its scales also have."""
+        scheme = self._schemes[name]
+        if scheme is None or scheme.layout != "fp8" or transposed:
+            raise ConfigError(
+                f"{name} is a quantized stack of experts, in a format that is not supported"
+            )
+        module, _, tensor = name.rpartition(".")
+        suffix = "_scale_inv" if f"{tensor}_scale_inv" in self._tensors_of[module] else "_scale"
+        weights, scales = self._read_tensor(name), self._read_tensor(name + suffix)
+        if weights.shape[:1] != (count,) or scales.shape[:1] != (count,):
+            raise ConfigError(f"{name} and its scales must each have {count} experts")
+
+        def read_expert(number: int) -> QuantizedMatrix:
+            own = {"weight": weights[number], "weight_scale": scales[number]}
+            stored = StoredModule(
+                f"{name}[{number}]", outputs, inputs, scheme, own, lambda n: own[n.split(".")[-1]]
+            )
+            return fp8.read_matrix(stored)
+
+        return [read_expert(number) for number in range(count)]
 
     def revision_with_schemes(self, revision: str) -> str:
         """Mix each module's `WeightScheme` into `revision`, a hash of the weights.

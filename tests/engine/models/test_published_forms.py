@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from kvrelay.common.errors import ConfigError
+from kvrelay.engine.weights.safetensors_checkpoint import _WeightFile
 from tests.support.engines import check_logits, logits_of, make_engine
 from tests.support.models import CURRENT_MODELS, Model, random_tokens
 from tests.support.needs import need_compiler
@@ -84,6 +85,83 @@ def test_damaged_mxfp4_is_refused(mxfp4, tmp_path, suffix, change, problem):
         tensors[name] = changed
     with pytest.raises(ConfigError, match=problem):
         make_engine(rewritten(mxfp4[0], tmp_path / "damaged", tensors))
+
+
+def test_gpt_oss_whose_config_names_no_dtype_is_hashed_only_once(mxfp4, tmp_path, monkeypatch):
+    _, config = files_of(mxfp4[0])
+    del config["dtype"]
+    scanned, scan = [], _WeightFile.scan
+    monkeypatch.setattr(_WeightFile, "scan", lambda file: scanned.append(file) or scan(file))
+    engine = make_engine(rewritten(mxfp4[0], tmp_path / "published", config=config))
+    assert (engine.info.dtype, len(scanned)) == ("bfloat16", 1)
+
+
+def unstacked(tensors, suffixes):
+    """gpt-oss's tensors with a module for each expert's matrix, as quantizers save them."""
+    for name in [name for name in tensors if name.endswith(suffixes)]:
+        prefix, _, stack_name = name.rpartition(".")
+        kind = "bias" if name.endswith("_bias") else "weight"
+        for number, stored in enumerate(tensors.pop(name)):
+            rows = stored if kind == "bias" else stored.T
+            is_down = stack_name.startswith("down")
+            parts = {"down": rows} if is_down else {"gate": rows[::2], "up": rows[1::2]}
+            tensors |= {f"{prefix}.{number}.{n}_proj.{kind}": x.clone() for n, x in parts.items()}
+    return tensors
+
+
+def test_gpt_oss_with_a_module_for_each_expert_keeps_the_biases(tiny, tmp_path):
+    source = tiny("gpt_oss")
+    tensors = unstacked(files_of(source)[0], ("_proj", "_proj_bias"))
+    engine = make_engine(rewritten(source, tmp_path / "modules", tensors), tp_size=2)
+    check_logits(engine, source, PROMPTS)
+
+
+def test_stacked_biases_beside_unstacked_experts_are_refused(tiny, tmp_path):
+    source = tiny("gpt_oss")
+    with pytest.raises(ConfigError, match="stacked biases"):
+        make_engine(rewritten(source, tmp_path / "m", unstacked(files_of(source)[0], "_proj")))
+
+
+_CHANNEL_FP8 = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": {"type": "float"}}},
+}
+_BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
+
+
+def with_fp8_stacks(source, tensors, folder, quantization):
+    """Return the model with FP8 stacks of experts, and the model with their decoded weights."""
+    packed, decoded = dict(tensors), dict(tensors)
+    for name, stack in tensors.items():
+        if stack.dim() == 3 and "conv1d" not in name:
+            block = (BLOCK, BLOCK) if quantization is _BLOCK_FP8 else (1, stack.shape[2])
+            scales = torch.nn.functional.max_pool2d(stack.abs(), block, ceil_mode=True) / 448
+            wide = scales.kron(torch.ones(1, *block))[:, : stack.shape[1], : stack.shape[2]]
+            packed[name] = (stack / wide).to(torch.float8_e4m3fn)
+            packed[f"{name}_scale_inv" if quantization is _BLOCK_FP8 else f"{name}_scale"] = scales
+            decoded[name] = packed[name].float() * wide
+    config = files_of(source)[1] | {"quantization_config": quantization}
+    quantized = rewritten(source, folder / "fp8", packed, config)
+    return quantized, rewritten(source, folder / "decoded", decoded)
+
+
+@pytest.mark.parametrize(
+    ("name", "quantization"), [("granite_moe", _CHANNEL_FP8), ("gemma4_moe", _BLOCK_FP8)]
+)
+def test_stacks_of_fp8_experts_equal_transformers(tiny, tmp_path, name, quantization):
+    source = tiny(**CURRENT_MODELS[name])
+    packed, decoded = with_fp8_stacks(source, files_of(source)[0], tmp_path, quantization)
+    engine = make_engine(packed, dtype="float32", tp_size=2)
+    assert engine.info.quantization == quantization["quant_method"]
+    check_logits(engine, decoded, PROMPTS)
+
+
+def test_transposed_stacks_of_fp8_experts_are_refused(tiny, tmp_path):
+    source = tiny("gpt_oss")
+    packed, _ = with_fp8_stacks(source, files_of(source)[0], tmp_path, _BLOCK_FP8)
+    with pytest.raises(ConfigError, match="is a quantized stack of experts"):
+        make_engine(packed)
 
 
 @pytest.mark.parametrize("ranks", [{}, {"tp_size": 2, "ep_size": 2}], ids=str)
