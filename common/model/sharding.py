@@ -9,6 +9,8 @@ from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.config import ModelConfig
 
+_QUANTIZED_BLOCK = 32  # The fewest adjacent inputs that share a scale in a quantized matrix.
+
 
 def split(count: int, parts: int, index: int) -> range:
     """Split `range(count)` into nearly equal parts, and return the part at `index`.
@@ -46,9 +48,15 @@ class ShardSpec:
         return split(num_experts, self.ep_size, self.tp_rank // (self.tp_size // self.ep_size))
 
     def expert_slice(self, width: int) -> range:
-        """This rank's part of the intermediate size of each expert in `expert_range`."""
+        """This rank's part of the intermediate size of each expert in `expert_range`.
+
+        A slice has whole blocks where it can. CUDA dequantizes a matrix whose blocks are cut.
+        """
         num_slices = self.tp_size // self.ep_size
-        return split(width, num_slices, self.tp_rank % num_slices)
+        has_blocks = width % _QUANTIZED_BLOCK == 0 and width >= _QUANTIZED_BLOCK * num_slices
+        unit = _QUANTIZED_BLOCK if has_blocks else 1
+        units = split(width // unit, num_slices, self.tp_rank % num_slices)
+        return range(units.start * unit, units.stop * unit)
 
 
 def shard_for_rank(config: ModelConfig, settings: EngineSettings, rank: int) -> ShardSpec:

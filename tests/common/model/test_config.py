@@ -8,6 +8,7 @@ import transformers
 
 from kvrelay.common.config.settings import ModelSettings
 from kvrelay.common.errors import ConfigError
+from kvrelay.common.model.sharding import ShardSpec
 from kvrelay.common.model.source import open_model, read_config
 from tests.support.models import Model, swap_tokens
 from tests.support.programs import environment, only_error, run
@@ -144,3 +145,12 @@ def test_a_name_that_the_hub_does_not_know_gets_one_line(tmp_path):
         error = only_error(run("kvrelay", "serve", "no/such-model", "--port", 0, env=env))
         hub.shutdown()
     assert "no/such-model is not a folder, and Hugging Face did not provide it" in error
+
+
+@pytest.mark.parametrize(("width", "tp_size"), [(2880, 4), (2880, 8), (704, 4)])
+def test_slices_of_gpt_oss_and_gemma_4_experts_cut_no_quantized_block(width, tp_size):
+    none = range(0)
+    shards = [ShardSpec(none, none, none, none, rank, tp_size) for rank in range(tp_size)]
+    slices = [shard.expert_slice(width) for shard in shards]
+    assert [column for own in slices for column in own] == list(range(width))
+    assert all(own.start % 32 == 0 and abs(len(own) - width / tp_size) < 32 for own in slices)
