@@ -14,6 +14,8 @@ from typing import NamedTuple
 from kvrelay.common.config.settings import EngineSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.machine import has_gpu, largest_gpu_bytes, total_memory_bytes
+from kvrelay.common.model.config import ModelConfig
+from kvrelay.common.model.gguf import weight_bits
 from kvrelay.common.model.sharding import shard_for_rank
 from kvrelay.common.model.source import ModelSource
 from kvrelay.common.model.weight_counts import layer_weights, replicated_weights, vocabulary_weights
@@ -54,7 +56,8 @@ def check_fits_host(source: ModelSource, settings: EngineSettings, ranks: Iterab
             weight_bytes(source, settings, range(settings.num_ranks), on_cpu=True) / limit
         )
         remedies.append(f"--multi-node with --pp-size, over at least {machines} such machines")
-        raise _too_large(source, f"{_gb(needed)} on this machine, which has {_gb(limit)}", remedies)
+        sizes = f"{_gb(needed)} on this machine, which has {_gb(limit)}"
+        raise _too_large(source, sizes, remedies, on_cpu=True)
 
 
 def check_fits_gpu(
@@ -72,24 +75,24 @@ def check_fits_gpu(
         gpus = max(math.ceil(whole / limit), settings.num_ranks + 1)
         remedies.append(f"a --tp-size and --pp-size that multiply to at least {gpus} GPUs")
         sizes = f"{_gb(needed)} on rank {rank}, which may use {_gb(limit)} of its GPU"
-        raise _too_large(source, sizes, remedies)
+        raise _too_large(source, sizes, remedies, on_cpu=False)
 
 
 def weight_bytes(
     source: ModelSource, settings: EngineSettings, ranks: Iterable[int], *, on_cpu: bool
 ) -> float:
     """The least memory that the weights of a worker's `ranks` take together."""
-    config, bits = source.config, _bits(source, settings, on_cpu=on_cpu)
+    config, bits_by_layer = source.config, _bits_by_layer(source, settings, on_cpu=on_cpu)
     layers, total_bits = layer_weights(config), 0.0
     for rank in ranks:
         shard = shard_for_rank(config, settings, rank)
         for number in shard.layers:
             layer, replicated = layers[number], replicated_weights(config, number)
-            divided = layer.total - layer.experts - replicated
+            divided, bits = layer.total - layer.experts - replicated, bits_by_layer[number]
             total_bits += layer.experts / shard.tp_size * bits.experts
             total_bits += (divided / shard.tp_size + replicated) * bits.other_layers
         if rank == 0:  # A prefill worker has no output head.
-            total_bits += vocabulary_weights(config, with_head=False) * bits.vocabulary
+            total_bits += vocabulary_weights(config, with_head=False) * bits_by_layer[0].vocabulary
     return total_bits / 8
 
 
@@ -99,17 +102,29 @@ def _may_use_cuda() -> bool:
     return not is_hidden and not version("torch").endswith("+cpu")
 
 
-def _bits(source: ModelSource, settings: EngineSettings, *, on_cpu: bool) -> _Bits:
-    config, stored = source.config, source.config.quantization
-    if settings.dtype == "float32":  # Quantized weights are dequantized.
-        return _Bits(32, 32, 32)
+def _bits_by_layer(source: ModelSource, settings: EngineSettings, *, on_cpu: bool) -> list[_Bits]:
+    config, gguf = source.config, source.gguf
+    is_quantized = settings.quantization or config.quantization or (gguf and gguf.quantization)
+    if settings.dtype == "float32" and (on_cpu or not is_quantized):  # A CPU dequantizes them all.
+        return [_Bits(32, 32, 32)] * config.num_layers
     if settings.quantization:
-        return _BITS_AT_LOAD[settings.quantization]
-    if source.gguf:  # The files' average. A model's parts may be quantized differently.
-        num_weights = sum(layer.total for layer in layer_weights(config))
-        num_weights += vocabulary_weights(config, with_head=True)
-        num_bytes = sum(t.num_bytes for file in source.gguf.files for t in file.tensors.values())
-        return _Bits(*[min(8 * num_bytes / num_weights, 16)] * 3)
+        return [_BITS_AT_LOAD[settings.quantization]] * config.num_layers
+    if not (gguf and gguf.quantization):
+        return [_stored_bits(config, settings, on_cpu=on_cpu)] * config.num_layers
+    bits = weight_bits.bits_by_part(gguf, _kept_gguf_types(on_cpu=on_cpu))
+    return [
+        _Bits(bits.get((number, True), 0), bits.get((number, False), 0), bits.get(None, 0))
+        for number in range(config.num_layers)
+    ]
+
+
+def _kept_gguf_types(*, on_cpu: bool) -> tuple[str, ...]:
+    return weight_bits.CPU_TYPES if on_cpu else weight_bits.GPU_TYPES
+
+
+def _stored_bits(config: ModelConfig, settings: EngineSettings, *, on_cpu: bool) -> _Bits:
+    """The bits of unquantized weights, or of those of a quantized safetensors checkpoint."""
+    stored = config.quantization
     if stored is None:
         return _Bits(*[32 if settings.dtype == "auto" and config.dtype == "float32" else 16] * 3)
     if stored.method == "mxfp4":
@@ -135,10 +150,19 @@ def _smaller_formats(
     return [f"{flag} ({_gb(size)})" for flag, size in sizes.items() if size <= limit]
 
 
-def _too_large(source: ModelSource, sizes: str, remedies: list[str]) -> ConfigError:
+def _too_large(
+    source: ModelSource, sizes: str, remedies: list[str], *, on_cpu: bool
+) -> ConfigError:
+    advice = "A checkpoint with fewer bits for each weight helps too."
+    kept = _kept_gguf_types(on_cpu=on_cpu)
+    if source.gguf and (others := weight_bits.dequantized_types(source.gguf, kept)):
+        advice = (
+            f"The file's {', '.join(others)} tensors would be dequantized to 16 bits. "
+            f"A file of {', '.join(kept)} tensors stays quantized."
+        )
     return ConfigError(
         f"{source.name} does not fit: its weights need at least {sizes}. "
-        f"Use {', or '.join(remedies)}. A checkpoint with fewer bits for each weight helps too."
+        f"Use {', or '.join(remedies)}. {advice}"
     )
 
 

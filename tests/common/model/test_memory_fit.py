@@ -9,7 +9,9 @@ from kvrelay.common.config.settings import EngineSettings, ModelSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model import memory_fit
 from kvrelay.common.model.source import open_model
+from kvrelay.engine.kernels.blocks import GGUF_FORMATS
 from tests.support.engines import make_engine
+from tests.support.gguf_files import WIDE, write_gguf
 from tests.support.models import CURRENT_MODELS, Model, save_tokenizer
 from tests.support.programs import run
 
@@ -69,6 +71,38 @@ def test_fp8_takes_half_as_much_on_a_gpu_as_on_a_cpu(source_of):
         ConfigError, match=r"68.0 GB of its GPU. Use a --tp-size .* at least 4 GPUs"
     ):
         memory_fit.check_fits_gpu(source, EngineSettings(tp_size=2), 1, 80 * 10**9)
+
+
+def test_a_gpu_keeps_weights_quantized_in_float32_too(source_of):
+    source, settings = source_of(LARGE | FP8), EngineSettings(tp_size=4, dtype="float32")
+    memory_fit.check_fits_gpu(source, settings, 1, 80 * 10**9)
+
+
+@pytest.fixture
+def gguf_of(tiny, tmp_path):
+    def convert(types):
+        model = tiny("qwen3_moe", **WIDE, moe_intermediate_size=256, num_experts=3)
+        return open_model(ModelSettings(str(write_gguf(model, tmp_path / "m.gguf", types).folder)))
+
+    return convert
+
+
+@pytest.mark.parametrize(
+    ("block_type", "on_cpu", "bits"),
+    [("Q4_K", True, 4.5), ("Q4_K", False, 16), ("Q4_0", False, 4.5), ("IQ4_XS", True, 16)],
+)
+def test_gguf_types_without_a_kernel_count_as_dequantized(gguf_of, block_type, on_cpu, bits):
+    def size(types):
+        return memory_fit.weight_bytes(gguf_of(types), EngineSettings(), [0], on_cpu=on_cpu)
+
+    assert size(block_type) / size("BF16") == pytest.approx(bits / 16, rel=0.01)
+
+
+def test_the_error_names_the_gguf_types_that_would_be_dequantized(gguf_of, monkeypatch):
+    source = gguf_of("Q2_K")
+    monkeypatch.setattr(memory_fit, "total_memory_bytes", lambda: source.path.stat().st_size)
+    with pytest.raises(ConfigError, match=f"Q2_K .* dequantized .* {', '.join(GGUF_FORMATS)}"):
+        memory_fit.check_fits_host(source, EngineSettings(), [0])
 
 
 def test_serve_and_a_worker_refuse_before_they_look_for_weights(source_of):
