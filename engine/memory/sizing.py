@@ -58,6 +58,8 @@ class PoolProportions:
         if (given := settings.max_mamba_cache_size) is None:
             affordable = _STATE_BYTES_PER_KV_BYTE * first_pages * self.groups[0].page_bytes
             useful = min(first_pages * group.page_size // _TOKENS_PER_STATE, first_pages)
+            if settings.max_total_tokens is None:  # States must not take the KV's part of a budget.
+                minimum = min(minimum, max(affordable // group.page_bytes, peak))
             return max(min(affordable // group.page_bytes, useful), minimum)
         if given < peak:
             raise ConfigError(
@@ -163,7 +165,11 @@ def _count_pages(
     """
     if tokens is None:
         if budget < total_bytes(1):
-            raise ConfigError("the weights leave no memory for a KV pool. Use a smaller model.")
+            raise ConfigError(
+                f"the pools need at least {total_bytes(1) >> 20} MiB, but by default they get "
+                f"{max(int(budget), 0) >> 20} MiB of the {free >> 20} MiB that the weights leave. "
+                f"Size them with {flag}, or use a smaller model."
+            )
         return bisect_right(range(1, _MAX_DEFAULT_PAGES + 1), budget, key=total_bytes)
     num_pages = tokens // page_size
     if num_pages == 0:

@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from kvrelay.cache.layout import NO_PAGE, pages_for
-from kvrelay.common.config.settings import EngineSettings, ModelSettings
+from kvrelay.cache.layout import NO_PAGE, KVCacheSpec, pages_for
+from kvrelay.common.config.settings import NO_COLOCATION, EngineSettings, ModelSettings
 from kvrelay.common.errors import ConfigError
 from kvrelay.common.model.source import open_model
 from kvrelay.engine.loading import load_rank
@@ -120,6 +120,30 @@ def test_by_default_all_pools_together_take_a_quarter_of_the_memory(tiny, name):
     with mock.patch.object(sizing, "available_memory_bytes", return_value=64 << 20):
         rank = load(tiny(**AUX_GROUP_MODELS[name]), max_total_tokens=None)
     assert 15.9 < sum(pool.num_bytes for pool in rank.pools.values()) / (1 << 20) <= 16
+
+
+def qwen3_5_27b_pages(free_bytes):
+    """The default pools of one of two CPU workers. A state is as large as 2,400 tokens' KV."""
+    groups = [
+        KVCacheSpec("full", 16, 4, 256, 16, "bfloat16"),
+        KVCacheSpec("recurrent", 48, 1, 3 * 10240 + 48 * 128 * 128, 16, "float32"),
+    ]
+    proportions = sizing.PoolProportions(tuple(groups), EngineSettings(), torch.device("cpu"))
+    with mock.patch.object(sizing, "available_memory_bytes", return_value=free_bytes // 2):
+        pages = sizing.count_device_pages(proportions, groups, NO_COLOCATION)
+    return proportions.pages_by_group(pages)
+
+
+@pytest.mark.parametrize("free_gib", [12, 24])
+def test_large_states_leave_room_for_kv_in_a_small_budget(free_gib):
+    pages = qwen3_5_27b_pages(free_gib << 30)
+    assert pages["recurrent"] >= 5
+    assert pages["full"] * 16 > 4096
+
+
+def test_a_budget_below_one_requests_states_names_the_flag_that_lifts_it():
+    with pytest.raises(ConfigError, match=r"need at least 7\d\d MiB.* --max-total-tokens"):
+        qwen3_5_27b_pages(4 << 30)
 
 
 @pytest.mark.parametrize(
