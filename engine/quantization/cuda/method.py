@@ -13,7 +13,7 @@ from kvrelay.engine.quantization.cuda.linear import MatmulLauncher, QuantizedLin
 from kvrelay.engine.quantization.cuda.stored import CodedMatrix, fuse_stored
 from kvrelay.engine.quantization.cuda.weight_format import WeightFormat
 from kvrelay.engine.quantization.dense import DenseMethod
-from kvrelay.engine.quantization.matrix import Matrix
+from kvrelay.engine.quantization.matrix import Matrix, row_chunks, take_rows
 
 logger = logging.getLogger(__name__)
 
@@ -85,8 +85,11 @@ class _CudaMethod:
                 f"{format.name} needs whole blocks of {format.block}"
             )
             return None
-        weight = torch.cat([self._dense.dense(part) for part in weights])
-        return CodedMatrix(format, *format.quantize(weight.float()))
+        # Rounding makes several float32 copies, which for a whole embedding take many gigabytes.
+        chunks = (take_rows(part, rows) for part in weights for rows in row_chunks(part))
+        rounded = [format.quantize(self._dense.dense(chunk).float()) for chunk in chunks]
+        codes, scales = (torch.cat(each) for each in zip(*rounded, strict=True))
+        return CodedMatrix(format, codes, scales)
 
     def _on_device(self, matrix: CodedMatrix, bias: Tensor | None) -> Linear:
         name, device = matrix.format.name, self._dense.device

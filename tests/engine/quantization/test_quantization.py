@@ -225,3 +225,21 @@ def test_products_replay_in_a_graph_and_compile_only_at_load():
 @pytest.mark.parametrize("name", NAMES)
 def test_a_model_on_the_gpu_equals_transformers_on_the_dequantized_weights(name):
     check("model_equals_transformers", "cuda", name, "qwen2", interpret=False)
+
+
+def test_a_large_matrix_is_rounded_a_few_rows_at_a_time(checks, monkeypatch):
+    """Gemma 4 E4B's per-layer embeddings would take 11 GB for each float32 temporary."""
+    from kvrelay.engine.quantization.cuda.formats import FORMATS
+
+    weight, sizes, format = torch.randn(40, 64).bfloat16().float(), [], FORMATS["q8_0"]
+    expected = checks.rounded("q8_0", weight)
+
+    def noted(rows):
+        sizes.append(rows.numel())
+        return format.quantize(rows)
+
+    monkeypatch.setitem(FORMATS, "q8_0", replace(format, quantize=noted))
+    monkeypatch.setattr("kvrelay.engine.quantization.matrix._WEIGHTS_AT_ONCE", 1000)
+    table = checks.method_for("q8_0", torch.float32, "cpu").vocabulary_linear(weight)
+    assert torch.equal(table.rows(torch.arange(40)), expected)
+    assert max(sizes) <= 1000
