@@ -9,6 +9,7 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from kvrelay.cache.events import AllBlocksCleared, BlockRemoved, BlockStored, KVCacheEvent, Medium
 from kvrelay.cache.hashing import block_hash, page_digests, root_digest
@@ -20,6 +21,8 @@ from kvrelay.cache.server_events import (
 )
 
 _MAX_BLOCKS = 1 << 23  # Past this many, the server is not reporting its evictions.
+# A prompt that repeats itself has many places where blocks could start. Only so many are compared.
+_MAX_CANDIDATES = 16
 
 
 @dataclass(slots=True)
@@ -42,9 +45,11 @@ class SentPrompt:
 
     def find(self, token_ids: list[int]) -> int | None:
         """The position, if any, from which the prompt goes on as `token_ids` do."""
-        for at in self._positions.get(token_ids[0], ()):
+        head, positions = token_ids[: self.page_size], self._positions.get(token_ids[0], ())
+        candidates = (at for at in positions if self.token_ids[at : at + len(head)] == head)
+        for at in islice(candidates, _MAX_CANDIDATES):
             own = self.token_ids[at : at + len(token_ids)]
-            if len(own) >= min(len(token_ids), self.page_size) and own == token_ids[: len(own)]:
+            if own == token_ids[: len(own)]:
                 return at
         return None
 

@@ -123,6 +123,21 @@ def test_a_sent_prompt_places_blocks_whose_parent_was_stored_before_the_router_c
     assert follower.cached_tokens(PROMPT) == 24
 
 
+@pytest.mark.parametrize("pattern", [[1], [1, 2]])
+def test_the_search_in_a_sent_prompt_is_not_quadratic(pattern):
+    class CountedTokens(list):
+        num_copied = 0
+
+        def __getitem__(self, at):
+            item = super().__getitem__(at)
+            self.num_copied += len(item) if isinstance(at, slice) else 0
+            return item
+
+    prompt = CountedTokens([*pattern * 4000, 3])
+    assert SentPrompt(prompt, "", PAGE).find([1] * 999 + [2]) is None
+    assert prompt.num_copied < 10 * len(prompt)
+
+
 @pytest.mark.parametrize(
     "batch",
     [7, [], [0, 7], [0, [[]]], [0, [stored(PROMPT, 0, 8), {}]], [0, [stored([-1] * 8, 0, 8)]]],
