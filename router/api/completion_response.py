@@ -6,6 +6,7 @@ output.
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from fastapi.responses import Response
@@ -38,13 +39,16 @@ class CompletionResponse(Response):
         shutting_down: asyncio.Event,
         trace: RequestTrace,
         telemetry: Telemetry,
+        rename_field: Callable[[KvrelayError], None],
     ) -> None:
+        """`rename_field` makes a worker's refusal name the field as the client's API does."""
         super().__init__()
         self._runner = runner
         self._formatter = formatter
         self._shutting_down = shutting_down
         self._trace = trace
         self._telemetry = telemetry
+        self._rename_field = rename_field
         self._extra_headers = {"x-request-id": trace.request_id}
         self._stream_has_begun = False
 
@@ -72,6 +76,7 @@ class CompletionResponse(Response):
             unsent = generating.result()
             self._record(200)
         except KvrelayError as error:
+            self._rename_field(error)
             self._record(http_status(error), team_limit_of(error))
             if not self._stream_has_begun:
                 await error_response(error, self._extra_headers)(scope, receive, send)

@@ -135,4 +135,6 @@ class CompletionHandler:
         )
         options = parsed.reply_options
         reply = dialect.reply_format(request_id, self._model_name, options, runner.usage)
-        return CompletionResponse(runner, reply, self._shutting_down, trace, self._telemetry)
+        return CompletionResponse(
+            runner, reply, self._shutting_down, trace, self._telemetry, dialect.rename_field
+        )

@@ -2,21 +2,23 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import aiohttp
 
-from kvrelay.common.errors import GrammarError, KvrelayError, UnavailableError
+from kvrelay.common.errors import GrammarError, InvalidRequestError, KvrelayError, UnavailableError
 from kvrelay.router.workers.http.client import BadReplyError, ServerClient
-from kvrelay.router.workers.http.engines.base import Engine
+from kvrelay.router.workers.http.engines.base import Engine, unsupported_field
 from kvrelay.router.workers.http.grammar_check import GrammarChecker
 from kvrelay.router.workers.http.settings import ServerSettings
 from kvrelay.router.workers.http.token_request import field_that_needs_whole_output, plan_request
 from kvrelay.router.workers.job import Job, JobAccepted, JobUpdate, TokenUpdate
 
 _TAIL_TIMEOUT_S = 1.0  # For the events after the last token, which may hold the usage.
+_ABOUT_GRAMMAR = re.compile("schema|grammar|regex|ebnf|structured", re.IGNORECASE)
 
 
 class NotContinuableError(KvrelayError):
@@ -71,6 +73,9 @@ class HttpJobStream:
             extends=not self.whole_output_field,
             router_has_teams=settings.has_teams,
         )
+        if settings.has_teams and job.priority < 0:
+            cause = "a server would put the request ahead of other teams' requests too"
+            raise unsupported_field(client, "priority", cause)
         body = engine.request_body(request)
         self._client = client
         self._model = settings.model
@@ -146,12 +151,17 @@ class HttpJobStream:
         self.waiting_since_s = time.monotonic()
         try:
             event = await self._client.read_event(self._response or await self._opening)
+            if event is None:
+                return None
+            self._on_event()
+            update = self._parse_event(event)
+        except InvalidRequestError as error:
+            field = self._request.params.grammar_field
+            if field and _ABOUT_GRAMMAR.search(str(error)):  # The server knows another name.
+                raise InvalidRequestError(f"{field}: {error}", field) from None
+            raise
         finally:
             self.waiting_since_s = None
-        if event is None:
-            return None
-        self._on_event()
-        update = self._parse_event(event)
         if max(update.token_ids, default=0) >= self._model.vocab_size:
             raise BadReplyError(f"{self._client.worker_id} sent a token outside the vocabulary")
         has_logprobs = self._request.params.top_logprobs is not None

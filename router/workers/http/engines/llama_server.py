@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 from typing import Any, Self
 
 from msgspec import Struct
@@ -28,6 +29,12 @@ from kvrelay.router.workers.job import TokenUpdate
 
 _PAGE_SIZE = 16  # llama.cpp has no pages, so this only sets the unit in which the router counts.
 _RANDOM_SEED = 2**32 - 1
+# llama-server never sends last tokens that end within a character. With this many more tokens, the
+# character is whole, and the router ends the output at its limit.
+_EXTRA_TOKENS = 3
+_GBNF_PART = re.compile(r'"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*')
+_GBNF_CHARACTER = re.compile(r"\\x00|\\u0000|\\U00000000|\\?.", re.DOTALL)
+_NUL_SPELLINGS = {"\0", r"\x00", r"\u0000", r"\U00000000"}
 _LOAD_METRICS = (
     "llamacpp:requests_processing",
     "llamacpp:requests_deferred",
@@ -133,7 +140,7 @@ class LlamaServer:
             "response_fields": ["stop", "stop_type"],  # The last event would repeat the prompt.
             # llama-server has no cache salts, so teams are kept apart by using no cache at all.
             "cache_prompt": not request.router_has_teams,
-            "n_predict": request.max_tokens,
+            "n_predict": request.max_tokens + _EXTRA_TOKENS,
             "ignore_eos": params.ignores_eos,
             "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
             "temperature": params.temperature,
@@ -199,6 +206,21 @@ class LlamaServer:
                 params.grammar and (not constraint or constraint.kind == "regex"),
                 "llama-server takes only a JSON schema, choices or GBNF, without tools or thoughts",
             ),
+            (
+                params.grammar_field,
+                constraint and constraint.kind == "gbnf" and _needs_nul(constraint.text),
+                "llama-server crashes when a grammar needs the character NUL",
+            ),
         ):
             if is_used:
                 raise unsupported_field(self._client, param, cause)
+
+
+def _needs_nul(gbnf: str) -> bool:
+    """Whether a string of the grammar has NUL, or a character class has nothing else."""
+    for part in _GBNF_PART.findall(gbnf):
+        characters = set(_GBNF_CHARACTER.findall(part[1:-1]))
+        allows_others = part[0] == "[" and characters - _NUL_SPELLINGS
+        if part[0] != "#" and characters & _NUL_SPELLINGS and not allows_others:
+            return True
+    return False

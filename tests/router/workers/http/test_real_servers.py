@@ -165,6 +165,13 @@ def test_constraints_hold_and_characters_of_several_tokens_arrive_whole(fleet):
     assert (choice["message"]["content"][0], choice["finish_reason"]) == ("é", "length")
 
 
+def test_a_limit_within_a_character_loses_no_token(fleet):
+    token_ids = byte_tokenizer().encode("😀😀").ids
+    for limit in (1, 6):
+        reply = fleet.chat(guided_choice=["😀😀"], max_tokens=limit, return_token_ids=True).json()
+        assert reply["choices"][0]["token_ids"] == token_ids[:limit]
+
+
 def forced_call(fleet):
     parameters = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
     parameters["additionalProperties"] = False
@@ -221,6 +228,14 @@ def test_a_field_that_the_engine_cannot_honour_gets_a_400_that_names_it(fleet):
         assert (response.status_code, response.json()["error"]["param"]) == (400, name)
     if ENGINE != "vllm":
         assert forced_call(fleet).json()["error"]["param"] == "tools"
+
+
+@only_for("llama-server")
+def test_a_grammar_that_would_crash_llama_server_is_refused(fleet):
+    for field in ({"guided_choice": ["a\0b"]}, {"grammar": r'root ::= "a" "\x00"'}):
+        assert fleet.chat(**field).json()["error"]["param"] == next(iter(field))
+    grammar = r'root ::= [^"\x00-\x1F] "\\x00" ["]'
+    assert fleet.chat(grammar=grammar).json()["choices"][0]["message"]["content"][1:] == r'\x00"'
 
 
 @only_for("llama-server")

@@ -272,6 +272,30 @@ def test_a_server_gets_the_routers_key_and_never_a_clients(tiny):
         assert "server-key" not in fleet.api.http.get("/cluster").text
 
 
+def test_no_team_gets_ahead_of_another_by_its_priority(tiny, tmp_path):
+    (teams := tmp_path / "teams.yaml").write_text(f"red: {{key: {'r' * 20}}}")
+    flags = "--api-keys-file", teams, "--admin-key", "root"
+    with fleet_of(tiny(), 1, *flags, key="root") as fleet:
+        headers = {"authorization": f"Bearer {'r' * 20}"}
+        response = fleet.api.post(PROMPT, priority=-1, headers=headers)
+        assert response.status_code == 400
+        assert response.json()["error"]["param"] == "priority"
+        assert fleet.api.generate(PROMPT, COUNT, priority=1, headers=headers) == WHOLE
+        assert [job["priority"] for job in fleet.servers[0].jobs] == [1]
+
+
+def test_a_servers_refusal_of_a_schema_names_the_clients_field(fleet):
+    for server in fleet.servers:
+        server.reply = 400, {}, b'{"error": {"message": "JSON schema conversion failed"}}'
+    any_object = {"type": "json_object"}
+    for route, body, param in (
+        ("completions", {"prompt": "a", "guided_json": {}}, "guided_json"),
+        ("responses", {"input": "a", "text": {"format": any_object}}, "text.format.schema"),
+    ):
+        error = fleet.api.http.post(f"/v1/{route}", json=body).json()["error"]
+        assert (error["param"], error["message"].partition(":")[0]) == (param, param)
+
+
 def test_the_servers_behind_a_dns_name_come_and_go(tiny):
     model = tiny()
     with (
