@@ -1,7 +1,7 @@
 """Refuses a model whose weights cannot fit, from its configuration, before any weight is read.
 
-The sizes are lower bounds: they leave out norms, scales, activations and KV. So a model that is
-refused here could not have been served.
+The sizes are lower bounds: they leave out norms, biases, activations, KV, and the scales of some
+quantized formats. So a model that is refused here could not have been served.
 """
 
 import math
@@ -91,7 +91,8 @@ def weight_bytes(
             divided, bits = layer.total - layer.experts - replicated, bits_by_layer[number]
             total_bits += layer.experts / shard.tp_size * bits.experts
             total_bits += (divided / shard.tp_size + replicated) * bits.other_layers
-        if rank == 0:  # A prefill worker has no output head.
+        # Rank 0 holds the embeddings. The output head is left out, as a prefill worker loads none.
+        if rank == 0:
             total_bits += vocabulary_weights(config, with_head=False) * bits_by_layer[0].vocabulary
     return total_bits / 8
 

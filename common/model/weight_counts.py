@@ -46,7 +46,10 @@ def active_weights(config: ModelConfig) -> int:
 
 
 def replicated_weights(config: ModelConfig, layer: int) -> int:
-    """The weights of a recurrent layer's input projection, which no rank divides. Else 0."""
+    """How many of a layer's weights every tensor-parallel rank holds in full.
+
+    Only a recurrent layer has such weights: those of its input projection.
+    """
     if (shape := config.recurrent) and layer in shape.layers:
         return config.hidden_size * (shape.width + shape.channels)
     return 0

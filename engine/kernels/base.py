@@ -104,9 +104,9 @@ class Recurrence(Protocol):
         """Run a Gated DeltaNet layer's convolution and delta rule. Return [rows][width].
 
         `projected` is [rows][gates: width, queries and keys: groups * state_size each, values:
-        width]. `controls` is [rows][write strengths: heads, time steps: heads]. All but the gates
-        pass through the convolution and SiLU, and queries and keys are then scaled to length 1.
-        For each token and head:
+        width]. `controls` is [rows][write strengths: heads, time steps: heads]. The queries, keys
+        and values pass through the convolution and SiLU, and queries and keys are then scaled to
+        length 1. For each token and head:
 
             state *= exp(rate * softplus(time step + step_bias))
             state += outer(key, (value - key @ state) * sigmoid(write strength))

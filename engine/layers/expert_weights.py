@@ -1,7 +1,8 @@
 """Reads one rank's share of a layer's routed experts, in whichever layout the checkpoint has.
 
 A checkpoint has either tensors for each expert, or *stacks*: one tensor for all experts. A stack
-may *fuse* each expert's gate and up matrices. Only one stack, or one pair, is in memory at a time.
+may *fuse* each expert's gate and up matrices. The reader holds only one stack at a time, or the
+gate stack and the up stack together where those are separate.
 """
 
 from collections.abc import Sequence
@@ -20,8 +21,8 @@ from kvrelay.engine.weights.loader import Projection, WeightLoader
 class ExpertLayout:
     """A family's names for its experts' tensors, under the prefix of the layer's MoE module."""
 
-    # Each expert's own matrices, under "experts.NUMBER". A GGUF file has stacks of the default
-    # names, under "experts".
+    # The names of one expert's matrices, as in "experts.3.gate_proj". For every family, a GGUF
+    # file has the stacks "experts.gate_proj", "experts.up_proj" and "experts.down_proj" instead.
     gate: str = "gate_proj"
     up: str = "up_proj"
     down: str = "down_proj"

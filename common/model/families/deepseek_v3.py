@@ -62,7 +62,10 @@ def _read_experts(raw: RawConfig) -> ExpertsConfig:
     )
     group_size, remainder = divmod(experts.count, experts.groups)
     if remainder or group_size < 2 or experts.groups_per_token > experts.groups:
-        raise ValueError("n_group must divide the experts into topk_group groups of 2, or more")
+        raise ValueError(
+            "n_group must divide n_routed_experts, leave at least 2 experts in each group, and be "
+            "at least topk_group"
+        )
     if experts.per_token > group_size * experts.groups_per_token:
         raise ValueError("num_experts_per_tok is more than topk_group groups hold")
     return experts

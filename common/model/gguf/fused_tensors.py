@@ -1,4 +1,4 @@
-"""Lists a tensor that llama.cpp's converter fused from several as those several tensors.
+"""Replaces each fused tensor of a GGUF file, such as `attn_qkv`, with one entry for each matrix.
 
 A fused tensor has one matrix's rows after another's, so each matrix is a span of the file's bytes.
 """

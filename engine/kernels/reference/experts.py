@@ -36,12 +36,12 @@ def route(routing: ExpertRouting, logits: Tensor) -> tuple[Tensor, Tensor]:
     config = routing.config
     # In float32, torch's functions may differ in their last bit with a row's place in the batch.
     if config.scoring == "softmax":
-        scores, merits = logits.double().softmax(-1), logits
+        scores, choice_scores = logits.double().softmax(-1), logits
     else:
         scores = logits.double().sigmoid()
-        merits = scores.float() + (0 if routing.choice_bias is None else routing.choice_bias)
-        merits = _within_best_groups(config, merits)
-    chosen = _best(merits, config.per_token)
+        choice_scores = scores.float() + (0 if routing.choice_bias is None else routing.choice_bias)
+        choice_scores = _within_best_groups(config, choice_scores)
+    chosen = _best(choice_scores, config.per_token)
     weights = scores.gather(1, chosen)
     if config.normalize:
         weights /= weights.sum(-1, keepdim=True) + 1e-20
@@ -50,15 +50,15 @@ def route(routing: ExpertRouting, logits: Tensor) -> tuple[Tensor, Tensor]:
     return chosen, (weights * config.scale).float()
 
 
-def _within_best_groups(config: ExpertsConfig, merits: Tensor) -> Tensor:
-    groups = merits.view(len(merits), config.groups, -1)
+def _within_best_groups(config: ExpertsConfig, choice_scores: Tensor) -> Tensor:
+    groups = choice_scores.view(len(choice_scores), config.groups, -1)
     best_groups = _best(groups.topk(2).values.sum(-1), config.groups_per_token)
     excluded = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter_(1, best_groups, False)
     return groups.masked_fill(excluded[..., None], -torch.inf).flatten(1)
 
 
-def _best(merits: Tensor, count: int) -> Tensor:
-    return merits.argsort(dim=-1, descending=True, stable=True)[:, :count]
+def _best(choice_scores: Tensor, count: int) -> Tensor:
+    return choice_scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
 
 
 def _activate(config: ExpertsConfig, gate_up: Tensor) -> Tensor:

@@ -11,8 +11,14 @@ for the chunk's tokens becomes matrix products (Yang et al., "Gated Delta Networ
     out = since_start * (queries @ S) + attention @ writes
     S = since_start[last token] * S + (until_end * keys).T @ writes
 
-`since_start` and `until_end` are the state's decay before and after each token. They, `solution`
-and `attention` do not depend on S, so `prepare_chunks` computes them for all chunks at once.
+For token i, `since_start` is the product of the decays from the chunk's start through i, and
+`until_end` is the product of the later ones. `writes` are the values that the tokens add to the
+state. With D[i][j] as the decay from token j to token i, and beta as the write strengths:
+
+    attention = lower(queries @ keys.T * D)
+    solution = inverse(I + strictly_lower(beta * (keys @ keys.T) * D)) @ diag(beta)
+
+Neither those nor the decays depend on S, so `prepare_chunks` computes them for all chunks at once.
 
 Sequences after `last_sequence` only pad a CUDA graph's batch, and must not touch the state.
 """
@@ -36,7 +42,10 @@ def _load_inputs(
     ROW_ITEMS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    """The convolution's inputs at `tokens`. Those from `oldest` to -1 are before `history`."""
+    """Loads the convolution's inputs at the positions `tokens`, where 0 is the step's first token.
+
+    Positions from `oldest` to -1 come from the stored state, whose end `history` points to.
+    """
     is_new = (tokens >= 0) & (tokens < num_tokens)
     new = tl.load(inputs + tokens.to(tl.int64) * ROW_ITEMS, is_new & is_channel, 0.0)
     is_old = (tokens < 0) & (tokens >= oldest)
@@ -177,7 +186,10 @@ def advance_one_token(
     BLOCK_KEY: tl.constexpr,
     BLOCK_VALUE: tl.constexpr,
 ) -> None:
-    """The rule for the leading sequences of one row. One program for some of a state's columns."""
+    """Applies the gated delta rule to the batch's first sequences, which have one token each.
+
+    One program updates BLOCK_VALUE columns of one head's state for one sequence.
+    """
     channels: tl.constexpr = 2 * GROUPS * KEY + HEADS * VALUE
     head, row = tl.program_id(1), tl.program_id(2).to(tl.int64)
     if row > tl.load(last_sequence):
@@ -344,8 +356,8 @@ def norm_and_gate(
 ) -> None:
     """rms_norm(scanned) * silu(gate). One program for a run of one row's heads.
 
-    A row of padding gets the result of the row that it copies, because attention will store both
-    rows' KV in one place.
+    A CUDA graph's batch is padded with copies of the last sequence. Later attention layers write a
+    copy's KV to the same address as the original's, so each copy must get the original's output.
     """
     row = tl.program_id(0).to(tl.int64)
     real_row = tl.minimum(row, tl.load(query_starts + tl.load(last_sequence) + 1) - 1)

@@ -1,8 +1,9 @@
 """Triton kernels for routed experts. `experts.py` launches them.
 
-A *row* is one token of the step. A *choice* is one row and one of the experts that the row chose,
-numbered row * PER_TOKEN + the expert's rank among the row's best. Experts are numbered from the
-rank's first own expert, except in the router's logits.
+A *row* is one token of the step. A *choice* assigns one row to one of its top-k experts, and is
+unrelated to an API request's choices. Its number is row * PER_TOKEN + k, with k = 0 for the best
+expert. An *own* expert is one that this process holds. Own experts are numbered from 0, except in
+the MoE gate's logits, which cover all experts.
 """
 
 # mypy: disable-error-code="untyped-decorator"
@@ -14,19 +15,24 @@ from kvrelay.engine.kernels.triton.row_kernels import gelu
 
 
 @triton.jit
-def _first_best(merits: tl.tensor, experts: tl.tensor, is_open: tl.tensor) -> tl.tensor:
-    """The lowest of the open experts that have the best merit."""
-    best = tl.max(tl.where(is_open, merits, -float("inf")))
-    return tl.min(tl.where(is_open & (merits == best), experts, 1 << 30))
+def _first_best(choice_scores: tl.tensor, experts: tl.tensor, is_open: tl.tensor) -> tl.tensor:
+    """The best-scoring expert of those that may still be chosen. The lowest index wins a tie."""
+    best = tl.max(tl.where(is_open, choice_scores, -float("inf")))
+    return tl.min(tl.where(is_open & (choice_scores == best), experts, 1 << 30))
 
 
 @triton.jit
-def _in_best_groups(merits: tl.tensor, GROUPS: tl.constexpr, KEPT: tl.constexpr) -> tl.tensor:
-    """Whether each group of `merits`, [group][expert], is among the KEPT best, as [group][1]."""
-    groups, places = tl.arange(0, merits.shape[0]), tl.arange(0, merits.shape[1])[None, :]
-    best = tl.max(merits, 1)
-    best_place = tl.min(tl.where(merits == best[:, None], places, 1 << 30), 1)
-    sums = best + tl.max(tl.where(places == best_place[:, None], -float("inf"), merits), 1)
+def _in_best_groups(
+    choice_scores: tl.tensor, GROUPS: tl.constexpr, KEPT: tl.constexpr
+) -> tl.tensor:
+    """Whether each group is among the KEPT best, as [group][1]. Scores are [group][expert]."""
+    groups, places = (
+        tl.arange(0, choice_scores.shape[0]),
+        tl.arange(0, choice_scores.shape[1])[None, :],
+    )
+    best = tl.max(choice_scores, 1)
+    best_place = tl.min(tl.where(choice_scores == best[:, None], places, 1 << 30), 1)
+    sums = best + tl.max(tl.where(places == best_place[:, None], -float("inf"), choice_scores), 1)
     wins_tie = (sums[None, :] == sums[:, None]) & (groups[None, :] < groups[:, None])
     is_beaten = ((sums[None, :] > sums[:, None]) | wins_tie) & (groups < GROUPS)[None, :]
     return tl.sum(is_beaten.to(tl.int32), 1, keep_dims=True) < KEPT
@@ -63,25 +69,25 @@ def route(
     row, group_size = tl.program_id(0).to(tl.int64), EXPERTS // GROUPS
     groups, places = tl.arange(0, BLOCK_GROUPS)[:, None], tl.arange(0, BLOCK_GROUP_SIZE)[None, :]
     experts, is_open = groups * group_size + places, (groups < GROUPS) & (places < group_size)
-    merits = tl.load(logits + row * EXPERTS + experts, is_open, -float("inf"))
+    choice_scores = tl.load(logits + row * EXPERTS + experts, is_open, -float("inf"))
     if SIGMOID:
-        scores = tl.sigmoid(merits)
-        merits = scores
+        scores = tl.sigmoid(choice_scores)
+        choice_scores = scores
         if choice_bias is not None:
-            merits += tl.load(choice_bias + experts, is_open, 0.0)
+            choice_scores += tl.load(choice_bias + experts, is_open, 0.0)
     else:
-        scores = tl.exp(merits - tl.max(merits))
+        scores = tl.exp(choice_scores - tl.max(choice_scores))
         scores /= tl.sum(scores)
     # A NaN is chosen first, so that the row's result is NaN and its request ends with an error.
-    merits = tl.where(merits == merits, merits, 1e30)
+    choice_scores = tl.where(choice_scores == choice_scores, choice_scores, 1e30)
     if GROUPS > 1:
-        merits = tl.where(is_open, merits, -float("inf"))
-        is_open &= _in_best_groups(merits, GROUPS, GROUPS_PER_TOKEN)
+        choice_scores = tl.where(is_open, choice_scores, -float("inf"))
+        is_open &= _in_best_groups(choice_scores, GROUPS, GROUPS_PER_TOKEN)
 
     ranks = tl.arange(0, BLOCK_CHOICES)
     chosen, shares = tl.zeros([BLOCK_CHOICES], tl.int32), tl.zeros([BLOCK_CHOICES], tl.float32)
     for rank in range(PER_TOKEN):
-        expert = _first_best(merits, experts, is_open)
+        expert = _first_best(choice_scores, experts, is_open)
         score = tl.sum(tl.where(is_open & (experts == expert), scores, 0.0))
         chosen = tl.where(ranks == rank, expert, chosen)
         shares = tl.where(ranks == rank, score, shares)

@@ -20,7 +20,8 @@ from kvrelay.engine.kernels.triton.expert_matmul import (
 )
 from kvrelay.engine.kernels.triton.launching import kernel_operand
 
-# In a smaller block, several threads of `route` would share one result of an atomic operation.
+# The least BLOCK_CHOICES of `route`. With fewer elements than a warp has threads, several threads
+# would share one result of `tl.atomic_add`.
 _WIDEST_WARP = 64
 _ACTIVATED_CHOICES = 8  # The choices that one program of `activate_choices` takes.
 _COLUMNS = 256  # The columns that one program of `activate_choices` or `sum_choices` takes.
@@ -70,7 +71,11 @@ class TritonExperts:
         return out
 
     def _route(self, logits: Tensor) -> tuple[GroupedChoices, Tensor, Tensor]:
-        """Also return, for each choice, whether this rank has the expert, and its weight."""
+        """Choose each token's experts.
+
+        Return the choices grouped by expert, a flag for each choice that says whether this rank
+        holds its expert, and each choice's routing weight.
+        """
         routing, config, num_rows = self._routing, self._routing.config, len(logits)
         weights = logits.new_empty(num_rows * config.per_token)
         is_own = torch.empty_like(weights, dtype=torch.int32)

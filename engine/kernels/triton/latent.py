@@ -17,7 +17,8 @@ from kvrelay.engine.kernels.triton.attention_kernels import LOG2_E, merge_splits
 from kvrelay.engine.kernels.triton.launching import dot_dtype, dot_size, kernel_operand
 
 _BLOCK_HEADS = 16
-# With more rows, the rows alone fill the GPU, and partial results would take much memory.
+# A step with more rows than this does not split a row's keys among programs. Its rows already fill
+# the GPU, and the splits' partial results would take much memory.
 _MOST_SPLIT_ROWS = 512
 
 

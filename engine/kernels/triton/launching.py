@@ -30,5 +30,8 @@ def dot_size(size: int) -> int:
 
 
 def dot_precision(dtype: torch.dtype) -> str:
-    """The precision of a `tl.dot` on float32 operands. The faster tf32 holds any 16-bit float."""
+    """The precision of a `tl.dot` on float32 operands.
+
+    A 16-bit model uses TF32, which is faster, and as wide and precise as float16 and bfloat16.
+    """
     return "ieee" if dtype == torch.float32 else "tf32"

@@ -25,7 +25,8 @@ _NORMED_HEADS = 8  # The heads that one program of `norm_and_gate` takes.
 class TritonRecurrence:
     """The `Recurrence` of one step. DeltaNet reads nothing back, so a CUDA graph can hold it.
 
-    The leading sequences of one row advance by the rule itself, and the others chunk by chunk.
+    The sequences at the start of the batch that have one token each use the recurrent form of the
+    delta rule. All later sequences use the chunked form.
     """
 
     def __init__(self, inputs: RecurrenceInputs) -> None:
@@ -62,7 +63,10 @@ class TritonRecurrence:
 
     @cached_property
     def _last_sequence(self) -> Tensor:
-        """The index of the last sequence that is not a copy of the one before it, on the device."""
+        """The index of the last real sequence, as a tensor on the device.
+
+        Any later sequences are copies that pad a CUDA graph's batch, and have its target page.
+        """
         targets = self._inputs.targets
         return (targets != targets[-1:]).sum()
 

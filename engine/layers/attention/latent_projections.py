@@ -73,7 +73,11 @@ class LatentProjections:
 
 
 class _Indexer:
-    """The indexer's projections. They are not fused, since FP8 checkpoints quantize only two."""
+    """The indexer's projections.
+
+    The three matrices stay separate: FP8 checkpoints quantize only two of them, and fusing a
+    quantized matrix with an unquantized one would dequantize it.
+    """
 
     def __init__(self, loader: WeightLoader, latent: LatentConfig) -> None:
         hidden, heads, dim = loader.config.hidden_size, latent.index_n_heads, latent.index_head_dim

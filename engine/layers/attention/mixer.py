@@ -9,8 +9,8 @@ from kvrelay.engine.layers.mixer import Branch, LayerIndex, StepCaches
 
 # `project(attended, residual)` takes attention's result to the hidden size, and adds any residual.
 OutputProjection = Callable[[Tensor, Tensor | None], Tensor]
-# The weights on both sides of attention. They map the layer's input to the `qkv` that `Attention`
-# takes, and to the projection of attention's result.
+# A layer's input and output projections. Called on the layer's input, this returns the `qkv` that
+# `Attention` takes, and the function that applies the output projection to attention's result.
 AttentionProjections = Callable[[Tensor], tuple[Tensor, OutputProjection]]
 
 

@@ -34,8 +34,9 @@ class NormedValueProjections:
             norms += [key_norm, torch.ones_like(key_norm)]
         self._in_proj = loader.column_parallel(config.hidden_size, *projections)
         self._norm_weights = torch.cat(norms)
-        # `qkv` repeats the last projected columns in place of the missing ones. Those are the keys,
-        # or in a layer without KV, any filler.
+        # The attention kernels need Q, K and V columns. A layer without `v_proj` copies its K into
+        # V. A layer that shares an earlier layer's KV fills K and V with query columns, which are
+        # never stored.
         self._qkv_columns: Tensor | None = None
         if num_missing := 3 - len(projections):
             width = len(own_q) + (len(projections) - 1) * len(own_kv)

@@ -29,9 +29,9 @@ def _decode_pair(
     BF16: tl.constexpr,
     PACKED: tl.constexpr,
 ) -> tl.tensor:
-    # A code's sign, exponent and mantissa move to their places in the wider float. A factor of
-    # 2 ** 126 or 2 ** 14 then corrects the exponent's bias. Folded into the block's scale, that
-    # factor would overflow for scales of 4 and more.
+    # Move each code's sign, exponent and mantissa to their bits in a 16-bit float. Multiplying by
+    # 2 ** 126 (bfloat16) or 2 ** 14 (float16) then corrects the exponent's bias. That is a separate
+    # multiplication, because the factor's product with a block scale of 4 or more would overflow.
     codes = words << (12 - 4 * PAIR)
     if BF16:  # noqa: SIM108 (Triton evaluates this condition while compiling.)
         magnitudes = (codes >> 6) & 0x01C001C0

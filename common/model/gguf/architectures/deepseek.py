@@ -27,7 +27,11 @@ def read_deepseek_v32(keys: ArchitectureKeys, config: RawConfig) -> RawConfig:
 
 
 def _read_attention(keys: ArchitectureKeys) -> RawConfig:
-    """Older files have a head's sizes under the plain keys, where newer ones have the cache's."""
+    """Read a head's sizes from `key_length_mla` and `value_length_mla`.
+
+    A file without those keys has the sizes in `key_length` and `value_length`, which otherwise
+    describe the latent cache.
+    """
     keys.get("attention.head_count_kv")  # Either 1 or the number of heads, with the same meaning.
     key_dim, value_dim = (
         keys.count(f"attention.{name}_length_mla", keys.count(f"attention.{name}_length"))
@@ -44,7 +48,7 @@ def _read_attention(keys: ArchitectureKeys) -> RawConfig:
 
 
 def _read_rope(keys: ArchitectureKeys) -> RawConfig:
-    """The file has only a tenth of `mscale_all_dim`. As in llama.cpp, `mscale` equals that."""
+    """`yarn_log_multiplier` is `mscale_all_dim` / 10. As in llama.cpp, both mscales are equal."""
     if not keys.get("rope.scaling.yarn_log_multiplier"):
         return read_rope(keys)
     mscale = round(keys.positive("rope.scaling.yarn_log_multiplier") * 10, 6)
@@ -52,7 +56,8 @@ def _read_rope(keys: ArchitectureKeys) -> RawConfig:
 
 
 def _read_experts(keys: ArchitectureKeys, config: RawConfig) -> RawConfig:
-    # The converter names no scoring if config.json names none. Only V3's scoring has a bias.
+    # A file lacks `expert_gating_func` if its config.json lacked `scoring_func`. So recognize V3's
+    # sigmoid routing by its bias tensor, which V2 does not have.
     has_bias = any(name.endswith(".exp_probs_b.bias") for name in keys.tensor_names)
     sigmoid = ExpertGatingFuncType.SIGMOID
     if not has_bias or keys.get("expert_gating_func", sigmoid) != sigmoid:

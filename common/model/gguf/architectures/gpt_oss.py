@@ -15,6 +15,6 @@ def read_gpt_oss(keys: ArchitectureKeys, config: RawConfig) -> RawConfig:
     """The file lacks `swiglu_limit`. As in llama.cpp, the limit is that of the published models."""
     found = read_decoder("gpt_oss", keys, config) | read_mlp(keys) | read_experts(keys)
     keys.require("expert_feed_forward_length", found["intermediate_size"])
-    # The first files were converted before GGUF had a key for the models' `"truncate": false`.
+    # gpt-oss does not round YaRN's range, so that is the default for a file that does not say.
     found["rope_parameters"] = read_rope(keys, truncates_yarn=False)
     return found | read_windows(keys, config, 2)

@@ -37,7 +37,9 @@ def _read_experts(keys: ArchitectureKeys) -> RawConfig:
 def _read_hybrid(model_type: str, keys: ArchitectureKeys, config: RawConfig) -> RawConfig:
     """Read Qwen3.5's attention, and its Gated DeltaNet, for which llama.cpp uses Mamba's keys."""
     found = read_decoder(model_type, keys, config, partial_rope=True)
-    keys.get("rope.dimension_sections")  # The sections' three positions are all equal for text.
+    # Mark the key as read, so that the file is not refused. M-RoPE's sections have no effect on
+    # text, whose time, height and width positions are equal.
+    keys.get("rope.dimension_sections")
     value_heads = keys.count("ssm.time_step_rank")
     if keys.get("attention.recurrent_layers") is not None:
         recurrent = keys.per_layer("attention.recurrent_layers", config["num_hidden_layers"])

@@ -1,8 +1,8 @@
 // A layer's routed experts: choose each row's experts, group the rows by expert, multiply, and sum.
 //
-// A "pair" is one row with one of its chosen experts. The products give a row the same bits in any
-// group, and a row's results are summed in the order of its choices. So a row's output does not
-// depend on its batch or on the number of threads.
+// A "pair" is one row with one of its chosen experts. A matrix product gives a row the same bits
+// whichever other rows chose the expert, and a row's results are summed from its best expert to its
+// worst. So a row's output does not depend on its batch or on the number of threads.
 #include "../kernels.h"
 #include "routing.h"
 
@@ -108,8 +108,8 @@ KV_EXPORT void kv_experts(ThreadPool* threads, const Experts* experts, const flo
     int64_t start = groups.starts[own];
     experts->run_expert(pool, own, x, &groups.rows[start], groups.size(own), results + start * hidden);
   };
-  // Threads that each take whole experts never wait for each other. That needs groups that are small
-  // beside a thread's share of the work. Otherwise all threads divide each product.
+  // If the busiest expert has at most half of one thread's share of the rows, each thread runs whole
+  // experts, and needs no barrier between products. Otherwise each expert in turn runs on all threads.
   if (!groups.used.empty() && 2 * groups.size(groups.used[0]) * threads->size() <= int64_t(groups.rows.size())) {
     threads->run(groups.used.size(), [&](int64_t task) {
       ThreadPool this_thread(1);

@@ -20,15 +20,15 @@ struct Routing {  // Mirrored in library.py.
   // Writes a row's `per_token` choices, best first. Logits that are NaN give weights that are NaN.
   void route(const float* logits, Choice* choices) const {
     static thread_local std::vector<float> buffer;
-    float* merits = scratch(buffer, count + groups);
-    std::copy_n(logits, count, merits);
+    float* choice_scores = scratch(buffer, count + groups);
+    std::copy_n(logits, count, choice_scores);
     if (is_sigmoid) {
-      for (int64_t e = 0; e < count; ++e) merits[e] = float(sigmoid(logits[e])) + (choice_bias ? choice_bias[e] : 0.f);
-      keep_best_groups(merits, merits + count);
+      for (int64_t e = 0; e < count; ++e) choice_scores[e] = float(sigmoid(logits[e])) + (choice_bias ? choice_bias[e] : 0.f);
+      keep_best_groups(choice_scores, choice_scores + count);
     }
-    for (int64_t k = 0; k < per_token; ++k) choices[k].expert = take_best(merits, count);
+    for (int64_t k = 0; k < per_token; ++k) choices[k].expert = take_best(choice_scores, count);
 
-    // Scores are computed in double, so that the last bit of a maths library is rounded away.
+    // Scores are computed in double, so that last-bit differences between implementations of exp vanish.
     double top = logits[choices[0].expert], total = 0;
     auto score = [&](int64_t e) { return is_sigmoid ? sigmoid(logits[e]) : std::exp(logits[e] - top); };
     if (normalize) {
@@ -46,26 +46,26 @@ struct Routing {  // Mirrored in library.py.
 
   static double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
-  // Returns the index of the first of the highest merits, and rules that index out for later calls.
-  static int64_t take_best(float* merits, int64_t size) {
-    int64_t best = std::max_element(merits, merits + size) - merits;
-    merits[best] = -INFINITY;
+  // Returns the index of the first of the highest scores, and rules that index out for later calls.
+  static int64_t take_best(float* choice_scores, int64_t size) {
+    int64_t best = std::max_element(choice_scores, choice_scores + size) - choice_scores;
+    choice_scores[best] = -INFINITY;
     return best;
   }
 
-  // Rules out the experts of all but the best groups. `group_merits` is room for one float for each group.
-  void keep_best_groups(float* merits, float* group_merits) const {
+  // Rules out the experts of all but the best groups. `group_scores` is room for one float for each group.
+  void keep_best_groups(float* choice_scores, float* group_scores) const {
     const int64_t size = count / groups;
     for (int64_t group = 0; group < groups; ++group) {
       float first = -INFINITY, second = -INFINITY;
-      for (const float* merit = merits + group * size; merit < merits + (group + 1) * size; ++merit) {
-        second = std::max(second, std::min(first, *merit));
-        first = std::max(first, *merit);
+      for (const float* score = choice_scores + group * size; score < choice_scores + (group + 1) * size; ++score) {
+        second = std::max(second, std::min(first, *score));
+        first = std::max(first, *score);
       }
-      group_merits[group] = first + second;
+      group_scores[group] = first + second;
     }
-    for (int64_t k = 0; k < groups_per_token; ++k) take_best(group_merits, groups);
+    for (int64_t k = 0; k < groups_per_token; ++k) take_best(group_scores, groups);
     for (int64_t group = 0; group < groups; ++group)
-      if (group_merits[group] != -INFINITY) std::fill_n(merits + group * size, size, -INFINITY);
+      if (group_scores[group] != -INFINITY) std::fill_n(choice_scores + group * size, size, -INFINITY);
   }
 };

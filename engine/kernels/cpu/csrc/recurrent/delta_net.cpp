@@ -116,8 +116,9 @@ struct Scan {
 
 }  // namespace
 
-// `projected` is [rows][gates, channels], `controls` is [rows][write strengths, time steps], and `out`
-// is [rows][heads][head_dim].
+// `projected` is [rows][gates, channels], and `out` is [rows][heads][head_dim]. `controls` is [rows][b, a],
+// the outputs of `in_proj_b` and `in_proj_a`: sigmoid(b) is the delta rule's beta, or "write strength", and
+// a, the "time step", sets the decay.
 KV_EXPORT void kv_delta_net(ThreadPool* threads, const RecurrentBatch* batch, int64_t layer, const DeltaNetWeights* weights,
                             const float* projected, const float* controls, float* out) {
   const RecurrentShape& shape = weights->shape;

@@ -38,7 +38,8 @@ struct RecurrentShape {  // Mirrored in library.py.
   int64_t head_offset(int64_t head) const { return (num_taps - 1) * channels() + head * head_items(); }
 };
 
-// These two compute in double, so that the last bit of a maths library is rounded away.
+// `softplus` and `decay_of` compute in double and round to float, so that last-bit differences between
+// implementations of exp and log almost never change the result.
 inline float softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))); }
 inline float decay_of(double log_decay) { return log_decay < -50 ? 0 : std::exp(log_decay); }  // Denormals are slow.
 
