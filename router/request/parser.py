@@ -85,6 +85,8 @@ class RequestParser:
             grammar=grammar.text,
             grammar_field=grammar.param,
             plain_constraint=grammar.plain,
+            # A server ends a grammar by its end token. Without that token, llama-server crashes.
+            ignores_eos=bool(body.ignore_eos) and not grammar.text,
         )
         _check_job_sizes(params, lengths, n)
         echoes = [self._echo(body, prompt) if body.echoes else None for prompt in prompts]
@@ -153,7 +155,6 @@ class RequestParser:
             repetition_penalty=sampling.repetition_penalty or 1,
             logit_bias=logit_bias,
             top_logprobs=body.num_top_logprobs,
-            ignores_eos=bool(body.ignore_eos),
             has_client_seed=body.seed not in (None, -1),
         )
 

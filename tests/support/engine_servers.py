@@ -35,7 +35,7 @@ def ascii_model(tiny, folder):
 class EngineServer(Program):
     """One server, which needs `KEY`. Its `address` is the URL to give to a router."""
 
-    def __init__(self, engine, model, port=None):
+    def __init__(self, engine, model, port=None, flags=()):
         self.engine, self.port = engine, port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.event_port, self.replay_port = free_port(), free_port()
@@ -51,6 +51,7 @@ class EngineServer(Program):
         else:
             command = [*other_engines.sglang_command(model.folder, *ports), "--dtype", "float32"]
             command += ["--max-total-tokens", CACHE_TOKENS]
+        command += flags
         env = {**other_engines.ENVIRONMENT, "TORCHDYNAMO_DISABLE": "1"}  # Compiling takes seconds.
         super().__init__(*command, "--port", self.port, "--api-key", KEY, env=env, cwd=model.folder)
         headers = {"authorization": f"Bearer {KEY}"}

@@ -84,7 +84,7 @@ class HttpJobStream:
         self._parse_event = engine.event_parser(request)
         self._grammar = GrammarChecker(settings.model, job.params) if job.params.grammar else None
         self._stop_token_ids = job.params.stop_token_ids
-        if self._grammar:  # Under `ignore_eos`, a server would go on past the grammar's end.
+        if self._grammar:  # The end token ends a grammar's output, even under `ignore_eos`.
             self._stop_token_ids = {*self._stop_token_ids, *settings.model.eos_token_ids}
         self._num_tokens = 0  # How many this server has made, with any regenerated tokens.
         self._is_accepted = False

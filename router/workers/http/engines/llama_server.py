@@ -32,6 +32,7 @@ _RANDOM_SEED = 2**32 - 1
 # llama-server never sends last tokens that end within a character. With this many more tokens, the
 # character is whole, and the router ends the output at its limit.
 _EXTRA_TOKENS = 3
+_UNLIKELY_TEXT = "\U0010ffff\uffff"  # Unicode reserves both as noncharacters.
 _GBNF_PART = re.compile(r'"(?:\\.|[^"\\])*"?|\[(?:\\.|[^\]\\])*\]?|#.*')
 _GBNF_CHARACTER = re.compile(r"\\x00|\\u0000|\\U00000000|\\?.", re.DOTALL)
 _NUL_SPELLINGS = {"\0", r"\x00", r"\u0000", r"\U00000000"}
@@ -141,6 +142,7 @@ class LlamaServer:
             # llama-server has no cache salts, so teams are kept apart by using no cache at all.
             "cache_prompt": not request.router_has_teams,
             "n_predict": request.max_tokens + _EXTRA_TOKENS,
+            "stop": [_UNLIKELY_TEXT],  # With no stop string, the server's own would apply.
             "ignore_eos": params.ignores_eos,
             "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
             "temperature": params.temperature,

@@ -165,6 +165,11 @@ def test_constraints_hold_and_characters_of_several_tokens_arrive_whole(fleet):
     assert (choice["message"]["content"][0], choice["finish_reason"]) == ("é", "length")
 
 
+def test_a_grammar_ends_the_output_despite_ignore_eos(fleet):
+    reply = fleet.chat(guided_choice=["ab"], ignore_eos=True, temperature=1, top_k=20).json()
+    assert reply["choices"][0]["message"]["content"] == "ab"
+
+
 def test_a_limit_within_a_character_loses_no_token(fleet):
     token_ids = byte_tokenizer().encode("😀😀").ids
     for limit in (1, 6):
@@ -236,6 +241,21 @@ def test_a_grammar_that_would_crash_llama_server_is_refused(fleet):
         assert fleet.chat(**field).json()["error"]["param"] == next(iter(field))
     grammar = r'root ::= [^"\x00-\x1F] "\\x00" ["]'
     assert fleet.chat(grammar=grammar).json()["choices"][0]["message"]["content"][1:] == r'\x00"'
+
+
+@only_for("llama-server")
+def test_a_servers_own_stop_string_has_no_effect(fleet):
+    prompt = random_tokens(20, "own stop")
+    whole = fleet.api.generate(prompt, 8)
+    stop = next(filter(str.isalnum, decode(whole[:6])))
+    with (
+        EngineServer(ENGINE, fleet.model, flags=["--reverse-prompt", stop]) as server,
+        running_router(fleet.model, "--worker-api-key", KEY) as call,
+    ):
+        address = server.wait_until_ready().address
+        call("POST /workers", {"role": "decode", "address": address}).raise_for_status()
+        [choice] = call("POST /v1/completions", Api.body(prompt, 8)).json()["choices"]
+    assert choice["token_ids"] == whole
 
 
 @only_for("llama-server")
