@@ -51,6 +51,7 @@ class ServerCacheFollower:
         self.sequencer = KVEventSequencer(load.index, self._translate)
         self.sequencer.skip_to(0)
         self._endpoints: KVEventEndpoints | None = None
+        self._has_warned = False  # Of a batch in an unknown format.
         self._needs_repair = asyncio.Event()
         self._tasks: list[asyncio.Task[NoReturn]] = []
         if url.kv_events:
@@ -100,7 +101,13 @@ class ServerCacheFollower:
             self._tasks.pop().cancel()
 
     def _translate(self, payload: bytes) -> list[KVCacheEvent]:
-        events = self._translator.translate(payload)
+        try:
+            events = self._translator.translate(payload)
+        except ValueError as error:  # A replay would only bring the same batch again.
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning("cannot read the KV events of %s: %.500s", self._worker_id, error)
+            return [] if self._sent_pages else [self._translator.clear()]
         if self._sent_pages:
             self._sent_pages = None
             return [AllBlocksCleared(), *events]

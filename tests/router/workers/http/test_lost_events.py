@@ -90,3 +90,18 @@ def test_the_loss_of_the_newest_batches_is_found_without_a_gap():
 
     with mock.patch.object(server_events, "_CHECK_INTERVAL_S", 0.05):
         asyncio.run(scenario())
+
+
+def test_unreadable_batches_empty_the_index_with_one_warning(caplog):
+    async def scenario():
+        async with followed_server(has_replay=True) as (live, _, wait_until_indexed):
+            await live.send_multipart([b"", *batch(0)])
+            await wait_until_indexed([0])
+            for number in (1, 2, 3):
+                await live.send_multipart([b"", number.to_bytes(8), b"another format"])
+            await live.send_multipart([b"", *batch(4)])
+            await wait_until_indexed([4])
+
+    asyncio.run(scenario())
+    [warning] = caplog.messages
+    assert "cannot read the KV events of decode-0" in warning
