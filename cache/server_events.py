@@ -53,8 +53,9 @@ class _Fields(msgspec.Struct):
     type: str
     block_hashes: list[ServerHash] = []
     parent_block_hash: ServerHash | None = None
-    # Pairs under SGLang's EAGLE. The ids' range is checked later, because msgspec corrupts its
-    # memory on a union of a constrained integer and a tuple.
+    # With EAGLE, SGLang sends each token as a pair of ids, of which the first is used. `_to_event`
+    # checks the ids' range, because msgspec corrupts its memory on a union of a constrained integer
+    # and a tuple.
     token_ids: list[int | tuple[int, int]] = []
     block_size: int = 0
     medium: str | None = None

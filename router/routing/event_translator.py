@@ -66,8 +66,9 @@ class EventTranslator:
 
     def __init__(self, page_size: int, *, stores_copies: bool) -> None:
         """With `stores_copies`, the server reports each copy of a block that it holds twice."""
-        # The router may have missed the event that stored a block, such as a system prompt's from
-        # before the router started. These prompts then tell which prefix the block stands for.
+        # The prompts recently sent to the server, oldest first. If an event names a parent block
+        # that the router does not know, such as a system prompt's from before the router started,
+        # `_find_parent` searches these prompts for the event's tokens to recover the prefix.
         self.sent_prompts: dict[SentPrompt, None] = {}
         self._page_size = page_size
         self._stores_copies = stores_copies

@@ -20,6 +20,7 @@ from kvrelay.router.workers.handle import HandleContext, WorkerHandle
 from kvrelay.router.workers.http.settings import ServerSettings
 from kvrelay.router.workers.http.url import ServerUrl
 from kvrelay.router.workers.http.worker import HttpWorker
+from kvrelay.router.workers.job import Job
 from kvrelay.router.workers.model_pin import served_model
 from kvrelay.router.workers.pairing import WorkerPairing
 
@@ -185,9 +186,10 @@ class WorkerRegistry:
         await asyncio.gather(*(worker.disconnect("is out of reach") for worker in self.workers))
 
     def _open_server(self, worker: WorkerHandle, url: ServerUrl) -> HttpWorker:
-        def has_successor() -> bool:
+        def has_successor(job: Job) -> bool:
             peers = self.pairing.decodes_for(served_model(worker.state))
-            return any(peer is not worker for peer in peers)
+            others = (peer.connection for peer in peers if peer is not worker)
+            return any(isinstance(other, HttpWorker) and other.can_run(job) for other in others)
 
         assert self._server_settings
         return HttpWorker(worker.id, url, self._server_settings, has_successor)

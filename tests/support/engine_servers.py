@@ -35,7 +35,7 @@ def ascii_model(tiny, folder):
 class EngineServer(Program):
     """One server, which needs `KEY`. Its `address` is the URL to give to a router."""
 
-    def __init__(self, engine, model, port=None, flags=()):
+    def __init__(self, engine, model, port=None, flags=(), metrics=True):
         self.engine, self.port = engine, port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.event_port, self.replay_port = free_port(), free_port()
@@ -44,7 +44,7 @@ class EngineServer(Program):
             need_tool("llama-server")
             command = ["llama-server", "-m", f"{model.folder}-F32.gguf", "--threads", 1]
             command += ["--parallel", 6, "-c", CACHE_TOKENS, "-ctk", "f32", "-ctv", "f32"]
-            command += ["-fa", "off", "--metrics"]
+            command += ["-fa", "off", *(["--metrics"] if metrics else [])]
         elif engine == "vllm":
             command = [*other_engines.vllm_command(model.folder, *ports), "--dtype", "float32"]
             command += ["--num-gpu-blocks-override", CACHE_TOKENS // 128]

@@ -24,12 +24,16 @@ class CacheFollower(Protocol):
         """What the index is built from: "events", or "prompts" that this router has sent."""
 
     def follow(self, state: WorkerState) -> WorkerState:
-        """Take the answer to a poll. Return it, with whatever only the index can tell."""
+        """Take the worker's state after a poll, and return it.
+
+        For another engine's server, add the number of cached pages and its KV events' addresses.
+        """
 
     def note_job(self, job: Job, claim: LoadClaim) -> Callable[[RunningJob], None]:
         """Record that a job is being sent. Call the result when the job is closed.
 
-        That call makes the claim stop expecting its pages, as soon as the index can show them.
+        While a job runs, routing assumes that the worker has the prompt's pages. The returned
+        function ends that assumption, once the KV events about those pages have had time to arrive.
         """
 
     def note_flush(self) -> None:

@@ -10,11 +10,15 @@ from dataclasses import replace
 import aiohttp
 
 from kvrelay.common.errors import GrammarError, InvalidRequestError, KvrelayError, UnavailableError
-from kvrelay.router.workers.http.client import BadReplyError, ServerClient
+from kvrelay.router.workers.http.client import BadReplyError, Json, ServerClient
 from kvrelay.router.workers.http.engines.base import Engine, unsupported_field
 from kvrelay.router.workers.http.grammar_check import GrammarChecker
 from kvrelay.router.workers.http.settings import ServerSettings
-from kvrelay.router.workers.http.token_request import field_that_needs_whole_output, plan_request
+from kvrelay.router.workers.http.token_request import (
+    TokenRequest,
+    field_that_needs_whole_output,
+    plan_request,
+)
 from kvrelay.router.workers.job import Job, JobAccepted, JobUpdate, TokenUpdate
 
 _TAIL_TIMEOUT_S = 1.0  # For the events after the last token, which may hold the usage.
@@ -40,6 +44,25 @@ class RefusedJob:
         pass
 
 
+def prepare_request(
+    job: Job, client: ServerClient, engine: Engine, settings: ServerSettings
+) -> tuple[TokenRequest, Json]:
+    """The request for `job`, and its body. Raises if the server cannot honour the job."""
+    request = plan_request(
+        job,
+        client.worker_id,
+        min(engine.info.context_length, settings.model.context_length),
+        extends=not field_that_needs_whole_output(
+            job.params, penalizes_prompt=engine.penalizes_prompt
+        ),
+        router_has_teams=settings.has_teams,
+    )
+    if settings.has_teams and job.priority < 0:
+        cause = "a server would put the request ahead of other teams' requests too"
+        raise unsupported_field(client, "priority", cause)
+    return request, engine.request_body(request)
+
+
 class HttpJobStream:
     """The `JobStream` of a job that was sent. The constructor raises if the job cannot be sent.
 
@@ -61,22 +84,13 @@ class HttpJobStream:
         self.request_id = job.request_id
         self.waiting_since_s: float | None = None  # Set while `read` waits for the server.
         self._is_closed = False
-        # The field because of which a failover must regenerate the output, if there is one.
+        # The name of the request's field, such as "frequency_penalty", that makes a failover
+        # regenerate the output. None if a failover can append the output to the prompt.
         self.whole_output_field = field_that_needs_whole_output(
             job.params, penalizes_prompt=engine.penalizes_prompt
         )
-        context_length = min(engine.info.context_length, settings.model.context_length)
-        self._request = request = plan_request(
-            job,
-            client.worker_id,
-            context_length,
-            extends=not self.whole_output_field,
-            router_has_teams=settings.has_teams,
-        )
-        if settings.has_teams and job.priority < 0:
-            cause = "a server would put the request ahead of other teams' requests too"
-            raise unsupported_field(client, "priority", cause)
-        body = engine.request_body(request)
+        request, body = prepare_request(job, client, engine, settings)
+        self.job, self._request = job, request
         self._client = client
         self._model = settings.model
         self._on_event = on_event

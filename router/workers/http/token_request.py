@@ -4,8 +4,9 @@ A server knows nothing of an output that another server began. There are two way
 
 - *Extend*: the tokens delivered so far are appended to the prompt.
 - *Regenerate*: the server starts from the prompt again, with the same seed, and must make the
-  delivered tokens again. This is for jobs whose sampling tells the output from the prompt: a
-  grammar would restart after an extended prompt, and a frequency penalty would forget its counts.
+  delivered tokens again. This is for jobs whose sampling treats output tokens differently from
+  prompt tokens: a grammar would restart after an extended prompt, and a frequency penalty would
+  forget its counts.
 """
 
 import hashlib

@@ -31,7 +31,7 @@ from kvrelay.router.workers.http.engines.base import Engine
 from kvrelay.router.workers.http.join import detect_engine, find_model_difference
 from kvrelay.router.workers.http.load_monitor import LoadMonitor
 from kvrelay.router.workers.http.settings import ServerSettings
-from kvrelay.router.workers.http.stream import HttpJobStream, RefusedJob
+from kvrelay.router.workers.http.stream import HttpJobStream, RefusedJob, prepare_request
 from kvrelay.router.workers.http.url import ServerUrl
 from kvrelay.router.workers.job import Job, JobHandoff, JobParams
 
@@ -57,9 +57,9 @@ class HttpWorker:
         worker_id: str,
         url: ServerUrl,
         settings: ServerSettings,
-        has_successor: Callable[[], bool],
+        has_successor: Callable[[Job], bool],
     ) -> None:
-        """`has_successor` says whether another ready worker could continue this worker's jobs."""
+        """`has_successor` says whether another ready worker could continue a job of this worker."""
         self._id = worker_id
         self._url = url
         self._settings = settings
@@ -91,6 +91,16 @@ class HttpWorker:
         self._streams.add(stream)
         process.monitor.note_jobs(len(self._streams))
         return stream
+
+    def can_run(self, job: Job) -> bool:
+        """Whether the server's context and flags allow `job`. Nothing is sent to the server."""
+        if not self._process:
+            return False
+        try:
+            prepare_request(job, self._client, self._process.engine, self._settings)
+        except KvrelayError:
+            return False
+        return True
 
     async def get_state(self, timeout_s: float) -> WorkerState:
         asked_s = time.monotonic()
@@ -176,7 +186,9 @@ class HttpWorker:
         """Identify the process that answers now, and check its model if the process is new."""
         self._client.reload_key()
         model, known = self._settings.model, self._process
-        async with asyncio.timeout(timeout_s):  # The other calls may take longer on a sound server.
+        # Only this call has the poll's timeout. Detecting the engine and comparing the vocabulary
+        # can take longer on a healthy server.
+        async with asyncio.timeout(timeout_s):
             await self._client.call("/v1/models")
         engine = await detect_engine(self._client, model)
         if known and engine.info.process_id and engine.info == known.engine.info:
@@ -242,11 +254,13 @@ class HttpWorker:
             stream.cancel()
 
     def _hand_back_jobs(self) -> None:
-        """Move the jobs to other workers. A job that the move could end is left to finish here."""
-        if self._has_successor():
-            for stream in list(self._streams):
-                if not stream.whole_output_field:
-                    stream.fail(HandedBackError(f"{self._id} is draining"))
+        """Move each job to another worker, if one can take that job.
+
+        A job that must be regenerated stays, because it fails if the new server makes other tokens.
+        """
+        for stream in list(self._streams):
+            if not stream.whole_output_field and self._has_successor(stream.job):
+                stream.fail(HandedBackError(f"{self._id} is draining"))
 
     def _unsupported(self, action: str) -> InvalidRequestError:
         return InvalidRequestError(f"{self._id} is another engine's server, and cannot {action}")

@@ -59,6 +59,9 @@ class _Props(Struct):
 
 class _Slot(Struct):
     is_processing: bool
+    id_task: int = 0
+    n_prompt_tokens_processed: int = 0
+    next_token: Any = None  # Counts the slot's output. Its shape differs between builds.
 
 
 class _Detokenized(Struct):
@@ -119,7 +122,8 @@ class LlamaServer:
             return ServerLoad(running, waiting, 0, steps, WorkerTotals(prefill_tokens=prompt))
         with contextlib.suppress(NoRouteError):
             slots = await self._client.call_json(list[_Slot], "/slots")
-            return ServerLoad(running=sum(slot.is_processing for slot in slots))
+            running = sum(slot.is_processing for slot in slots)
+            return ServerLoad(running, work_counter=hash(repr(slots)))
         return ServerLoad()
 
     async def detokenize(self, token_ids: list[int]) -> str:
@@ -172,7 +176,7 @@ class LlamaServer:
             event = client.decode(_Event, data)
             if event.error:
                 raise client.error_from(event.error.get("code"), event.error)
-            if event.prompt_progress:  # Such an event has a token, which means nothing.
+            if event.prompt_progress:  # A progress event's token id is a placeholder, not output.
                 cached_tokens = event.prompt_progress.cache
                 return TokenUpdate(())
             if event.stop:

@@ -210,7 +210,7 @@ def _number(labels: dict[str, str], name: str) -> int:
 def _to_logprobs(
     logprobs: _Logprobs, start: int, stop: int | None, num_top: int
 ) -> Iterator[TokenLogprob]:
-    """vLLM lists a token among the likeliest even if it is not, so keep the best `num_top`."""
+    """Keep only the best `num_top` alternatives, since vLLM also lists the sampled token."""
     entries = zip(logprobs.token_logprobs, logprobs.top_logprobs, strict=True)
     for logprob, top in islice(entries, start, stop):
         best = sorted((top or {}).items(), key=lambda entry: -entry[1])[:num_top]

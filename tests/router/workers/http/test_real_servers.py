@@ -13,11 +13,13 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
 
 from benchmarks import other_engines
+from kvrelay.router.workers.http.engines.llama_server import LlamaServer
 from tests.support.engine_servers import CACHE_TOKENS, KEY, EngineServer, ascii_model
 from tests.support.event_relay import LossyRelay, cached_prefixes
 from tests.support.lone_router import running_router
@@ -311,6 +313,27 @@ def test_the_load_of_other_clients_comes_from_the_servers_metrics(fleet):
             is_seen.set()
         busy.result()
     wait_for(lambda: not other_load(), "the other client's load to end")
+
+
+@only_for("llama-server")
+def test_other_clients_work_counts_as_progress_on_a_server_without_metrics(fleet):
+    counters = []
+
+    async def read_load(engine, original=LlamaServer.read_load):
+        counters.append((load := await original(engine)).work_counter)
+        return load
+
+    with (
+        EngineServer(ENGINE, fleet.model, metrics=False) as server,
+        mock.patch.object(LlamaServer, "read_load", read_load),
+        running_router(fleet.model, "--worker-api-key", KEY) as call,
+    ):
+        address = server.wait_until_ready().url
+        call("POST /workers", {"role": "decode", "address": address}).raise_for_status()
+        wait_for(lambda: len(counters) > 1, "two readings of the idle server")
+        assert len(set(counters)) == 1
+        server.generate([5, 6], 4)
+        wait_for(lambda: len(set(counters)) > 1, "a reading that shows the work", 20)
 
 
 def test_the_commands_show_and_drain_a_server(fleet):

@@ -193,6 +193,21 @@ def test_a_drain_moves_a_stream_when_its_time_is_up(fleet):
     wait_for(lambda: not fleet.servers[0].num_open_streams, "the first server to drop the job")
 
 
+def test_a_drain_leaves_a_stream_that_no_other_server_has_room_for(tiny):
+    with fleet_of(tiny(), 1) as fleet, StandInServer(tiny().folder) as small:
+        small.card["max_model_len"] = len(PROMPT) + COUNT - 1
+        fleet.add(small.url).raise_for_status()
+        first = fleet.servers[0]
+        first.stalls_after = 4
+        with fleet.stream_on_first() as lines:
+            fleet.drain("decode-0", timeout_s=0)
+            polls = len(first.headers_seen)
+            wait_for(lambda: len(first.headers_seen) > polls + 1, "a poll after the drain's end")
+            first.stalls_after = None
+            assert tokens_of(list(lines)) == WHOLE
+        assert (len(first.jobs), small.jobs) == (1, [])
+
+
 def test_a_client_that_leaves_ends_its_job_on_the_server(fleet):
     for stalls_after in (0, 4):
         for server in fleet.servers:
