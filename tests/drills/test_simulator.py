@@ -183,7 +183,10 @@ def test_an_added_worker_helps_only_after_its_startup_time_but_costs_from_the_de
 
     quick, slow = figures(1), figures(100)
     assert quick["attainment"] > slow["attainment"] + 0.15
-    assert quick["worker_hours"] == pytest.approx(slow["worker_hours"], rel=0.3)
+    for result in (quick, slow):
+        added_s = [each["time_s"] for each in result["decisions"] if "add 1" in each["decision"]]
+        paid_s = sum(trace[-1].arrival_s - since_s for since_s in [0, *added_s])
+        assert (len(added_s), 3600 * result["worker_hours"]) == (2, pytest.approx(paid_s, rel=0.01))
 
 
 @pytest.mark.parametrize("seed", range(6))
