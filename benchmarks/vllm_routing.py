@@ -204,6 +204,7 @@ def running_vllm(folder: Path, cache_tokens: int, dtype: str) -> Iterator[VllmSe
     command += ["--served-model-name", MODEL, "--dtype", dtype, "--block-size", BLOCK_TOKENS]
     command += ["--num-gpu-blocks-override", cache_tokens // BLOCK_TOKENS + 1]  # One is reserved.
     command += ["--max-model-len", min(cache_tokens // BLOCK_TOKENS * BLOCK_TOKENS, 4096)]
+    command.append("--enable-scale-out")  # Without /render, vllm-router ignores what is cached.
     with running(command, "/health") as server:
         yield VllmServer(server.url, events, replay)
 
@@ -241,7 +242,7 @@ def main() -> None:
         ("--chats", 6, "the number of chats"),
         ("--turns", 12, "the turns in each chat"),
         ("--first-tokens", 768, "the tokens in a chat's first message"),
-        ("--rounds", 2, "how many times each router is measured, with new chats each time"),
+        ("--rounds", 4, "how many times each router is measured, with new chats each time"),
         ("--prompt-tokens", 2000, "the prompt's length when measuring the added TTFT"),
         ("--ttft-pairs", 150, "the pairs of a direct and a routed request, for the added TTFT"),
         ("--stream-tokens", 64, "the output's length when measuring the added time of a stream"),
