@@ -19,7 +19,7 @@ def test_the_guides_commands_put_the_router_in_front_of_a_running_server(smollm,
     serve = "llama-server", "-m", path, "--port", port, "--api-key", "sk-1", "-c", 2048, "-t", 1
     route = BIN / "kvrelay-router", smollm.folder, "--port", 0, "--decode", f"{url}/v1"
     with (
-        Program(*serve),
+        Program(*serve, "--parallel", 1),
         Program(*route, env={"KVRELAY_WORKER_API_KEY": "sk-1"}) as router,
         httpx.Client(base_url=url, headers={"x-api-key": "sk-1"}, trust_env=False) as direct,
         (api := Api(router.address)).http,
@@ -31,6 +31,8 @@ def test_the_guides_commands_put_the_router_in_front_of_a_running_server(smollm,
         assert "Paris" in run("kvrelay", "chat", "--url", api.url, question).stdout
         for prompt in PROMPTS:
             body = {"prompt": prompt, "n_predict": 24, "temperature": 0, "return_tokens": True}
+            # llama-server rounds differently for a cached prompt, so both calls find it cached.
+            direct.post("/completion", json=body, timeout=120).raise_for_status()
             own = direct.post("/completion", json=body, timeout=120).json()
             reply = api.post(prompt, 24, ignore_eos=False).json()
             [choice] = reply["choices"]
