@@ -1,6 +1,6 @@
 """The API key that the router shows to other engines' servers."""
 
-import codecs
+import json
 import logging
 import re
 from pathlib import Path
@@ -37,9 +37,7 @@ def _read_key(path: str) -> str:
             data = file.read(4 * _MAX_KEY_BYTES)
     except OSError as error:
         raise ConfigError(f"cannot read --worker-api-key-file: {error}") from error
-    # Windows' editors and PowerShell start a file with a byte order mark.
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    key = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").strip()
+    key = data.decode(json.detect_encoding(data), errors="replace").strip()
     if not _KEY.fullmatch(key):
         raise ConfigError(f"--worker-api-key-file {path} must hold one key, and nothing else")
     return key

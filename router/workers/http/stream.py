@@ -14,11 +14,7 @@ from kvrelay.router.workers.http.client import BadReplyError, Json, ServerClient
 from kvrelay.router.workers.http.engines.base import Engine, unsupported_field
 from kvrelay.router.workers.http.grammar_check import GrammarChecker
 from kvrelay.router.workers.http.settings import ServerSettings
-from kvrelay.router.workers.http.token_request import (
-    TokenRequest,
-    field_that_needs_whole_output,
-    plan_request,
-)
+from kvrelay.router.workers.http.token_request import TokenRequest, plan_request
 from kvrelay.router.workers.job import Job, JobAccepted, JobUpdate, TokenUpdate
 
 _TAIL_TIMEOUT_S = 1.0  # For the events after the last token, which may hold the usage.
@@ -52,9 +48,7 @@ def prepare_request(
         job,
         client.worker_id,
         min(engine.info.context_length, settings.model.context_length),
-        extends=not field_that_needs_whole_output(
-            job.params, penalizes_prompt=engine.penalizes_prompt
-        ),
+        penalizes_prompt=engine.penalizes_prompt,
         router_has_teams=settings.has_teams,
     )
     if settings.has_teams and job.priority < 0:
@@ -84,13 +78,9 @@ class HttpJobStream:
         self.request_id = job.request_id
         self.waiting_since_s: float | None = None  # Set while `read` waits for the server.
         self._is_closed = False
-        # The name of the request's field, such as "frequency_penalty", that makes a failover
-        # regenerate the output. None if a failover can append the output to the prompt.
-        self.whole_output_field = field_that_needs_whole_output(
-            job.params, penalizes_prompt=engine.penalizes_prompt
-        )
         request, body = prepare_request(job, client, engine, settings)
         self.job, self._request = job, request
+        self.whole_output_field = request.whole_output_field
         self._client = client
         self._model = settings.model
         self._on_event = on_event

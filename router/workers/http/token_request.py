@@ -34,9 +34,12 @@ class TokenRequest:
     priority: int = 0
     output_limit: int = 0  # The most tokens of the job's whole output, for `JobAccepted`.
     repeated_ids: Sequence[int] = ()  # The delivered tokens, if the server must regenerate them.
+    # The name of the request's field, such as "frequency_penalty", that makes a failover regenerate
+    # the output. None if a failover can append the output to the prompt.
+    whole_output_field: str | None = None
 
 
-def field_that_needs_whole_output(params: JobParams, *, penalizes_prompt: bool) -> str | None:
+def _field_that_needs_whole_output(params: JobParams, *, penalizes_prompt: bool) -> str | None:
     """The request's field because of which a job cannot be extended. None if it can.
 
     `penalizes_prompt` says whether the engine's repetition penalty covers the prompt's tokens too.
@@ -51,7 +54,7 @@ def field_that_needs_whole_output(params: JobParams, *, penalizes_prompt: bool) 
 
 
 def plan_request(
-    job: Job, worker_id: str, context_length: int, *, extends: bool, router_has_teams: bool
+    job: Job, worker_id: str, context_length: int, *, penalizes_prompt: bool, router_has_teams: bool
 ) -> TokenRequest:
     """Raises `ContextLengthError` if the job does not fit in the server's `context_length`."""
     params, room = job.params, context_length - len(job.prompt_ids)
@@ -62,6 +65,8 @@ def plan_request(
             f"The server's {ContextLengthError.WORDS} {context_length} tokens."
         )
     output_limit = params.max_new_tokens or min(job.output_limit or room, room)
+    whole_output_field = _field_that_needs_whole_output(params, penalizes_prompt=penalizes_prompt)
+    extends = not whole_output_field
     appended = job.output_ids if extends else []
     return TokenRequest(
         prompt_ids=[*job.prompt_ids, *appended] if appended else job.prompt_ids,
@@ -76,6 +81,7 @@ def plan_request(
         priority=job.priority,
         output_limit=output_limit,
         repeated_ids=() if extends else tuple(job.output_ids),
+        whole_output_field=whole_output_field,
     )
 
 
