@@ -65,7 +65,7 @@ class EventTranslator:
     """Follows one server's blocks. `KVEventSequencer` gives it each batch once, and in order."""
 
     def __init__(self, page_size: int, *, stores_copies: bool) -> None:
-        """With `stores_copies`, the server reports each copy of a block that it holds twice."""
+        """`stores_copies` means that the server may hold and report copies of one block."""
         # The prompts recently sent to the server, oldest first. If an event names a parent block
         # that the router does not know, such as a system prompt's from before the router started,
         # `_find_parent` searches these prompts for the event's tokens to recover the prefix.

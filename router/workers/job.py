@@ -40,7 +40,7 @@ class JobParams:
     grammar: str = ""  # In llguidance's format. Empty if the output is unconstrained.
     # Only other engines' servers need the remaining fields.
     grammar_field: str = ""  # The request's field that `grammar` comes from, for errors.
-    plain_constraint: PlainConstraint | None = None  # Set if it says all that `grammar` says.
+    plain_constraint: PlainConstraint | None = None  # Equivalent to `grammar`, if one exists.
     ignores_eos: bool = False
     has_client_seed: bool = False  # If not, the router has drawn `seed`.
 

@@ -199,7 +199,7 @@ class WorkerRegistry:
             # A busy worker's load changes fast, and a hang there would stall requests.
             return _BUSY_POLL_INTERVAL_S if worker.load.load_tokens else _POLL_INTERVAL_S
         may_join_soon = now_s - worker.status_since_s < _JOIN_POLLS_FOR_S
-        # A server has refused for a lasting reason, and would log each further attempt.
+        # Poll a rejected server slowly: a wrong key or model lasts, and the server logs each poll.
         may_join_soon &= not (worker.server_url and worker.rejection)
         return _JOIN_POLL_INTERVAL_S if may_join_soon else _POLL_INTERVAL_S
 

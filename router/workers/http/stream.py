@@ -92,7 +92,7 @@ class HttpJobStream:
             self._stop_token_ids = {*self._stop_token_ids, *settings.model.eos_token_ids}
         self._num_tokens = 0  # How many this server has made, with any regenerated tokens.
         self._is_accepted = False
-        self._first_update: TokenUpdate | None = None  # It waits here behind `JobAccepted`.
+        self._first_update: TokenUpdate | None = None  # `read` returns it after `JobAccepted`.
         self._error: KvrelayError | None = None
         self._response: aiohttp.ClientResponse | None = None
         self._opening = asyncio.create_task(client.open_stream(engine.generate_path, body))
@@ -161,7 +161,8 @@ class HttpJobStream:
             update = self._parse_event(event)
         except InvalidRequestError as error:
             field = self._request.params.grammar_field
-            if field and _ABOUT_GRAMMAR.search(str(error)):  # The server knows another name.
+            # The server's error has its own name for the constraint, so add the client's field.
+            if field and _ABOUT_GRAMMAR.search(str(error)):
                 raise InvalidRequestError(f"{field}: {error}", field) from None
             raise
         finally:

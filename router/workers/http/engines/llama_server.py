@@ -59,6 +59,7 @@ class _Props(Struct):
 
 class _Slot(Struct):
     is_processing: bool
+    # `read_load` hashes the remaining fields, which change whenever the slot computes.
     id_task: int = 0
     n_prompt_tokens_processed: int = 0
     next_token: Any = None  # Counts the slot's output. Its shape differs between builds.
